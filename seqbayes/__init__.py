@@ -1,0 +1,1 @@
+"""Sequential Bayesian filtering that is right or loud, with no tuning."""

@@ -1,0 +1,26 @@
+"""Array types and the few helpers that every layer needs."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+Numbers: TypeAlias = Any
+"""A float, an array of floats, or anything else that NumPy's ufuncs take. Shapes broadcast."""
+
+
+def frozen_array(values: ArrayLike, dtype: Any = float) -> Array:
+    """A read-only copy, so that neither the caller nor a later step can change it."""
+    array = np.array(values, dtype)
+    array.setflags(write=False)
+    return array
+
+
+def log_sum_exp(logs: Array, axis: int | None = None) -> Numbers:
+    """`log(sum(exp(logs)))`. Many times quicker than SciPy's on the small arrays of one step."""
+    peak = np.max(logs, axis=axis, keepdims=True)
+    peak = np.where(np.isfinite(peak), peak, 0.0)
+    with np.errstate(divide="ignore"):
+        return np.log(np.exp(logs - peak).sum(axis=axis)) + np.squeeze(peak, axis=axis)

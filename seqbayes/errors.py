@@ -1,0 +1,63 @@
+"""The errors and warnings that seqbayes raises. A message says where, what, and what to do."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
+
+class SeqbayesError(Exception):
+    """The base of every error that bad input can cause."""
+
+    def __init__(self, message: str, row: int | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+        """The position of the offending row in the series that was passed in, if one is to blame."""
+
+
+class ModelError(SeqbayesError):
+    """The model is malformed, or the belief cannot take the step."""
+
+
+class DataError(SeqbayesError):
+    """A file or a value cannot be used."""
+
+
+class ImpossibleObservationError(DataError):
+    """The belief gives the observation no probability at all."""
+
+
+class ScenarioError(SeqbayesError):
+    """A scenario file is malformed."""
+
+
+class AccuracyWarning(UserWarning):
+    """An answer may be less accurate than promised."""
+
+
+class UndefinedWarning(AccuracyWarning):
+    """An answer does not exist, so it is NaN or infinite. A timeline shows null instead."""
+
+
+def warn(message: str, category: type[AccuracyWarning] = AccuracyWarning) -> None:
+    """Warn at the user's own line, however deep in the package the doubt arose."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith("seqbayes."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def shorten(text: object, width: int = 60) -> str:
+    """Users' text, cut to fit in a message."""
+    whole = str(text)
+    return whole if len(whole) <= width else whole[: width - 3] + "..."
+
+
+def suggest(word: object, choices: Iterable[object]) -> str:
+    """A sentence that offers the nearest of the choices, or else lists them."""
+    by_lower = {str(choice).lower(): str(choice) for choice in choices}
+    if near := difflib.get_close_matches(shorten(word, 200).lower(), by_lower, n=1):
+        return f'Did you mean "{shorten(by_lower[near[0]], 100)}"?'
+    return f"Choose from: {shorten(', '.join(by_lower.values()), 300)}." if by_lower else ""

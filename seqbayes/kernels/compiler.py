@@ -1,0 +1,60 @@
+"""Run a plain Python function as it is, or through numba once there is enough work to repay that."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+PATIENCE_SECONDS = 0.5
+"""About what it costs to import numba and load a cached kernel."""
+
+# Reordering sums lets loops vectorise. NaN and infinity keep their meaning, since the kernels rely on both.
+_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_unregistered: list[tuple[Callable[..., Any], dict[str, Any]]] = []
+
+
+def helper(**options: Any) -> Callable[[Function], Function]:
+    """Mark a function that kernels call. It stays an ordinary function for everyone else."""
+
+    def mark(function: Function) -> Function:
+        _unregistered.append((function, options))
+        return function
+
+    return mark
+
+
+class Kernel(Generic[Function]):
+    """One loop, with a plain and a compiled way to run it."""
+
+    def __init__(self, function: Function, options: dict[str, Any]) -> None:
+        self.plain = cast(Function, np.errstate(all="ignore")(function))
+        self._function = function
+        self._options = options
+        self._plain_seconds = 0.0
+
+    def choose(self, plain_seconds: float) -> Function:
+        """The quicker way for a job that would take about this long uncompiled. Many short jobs add up."""
+        self._plain_seconds += plain_seconds
+        return self.compiled if self._plain_seconds > PATIENCE_SECONDS else self.plain
+
+    @functools.cached_property
+    def compiled(self) -> Function:
+        import numba
+        from numba.extending import register_jitable
+
+        while _unregistered:
+            function, options = _unregistered.pop()
+            register_jitable(**_OPTIONS | options)(function)
+        compile_with = functools.partial(numba.njit, self._function, nogil=True, **_OPTIONS | self._options)
+        try:
+            return cast(Function, compile_with(cache=True))
+        except RuntimeError:  # neither the install nor the user's cache folder is writable
+            return cast(Function, compile_with(cache=False))
+
+
+def kernel(**options: Any) -> Callable[[Function], Kernel[Function]]:
+    """Declare a kernel. The options go to `numba.njit`."""
+    return lambda function: Kernel(function, options)
