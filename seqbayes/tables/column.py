@@ -1,0 +1,225 @@
+"""One column, seen as numbers, labels or times. Each view is made on first use, for all rows at once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import attrs
+import numpy as np
+import polars as pl
+
+from seqbayes.arrays import Array
+from seqbayes.errors import DataError, shorten
+from seqbayes.tables.dates import LIKE_NUMBERS, MOMENT, as_digits, parse_dates, why_not_a_date
+from seqbayes.tables.numbers import parse_numbers, parse_relations, why_not_a_number
+from seqbayes.tables.options import ReadOptions
+from seqbayes.tables.spelling import Spelling
+
+# Case matters here, since Na is sodium. A dash and "none" are left out: in a lab report they may be non-detects.
+BLANKS = (
+    "",
+    "NA",
+    "na",
+    "N/A",
+    "n/a",
+    "N/a",
+    "n.a.",
+    "N.A.",
+    "#N/A",
+    "#NA",
+    "#NV",
+    "<NA>",
+    "NaN",
+    "nan",
+    "NAN",
+    "-nan",
+)
+BLANKS += ("NaT", "null", "NULL", "Null", "(null)", "\\N")  # type: ignore[assignment]
+
+
+@attrs.frozen(eq=False)
+class Origin:
+    """Where rows came from: a source's name, its word for a row, and each row's number in it."""
+
+    name: str
+    unit: str
+    lines: Array
+
+    def place(self, row: int, column: str | None = None) -> str:
+        place = f"{self.name}, {self.unit} {self.lines[row]}"
+        return place if column is None else f'{place}, column "{shorten(column, 100)}"'
+
+
+@attrs.frozen(eq=False)
+class Cells:
+    """A column as a reader found it. Where text and true numbers mix, as on a sheet, `stored` holds the numbers."""
+
+    values: pl.Series
+    stored: pl.Series | None = None
+
+
+class Column:
+    """The cells under one header, with blanks as nulls."""
+
+    def __init__(self, name: str, cells: Cells, origin: Origin, spelling: Spelling) -> None:
+        self.name = name
+        self._values, self._stored = cells.values, cells.stored
+        self._origin, self._spelling = origin, spelling
+
+    @classmethod
+    def _read(
+        cls,
+        name: str,
+        cells: Cells,
+        origin: Origin,
+        options: ReadOptions,
+        separator: str | None,
+        nearby: pl.Series | None,
+    ) -> "Column":
+        values = _without_blanks(cells.values, options.missing)
+        stored = None if cells.stored is None else cells.stored.set(values.is_null(), None)
+        written = values if stored is None else values.filter(stored.is_null())
+        spelling = Spelling(written if written.count() else values, options, separator, nearby)
+        return cls(name, Cells(values, stored), origin, spelling)
+
+    def _take(self, rows: pl.Series, origin: Origin) -> "Column":
+        stored = None if self._stored is None else self._stored.gather(rows)
+        return Column(self.name, Cells(self._values.gather(rows), stored), origin, self._spelling)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    @cached_property
+    def blank(self) -> Array:
+        """Which cells hold nothing."""
+        return self._values.is_null().to_numpy()
+
+    @cached_property
+    def numbers(self) -> Array:
+        """Each cell's number, or its bound's limit. NaN for a blank, and for anything that is not a finite number."""
+        values = self._values
+        if values.dtype == pl.String:
+            values = parse_numbers(values, self._spelling.marks, self._spelling.options.decimal)
+        elif values.dtype.is_temporal():
+            return np.full(len(self), np.nan)
+        if self._stored is not None:
+            values = self._stored.fill_null(values)
+        numbers = values.cast(pl.Float64).to_numpy()
+        infinite = np.isinf(numbers)
+        return np.where(infinite, np.nan, numbers) if infinite.any() else numbers
+
+    @cached_property
+    def relations(self) -> Array | None:
+        """0 for an exact cell, 1 for `<`, 2 for `<=`, 3 for `>` and 4 for `>=`; None if no cell is a bound."""
+        if self._values.dtype != pl.String or not self._values.str.contains("^[<>=≤⩽≥⩾]").any():
+            return None
+        relations = np.where(np.isnan(self.numbers), np.int8(0), parse_relations(self._values).to_numpy())
+        return relations if relations.any() else None
+
+    def text(self) -> pl.Series:
+        """Each cell as it was written, without outer spaces; null for a blank."""
+        return self._text
+
+    @cached_property
+    def _text(self) -> pl.Series:
+        return _as_text(self._values).alias(self.name)
+
+    def labels(self) -> tuple[Array, tuple[str, ...]]:
+        """Each cell's position among the distinct texts (-1 for a blank), and those texts in order of appearance."""
+        return self._labels
+
+    @cached_property
+    def _labels(self) -> tuple[Array, tuple[str, ...]]:
+        distinct = self._values.drop_nulls().unique(maintain_order=True)
+        if distinct.is_empty():
+            return np.full(len(self), -1), ()
+        codes = self._values.replace_strict(distinct, np.arange(len(distinct)), default=-1, return_dtype=pl.Int64)
+        return codes.to_numpy(), tuple(_as_text(distinct).to_list())
+
+    def cell(self, row: int) -> str:
+        """One cell's text; empty for a blank."""
+        return _as_text(self._values.slice(int(row), 1)).item() or ""
+
+    def complaint(self, row: int) -> str:
+        """What is wrong with this cell where a plain number is needed, and the remedy."""
+        if self.blank[row]:
+            return "the cell is blank, but a number is needed. Fill it in, or leave the row out with data.where."
+        if self.relations is not None and self.relations[row]:
+            return f'"{shorten(self.cell(row))}" is a bound, but a plain number is needed here. Write the number alone.'
+        return why_not_a_number(self.cell(row), self._spelling.options.decimal)
+
+    def times(self) -> Array:
+        """The column as floats or, if it holds dates, as `datetime64[us]` in UTC. Every cell must be readable."""
+        if self.blank.any():
+            raise self._error(self.blank, "the time is blank. Fill it in, or leave the row out with data.where.")
+        if self._values.dtype in (pl.Date, pl.Datetime):
+            return self._values.cast(MOMENT).to_numpy()
+        form = self._spelling.options.date_format
+        if form is None and (not len(self) or self._holds_numbers()):
+            return self._numeric_times()
+        clues = self._spelling.date_clues
+        moments = parse_dates(self._text, clues, form).to_numpy()
+        unread = np.isnat(moments)
+        if unread.any():
+            raise self._error(unread, why_not_a_date(self.cell(int(unread.argmax())), clues, form))
+        return moments
+
+    def _holds_numbers(self) -> bool:
+        """Whether the first times are mostly numbers, so that an error names the odd one out."""
+        if self._values.dtype != pl.String:
+            return True
+        return (
+            2 * self._values.head(101).str.contains(r"^[-+\u2212]?[\d\s.,']+([eE][-+]?\d+)?$").sum()
+            > min(len(self), 101)
+            and not self._values.head(101).str.contains(r"^\d+\. ?\d\d?\. ?\d+\.?$|^\d{8} \d").any()
+        )
+
+    def _numeric_times(self) -> Array:
+        unread = np.isnan(self.numbers) if self.relations is None else np.isnan(self.numbers) | (self.relations > 0)
+        if unread.any():
+            raise self._error(unread, self.complaint(int(unread.argmax())))
+        forms = [form for form in LIKE_NUMBERS if form not in self._spelling.date_clues]
+        if len(self) and forms and not self._spelling.options.decimal:
+            raise self._error(
+                ~unread,
+                f'"{self.cell(0)}" could be a date or a number, like every time in this column. '
+                f'Set data.date_format = "{forms[0]}" for dates, or data.decimal = "." for numbers.',
+            )
+        return self.numbers
+
+    def _error(self, faulty: Array, complaint: str) -> DataError:
+        row = int(faulty.argmax())
+        return DataError(f"{self._origin.place(row, self.name)}: {complaint}", row)
+
+
+def _without_blanks(values: pl.Series, missing: Sequence[str]) -> pl.Series:
+    """The cells with outer spaces removed, and with null for each spelling of a blank."""
+    if values.dtype.is_float():
+        values = values.fill_nan(None) if values.is_nan().any() else values
+    elif values.dtype == pl.String:
+        values = values.str.strip_chars().str.strip_chars("\u200b\ufeff")
+        blank = values.is_in(BLANKS).fill_null(False)
+        values = values.set(blank, None) if blank.any() else values
+    if not missing:
+        return values
+    listed = pl.Series(missing).str.to_lowercase()
+    # A code such as -999 is also met as -999.0 and -999,00.
+    codes = listed.str.replace(r",(\d\d?)$", ".${1}").cast(pl.Float64, strict=False).drop_nulls().to_list()
+    if values.dtype.is_numeric():
+        blank = (
+            values.is_in(pl.Series(codes, dtype=pl.Float64).cast(values.dtype).implode())
+            if values.dtype.is_float()
+            else values.cast(pl.Float64).is_in(codes)
+        )
+    else:
+        text = _as_text(values)
+        blank = text.str.to_lowercase().is_in(listed.to_list())
+        if codes:
+            decimals = text.str.contains(r"[.,]") & ~text.str.contains(r"^-?\d{1,3},\d{3}$")
+            blank |= decimals & text.str.replace(",", ".").cast(pl.Float64, strict=False).is_in(codes)
+    return values.to_frame("cell").select(pl.when(~blank.fill_null(False)).then("cell")).to_series()
+
+
+def _as_text(values: pl.Series) -> pl.Series:
+    if values.dtype == pl.Datetime:
+        return values.dt.to_string("%Y-%m-%dT%H:%M:%S%.f").str.strip_suffix("T00:00:00")
+    return as_digits(values)

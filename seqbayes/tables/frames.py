@@ -1,0 +1,66 @@
+"""Sources that know their types: Parquet files, and polars and pandas frames. Numbers never pass through text."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from seqbayes.errors import DataError, shorten
+from seqbayes.tables.column import Cells, Origin
+from seqbayes.tables.header import Wanted
+from seqbayes.tables.options import ReadOptions
+from seqbayes.tables.records import cells_of
+from seqbayes.tables.table import Table, build_table
+
+
+def read_parquet(source: Path | bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+    try:
+        return read_polars(pl.scan_parquet(source, glob=False), name, wanted, options)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        raise DataError(f"{name} cannot be read as Parquet ({shorten(error, 100)}). Export it again.") from None
+
+
+def read_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+    header = frame.collect_schema().names()
+    positions = wanted.positions(name, header)
+    kept = sorted(set(positions.values()))
+    found = frame.lazy().select(pl.nth(kept) if kept else pl.len()).collect()
+    cells = {at: _polars_cells(found.to_series(order)) for order, at in enumerate(kept)}
+    return build_table(_numbered(name, len(found) if kept else found.item()), header, positions, cells, options)
+
+
+def read_pandas(frame: Any, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+    """A named index counts as a column."""
+    indexes = [level for level in frame.index.names if level is not None and level not in frame.columns]
+    frame = frame.reset_index(indexes) if indexes else frame
+    header = [str(column) for column in frame.columns]
+    positions = wanted.positions(name, header)
+    cells = {at: _pandas_cells(frame.iloc[:, at]) for at in positions.values()}
+    return build_table(_numbered(name, len(frame)), header, positions, cells, options)
+
+
+def _numbered(name: str, rows: int) -> Origin:
+    return Origin(name, "row", np.arange(1, rows + 1))
+
+
+def _polars_cells(values: pl.Series) -> Cells:
+    kind = values.dtype
+    if isinstance(kind, pl.Datetime) and kind.time_zone:
+        return Cells(values.dt.convert_time_zone("UTC").dt.replace_time_zone(None))
+    if kind in (pl.Categorical, pl.Enum, pl.Null, pl.Time):
+        return Cells(values.cast(pl.String))
+    if kind.is_integer() or kind.is_float() or kind in (pl.String, pl.Boolean, pl.Date, pl.Datetime):
+        return Cells(values)
+    if kind.is_decimal():
+        return Cells(values.cast(pl.Float64) if getattr(kind, "scale", 0) else values.cast(pl.Int128))
+    return cells_of(values.to_list())
+
+
+def _pandas_cells(values: Any) -> Cells:
+    if getattr(values.dtype, "tz", None):
+        values = values.dt.tz_convert(None)
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biufM":
+        array = values.to_numpy()
+        return Cells(pl.Series(array.astype("datetime64[us]") if array.dtype.kind == "M" else array))
+    return cells_of(values.astype(object).where(values.notna(), None).tolist())

@@ -1,0 +1,118 @@
+"""Text to numbers.
+
+Most cells can be read in only one way: `41.5`, `41,5`, `1,234.5`, `1 234,5`, `<0.02`. The exceptions have one mark
+and three digits after it (`1,234`), and differ a thousandfold between the two readings. They follow the clues that the
+rest of the column gives, then the rest of the file, then its separator. If all are silent they are left unread.
+"""
+
+import re
+
+import polars as pl
+
+from seqbayes.errors import shorten
+
+RELATIONS = {"<": 1, "<=": 2, "=<": 2, "≤": 2, "⩽": 2, ">": 3, ">=": 4, "=>": 4, "≥": 4, "⩾": 4}
+_RELATION = r"^(<=|=<|>=|=>|[<>≤⩽≥⩾])"
+_LEAD = r"^[<>=≤⩽≥⩾]{0,2}\s*[-+\u2212\u2013]?"
+_GAP = r"[ '\u2019\u00a0\u2009\u202f]"
+_EXPONENT = r"(?:[eE][-+\u2212]?[0-9]+)?$"
+
+# Thousands come in threes, or in India's twos before the last three.
+_WITH_POINT = (
+    rf"{_LEAD}(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:,|{_GAP})[0-9]{{3}})+|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}})"
+    rf"(?:\.[0-9]*)?|\.[0-9]+){_EXPONENT}"
+)
+_WITH_COMMA = rf"{_LEAD}(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:\.|{_GAP})[0-9]{{3}})+)(?:,[0-9]+)?|,[0-9]+){_EXPONENT}"
+_EITHER = rf"{_LEAD}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
+_NON_DETECT = re.compile(
+    r"(?i)n\.?[dn]\.?|b\.?[dq]\.?l\.?|bl[dq]|u|<|(?:<|below|less than)?\s*(?:lo[dqr]|[mpl]?[drq]l)"
+    r"|(?:not|non)[- ]?detect(?:s|ed)?|undetected|below detection.*|trace"
+)
+
+
+def number_clues(text: pl.Series) -> frozenset[str]:
+    """What these cells show about the way their numbers are written."""
+    cell = pl.col("cell")
+    point, comma, either = (cell.str.contains(pattern) for pattern in (_WITH_POINT, _WITH_COMMA, _EITHER))
+    frame = text.to_frame("cell")
+    # One telling cell is enough where there is no other mark in the whole column.
+    if not text.str.contains(r",|\..*\.").any() and frame.head(100).select((point & ~comma).any()).item():
+        return frozenset({"."})
+    tests = {
+        ".": point & ~comma,
+        ",": comma & ~point,
+        "round comma": either & cell.str.contains(r",..0$"),
+        "hundreds": cell.str.contains(r"^[1-9][0-9]{2}$"),
+        "ungrouped": cell.str.contains(r"^[0-9]{4,}$"),
+    }
+    found = frame.select(test.any().alias(clue) for clue, test in tests.items()).row(0, named=True)
+    return frozenset(clue for clue, seen in found.items() if seen)
+
+
+def decimal_marks(column: frozenset[str], file: frozenset[str], separator: str | None) -> dict[str, str]:
+    """For `1.234` and for `1,234`, by the mark that it holds: the decimal mark to read it with, if that is known."""
+    marks = {".", ","}
+    if own := column & marks:
+        return dict.fromkeys(marks, *own) if len(own) == 1 else {}
+    nearby = file & marks
+    if nearby == {"."}:
+        return {".": ".", ",": "."}
+    if nearby == {","}:
+        return {",": ","} | {";": {".": ","}, ",": {".": "."}}.get(separator or "", {})
+    # No format writes both 963 and 1,120 unless the comma marks thousands.
+    if {"hundreds", "round comma"} <= column and "ungrouped" not in column:
+        return {".": ".", ",": "."}
+    # Spreadsheets separate by semicolons where the decimal mark is a comma, and by commas where it is a point.
+    return {";": {",": ","}, ",": {".": ".", ",": "."}}.get(separator or "", {".": "."})
+
+
+def parse_numbers(text: pl.Series, marks: dict[str, str], stated: str | None) -> pl.Series:
+    """Each cell's number or limit, or null. `stated` is the user's own decimal mark, which admits no other."""
+    plain = text.cast(pl.Float64, strict=False)
+    if marks.get(".") != ".":
+        plain = plain.set(text.str.contains(".", literal=True).fill_null(False), None)
+    unread = (plain.is_null() & text.is_not_null()).arg_true()
+    return plain.scatter(unread, _parse_spelled(text.gather(unread), marks, stated)) if len(unread) else plain
+
+
+def _parse_spelled(text: pl.Series, marks: dict[str, str], stated: str | None) -> pl.Series:
+    cell = pl.col("cell")
+    bare = cell.str.replace(_RELATION, "").str.replace_all(rf"\s|{_GAP}", "").str.replace_all("[\u2212\u2013]", "-")
+    digits = {
+        ".": bare.str.replace_all(",", "", literal=True),
+        ",": bare.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True),
+    }
+    readings = [pl.when(cell.str.contains("(?i)^true$")).then(1.0).when(cell.str.contains("(?i)^false$")).then(0.0)]
+    for mark, pattern in {",": _WITH_COMMA, ".": _WITH_POINT}.items():
+        if stated in (None, mark):
+            fits = cell.str.contains(pattern)
+            for held in ".,":
+                if marks.get(held) != mark:
+                    fits &= ~(cell.str.contains(_EITHER) & cell.str.contains(held, literal=True))
+            readings.insert(0, pl.when(fits).then(digits[mark].cast(pl.Float64, strict=False)))
+    return text.to_frame("cell").select(pl.coalesce(readings)).to_series()
+
+
+def parse_relations(text: pl.Series) -> pl.Series:
+    """The code of the sign that opens each cell, or 0."""
+    return text.str.extract(_RELATION).replace_strict(RELATIONS, default=0, return_dtype=pl.Int8)
+
+
+def why_not_a_number(cell: str, stated: str | None) -> str:
+    """The fault in a cell that could not be read, and the remedy."""
+    shown = f'"{shorten(cell)}"'
+    if _NON_DETECT.fullmatch(cell):
+        return (
+            f'{shown} is a non-detect with no limit. Write its limit, as in "<0.5", or take it from another column '
+            "with below(...). Listing it under data.missing drops it, which biases the result upward."
+        )
+    if re.match(_EITHER, cell) and not stated:
+        return f'{shown} could hold a decimal mark or a thousands separator. Set data.decimal to "." or ",".'
+    if stated and not re.match(_WITH_POINT if stated == "." else _WITH_COMMA, cell):
+        if re.match(_WITH_COMMA if stated == "." else _WITH_POINT, cell):
+            return f'{shown} is not a number when data.decimal is "{stated}". Correct the one or the other.'
+    if re.match(rf"{_WITH_POINT}|(?i:{_LEAD}inf(?:inity)?$)", cell):
+        return f"{shown} is not a finite number. Correct it, or list it under data.missing."
+    if re.match(rf"{_LEAD}(?:[$€£]\s*[0-9]|[0-9][0-9.,]*\s*(?:[^\W\d]|[%°$€£]))", cell):
+        return f"{shown} is not a number. Remove the unit, or list it under data.missing."
+    return f"{shown} is not a number. Correct it, or list it under data.missing."

@@ -1,0 +1,72 @@
+"""Any source to a table. A file is known by its content, since its name often lies."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from seqbayes.errors import DataError
+from seqbayes.tables.delimited import blocks, read_delimited
+from seqbayes.tables.frames import read_pandas, read_parquet, read_polars
+from seqbayes.tables.header import Wanted
+from seqbayes.tables.options import ReadOptions
+from seqbayes.tables.records import json_rows, read_records
+from seqbayes.tables.table import Table
+
+JSON_LINES = re.compile(r'\s*\{\s*["}]')
+_PARQUET, _WORKBOOKS = b"PAR1\x15", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read_table(
+    source: Any, needed: Sequence[str], options: ReadOptions, *, optional: Sequence[str] = (), name: str | None = None
+) -> Table:
+    """Read the needed columns, and any of the optional ones, from a path, a data frame or a sequence of dicts.
+
+    >>> table = read_table([{"Lead": "<0,5"}, {}, {"Lead": 2}], ["lead"], ReadOptions())
+    >>> table["lead"].numbers.tolist(), table["lead"].relations.tolist()
+    ([0.5, nan, 2.0], [1, 0, 0])
+    """
+    wanted = Wanted(tuple(needed), tuple(optional))
+    if isinstance(source, str | os.PathLike):
+        return _read_file(Path(source), name or Path(source).name, wanted, options)
+    if isinstance(source, pl.DataFrame | pl.LazyFrame):
+        return read_polars(source, name or "the data frame", wanted, options)
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
+        return read_pandas(source, name or "the data frame", wanted, options)
+    if isinstance(source, Sequence):
+        return read_records(enumerate(source, 1), name or "data.rows", "row", wanted, options)
+    raise DataError(f"Data of type {type(source).__name__} cannot be read. Give a path, or a polars or pandas frame.")
+
+
+def _read_file(path: Path, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+    try:
+        with path.open("rb") as file:
+            if file.peek().startswith(_PARQUET):
+                return read_parquet(path if file.seekable() else file.read(), name, wanted, options)
+            content = file.read()
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if content.startswith(_WORKBOOKS):
+        from seqbayes.tables.workbook import read_workbook
+
+        return read_workbook(content, name, wanted, options)
+    text = _decode(content, name, options.encoding)
+    del content
+    if JSON_LINES.match(text):
+        lines = (line for block in blocks(text) for line in block.split("\n")[:-1])
+        return read_records(json_rows(lines, name), name, "line", wanted, options)
+    return read_delimited(text, name, wanted, options)
+
+
+def _decode(content: bytes, name: str, encoding: str | None) -> str:
+    """The file's text, with each line ending in a line feed."""
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(content, cp_isolation=[encoding] if encoding else None).best()
+    if match is None:
+        raise DataError(f"{name} cannot be read as text. Set data.encoding, or save it as CSV in UTF-8.")
+    text = str(match).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text if text.endswith("\n") else text + "\n"

@@ -1,0 +1,98 @@
+"""Rows that name their own cells: a scenario's inline rows, and JSON Lines. A key that a row lacks is a blank."""
+
+import datetime
+import json
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from seqbayes.errors import DataError, shorten
+from seqbayes.tables.column import Cells, Origin
+from seqbayes.tables.header import Wanted, folded
+from seqbayes.tables.options import ReadOptions
+from seqbayes.tables.table import Table, build_table
+
+Numbered = tuple[int, Mapping[str, Any]]
+_EXACT_INTEGERS = 2**53  # Past this a float would change an identifier.
+
+
+def read_records(
+    rows: Iterable[Numbered], name: str, unit: str, wanted: Wanted, options: ReadOptions, known: Iterable[str] = ()
+) -> Table:
+    """The table in numbered rows. `known` are columns that exist even if none of these rows has them."""
+    asked = {column.strip() for column in (*wanted.needed, *wanted.optional)}
+    keys = set(map(folded, asked))
+    header: dict[str, None] = {}
+    kept: dict[str, list[Any]] = {}
+    lines: list[int] = []
+    for line, row in rows:
+        if not isinstance(row, Mapping):
+            raise DataError(f"{name}, {unit} {line}: {shorten(row)} is not a row. Give each value its column's name.")
+        if not row.keys() <= header.keys():
+            kept |= {key: [None] * len(lines) for key in row if key not in header and folded(str(key)) in keys}
+            header |= dict.fromkeys(row)
+        for key, values in kept.items():
+            values.append(row.get(key))
+        lines.append(line)
+    _merge_spellings(kept, header, asked)
+    present = {folded(str(key)) for key in header}
+    keyed = [*header, *(key for key in (known if lines else (*known, *wanted.needed)) if folded(key) not in present)]
+    keyed = list(dict.fromkeys(keyed))
+    names = [str(key).strip() for key in keyed]
+    positions = wanted.positions(name, names)
+    cells = {at: cells_of(kept.get(keyed[at], [None] * len(lines))) for at in positions.values()}
+    return build_table(Origin(name, unit, np.array(lines, np.int64)), names, positions, cells, options)
+
+
+def _merge_spellings(kept: dict[str, list[Any]], header: dict[str, None], asked: set[str]) -> None:
+    """Make one column of keys that differ only by case, unless a row or the job tells them apart."""
+    first: dict[str, str] = {}
+    for key in list(kept):
+        other = first.setdefault(folded(str(key)), key)
+        if other == key or {key, other} <= asked:
+            continue
+        pairs = list(zip(kept[other], kept[key], strict=True))
+        if all(None in pair for pair in pairs):
+            kept[other] = [new if old is None else old for old, new in pairs]
+            del kept[key], header[key]
+
+
+def cells_of(values: Sequence[Any]) -> Cells:
+    """A column of Python values, which may be of any mix of types."""
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds <= {int, float} and all(abs(value) < _EXACT_INTEGERS for value in values if type(value) is int):
+        return Cells(pl.Series(values, dtype=pl.Float64))
+    text = pl.Series([_text_of(value) for value in values], dtype=pl.String)
+    if kinds == {str}:
+        return Cells(text)
+    is_number = pl.Series([isinstance(value, numbers.Number) for value in values])
+    return Cells(text, text.cast(pl.Float64, strict=False).set(~is_number, None))
+
+
+def _text_of(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, float | np.floating):
+        return str(value).removesuffix(".0")
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    # JSON can spell half of a character, which no encoding holds.
+    return str(value).encode(errors="replace").decode()
+
+
+def json_rows(lines: Iterable[str], name: str, first: int = 1) -> Iterator[Numbered]:
+    """The object on each line that is not empty."""
+    for number, line in enumerate(lines, first):
+        if not line.strip():
+            continue
+        try:
+            yield number, json.loads(line)
+        except (ValueError, RecursionError):
+            raise DataError(
+                f'{name}, line {number}: {shorten(line.strip())} is not JSON. Write one object a line, like {{"y": 1.5}}.'
+            ) from None

@@ -1,0 +1,162 @@
+"""Rows from a pipe, handed on as soon as they are whole.
+
+Each read takes whatever has arrived, so a slow sensor gets an answer to every row and a fast pipe gets batches. Cells
+follow the rules of a file, except that only the rows so far can show how numbers and dates are spelled.
+"""
+
+import codecs
+import difflib
+import io
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
+
+from seqbayes.errors import DataError, shorten
+from seqbayes.tables.delimited import LONGEST_ROW, Reader, candidates, find_header
+from seqbayes.tables.header import HEADER_ROWS, Wanted, folded, missing_column
+from seqbayes.tables.options import ReadOptions
+from seqbayes.tables.reading import JSON_LINES
+from seqbayes.tables.records import json_rows, read_records
+from seqbayes.tables.spelling import Spelling
+from seqbayes.tables.table import Table
+
+_READ_BYTES = 1 << 18  # Several thousand rows: enough to spread the cost of a batch, and well under LONGEST_ROW.
+
+
+def stream_tables(
+    binary_stream: IO[bytes],
+    needed: Sequence[str],
+    options: ReadOptions,
+    *,
+    optional: Sequence[str] = (),
+    name: str = "standard input",
+    on_torn: Callable[[str], None] = lambda message: None,
+) -> Iterator[Table]:
+    """Tables of the CSV or JSON Lines rows that have arrived. `on_torn` gets a message if the last line is cut off."""
+    wanted = Wanted(tuple(needed), tuple(optional))
+    blocks = _whole_lines(binary_stream, name, options.encoding, on_torn)
+    line = 1
+    for first in blocks:
+        if first.strip():
+            break
+        line += first.count("\n")
+    else:
+        return
+    rest = itertools.chain([first], blocks)
+    if JSON_LINES.match(first):
+        tables = _json_tables(rest, line, name, wanted, options)
+    else:
+        tables = _delimited_tables(rest, line, name, wanted, options, on_torn)
+    spellings: dict[str, Spelling] = {}
+    for table in filter(len, tables):
+        for asked, column in table._columns.items():
+            column._spelling.follow(spellings.get(asked, column._spelling))
+            spellings[asked] = column._spelling
+        yield table
+
+
+def _whole_lines(stream: IO[bytes], name: str, encoding: str | None, on_torn: Callable[[str], None]) -> Iterator[str]:
+    """Blocks of complete lines, each ending in a line feed."""
+    # Undecodable bytes become lone surrogates, so that the lines before them are still answered.
+    decoder = codecs.getincrementaldecoder(encoding or "utf-8")(errors="surrogateescape")
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    read = getattr(stream, "read1", stream.read)
+    pending, line, more = "", 1, True
+    while more:
+        chunk = read(_READ_BYTES)
+        more = bool(chunk)
+        fault = None
+        try:
+            text = pending + newlines.decode(chunk, final=not more)
+            end = text.rfind("\n") + 1
+            text[:end].encode()
+        except UnicodeError as error:
+            fault = f"the text is not {encoding or 'UTF-8'}. Set data.encoding."
+            text, end = (
+                (text, text.rfind("\n", 0, error.start) + 1) if isinstance(error, UnicodeEncodeError) else ("", 0)
+            )
+        block, pending = text[:end].removeprefix("\ufeff"), text[end:]
+        if block:
+            yield block
+            line += block.count("\n")
+        if len(pending) > LONGEST_ROW:
+            fault = f"the line is longer than the limit of {LONGEST_ROW:,} characters. End each row with a line break."
+        if fault:
+            raise DataError(f"{name}, line {line}: {fault}")
+    if pending.strip():
+        on_torn(_torn(name, line, pending))
+
+
+def _torn(name: str, line: int, text: str) -> str:
+    shown = shorten(text.strip()).encode(errors="replace").decode()
+    return f'{name}, line {line}: "{shown}" may be cut off, as no line break ends it, so it was left out.'
+
+
+def _delimited_tables(
+    blocks: Iterator[str], line: int, name: str, wanted: Wanted, options: ReadOptions, on_torn: Callable[[str], None]
+) -> Iterator[Table]:
+    head = ["\n"] * min(line - 1, HEADER_ROWS)
+    header = None
+    for block in blocks:
+        head += [text + "\n" for text in block.split("\n")[:-1]]
+        header = find_header(head[:HEADER_ROWS], wanted)
+        if (header and not header.commented) or len(head) >= HEADER_ROWS or _has_begun(head):
+            break
+    if header is None:
+        raise wanted.not_found(name, candidates(head[:HEADER_ROWS]))
+    reader = Reader(name, header, wanted, options)
+    for block in itertools.chain(["".join(head[reader.line - 1 :])], blocks):
+        yield from _good_rows(reader, block)
+    if reader.unfinished:
+        on_torn(_torn(name, reader.line, reader.unfinished))
+
+
+def _has_begun(head: list[str]) -> bool:
+    """Whether rows of data are flowing, so that a live feed with a misspelt header is not waited on for ever."""
+    return len(head) > 5 and all(2 * sum(map(str.isdigit, line)) > sum(map(str.isalnum, line)) for line in head[-5:])
+
+
+def _good_rows(reader: Reader, block: str) -> Iterator[Table]:
+    """The rows before a malformed one are answered, as they would have been had they come more slowly."""
+    before = vars(reader).copy()
+    try:
+        rows = reader.feed(block)
+    except DataError:
+        middle = block.rfind("\n", 0, len(block) // 2) + 1 or block.find("\n") + 1
+        if middle == len(block):
+            raise
+        vars(reader).update(before)
+        yield from _good_rows(reader, block[:middle])
+        yield from _good_rows(reader, block[middle:])
+    else:
+        yield reader.table(rows)
+
+
+def _json_tables(blocks: Iterator[str], line: int, name: str, wanted: Wanted, options: ReadOptions) -> Iterator[Table]:
+    """A row may leave a key out, so a needed one is missing only if a near match stands in, or it never comes."""
+    asked = {folded(column) for column in (*wanted.needed, *wanted.optional)}
+    unseen, known = list(wanted.needed), dict.fromkeys(wanted.needed)
+    others: list[str] = []
+    for block in blocks:
+        lines = block.split("\n")[:-1]
+        rows, fault = [], None
+        try:
+            for row in json_rows(lines, name, line):
+                rows.append(row)  # noqa: PERF402 - the rows before a fault are kept
+        except DataError as error:
+            fault = error
+        line += len(lines)
+        table = read_records(rows, name, "line", wanted, options, known)
+        known |= dict.fromkeys(column for column in wanted.optional if column in table)
+        if unseen and rows:
+            others = list(dict.fromkeys(key for _, row in rows for key in row))
+            unseen = Wanted(tuple(unseen)).lacking(others)
+            others = [key for key in others if folded(key) not in asked]
+            for column in unseen:
+                if difflib.get_close_matches(folded(column), map(folded, others), n=1, cutoff=0.8):
+                    raise missing_column(name, column, others)
+        yield table
+        if fault:
+            raise fault
+    if unseen:
+        raise missing_column(name, unseen[0], others)

@@ -1,0 +1,86 @@
+"""Spreadsheet workbooks. The data are on the one sheet that has the needed columns, whatever stands before it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import fastexcel
+import polars as pl
+
+from seqbayes.errors import DataError, shorten, suggest
+from seqbayes.tables.column import Cells, Origin
+from seqbayes.tables.dates import as_digits
+from seqbayes.tables.header import HEADER_ROWS, Candidate, Wanted, folded
+from seqbayes.tables.options import ReadOptions
+from seqbayes.tables.table import Table, build_table
+
+
+def read_workbook(content: bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+    try:
+        return _read(fastexcel.read_excel(content), name, wanted, options)
+    except (fastexcel.FastExcelError, pl.exceptions.PanicException):
+        raise DataError(f"{name} cannot be read as a workbook. Save it again as xlsx, with no password.") from None
+
+
+def _read(book: fastexcel.ExcelReader, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+    sheets = {title: _load(book, title, "string") for title in _titles(book, name, options.sheet)}
+    texts = {title: sheet.to_polars() for title, sheet in sheets.items()}
+    headers = {title: header for title, text in texts.items() if (header := wanted.find_header(_candidates(text)))}
+    if not headers:
+        raise wanted.not_found(name, (row for text in texts.values() for row in _candidates(text)))
+
+    # A hidden sheet, an empty form, or a cover that only mentions a column is no rival.
+    def rank(title: str) -> tuple[bool, bool, bool]:
+        header = headers[title]
+        return len(texts[title]) > header.row + 1, sheets[title].visible == "visible", header.width > 1
+
+    best = max(map(rank, headers))
+    title, *rivals = (title for title in headers if rank(title) == best)
+    if rivals:
+        listed = shorten(", ".join(f'"{each}"' for each in (title, *rivals)), 300)
+        raise DataError(f"{name}: the sheets {listed} all have the needed columns. Choose one with data.sheet.")
+
+    source, header, text = f'{name}, sheet "{title}"', headers[title], texts[title]
+    positions = wanted.positions(source, header.names)
+    filled = text.select(pl.any_horizontal(pl.all().str.strip_chars() != "").fill_null(False)).to_series()
+    rows = filled.arg_true().cast(pl.Int64)
+    rows = rows.filter(rows > header.row)
+    numbers = _load(book, title, "float").to_polars()
+    cells = {
+        at: _cells(text.to_series(at).gather(rows), numbers.to_series(at).gather(rows)) for at in positions.values()
+    }
+    return build_table(Origin(source, "row", rows.to_numpy() + 1), header.names, positions, cells, options)
+
+
+def _titles(book: fastexcel.ExcelReader, name: str, sheet: str | int | None) -> list[str]:
+    """The sheets to look in. A number that is no sheet's title counts from 1."""
+    titles = book.sheet_names
+    if sheet is None:
+        return titles
+    if named := [title for title in titles if folded(title) == folded(str(sheet))]:
+        return named
+    if isinstance(sheet, int) and 1 <= sheet <= len(titles):
+        return [titles[sheet - 1]]
+    raise DataError(f'{name} has no sheet "{shorten(sheet)}" (data.sheet). {suggest(sheet, titles)}')
+
+
+def _load(book: fastexcel.ExcelReader, title: str, kind: Any) -> fastexcel.ExcelSheet:
+    # Without skip_rows=0, empty rows at the top are dropped and the row numbers shift.
+    return book.load_sheet(title, header_row=None, skip_rows=0, dtypes=kind)
+
+
+def _candidates(text: pl.DataFrame) -> Iterator[Candidate]:
+    for row, cells in enumerate(text.head(HEADER_ROWS).iter_rows()):
+        yield Candidate(row, [(cell or "").strip() for cell in cells])
+
+
+def _cells(text: pl.Series, numbers: pl.Series) -> Cells:
+    """Join the two readings of a column: read as text, a sheet's numbers are rounded to nine decimals."""
+    written, number = pl.col("text"), pl.col("number")
+    frame = pl.DataFrame({"text": text, "number": numbers, "digits": as_digits(numbers)})
+    # Text such as 007 or 1.50 also has a float reading, but no number prints like that.
+    is_number = number.is_not_null() & written.str.contains(r"^-?(?:0|[1-9]\d*)(?:\.\d*[1-9])?$")
+    undated = written.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", "${1}").str.replace(r"^1899-12-3[01] ", "")
+    cells = frame.select(
+        text=pl.when(is_number).then("digits").otherwise(undated), number=pl.when(is_number).then(number)
+    )
+    return Cells(cells["text"], cells["number"])
