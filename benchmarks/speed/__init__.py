@@ -1,0 +1,1 @@
+"""The speed table: seqbayes beside its peers, on the same data."""

@@ -1,0 +1,61 @@
+"""Count right, loud and silently wrong answers on random models: `python -m benchmarks.sweep`.
+
+A model's index fixes its family and every number in it, so `--first 123 --models 1 --verbose` repeats one. Its known
+answer is a closed form, a Kalman filter or a dense lattice (judged on every row), or quadrature (on rows 1, 2, 4, ...
+and the last for one unknown, on the last for two). One quantile of the final belief is judged too.
+
+A model is silently wrong if any judged number is out of tolerance on a row without a warning; else loud if any row
+has a warning; else right. A warning is needless if all that was judged was right. Grid's tolerance is 1e-4 nats,
+1e-4 sd on means and sds, and 2e-3 sd on quantiles, each plus 5% for the reference. Particle's is 0.5 nats or four
+times its own `error`, 0.15 sd on means and sds, and 0.03 in probability plus 0.05 sd on quantiles.
+
+The exit code is 1 if any model is silently wrong or crashes.
+"""
+
+import argparse
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import chain
+
+from benchmarks.measure import duration, print_header, print_row
+from benchmarks.sweep.judge import BELIEFS, CRASHED, FAMILIES, RIGHT, VERDICTS, WRONG, family_of, judge
+
+
+def print_counts(belief, outcomes):
+    print_header(belief.title(), "Models", *map(str.capitalize, VERDICTS), "Needlessly loud", "CPU time")
+    groups = {family.__name__: [o for o in outcomes if family_of(o.index) is family] for family in FAMILIES}
+    for name, group in (groups | {"all": outcomes}).items():
+        if group:
+            counts = [sum(o.verdict == verdict for o in group) for verdict in VERDICTS]
+            print_row(
+                name, len(group), *counts, sum(o.needless for o in group), duration(sum(o.seconds for o in group))
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", type=int, default=500, help="how many indices to go through")
+    parser.add_argument("--first", type=int, default=0, help="the first index")
+    parser.add_argument("--belief", choices=BELIEFS, help="run only this belief")
+    parser.add_argument("--family", choices=[family.__name__ for family in FAMILIES], help="keep only this family")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes")
+    parser.add_argument("--verbose", action="store_true", help="describe each result that is not right")
+    options = parser.parse_args()
+
+    indices = range(options.first, options.first + options.models)
+    indices = [index for index in indices if options.family in (None, family_of(index).__name__)]
+    beliefs, outcomes = [options.belief] if options.belief else list(BELIEFS), []
+    with ProcessPoolExecutor(options.jobs) as pool:
+        spread = pool.map if options.jobs > 1 else map
+        for o in chain.from_iterable(spread(partial(judge, kinds=beliefs), indices)):
+            outcomes.append(o)
+            if options.verbose and o.verdict != RIGHT:
+                print(o.index, family_of(o.index).__name__, o.belief, f"{o.verdict}:", o.detail, flush=True)
+    for belief in beliefs:
+        print_counts(belief, [o for o in outcomes if o.belief == belief])
+    return any(o.verdict in (WRONG, CRASHED) for o in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

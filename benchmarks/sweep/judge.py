@@ -1,0 +1,103 @@
+"""Run one model on one belief, and hold the result to the accuracy that seqbayes promises."""
+
+import time
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+import seqbayes as sb
+from benchmarks.sweep import moving, still
+from benchmarks.sweep.draws import Draw
+
+FAMILIES = [*still.FAMILIES, *moving.FAMILIES]
+VERDICTS = RIGHT, LOUD, WRONG, CRASHED = "right", "loud", "silently wrong", "crashed"
+
+
+class Tolerance(NamedTuple):
+    nats: float  # on the log evidence, or else
+    errors: float  # this many times the row's own `error`
+    moments: float  # in posterior sds
+    quantile: float  # in posterior sds, beyond the true quantiles that lie
+    probability: float  # this far on either side
+
+
+BELIEFS = {
+    # The promise, and a twentieth more for the reference. Between modes, a quantile hangs on the least probability.
+    "grid": (lambda priors, seed: sb.Grid(priors), Tolerance(1.05e-4, 0, 1.05e-4, 2.1e-3, 1e-6)),
+    # Four to five standard errors when a quarter of the default 4,000 particles are effective.
+    "particle": (lambda priors, seed: sb.Particle(priors, seed=seed), Tolerance(0.5, 4, 0.15, 0.05, 0.03)),
+}
+
+
+class Outcome(NamedTuple):
+    index: int
+    belief: str
+    verdict: str
+    detail: str
+    needless: bool = False  # loud, though everything judged was right
+    seconds: float = 0.0
+
+
+def family_of(index):
+    return FAMILIES[index % len(FAMILIES)]
+
+
+def misses(table, answer, tolerance):
+    """Yield (row, how many tolerances off, what) for every number that is judged."""
+
+    def column(name):
+        return table[name].to_numpy().astype(float)[answer.rows]
+
+    allowed = np.fmax(tolerance.nats, tolerance.errors * column("error"))
+    checks = {"log_evidence": (answer.log_evidence, allowed)}
+    for name, (mean, sd) in answer.moments.items():
+        checks |= {f"{name}_mean": (mean, tolerance.moments * sd), f"{name}_sd": (sd, tolerance.moments * sd)}
+    for name, (truth, allowed) in checks.items():
+        for row, got, true, room in zip(answer.rows.tolist(), column(name), truth, allowed, strict=True):
+            yield row, abs(got - true) / room, f"{name} is {got:.9g}, not {true:.9g}"
+
+
+def quantile_miss(belief, answer, tolerance, p):
+    name, (_, sds) = next(iter(answer.moments.items()))
+    got, true = float(belief.marginal(name).quantile(p)), answer.quantile(p)
+    furthest = answer.quantile(p + np.copysign(tolerance.probability, got - true))
+    room = abs(furthest - true) + tolerance.quantile * sds[-1]
+    return int(answer.rows[-1]), abs(got - true) / room, f"quantile({name}, {p}) is {got:.9g}, not {true:.9g}"
+
+
+def assess(model, belief, tolerance, p):
+    timeline = sb.run(belief, model.observed, transition=model.transition, times=model.times)
+    alarms = timeline.table["warning"].to_list()
+    with warnings.catch_warnings(record=True, action="always", category=sb.AccuracyWarning) as caught:
+        quantile = quantile_miss(timeline.final, model.answer, tolerance, p)
+    judged = [(*miss, alarms[miss[0]]) for miss in misses(timeline.table, model.answer, tolerance)]
+    alarms += [str(warning.message) for warning in caught]
+    judged.append((*quantile, alarms[-1]))
+    # A null or NaN fails the comparison, and so counts as wrong.
+    wrong = [(off, row, what, alarm) for row, off, what, alarm in judged if not off <= 1]
+    if silent := [miss for *miss, alarm in wrong if not alarm]:
+        off, row, what = max(silent)
+        return WRONG, f"step {row + 1}: {what} ({off:.3g} times the tolerance)", False
+    if any(alarms):
+        return LOUD, next(filter(None, alarms)), not wrong
+    return RIGHT, "", False
+
+
+def judge(index, kinds=tuple(BELIEFS)):
+    """The outcome of the model with this index on each kind of belief."""
+    draw = Draw(index)
+    model, p = family_of(index)(draw), float(draw.choice([0.05, 0.5, 0.95]))
+    outcomes = []
+    for kind in kinds:
+        (build, tolerance), start = BELIEFS[kind], time.process_time()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", sb.AccuracyWarning)  # The table has them, row by row.
+            warnings.simplefilter("error", RuntimeWarning)
+            try:
+                verdict, detail, needless = assess(model, build(model.priors, index), tolerance, p)
+            except Exception as error:  # Every model here is valid, so even a polite refusal counts.
+                verdict, detail, needless = CRASHED, f"{type(error).__name__}: {error}", False
+        detail = f"[{', '.join(draw.notes)}] {detail}"
+        outcomes.append(Outcome(index, kind, verdict, detail, needless, time.process_time() - start))
+    return outcomes
