@@ -66,12 +66,12 @@ def quantile_miss(belief, answer, tolerance, p):
     return int(answer.rows[-1]), abs(got - true) / room, f"quantile({name}, {p}) is {got:.9g}, not {true:.9g}"
 
 
-def assess(model, belief, tolerance, p):
-    timeline = sb.run(belief, model.observed, transition=model.transition, times=model.times)
+def assess(timeline, answer, tolerance, p):
+    """The verdict, its reason, and whether a warning was needless."""
     alarms = timeline.table["warning"].to_list()
     with warnings.catch_warnings(record=True, action="always", category=sb.AccuracyWarning) as caught:
-        quantile = quantile_miss(timeline.final, model.answer, tolerance, p)
-    judged = [(*miss, alarms[miss[0]]) for miss in misses(timeline.table, model.answer, tolerance)]
+        quantile = quantile_miss(timeline.final, answer, tolerance, p)
+    judged = [(*miss, alarms[miss[0]]) for miss in misses(timeline.table, answer, tolerance)]
     alarms += [str(warning.message) for warning in caught]
     judged.append((*quantile, alarms[-1]))
     # A null or NaN fails the comparison, and so counts as wrong.
@@ -95,7 +95,9 @@ def judge(index, kinds=tuple(BELIEFS)):
             warnings.simplefilter("ignore", sb.AccuracyWarning)  # The table has them, row by row.
             warnings.simplefilter("error", RuntimeWarning)
             try:
-                verdict, detail, needless = assess(model, build(model.priors, index), tolerance, p)
+                belief = build(model.priors, index)
+                timeline = sb.run(belief, model.observed, transition=model.transition, times=model.times)
+                verdict, detail, needless = assess(timeline, model.answer, tolerance, p)
             except Exception as error:  # Every model here is valid, so even a polite refusal counts.
                 verdict, detail, needless = CRASHED, f"{type(error).__name__}: {error}", False
         detail = f"[{', '.join(draw.notes)}] {detail}"

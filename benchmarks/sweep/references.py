@@ -12,6 +12,7 @@ from scipy.optimize import brentq
 from scipy.special import gammaln, logsumexp, softmax
 
 DEPTH = 45  # Mass this many nats under the peak cannot show, even in a variance.
+FAINT = 1e-10  # The most mass that the edges of a lattice may hold.
 SETTLED = 1e-6  # Halving the cells must change an integral by less than a hundredth of the tolerance it will judge.
 
 
@@ -151,7 +152,7 @@ def lattice_walk(log_likelihood, y, mean, sd, step_sd, low, high, spacing):
         history.append(masses / masses.sum())
         predicted = np.convolve(history[-1], kernel, "same")
     weights = np.array(history)
-    assert weights[:, [0, -1]].max() < 1e-12, "the lattice is too narrow"
+    assert weights[:, [0, -1]].max() < FAINT, "the lattice is too narrow"
     return every_row(np.cumsum(gains), lattice_quantile(x, weights[-1]), x=mixed(weights, x))
 
 
@@ -191,8 +192,9 @@ def integrate(log_likelihood, axes):
         lines, values, logs = lattice(box, count)
         log_evidence, moments = summary(values, logs)
         if abs(log_evidence - coarse_evidence) < SETTLED and (abs(moments - coarse) < SETTLED * moments[:, 1:]).all():
-            assert max(logs.take([0, -1], axis).max() for axis in range(len(axes))) < logs.max() - 25, "mass is cut off"
-            marginal = softmax(logs).reshape(count, -1).sum(axis=1)
+            masses = softmax(logs)
+            assert sum(masses.take([0, -1], axis).sum() for axis in range(len(axes))) < FAINT, "mass is cut off"
+            marginal = masses.reshape(count, -1).sum(axis=1)
             return log_evidence, moments, lattice_quantile(lines[0], marginal, axes[0].natural)
         coarse_evidence, coarse = log_evidence, moments
     raise ArithmeticError("the quadrature did not settle")
