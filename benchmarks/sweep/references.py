@@ -12,6 +12,7 @@ from scipy.optimize import brentq
 from scipy.special import gammaln, logsumexp, softmax
 
 DEPTH = 45  # Mass this many nats under the peak cannot show, even in a variance.
+MARGIN = 10  # Cells kept around that mass, since the neck of a funnel can pass between points.
 FAINT = 1e-10  # The most mass that the edges of a lattice may hold.
 SETTLED = 1e-6  # Halving the cells must change an integral by less than a hundredth of the tolerance it will judge.
 
@@ -182,7 +183,7 @@ def integrate(log_likelihood, axes):
     while True:
         lines, _, logs = lattice(box, count)
         heavy = np.nonzero(logs > logs.max() - DEPTH)
-        ends = [np.clip([at.min() - 2, at.max() + 2], 0, count - 1) for at in heavy]
+        ends = [np.clip([at.min() - MARGIN, at.max() + MARGIN], 0, count - 1) for at in heavy]
         box = np.array([line[at] for line, at in zip(lines, ends, strict=True)])
         if min(high - low for low, high in ends) > count / 2:
             break
