@@ -1,7 +1,7 @@
 """Files to typed columns, and back.
 
 A reader finds the header, keeps the columns that were asked for, and remembers the line of each row. Cells stay as
-they were written until someone asks for them as numbers, labels or times, so a cell that no one needs is never an error.
+they were written until someone asks for them as numbers, labels or times, so an unused cell is never an error.
 """
 
 from seqbayes.tables.column import Column

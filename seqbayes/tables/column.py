@@ -15,25 +15,10 @@ from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.spelling import Spelling
 
 # Case matters here, since Na is sodium. A dash and "none" are left out: in a lab report they may be non-detects.
-BLANKS = (
-    "",
-    "NA",
-    "na",
-    "N/A",
-    "n/a",
-    "N/a",
-    "n.a.",
-    "N.A.",
-    "#N/A",
-    "#NA",
-    "#NV",
-    "<NA>",
-    "NaN",
-    "nan",
-    "NAN",
-    "-nan",
-)
-BLANKS += ("NaT", "null", "NULL", "Null", "(null)", "\\N")  # type: ignore[assignment]
+BLANKS = ["", *r"NA na N/A n/a N/a n.a. N.A. #N/A #NA #NV <NA> NaN nan NAN -nan NaT null NULL Null (null) \N".split()]
+_LIKE_A_NUMBER = r"^[-+\u2212]?[\d\s.,']+(?:[eE][-+]?\d+)?$"
+_DOTTED_DATE = r"^\d+\. ?\d\d?\. ?\d+\.?$"
+_SAMPLE_ROWS = 101
 
 
 @attrs.frozen(eq=False)
@@ -167,11 +152,9 @@ class Column:
         """Whether the first times are mostly numbers, so that an error names the odd one out."""
         if self._values.dtype != pl.String:
             return True
-        return (
-            2 * self._values.head(101).str.contains(r"^[-+\u2212]?[\d\s.,']+([eE][-+]?\d+)?$").sum()
-            > min(len(self), 101)
-            and not self._values.head(101).str.contains(r"^\d+\. ?\d\d?\. ?\d+\.?$|^\d{8} \d").any()
-        )
+        first = self._values.head(_SAMPLE_ROWS)
+        numbers = first.str.contains(_LIKE_A_NUMBER) & ~first.str.contains(_DOTTED_DATE)
+        return 2 * numbers.sum() + numbers.head(1).sum() > len(first)
 
     def _numeric_times(self) -> Array:
         unread = np.isnan(self.numbers) if self.relations is None else np.isnan(self.numbers) | (self.relations > 0)
@@ -205,11 +188,8 @@ def _without_blanks(values: pl.Series, missing: Sequence[str]) -> pl.Series:
     # A code such as -999 is also met as -999.0 and -999,00.
     codes = listed.str.replace(r",(\d\d?)$", ".${1}").cast(pl.Float64, strict=False).drop_nulls().to_list()
     if values.dtype.is_numeric():
-        blank = (
-            values.is_in(pl.Series(codes, dtype=pl.Float64).cast(values.dtype).implode())
-            if values.dtype.is_float()
-            else values.cast(pl.Float64).is_in(codes)
-        )
+        kind = values.dtype if values.dtype.is_float() else pl.Float64
+        blank = values.cast(kind).is_in(pl.Series(codes, dtype=kind).implode())
     else:
         text = _as_text(values)
         blank = text.str.to_lowercase().is_in(listed.to_list())

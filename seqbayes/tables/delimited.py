@@ -6,6 +6,7 @@ number, counts its fields, and takes an inch mark in a cell for what it is.
 """
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -25,7 +26,8 @@ LONGEST_ROW = 1_000_000
 
 _BLOCK = 4_000_000  # Characters cut up at once: the fields of unwanted columns live no longer than their block.
 _HEADER_LINES = 10  # A spreadsheet's header cells may hold line breaks.
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS = 200  # Rows whose other cells are asked about the decimal mark.
+_WIDEST_PATTERN = 300  # A pattern for more columns than this outgrows the regular expression engine.
 _QUOTED = r'"(?:[^"]|"")*"'
 # A whole number and then bare digits, as when a comma inside a number is taken for a separator.
 _SPLIT_NUMBER = r"(?:^|,)[-+<>= ]*\d+,\d+(?:\.\d+)? *(?:,|$)"
@@ -45,7 +47,7 @@ def read_delimited(text: str, name: str, wanted: Wanted, options: ReadOptions) -
 
 
 def top_lines(text: str) -> list[str]:
-    return [line[0] for _, line in zip(range(HEADER_ROWS), re.finditer(r".*\n", text), strict=False)]
+    return [line[0] for line in itertools.islice(re.finditer(r".*\n", text), HEADER_ROWS)]
 
 
 def blocks(text: str, start: int = 0) -> Iterator[str]:
@@ -73,7 +75,7 @@ def candidates(head: Sequence[str], separators: Sequence[str] = SEPARATORS) -> I
                 names = [name.strip() for name in next(rows)]
             except csv.Error:
                 continue
-            where = (separator, row + rows.line_num)
+            where = (separator, row + rows.line_num, line[:-1])
             yield Candidate(row, names, where, commented and names[0] != "#" and line[1] in " #")
             if commented:
                 yield Candidate(row, [names[0].lstrip("# "), *names[1:]], where, commented=True)
@@ -87,8 +89,10 @@ def _find_spaced_header(head: Sequence[str], wanted: Wanted) -> Candidate | None
     """Columns set apart by spaces. Any sentence looks like that, so the next row must line up with it."""
     rows = [(row, re.findall(r'"[^"]*"|\S+', line.lstrip("# "))) for row, line in enumerate(head) if line.strip()]
     return wanted.find_header(
-        Candidate(row, [name.strip('"') for name in names], (SPACES, row + 1), head[row].startswith("#"))
-        for (row, names), (_, below) in zip(rows, rows[1:], strict=False)
+        Candidate(
+            row, [name.strip('"') for name in names], (SPACES, row + 1, head[row][:-1]), head[row].startswith("#")
+        )
+        for (row, names), (_, below) in itertools.pairwise(rows)
         if len(names) == len(below) and not any(mark in head[row] for mark in ",;|")
     )
 
@@ -98,8 +102,8 @@ class Reader:
 
     def __init__(self, name: str, header: Candidate, wanted: Wanted, options: ReadOptions) -> None:
         self.name, self.options = name, options
-        self.separator: str = header.where[0]
-        self.line: int = header.where[1] + 1
+        self.separator, header_end, self.header_line = header.where
+        self.line: int = header_end + 1
         self.fields = len(header.names)
         self.header = header.names[: max(at for at, name in enumerate(header.names) if name) + 1]
         self.positions = wanted.positions(name, self.header)
@@ -175,56 +179,62 @@ class Reader:
 
     def _is_data(self) -> pl.Expr:
         """False for empty rows, comments, rules, a repeated header, and the row of formats in a USGS RDB file."""
-        record, mark, width = pl.col("record"), self.mark, len(self.header)
-        # A lone "" is how a file of one column writes a blank.
-        skipped = [rf"[\s,;{mark}\x1a]*" if width == 1 else rf'(?:[\s{mark}\x1a]|"\s*")*']
-        if width > 1:
-            skipped += [rf"\d+[sdn](?:\t\d+[sdn])+", rf"[ +{mark}]*[-=]{{3}}[-=+ {mark}]*"]
-            repeated = record.str.strip_chars(f"\ufeff {self.separator}").str.replace_all('"', "", literal=True)
-            is_header = repeated == self.separator.join(self.header).strip(self.separator)
-        else:
-            is_header = pl.lit(False)
-        comment = (
-            record.str.contains(r"^#(?:\s|$)")
-            if width == 1
-            else record.str.starts_with("#")
-            & ((pl.col("count") == 1) | (record.str.contains(r"^#+\s") & (pl.col("count") != self.fields)))
+        record, count, mark = pl.col("record"), pl.col("count"), self.mark
+        if len(self.header) == 1:
+            # A lone "" stays: it is how a file of one column writes a blank. So does #N/A.
+            return ~record.str.contains(r"^(?:[\s,;\x1a]*$|#+\s|#+$)")
+        empty, rule, formats = rf'(?:[\s{mark}\x1a]|"\s*")*', rf"[ +:{mark}]*[-=]{{3}}[-=+: {mark}]*", r"\d+[sdn]"
+        furniture = record.str.contains(rf"^(?:{empty}|{rule}|{formats}(?:\t{formats})+)$")
+        # A cell may start with # too, as sample numbers do, but then its row is as wide as the header.
+        comment = record.str.starts_with("#") & (
+            (count == 1) | (record.str.contains(r"^#+\s") & (count != self.fields))
         )
-        return ~(record.str.contains(f"^(?:{'|'.join(skipped)})$") | comment | is_header)
+        return ~(furniture | comment | (record == self.header_line))
 
     def _check(self, rows: pl.DataFrame, quoted: bool) -> None:
         """Refuse a row whose cells may have slipped out from under their headers."""
+        if self.usual_count is None and len(rows):
+            self.usual_count = rows["count"][0]
+        width = len(self.header)
+        if self.usual_count == width:
+            rows = rows.filter((pl.col("count") != width) | (pl.col("span") > 1))
         if rows.is_empty():
             return
-        if self.usual_count is None:
-            self.usual_count = rows["count"][0]
-        record, count, width = pl.col("record"), pl.col("count"), len(self.header)
-        odd = rows.filter((count != width) | (pl.col("span") > 1) | (self.usual_count != width))
-        if odd.is_empty():
-            return
-
-        def filled(start: int) -> pl.Expr:
-            return pl.col("fields").list.slice(start).list.join("").str.contains(rf'[^\s"{self.mark}]')
-
-        too_many = filled(self.fields)
-        if self.separator == ",":
-            uneven = (count != self.usual_count) & (pl.max_horizontal(count, self.usual_count) > self.fields)
-            unnamed = self._cell(width, quoted).str.contains(r"^\d+(\.\d+)?$")
-            too_many |= (uneven | unnamed) & record.str.contains(_SPLIT_NUMBER)
-        too_few = count < width
-        if self.separator != SPACES:
-            others = (record.str.count_matches(mark, literal=True) == width - 1 for mark in SEPARATORS[1:] + (",",))
-            too_few &= (count == 1) & pl.any_horizontal(others) & record.str.contains(r"\d[,;\t|]|[,;\t|]\d")
-        like_a_row = (
-            rf"[^{self.mark}\n]*(?:{self.mark}(?:[^ {self.mark}\n][^{self.mark}\n]*)?){{{min(width, 300) - 1}}}"
-        )
-        swallowed = (pl.col("span") > 1) & (width > 1) & record.str.contains(rf"\A{like_a_row}(?:\n+{like_a_row})+\z")
-        faults = {
+        complaints = {
             f"has more cells than the header's {width}. Put quotes around a cell that holds the separator, such as a "
-            "number with a comma, or name the extra column.": too_many,
-            f"has fewer cells than the header's {width}. Use the header's separator, and write NA for a blank.": too_few,
-            'opens a quote (") that takes in the rows below it. Close or remove the quote.': swallowed,
+            "number with a comma, or name the extra column.": self._overflows(quoted),
+            f"has fewer cells than the header's {width}. Use the header's separator, and NA for a blank.": self._is_short(),
+            'opens a quote (") that takes in the rows below it. Close or remove the quote.': self._swallows_rows(),
         }
-        fault = pl.coalesce(pl.when(test).then(pl.lit(complaint)) for complaint, test in faults.items())
-        for line, text, complaint in odd.select("line", "record", fault).drop_nulls().head(1).rows():
-            raise DataError(f'{self.name}, line {line}: "{shorten(text.splitlines()[0])}" {complaint}')
+        complaint = pl.coalesce(pl.when(test).then(pl.lit(words)) for words, test in complaints.items())
+        for line, record, words in rows.select("line", "record", complaint).drop_nulls().head(1).rows():
+            raise DataError(f'{self.name}, line {line}: "{shorten(record.splitlines()[0])}" {words}')
+
+    def _overflows(self, quoted: bool) -> pl.Expr:
+        """Extra cells are harmless if empty, or under an empty header, unless a number's comma may have made them."""
+        count = pl.col("count")
+        extra = pl.col("fields").list.slice(self.fields).list.join("").str.contains(rf'[^\s"{self.mark}]')
+        if self.separator != ",":
+            return extra
+        uneven = count > max(self.fields, self.usual_count or 0)
+        if self.usual_count and self.usual_count > self.fields:
+            uneven |= (count >= self.fields) & (count < self.usual_count)
+        unnamed = self._cell(len(self.header), quoted).str.contains(r"^\d+(\.\d+)?$")
+        return extra | ((uneven | unnamed) & pl.col("record").str.contains(_SPLIT_NUMBER))
+
+    def _is_short(self) -> pl.Expr:
+        """Blanks at a row's end may be left out, unless spaces separate cells or the row has another separator."""
+        record, count, width = pl.col("record"), pl.col("count"), len(self.header)
+        if self.separator == SPACES:
+            return count < width
+        others = [mark for mark in SEPARATORS if mark != self.separator]
+        fits_another = pl.any_horizontal(record.str.count_matches(mark, literal=True) == width - 1 for mark in others)
+        return (count < width) & fits_another & record.str.contains(r"\d[,;\t|]|[,;\t|]\d") & (count == 1)
+
+    def _swallows_rows(self) -> pl.Expr:
+        """Two stray quotes, such as ditto marks, make one cell of lines that each look like a row."""
+        mark, width = self.mark, len(self.header)
+        if not 1 < width <= _WIDEST_PATTERN:
+            return pl.lit(False)
+        row = rf"[^{mark}\n]*(?:{mark}(?:[^ {mark}\n][^{mark}\n]*)?){{{width - 1}}}"
+        return (pl.col("span") > 1) & pl.col("record").str.contains(rf"\A{row}(?:\n+{row})+\z")

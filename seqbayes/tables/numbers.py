@@ -108,9 +108,9 @@ def why_not_a_number(cell: str, stated: str | None) -> str:
         )
     if re.match(_EITHER, cell) and not stated:
         return f'{shown} could hold a decimal mark or a thousands separator. Set data.decimal to "." or ",".'
-    if stated and not re.match(_WITH_POINT if stated == "." else _WITH_COMMA, cell):
-        if re.match(_WITH_COMMA if stated == "." else _WITH_POINT, cell):
-            return f'{shown} is not a number when data.decimal is "{stated}". Correct the one or the other.'
+    fits = {mark for mark, pattern in {".": _WITH_POINT, ",": _WITH_COMMA}.items() if re.match(pattern, cell)}
+    if stated and fits and stated not in fits:
+        return f'{shown} is not a number when data.decimal is "{stated}". Correct the one or the other.'
     if re.match(rf"{_WITH_POINT}|(?i:{_LEAD}inf(?:inity)?$)", cell):
         return f"{shown} is not a finite number. Correct it, or list it under data.missing."
     if re.match(rf"{_LEAD}(?:[$€£]\s*[0-9]|[0-9][0-9.,]*\s*(?:[^\W\d]|[%°$€£]))", cell):

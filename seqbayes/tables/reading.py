@@ -1,5 +1,7 @@
 """Any source to a table. A file is known by its content, since its name often lies."""
 
+import codecs
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -17,6 +19,7 @@ from seqbayes.tables.records import json_rows, read_records
 from seqbayes.tables.table import Table
 
 JSON_LINES = re.compile(r'\s*\{\s*["}]')
+_USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _PARQUET, _WORKBOOKS = b"PAR1\x15", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -65,8 +68,12 @@ def _decode(content: bytes, name: str, encoding: str | None) -> str:
     """The file's text, with each line ending in a line feed."""
     from charset_normalizer import from_bytes
 
-    match = from_bytes(content, cp_isolation=[encoding] if encoding else None).best()
-    if match is None:
+    # The first of these that fits is taken: left to judge by looks, the library reads a short Western file as Chinese.
+    encodings = [codecs.lookup(encoding).name.removesuffix("-sig")] if encoding else _USUAL_ENCODINGS
+    match = from_bytes(
+        content, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in str(match)[:100]:
         raise DataError(f"{name} cannot be read as text. Set data.encoding, or save it as CSV in UTF-8.")
     text = str(match).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text if text.endswith("\n") else text + "\n"

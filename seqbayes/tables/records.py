@@ -91,8 +91,11 @@ def json_rows(lines: Iterable[str], name: str, first: int = 1) -> Iterator[Numbe
         if not line.strip():
             continue
         try:
-            yield number, json.loads(line)
+            row = json.loads(line)
         except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
             raise DataError(
-                f'{name}, line {number}: {shorten(line.strip())} is not JSON. Write one object a line, like {{"y": 1.5}}.'
-            ) from None
+                f"{name}, line {number}: {shorten(line.strip())} is not a JSON object. Write a whole one on each line."
+            )
+        yield number, row

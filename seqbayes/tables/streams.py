@@ -142,7 +142,7 @@ def _json_tables(blocks: Iterator[str], line: int, name: str, wanted: Wanted, op
         rows, fault = [], None
         try:
             for row in json_rows(lines, name, line):
-                rows.append(row)  # noqa: PERF402 - the rows before a fault are kept
+                rows.append(row)
         except DataError as error:
             fault = error
         line += len(lines)
@@ -153,7 +153,7 @@ def _json_tables(blocks: Iterator[str], line: int, name: str, wanted: Wanted, op
             unseen = Wanted(tuple(unseen)).lacking(others)
             others = [key for key in others if folded(key) not in asked]
             for column in unseen:
-                if difflib.get_close_matches(folded(column), map(folded, others), n=1, cutoff=0.8):
+                if difflib.get_close_matches(folded(column), map(folded, others), n=1):
                     raise missing_column(name, column, others)
         yield table
         if fault:

@@ -1,0 +1,147 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from seqbayes.errors import DataError
+from seqbayes.tables import MissingColumnError, ReadOptions, delimited, read_table
+
+PLAIN = "t,y,site\n1,2.5,Müller\n2,,µ °C\n3,7,b\n"
+FORMS = {
+    "plain": (PLAIN, [2, 3, 4]),
+    "no last line break": (PLAIN[:-1], [2, 3, 4]),
+    "carriage returns": (PLAIN.replace("\n", "\r"), [2, 3, 4]),
+    "semicolons": (PLAIN.replace(",", ";").replace(".", ","), [2, 3, 4]),
+    "tabs": (PLAIN.replace(",", "\t"), [2, 3, 4]),
+    "bars": (PLAIN.replace(",", " | "), [2, 3, 4]),
+    "spaces": ('t    y  site\n1  2.5  Müller\n2   NA  "µ °C"\n3    7  b\n', [2, 3, 4]),
+    "stated separator": ("sep=~\n" + PLAIN.replace(",", "~"), [3, 4, 5]),
+    "title": ('Plant 2, 6" cores\n\n' + PLAIN, [4, 5, 6]),
+    "title with an open quote": ('"Plant 2\n' + PLAIN, [3, 4, 5]),
+    "comments": ("# t,y,site\n" + PLAIN.replace("2,,", "# checked\n2,,"), [3, 5, 6]),
+    "header in a comment": ("# " + PLAIN, [2, 3, 4]),
+    "empty rows": (PLAIN.replace("2,,", '\n,,\n"", "",\n2,,') + "\n\x1a", [2, 6, 7]),
+    "trailing separators": (PLAIN.replace("\n", ",,\n"), [2, 3, 4]),
+    "trailing separators below the header": (PLAIN.replace("\n", ",\n").replace("site,", "site"), [2, 3, 4]),
+    "leading separators": ("," + PLAIN.replace("\n", "\n,"), [2, 3, 4]),
+    "note under no header": (PLAIN.replace("\n", ",\n").replace("b,", "b,retested"), [2, 3, 4]),
+    "padded quotes": ('"T", "Y" , "Site"\n"1", "2.5" , "Müller"\n"2", "", "µ °C"\n3, "7", b\n', [2, 3, 4]),
+    "two files joined": (PLAIN.replace("3,7", "t,y,site\n3,7"), [2, 3, 5]),
+    "rdb": (PLAIN.replace("site\n", "site\n5n,8n,10s\n").replace(",", "\t"), [3, 4, 5]),
+    "rule": (PLAIN.replace("site\n", "site\n---,---,---\n"), [3, 4, 5]),
+    "inch marks": ('t,y,site,pipe\n1,2.5,Müller,6" main\n2,,µ °C,\n3,7,b,8"\n', [2, 3, 4]),
+    "line breaks": ('t,y,site,"a\nb"\n1,2.5,Müller,"wet,\n\nsoft"\n2,,µ °C\n3,7,b\n', [3, 6, 7]),
+    "spreadsheet text": (PLAIN.replace(",b", ',="b"'), [2, 3, 4]),
+    **{name: (PLAIN.encode(name), [2, 3, 4]) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_way_of_saving_gives_the_same_rows_at_their_own_lines(read, form):
+    content, lines = FORMS[form]
+    table = read(content, optional=["site", "absent"])
+    assert_array_equal(table["t"].times(), [1, 2, 3])
+    assert_array_equal(table["y"].numbers, [2.5, np.nan, 7])
+    assert table["y"].blank.tolist() == [False, True, False]
+    assert table["site"].text().to_list() == ["Müller", "µ °C", "b"]
+    assert table.lines.tolist() == lines
+    assert "absent" not in table
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("t,y\n1,2\n2,41,5\n", "line 3.*more cells"),
+        ("t,y,note\n1,2,\n2,41,5,\n", "line 3.*more cells"),
+        ("t,y,note\n1,41,5,\n2,3,\n", "line [23].*cells"),
+        ("t,y,\n1,41,5\n", "line 2.*more cells"),
+        ("t,y\n1,1,234.5\n", "line 2.*more cells"),
+        ("t,y\n1,2\n2;3\n", "line 3.*fewer cells"),
+        ("t,y\n1,2\n2;3,5\n", None),
+        ("t y z\n1 2 3\n2   4\n", "line 3.*fewer cells"),
+        ('t,y\n1,2\n2,"3\n3,4\n', "line 3.*never closed"),
+        ('t,y,note\n1,2,wet\n2,3,"\n3,4,"\n', "line 3.*quote"),
+        ("t,y,y\n1,2,3\n", '"y" appears twice'),
+        ("t,Y,Y \n1,2,3\n", '"y" appears twice'),
+        ("", "no column"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "data.encoding"),
+        ("t,y\n1,2\n".encode("utf-16-le"), "data.encoding"),
+    ],
+)
+def test_a_row_that_may_have_slipped_is_refused(read, content, words):
+    with pytest.raises(DataError, match=words):
+        read(content)["t"].times()
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le", "utf-16", "utf-8-sig", "koi8-r"])
+def test_a_stated_encoding_is_used(read, encoding):
+    assert read("t,y\n1,мост\n".encode(encoding), encoding=encoding)["y"].cell(0) == "мост"
+
+
+def test_one_column_keeps_written_blanks_and_reads_a_comma_as_decimal(read):
+    table = read('y\n41,5\n""\n\n#N/A\n# note\n7\n', ["y"])
+    assert_array_equal(table["y"].numbers, [41.5, np.nan, np.nan, 7])
+    assert table.lines.tolist() == [2, 3, 5, 7]
+
+
+def test_a_title_that_is_a_columns_name_is_not_the_header(read):
+    assert read("Strength\n\nid;strength\n#1;40\n", ["strength"])["strength"].numbers.tolist() == [40]
+
+
+def test_rows_blank_only_where_needed_are_kept(read):
+    assert read("t,y\n1,\n2\n", ["y"])["y"].blank.tolist() == [True, True]
+
+
+def test_no_column_need_be_needed(read):
+    assert len(read("a,b\n1,2\n3,4\n", [])) == 2
+    assert read("Survey,2024\na,b\n1,2\n", [], ["b"])["b"].cell(0) == "2"
+
+
+def test_the_exact_case_wins(read):
+    table = read("T,t,y\n20,1,5\n", ["t", "T"])
+    assert (table["t"].cell(0), table["T"].cell(0), table.header) == ("1", "20", ("T", "t", "y"))
+
+
+@pytest.mark.parametrize(
+    ("content", "near"),
+    [("Plant 2, north\nt;strenght;note\n1;2;a\n", "strenght"), ("t,Strength (MPa)\n1,2\n", "Strength (MPa)")],
+)
+def test_a_missing_column_comes_with_its_near_match(read, content, near):
+    with pytest.raises(MissingColumnError) as caught:
+        read(content, ["t", "strength"])
+    assert caught.value.column == "strength"
+    assert str(caught.value) == f'data.csv has no column "strength". Did you mean "{near}"?'
+
+
+def test_a_file_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(DataError, match=r"lost\.csv cannot be read"):
+        read_table(tmp_path / "lost.csv", ["y"], ReadOptions())
+
+
+CELLS = st.text('ab1 ,;"\n\té', max_size=6).map(lambda cell: f"x{cell}x")
+
+
+@given(st.lists(st.tuples(CELLS, CELLS, CELLS), max_size=8), st.sampled_from(",;\t|"), st.sampled_from([0, 1]))
+def test_what_the_csv_module_writes_is_read_back_across_blocks(read, rows, separator, quoting):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator, quoting=quoting).writerows([["t", "y", "z"], *rows])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "_BLOCK", 20)
+        table = read(file.getvalue(), ["t", "y", "z"])
+    assert list(zip(*(table[name].text() for name in "tyz"), strict=True)) == rows
+    spans = [1 + "".join(row).count("\n") for row in rows]
+    assert table.lines.tolist() == [2 + sum(spans[:row]) for row in range(len(rows))]
+
+
+@given(st.sampled_from([b"", b"t,y\n", b"t;y\n", b'{"t":']), st.binary() | st.text('ty12,;"\n\r\t #={}:').map(str.encode))
+def test_any_bytes_give_a_table_or_the_projects_error(read, start, rest):
+    try:
+        table = read(start + rest)
+    except DataError as error:
+        assert "data.csv" in str(error)
+    else:
+        assert len(table["y"].numbers) == len(table)

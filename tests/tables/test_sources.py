@@ -1,0 +1,125 @@
+import datetime
+import decimal
+import io
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import xlsxwriter
+from numpy.testing import assert_array_equal
+
+from seqbayes.errors import DataError
+from seqbayes.tables import MissingColumnError, ReadOptions, read_table
+
+DAYS = [datetime.date(2024, 2, 1), datetime.date(2024, 2, 2), datetime.date(2024, 2, 3)]
+RESULTS = {"T": DAYS, "y": [1e-9 / 3, None, 1.234], "id": [7, 8, 9]}
+
+
+def workbook(**sheets):
+    content = io.BytesIO()
+    with xlsxwriter.Workbook(content, {"default_date_format": "mm/dd/yy", "nan_inf_to_errors": True}) as book:
+        for title, rows in sheets.items():
+            sheet = book.add_worksheet(title)
+            for number, row in enumerate(rows):
+                sheet.write_row(number, 1, row)
+    return content.getvalue()
+
+
+def check(table):
+    assert_array_equal(table["t"].times(), np.array(DAYS, "datetime64[us]"))
+    np.testing.assert_allclose(table["y"].numbers, [1e-9 / 3, np.nan, 1.234], rtol=1e-15)
+    assert table["y"].blank.tolist() == [False, True, False]
+    assert table["id"].labels()[1] == ("7", "8", "9")
+    assert table["t"].cell(0) == "2024-02-01"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pl.DataFrame(RESULTS),
+        pl.LazyFrame(RESULTS).with_columns(pl.col("id").cast(pl.String).cast(pl.Categorical)),
+        pl.DataFrame(RESULTS).with_columns(
+            pl.col("T").cast(pl.Datetime("ns", "UTC")).dt.convert_time_zone("Asia/Tokyo"), pl.col("id").cast(float)
+        ),
+        pd.DataFrame(RESULTS),
+        pd.DataFrame(RESULTS).convert_dtypes(),
+        pd.DataFrame(RESULTS).astype({"T": "datetime64[s]", "id": "category"}).set_index("T").tz_localize("UTC"),
+        [{"t": DAYS[0], "y": 1e-9 / 3, "id": 7}, {"T": "2024-02-02", "id": "8"}, {"t": DAYS[2], "y": 1.234, "id": 9}],
+    ],
+)
+def test_frames_and_rows(source):
+    check(read_table(source, ["t", "y", "id"], ReadOptions()))
+
+
+@pytest.mark.parametrize("write", [pl.DataFrame.write_parquet, pl.DataFrame.write_ndjson, pl.DataFrame.write_csv])
+def test_a_file_is_known_by_its_content(read, write):
+    content = io.BytesIO()
+    write(pl.DataFrame(RESULTS), content)
+    check(read(content.getvalue(), ["t", "y", "id"]))
+
+
+def test_numbers_in_a_frame_are_not_copied():
+    frame = pl.DataFrame({"y": np.arange(1000.0)})
+    assert np.shares_memory(read_table(frame, ["y"], ReadOptions())["y"].numbers, frame["y"].to_numpy())
+
+
+@pytest.mark.parametrize(
+    ("values", "numbers"),
+    [
+        ([True, None], [1, np.nan]),
+        ([decimal.Decimal("1.25"), None], [1.25, np.nan]),
+        ([float("inf"), float("nan")], [np.nan, np.nan]),
+        ([None, None], [np.nan, np.nan]),
+        ([[1], None], [np.nan, np.nan]),
+        ([datetime.timedelta(1), None], [np.nan, np.nan]),
+        ([DAYS[0], None], [np.nan, np.nan]),
+    ],
+)
+def test_every_type_of_column(values, numbers):
+    cells = read_table(pl.DataFrame({"y": values}), ["y"], ReadOptions(missing=["-999"]))["y"]
+    assert_array_equal(cells.numbers, numbers)
+    assert cells.blank.tolist() == [values[0] is None, True]
+    assert_array_equal(cells.labels()[0] < 0, cells.blank)
+
+
+def test_a_workbook_behind_a_cover_sheet(read):
+    rows = list(zip(*RESULTS.values(), strict=True))
+    content = workbook(Cover=[["y"]], Empty=[], Results=[[], ["Plant 2"], list(RESULTS), rows[0], [], *rows[1:]])
+    table = read(content, ["t", "y", "id"])
+    check(table)
+    assert table.place(1, "y") == 'data.csv, sheet "Results", row 6, column "y"'
+    assert len(read(content, ["y"])) == 3
+
+
+def test_a_sheets_text_follows_its_clues_and_its_numbers_stay_numbers(read):
+    table = read(workbook(A=[["t", "y"], ["007", "2,5"], ["7", 1.234], [1e-12, "1.234"], [7, "<0,5"]]))
+    assert table["t"].text().to_list() == ["007", "7", "1e-12", "7"]
+    assert table["y"].numbers[[0, 1, 3]].tolist() == [2.5, 1.234, 0.5]
+
+
+def test_rival_sheets_are_asked_about(read):
+    content = workbook(North=[["t", "y"], [1, 2]], South=[["t", "y"], [1, 3]])
+    with pytest.raises(DataError, match=r'"North", "South".*data\.sheet'):
+        read(content)
+    assert read(content, sheet="south")["y"].cell(0) == read(content, sheet=2)["y"].cell(0) == "3"
+    with pytest.raises(DataError, match='Did you mean "South"'):
+        read(content, sheet="Suoth")
+    with pytest.raises(MissingColumnError):
+        read(content, ["z"])
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"PK\x03\x04 cut off", "workbook"),
+        (b"PAR1\x15 cut off", "Parquet"),
+        (b'{"t": 1, "y": 1}\n\n{"t": 2,\n', "line 3.*not a JSON object"),
+        (b'{"t": 1, "y": 1}\n[2, 3]\n', "line 2.*not a JSON object"),
+        (b'{"t": 1, "y": ' + b"[" * 100_000 + b"\n", "line 1.*not a JSON object"),
+    ],
+    ids=range(5),
+)
+def test_a_damaged_file_is_named(read, content, words):
+    with pytest.raises(DataError, match=words):
+        read(content)
