@@ -1,1 +1,40 @@
 """Sequential Bayesian filtering that is right or loud, with no tuning."""
+
+from seqbayes import dist
+from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.marginals import Marginal
+from seqbayes.errors import (
+    AccuracyWarning,
+    DataError,
+    ImpossibleObservationError,
+    ModelError,
+    ScenarioError,
+    SeqbayesError,
+)
+from seqbayes.likelihoods import LogLikelihood, above, at_least, at_most, below, between
+from seqbayes.transitions import Forget, Jump, Linear, LowerBound, Markov, RandomWalk, UpperBound
+
+__all__ = [
+    "AccuracyWarning",
+    "Belief",
+    "DataError",
+    "Forget",
+    "ImpossibleObservationError",
+    "Jump",
+    "Linear",
+    "LogLikelihood",
+    "LowerBound",
+    "Marginal",
+    "Markov",
+    "ModelError",
+    "RandomWalk",
+    "ScenarioError",
+    "SeqbayesError",
+    "UpperBound",
+    "above",
+    "at_least",
+    "at_most",
+    "below",
+    "between",
+    "dist",
+]

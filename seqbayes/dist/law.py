@@ -1,0 +1,125 @@
+"""A law is a distribution whose parameters have become numbers, or arrays of them: the mathematics, with no names."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+from scipy import special
+
+from seqbayes.arrays import Numbers
+from seqbayes.dist.tails import log_difference
+
+# Overflow and log(0) are how a formula reaches its limits, so they are no cause for a warning.
+quiet = np.errstate(all="ignore")
+
+
+class Law(ABC):
+    """Subclasses give each formula inside the support; the public methods extend it to the whole line."""
+
+    includes_low: ClassVar[bool] = True
+
+    @property
+    def discrete(self) -> bool:
+        return False
+
+    def support(self) -> tuple[Numbers, Numbers]:
+        return -math.inf, math.inf
+
+    @quiet
+    def log_pdf(self, y: Numbers) -> Numbers:
+        """The log density, or for a discrete law the log probability."""
+        low, high = self.support()
+        return np.where((y < low if self.includes_low else y <= low) | (y > high), -np.inf, self._log_pdf(y))
+
+    @quiet
+    def log_cdf(self, y: Numbers) -> Numbers:
+        """`log P(Y <= y)`, accurate however small the probability."""
+        low, high = self.support()
+        return np.where(y >= high, 0.0, np.where((y < low) | (y == -np.inf), -np.inf, self._log_cdf(y)))
+
+    @quiet
+    def log_sf(self, y: Numbers) -> Numbers:
+        """`log P(Y > y)`, accurate however small the probability."""
+        low, high = self.support()
+        return np.where(y >= high, -np.inf, np.where((y < low) | (y == -np.inf), 0.0, self._log_sf(y)))
+
+    @quiet
+    def log_between(self, low: Numbers, high: Numbers) -> Numbers:
+        """`log P(low < Y <= high)`, taken from the nearer tail."""
+        under, over = self.log_cdf(low), self.log_sf(high)
+        return np.where(under < over, log_difference(self.log_cdf(high), under), log_difference(self.log_sf(low), over))
+
+    def just_below(self, y: Numbers) -> Numbers:
+        """A limit such that `Y <= limit` means `Y < y`. For counts, the two differ."""
+        return np.nextafter(y, -np.inf) if self.discrete else y
+
+    @quiet
+    def quantile(self, p: Numbers) -> Numbers:
+        """The least `y` with `P(Y <= y) >= p`."""
+        return self._quantile(p)
+
+    @quiet
+    def upper_quantile(self, q: Numbers) -> Numbers:
+        """The least `y` with `P(Y > y) <= q`: accurate where `1 - q` would round to 1."""
+        return self._upper_quantile(q)
+
+    def from_normal(self, z: Numbers) -> Numbers:
+        """The value at the same quantile as the standard normal `z`."""
+        tail = special.ndtr(-np.abs(z))
+        return np.where(z < 0, self.quantile(tail), self.upper_quantile(tail))
+
+    def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Numbers:
+        return self.quantile(rng.random(shape))
+
+    def sd(self) -> Numbers:
+        return np.sqrt(self.var())
+
+    @abstractmethod
+    def mean(self) -> Numbers:
+        """Infinite or NaN where the integral is."""
+
+    @abstractmethod
+    def var(self) -> Numbers: ...
+
+    @abstractmethod
+    def mode(self) -> Numbers: ...
+
+    @abstractmethod
+    def _log_pdf(self, y: Numbers) -> Numbers: ...
+
+    @abstractmethod
+    def _log_cdf(self, y: Numbers) -> Numbers: ...
+
+    @abstractmethod
+    def _log_sf(self, y: Numbers) -> Numbers: ...
+
+    def _quantile(self, p: Numbers) -> Numbers:
+        return self._least(lambda y: self.log_cdf(y) >= np.log(p) * (1 + _SLACK))
+
+    def _upper_quantile(self, q: Numbers) -> Numbers:
+        return self._least(lambda y: self.log_sf(y) <= np.log(q) * (1 - _SLACK))
+
+    def _least(self, holds: Callable[[Numbers], Numbers]) -> Numbers:
+        """The least value in the support at which a rising condition holds, by bisection over all the floats."""
+        low, high = (_rank(np.asarray(end, float).view(np.int64)) for end in self.support())
+        low = low - 1
+        for _ in range(64):
+            middle = np.asarray((low >> 1) + (high >> 1) + ((low | high) & 1))
+            found = holds(_rank(middle).view(float))
+            low, high = np.where(found, low, middle), np.where(found, middle, high)
+        return _rank(high).view(float)[()]
+
+
+_SLACK = 1e-14  # so that rounding cannot push a discrete quantile one step past an exact tie
+
+
+def _rank(bits: Numbers) -> Numbers:
+    """Turns a float's bits into an integer that sorts as the float does, and back."""
+    return np.asarray(bits ^ ((bits >> 63) & np.int64(2**63 - 1)))
+
+
+def zero_where_invalid(logs: Numbers, valid: Numbers) -> Numbers:
+    """With valid parameters, NaN comes only from a limit such as `inf - inf` in a density that has vanished."""
+    return np.fmax(logs if np.all(valid) else np.where(valid, logs, -np.inf), -np.inf)

@@ -1,0 +1,42 @@
+"""The expression language: text becomes a tree of our own, which is evaluated on arrays and read for its shape."""
+
+from seqbayes.expr.affine import Affine, as_affine
+from seqbayes.expr.blame import culprit, explain_nan, gaps
+from seqbayes.expr.evaluation import FUNCTIONS, check_functions, evaluate, evaluate_numbers
+from seqbayes.expr.labels import Label, Labels, Scope, Value, as_labels, as_numbers, label_key, label_text, pack, pick
+from seqbayes.expr.parser import Parameter, as_expr, check_name, check_size, parse
+from seqbayes.expr.tree import Call, Constant, Expr, Name, call, substitute, table_entries
+
+__all__ = [
+    "FUNCTIONS",
+    "Affine",
+    "Call",
+    "Constant",
+    "Expr",
+    "Label",
+    "Labels",
+    "Name",
+    "Parameter",
+    "Scope",
+    "Value",
+    "as_affine",
+    "as_expr",
+    "as_labels",
+    "as_numbers",
+    "call",
+    "check_functions",
+    "check_name",
+    "check_size",
+    "culprit",
+    "evaluate",
+    "evaluate_numbers",
+    "explain_nan",
+    "gaps",
+    "label_key",
+    "label_text",
+    "pack",
+    "parse",
+    "pick",
+    "substitute",
+    "table_entries",
+]

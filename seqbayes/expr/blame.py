@@ -1,0 +1,64 @@
+"""Find out why an expression is NaN, so that a message can name the cause."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqbayes.arrays import Numbers
+from seqbayes.errors import shorten
+from seqbayes.expr.evaluation import evaluate, evaluate_numbers
+from seqbayes.expr.labels import Label, Scope, as_labels, label_key, label_text, pick
+from seqbayes.expr.tree import Call, Expr, table_entries
+
+
+def gaps(expr: Expr, known: Scope, needed: Numbers = True) -> Iterator[tuple[Expr, Numbers]]:
+    """Each part that the known names alone settle, with the places where it is needed and yet NaN."""
+    if not isinstance(expr, Call) or (expr.names <= known.keys() and not _is_table(expr)):
+        if expr.names and expr.names <= known.keys():
+            yield expr, needed & np.isnan(evaluate_numbers(expr, known))
+        return
+    first, *rest = expr.arguments or [expr]
+    if expr.function == "if" and first.names <= known.keys():
+        condition = evaluate_numbers(first, known)
+        yield first, needed & np.isnan(condition)
+        yield from gaps(rest[0], known, needed & (np.abs(condition) > 0))
+        yield from gaps(rest[1], known, needed & (condition == 0))
+    elif expr.function == "lookup":
+        if rest[0].names <= known.keys():
+            yield rest[0], needed & (as_labels(evaluate(rest[0], known)).codes < 0)
+    elif expr.function not in ("==", "!=", "{}", "[]"):
+        for argument in expr.arguments:
+            yield from gaps(argument, known, needed)
+
+
+def _is_table(expr: Call) -> bool:
+    return expr.function in ("{}", "[]")
+
+
+def culprit(expr: Expr, point: Scope) -> Expr:
+    """The innermost part to blame for an expression that is not a number at one point."""
+    if not isinstance(expr, Call):
+        return expr
+    suspects = expr.arguments
+    if expr.function == "if" and not math.isnan(condition := evaluate_numbers(suspects[0], point)):
+        suspects = (suspects[1] if condition else suspects[2],)
+    elif expr.function == "lookup":
+        key = pick(evaluate(suspects[1], point), (), ())
+        entries = {label_key(k): entry for k, entry in (table_entries(suspects[0]) or {}).items()}
+        suspects = (suspects[1],) if key != key else tuple(e for k, e in entries.items() if k == label_key(key))
+    return next((culprit(part, point) for part in suspects if math.isnan(evaluate_numbers(part, point))), expr)
+
+
+def explain_nan(expr: Expr, scope: Scope) -> str:
+    """A sentence on why an expression is NaN somewhere in the scope."""
+    used = {name: scope[name] for name in sorted(expr.names)}
+    shape = np.broadcast_shapes(*(getattr(value, "shape", ()) for value in used.values()))
+    index = np.unravel_index(np.argmax(np.broadcast_to(np.isnan(evaluate_numbers(expr, used)), shape)), shape)
+    point: dict[str, Label] = {name: pick(value, shape, index) for name, value in used.items()}
+    part = culprit(expr, point)
+    if isinstance(part, Call) and part.function == "lookup":
+        key = label_text(pick(evaluate(part.arguments[1], point), (), ()))
+        return f'the table {shorten(part.arguments[0])} has no number for "{shorten(key)}". Add an entry for it.'
+    where = ", ".join(f"{name} = {shorten(label_text(point[name]))}" for name in sorted(part.names))
+    return f'"{shorten(part)}" is not a number (NaN){" at " + where if where else ""}. Rewrite it so that it is.'

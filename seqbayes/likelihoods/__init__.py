@@ -1,0 +1,29 @@
+"""What was observed, and what it says about the unknowns."""
+
+from seqbayes.likelihoods.base import Likelihood, LogLikelihood, StateLikelihood, shape_of
+from seqbayes.likelihoods.bounds import Bound, Relation, above, at_least, at_most, below, between
+from seqbayes.likelihoods.history import History
+from seqbayes.likelihoods.observations import Observations, read_covariate, read_observations
+from seqbayes.likelihoods.shapes import Counts, Events, Readings, Sample
+
+__all__ = [
+    "Bound",
+    "Counts",
+    "Events",
+    "History",
+    "Likelihood",
+    "LogLikelihood",
+    "Observations",
+    "Readings",
+    "Relation",
+    "Sample",
+    "StateLikelihood",
+    "above",
+    "at_least",
+    "at_most",
+    "below",
+    "between",
+    "read_covariate",
+    "read_observations",
+    "shape_of",
+]

@@ -1,0 +1,165 @@
+"""A likelihood is a column of observations that can give its log value at arrays of unknowns.
+
+That is all that Categorical, Grid and Particle need. A closed-form belief asks instead for the one shape that it
+absorbs, and the likelihood answers or declines.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers, frozen_array
+from seqbayes.errors import ModelError, shorten, suggest
+from seqbayes.expr import Label, Scope, as_labels, label_key, label_text
+from seqbayes.likelihoods.shapes import Counts, Events, Readings, Sample
+
+_BLOCK = 2**15  # values evaluated at once: few enough to stay in the processor's cache
+
+
+def shape_of(at: Scope) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(getattr(value, "shape", ()) for value in at.values()))
+
+
+class Likelihood(ABC):
+    __slots__ = ()
+
+    @abstractmethod
+    def check(self, unknowns: tuple[str, ...]) -> None:
+        """Raise unless this is a likelihood of these unknowns."""
+
+    @abstractmethod
+    def log_rows(self, at: Scope) -> Array:
+        """The log likelihood of each row at each point, in the shape `(rows, *points)`. Never NaN; maybe read-only."""
+
+    def log_value(self, at: Scope) -> Array:
+        """The log likelihood of all rows together, in the shape of the points."""
+        total = np.zeros(shape_of(at))
+        step = max(1, _BLOCK // max(total.size, 1))
+        for start in range(0, len(self), step):
+            total += (self if len(self) <= step else self.take(slice(start, start + step))).log_rows(at).sum(axis=0)
+        return total
+
+    def __len__(self) -> int:
+        return 1
+
+    def take(self, rows: slice | Array) -> "Likelihood":
+        return self
+
+    @property
+    def weights(self) -> Array:
+        """How many observations each row stands for: zero where it is missing."""
+        return np.ones(len(self))
+
+    @property
+    def is_empty(self) -> bool:
+        return False
+
+    def describe(self, row: int) -> str:
+        return "the observation"
+
+    def refuse_impossible(self) -> None:
+        """Raise if a row is impossible whatever the unknowns are."""
+        return
+
+    def checksum(self) -> int:
+        return 0
+
+    @property
+    def batch_key(self) -> Hashable:
+        """Equal for likelihoods that `merged` can join."""
+        return id(self)
+
+    def merged(self, others: Sequence[Any]) -> list["Likelihood"]:
+        """Likelihoods with the same product as this one and the others, in as few rows as may be."""
+        return [self, *others]
+
+    def as_counts(self, name: str) -> Counts | None:
+        return None
+
+    def as_events(self, name: str) -> Events | None:
+        return None
+
+    def as_readings(self, unknowns: tuple[str, ...]) -> Readings | None:
+        return None
+
+    def as_sample(self, mean: str, sd: str) -> Sample | None:
+        return None
+
+
+@attrs.frozen(eq=False)
+class LogLikelihood(Likelihood):
+    """Any log likelihood, as a function that takes the unknowns as keyword arrays.
+
+    >>> LogLikelihood(lambda x: -abs(x - 2)).log_value({"x": np.array([1.0, 4.0])})
+    array([-1., -2.])
+    """
+
+    function: Callable[..., Numbers]
+
+    def check(self, unknowns: tuple[str, ...]) -> None:
+        try:
+            inspect.signature(self.function).bind(**dict.fromkeys(self._wanted(unknowns)))
+        except (TypeError, ValueError) as error:
+            raise ModelError(
+                f"LogLikelihood needs a function whose arguments are unknowns ({', '.join(unknowns)}): {error}."
+            ) from None
+
+    def _wanted(self, unknowns: Sequence[str]) -> list[str]:
+        parameters = inspect.signature(self.function).parameters
+        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        return [name for name in unknowns if takes_all or name in parameters]
+
+    def log_rows(self, at: Scope) -> Array:
+        shape = shape_of(at)
+        # Flat copies: the function need not broadcast, and cannot change a belief's arrays.
+        columns = {name: np.broadcast_to(_plain(at[name]), shape).flatten() for name in self._wanted(list(at))}
+        with np.errstate(all="ignore"):
+            logs = np.asarray(self.function(**columns), float)
+        size = int(np.prod(shape))
+        if logs.shape != (size,) and (logs.ndim or (columns and size > 1)):
+            raise ModelError(f"a LogLikelihood returned the shape {logs.shape}. Return one value for each point.")
+        logs = np.broadcast_to(logs, size)
+        if not (fine := logs < np.inf).all():
+            index = int(np.argmin(fine))
+            where = ", ".join(f"{name} = {column[index]}" for name, column in columns.items())
+            raise ModelError(f"a LogLikelihood is {logs[index]} at {where}. Return -inf where a value is impossible.")
+        return logs.reshape(1, *shape)
+
+
+def _plain(value: Any) -> Array:
+    return np.asarray(np.array(value.levels)[value.codes] if hasattr(value, "levels") else value)
+
+
+@attrs.frozen(eq=False)
+class StateLikelihood(Likelihood):
+    """`{state: P(observed given state)}` for one discrete unknown."""
+
+    name: str
+    states: tuple[Label, ...]
+    chances: Array
+
+    @classmethod
+    def read(cls, name: str, table: Mapping[Any, Any]) -> "StateLikelihood":
+        for state, chance in table.items():
+            if isinstance(number := label_key(chance), str) or not 0 <= number < np.inf:
+                raise ModelError(f'the likelihood of "{shorten(state)}" is {shorten(chance)}. Give a number from 0 up.')
+        return cls(name, tuple(map(label_key, table)), frozen_array(list(table.values())))
+
+    def check(self, unknowns: tuple[str, ...]) -> None:
+        return
+
+    def log_rows(self, at: Scope) -> Array:
+        states = as_labels(at[self.name])
+        known = dict.fromkeys(map(label_key, states.levels))
+        for state in self.states:
+            if state not in known:
+                raise ModelError(f'"{shorten(label_text(state))}" is not a state. {suggest(state, states.levels)}')
+        for state in known.keys() - set(self.states):
+            raise ModelError(f'the likelihood leaves out the state "{label_text(state)}". Give it one, 0 if need be.')
+        with np.errstate(divide="ignore"):
+            logs = np.log(self.chances)[states.positions({state: i for i, state in enumerate(self.states)})]
+        return np.broadcast_to(logs, (1, *shape_of(at)))

@@ -1,0 +1,54 @@
+"""The likelihoods that a belief has absorbed, kept so that they can be evaluated again at new points."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.expr import Scope
+from seqbayes.likelihoods.base import Likelihood, shape_of
+
+
+@attrs.frozen(eq=False, repr=False)
+class History:
+    """A linked list that successive beliefs share. It is folded into batches whenever it has grown by a fair part."""
+
+    newest: tuple[Likelihood, ...] = ()
+    earlier: "History | None" = None
+    loose_rows: int = 0
+    folded_rows: int = 0
+
+    def add(self, likelihood: Likelihood) -> "History":
+        longer = History((likelihood,), self, self.loose_rows + len(likelihood), self.folded_rows)
+        return longer.folded() if longer.loose_rows > 64 + self.folded_rows // 4 else longer
+
+    def folded(self) -> "History":
+        """The same history with no links: the form to evaluate many times, and to store."""
+        batches = self.batches
+        return History(batches, None, 0, sum(map(len, batches)))
+
+    @property
+    def batches(self) -> tuple[Likelihood, ...]:
+        """The same product in the fewest rows: what has sufficient statistics is merged."""
+        if self.earlier is None:
+            return self.newest
+        backwards: list[Likelihood] = []
+        node: History | None = self
+        while node:
+            backwards.extend(reversed(node.newest))
+            node = node.earlier
+        groups: dict[Hashable, list[Likelihood]] = {}
+        for likelihood in reversed(backwards):
+            groups.setdefault(likelihood.batch_key, []).append(likelihood)
+        return tuple(batch for first, *others in groups.values() for batch in first.merged(others))
+
+    def log_value(self, at: Scope) -> Array:
+        return sum((batch.log_value(at) for batch in self.batches), np.zeros(shape_of(at)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, attrs.astuple(self.folded(), recurse=False)
+
+    def __repr__(self) -> str:
+        return f"History({self.loose_rows + self.folded_rows} rows)"

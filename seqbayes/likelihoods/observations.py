@@ -1,0 +1,148 @@
+"""A column of observed values: exact, censored or missing."""
+
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.errors import DataError, shorten
+from seqbayes.expr import Labels, Value, label_key, label_text, pack, pick
+from seqbayes.likelihoods.bounds import Bound, Relation, read_bound
+
+CHECKSUM_MODULUS = 2**64
+
+
+@attrs.frozen(eq=False)
+class Observations:
+    """One entry for each row. An array that is None has its usual value on every row."""
+
+    values: Value
+    """Floats or `Labels`: the value, or a bound's (lower) limit. A blank is a missing value."""
+    relations: Array | None = None
+    uppers: Array | None = None
+    """The upper limits of the `BETWEEN` rows."""
+    counts: Array | None = None
+    """How many identical observations each row stands for."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: slice | Array) -> "Observations":
+        parts = self.relations, self.uppers, self.counts
+        return Observations(self.values[rows], *(None if part is None else part[rows] for part in parts))
+
+    @property
+    def present(self) -> Array:
+        given: Array = self.values.codes >= 0 if isinstance(self.values, Labels) else self.values == self.values
+        return given if self.counts is None else given & (self.counts > 0)
+
+    @property
+    def weights(self) -> Array:
+        """The count on each row, and zero where the value is missing."""
+        return self.present * (1.0 if self.counts is None else self.counts)
+
+    def having(self, relation: Relation) -> Array:
+        """Which rows hold a value in this relation."""
+        return self.present & ((Relation.EXACT if self.relations is None else self.relations) == relation)
+
+    def describe(self, row: int) -> str:
+        value = pick(self.values, (len(self),), row)
+        if self.relations is None or self.relations[row] == Relation.EXACT:
+            return shorten(label_text(value))
+        upper = math.nan if self.uppers is None else float(self.uppers[row])
+        return repr(Bound(Relation(self.relations[row]), float(value), upper))
+
+    def checksum(self) -> int:
+        """A sum that is the same for the same observations, in any order and any grouping."""
+        values = self.values
+        if isinstance(values, Labels):
+            keys = map(label_key, values.levels)
+            values = np.array([*(zlib.crc32(k.encode()) if isinstance(k, str) else k for k in keys), math.nan])
+            values = values[self.values.codes]
+        elif len(values) == 1 and self.relations is None and self.counts is None:  # the Python loop's quick way
+            return 0 if math.isnan(values[0]) else int(_scramble(values.view(np.uint64).item())) % CHECKSUM_MODULUS
+        bits = np.ascontiguousarray(values).view(np.uint64)
+        if self.relations is not None:
+            bits = bits + self.relations.astype(np.uint64)
+        return int(_scramble(bits) @ (self.present if self.counts is None else self.weights).astype(np.uint64))
+
+
+def _scramble(bits: Any) -> Any:
+    return ((bits ^ (bits >> 31)) + 1) * ((bits >> 40) | 1)
+
+
+def _is_sequence(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) and getattr(value, "ndim", 1) > 0
+    )
+
+
+def _entries(value: Any) -> Array | list[Any]:
+    """A fresh array of floats if the value is plainly numeric, or else a list."""
+    if isinstance(value, Mapping | set | frozenset):
+        raise DataError(f"{shorten(value)} is not a value or a sequence of values. Give a number, a label or a list.")
+    if not _is_sequence(value):
+        return [value.item() if isinstance(value, np.ndarray) else value]
+    if isinstance(value, np.ma.MaskedArray):
+        return list(value.tolist())
+    if not hasattr(value, "__array__"):
+        entries = list(value)
+        return np.array(entries, float) if set(map(type, entries)) <= {float, int, np.float64} else entries
+    array = np.asarray(value)
+    if array.ndim != 1:
+        raise DataError(f"values come one for each row, not in the shape {array.shape}. Give a flat sequence.")
+    return array.astype(float) if array.dtype.kind in "fiub" else array.tolist()
+
+
+def _plain(entry: Any, row: int) -> Any:
+    """A number, a label or None."""
+    if entry is None or type(entry).__name__ == "NAType" or (isinstance(entry, str) and not entry.strip()):
+        return None
+    if isinstance(entry, str):
+        return entry
+    try:
+        return float(entry)
+    except (TypeError, ValueError):
+        raise DataError(f"{shorten(repr(entry))} is not a number, a label or a bound. Give one.", row) from None
+
+
+def read_observations(value: Any, labels: Iterable[Any] = ()) -> Observations:
+    """What a user passed to `observe`. Text that is one of the `labels` is never taken for a bound."""
+    if isinstance(value, float):
+        return Observations(np.array([value]))
+    if isinstance(value, Observations):
+        return value
+    entries = _entries(value)
+    if isinstance(entries, np.ndarray):
+        return Observations(entries)
+    known = set(map(label_key, labels))
+    bounds: dict[int, Bound] = {}
+    for row, entry in enumerate(entries):
+        if isinstance(entry, str) and label_key(entry) not in known:
+            entry = read_bound(entry) or entry
+        if isinstance(entry, Bound):
+            bounds[row], entry = entry, entry.limit
+        entries[row] = _plain(entry, row)
+    if not bounds:
+        return Observations(pack(entries))
+    relations, uppers = np.zeros(len(entries), np.int8), np.full(len(entries), math.nan)
+    for row, bound in bounds.items():
+        relations[row], uppers[row] = bound.relation, bound.upper
+    return Observations(pack(entries), relations, uppers)
+
+
+def read_covariate(name: str, value: Any, rows: int) -> Value:
+    """A covariate, with one entry for each row."""
+    if isinstance(value, Labels):
+        return value
+    entries = _entries(value)
+    column = entries if isinstance(entries, np.ndarray) else pack(_plain(e, row) for row, e in enumerate(entries))
+    if not _is_sequence(value):
+        return column[np.zeros(rows, int)]
+    if len(column) != rows:
+        raise DataError(f'the covariate "{name}" has {len(column)} values for {rows} observations. Give one for each.')
+    return column

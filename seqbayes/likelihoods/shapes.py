@@ -1,0 +1,53 @@
+"""The closed-form shapes that a likelihood can offer, without knowing who asks.
+
+Each holds one entry for each row, and equals that row's log likelihood at every point, constant included. A missing
+row contributes nothing. A row where `fits` is false (a bound, say) has no such shape, and its entries mean nothing.
+"""
+
+import attrs
+
+from seqbayes.arrays import Array
+
+
+@attrs.frozen(eq=False)
+class Counts:
+    """`log_constant + successes * log(x) + failures * log(1 - x)`"""
+
+    fits: Array
+    log_constant: Array
+    successes: Array
+    failures: Array
+
+
+@attrs.frozen(eq=False)
+class Events:
+    """`log_constant + events * log(x) - exposure * x`"""
+
+    fits: Array
+    log_constant: Array
+    events: Array
+    exposure: Array
+
+
+@attrs.frozen(eq=False)
+class Readings:
+    """`log_constant + log N(value; slopes @ x, sd**2)`. The value is NaN on a missing row, and `sd` may be zero.
+
+    All but `value` may be read-only broadcast views, when they are the same on every row.
+    """
+
+    fits: Array
+    log_constant: Array
+    value: Array
+    slopes: Array
+    sd: Array
+
+
+@attrs.frozen(eq=False)
+class Sample:
+    """`log_constant + count * log N(value; mean, sd**2)`, where the mean and the sd are both unknowns."""
+
+    fits: Array
+    log_constant: Array
+    value: Array
+    count: Array

@@ -1,0 +1,93 @@
+"""A discrete unknown that moves from state to state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.dist.chances import ChanceTable, entries_of, sums_to_one
+from seqbayes.errors import ModelError, shorten, suggest
+from seqbayes.expr import Expr, Label, Scope, label_key, label_text
+from seqbayes.transitions.base import Transition
+
+
+@attrs.frozen(init=False, repr=False)
+class Markov(Transition):
+    """`{from: {to: p}}` for each whole unit of time, or `rates={from: {to: rate}}` for a gap of any length."""
+
+    table: ChanceTable
+    continuous: bool
+
+    takers = "Categorical, or Particle with a discrete unknown"
+
+    def __init__(self, table: Mapping[Any, Any] | Expr | None = None, *, rates: Mapping[Any, Any] | Expr | None = None):
+        if (table is None) == (rates is None):
+            raise ModelError("Markov takes a table of probabilities, or else rates=. Give one of the two.")
+        what = "Markov's table" if rates is None else "Markov's rates"
+        chances = ChanceTable.read(entries_of(table if rates is None else rates, what), what, square=True)
+        if rates is not None and (np.diag(chances.numbers).any() or any(i == j for i, j, _ in chances.formulas)):
+            raise ModelError("Markov's rates lead from a state to itself. List only the rates to other states.")
+        object.__setattr__(self, "table", chances.summing_to_one(what) if rates is None else chances)
+        object.__setattr__(self, "continuous", rates is not None)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.table.expressions
+
+    def as_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array:
+        """Entries that use arrays in the scope give leading axes, one matrix for each point."""
+        entries, dt = self.entries_among(states, scope), float(scope["dt"])
+        if self.continuous:
+            return _exponential(entries, dt)
+        if abs(dt - round(dt)) > 1e-9 * max(dt, 1):
+            raise ModelError(
+                f"a Markov table moves in whole steps, but the gap is {dt:.6g}. "
+                "Use Markov(rates=...), which takes any gap, or change the unit of time."
+            )
+        return np.linalg.matrix_power(entries, round(dt))
+
+    def entries_among(self, states: tuple[Label, ...], scope: Scope) -> Array:
+        """The probabilities or rates, in the order of these states."""
+        positions = {label_key(state): position for position, state in enumerate(states)}
+        for label in self.table.rows:
+            if label_key(label) not in positions:
+                raise ModelError(
+                    f'Markov names "{shorten(label_text(label))}", which is not a state. '
+                    f"{suggest(label, map(label_text, states))} A new state needs a place in the prior, if only of 0."
+                )
+        for state in () if self.continuous else states:
+            if label_key(state) not in self.table.row_positions:
+                raise ModelError(f'Markov\'s table has no row for the state "{label_text(state)}". Add one.')
+        given = self.table.matrix(scope)
+        if self.table.formulas and not np.all(
+            (given >= 0) & (given < np.inf) if self.continuous else sums_to_one(given)
+        ):
+            wanted = "rates that are 0 or more" if self.continuous else "probabilities that sum to 1 in each row"
+            raise ModelError(f"the expressions in a Markov table must give {wanted}. Correct them.")
+        order = np.array([positions[label_key(label)] for label in self.table.rows])
+        entries = np.zeros((*given.shape[:-2], len(states), len(states)))
+        entries[..., order[:, None], order] = given
+        return entries
+
+    def __repr__(self) -> str:
+        return f"Markov({'rates among ' * self.continuous}{shorten(', '.join(map(label_text, self.table.rows)), 40)})"
+
+
+def _exponential(rates: Array, dt: float) -> Array:
+    """The matrix exponential by uniformisation. No term is negative, so zeros stay zero and small chances accurate."""
+    identity, leaving = np.eye(rates.shape[-1]), rates.sum(axis=-1, keepdims=True) * dt
+    fastest = float(leaving.max())
+    halvings = max(0, int(np.frexp(fastest)[1]) + 1)
+    step = (rates * dt + identity * (fastest - leaving)) / 2.0**halvings
+    matrix = term = np.broadcast_to(identity, step.shape)
+    for order in range(1, 200):
+        term = term @ step / order
+        matrix = matrix + term
+        if (term <= 1e-17 * matrix).all():
+            break
+    for _ in range(halvings):
+        matrix = matrix / matrix.sum(axis=-1, keepdims=True)
+        matrix = matrix @ matrix
+    return np.asarray(matrix / matrix.sum(axis=-1, keepdims=True))
