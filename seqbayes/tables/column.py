@@ -9,7 +9,7 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten
-from seqbayes.tables.dates import LIKE_NUMBERS, MOMENT, as_digits, parse_dates, why_not_a_date
+from seqbayes.tables.dates import LIKE_NUMBERS, MOMENT, NO_OFFSET, OFFSETS, as_digits, parse_dates, why_not_a_date
 from seqbayes.tables.numbers import parse_numbers, parse_relations, why_not_a_number
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.spelling import Spelling
@@ -62,8 +62,9 @@ class Column:
     ) -> "Column":
         values = _without_blanks(cells.values, options.missing)
         stored = None if cells.stored is None else cells.stored.set(values.is_null(), None)
-        written = values if stored is None else values.filter(stored.is_null())
-        spelling = Spelling(written if written.count() else values, options, separator, nearby)
+        # A stored fraction has a point whatever the text around it has, so it is no clue.
+        written = values if stored is None else values.set((stored != stored.floor()).fill_null(False), None)
+        spelling = Spelling(written, options, separator, nearby)
         return cls(name, Cells(values, stored), origin, spelling)
 
     def _take(self, rows: pl.Series, origin: Origin) -> "Column":
@@ -146,6 +147,9 @@ class Column:
         unread = np.isnat(moments)
         if unread.any():
             raise self._error(unread, why_not_a_date(self.cell(int(unread.argmax())), clues, form))
+        if OFFSETS in clues and (local := self._text.str.contains(NO_OFFSET).to_numpy()).any():
+            cell = shorten(self.cell(int(local.argmax())))
+            raise self._error(local, f'"{cell}" has no time zone, though other times do. Add its offset, as in +01:00.')
         return moments
 
     def _holds_numbers(self) -> bool:

@@ -4,12 +4,16 @@ A date is three tokens and perhaps a clock time. A four-digit year or a month's 
 leaves `01/02/2024`, whose order the whole column must show: one day past the 12th settles it for every row.
 """
 
+import re
+
 import polars as pl
 
 from seqbayes.errors import DataError, shorten
 
 MOMENT = pl.Datetime("us")
 DAY_FIRST, MONTH_FIRST = "day first", "month first"
+OFFSETS = "offsets from UTC"
+NO_OFFSET = r"(?i)[ t]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? *(?:[ap]m)?$"
 
 _MONTH_NAMES = (
     "jan january januar janv janvier ene enero gen gennaio janeiro januari jän",
@@ -49,7 +53,8 @@ _PARTS = (
 _YEAR_LAST = r"[-/. ]+(?:[0-9]{4}|[0-9]{2})(?:[^0-9]|$)"
 _PAST_TWELVE, _TO_TWELVE = "(?:1[3-9]|2[0-9]|3[01])", "(?:0?[1-9]|1[0-2])"
 _WEEKDAY = r"^(?:\p{L}+\.?,? +)?"
-_ORDER_CLUES = {
+_CLUES = {
+    OFFSETS: r":\d\d(?:[.,]\d+)? *(?:UTC|GMT)?[-+](?:0?[1-9]|1\d)(?::?\d\d)?$",
     DAY_FIRST: rf"{_WEEKDAY}{_PAST_TWELVE}[-/. ]+{_TO_TWELVE}{_YEAR_LAST}",
     MONTH_FIRST: rf"{_WEEKDAY}{_TO_TWELVE}[-/. ]+{_PAST_TWELVE}{_YEAR_LAST}",
 }
@@ -65,16 +70,21 @@ LIKE_NUMBERS = {
 
 
 def date_clues(cells: pl.Series) -> frozenset[str]:
-    """The orders of day and month that some cell proves, and the formats in `LIKE_NUMBERS` that some cell rules out."""
+    """What some cell proves (an order of day and month, or offsets), and the `LIKE_NUMBERS` that one rules out."""
     cells = cells.drop_nulls()
-    first = as_digits(cells.head(20))
+    if cells.is_empty():
+        return frozenset(LIKE_NUMBERS)
+    first = as_digits(cells.head(1)).item()
     clues = {
         form
         for form, pattern in LIKE_NUMBERS.items()
-        if not (first.str.contains(pattern).all() and as_digits(cells).str.contains(pattern).all())
+        if not (re.match(pattern, first) and as_digits(cells).str.contains(pattern).all())
     }
     if cells.dtype == pl.String:
-        clues |= {order for order, pattern in _ORDER_CLUES.items() if cells.str.contains(pattern).any()}
+        found = cells.to_frame().select(
+            pl.first().str.contains(test).any().alias(clue) for clue, test in _CLUES.items()
+        )
+        clues |= {clue for clue, seen in found.row(0, named=True).items() if seen}
     return frozenset(clues)
 
 

@@ -17,7 +17,7 @@ from seqbayes.errors import DataError, shorten
 from seqbayes.tables.column import Cells, Origin
 from seqbayes.tables.header import HEADER_ROWS, Candidate, Wanted
 from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.table import Table, build_table
+from seqbayes.tables.table import Table, build_table, refuse_summary
 
 SEPARATORS = (",", ";", "\t", "|")
 SPACES = " "
@@ -43,7 +43,11 @@ def read_delimited(text: str, name: str, wanted: Wanted, options: ReadOptions) -
     start = sum(len(line) for line in head[: reader.line - 1])
     parts = [reader.feed(block) for block in blocks(text, start)]
     reader.finish()
-    return reader.table(pl.concat(parts) if parts else reader.feed(""))
+    rows = pl.concat(parts) if parts else reader.feed("")
+    table = reader.table(rows)
+    if 0 not in reader.positions.values():
+        refuse_summary(table._origin, rows["0"])
+    return table
 
 
 def top_lines(text: str) -> list[str]:
@@ -108,7 +112,7 @@ class Reader:
         self.header = header.names[: max(at for at, name in enumerate(header.names) if name) + 1]
         self.positions = wanted.positions(name, self.header)
         self.unfinished = ""
-        self.usual_count: int | None = None
+        self.fewest = LONGEST_ROW  # Fields in the shortest of the full rows so far.
         self.nearby = pl.Series(dtype=pl.String)
         mark = f"\\x{{{ord(self.separator):x}}}"
         self.mark = mark
@@ -127,7 +131,9 @@ class Reader:
                 rows.head(_SAMPLE_ROWS)["fields"].explode().str.strip_chars(f'" {self.separator}' if quoted else None)
             )
             self.nearby = pl.concat([self.nearby, sample])
-        return rows.select("line", *(self._cell(at, quoted).alias(str(at)) for at in set(self.positions.values())))
+        return rows.select(
+            "line", *(self._cell(at, quoted).alias(str(at)) for at in sorted({0, *self.positions.values()}))
+        )
 
     def finish(self) -> None:
         if self.unfinished:
@@ -193,11 +199,9 @@ class Reader:
 
     def _check(self, rows: pl.DataFrame, quoted: bool) -> None:
         """Refuse a row whose cells may have slipped out from under their headers."""
-        if self.usual_count is None and len(rows):
-            self.usual_count = rows["count"][0]
-        width = len(self.header)
-        if self.usual_count == width:
-            rows = rows.filter((pl.col("count") != width) | (pl.col("span") > 1))
+        width, counts = len(self.header), rows["count"].to_numpy()
+        self.fewest = int(counts.min(initial=self.fewest, where=counts >= self.fields))
+        rows = rows.filter((counts != width) | (rows["span"].to_numpy() > 1))
         if rows.is_empty():
             return
         complaints = {
@@ -216,9 +220,7 @@ class Reader:
         extra = pl.col("fields").list.slice(self.fields).list.join("").str.contains(rf'[^\s"{self.mark}]')
         if self.separator != ",":
             return extra
-        uneven = count > max(self.fields, self.usual_count or 0)
-        if self.usual_count and self.usual_count > self.fields:
-            uneven |= (count >= self.fields) & (count < self.usual_count)
+        uneven = count > self.fewest
         unnamed = self._cell(len(self.header), quoted).str.contains(r"^\d+(\.\d+)?$")
         return extra | ((uneven | unnamed) & pl.col("record").str.contains(_SPLIT_NUMBER))
 

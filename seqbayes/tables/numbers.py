@@ -41,7 +41,8 @@ def number_clues(text: pl.Series) -> frozenset[str]:
     tests = {
         ".": point & ~comma,
         ",": comma & ~point,
-        "round comma": either & cell.str.contains(r",..0$"),
+        "round ,": either & cell.str.contains(r",..0$"),
+        "round .": either & cell.str.contains(r"\...0$"),
         "hundreds": cell.str.contains(r"^[1-9][0-9]{2}$"),
         "ungrouped": cell.str.contains(r"^[0-9]{4,}$"),
     }
@@ -55,15 +56,21 @@ def decimal_marks(column: frozenset[str], file: frozenset[str], separator: str |
     if own := column & marks:
         return dict.fromkeys(marks, *own) if len(own) == 1 else {}
     nearby = file & marks
-    if nearby == {"."}:
-        return {".": ".", ",": "."}
-    if nearby == {","}:
-        return {",": ","} | {";": {".": ","}, ",": {".": "."}}.get(separator or "", {})
-    # No format writes both 963 and 1,120 unless the comma marks thousands.
-    if {"hundreds", "round comma"} <= column and "ungrouped" not in column:
-        return {".": ".", ",": "."}
-    # Spreadsheets separate by semicolons where the decimal mark is a comma, and by commas where it is a point.
-    return {";": {",": ","}, ",": {".": ".", ",": "."}}.get(separator or "", {".": "."})
+    if len(nearby) == 1:
+        (usual,) = nearby
+        # Another column's commas may be lists, which is too little reason to turn 1.234 into 1234.
+        guess = {",": usual} | ({".": usual} if usual == "." or separator == ";" else {})
+    else:
+        # Spreadsheets separate by semicolons where the decimal mark is a comma, and by commas where it is a point.
+        guess = {";": {",": ","}, ",": {",": "."}}.get(separator or "", {".": "."})
+    # No number format writes both 963 and 1,120 unless the mark groups thousands, though a typist might.
+    for held, other in (",.", ".,"):
+        if {"hundreds", f"round {held}"} <= column and "ungrouped" not in column:
+            if nearby == {held} or (held == "." and separator != ";"):
+                guess.pop(held, None)
+            else:
+                guess[held] = other
+    return guess | {".": "."} if separator == "," else guess
 
 
 def parse_numbers(text: pl.Series, marks: dict[str, str], stated: str | None) -> pl.Series:
@@ -106,6 +113,8 @@ def why_not_a_number(cell: str, stated: str | None) -> str:
             f'{shown} is a non-detect with no limit. Write its limit, as in "<0.5", or take it from another column '
             "with below(...). Listing it under data.missing drops it, which biases the result upward."
         )
+    if re.fullmatch(r"[0-9.,]+\s*(?:UJ?|ND)", cell):
+        return f'{shown} looks like a non-detect at its limit. Write it as a bound, as in "<0.5".'
     if re.match(_EITHER, cell) and not stated:
         return f'{shown} could hold a decimal mark or a thousands separator. Set data.decimal to "." or ",".'
     fits = {mark for mark, pattern in {".": _WITH_POINT, ",": _WITH_COMMA}.items() if re.match(pattern, cell)}

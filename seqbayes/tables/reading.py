@@ -18,7 +18,7 @@ from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.records import json_rows, read_records
 from seqbayes.tables.table import Table
 
-JSON_LINES = re.compile(r'\s*\{\s*["}]')
+JSON_LINES = re.compile(r'\s*(?:\[\s*)?\{\s*["}]')
 _USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _PARQUET, _WORKBOOKS = b"PAR1\x15", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -73,7 +73,7 @@ def _decode(content: bytes, name: str, encoding: str | None) -> str:
     match = from_bytes(
         content, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
     ).best()
-    if match is None or "\0" in str(match)[:100]:
+    if match is None or str(match).count("\0", 0, 20) > 1:
         raise DataError(f"{name} cannot be read as text. Set data.encoding, or save it as CSV in UTF-8.")
     text = str(match).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text if text.endswith("\n") else text + "\n"

@@ -11,7 +11,7 @@ from seqbayes.tables.column import Cells, Origin
 from seqbayes.tables.dates import as_digits
 from seqbayes.tables.header import HEADER_ROWS, Candidate, Wanted, folded
 from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.table import Table, build_table
+from seqbayes.tables.table import Table, build_table, refuse_summary
 
 
 def read_workbook(content: bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
@@ -44,11 +44,13 @@ def _read(book: fastexcel.ExcelReader, name: str, wanted: Wanted, options: ReadO
     filled = text.select(pl.any_horizontal(pl.all().str.strip_chars() != "").fill_null(False)).to_series()
     rows = filled.arg_true().cast(pl.Int64)
     rows = rows.filter(rows > header.row)
-    numbers = _load(book, title, "float").to_polars()
-    cells = {
-        at: _cells(text.to_series(at).gather(rows), numbers.to_series(at).gather(rows)) for at in positions.values()
-    }
-    return build_table(Origin(source, "row", rows.to_numpy() + 1), header.names, positions, cells, options)
+    origin = Origin(source, "row", rows.to_numpy() + 1)
+    leftmost = next(at for at, title in enumerate(header.names) if title)
+    if leftmost not in positions.values():
+        refuse_summary(origin, text.to_series(leftmost).gather(rows))
+    readings = [text, _load(book, title, "float").to_polars(), _load(book, title, "boolean").to_polars()]
+    cells = {at: _cells(*(each.to_series(at).gather(rows) for each in readings)) for at in positions.values()}
+    return build_table(origin, header.names, positions, cells, options)
 
 
 def _titles(book: fastexcel.ExcelReader, name: str, sheet: str | int | None) -> list[str]:
@@ -73,12 +75,12 @@ def _candidates(text: pl.DataFrame) -> Iterator[Candidate]:
         yield Candidate(row, [(cell or "").strip() for cell in cells])
 
 
-def _cells(text: pl.Series, numbers: pl.Series) -> Cells:
-    """Join the two readings of a column: read as text, a sheet's numbers are rounded to nine decimals."""
+def _cells(text: pl.Series, numbers: pl.Series, truths: pl.Series) -> Cells:
+    """Join three readings of a column. As text, numbers lose digits; as floats, text is parsed; only true numbers
+    and logical cells have a truth value."""
     written, number = pl.col("text"), pl.col("number")
-    frame = pl.DataFrame({"text": text, "number": numbers, "digits": as_digits(numbers)})
-    # Text such as 007 or 1.50 also has a float reading, but no number prints like that.
-    is_number = number.is_not_null() & written.str.contains(r"^-?(?:0|[1-9]\d*)(?:\.\d*[1-9])?$")
+    frame = pl.DataFrame({"text": text, "number": numbers, "digits": as_digits(numbers), "truth": truths})
+    is_number = pl.col("truth").is_not_null() & ~written.is_in(["true", "false"])
     undated = written.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", "${1}").str.replace(r"^1899-12-3[01] ", "")
     cells = frame.select(
         text=pl.when(is_number).then("digits").otherwise(undated), number=pl.when(is_number).then(number)

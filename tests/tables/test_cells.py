@@ -48,6 +48,7 @@ def test_a_number_with_one_reading_needs_no_clue(cell):
         ("5%", "Remove the unit"),
         ("ND", "no limit"),
         ("<LOD", "no limit"),
+        ("0.5 U", "non-detect"),
         ("bdl", "no limit"),
         ("inf", "finite"),
         ("1e999", "finite"),
@@ -77,6 +78,10 @@ def test_other_text_is_neither_blank_nor_number(cell, words):
         ('t,y,z\n1,1.234,"1,2"\n', 1.234),
         ("t\ty\n1\t1.234\n", 1.234),
         ("t\ty\n1\t1,120\n2\t963\n", 1120),
+        ("t;y\n1;1.120\n2;963\n", 1120),
+        ("t,y\n1,1.120\n2,963\n", 1.12),
+        ("t;y;z\n1;1.120;0.5\n2;963;1\n", None),
+        ("t\ty\n1\t1.120\n2\t963\n", None),
         ("t;y\n1;1.234\n", None),
         ("t\ty\n1\t1,234\n", None),
         ("t;y\n1;1,234\n2;5,5\n3;5.5\n", None),
@@ -185,6 +190,7 @@ def test_a_format_settles_the_rest(cell, form, moment):
         (["2024-02-13 25:00"], "not a date"),
         (["2024-02-13 10:00 EST"], "not a date"),
         (["2024-02-13", "45335"], "row 2"),
+        (["2024-02-13T10:00+02:00", "2024-02-13T11:00"], "row 2.*no time zone"),
         (["2024-02-13", None], "row 2.*blank"),
         (["1", "2", "soon"], "row 3.*soon"),
         (["1", "<2"], "row 2.*bound"),
@@ -225,7 +231,9 @@ def test_formatted_numbers_are_read_back(number, marks):
 
 @given(
     st.lists(st.datetimes(datetime.datetime(1800, 1, 1), datetime.datetime(2200, 1, 1)), max_size=5),
-    st.sampled_from(["%d/%m/%Y %H:%M:%S.%f", "%m/%d/%Y %I:%M:%S.%f %p", "%d %B %Y %H:%M:%S.%f", "%Y-%m-%dT%H:%M:%S.%fZ"]),
+    st.sampled_from(
+        ["%d/%m/%Y %H:%M:%S.%f", "%m/%d/%Y %I:%M:%S.%f %p", "%d %B %Y %H:%M:%S.%f", "%Y-%m-%dT%H:%M:%S.%fZ"]
+    ),
 )
 def test_formatted_dates_are_read_back(moments, form):
     moments = [*moments, datetime.datetime(2024, 2, 13)]
@@ -233,13 +241,18 @@ def test_formatted_dates_are_read_back(moments, form):
 
 
 PIECES = [*"0129.,-+/:<>=eE TZ'\u2212≤٣", "2024", "13", "Feb", "pm", "nan", "2024-02-13"]
-ANY_CELL = st.lists(st.sampled_from(PIECES), max_size=8).map("".join) | st.text() | st.floats() | st.integers() | st.none()
+ANY_CELL = (
+    st.lists(st.sampled_from(PIECES), max_size=8).map("".join) | st.text() | st.floats() | st.integers() | st.none()
+)
 
 
 @given(
     st.lists(ANY_CELL, min_size=1, max_size=4),
     st.sampled_from([None, ".", ","]),
-    st.none() | st.lists(st.sampled_from([*"%/ x", *(f"%{code}" for code in "dmYyHMSfzZbjsQp")])).map(lambda parts: "%d" + "".join(parts)),
+    st.none()
+    | st.lists(st.sampled_from([*"%/ x", *(f"%{code}" for code in "dmYyHMSfzZbjsQp")])).map(
+        lambda parts: "%d" + "".join(parts)
+    ),
 )
 def test_any_cell_gives_a_value_or_the_projects_error(values, decimal, form):
     cells = column(*values, decimal=decimal, date_format=form)

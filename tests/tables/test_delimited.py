@@ -57,7 +57,7 @@ def test_every_way_of_saving_gives_the_same_rows_at_their_own_lines(read, form):
     [
         ("t,y\n1,2\n2,41,5\n", "line 3.*more cells"),
         ("t,y,note\n1,2,\n2,41,5,\n", "line 3.*more cells"),
-        ("t,y,note\n1,41,5,\n2,3,\n", "line [23].*cells"),
+        ("t,y,note\n1,41,5,\n2,3,\n", "line 2.*more cells"),
         ("t,y,\n1,41,5\n", "line 2.*more cells"),
         ("t,y\n1,1,234.5\n", "line 2.*more cells"),
         ("t,y\n1,2\n2;3\n", "line 3.*fewer cells"),
@@ -67,6 +67,8 @@ def test_every_way_of_saving_gives_the_same_rows_at_their_own_lines(read, form):
         ('t,y,note\n1,2,wet\n2,3,"\n3,4,"\n', "line 3.*quote"),
         ("t,y,y\n1,2,3\n", '"y" appears twice'),
         ("t,Y,Y \n1,2,3\n", '"y" appears twice'),
+        ("id,t,y\na,1,2\nb,2,4\nAverage:,1.5,3\nSD,1,1\n", "line 4.*summary"),
+        ('[{"t": 1, "y": 2}]', "not a JSON object"),
         ("", "no column"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "data.encoding"),
         ("t,y\n1,2\n".encode("utf-16-le"), "data.encoding"),
@@ -94,6 +96,10 @@ def test_a_title_that_is_a_columns_name_is_not_the_header(read):
 
 def test_rows_blank_only_where_needed_are_kept(read):
     assert read("t,y\n1,\n2\n", ["y"])["y"].blank.tolist() == [True, True]
+
+
+def test_a_label_is_not_a_summary_if_it_recurs_or_is_read(read):
+    assert len(read("part,y\nTotal,1\nTotal,2\n", ["y"])) == len(read("part,y\na,1\nTotal,2\n", ["part"])) == 2
 
 
 def test_no_column_need_be_needed(read):
@@ -137,7 +143,9 @@ def test_what_the_csv_module_writes_is_read_back_across_blocks(read, rows, separ
     assert table.lines.tolist() == [2 + sum(spans[:row]) for row in range(len(rows))]
 
 
-@given(st.sampled_from([b"", b"t,y\n", b"t;y\n", b'{"t":']), st.binary() | st.text('ty12,;"\n\r\t #={}:').map(str.encode))
+@given(
+    st.sampled_from([b"", b"t,y\n", b"t;y\n", b'{"t":']), st.binary() | st.text('ty12,;"\n\r\t #={}:').map(str.encode)
+)
 def test_any_bytes_give_a_table_or_the_projects_error(read, start, rest):
     try:
         table = read(start + rest)

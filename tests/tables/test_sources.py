@@ -95,7 +95,12 @@ def test_a_workbook_behind_a_cover_sheet(read):
 def test_a_sheets_text_follows_its_clues_and_its_numbers_stay_numbers(read):
     table = read(workbook(A=[["t", "y"], ["007", "2,5"], ["7", 1.234], [1e-12, "1.234"], [7, "<0,5"]]))
     assert table["t"].text().to_list() == ["007", "7", "1e-12", "7"]
-    assert table["y"].numbers[[0, 1, 3]].tolist() == [2.5, 1.234, 0.5]
+    assert table["y"].numbers.tolist() == [2.5, 1.234, 1234, 0.5]
+
+
+def test_a_sheets_total_is_not_a_result(read):
+    with pytest.raises(DataError, match=r"row 4.*summary"):
+        read(workbook(A=[["id", "y"], ["a", 1], ["b", 2], ["Total", 3]]), ["y"])
 
 
 def test_rival_sheets_are_asked_about(read):

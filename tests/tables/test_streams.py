@@ -28,7 +28,10 @@ def stream(content, size=1 << 20, **keywords):
 @pytest.mark.parametrize(
     ("content", "lines"),
     [
-        ('\ufeffPlant 2\r\nT;Y;note\r\n13/01/2024;2,5;"é\r\nb"\r\n\r\n01/02/2024;1.234;\r\n02/03/2024;;\r\n', [3, 6, 7]),
+        (
+            '\ufeffPlant 2\r\nT;Y;note\r\n13/01/2024;2,5;"é\r\nb"\r\n\r\n01/02/2024;1.234;\r\n02/03/2024;;\r\n',
+            [3, 6, 7],
+        ),
         ('\n{"t": "13/01/2024", "y": "2,5"}\n{"t": "01/02/2024", "y": 1234}\n\n{"t": "02/03/2024"}\n', [2, 3, 5]),
     ],
 )
