@@ -1,5 +1,6 @@
 """One column, seen as numbers, labels or times. Each view is made on first use, for all rows at once."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -12,12 +13,15 @@ from seqbayes.errors import DataError, shorten
 from seqbayes.tables.dates import LIKE_NUMBERS, MOMENT, NO_OFFSET, OFFSETS, as_digits, parse_dates, why_not_a_date
 from seqbayes.tables.numbers import parse_numbers, parse_relations, why_not_a_number
 from seqbayes.tables.options import ReadOptions
+from seqbayes.tables.patterns import patterns_in
 from seqbayes.tables.spelling import Spelling
 
 # Case matters here, since Na is sodium. A dash and "none" are left out: in a lab report they may be non-detects.
-BLANKS = ["", *r"NA na N/A n/a N/a n.a. N.A. #N/A #NA #NV <NA> NaN nan NAN -nan NaT null NULL Null (null) \N".split()]
-_LIKE_A_NUMBER = r"^[-+\u2212]?[\d\s.,']+(?:[eE][-+]?\d+)?$"
-_DOTTED_DATE = r"^\d+\. ?\d\d?\. ?\d+\.?$"
+BLANKS = ["", "NA", "na", "N/A", "n/a", "N/a", "n.a.", "N.A.", "#N/A", "#NA", "#NV", "<NA>", "NaT", r"\N"]
+BLANKS += ["NaN", "nan", "NAN", "-nan", "null", "NULL", "Null", "(null)"]
+_LIKE_A_NUMBER = re.compile(r"[-+\u2212]?[\d\s.,']+(?:[eE][-+]?\d+)?")
+_DOTTED_DATE = re.compile(r"\d+\. ?\d\d?\. ?\d+\.?")
+_PADDING = " \t\n\r\f\v\u00a0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _SAMPLE_ROWS = 101
 
 
@@ -96,7 +100,7 @@ class Column:
     @cached_property
     def relations(self) -> Array | None:
         """0 for an exact cell, 1 for `<`, 2 for `<=`, 3 for `>` and 4 for `>=`; None if no cell is a bound."""
-        if self._values.dtype != pl.String or not self._values.str.contains("^[<>=≤⩽≥⩾]").any():
+        if self._values.dtype != pl.String or not patterns_in(self._values, {"bound": "^[<>=≤⩽≥⩾]"}):
             return None
         relations = np.where(np.isnan(self.numbers), np.int8(0), parse_relations(self._values).to_numpy())
         return relations if relations.any() else None
@@ -156,9 +160,9 @@ class Column:
         """Whether the first times are mostly numbers, so that an error names the odd one out."""
         if self._values.dtype != pl.String:
             return True
-        first = self._values.head(_SAMPLE_ROWS)
-        numbers = first.str.contains(_LIKE_A_NUMBER) & ~first.str.contains(_DOTTED_DATE)
-        return 2 * numbers.sum() + numbers.head(1).sum() > len(first)
+        first = self._values.head(_SAMPLE_ROWS).to_list()
+        numbers = [bool(_LIKE_A_NUMBER.fullmatch(cell)) and not _DOTTED_DATE.fullmatch(cell) for cell in first]
+        return 2 * sum(numbers) + numbers[0] > len(numbers)
 
     def _numeric_times(self) -> Array:
         unread = np.isnan(self.numbers) if self.relations is None else np.isnan(self.numbers) | (self.relations > 0)
@@ -169,7 +173,7 @@ class Column:
             raise self._error(
                 ~unread,
                 f'"{self.cell(0)}" could be a date or a number, like every time in this column. '
-                f'Set data.date_format = "{forms[0]}" for dates, or data.decimal = "." for numbers.',
+                f'Set data.date_format = "{forms[0]}" for dates, or data.decimal ("." or ",") for numbers.',
             )
         return self.numbers
 
@@ -183,8 +187,8 @@ def _without_blanks(values: pl.Series, missing: Sequence[str]) -> pl.Series:
     if values.dtype.is_float():
         values = values.fill_nan(None) if values.is_nan().any() else values
     elif values.dtype == pl.String:
-        values = values.str.strip_chars().str.strip_chars("\u200b\ufeff")
-        blank = values.is_in(BLANKS).fill_null(False)
+        values = values.str.strip_chars(_PADDING)
+        blank = values.is_in(BLANKS, nulls_equal=True)
         values = values.set(blank, None) if blank.any() else values
     if not missing:
         return values

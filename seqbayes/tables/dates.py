@@ -9,9 +9,11 @@ import re
 import polars as pl
 
 from seqbayes.errors import DataError, shorten
+from seqbayes.tables.patterns import patterns_in
 
 MOMENT = pl.Datetime("us")
 DAY_FIRST, MONTH_FIRST = "day first", "month first"
+YEAR_FIRST = "a short year may come first"
 OFFSETS = "offsets from UTC"
 NO_OFFSET = r"(?i)[ t]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? *(?:[ap]m)?$"
 
@@ -32,11 +34,23 @@ _MONTH_NAMES = (
 _MONTHS = {name: number for number, names in enumerate(_MONTH_NAMES, 1) for name in names.split()}
 _CENTURY_TURNS = 50  # Records reach further back than forward: 49 is 2049, and 50 is 1950.
 
-_ISO = {
-    r"^\d{4}-\d\d-\d\d$": "%Y-%m-%d",
-    r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?$": "%Y-%m-%dT%H:%M:%S%.f",
-    r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?$": "%Y-%m-%d %H:%M:%S%.f",
+_QUICK_FORMS = {
+    r"\d{4}-\d\d-\d\d": "%Y-%m-%d",
+    **{
+        rf"\d{{4}}-\d\d-\d\d{gap}\d\d:\d\d{shape}": f"%Y-%m-%d{gap}%H:%M{form}"
+        for gap in "T "
+        for shape, form in {
+            "": "",
+            r":\d\d": ":%S",
+            r":\d\dZ": ":%SZ",
+            r":\d\d\.\d+": ":%S%.f",
+            r":\d\d[-+]\d\d:\d\d": ":%S%:z",
+        }.items()
+    },
 }
+"""The ISO forms in which long logs are kept. Polars reads them several times faster than the patterns below."""
+
+_FORMAT_CODE = r"%[-.:]?[aAbBdDefFhHIjmMpRsSTuUVwWGyYzZ%]"
 _RESPELLINGS = {
     r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +": "",
     r"(\d)(?:st|nd|rd|th)\b(?: of)?": "${1}",
@@ -50,9 +64,10 @@ _PARTS = (
     r" *(?:(?<half>[ap])\.?m\.?)? *(?<zone>z|utc|gmt)? *"
     r"(?:(?<sign>[-+])(?<hours>[0-9]{1,2}):?(?<minutes>[0-5][0-9])?)?)?$"
 )
+_ALL_SHORT = r"^([0-9]{2})[/.]([0-9]{2})[/.]([0-9]{2})(?:[^0-9]|$)"
 _YEAR_LAST = r"[-/. ]+(?:[0-9]{4}|[0-9]{2})(?:[^0-9]|$)"
 _PAST_TWELVE, _TO_TWELVE = "(?:1[3-9]|2[0-9]|3[01])", "(?:0?[1-9]|1[0-2])"
-_WEEKDAY = r"^(?:\p{L}+\.?,? +)?"
+_WEEKDAY = r"^(?:[A-Za-z]+\.?,? +)?"
 _CLUES = {
     OFFSETS: r":\d\d(?:[.,]\d+)? *(?:UTC|GMT)?[-+](?:0?[1-9]|1\d)(?::?\d\d)?$",
     DAY_FIRST: rf"{_WEEKDAY}{_PAST_TWELVE}[-/. ]+{_TO_TWELVE}{_YEAR_LAST}",
@@ -81,11 +96,20 @@ def date_clues(cells: pl.Series) -> frozenset[str]:
         if not (re.match(pattern, first) and as_digits(cells).str.contains(pattern).all())
     }
     if cells.dtype == pl.String:
-        found = cells.to_frame().select(
-            pl.first().str.contains(test).any().alias(clue) for clue, test in _CLUES.items()
-        )
-        clues |= {clue for clue, seen in found.row(0, named=True).items() if seen}
+        clues |= patterns_in(cells, _CLUES)
+        if re.match(_ALL_SHORT, first) and _runs_year_first(cells):
+            clues.add(YEAR_FIRST)
     return frozenset(clues)
+
+
+def _runs_year_first(text: pl.Series) -> bool:
+    """Whether dates like 24/02/13 are in order with the year first, and leap about among the years with it last."""
+    a, b, c = text.str.extract_groups(_ALL_SHORT).struct.unnest().drop_nulls().cast(pl.Int64)
+
+    def in_order(values: pl.Series) -> bool:
+        return values.is_sorted() or values.is_sorted(descending=True)
+
+    return (b <= 12).all() and c.is_between(1, 31).all() and in_order(10_000 * a + 100 * b + c) and not in_order(c)
 
 
 def as_digits(cells: pl.Series) -> pl.Series:
@@ -97,9 +121,9 @@ def as_digits(cells: pl.Series) -> pl.Series:
 def parse_dates(text: pl.Series, orders: frozenset[str], form: str | None) -> pl.Series:
     """Each cell's moment in UTC, or null. Cells that do not fit `form` keep to its order of day and month."""
     if form is None:
-        first = text.drop_nulls().head(1)
-        iso = next(((shape, iso) for shape, iso in _ISO.items() if first.str.contains(shape).any()), None)
-        moments = _by_format(text, iso[1]) if iso else pl.Series(dtype=MOMENT).extend_constant(None, len(text))
+        first = text.first(ignore_nulls=True)
+        iso = next((iso for shape, iso in _QUICK_FORMS.items() if re.fullmatch(shape, str(first))), None)
+        moments = _by_format(text, iso) if iso else pl.Series(dtype=MOMENT).extend_constant(None, len(text))
     else:
         moments = _by_format(text, form)
         day, month = (form.replace("%-", "%").find(code) for code in ("%d", "%m"))
@@ -114,8 +138,10 @@ def parse_dates(text: pl.Series, orders: frozenset[str], form: str | None) -> pl
 
 
 def _by_format(text: pl.Series, form: str) -> pl.Series:
+    if "%" in re.sub(_FORMAT_CODE, "", form):
+        raise _unusable(form)
     # Polars wants a whole date and a whole time, where strftime fills in what is left out.
-    whole = form.replace(".%f", "%.f")
+    whole = form.replace(".%f", "%.f").replace("%f", "%6f").replace("%z", "%#z")
     lacking = {
         "%m": not any(code in form for code in ("m", "%b", "%B", "%h", "%j", "%F", "%D", "%s", "%V", "%U", "%W")),
         "%d": not any(code in form for code in ("d", "%e", "%j", "%F", "%D", "%s", "%V", "%U", "%W")),
@@ -124,11 +150,15 @@ def _by_format(text: pl.Series, form: str) -> pl.Series:
     for code in filter(lacking.get, lacking):
         text, whole = text + ("|00" if code == "%M" else "|01"), f"{whole}|{code}"
     try:
-        moments = text.str.to_datetime(whole, time_unit="us", strict=False).dt.replace_time_zone(None)
+        moments = text.str.to_datetime(whole, time_unit="us", strict=False, cache=False).dt.replace_time_zone(None)
     except pl.exceptions.PolarsError:
-        raise DataError(f'data.date_format "{shorten(form)}" is not usable. Write one like "%d/%m/%Y %H:%M".') from None
+        raise _unusable(form) from None
     # %Y also takes the 24 of 13/02/24, as a year of antiquity.
     return moments.set(~moments.dt.year().is_between(1000, 9999).fill_null(False), None)
+
+
+def _unusable(form: str) -> DataError:
+    return DataError(f'data.date_format "{shorten(form)}" is not usable. Write one like "%d/%m/%Y %H:%M".')
 
 
 def _by_parts(text: pl.Series, orders: frozenset[str]) -> pl.Series:
@@ -157,7 +187,7 @@ def _calendar(orders: frozenset[str]) -> list[pl.Expr]:
     last = pl.when(long_c).then(c).otherwise(short_year)
     known = orders & {DAY_FIRST, MONTH_FIRST}
     # 24-02-13 is as often year first as year last.
-    year_last = long_c | (pl.col("mark") != "-")
+    year_last = long_c | ((pl.col("mark") != "-") & (YEAR_FIRST not in orders))
     dotted = pl.col("mark").str.starts_with(".") & (not known)
     layouts = [
         (long_a, a, pl.coalesce(b, named_b), c.fill_null(1)),
@@ -198,6 +228,8 @@ def why_not_a_date(cell: str, orders: frozenset[str], form: str | None) -> str:
         mark = next(character for character in cell if character in "-/. ")
         year = "%Y" if one.str.contains(r"\d{4}").item() else "%y"
         remedy = f'data.date_format to "%d{mark}%m{mark}{year}" or "%m{mark}%d{mark}{year}"'
+        if YEAR_FIRST in orders:
+            return f'{shown} could have its year first or last. Set {remedy} or "%y{mark}%m{mark}%d".'
         if {DAY_FIRST, MONTH_FIRST} <= orders:
             return f"{shown} is in a column with both day-first and month-first dates. Correct them, and set {remedy}."
         if not orders & {DAY_FIRST, MONTH_FIRST}:

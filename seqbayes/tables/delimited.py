@@ -5,27 +5,29 @@ a time, by regular expressions that run inside polars. Unlike a ready-made CSV r
 number, counts its fields, and takes an inch mark in a cell for what it is.
 """
 
-import csv
-import itertools
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from seqbayes.errors import DataError, shorten
 from seqbayes.tables.column import Cells, Origin
-from seqbayes.tables.header import HEADER_ROWS, Candidate, Wanted
+from seqbayes.tables.footer import count_data_rows
+from seqbayes.tables.header import Candidate, Wanted
+from seqbayes.tables.layout import (
+    LONGEST_ROW,
+    SEPARATORS,
+    SPACES,
+    candidates,
+    find_header,
+    find_spaced_header,
+    top_lines,
+)
 from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.table import Table, build_table, refuse_summary
-
-SEPARATORS = (",", ";", "\t", "|")
-SPACES = " "
-LONGEST_ROW = 1_000_000
-"""In characters: far above any real row, and a bound on what a stream or an unclosed quote can pile up."""
+from seqbayes.tables.table import Table, build_table
 
 _BLOCK = 4_000_000  # Characters cut up at once: the fields of unwanted columns live no longer than their block.
-_HEADER_LINES = 10  # A spreadsheet's header cells may hold line breaks.
 _SAMPLE_ROWS = 200  # Rows whose other cells are asked about the decimal mark.
 _WIDEST_PATTERN = 300  # A pattern for more columns than this outgrows the regular expression engine.
 _QUOTED = r'"(?:[^"]|"")*"'
@@ -36,7 +38,7 @@ _SPLIT_NUMBER = r"(?:^|,)[-+<>= ]*\d+,\d+(?:\.\d+)? *(?:,|$)"
 def read_delimited(text: str, name: str, wanted: Wanted, options: ReadOptions) -> Table:
     """The table in a whole file's text, whose lines end in a line feed."""
     head = top_lines(text)
-    header = find_header(head, wanted) or _find_spaced_header(head, wanted)
+    header = find_header(head, wanted) or find_spaced_header(head, wanted)
     if header is None:
         raise wanted.not_found(name, candidates(head))
     reader = Reader(name, header, wanted, options)
@@ -44,14 +46,9 @@ def read_delimited(text: str, name: str, wanted: Wanted, options: ReadOptions) -
     parts = [reader.feed(block) for block in blocks(text, start)]
     reader.finish()
     rows = pl.concat(parts) if parts else reader.feed("")
-    table = reader.table(rows)
-    if 0 not in reader.positions.values():
-        refuse_summary(table._origin, rows["0"])
-    return table
-
-
-def top_lines(text: str) -> list[str]:
-    return [line[0] for line in itertools.islice(re.finditer(r".*\n", text), HEADER_ROWS)]
+    read = reader.positions.values()
+    origin = Origin(name, "line", rows["line"].to_numpy())
+    return reader.table(rows.head(count_data_rows(origin, {at: rows[str(at)] for at in (0, *read)}, read)))
 
 
 def blocks(text: str, start: int = 0) -> Iterator[str]:
@@ -62,52 +59,14 @@ def blocks(text: str, start: int = 0) -> Iterator[str]:
         start = end
 
 
-def candidates(head: Sequence[str], separators: Sequence[str] = SEPARATORS) -> Iterator[Candidate]:
-    """Each line, split in each way that it could be."""
-    stated = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t]*\s*', head[0]) if head else None
-    if stated and stated[1] != '"':
-        separators = [stated[1]]
-    for row, line in enumerate(head):
-        if (stated and row == 0) or len(line) > LONGEST_ROW:
-            continue
-        commented = line.startswith("#")
-        # In a file of one column a comma is a decimal mark, so the separator is taken to be something else.
-        for separator in [mark for mark in separators if stated or mark in line or line.count('"') % 2] or ["\t"]:
-            lines = head[row : row + _HEADER_LINES]
-            rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-            try:
-                names = [name.strip() for name in next(rows)]
-            except csv.Error:
-                continue
-            where = (separator, row + rows.line_num, line[:-1])
-            yield Candidate(row, names, where, commented and names[0] != "#" and line[1] in " #")
-            if commented:
-                yield Candidate(row, [names[0].lstrip("# "), *names[1:]], where, commented=True)
-
-
-def find_header(head: Sequence[str], wanted: Wanted) -> Candidate | None:
-    return wanted.find_header(candidates(head))
-
-
-def _find_spaced_header(head: Sequence[str], wanted: Wanted) -> Candidate | None:
-    """Columns set apart by spaces. Any sentence looks like that, so the next row must line up with it."""
-    rows = [(row, re.findall(r'"[^"]*"|\S+', line.lstrip("# "))) for row, line in enumerate(head) if line.strip()]
-    return wanted.find_header(
-        Candidate(
-            row, [name.strip('"') for name in names], (SPACES, row + 1, head[row][:-1]), head[row].startswith("#")
-        )
-        for (row, names), (_, below) in itertools.pairwise(rows)
-        if len(names) == len(below) and not any(mark in head[row] for mark in ",;|")
-    )
-
-
 class Reader:
     """Cuts the text below a header into rows, block after block."""
 
     def __init__(self, name: str, header: Candidate, wanted: Wanted, options: ReadOptions) -> None:
         self.name, self.options = name, options
-        self.separator, header_end, self.header_line = header.where
-        self.line: int = header_end + 1
+        self.separator: str = header.where[0]
+        self.line: int = header.where[1] + 1
+        self.header_line: str = header.where[2]
         self.fields = len(header.names)
         self.header = header.names[: max(at for at, name in enumerate(header.names) if name) + 1]
         self.positions = wanted.positions(name, self.header)
@@ -123,8 +82,8 @@ class Reader:
         block, self.unfinished = self.unfinished + block, ""
         quoted = '"' in block
         rows = self._records(block, quoted)
-        rows = rows.with_columns(fields=self._split(quoted)).with_columns(count=pl.col("fields").list.len())
-        rows = rows.filter(self._is_data())
+        rows = rows.with_columns(fields=self._split(quoted))
+        rows = rows.insert_column(0, rows["fields"].list.len().alias("count")).filter(self._is_data)
         self._check(rows, quoted)
         if len(self.nearby) < _SAMPLE_ROWS * self.fields:
             sample = (
@@ -183,6 +142,7 @@ class Reader:
         inner = cell.str.strip_prefix("=").str.slice(1).str.strip_suffix('"').str.replace_all('""', '"', literal=True)
         return pl.when(cell.str.contains(rf"^=?{_QUOTED}$")).then(inner).otherwise(cell)
 
+    @cached_property
     def _is_data(self) -> pl.Expr:
         """False for empty rows, comments, rules, a repeated header, and the row of formats in a USGS RDB file."""
         record, count, mark = pl.col("record"), pl.col("count"), self.mark
@@ -201,17 +161,17 @@ class Reader:
         """Refuse a row whose cells may have slipped out from under their headers."""
         width, counts = len(self.header), rows["count"].to_numpy()
         self.fewest = int(counts.min(initial=self.fewest, where=counts >= self.fields))
-        rows = rows.filter((counts != width) | (rows["span"].to_numpy() > 1))
-        if rows.is_empty():
+        unusual = (counts != width) | (rows["span"].to_numpy() > 1)
+        if not unusual.any():
             return
         complaints = {
             f"has more cells than the header's {width}. Put quotes around a cell that holds the separator, such as a "
             "number with a comma, or name the extra column.": self._overflows(quoted),
-            f"has fewer cells than the header's {width}. Use the header's separator, and NA for a blank.": self._is_short(),
+            f"has fewer cells than the header's {width}. Use its separator, and NA for a blank.": self._is_short(),
             'opens a quote (") that takes in the rows below it. Close or remove the quote.': self._swallows_rows(),
         }
         complaint = pl.coalesce(pl.when(test).then(pl.lit(words)) for words, test in complaints.items())
-        for line, record, words in rows.select("line", "record", complaint).drop_nulls().head(1).rows():
+        for line, record, words in rows.filter(unusual).select("line", "record", complaint).drop_nulls().head(1).rows():
             raise DataError(f'{self.name}, line {line}: "{shorten(record.splitlines()[0])}" {words}')
 
     def _overflows(self, quoted: bool) -> pl.Expr:
@@ -239,4 +199,5 @@ class Reader:
         if not 1 < width <= _WIDEST_PATTERN:
             return pl.lit(False)
         row = rf"[^{mark}\n]*(?:{mark}(?:[^ {mark}\n][^{mark}\n]*)?){{{width - 1}}}"
-        return (pl.col("span") > 1) & pl.col("record").str.contains(rf"\A{row}(?:\n+{row})+\z")
+        record = pl.col("record")
+        return record.str.contains(r"\n.*\d") & record.str.contains(rf"\A{row}(?:\n+{row})+\z")

@@ -10,6 +10,7 @@ import re
 import polars as pl
 
 from seqbayes.errors import shorten
+from seqbayes.tables.patterns import patterns_in
 
 RELATIONS = {"<": 1, "<=": 2, "=<": 2, "≤": 2, "⩽": 2, ">": 3, ">=": 4, "=>": 4, "≥": 4, "⩾": 4}
 _RELATION = r"^(<=|=<|>=|=>|[<>≤⩽≥⩾])"
@@ -24,6 +25,28 @@ _WITH_POINT = (
 )
 _WITH_COMMA = rf"{_LEAD}(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:(?:\.|{_GAP})[0-9]{{3}})+)(?:,[0-9]+)?|,[0-9]+){_EXPONENT}"
 _EITHER = rf"{_LEAD}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
+
+
+def _proof_of(mark: str, other: str) -> str:
+    """The numbers that make sense only with `mark` as the decimal mark."""
+    fractions = [
+        rf"[0-9]*[{mark}](?:[0-9]{{1,2}}|[0-9]{{4,}})",
+        rf"(?:0[0-9]*|[0-9]{{4,}})?[{mark}][0-9]{{3}}",
+        rf"[0-9]{{1,3}}(?:(?:[{other}]|{_GAP})[0-9]{{3}})+[{mark}][0-9]+",
+    ]
+    millions = rf"[1-9][0-9]{{0,2}}(?:[{other}][0-9]{{3}}){{2,}}"
+    scientific = rf"[0-9]+[{mark}][0-9]+[eE][-+]?[0-9]+$"
+    return rf"{_LEAD}(?:(?:{'|'.join(fractions)}|{millions})$|{scientific})"
+
+
+_CLUES = {
+    ".": _proof_of(".", ","),
+    ",": _proof_of(",", "."),
+    "round .": r"^-?[1-9][0-9]{0,2}\.[0-9]{2}0$",
+    "round ,": r"^-?[1-9][0-9]{0,2},[0-9]{2}0$",
+    "hundreds": r"^-?[1-9][0-9]{2}$",
+    "ungrouped": r"^-?[0-9]{4,}$",
+}
 _NON_DETECT = re.compile(
     r"(?i)n\.?[dn]\.?|b\.?[dq]\.?l\.?|bl[dq]|u|<|(?:<|below|less than)?\s*(?:lo[dqr]|[mpl]?[drq]l)"
     r"|(?:not|non)[- ]?detect(?:s|ed)?|undetected|below detection.*|trace"
@@ -32,22 +55,7 @@ _NON_DETECT = re.compile(
 
 def number_clues(text: pl.Series) -> frozenset[str]:
     """What these cells show about the way their numbers are written."""
-    cell = pl.col("cell")
-    point, comma, either = (cell.str.contains(pattern) for pattern in (_WITH_POINT, _WITH_COMMA, _EITHER))
-    frame = text.to_frame("cell")
-    # One telling cell is enough where there is no other mark in the whole column.
-    if not text.str.contains(r",|\..*\.").any() and frame.head(100).select((point & ~comma).any()).item():
-        return frozenset({"."})
-    tests = {
-        ".": point & ~comma,
-        ",": comma & ~point,
-        "round ,": either & cell.str.contains(r",..0$"),
-        "round .": either & cell.str.contains(r"\...0$"),
-        "hundreds": cell.str.contains(r"^[1-9][0-9]{2}$"),
-        "ungrouped": cell.str.contains(r"^[0-9]{4,}$"),
-    }
-    found = frame.select(test.any().alias(clue) for clue, test in tests.items()).row(0, named=True)
-    return frozenset(clue for clue, seen in found.items() if seen)
+    return patterns_in(text, _CLUES)
 
 
 def decimal_marks(column: frozenset[str], file: frozenset[str], separator: str | None) -> dict[str, str]:
@@ -76,6 +84,8 @@ def decimal_marks(column: frozenset[str], file: frozenset[str], separator: str |
 def parse_numbers(text: pl.Series, marks: dict[str, str], stated: str | None) -> pl.Series:
     """Each cell's number or limit, or null. `stated` is the user's own decimal mark, which admits no other."""
     plain = text.cast(pl.Float64, strict=False)
+    if marks.get(".") == "." and plain.null_count() == text.null_count():
+        return plain
     if marks.get(".") != ".":
         plain = plain.set(text.str.contains(".", literal=True).fill_null(False), None)
     unread = (plain.is_null() & text.is_not_null()).arg_true()
@@ -89,15 +99,16 @@ def _parse_spelled(text: pl.Series, marks: dict[str, str], stated: str | None) -
         ".": bare.str.replace_all(",", "", literal=True),
         ",": bare.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True),
     }
-    readings = [pl.when(cell.str.contains("(?i)^true$")).then(1.0).when(cell.str.contains("(?i)^false$")).then(0.0)]
+    readings: list[pl.Expr] = []
     for mark, pattern in {",": _WITH_COMMA, ".": _WITH_POINT}.items():
         if stated in (None, mark):
             fits = cell.str.contains(pattern)
             for held in ".,":
                 if marks.get(held) != mark:
                     fits &= ~(cell.str.contains(_EITHER) & cell.str.contains(held, literal=True))
-            readings.insert(0, pl.when(fits).then(digits[mark].cast(pl.Float64, strict=False)))
-    return text.to_frame("cell").select(pl.coalesce(readings)).to_series()
+            readings.append(pl.when(fits).then(digits[mark].cast(pl.Float64, strict=False)))
+    truth = pl.when(cell.str.contains("(?i)^true$")).then(1.0).when(cell.str.contains("(?i)^false$")).then(0.0)
+    return text.to_frame("cell").select(pl.coalesce(*readings, truth)).to_series()
 
 
 def parse_relations(text: pl.Series) -> pl.Series:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 from seqbayes.errors import DataError, shorten
-from seqbayes.tables.delimited import LONGEST_ROW, Reader, candidates, find_header
+from seqbayes.tables.delimited import Reader
 from seqbayes.tables.header import HEADER_ROWS, Wanted, folded, missing_column
+from seqbayes.tables.layout import LONGEST_ROW, candidates, find_header
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.reading import JSON_LINES
 from seqbayes.tables.records import json_rows, read_records

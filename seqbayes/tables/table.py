@@ -8,15 +8,9 @@ import polars as pl
 from numpy.typing import ArrayLike
 
 from seqbayes.arrays import Array
-from seqbayes.errors import DataError
 from seqbayes.tables.column import Cells, Column, Origin
 from seqbayes.tables.header import folded, missing_column
 from seqbayes.tables.options import ReadOptions
-
-_SUMMARY = (
-    r"(?i)^\s*(?:(?:grand )?totals?|totale|summ?e?|suma|somme|gesamt|average|avg|mean|mittelwert|moyenne)\s*:?\s*$"
-)
-_FOOTER_ROWS = 8  # Room for the mean, the scatter, the extremes and a footnote.
 
 
 @attrs.frozen(eq=False)
@@ -67,17 +61,6 @@ class Table:
         return Table(
             self.header, origin, {name: column._take(positions, origin) for name, column in self._columns.items()}
         )
-
-
-def refuse_summary(origin: Origin, first_column: pl.Series) -> None:
-    """Refuse a total or an average under the data, which only a column that the job does not read gives away."""
-    last = first_column.tail(_FOOTER_ROWS)
-    for back in last.str.contains(_SUMMARY).arg_true():
-        if (first_column == last[back]).sum() == 1:
-            raise DataError(
-                f'{origin.place(len(first_column) - len(last) + back)}: "{last[back].strip()}" looks like a summary of '
-                "the rows above it. Delete it, or choose the rows by their first column in data.where."
-            )
 
 
 def build_table(

@@ -9,9 +9,10 @@ import polars as pl
 from seqbayes.errors import DataError, shorten, suggest
 from seqbayes.tables.column import Cells, Origin
 from seqbayes.tables.dates import as_digits
+from seqbayes.tables.footer import count_data_rows
 from seqbayes.tables.header import HEADER_ROWS, Candidate, Wanted, folded
 from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.table import Table, build_table, refuse_summary
+from seqbayes.tables.table import Table, build_table
 
 
 def read_workbook(content: bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
@@ -44,10 +45,10 @@ def _read(book: fastexcel.ExcelReader, name: str, wanted: Wanted, options: ReadO
     filled = text.select(pl.any_horizontal(pl.all().str.strip_chars() != "").fill_null(False)).to_series()
     rows = filled.arg_true().cast(pl.Int64)
     rows = rows.filter(rows > header.row)
+    leftmost = next(at for at, heading in enumerate(header.names) if heading)
+    written = {at: text.to_series(at).gather(rows) for at in (leftmost, *positions.values())}
+    rows = rows.head(count_data_rows(Origin(source, "row", rows.to_numpy() + 1), written, positions.values()))
     origin = Origin(source, "row", rows.to_numpy() + 1)
-    leftmost = next(at for at, title in enumerate(header.names) if title)
-    if leftmost not in positions.values():
-        refuse_summary(origin, text.to_series(leftmost).gather(rows))
     readings = [text, _load(book, title, "float").to_polars(), _load(book, title, "boolean").to_polars()]
     cells = {at: _cells(*(each.to_series(at).gather(rows) for each in readings)) for at in positions.values()}
     return build_table(origin, header.names, positions, cells, options)

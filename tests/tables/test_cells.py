@@ -184,6 +184,7 @@ def test_a_format_settles_the_rest(cell, form, moment):
         (["13/02/2024", "02/13/2024"], "both day-first and month-first"),
         (["24-02-13"], "date_format"),
         (["Feb-24"], "date_format"),
+        (["24/02/13", "24/02/28", "24/03/13"], "year first or last.*date_format"),
         ([20240131, 20240201], 'date_format = "%Y%m%d"'),
         (["2024.09", "2024.10"], 'date_format = "%Y.%m"'),
         (["2024-02-13", "2024-02-30"], "row 2.*2024-02-30"),
@@ -207,7 +208,7 @@ def test_numeric_times_stay_numbers():
 
 
 def test_part_of_a_table_keeps_the_whole_columns_decisions_when_pickled(read):
-    table = read("t;y\n13/02/2024;2,5\n01/03/2024;1.234\nunknown;x\n" + "13/02/2024;1\n" * 5000)
+    table = read("t;y\n13/02/2024;2,5\n01/03/2024 00:00;1.234\nunknown;x\n" + "13/02/2024 10:00;1\n" * 5000)
     saved = pickle.dumps(table.take([1]))
     part = pickle.loads(saved)
     assert part["t"].times()[0] == np.datetime64("2024-03-01")

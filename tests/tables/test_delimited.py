@@ -31,6 +31,7 @@ FORMS = {
     "note under no header": (PLAIN.replace("\n", ",\n").replace("b,", "b,retested"), [2, 3, 4]),
     "padded quotes": ('"T", "Y" , "Site"\n"1", "2.5" , "Müller"\n"2", "", "µ °C"\n3, "7", b\n', [2, 3, 4]),
     "two files joined": (PLAIN.replace("3,7", "t,y,site\n3,7"), [2, 3, 5]),
+    "notes below": (PLAIN + "\nSource: lab 2\n* not yet checked,,\n", [2, 3, 4]),
     "rdb": (PLAIN.replace("site\n", "site\n5n,8n,10s\n").replace(",", "\t"), [3, 4, 5]),
     "rule": (PLAIN.replace("site\n", "site\n---,---,---\n"), [3, 4, 5]),
     "inch marks": ('t,y,site,pipe\n1,2.5,Müller,6" main\n2,,µ °C,\n3,7,b,8"\n', [2, 3, 4]),
@@ -128,7 +129,7 @@ def test_a_file_that_is_not_there_is_named(tmp_path):
         read_table(tmp_path / "lost.csv", ["y"], ReadOptions())
 
 
-CELLS = st.text('ab1 ,;"\n\té', max_size=6).map(lambda cell: f"x{cell}x")
+CELLS = st.text('ab ,;"\n\té', max_size=6).map(lambda cell: f"x{cell}x")
 
 
 @given(st.lists(st.tuples(CELLS, CELLS, CELLS), max_size=8), st.sampled_from(",;\t|"), st.sampled_from([0, 1]))

@@ -46,7 +46,7 @@ def test_rows_mean_the_same_however_they_arrive(content, lines, size):
 @pytest.mark.parametrize("first", [b"y\n1\n", b"t,y\n1,1\n", b'{"y": 1}\n'])
 def test_a_row_is_answered_while_the_pipe_is_open(first):
     reading, writing = os.pipe()
-    with open(reading, "rb") as source, open(writing, "wb", buffering=0) as sink:
+    with os.fdopen(reading, "rb") as source, os.fdopen(writing, "wb", buffering=0) as sink:
         sink.write(first)
         assert next(stream_tables(source, ["y"], ReadOptions()))["y"].numbers.tolist() == [1]
 
