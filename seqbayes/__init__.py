@@ -2,7 +2,7 @@
 
 from seqbayes import dist
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.marginals import Marginal
+from seqbayes.beliefs.marginals import Huber, Marginal
 from seqbayes.errors import (
     AccuracyWarning,
     DataError,
@@ -19,6 +19,7 @@ __all__ = [
     "Belief",
     "DataError",
     "Forget",
+    "Huber",
     "ImpossibleObservationError",
     "Jump",
     "Linear",

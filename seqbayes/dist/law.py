@@ -120,6 +120,12 @@ def _rank(bits: Numbers) -> Numbers:
     return np.asarray(bits ^ ((bits >> 63) & np.int64(2**63 - 1)))
 
 
+def midway(low: Numbers, high: Numbers) -> Numbers:
+    """The float with as many floats between it and `low` as between it and `high`."""
+    low, high = (_rank(np.asarray(end, float).view(np.int64)) for end in (low, high))
+    return _rank(np.asarray((low >> 1) + (high >> 1) + ((low | high) & 1))).view(float)
+
+
 def zero_where_invalid(logs: Numbers, valid: Numbers) -> Numbers:
     """With valid parameters, NaN comes only from a limit such as `inf - inf` in a density that has vanished."""
     return np.fmax(logs if np.all(valid) else np.where(valid, logs, -np.inf), -np.inf)
