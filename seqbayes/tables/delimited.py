@@ -150,7 +150,7 @@ class Reader:
             # A lone "" stays: it is how a file of one column writes a blank. So does #N/A.
             return ~record.str.contains(r"^(?:[\s,;\x1a]*$|#+\s|#+$)")
         empty, rule, formats = rf'(?:[\s{mark}\x1a]|"\s*")*', rf"[ +:{mark}]*[-=]{{3}}[-=+: {mark}]*", r"\d+[sdn]"
-        furniture = record.str.contains(rf"^(?:{empty}|{rule}|{formats}(?:\t{formats})+)$")
+        furniture = record.str.contains(rf"^(?:{empty}|{rule}|```|{formats}(?:\t{formats})+)$")
         # A cell may start with # too, as sample numbers do, but then its row is as wide as the header.
         comment = record.str.starts_with("#") & (
             (count == 1) | (record.str.contains(r"^#+\s") & (count != self.fields))

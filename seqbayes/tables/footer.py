@@ -31,4 +31,4 @@ def count_data_rows(origin: Origin, text: Mapping[int, pl.Series], read: Collect
     for column in others:
         is_note &= column.slice(top).str.strip_chars().fill_null("") == ""
     after_gap = np.flatnonzero(np.diff(origin.lines[top:]) > 1) + 1 if others else ()
-    return next((top + int(row) for row in after_gap if is_note.slice(row).all()), len(first))
+    return next((top + int(row) for row in after_gap if is_note.slice(int(row)).all()), len(first))

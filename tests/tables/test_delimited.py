@@ -32,6 +32,7 @@ FORMS = {
     "padded quotes": ('"T", "Y" , "Site"\n"1", "2.5" , "Müller"\n"2", "", "µ °C"\n3, "7", b\n', [2, 3, 4]),
     "two files joined": (PLAIN.replace("3,7", "t,y,site\n3,7"), [2, 3, 5]),
     "notes below": (PLAIN + "\nSource: lab 2\n* not yet checked,,\n", [2, 3, 4]),
+    "fenced": ("```csv\n" + PLAIN + "```\n", [3, 4, 5]),
     "rdb": (PLAIN.replace("site\n", "site\n5n,8n,10s\n").replace(",", "\t"), [3, 4, 5]),
     "rule": (PLAIN.replace("site\n", "site\n---,---,---\n"), [3, 4, 5]),
     "inch marks": ('t,y,site,pipe\n1,2.5,Müller,6" main\n2,,µ °C,\n3,7,b,8"\n', [2, 3, 4]),
