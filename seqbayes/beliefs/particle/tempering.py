@@ -1,0 +1,110 @@
+"""Take in a likelihood that would leave too few particles with any weight, a fraction at a time.
+
+The particles pass through the densities `base * likelihood**power`, as the power rises from 0 to 1. Each rise halves
+their effective number; they are then resampled, and moved by Metropolis steps that keep that density.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
+from seqbayes.beliefs.particle.drawing import Stream
+from seqbayes.beliefs.particle.metropolis import Target, mixed
+from seqbayes.beliefs.particle.source import Source
+from seqbayes.dist.law import quiet
+from seqbayes.likelihoods import History, Likelihood
+
+MOST_STAGES = 1000
+"""A stage moves the cloud by about 0.8 of its sd. What is left after this many is taken at once."""
+
+LAST_STAGE_SHARE = 0.3
+"""The rest of a likelihood is taken whole if it leaves this share of the particles effective."""
+
+SURPRISE = 6.0
+"""Moves keep the density, so they should not shift the cloud's mean by this many standard errors."""
+
+Factor: TypeAlias = Callable[[Array], Array]
+
+
+def absorb(source: Source, cloud: Cloud, likelihood: Likelihood, stream: Stream, fewest: float) -> Cloud:
+    """The cloud given a likelihood that is not yet in the source's history, with equal weights again."""
+    history, newest = source.history.folded(), History().add(likelihood).folded()
+    if (proposal := source.proposal) is None:
+
+        def base(rows: Array, spare: Array) -> tuple[Array, Array]:
+            logs, rows = source.log_joint(source.priors, rows, spare)
+            return logs + history.log_value(source.scope(rows)), rows
+
+        return _tempered(source, cloud, base, lambda rows: newest.log_value(source.scope(rows)), stream, fewest)
+
+    # The particles are still draws from the proposal, so the way from there to the posterior is the shortest.
+    def proposed(rows: Array, spare: Array) -> tuple[Array, Array]:
+        log_prior, rows = source.log_joint(source.priors, rows, spare)
+        logs, rows = source.log_joint(proposal, rows, spare)
+        return np.where(log_prior > -np.inf, logs, -np.inf), rows
+
+    def importance(rows: Array) -> Array:
+        log_prior, log_proposal = (source.log_joint(each, rows, rows)[0] for each in (source.priors, proposal))
+        scope = source.scope(rows)
+        return np.asarray(log_prior - log_proposal + history.log_value(scope) + newest.log_value(scope))
+
+    fresh = Cloud.of(cloud.rows).weighed(np.where(cloud.log_weights > -np.inf, 0.0, -np.inf))
+    assert fresh is not None
+    return _tempered(source, fresh, proposed, importance, stream, fewest)
+
+
+def _tempered(source: Source, cloud: Cloud, base: Target, factor: Factor, stream: Stream, fewest: float) -> Cloud:
+    def target(power: float, rows: Array, spare: Array) -> tuple[Array, Array]:
+        logs, rows = base(rows, spare)
+        return logs + power * factor(rows), rows
+
+    power = 0.0
+    for stage in range(1, MOST_STAGES + 1):
+        logs = factor(cloud.rows)
+        share = 1.0 if stage == MOST_STAGES else _share_to_take(cloud, logs, 1 - power)
+        weighed = cloud.weighed(share * (1 - power) * logs)
+        assert weighed is not None
+        power += share * (1 - power)
+        cloud = _refreshed(source, weighed, functools.partial(target, power), stream, fewest)
+        if share == 1:
+            break
+    return cloud
+
+
+@quiet
+def _share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
+    """How much of the remaining power to take now. Choices come from a fixed ladder, which rounding cannot sway."""
+    alive = logs > -np.inf  # the others are lost however small the power
+    log_weights, logs = cloud.log_weights[alive], (logs[alive] - logs.max()) * remaining
+
+    def effective(share: float) -> float:
+        raised = log_weights + share * logs
+        weights = np.exp(raised - raised.max())
+        return float(weights.sum() ** 2 / (weights @ weights))
+
+    most = min(len(logs), effective(0.0) / RESAMPLE_BELOW * 0.999)
+    if effective(1.0) >= LAST_STAGE_SHARE * most:
+        return 1.0
+    too_much, safe = 0, 2**13  # rungs down the ladder, eight to a halving
+    while safe - too_much > 1:
+        middle = (too_much + safe) // 2
+        too_much, safe = (too_much, middle) if effective(2 ** (-middle / 8)) >= RESAMPLE_BELOW * most else (middle, safe)
+    return float(2 ** (-safe / 8))
+
+
+@quiet
+def _refreshed(source: Source, cloud: Cloud, target: Target, stream: Stream, fewest: float) -> Cloud:
+    copies = cloud.resampled(stream.fraction())
+    moved = attrs.evolve(copies, rows=mixed(source, target, copies.rows, stream.generator())).surveyed(fewest)
+    # A shift means that the moves found probability which the weights had missed, and so has the evidence.
+    shifts = (moved.rows - copies.rows).mean(axis=1)
+    variances = np.maximum(moved.rows.var(axis=1), copies.rows.var(axis=1))
+    noise = variances * (max(copies.lineage.current, 0) + cloud.concentration + 2 / len(cloud))
+    if np.any(np.square(shifts) > SURPRISE**2 * noise):
+        return attrs.evolve(moved, lineage=attrs.evolve(moved.lineage, collapsed=True))
+    return moved

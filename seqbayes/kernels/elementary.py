@@ -1,0 +1,78 @@
+"""`exp` and `log` from arithmetic and bit shifts alone, so that a compiled loop can take several values at once.
+
+A call into the C library would stop the compiler from using vector instructions. These agree with it to a few units in
+the last place.
+"""
+
+import math
+
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers
+from seqbayes.kernels.compiler import helper
+
+# Each step's rounding is part of these algorithms, so the compiler must not reorder them.
+inlined = helper(forceinline=True, fastmath={"contract"})
+
+_FRACTION_BITS = np.uint64(52)
+_FRACTION = np.uint64(2**52 - 1)
+_ONE, _ROOT_HALF, _TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.uint64)
+_ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest whole number in the lowest bits
+_LOG_TWO = math.log(2)
+_LOG_TWO_HIGH, _LOG_TWO_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+_EXP_SERIES = np.array([1 / math.factorial(k) for k in range(12, -1, -1)])
+_ATANH_SERIES = np.array([2 / k for k in range(19, 0, -2)])
+_LEAST_NORMAL = float(np.finfo(float).tiny)
+
+
+@inlined
+def polynomial(coefficients: Array, x: Numbers) -> Numbers:
+    """Horner's rule, highest power first."""
+    total = coefficients[0]
+    for k in range(1, len(coefficients)):
+        total = total * x + coefficients[k]
+    return total
+
+
+@inlined
+def unit_interval(bits: Numbers) -> Numbers:
+    """The number in [0, 1) whose binary digits are the lowest 52 bits."""
+    return np.uint64((bits & _FRACTION) | _ONE).view(np.float64) - 1.0
+
+
+@inlined
+def exp(x: float) -> float:
+    """`2**k * exp(rest)`, with the power of two written straight into the exponent's bits."""
+    rounded = x * (1 / _LOG_TWO) + _ROUNDER
+    k = rounded - _ROUNDER
+    power = np.uint64((np.float64(rounded).view(np.uint64) << _FRACTION_BITS) + _ONE).view(np.float64)
+    value: float = polynomial(_EXP_SERIES, x - k * _LOG_TWO_HIGH - k * _LOG_TWO_LOW) * power
+    value = 0.0 if x < -708.0 else value
+    return math.inf if x > 709.0 else value
+
+
+@inlined
+def positive_log(x: Numbers) -> Numbers:
+    """The log of ordinary positive numbers: `k * log(2) + log(m)`, with `m` near 1. It takes arrays too."""
+    bits = np.float64(x).view(np.uint64) + (_ONE - _ROOT_HALF)
+    k = np.uint64((bits >> _FRACTION_BITS) | _TWO_TO_52).view(np.float64) - (2.0**52 + 1023)
+    m = np.uint64((bits & _FRACTION) + _ROOT_HALF).view(np.float64)
+    ratio = (m - 1.0) / (m + 1.0)
+    return k * _LOG_TWO + ratio * polynomial(_ATANH_SERIES, ratio * ratio)
+
+
+@inlined
+def log(x: float) -> float:
+    """NaN for a number so small that it has lost digits, as for a negative one."""
+    value: float = positive_log(x)
+    value = value if x >= _LEAST_NORMAL else math.nan
+    value = -math.inf if x == 0.0 else value
+    return math.inf if x == math.inf else value
+
+
+@inlined
+def log1p(x: float) -> float:
+    """`log(1 + x)`, with what rounding took from the sum put back."""
+    total = 1.0 + x
+    lost = (x - (total - 1.0)) / total
+    return log(total) + (lost if lost == lost else 0.0)
