@@ -3,6 +3,7 @@
 from seqbayes import dist
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.marginals import Huber, Marginal
+from seqbayes.beliefs.particle import Particle
 from seqbayes.errors import (
     AccuracyWarning,
     DataError,
@@ -28,6 +29,7 @@ __all__ = [
     "Marginal",
     "Markov",
     "ModelError",
+    "Particle",
     "RandomWalk",
     "ScenarioError",
     "SeqbayesError",

@@ -183,7 +183,17 @@ class Particle(Belief):
     def _is_discrete(self, quantity: Expr) -> bool:
         if isinstance(quantity, Name):
             return self._layout.is_discrete(quantity.name)
-        if not isinstance(quantity, Call) or quantity.function in ("<", "<=", ">", ">=", "==", "!=", "and", "or", "not"):
+        if not isinstance(quantity, Call) or quantity.function in (
+            "<",
+            "<=",
+            ">",
+            ">=",
+            "==",
+            "!=",
+            "and",
+            "or",
+            "not",
+        ):
             return True
         return all(map(self._is_discrete, quantity.arguments[quantity.function == "if" :]))
 
@@ -290,7 +300,10 @@ def _importance_weighted(source: Source, proposal: dict[str, Distribution], clou
     possible = np.ones(len(cloud), bool)
     for count, (name, prior) in enumerate(source.priors.items(), 1):
         alive = np.flatnonzero(possible)
-        scope = {known: source.layout.value(known, row[alive]) for known, row in zip(source.priors, cloud.rows[:count], strict=False)}
+        scope = {
+            known: source.layout.value(known, row[alive])
+            for known, row in zip(source.priors, cloud.rows[:count], strict=False)
+        }
         possible[alive] = np.isfinite(prior.log_density(scope[name], scope))
         if not possible.any():
             raise ModelError(f'no draw from the proposal is possible under the prior of "{name}". Make them overlap.')

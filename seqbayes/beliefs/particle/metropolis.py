@@ -101,7 +101,9 @@ def _best_frame(source: Source, rows: Array, rng: np.random.Generator) -> Frame:
     layout = source.layout
     natural = [Axis(whole=layout.is_discrete(name), states=len(layout.states.get(name, ()))) for name in layout.names]
     natural += [Axis()] * (len(rows) - len(natural))
-    stretched = [axis if axis.whole else Axis(*ends) for axis, ends in zip(natural, source.bounds(len(rows)), strict=True)]
+    stretched = [
+        axis if axis.whole else Axis(*ends) for axis, ends in zip(natural, source.bounds(len(rows)), strict=True)
+    ]
     frames = [Frame.fit(axes, rows, rng) for axes in ([natural] if stretched == natural else [natural, stretched])]
     return min(frames, key=lambda frame: frame.misfit)
 

@@ -67,7 +67,9 @@ def draw_jointly(distributions: Mapping[str, Distribution], layout: Layout, stre
         row = layout.row(name, draw(law, stream))
         if not law.discrete:  # rounding may put a draw on the very edge, where the density can be infinite
             low, high = law.support()
-            row = np.clip(row, np.maximum(np.nextafter(low, high), -_LARGEST), np.minimum(np.nextafter(high, low), _LARGEST))
+            row = np.clip(
+                row, np.maximum(np.nextafter(low, high), -_LARGEST), np.minimum(np.nextafter(high, low), _LARGEST)
+            )
         rows.append(row)
         scope[name] = layout.value(name, row)
     return stacked(rows, stream.size)

@@ -93,7 +93,9 @@ def _share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
     too_much, safe = 0, 2**13  # rungs down the ladder, eight to a halving
     while safe - too_much > 1:
         middle = (too_much + safe) // 2
-        too_much, safe = (too_much, middle) if effective(2 ** (-middle / 8)) >= RESAMPLE_BELOW * most else (middle, safe)
+        too_much, safe = (
+            (too_much, middle) if effective(2 ** (-middle / 8)) >= RESAMPLE_BELOW * most else (middle, safe)
+        )
     return float(2 ** (-safe / 8))
 
 
