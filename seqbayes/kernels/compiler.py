@@ -14,6 +14,7 @@ PATIENCE_SECONDS = 0.5
 # Reordering sums lets loops vectorise. NaN and infinity keep their meaning, since the kernels rely on both.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 _unregistered: list[tuple[Callable[..., Any], dict[str, Any]]] = []
+_looped: list[tuple[Callable[..., Any], Callable[..., Any]]] = []
 
 
 def helper(**options: Any) -> Callable[[Function], Function]:
@@ -21,6 +22,16 @@ def helper(**options: Any) -> Callable[[Function], Function]:
 
     def mark(function: Function) -> Function:
         _unregistered.append((function, options))
+        return function
+
+    return mark
+
+
+def looped_as(loop: Function) -> Callable[[Function], Function]:
+    """Mark a helper that is one NumPy call. Compiled kernels run the loop instead, which has no overhead there."""
+
+    def mark(function: Function) -> Function:
+        _looped.append((function, loop))
         return function
 
     return mark
@@ -43,16 +54,23 @@ class Kernel(Generic[Function]):
     @functools.cached_property
     def compiled(self) -> Function:
         import numba
-        from numba.extending import register_jitable
+        from numba.extending import overload, register_jitable
 
         while _unregistered:
             function, options = _unregistered.pop()
             register_jitable(**_OPTIONS | options)(function)
+        while _looped:
+            function, loop = _looped.pop()
+            overload(function, jit_options=_OPTIONS | {"forceinline": True}, strict=False)(_always(loop))
         compile_with = functools.partial(numba.njit, self._function, nogil=True, **_OPTIONS | self._options)
         try:
             return cast(Function, compile_with(cache=True))
         except RuntimeError:  # neither the install nor the user's cache folder is writable
             return cast(Function, compile_with(cache=False))
+
+
+def _always(loop: Function) -> Callable[..., Function]:
+    return lambda *_: loop
 
 
 def kernel(**options: Any) -> Callable[[Function], Kernel[Function]]:

@@ -5,7 +5,7 @@ from typing import ClassVar
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.dist import Distribution
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Label, Scope, label_text, pack
@@ -25,25 +25,38 @@ class Transition:
         """The distribution of the new value, in terms of the old state and `dt`."""
         return None
 
-    def as_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
-        """`P(to | from)` among the states of a discrete unknown. The scope holds one `dt`."""
+    def as_log_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
+        """`log P(to | from)` among the states of a discrete unknown.
+
+        Arrays in the scope (`dt` too) give leading axes, a matrix for each point, if the transition uses them.
+        """
         return None
 
+    def as_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
+        logs = self.as_log_matrix(name, states, scope)
+        return None if logs is None else np.exp(logs)
 
-def chances_among(distribution: Distribution, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
-    """The matrix of a discrete distribution that draws the new state given the old."""
+
+def from_each_state(name: str, states: tuple[Label, ...], scope: Scope) -> Scope:
+    """The scope with two more axes, those of a matrix, and with the old state down its rows."""
+    spread = {key: value[..., None, None] if getattr(value, "shape", ()) else value for key, value in scope.items()}
+    return {**spread, name: pack(states)[:, None]}
+
+
+def log_chances_among(distribution: Distribution, states: tuple[Label, ...], scope: Scope) -> Array | None:
+    """The log probabilities that a discrete distribution gives to the states, along the last axis."""
     if not distribution.discrete:
         return None
-    values = pack(states)
-    distribution.law({**scope, name: values})
-    logs = distribution.log_density(values[None, :], {**scope, name: values[:, None]})
-    matrix = np.exp(np.broadcast_to(logs, (len(states), len(states))))
-    for row in np.flatnonzero(matrix.sum(axis=1) < 1 - 1e-9):
+    distribution.law(scope)
+    logs = distribution.log_density(pack(states), scope)
+    log_totals = np.expand_dims(log_sum_exp(logs, axis=-1), -1)
+    if log_totals.min() < -1e-9:
+        listed = shorten(", ".join(map(label_text, states)))
         raise ModelError(
-            f'from "{label_text(states[row])}", {shorten(distribution)} can reach a value that is not a state. '
+            f"{shorten(distribution)} can reach a value that is not a state ({listed}). "
             "Add every such state to the prior, with probability 0 if need be."
         )
-    return np.asarray(matrix / matrix.sum(axis=1, keepdims=True))
+    return np.asarray(logs - log_totals)
 
 
 @attrs.frozen(repr=False)
@@ -64,8 +77,9 @@ class Redraw(Transition):
     def as_distribution(self, name: str) -> Distribution:
         return self.distribution
 
-    def as_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
-        return chances_among(self.distribution, name, states, scope)
+    def as_log_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
+        logs = log_chances_among(self.distribution, states, from_each_state(name, states, scope))
+        return None if logs is None else logs + np.zeros((len(states), 1))
 
     def __repr__(self) -> str:
         return repr(self.distribution)

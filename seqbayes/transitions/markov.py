@@ -6,11 +6,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.chances import ChanceTable, entries_of, sums_to_one
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Expr, Label, Scope, label_key, label_text
 from seqbayes.transitions.base import Transition
+from seqbayes.transitions.matrices import log_exponential, log_power
 
 
 @attrs.frozen(init=False, repr=False)
@@ -36,17 +37,20 @@ class Markov(Transition):
     def expressions(self) -> tuple[Expr, ...]:
         return self.table.expressions
 
-    def as_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array:
-        """Entries that use arrays in the scope give leading axes, one matrix for each point."""
-        entries, dt = self.entries_among(states, scope), float(scope["dt"])
-        if self.continuous:
-            return _exponential(entries, dt)
-        if abs(dt - round(dt)) > 1e-9 * max(dt, 1):
+    def as_log_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array:
+        entries, dt = self.entries_among(states, scope), scope["dt"]
+        return log_exponential(entries, dt) if self.continuous else log_power(entries, self.whole_steps(dt))
+
+    @staticmethod
+    def whole_steps(dt: Numbers) -> Numbers:
+        """The gap without the rounding that a difference of two times may leave."""
+        steps = np.rint(dt)
+        if np.any(broken := np.abs(dt - steps) > 1e-9 * np.maximum(dt, 1)):
             raise ModelError(
-                f"a Markov table moves in whole steps, but the gap is {dt:.6g}. "
+                f"a Markov table moves in whole steps, but the gap is {np.ravel(dt)[np.argmax(broken)]:.10g}. "
                 "Use Markov(rates=...), which takes any gap, or change the unit of time."
             )
-        return np.linalg.matrix_power(entries, round(dt))
+        return steps
 
     def entries_among(self, states: tuple[Label, ...], scope: Scope) -> Array:
         """The probabilities or rates, in the order of these states."""
@@ -73,21 +77,3 @@ class Markov(Transition):
 
     def __repr__(self) -> str:
         return f"Markov({'rates among ' * self.continuous}{shorten(', '.join(map(label_text, self.table.rows)), 40)})"
-
-
-def _exponential(rates: Array, dt: float) -> Array:
-    """The matrix exponential by uniformisation. No term is negative, so zeros stay zero and small chances accurate."""
-    identity, leaving = np.eye(rates.shape[-1]), rates.sum(axis=-1, keepdims=True) * dt
-    fastest = float(leaving.max())
-    halvings = max(0, int(np.frexp(fastest)[1]) + 1)
-    step = (rates * dt + identity * (fastest - leaving)) / 2.0**halvings
-    matrix = term = np.broadcast_to(identity, step.shape)
-    for order in range(1, 200):
-        term = term @ step / order
-        matrix = matrix + term
-        if (term <= 1e-17 * matrix).all():
-            break
-    for _ in range(halvings):
-        matrix = matrix / matrix.sum(axis=-1, keepdims=True)
-        matrix = matrix @ matrix
-    return np.asarray(matrix / matrix.sum(axis=-1, keepdims=True))

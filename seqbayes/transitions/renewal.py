@@ -10,9 +10,10 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.dist import Distribution
 from seqbayes.dist.distribution import require_distribution
 from seqbayes.dist.domains import PROBABILITY
+from seqbayes.dist.law import quiet
 from seqbayes.errors import ModelError, shorten
-from seqbayes.expr import Expr, Label, Parameter, Scope, evaluate_numbers, pack
-from seqbayes.transitions.base import Transition, chances_among
+from seqbayes.expr import Expr, Label, Parameter, Scope, evaluate_numbers
+from seqbayes.transitions.base import Transition, from_each_state, log_chances_among
 
 
 def _probability(expr: Expr, what: str, scope: Scope) -> Numbers:
@@ -44,11 +45,13 @@ class Jump(Transition):
         """The log probability of no jump within `dt`."""
         return special.xlog1py(scope["dt"], -_probability(self.prob, "Jump's prob", scope))
 
-    def as_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
-        if (fresh := chances_among(self.to, name, states, scope)) is None:
+    @quiet
+    def as_log_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
+        scope = from_each_state(name, states, scope)
+        if (fresh := log_chances_among(self.to, states, scope)) is None:
             return None
-        log_stay = np.reshape(self.log_stay({**scope, name: pack(states)}), (-1, 1))
-        return np.asarray(np.exp(log_stay) * np.eye(len(states)) - np.expm1(log_stay) * fresh)
+        log_stay = self.log_stay(scope)
+        return np.asarray(np.logaddexp(log_stay + np.log(np.eye(len(states))), np.log(-np.expm1(log_stay)) + fresh))
 
     def __repr__(self) -> str:
         return f"Jump(prob={self.prob}, to={self.to})"

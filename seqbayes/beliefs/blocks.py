@@ -1,0 +1,93 @@
+"""Take a fleet through a kernel a block of rows at a time: memory stays small, and every core has work.
+
+Blocks are cut by the data alone, so the results are the same on any number of threads.
+"""
+
+import itertools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.steps import Steps
+from seqbayes.errors import ModelError, SeqbayesError
+
+if TYPE_CHECKING:
+    from seqbayes.beliefs.belief import Belief
+
+MAX_UNROLLED = 12
+"""Up to this many states or unknowns a kernel is compiled for the very size, which about halves its time."""
+
+
+class TooLargeError(Exception):
+    """The block needs too much memory, so it is to be tried in halves."""
+
+
+def unrolled(size: int) -> tuple[int, ...]:
+    """How a kernel is told a small size: the length of a tuple is part of its type, and so a constant to numba."""
+    return (0,) * size if size <= MAX_UNROLLED else ()
+
+
+def scan_in_blocks(
+    steps: Steps, starts: Array, block_rows: int, advance: Callable[[Steps, int, tuple[int, int], Array, Array], None]
+) -> Array:
+    """Call `advance(block, first_row, key_range, cursors, ends)` over all the rows. Returns how many each key took.
+
+    If a block raises, the rows before the culprit are still taken; the caller meets the error on its plain way.
+    """
+    starts = np.asarray(starts, np.int64)
+    cursors, ends = starts[:-1].copy(), starts[1:].copy()
+
+    def work_through(keys: tuple[int, int]) -> None:
+        low, high = int(starts[keys[0]]), int(starts[keys[1]])
+        cuts = np.linspace(low, high, 1 + max(1, (high - low) // block_rows)).astype(int).tolist()
+        pending = list(itertools.pairwise(cuts))[::-1]
+        while pending and cursors[keys[1] - 1] >= pending[-1][0]:
+            first, last = pending.pop()
+            try:
+                advance(steps.take(slice(first, last)), first, keys, cursors, ends)
+            except (TooLargeError, SeqbayesError):
+                if last - first <= 1:
+                    return
+                pending += [((first + last) // 2, last), (first, (first + last) // 2)]
+
+    edges = np.searchsorted(starts, np.arange(starts[0], starts[-1], block_rows))
+    groups = list(itertools.pairwise(np.unique(np.append(edges, len(cursors))).tolist()))
+    for keys in groups[:1]:  # alone, since it may have to compile the kernel
+        work_through(keys)
+    if len(groups) > 1:
+        with ThreadPoolExecutor(_cores()) as pool:
+            list(pool.map(work_through, groups[1:]))
+    return np.asarray(cursors - starts[:-1])
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def rows_taken(starts: Array, taken: Array) -> slice | Array:
+    """The rows that the keys took, in order."""
+    if taken.sum() == starts[-1] - starts[0]:
+        return slice(starts[0], starts[-1])
+    return np.asarray(np.arange(taken.sum()) + np.repeat(starts[:-1] - (np.cumsum(taken) - taken), taken))
+
+
+def raise_from_row(steps: Steps, belief: "Belief", row: int) -> NoReturn:
+    """Raise the error that a scan stopped short of, given the belief before that row."""
+    try:
+        steps.apply(belief, row)
+    except SeqbayesError as error:
+        error.row = row
+        raise
+    raise ModelError(f"a {belief.kind} belief cannot smooth over this row. Run without smoothing.", row)
+
+
+def refuse_smoothing_forgetfulness(steps: Steps) -> None:
+    if any(np.any(move.dt) and move.as_forgetting() for move in steps.moves):
+        raise ModelError(
+            "Forget does not say how the old state leads to the new one, so no belief can smooth over it. "
+            "Use a transition such as RandomWalk, Markov or Jump."
+        )

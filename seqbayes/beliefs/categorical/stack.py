@@ -1,0 +1,168 @@
+"""Many categorical beliefs over the same states, as the columns of one array."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self, cast
+
+import attrs
+import numpy as np
+
+from seqbayes import dist
+from seqbayes.arrays import Array, frozen_array, log_sum_exp
+from seqbayes.beliefs.blocks import raise_from_row, refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, unrolled
+from seqbayes.beliefs.categorical.plan import Plan, across_states
+from seqbayes.beliefs.stack import Stack
+from seqbayes.beliefs.steps import Steps
+from seqbayes.dist.categorical import TableLaw
+from seqbayes.dist.law import Law, quiet
+from seqbayes.errors import ModelError
+from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
+from seqbayes.kernels import chain
+from seqbayes.transitions import Move
+
+if TYPE_CHECKING:
+    from seqbayes.beliefs.belief import Belief
+    from seqbayes.beliefs.categorical.belief import Categorical
+
+
+@attrs.frozen(eq=False)
+class CategoricalStack(Stack):
+    name: str
+    states: tuple[Label, ...]
+    weights: Array
+    """A row for each state and a column for each belief: probabilities, or their logs where `in_logs`."""
+    in_logs: Array
+    log_evidence: Array
+
+    @classmethod
+    @quiet
+    def from_priors(cls, priors: dict[str, dist.Distribution], covariates: Scope, count: int) -> Self | None:
+        """A belief for each key, if there is one prior and it lists its states. Covariates have an entry for each."""
+        (name, prior), *others = priors.items()
+        if others or not isinstance(prior, dist.Categorical | dist.Bernoulli):
+            return None
+        law, states = prior.law(covariates), prior.labels or (0.0, 1.0)
+        chances = law.chances if isinstance(law, TableLaw) else np.exp(law.log_pdf(np.array(states)[:, None])).T
+        weights = np.atleast_2d(chances / chances.sum(axis=-1, keepdims=True)).T
+        in_logs = ((weights > 0) & (weights < chain.FAINT)).any(axis=0)
+        weights = np.broadcast_to(np.where(in_logs, np.log(weights), weights), (len(states), count))
+        return cls(name, states, weights, np.broadcast_to(in_logs, count), np.zeros(count))
+
+    @classmethod
+    def of(cls, beliefs: Sequence["Belief"]) -> Self:
+        chains = cast(Sequence["Categorical"], beliefs)
+        weights, in_logs = np.stack([b._weights for b in chains], axis=1), np.array([b._in_logs for b in chains])
+        return cls(chains[0]._name, chains[0]._labels, weights, in_logs, np.array([b.log_evidence for b in chains]))
+
+    def __len__(self) -> int:
+        return len(self.in_logs)
+
+    def belief(self, index: int) -> "Categorical":
+        from seqbayes.beliefs.categorical.belief import Categorical
+
+        belief = object.__new__(Categorical)
+        belief._set(
+            _name=self.name,
+            _labels=self.states,
+            _weights=frozen_array(self.weights[:, index]),
+            _in_logs=bool(self.in_logs[index]),
+            _log_evidence=float(self.log_evidence[index]),
+        )
+        return belief
+
+    def take(self, indices: slice | Array) -> Self:
+        parts = self.weights[:, indices], self.in_logs[indices], self.log_evidence[indices]
+        return type(self)(self.name, self.states, *parts)
+
+    @property
+    def chances(self) -> Array:
+        return np.where(self.in_logs, np.exp(self.weights), self.weights) if self.in_logs.any() else self.weights
+
+    @property
+    @quiet
+    def log_chances(self) -> Array:
+        return np.where(self.in_logs, self.weights, np.log(self.weights))
+
+    def summaries(self) -> dict[str, Array]:
+        columns = {f"{self.name}_{label_text(s)}": row for s, row in zip(self.states, self.chances, strict=True)}
+        return columns | {"log_evidence": self.log_evidence, "error": np.zeros(len(self))}
+
+    def scan(self, steps: Steps, starts: Array, *, latest: bool, backward: bool = False) -> tuple[Self, Array]:
+        size, length = len(self.states), 0 if latest else len(steps)
+        beliefs = np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence)
+        trail = np.empty((size, length)), np.empty(length, bool), np.empty(length)
+        operations = len(steps) * (1 + len(steps.moves) + len(steps.likelihoods))
+        forward = chain.forward.choose(operations * (2e-6 + 6e-7 * size))
+
+        def advance(block: Steps, first: int, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
+            plan = attrs.astuple(Plan.of(block, self.name, self.states, backward=backward), recurse=False)
+            work = np.empty(size), np.empty(size), np.empty(size)
+            forward(unrolled(size), *plan, keys, first, cursors, ends, beliefs, trail, work)
+
+        # A block may need a likelihood for each row and state, and must be long enough to repay its matrices.
+        taken = scan_in_blocks(steps, starts, max(2**19 // max(size, 8), 2**12), advance)
+        if latest:
+            return type(self)(self.name, self.states, *beliefs), taken
+        return type(self)(self.name, self.states, *trail).take(rows_taken(starts, taken)), taken
+
+    def predict(self, move: Move) -> Self | None:
+        move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))
+        later, taken = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
+        return later if taken.all() else None
+
+    def smoothed(self, steps: Steps) -> Self:
+        """Starting from the only belief here, the belief on each row given all the rows.
+
+        The likelihood of the later rows obeys the forward recursion too, with everything reversed.
+        """
+        refuse_smoothing_forgetfulness(steps)
+        filtered, (taken,) = self.scan(steps, np.array([0, len(steps)]), latest=False)
+        if taken < len(steps):
+            raise_from_row(steps, (filtered if taken else self).belief(-1), int(taken))
+        flat = attrs.evolve(self, weights=np.ones((len(self.states), 1)), in_logs=np.zeros(1, bool))
+        later = steps.take(slice(None, 0, -1))
+        logs = filtered.log_chances
+        logs[:, :-1] += flat.scan(later, np.array([0, len(later)]), latest=False, backward=True)[0].log_chances[:, ::-1]
+        logs -= logs.max(axis=0)
+        return attrs.evolve(filtered, weights=logs - log_sum_exp(logs, axis=0), in_logs=np.ones(len(steps), bool))
+
+    def _scope(self, covariates: Scope) -> Scope:
+        return {**across_states(covariates), self.name: pack(self.states)}
+
+    def prob(self, condition: Expr, covariates: Scope) -> Array | None:
+        holds = evaluate_numbers(condition, self._scope(covariates))
+        if np.isnan(holds).any():
+            return None
+        return self._expectation(np.asarray(holds != 0, float)).clip(max=1.0)
+
+    def _expectation(self, values: Array) -> Array:
+        """Of a value for each state, or for each belief and state. Unlike BLAS, it sums alike in any size of stack."""
+        values = np.broadcast_to(values, (*values.shape[:-1], len(self.states)))
+        total = np.zeros(len(self))
+        for state, chances in enumerate(self.chances):
+            if values[..., state].any():
+                total += chances * values[..., state]
+        return total
+
+    def law(self, target: Expr | dist.Distribution, covariates: Scope) -> Law | None:
+        if isinstance(target, dist.Distribution):
+            return self._predictive(target, covariates)
+        if not target.names <= {self.name}:
+            return None
+        values = as_labels(evaluate(target, self._scope({})))
+        if (values.codes < 0).any():
+            return None
+        labels = {label_key(level): level for level in values.levels}
+        positions = values.positions({key: position for position, key in enumerate(labels)})
+        chances = [self._expectation(np.asarray(positions == position)) for position in range(len(labels))]
+        return TableLaw(tuple(labels.values()), np.array(chances).T)
+
+    def _predictive(self, distribution: dist.Distribution, covariates: Scope) -> Law | None:
+        if not isinstance(distribution, dist.Categorical | dist.Bernoulli):
+            return None
+        scope, labels = self._scope(covariates), distribution.labels or (0.0, 1.0)
+        try:
+            law = distribution.law(scope)
+        except ModelError:
+            return None
+        chances = [self._expectation(np.exp(law.log_pdf(label))) for label in labels]
+        return TableLaw(labels, np.array(chances).T)

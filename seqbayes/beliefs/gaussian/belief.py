@@ -1,0 +1,244 @@
+"""The belief about jointly normal unknowns. It stays exact while the steps are linear with normal noise."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seqbayes.arrays import Array, frozen_array
+from seqbayes.beliefs import marginals
+from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.blocks import raise_from_row, refuse_smoothing_forgetfulness
+from seqbayes.beliefs.correlation import correlation
+from seqbayes.beliefs.gaussian.plan import moving, plan_move, reading, unit_inverse
+from seqbayes.beliefs.gaussian.reduction import affine_expr, reduce_to_normals
+from seqbayes.beliefs.gaussian.smoother import smooth
+from seqbayes.beliefs.gaussian.stack import GaussianStack
+from seqbayes.beliefs.stack import Stack
+from seqbayes.beliefs.steps import Steps
+from seqbayes.dist import Distribution, Normal
+from seqbayes.dist.domains import NON_NEGATIVE, REAL, Domain
+from seqbayes.dist.law import Law
+from seqbayes.dist.normal import LogNormalLaw, NormalLaw
+from seqbayes.errors import ImpossibleObservationError, ModelError, shorten, warn
+from seqbayes.expr import Expr, Value, check_name, evaluate_numbers, substitute
+from seqbayes.kernels import kalman
+from seqbayes.likelihoods import Likelihood
+from seqbayes.transitions import LinearStep, Move
+from seqbayes.transitions.continuous import covariance_root, square_matrix
+
+GRID_UNKNOWNS = 3
+_DRAWS = 2**18  # for a query that fits no grid: its mean is then good to 0.002 sd
+
+
+@attrs.frozen(init=False, eq=False, repr=False)
+class Gaussian(Belief):
+    """A Kalman filter: `Gaussian(mean, sd)` for one unknown, or `Gaussian(mean={name: m}, cov=matrix)` for several.
+
+    >>> level = Gaussian(mean=0, sd=2).update(Normal(mean="x", sd=2).observe(3))
+    >>> level.mean(), level.cov
+    (1.5, array([[2.]]))
+    """
+
+    kind = "gaussian"
+
+    _unknowns: tuple[str, ...]
+    _state: tuple[float, ...]
+    """The mean and the factors of the covariance, as the Kalman kernel holds them."""
+    _log_evidence: float
+
+    def __init__(
+        self,
+        mean: float | Mapping[str, float] = 0,
+        sd: float | None = None,
+        *,
+        cov: ArrayLike | None = None,
+        name: str | None = None,
+    ) -> None:
+        self._set(**attrs.asdict(read_moments(mean, sd, cov, name).belief(0), recurse=False))
+
+    @property
+    def unknowns(self) -> tuple[str, ...]:
+        return self._unknowns
+
+    @property
+    def log_evidence(self) -> float:
+        return self._log_evidence
+
+    @property
+    def cov(self) -> Array:
+        """The covariance matrix, in the order of `unknowns`."""
+        stack = self._stack()
+        cov = stack.lower[..., 0] * stack.variances[:, 0] @ stack.lower[..., 0].T
+        return frozen_array((cov + cov.T) / 2)
+
+    def _stack(self) -> GaussianStack:
+        return GaussianStack.of([self])
+
+    def _summary(self) -> dict[str, float]:
+        return {name: float(column[0]) for name, column in self._stack().summaries().items()}
+
+    def _update(self, likelihood: Likelihood) -> Belief:
+        readings = likelihood.as_readings(self._unknowns)
+        if readings is None:
+            return self._as_grid(likelihood.describe(int(np.argmax(likelihood.weights > 0))))._update(likelihood)
+        # The order of updates does not matter, so a grid is left only the rows that need it.
+        others = np.flatnonzero(~readings.fits)
+        exact = attrs.evolve(readings, fits=np.array(True), value=np.where(readings.fits, readings.value, np.nan))
+        stack, (taken,) = self._stack().apply([reading(exact)], len(likelihood))
+        if taken < len(likelihood):
+            raise ImpossibleObservationError(
+                f"observing {likelihood.describe(taken)} is impossible, given what is known already. "
+                "Correct the value, or give it a larger sd.",
+                int(taken),
+            )
+        if len(others):
+            return stack.belief(0)._as_grid(likelihood.describe(others[0]))._update(likelihood.take(others))
+        return stack.belief(0)
+
+    def _predict(self, move: Move) -> Belief:
+        if (operations := plan_move(move, self._unknowns)) is None:
+            if any("Grid" not in step.takers for step in move.transitions.values()):
+                raise move.refusal("Gaussian")
+            return self._as_grid(", ".join(map(str, move.transitions.values())))._predict(move)
+        stack, (taken,) = self._stack().apply(operations)
+        if not taken:
+            raise ModelError(
+                f"after {shorten(next(iter(move.transitions.values())))}, the mean or the variance is not finite. "
+                "Check the transition, or use units that keep the unknowns nearer 1."
+            )
+        return stack.belief(0)
+
+    def _as_grid(self, step: str) -> Belief:
+        """The same belief as a grid: each unknown is normal given those before it."""
+        from seqbayes.beliefs.grid import Grid
+
+        if len(self._unknowns) > GRID_UNKNOWNS:
+            raise ModelError(
+                f"a Gaussian belief has no closed form for {shorten(step, 100)}, and its {len(self._unknowns)} "
+                f"unknowns are more than a Grid's {GRID_UNKNOWNS}. Use Particle."
+            )
+        stack, priors = self._stack(), {}
+        slopes = np.eye(len(self._unknowns)) - unit_inverse(stack.lower.transpose(2, 0, 1))[0]
+        for name, row, mean, variance in zip(self._unknowns, slopes, stack.means[:, 0], stack.variances[:, 0], strict=True):
+            if variance == 0:
+                raise ModelError(
+                    f'a Gaussian belief has no closed form for {shorten(step, 100)}, and a Grid cannot hold "{name}", '
+                    "which is known exactly. Give it an sd above 0."
+                )
+            location = affine_expr(mean - row @ stack.means[:, 0], row, self._unknowns)
+            priors[name] = Normal(mean=location, sd=math.sqrt(variance))
+        return Grid._taking_over(priors, self._log_evidence)
+
+    def _smooth(self, steps: Steps) -> Stack | Sequence[Belief]:
+        refuse_smoothing_forgetfulness(steps)
+        filtered, (taken,) = self._stack().scan(steps, np.array([0, len(steps)]), latest=False)
+        if taken == len(steps):
+            return smooth(filtered, steps) if taken else filtered
+        before = filtered.belief(-1) if taken else self
+        if not hands_over(steps, before, int(taken)):
+            raise_from_row(steps, before, int(taken))
+        return self._as_grid("this series")._smooth(steps)
+
+    def _exact_law(self, target: Expr | Distribution) -> Law | None:
+        law = self._stack().law(target, {})
+        normal = law.log if isinstance(law, LogNormalLaw) else law
+        if not isinstance(normal, NormalLaw):
+            return None
+        normal = NormalLaw(float(normal.loc[0]), float(normal.scale[0]))
+        return LogNormalLaw(normal) if isinstance(law, LogNormalLaw) else normal
+
+    def _marginal(self, quantity: Expr) -> marginals.Marginal:
+        if law := self._exact_law(quantity):
+            return marginals.of_law(law)
+        names, forms = reduce_to_normals(self._stack(), [quantity])
+        reduced = substitute(quantity, forms)
+        if len(names) == 1:
+            return marginals.of_transformed(STANDARD, names[0], reduced)
+        return _standard_normals(names, quantity)._marginal(reduced)
+
+    def _predictive(self, distribution: Distribution) -> marginals.Marginal:
+        if law := self._exact_law(distribution):
+            return marginals.of_law(law)
+        names, forms = reduce_to_normals(self._stack(), distribution.expressions)
+        if not names:
+            return marginals.of_law(distribution.substitute(forms).law())
+        return _standard_normals(names, distribution)._predictive(distribution.substitute(forms))
+
+    def _prob(self, condition: Expr) -> float:
+        if (exact := self._stack().prob(condition, {})) is not None:
+            return float(exact[0])
+        names, forms = reduce_to_normals(self._stack(), [condition])
+        if len(names) <= 1:
+            return marginals.prob_of(STANDARD, "z1", substitute(condition, forms))
+        return _standard_normals(names, condition)._prob(substitute(condition, forms))
+
+    def _corr(self, a: Expr, b: Expr) -> float:
+        stack = self._stack()
+        first, second = stack.combination(a, {}), stack.combination(b, {})
+        if first and second:
+            return correlation(np.hstack([first[1], second[1]]).T, a, b)
+        names, forms = reduce_to_normals(stack, [a, b])
+        return _standard_normals(names, a)._corr(substitute(a, forms), substitute(b, forms))
+
+    def _sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+        stack = self._stack()
+        parts = np.sqrt(stack.variances) * rng.standard_normal((len(self._unknowns), n))
+        return dict(zip(self._unknowns, stack.means + stack.lower[..., 0] @ parts, strict=True))
+
+
+STANDARD = NormalLaw(0.0, 1.0)
+
+
+def hands_over(steps: Steps, belief: Belief, row: int) -> bool:
+    try:
+        return not isinstance(steps.apply(belief, row), Gaussian)
+    except (ModelError, ImpossibleObservationError):
+        return False
+
+
+def _standard_normals(names: tuple[str, ...], query: object) -> Belief:
+    """A belief that can answer any query about these independent standard normals."""
+    from seqbayes.beliefs.grid import Grid
+
+    priors = dict.fromkeys(names or ("z1",), Normal(mean=0, sd=1))
+    if len(priors) <= GRID_UNKNOWNS:
+        return Grid(priors)
+    raise ModelError(
+        f'"{shorten(query)}" depends on {len(names)} combinations of the unknowns, and a Gaussian belief can '
+        f"integrate over {GRID_UNKNOWNS}. Work it out from the draws of sample(n), or use Particle."
+    )
+
+
+def _number(domain: Domain, what: str, value: Any) -> float:
+    if isinstance(value, Distribution):
+        raise ModelError(f"sb.Gaussian takes numbers, but {value} is a distribution. Use sb.prior({{name: distribution}}).")
+    if not isinstance(value, float | int | np.number):
+        raise ModelError(f"Gaussian's {what} is {shorten(repr(value))}. Give a number; for several unknowns, mean={{name: number}} and cov=.")
+    return float(evaluate_numbers(domain.read(f"Gaussian's {what}", value), {}))
+
+
+def read_moments(mean: Any, sd: Any, cov: Any, name: str | None) -> GaussianStack:
+    """The belief that the arguments of `Gaussian` describe."""
+    if isinstance(mean, Mapping) and (name is not None or not mean):
+        raise ModelError("Gaussian's mean={name: number} names the unknowns. List one or more, and leave out name=.")
+    named = mean if isinstance(mean, Mapping) else {"x" if name is None else name: mean}
+    unknowns, size = tuple(map(check_name, named)), len(named)
+    means = np.array([_number(REAL, "mean", value) for value in named.values()])
+    if (cov is None and size > 1) or (cov is not None and sd is not None):
+        raise ModelError("Gaussian takes sd= for one unknown, or else cov= with a row for each. Give one of the two.")
+    if cov is None:
+        root = np.array([[_number(NON_NEGATIVE, "sd", 1 if sd is None else sd)]])
+    else:
+        root = covariance_root(square_matrix(cov, "Gaussian's cov"), "Gaussian's cov")
+    if len(root) != size:
+        raise ModelError(f"Gaussian's cov has {len(root)} rows for {size} unknowns. Give a row for each.")
+    nothing = GaussianStack.from_factors(unknowns, np.zeros((size, 1)), np.zeros((size, 1)), np.eye(size))
+    stack, (taken,) = nothing.apply([moving(LinearStep(np.eye(size), means, root), True)])
+    if not taken:
+        raise ModelError("Gaussian's variance overflows. Use larger units.")
+    return stack

@@ -1,0 +1,193 @@
+"""Many Gaussian beliefs over the same unknowns, as the columns of one array."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Self, cast
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers
+from seqbayes.beliefs.blocks import rows_taken, scan_in_blocks, unrolled
+from seqbayes.beliefs.gaussian.plan import Operation, flatten, plan_steps, read_conditionals, unit_inverse
+from seqbayes.beliefs.stack import Stack
+from seqbayes.beliefs.steps import Steps
+from seqbayes.dist import Distribution, LogNormal, Normal
+from seqbayes.dist.law import Law, quiet
+from seqbayes.dist.normal import LogNormalLaw, NormalLaw
+from seqbayes.errors import ModelError
+from seqbayes.expr import Call, Expr, Scope, as_affine, call, evaluate_numbers
+from seqbayes.kernels import kalman
+from seqbayes.transitions import Move
+
+if TYPE_CHECKING:
+    from seqbayes.beliefs.belief import Belief
+    from seqbayes.beliefs.gaussian.belief import Gaussian
+
+
+@attrs.frozen(eq=False)
+class GaussianStack(Stack):
+    unknowns: tuple[str, ...]
+    columns: Array
+    """For each belief, a state of the Kalman kernel and then the log evidence."""
+
+    @classmethod
+    def from_factors(cls, unknowns: tuple[str, ...], means: Array, variances: Array, lower: Array) -> Self:
+        """With the covariances `lower @ diag(variances) @ lower.T`. The beliefs lie along the last axis."""
+        count = means.shape[-1]
+        return cls(unknowns, np.concatenate([means, variances, lower.reshape(-1, count), np.zeros((1, count))]))
+
+    @classmethod
+    @quiet
+    def from_priors(cls, priors: dict[str, Distribution], covariates: Scope, count: int) -> Self | None:
+        """A belief for each key, if the priors are Normal with means that are affine in earlier unknowns."""
+        unknowns = tuple(priors)
+        if (conditionals := read_conditionals(priors, unknowns, covariates)) is None:
+            return None
+        slopes, offsets, sds = conditionals
+        if np.isinf(sds).any():
+            return None
+        lower = unit_inverse(np.eye(len(unknowns)) - slopes)
+        columns = cls.from_factors(unknowns, np.matvec(lower, offsets).T, sds.T**2, lower.transpose(1, 2, 0)).columns
+        if not np.isfinite(columns).all():
+            raise ModelError("a Normal prior is so wide or so far out that it overflows. Use larger units.")
+        return cls(unknowns, np.broadcast_to(columns, (len(columns), count)))
+
+    @classmethod
+    def of(cls, beliefs: Sequence["Belief"]) -> Self:
+        columns = [(*belief._state, belief.log_evidence) for belief in cast(Sequence["Gaussian"], beliefs)]
+        return cls(beliefs[0].unknowns, np.array(columns).T)
+
+    def __len__(self) -> int:
+        return int(self.columns.shape[1])
+
+    def belief(self, index: int) -> "Gaussian":
+        from seqbayes.beliefs.gaussian.belief import Gaussian
+
+        *state, log_evidence = self.columns[:, index].tolist()
+        belief = object.__new__(Gaussian)
+        belief._set(_unknowns=self.unknowns, _state=tuple(state), _log_evidence=log_evidence)
+        return belief
+
+    def take(self, indices: slice | Array) -> Self:
+        return type(self)(self.unknowns, self.columns[:, indices])
+
+    @property
+    def means(self) -> Array:
+        return self.columns[: len(self.unknowns)]
+
+    @property
+    def variances(self) -> Array:
+        """Of each unknown, given those before it."""
+        return self.columns[len(self.unknowns) : 2 * len(self.unknowns)]
+
+    @property
+    def lower(self) -> Array:
+        size = len(self.unknowns)
+        return self.columns[2 * size : -1].reshape(size, size, len(self))
+
+    def summaries(self) -> dict[str, Array]:
+        columns, lower, variances = {}, self.lower, self.variances
+        for i, name in enumerate(self.unknowns):
+            variance = sum((lower[i, j] * variances[j] * lower[i, j] for j in range(i)), variances[i])
+            columns |= {f"{name}_mean": self.means[i], f"{name}_sd": np.sqrt(variance)}
+        return columns | {"log_evidence": self.columns[-1], "error": np.zeros(len(self))}
+
+    def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
+        return self.follow(steps, starts, lambda block, _: plan_steps(block, self.unknowns), latest=latest)
+
+    def follow(
+        self, steps: Steps, starts: Array, plan: Callable[[Steps, int], list[Operation]], *, latest: bool
+    ) -> tuple[Self, Array]:
+        """As `scan`, with the operations that `plan` gives for a block and its first row."""
+        size = len(self.unknowns)
+        beliefs = np.array(self.columns, order="C")
+        trail = np.empty((len(beliefs), 0 if latest else len(steps)))
+        each_row = max(len(steps.moves), 1) * size**3 + (1 + len(steps.likelihoods)) * size**2
+        forward = kalman.forward.choose(len(steps) * (1e-5 + 2e-6 * each_row))
+
+        def advance(block: Steps, first: int, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
+            layout, pool = flatten(plan(block, first))
+            work = np.empty(len(beliefs) - 1), np.empty(kalman.work_size(size))
+            forward(unrolled(size), size, layout, pool, keys, first, first + len(block), cursors, ends, beliefs, trail, *work)
+
+        # A block may need two matrices for each row.
+        taken = scan_in_blocks(steps, starts, max(2**20 // max(size, 4) ** 2, 16), advance)
+        return type(self)(self.unknowns, beliefs if latest else trail[:, rows_taken(starts, taken)]), taken
+
+    def apply(self, operations: list[Operation], rows: int = 1) -> tuple[Self, Array]:
+        """Take each belief through its own run of this many rows. Returns the last beliefs, and the rows taken."""
+        starts = np.arange(len(self) + 1) * rows
+        return self.follow(Steps(int(starts[-1])), starts, cutting(operations), latest=True)
+
+    def predict(self, move: Move) -> Self | None:
+        move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))
+        later, taken = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
+        return later if taken.all() else None
+
+    @quiet
+    def combination(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array] | None:
+        """An affine quantity as `mean + deviations @ z`, with `z` standard normal: a row of deviations for each `z`."""
+        if (form := as_affine(quantity, self.unknowns)) is None:
+            return None
+        size, slopes = len(self.unknowns), [evaluate_numbers(slope, covariates) for slope in form.slopes]
+        mean: Numbers = evaluate_numbers(form.offset, covariates) + np.zeros(len(self))
+        loadings, bulk = np.zeros((2, size, len(self)))
+        for i, slope in enumerate(slopes):
+            if np.any(slope):
+                terms = slope * self.lower[i]
+                mean, loadings, bulk = mean + slope * self.means[i], loadings + terms, bulk + np.abs(terms)
+        loadings[np.abs(loadings) < kalman.ROUNDING * bulk] = 0.0
+        deviations = loadings * np.sqrt(self.variances)
+        return (mean, deviations) if np.isfinite(mean).all() and np.isfinite(deviations).all() else None
+
+    def _normal(self, quantity: Expr, covariates: Scope, scatter: Numbers = 0.0) -> NormalLaw | None:
+        if (combination := self.combination(quantity, covariates)) is None:
+            return None
+        return NormalLaw(combination[0], np.sqrt(np.square(combination[1]).sum(axis=0) + np.square(scatter)))
+
+    def law(self, target: Expr | Distribution, covariates: Scope) -> Law | None:
+        if isinstance(target, Normal | LogNormal):
+            parts, scatter = target.location_and_scatter, target.scatter(covariates)
+            if parts is None or scatter is None or not np.all(target.bind({**covariates, **self._centre})[1]):
+                return None
+            law = self._normal(parts[0], covariates, scatter)
+            return LogNormalLaw(law) if law and isinstance(target, LogNormal) else law
+        if isinstance(target, Distribution):
+            return None
+        if isinstance(target, Call) and target.function == "exp":
+            law = self._normal(target.arguments[0], covariates)
+            return law and LogNormalLaw(law)
+        return self._normal(target, covariates)
+
+    @property
+    def _centre(self) -> Scope:
+        return dict(zip(self.unknowns, self.means, strict=True))
+
+    def prob(self, condition: Expr, covariates: Scope) -> Array | None:
+        match condition:
+            case Call("<" | "<=", (small, large)) | Call(">" | ">=", (large, small)):
+                strict = len(condition.function) == 1
+            case _:
+                return None
+        if isinstance(small, Call) and small.function == "exp" and self._is_positive(large, covariates):
+            small, large = small.arguments[0], call("log", large)
+        elif isinstance(large, Call) and large.function == "exp" and self._is_positive(small, covariates):
+            small, large = call("log", small), large.arguments[0]
+        # The two forms differ where the difference is known to be exactly zero.
+        law = self._normal(call("-", large, small) if strict else call("-", small, large), covariates)
+        return law and np.exp(law.log_sf(0.0) if strict else law.log_cdf(0.0))
+
+    def _is_positive(self, limit: Expr, covariates: Scope) -> bool:
+        return limit.names.isdisjoint(self.unknowns) and bool(np.all(evaluate_numbers(limit, covariates) > 0))
+
+
+def cutting(operations: list[Operation]) -> Callable[[Steps, int], list[Operation]]:
+    """A plan that cuts each block's part out of operations for all the rows."""
+
+    def plan(block: Steps, first: int) -> list[Operation]:
+        def cut(part: Array) -> Array:
+            return part if len(part) == 1 else part[first : first + len(block)]
+
+        return [Operation(kind, cut(numbers), tuple(map(cut, rest))) for kind, numbers, rest in operations]
+
+    return plan

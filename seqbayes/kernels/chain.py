@@ -1,0 +1,206 @@
+"""The forward recursion of a hidden Markov chain, as quick as plain probabilities and as safe as their logs.
+
+A belief's `weights` are its probabilities while each is zero or at least `FAINT`: no product of two can then underflow.
+When a state grows fainter, or a table has such an entry, the weights become logs until every state has come back.
+
+A table is `(plain, logs, bold)`: its entries both ways, and for each whether the plain ones are free of faint values.
+"""
+
+import math
+
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.kernels.compiler import helper, kernel, looped_as
+
+FAINT = 1e-150
+LOG_FAINT = math.log(FAINT)
+MOVE, WEIGH, FADE = range(3)
+
+Table = tuple[Array, Array, Array]
+
+
+def as_table(logs: Array) -> Table:
+    logs = np.ascontiguousarray(logs)
+    faint = (logs < LOG_FAINT) & (logs > -np.inf)
+    return np.exp(logs), logs, ~faint.any(axis=tuple(range(1, logs.ndim)))
+
+
+def _multiply_loop(weights: Array, matrices: Array, entry: int, out: Array, size: int) -> None:
+    for j in range(size):
+        out[j] = 0.0
+    # Four rows a pass: the running sums are then stored a quarter as often.
+    for i in range(0, size - 3, 4):
+        a, b, c, d = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
+        for j in range(size):
+            near = a * matrices[entry, i, j] + b * matrices[entry, i + 1, j]
+            out[j] += near + c * matrices[entry, i + 2, j] + d * matrices[entry, i + 3, j]
+    for i in range(size - size % 4, size):
+        a = weights[i]
+        for j in range(size):
+            out[j] += a * matrices[entry, i, j]
+
+
+@looped_as(_multiply_loop)
+def _multiply(weights: Array, matrices: Array, entry: int, out: Array, size: int) -> None:
+    np.dot(weights, matrices[entry], out)
+
+
+def _log_inflow_loop(weights: Array, logs: Array, entry: int, j: int, size: int) -> float:
+    peak, total = -math.inf, 0.0
+    for i in range(size):
+        peak = max(peak, weights[i] + logs[entry, i, j])
+    for i in range(size):
+        if weights[i] + logs[entry, i, j] > -math.inf:
+            total += math.exp(weights[i] + logs[entry, i, j] - peak)
+    return peak + math.log(max(total, 1.0))
+
+
+@looped_as(_log_inflow_loop)
+def _log_inflow(weights: Array, logs: Array, entry: int, j: int, size: int) -> float:
+    return float(np.logaddexp.reduce(weights + logs[entry, :, j]))
+
+
+@helper()
+def _take_logs(weights: Array, size: int) -> None:
+    for i in range(size):
+        weights[i] = np.log(weights[i])
+
+
+@helper(forceinline=True)
+def _settle_plain(weights: Array, source: Array, scale: float, size: int) -> bool:
+    """Store scaled probabilities, as logs if one is faint. Returns whether they are logs."""
+    faint = False
+    for i in range(size):
+        weights[i] = weight = source[i] * scale
+        faint |= (weight > 0) & (weight < FAINT)
+    if faint:
+        _take_logs(weights, size)
+    return faint
+
+
+@helper()
+def _settle_logs(weights: Array, size: int) -> tuple[bool, float]:
+    """Normalise log weights, and leave log space unless one is faint. Returns whether it is, and the log total."""
+    peak, total, faint = -math.inf, 0.0, False
+    for i in range(size):
+        peak = max(peak, weights[i])
+    if peak == -math.inf:
+        return True, peak
+    for i in range(size):
+        weights[i] -= peak
+        total += math.exp(weights[i])
+    log_total = math.log(total)
+    for i in range(size):
+        faint |= -math.inf < weights[i] - log_total < LOG_FAINT
+    for i in range(size):
+        weights[i] = weights[i] - log_total if faint else math.exp(weights[i]) / total
+    return faint, peak + log_total
+
+
+@helper()
+def _move_logs(weights: Array, table: Table, entry: int, spare: Array, out: Array, size: int) -> bool:
+    for i in range(size):
+        spare[i] = math.exp(weights[i])
+    _multiply(spare, table[0], entry, out, size)
+    for j in range(size):
+        out[j] = math.log(out[j]) if out[j] > FAINT else _log_inflow(weights, table[1], entry, j, size)
+    for j in range(size):
+        weights[j] = out[j]
+    return _settle_logs(weights, size)[0]
+
+
+@helper(forceinline=True)
+def move(weights: Array, in_logs: bool, table: Table, entry: int, spare: Array, out: Array, size: int) -> bool:
+    """Multiply the weights by a transition matrix. Returns whether they are now logs."""
+    if not in_logs and table[2][entry]:
+        _multiply(weights, table[0], entry, out, size)
+        return _settle_plain(weights, out, 1.0, size)
+    if not in_logs:
+        _take_logs(weights, size)
+    return _move_logs(weights, table, entry, spare, out, size)
+
+
+@helper(forceinline=True)
+def weigh(weights: Array, in_logs: bool, table: Table, entry: int, size: int) -> tuple[bool, float]:
+    """Bayes' rule, for a likelihood of at most 1. Returns whether the weights are now logs, and the log evidence."""
+    if in_logs or not table[2][entry]:
+        return fade(weights, in_logs, 1.0, table[1], entry, size)
+    total = 0.0
+    for i in range(size):
+        weights[i] *= table[0][entry, i]
+        total += weights[i]
+    if total == 0:
+        return False, -math.inf
+    return _settle_plain(weights, weights, 1 / total, size), math.log(total)
+
+
+@helper()
+def fade(weights: Array, in_logs: bool, power: float, logs: Array, entry: int, size: int) -> tuple[bool, float]:
+    """As `weigh`, in log space, after raising the weights to a power."""
+    if not in_logs:
+        _take_logs(weights, size)
+    for i in range(size):
+        weights[i] = logs[entry, i] + (power * weights[i] if power else 0.0)
+    return _settle_logs(weights, size)
+
+
+@kernel(_nrt=False)
+def forward(
+    unrolled: tuple[int, ...],
+    kinds: Array,
+    entries: Array,
+    matrices: Table,
+    vectors: Table,
+    scalars: Array,
+    keys: tuple[int, int],
+    first: int,
+    cursors: Array,
+    ends: Array,
+    beliefs: tuple[Array, Array, Array],
+    trail: tuple[Array, Array, Array],
+    work: tuple[Array, Array, Array],
+) -> None:
+    """Advance each key's belief and cursor through a block of rows, stopping short of an impossible one.
+
+    On a row, operation `k` uses the entry `entries[k, row]` of its table, or is skipped if that is negative. A vector's
+    scalar is the log of the factor taken out of a likelihood, or the power of a fading. Beliefs are columns of
+    `(weights, in_logs, log_evidence)`; the one after each row goes into `trail`, unless that is empty.
+    """
+    weights, spare, out = work
+    size = len(unrolled) if len(unrolled) else len(weights)
+    for key in range(keys[0], keys[1]):
+        row, end = -1, min(ends[key], first + entries.shape[1])
+        while cursors[key] >= first and row < end:  # a second pass stops short of the row that failed
+            row, in_logs, log_evidence = cursors[key], beliefs[1][key], beliefs[2][key]
+            for i in range(size):
+                weights[i] = beliefs[0][i, key]
+            while row < end:
+                for k in range(len(kinds)):
+                    entry = entries[k, row - first]
+                    if entry < 0:
+                        continue
+                    if kinds[k] == MOVE:
+                        in_logs = move(weights, in_logs, matrices, entry, spare, out, size)
+                    elif kinds[k] == WEIGH:
+                        in_logs, gain = weigh(weights, in_logs, vectors, entry, size)
+                        log_evidence += gain + scalars[entry]
+                    else:
+                        in_logs, gain = fade(weights, in_logs, scalars[entry], vectors[1], entry, size)
+                        log_evidence = log_evidence if gain > -math.inf else gain
+                if log_evidence == -math.inf:
+                    row, end = -1, row
+                    break
+                if len(trail[1]):
+                    _store(trail, row, weights, in_logs, log_evidence, size)
+                row += 1
+            else:
+                _store(beliefs, key, weights, in_logs, log_evidence, size)
+                cursors[key] = row
+
+
+@helper(forceinline=True)
+def _store(into: tuple[Array, Array, Array], at: int, weights: Array, in_logs: bool, evidence: float, size: int) -> None:
+    for i in range(size):
+        into[0][i, at] = weights[i]
+    into[1][at], into[2][at] = in_logs, evidence
