@@ -2,6 +2,8 @@
 
 from seqbayes import dist
 from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.categorical import Categorical
+from seqbayes.beliefs.gaussian import Gaussian
 from seqbayes.beliefs.marginals import Huber, Marginal
 from seqbayes.beliefs.particle import Particle
 from seqbayes.errors import (
@@ -18,8 +20,10 @@ from seqbayes.transitions import Forget, Jump, Linear, LowerBound, Markov, Rando
 __all__ = [
     "AccuracyWarning",
     "Belief",
+    "Categorical",
     "DataError",
     "Forget",
+    "Gaussian",
     "Huber",
     "ImpossibleObservationError",
     "Jump",

@@ -200,7 +200,9 @@ def forward(
 
 
 @helper(forceinline=True)
-def _store(into: tuple[Array, Array, Array], at: int, weights: Array, in_logs: bool, evidence: float, size: int) -> None:
+def _store(
+    into: tuple[Array, Array, Array], at: int, weights: Array, in_logs: bool, evidence: float, size: int
+) -> None:
     for i in range(size):
         into[0][i, at] = weights[i]
     into[1][at], into[2][at] = in_logs, evidence

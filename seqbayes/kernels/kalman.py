@@ -105,7 +105,14 @@ def _log_density(residual: float, variance: float) -> float:
 
 @helper()
 def _read_exactly(
-    state: Flat, value: float, slopes: Flat, log_constant: float, gain: Flat, residual: float, variance: float, size: int
+    state: Flat,
+    value: float,
+    slopes: Flat,
+    log_constant: float,
+    gain: Flat,
+    residual: float,
+    variance: float,
+    size: int,
 ) -> float:
     if variance == 0:  # known already: the reading is either certain or impossible
         bulk = abs(value)

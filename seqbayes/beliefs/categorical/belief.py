@@ -19,7 +19,18 @@ from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.chances import is_table
 from seqbayes.dist.law import quiet
 from seqbayes.errors import ImpossibleObservationError, ModelError, shorten
-from seqbayes.expr import Expr, Label, Scope, Value, as_labels, check_name, evaluate, evaluate_numbers, explain_nan, pack
+from seqbayes.expr import (
+    Expr,
+    Label,
+    Scope,
+    Value,
+    as_labels,
+    check_name,
+    evaluate,
+    evaluate_numbers,
+    explain_nan,
+    pack,
+)
 from seqbayes.kernels import chain
 from seqbayes.likelihoods import Likelihood, StateLikelihood
 from seqbayes.transitions import Move
@@ -86,7 +97,9 @@ class Categorical(Belief):
         return {self._name: pack(self._labels)[kept]}, self._chances[kept]
 
     def _read_likelihood(self, given: Any) -> Likelihood:
-        return StateLikelihood.read(self._name, given) if isinstance(given, Mapping) else super()._read_likelihood(given)
+        return (
+            StateLikelihood.read(self._name, given) if isinstance(given, Mapping) else super()._read_likelihood(given)
+        )
 
     @quiet
     def _update(self, likelihood: Likelihood) -> Self:

@@ -1,9 +1,8 @@
 """The belief about jointly normal unknowns. It stays exact while the steps are linear with normal noise."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import numpy as np
@@ -24,9 +23,8 @@ from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.domains import NON_NEGATIVE, REAL, Domain
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
-from seqbayes.errors import ImpossibleObservationError, ModelError, shorten, warn
+from seqbayes.errors import ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Expr, Value, check_name, evaluate_numbers, substitute
-from seqbayes.kernels import kalman
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import LinearStep, Move
 from seqbayes.transitions.continuous import covariance_root, square_matrix
@@ -124,7 +122,9 @@ class Gaussian(Belief):
             )
         stack, priors = self._stack(), {}
         slopes = np.eye(len(self._unknowns)) - unit_inverse(stack.lower.transpose(2, 0, 1))[0]
-        for name, row, mean, variance in zip(self._unknowns, slopes, stack.means[:, 0], stack.variances[:, 0], strict=True):
+        for name, row, mean, variance in zip(
+            self._unknowns, slopes, stack.means[:, 0], stack.variances[:, 0], strict=True
+        ):
             if variance == 0:
                 raise ModelError(
                     f'a Gaussian belief has no closed form for {shorten(step, 100)}, and a Grid cannot hold "{name}", '
@@ -216,9 +216,13 @@ def _standard_normals(names: tuple[str, ...], query: object) -> Belief:
 
 def _number(domain: Domain, what: str, value: Any) -> float:
     if isinstance(value, Distribution):
-        raise ModelError(f"sb.Gaussian takes numbers, but {value} is a distribution. Use sb.prior({{name: distribution}}).")
+        raise ModelError(
+            f"sb.Gaussian takes numbers, but {value} is a distribution. Use sb.prior({{name: distribution}})."
+        )
     if not isinstance(value, float | int | np.number):
-        raise ModelError(f"Gaussian's {what} is {shorten(repr(value))}. Give a number; for several unknowns, mean={{name: number}} and cov=.")
+        raise ModelError(
+            f"Gaussian's {what} is {shorten(repr(value))}. Give a number; for several unknowns, mean={{name: number}} and cov=."
+        )
     return float(evaluate_numbers(domain.read(f"Gaussian's {what}", value), {}))
 
 

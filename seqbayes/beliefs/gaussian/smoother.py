@@ -30,7 +30,9 @@ def smooth(filtered: GaussianStack, steps: Steps) -> GaussianStack:
     start = GaussianStack(filtered.unknowns, final)
     earlier, (taken,) = start.follow(Steps(last), np.array([0, last]), plan, latest=False)
     if taken < last:
-        raise ModelError("smoothing overflowed on this row. Use units that keep the unknowns nearer 1.", int(last - taken))
+        raise ModelError(
+            "smoothing overflowed on this row. Use units that keep the unknowns nearer 1.", int(last - taken)
+        )
     columns = np.concatenate([earlier.columns[:, ::-1], final], axis=1)
     columns[:size] += filtered.means
     columns[-1] = filtered.columns[-1]

@@ -108,7 +108,20 @@ class GaussianStack(Stack):
         def advance(block: Steps, first: int, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
             layout, pool = flatten(plan(block, first))
             work = np.empty(len(beliefs) - 1), np.empty(kalman.work_size(size))
-            forward(unrolled(size), size, layout, pool, keys, first, first + len(block), cursors, ends, beliefs, trail, *work)
+            forward(
+                unrolled(size),
+                size,
+                layout,
+                pool,
+                keys,
+                first,
+                first + len(block),
+                cursors,
+                ends,
+                beliefs,
+                trail,
+                *work,
+            )
 
         # A block may need two matrices for each row.
         taken = scan_in_blocks(steps, starts, max(2**20 // max(size, 4) ** 2, 16), advance)
