@@ -1,5 +1,6 @@
 """Array types and the few helpers that every layer needs."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,13 @@ def frozen_array(values: ArrayLike, dtype: Any = float) -> Array:
     array = np.array(values, dtype)
     array.setflags(write=False)
     return array
+
+
+def side_by_side(parts: Sequence[Numbers]) -> Array:
+    """Numbers or arrays, broadcast against each other and laid along a new last axis."""
+    if any(getattr(part, "ndim", 0) for part in parts):
+        return np.stack(np.broadcast_arrays(*parts), axis=-1)
+    return np.array(parts, float)
 
 
 def log_sum_exp(logs: Array, axis: int | None = None) -> Numbers:

@@ -35,6 +35,7 @@ from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
 from seqbayes.transitions import Move, Transition
 
 AnyTransition = Transition | Distribution
+_NUMBERS = (float, int, np.number)
 
 
 @attrs.frozen(init=False, eq=False, repr=False)
@@ -69,13 +70,13 @@ class Belief(ABC):
     def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> "Belief":
         """The belief given an observation: `distribution.observe(...)`, a `LogLikelihood`, or a list of those."""
         belief = self
-        for each in likelihood if isinstance(likelihood, list | tuple) else (likelihood,):
+        for each in likelihood if isinstance(likelihood, (list, tuple)) else (likelihood,):
             belief = belief._updated(each if isinstance(each, Likelihood) else belief._read_likelihood(each))
         return self._announce(belief)
 
     def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> "Belief":
         """The belief a time `dt` later, under one transition or `{unknown: transition}`."""
-        return self._announce(self._moved(Move.read(transition, self.unknowns, read_gap(dt))))
+        return self._announce(self._moved(Move.recall(transition, self.unknowns, read_gap(dt))))
 
     def marginal(self, quantity: str | None = None) -> Marginal:
         """The distribution of an unknown, or of an expression of the unknowns."""
@@ -214,7 +215,7 @@ class Belief(ABC):
 
 
 def read_gap(dt: Any) -> float:
-    if not (isinstance(dt, float | int | np.number) and 0 <= dt < math.inf):
+    if not (isinstance(dt, _NUMBERS) and 0 <= dt < math.inf):
         raise ModelError(f"dt is {shorten(dt)}. Give a finite number, 0 or more: time does not run backwards.")
     return float(dt)
 

@@ -31,6 +31,7 @@ from seqbayes.likelihoods import (
     Counts,
     Events,
     Observations,
+    Reading,
     Readings,
     Relation,
     Sample,
@@ -66,7 +67,7 @@ class Distribution(ABC):
         Covariates give values to the names that are not unknowns: one for all rows, or one for each.
         """
         observations = read_observations(value, self.labels)
-        if not covariates and isinstance(value, float) and self.takes_any_number and not math.isinf(value):
+        if not covariates and isinstance(value, (float, int)) and self.takes_any_number and not math.isinf(value):
             return Observed(self, observations, covariates)
         for name in covariates.keys() - self.names:
             raise ModelError(f'{shorten(self)} does not use the covariate "{name}". {suggest(name, sorted(self.names))}')
@@ -168,6 +169,9 @@ class Distribution(ABC):
         return None
 
     def as_readings(self, unknowns: tuple[str, ...], seen: Observations, covariates: Scope) -> Readings | None:
+        return None
+
+    def as_reading(self, unknowns: tuple[str, ...], y: float, covariates: Scope) -> Reading | None:
         return None
 
     def as_sample(self, mean: str, sd: str, seen: Observations, covariates: Scope) -> Sample | None:

@@ -1,5 +1,6 @@
 """The normal and log-normal families, which a Kalman filter can absorb."""
 
+import functools
 import math
 from abc import abstractmethod
 from typing import ClassVar
@@ -15,7 +16,7 @@ from seqbayes.dist.law import Law, quiet
 
 from seqbayes.errors import ModelError
 from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_affine, as_numbers, evaluate_numbers
-from seqbayes.likelihoods import Observations, Readings, Relation, Sample
+from seqbayes.likelihoods import Observations, Reading, Readings, Relation, Sample
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 ZERO = Constant(0.0)
@@ -116,7 +117,7 @@ class _NormalOnSomeScale(Family):
         """The mean and the sd on that scale, if they are parameters as they stand."""
 
     @abstractmethod
-    def _rescale(self, y: Array) -> tuple[Array, Numbers]:
+    def _rescale(self, y: Numbers) -> tuple[Numbers, Numbers]:
         """The values on that scale, and the log of its Jacobian."""
 
     def scatter(self, covariates: Scope) -> Numbers | None:
@@ -157,6 +158,23 @@ class _NormalOnSomeScale(Family):
             fits, log_constant, value, np.broadcast_to(slopes, (rows, len(unknowns))), np.broadcast_to(sd, rows)
         )
 
+    @functools.cached_property
+    def _sensors(self) -> dict[tuple[str, ...], tuple[float, list[float], float]]:
+        """The offset, slopes and sd that each belief's unknowns give, where there are no covariates to change them."""
+        return {}
+
+    def as_reading(self, unknowns: tuple[str, ...], y: float, covariates: Scope) -> Reading | None:
+        if covariates or not (sensor := self._sensors.get(unknowns)):
+            parts, sd = self.location_and_scatter, self.scatter(covariates)
+            if parts is None or sd is None or (mean := as_affine(parts[0], unknowns)) is None:
+                return None
+            offset, *slopes = (np.asarray(evaluate_numbers(e, covariates)).item() for e in (mean.offset, *mean.slopes))
+            sensor = offset, slopes, sd.item()
+            if not covariates:
+                self._sensors[unknowns] = sensor
+        value, log_jacobian = self._rescale(y)
+        return float(value) - sensor[0], sensor[1], sensor[2], float(log_jacobian)
+
     @quiet
     def as_sample(self, mean: str, sd: str, seen: Observations, covariates: Scope) -> Sample | None:
         parts = self.location_and_scatter
@@ -191,7 +209,7 @@ class Normal(_NormalOnSomeScale):
     def location_and_scatter(self) -> tuple[Expr, Expr]:
         return self.parameters["mean"], self.parameters["sd"]
 
-    def _rescale(self, y: Array) -> tuple[Array, Numbers]:
+    def _rescale(self, y: Numbers) -> tuple[Numbers, Numbers]:
         return y, 0.0
 
     def summarise(self, y: Array, counts: Array) -> tuple[Array, Array]:
@@ -234,7 +252,7 @@ class LogNormal(_NormalOnSomeScale):
     def location_and_scatter(self) -> tuple[Expr, Expr] | None:
         return None if "mean" in self.parameters else (self.parameters["log_mean"], self.parameters["log_sd"])
 
-    def _rescale(self, y: Array) -> tuple[Array, Numbers]:
+    def _rescale(self, y: Numbers) -> tuple[Numbers, Numbers]:
         log_y = np.log(y)
         return log_y, -log_y
 

@@ -10,7 +10,7 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.law import Law, quiet, zero_where_invalid
 from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest
 from seqbayes.expr import Expr, Labels, Scope, Value, as_labels, as_numbers, culprit, explain_nan, gaps, pick
-from seqbayes.likelihoods import Counts, Events, Likelihood, Observations, Readings, Relation, Sample, shape_of
+from seqbayes.likelihoods import Counts, Events, Likelihood, Observations, Reading, Readings, Relation, Sample, shape_of
 
 if TYPE_CHECKING:
     from seqbayes.dist.distribution import Distribution, Fault
@@ -40,7 +40,8 @@ class Observed(Likelihood):
 
     @property
     def is_empty(self) -> bool:
-        return not self.observations.present.any()
+        value = self.observations.single
+        return not self.observations.present.any() if value is None else value != value
 
     def describe(self, row: int) -> str:
         return f"{self.observations.describe(row)} from {shorten(self.distribution)}"
@@ -153,6 +154,10 @@ class Observed(Likelihood):
 
     def as_readings(self, unknowns: tuple[str, ...]) -> Readings | None:
         return self.distribution.as_readings(unknowns, self.observations, self.covariates)
+
+    def as_reading(self, unknowns: tuple[str, ...]) -> Reading | None:
+        value = self.observations.single
+        return None if value is None else self.distribution.as_reading(unknowns, value, self.covariates)
 
     def as_sample(self, mean: str, sd: str) -> Sample | None:
         return self.distribution.as_sample(mean, sd, self.observations, self.covariates)

@@ -4,7 +4,7 @@ from seqbayes.likelihoods.base import Likelihood, LogLikelihood, StateLikelihood
 from seqbayes.likelihoods.bounds import Bound, Relation, above, at_least, at_most, below, between
 from seqbayes.likelihoods.history import History
 from seqbayes.likelihoods.observations import Observations, read_covariate, read_observations
-from seqbayes.likelihoods.shapes import Counts, Events, Readings, Sample
+from seqbayes.likelihoods.shapes import Counts, Events, Reading, Readings, Sample
 
 __all__ = [
     "Bound",
@@ -14,6 +14,7 @@ __all__ = [
     "Likelihood",
     "LogLikelihood",
     "Observations",
+    "Reading",
     "Readings",
     "Relation",
     "Sample",

@@ -15,7 +15,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, frozen_array
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Label, Scope, as_labels, label_key, label_text
-from seqbayes.likelihoods.shapes import Counts, Events, Readings, Sample
+from seqbayes.likelihoods.shapes import Counts, Events, Reading, Readings, Sample
 
 _BLOCK = 2**15  # values evaluated at once: few enough to stay in the processor's cache
 
@@ -84,6 +84,10 @@ class Likelihood(ABC):
         return None
 
     def as_readings(self, unknowns: tuple[str, ...]) -> Readings | None:
+        return None
+
+    def as_reading(self, unknowns: tuple[str, ...]) -> Reading | None:
+        """As `as_readings`, for one row that is not missing."""
         return None
 
     def as_sample(self, mean: str, sd: str) -> Sample | None:

@@ -1,6 +1,7 @@
 """A column of observed values: exact, censored or missing."""
 
 import math
+import struct
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from seqbayes.expr import Labels, Value, label_key, label_text, pack, pick
 from seqbayes.likelihoods.bounds import Bound, Relation, read_bound
 
 CHECKSUM_MODULUS = 2**64
+_pack_float = struct.Struct("<d").pack
 
 
 @attrs.frozen(eq=False)
@@ -34,6 +36,13 @@ class Observations:
     def take(self, rows: slice | Array) -> "Observations":
         parts = self.relations, self.uppers, self.counts
         return Observations(self.values[rows], *(None if part is None else part[rows] for part in parts))
+
+    @property
+    def single(self) -> float | None:
+        """The value, if this is one plain number or NaN: a Python loop's usual case, which needs no array work."""
+        if self.relations is None and self.counts is None and type(self.values) is np.ndarray and len(self.values) == 1:
+            return self.values.item()  # type: ignore[no-any-return]  # the array holds floats
+        return None
 
     @property
     def present(self) -> Array:
@@ -58,13 +67,13 @@ class Observations:
 
     def checksum(self) -> int:
         """A sum that is the same for the same observations, in any order and any grouping."""
+        if (value := self.single) is not None:
+            return _scramble(int.from_bytes(_pack_float(value), "little")) % CHECKSUM_MODULUS if value == value else 0
         values = self.values
         if isinstance(values, Labels):
             keys = map(label_key, values.levels)
             values = np.array([*(zlib.crc32(k.encode()) if isinstance(k, str) else k for k in keys), math.nan])
             values = values[self.values.codes]
-        elif len(values) == 1 and self.relations is None and self.counts is None:  # the Python loop's quick way
-            return 0 if math.isnan(values[0]) else int(_scramble(values.view(np.uint64).item())) % CHECKSUM_MODULUS
         bits = np.ascontiguousarray(values).view(np.uint64)
         if self.relations is not None:
             bits = bits + self.relations.astype(np.uint64)
@@ -112,8 +121,8 @@ def _plain(entry: Any, row: int) -> Any:
 
 def read_observations(value: Any, labels: Iterable[Any] = ()) -> Observations:
     """What a user passed to `observe`. Text that is one of the `labels` is never taken for a bound."""
-    if isinstance(value, float):
-        return Observations(np.array([value]))
+    if isinstance(value, (float, int)):
+        return Observations(np.array([float(value)]))
     if isinstance(value, Observations):
         return value
     entries = _entries(value)

@@ -4,6 +4,8 @@ Each holds one entry for each row, and equals that row's log likelihood at every
 row contributes nothing. A row where `fits` is false (a bound, say) has no such shape, and its entries mean nothing.
 """
 
+from typing import TypeAlias
+
 import attrs
 
 from seqbayes.arrays import Array
@@ -41,6 +43,10 @@ class Readings:
     value: Array
     slopes: Array
     sd: Array
+
+
+Reading: TypeAlias = tuple[float, list[float], float, float]
+"""One row of `Readings` in plain floats, which are quicker than arrays of one: value, slopes, sd and log constant."""
 
 
 @attrs.frozen(eq=False)

@@ -1,12 +1,13 @@
 """One `predict`: which unknowns move, how, and over how long. With arrays for `dt` and covariates, one for each row."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, side_by_side
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.distribution import require_distribution
 from seqbayes.dist.law import quiet
@@ -31,7 +32,7 @@ class LinearStep:
 
 @attrs.frozen(eq=False)
 class Move:
-    """All the transitions read the old state. `Linear` and `Forget` act on the whole of it, so every unknown has one."""
+    """All the transitions read the old state. `Linear` and `Forget` act on all of it, so every unknown has one."""
 
     transitions: dict[str, Transition]
     dt: Numbers = 1.0
@@ -49,6 +50,16 @@ class Move:
         move = cls({name: _read_transition(step) for name, step in given.items()}, dt, dict(covariates or {}))
         move._check(unknowns)
         return move
+
+    @classmethod
+    def recall(cls, given: Any, unknowns: tuple[str, ...], dt: float) -> "Move":
+        """As `read`. A loop gets the very same move each time, so a belief can remember what it made of it."""
+        if isinstance(given, Transition):
+            return _recall(unknowns, dt, None, given)
+        if isinstance(given, Distribution) or (isinstance(given, dict) and all(map(_is_step, given.values()))):
+            names, steps = (tuple(given), given.values()) if isinstance(given, dict) else (None, [given])
+            return _recall(unknowns, dt, names, *steps)
+        return cls.read(given, unknowns, dt)
 
     def _check(self, unknowns: tuple[str, ...]) -> None:
         known = {"dt", *unknowns, *self.covariates}
@@ -84,6 +95,12 @@ class Move:
     def take(self, rows: slice | Array) -> "Move":
         return Move(self.transitions, self.dt[rows], {name: values[rows] for name, values in self.covariates.items()})
 
+    def filled(self) -> "Move":
+        """The same move, with usable covariates on the rows where it does nothing and they may be blank."""
+        if not self.covariates or np.all(moving := self.dt != 0):
+            return self
+        return attrs.evolve(self.take(np.where(moving, np.arange(len(moving)), np.argmax(moving))), dt=self.dt)
+
     def row(self, row: int) -> "Move":
         covariates = {name: pick(values, values.shape, row) for name, values in self.covariates.items()}
         return Move(self.transitions, float(self.dt[row]), covariates)
@@ -108,7 +125,7 @@ class Move:
         size, scope = len(unknowns), self.scope
         if np.ndim(self.dt) and (moving := self.dt[self.dt != 0]).size and moving.min() == moving.max():
             scope["dt"] = float(moving[0])
-        slopes: list[Numbers] = list(np.eye(size).ravel())
+        slopes: list[Numbers] = np.eye(size).ravel().tolist()
         offsets: list[Numbers] = [0.0] * size
         sds: list[Numbers] = [0.0] * size
         for name, step in self.transitions.items():
@@ -126,8 +143,17 @@ class Move:
             if not np.all(fine := valid | (self.dt == 0)):
                 row = int(np.argmin(fine)) if np.ndim(fine) else None
                 raise ModelError(f"{shorten(step)} has a parameter outside its domain. Check its covariates.", row)
-        matrix, offset, sd = (np.stack(np.broadcast_arrays(*parts), -1) for parts in (slopes, offsets, sds))
+        matrix, offset, sd = map(side_by_side, (slopes, offsets, sds))
         return LinearStep(matrix.reshape(*matrix.shape[:-1], size, size), offset, sd[..., None] * np.eye(size))
+
+
+@functools.lru_cache(maxsize=32)
+def _recall(unknowns: tuple[str, ...], dt: float, names: tuple[str, ...] | None, *steps: Any) -> Move:
+    return Move.read(steps[0] if names is None else dict(zip(names, steps, strict=True)), unknowns, dt)
+
+
+def _is_step(step: Any) -> bool:
+    return isinstance(step, (Transition, Distribution))
 
 
 def _read_transition(step: Any) -> Transition:

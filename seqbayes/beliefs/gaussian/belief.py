@@ -1,8 +1,9 @@
 """The belief about jointly normal unknowns. It stays exact while the steps are linear with normal noise."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -24,13 +25,14 @@ from seqbayes.dist.domains import NON_NEGATIVE, REAL, Domain
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import ImpossibleObservationError, ModelError, shorten
-from seqbayes.expr import Expr, Value, check_name, evaluate_numbers, substitute
+from seqbayes.expr import Expr, Name, Value, check_name, evaluate_numbers, substitute
+from seqbayes.kernels import kalman
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import LinearStep, Move
 from seqbayes.transitions.continuous import covariance_root, square_matrix
 
 GRID_UNKNOWNS = 3
-_DRAWS = 2**18  # for a query that fits no grid: its mean is then good to 0.002 sd
+_SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way of arrays and the compiled kernel
 
 
 @attrs.frozen(init=False, eq=False, repr=False)
@@ -81,6 +83,12 @@ class Gaussian(Belief):
         return {name: float(column[0]) for name, column in self._stack().summaries().items()}
 
     def _update(self, likelihood: Likelihood) -> Belief:
+        size = len(self._unknowns)
+        if size <= _SMALL and (one := likelihood.as_reading(self._unknowns)):
+            state = list(self._state)
+            gain = kalman.read(state, *one, [0.0] * size, size)
+            if math.isfinite(gain + sum(state)):
+                return self._with(state, gain)
         readings = likelihood.as_readings(self._unknowns)
         if readings is None:
             return self._as_grid(likelihood.describe(int(np.argmax(likelihood.weights > 0))))._update(likelihood)
@@ -99,6 +107,12 @@ class Gaussian(Belief):
         return stack.belief(0)
 
     def _predict(self, move: Move) -> Belief:
+        size = len(self._unknowns)
+        if size <= _SMALL and (step := _listed_step(move, self._unknowns)):
+            state = list(self._state)
+            kalman.move(state, *step, [0.0] * kalman.work_size(size), size)
+            if math.isfinite(sum(state)):
+                return self._with(state, 0.0)
         if (operations := plan_move(move, self._unknowns)) is None:
             if any("Grid" not in step.takers for step in move.transitions.values()):
                 raise move.refusal("Gaussian")
@@ -110,6 +124,15 @@ class Gaussian(Belief):
                 "Check the transition, or use units that keep the unknowns nearer 1."
             )
         return stack.belief(0)
+
+    def _with(self, state: list[float], gain: float) -> "Gaussian":
+        return Gaussian._of(self._unknowns, tuple(state), self._log_evidence + gain, self._seen)
+
+    @classmethod
+    def _of(cls, unknowns: tuple[str, ...], state: tuple[float, ...], log_evidence: float, seen: int = 0) -> Self:
+        belief = object.__new__(cls)
+        belief.__attrs_init__(seen, unknowns, state, log_evidence)  # type: ignore[attr-defined]  # attrs writes it
+        return belief
 
     def _as_grid(self, step: str) -> Belief:
         """The same belief as a grid: each unknown is normal given those before it."""
@@ -153,6 +176,9 @@ class Gaussian(Belief):
         return LogNormalLaw(normal) if isinstance(law, LogNormalLaw) else normal
 
     def _marginal(self, quantity: Expr) -> marginals.Marginal:
+        if isinstance(quantity, Name):
+            i = self._unknowns.index(quantity.name)
+            return marginals.of_law(NormalLaw(self._state[i], float(self._stack().sds(i)[0])))
         if law := self._exact_law(quantity):
             return marginals.of_law(law)
         names, forms = reduce_to_normals(self._stack(), [quantity])
@@ -192,6 +218,12 @@ class Gaussian(Belief):
 
 
 STANDARD = NormalLaw(0.0, 1.0)
+
+
+@functools.lru_cache(maxsize=32)
+def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], list[float], list[float]] | None:
+    step = move.as_linear(unknowns)
+    return step and (step.matrix.ravel().tolist(), step.offset.tolist(), step.noise_root.ravel().tolist())
 
 
 def hands_over(steps: Steps, belief: Belief, row: int) -> bool:

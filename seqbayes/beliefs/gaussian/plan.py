@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, side_by_side
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist import Distribution, Flat, Normal
 from seqbayes.dist.law import quiet
@@ -55,7 +55,7 @@ def plan_steps(steps: Steps, unknowns: tuple[str, ...]) -> list[Operation]:
     operations: list[Operation] = []
     for move in steps.moves:
         if move.transitions and np.any(move.dt):
-            operations += plan_move(move, unknowns) or [stopping(move.dt != 0)]
+            operations += plan_move(move.filled(), unknowns) or [stopping(move.dt != 0)]
     for likelihood in steps.likelihoods:
         readings = likelihood.as_readings(unknowns)
         operations.append(stopping(likelihood.weights > 0) if readings is None else reading(readings))
@@ -95,7 +95,7 @@ def read_conditionals(
             return None
         prior.law({**scope, **dict.fromkeys(unknowns, 0.0)})
         parts += [*(evaluate_numbers(part, scope) for part in (*mean.slopes, mean.offset)), sd]
-    table = np.stack(np.broadcast_arrays(*parts), axis=-1).reshape(-1, size, size + 2)
+    table = side_by_side(parts).reshape(-1, size, size + 2)
     return table[..., :size], table[..., size], table[..., size + 1]
 
 

@@ -64,9 +64,7 @@ class GaussianStack(Stack):
         from seqbayes.beliefs.gaussian.belief import Gaussian
 
         *state, log_evidence = self.columns[:, index].tolist()
-        belief = object.__new__(Gaussian)
-        belief._set(_unknowns=self.unknowns, _state=tuple(state), _log_evidence=log_evidence)
-        return belief
+        return Gaussian._of(self.unknowns, tuple(state), log_evidence)
 
     def take(self, indices: slice | Array) -> Self:
         return type(self)(self.unknowns, self.columns[:, indices])
@@ -85,11 +83,15 @@ class GaussianStack(Stack):
         size = len(self.unknowns)
         return self.columns[2 * size : -1].reshape(size, size, len(self))
 
+    def sds(self, i: int) -> Array:
+        """Of the `i`-th unknown."""
+        row, variances = self.lower[i], self.variances
+        return np.asarray(np.sqrt(sum((row[j] * variances[j] * row[j] for j in range(i)), variances[i])))
+
     def summaries(self) -> dict[str, Array]:
-        columns, lower, variances = {}, self.lower, self.variances
+        columns = {}
         for i, name in enumerate(self.unknowns):
-            variance = sum((lower[i, j] * variances[j] * lower[i, j] for j in range(i)), variances[i])
-            columns |= {f"{name}_mean": self.means[i], f"{name}_sd": np.sqrt(variance)}
+            columns |= {f"{name}_mean": self.means[i], f"{name}_sd": self.sds(i)}
         return columns | {"log_evidence": self.columns[-1], "error": np.zeros(len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
