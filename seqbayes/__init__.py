@@ -3,8 +3,10 @@
 from seqbayes import dist
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.categorical import Categorical
+from seqbayes.beliefs.conjugate import Beta, Gamma, NormalInverseGamma
 from seqbayes.beliefs.gaussian import Gaussian
 from seqbayes.beliefs.marginals import Huber, Marginal
+from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.particle import Particle
 from seqbayes.errors import (
     AccuracyWarning,
@@ -20,9 +22,11 @@ from seqbayes.transitions import Forget, Jump, Linear, LowerBound, Markov, Rando
 __all__ = [
     "AccuracyWarning",
     "Belief",
+    "Beta",
     "Categorical",
     "DataError",
     "Forget",
+    "Gamma",
     "Gaussian",
     "Huber",
     "ImpossibleObservationError",
@@ -32,7 +36,9 @@ __all__ = [
     "LowerBound",
     "Marginal",
     "Markov",
+    "Mixture",
     "ModelError",
+    "NormalInverseGamma",
     "Particle",
     "RandomWalk",
     "ScenarioError",

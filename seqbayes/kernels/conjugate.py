@@ -1,0 +1,158 @@
+"""Conjugate updates, one row at a time. A belief and a scan over a whole fleet call the same few functions.
+
+A state is a vector that is changed in place. It holds the log evidence, and then the parameters:
+
+    BETA    a, b
+    GAMMA   shape, rate
+    NORMAL  n, df, mean, squares, for sigma**-(df + 2) * exp(-(squares + n * (mu - mean)**2) / (2 * sigma**2))
+"""
+
+import math
+from typing import Any, TypeAlias
+
+from seqbayes.arrays import Array
+from seqbayes.kernels.compiler import helper, kernel
+
+BETA, GAMMA, NORMAL = range(3)
+
+Vector: TypeAlias = Any
+"""A list of floats, or a row of an array."""
+
+PLAIN_SECONDS_PER_ROW = 6e-6
+_STIRLING_FROM = 1e3  # from here the series below is exact to rounding, and a difference of log-gammas loses digits
+
+# Residuals stay accurate only if the sums are taken in the order written.
+in_order = helper(fastmath=False)
+
+
+@in_order
+def log_rising(x: float, k: float) -> float:
+    """`log(gamma(x + k) / gamma(x))`, accurate however large `x` is."""
+    if x < _STIRLING_FROM:
+        return math.lgamma(x + k) - math.lgamma(x)
+    return (x - 0.5) * math.log1p(k / x) + k * (math.log(x + k) - 1) - k / (x + k) / (12 * x)
+
+
+@in_order
+def _log_beta(a: float, b: float) -> float:
+    return math.lgamma(min(a, b)) - log_rising(max(a, b), min(a, b))
+
+
+@in_order
+def _log_growth(x: float, step: float) -> float:
+    """`log((x + step) / x)`, even where the ratio would overflow."""
+    return math.log1p(step / x) if step < x else math.log(x + step) - math.log(x)
+
+
+@in_order
+def _absorb_counts(state: Vector, successes: float, failures: float) -> float:
+    a, b = state[1], state[2]
+    state[1], state[2] = a + successes, b + failures
+    if successes + failures > min(a, b):  # two ways to write one ratio: take the one with the smaller terms
+        return _log_beta(a + successes, b + failures) - _log_beta(a, b)
+    return log_rising(a, successes) + log_rising(b, failures) - log_rising(a + b, successes + failures)
+
+
+@in_order
+def _absorb_events(state: Vector, events: float, exposure: float) -> float:
+    shape, rate = state[1], state[2]
+    state[1], state[2] = shape + events, rate + exposure
+    return float(log_rising(shape, events) - shape * _log_growth(rate, exposure) - events * math.log(rate + exposure))
+
+
+@in_order
+def _pool(state: Vector, count: float, mean: float, squares: float) -> float:
+    """Pool a sample with the state's `n`, `mean` and `squares`, by residuals. Returns what `squares` gains."""
+    n, residual = state[1], mean - state[3]
+    if count > 0:
+        share = count / (n + count)
+        squares += n * share * residual * residual
+        # Step from the heavier side, so that a prior mean with no weight leaves no rounding behind.
+        state[3] = state[3] + share * residual if share < 0.5 else mean - n / (n + count) * residual
+    state[1] = n + count
+    state[4] += squares
+    return squares
+
+
+@in_order
+def _absorb_sample(state: Vector, count: float, mean: float, squares: float) -> float:
+    n, df, before, proper = state[1], state[2], state[4], is_proper(NORMAL, state)
+    gained = _pool(state, count, mean, squares)
+    state[2] = df + count
+    if not proper:
+        return math.nan
+    spread = df * _log_growth(before, gained) + count * math.log(math.pi * state[4]) + _log_growth(n, count)
+    return float(log_rising(df / 2, count / 2) - spread / 2)
+
+
+@in_order
+def is_proper(family: int, state: Vector) -> bool:
+    return bool(state[1] > 0 and state[2] > 0 and (family != NORMAL or state[4] > 0))
+
+
+@in_order
+def absorb(family: int, state: Vector, log_constant: float, u: float, v: float, squares: float) -> None:
+    """Update on successes and failures; on events and exposure; or on a sample's count, mean and `squares`."""
+    if family == BETA:
+        state[0] += log_constant + _absorb_counts(state, u, v)
+    elif family == GAMMA:
+        state[0] += log_constant + _absorb_events(state, u, v)
+    else:
+        state[0] += log_constant + _absorb_sample(state, u, v, squares)
+
+
+@in_order
+def fade(family: int, state: Vector, kept: float, toward: Vector) -> bool:
+    """`density**kept * toward**(1 - kept)`. Declines, and changes nothing, if the family cannot hold the result."""
+    rest = 1 - kept
+    first, second = kept * state[1] + rest * toward[0], kept * state[2] + rest * toward[1]
+    if family == NORMAL:
+        state[1], state[2], state[4] = kept * state[1], second, kept * state[4]
+        _pool(state, rest * toward[0], toward[2], rest * toward[3])
+        if not is_proper(family, state):
+            state[0] = math.nan
+    elif first > 0 and second > 0:
+        state[1], state[2] = first, second
+    else:
+        return False
+    return True
+
+
+@kernel(fastmath=False)
+def scan(
+    family: int,
+    states: Array,
+    starts: Array,
+    usable: Array,
+    kept: Array,
+    toward: Array,
+    data: Array,
+    taken: Array,
+    trail: Array,
+) -> None:
+    """Take each key's state through its rows, up to the first that is not usable.
+
+    `kept` is `(moves, rows)`, `toward` is `(moves, rows or 1, parameters)` and `data` is `(likelihoods, 3, rows)`.
+    Unless `trail` is empty, it receives the state after each row that was taken.
+    """
+    width, written = states.shape[1], 0
+    state = states[0].copy()
+    for key in range(len(states)):
+        for i in range(width):
+            state[i] = states[key, i]
+        for row in range(starts[key], starts[key + 1]):
+            going = usable[row]
+            for move in range(len(kept)):
+                if going and kept[move, row] != 1:
+                    going = fade(family, state, kept[move, row], toward[move, min(row, toward.shape[1] - 1)])
+            if not going:
+                break
+            for j in range(len(data)):
+                if data[j, 1, row] != 0 or data[j, 2, row] != 0:
+                    absorb(family, state, data[j, 0, row], data[j, 1, row], data[j, 2, row], 0.0)
+            for i in range(width):
+                states[key, i] = state[i]
+                if len(trail):
+                    trail[written, i] = state[i]
+            taken[key] += 1
+            written += 1
