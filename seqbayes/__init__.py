@@ -3,6 +3,7 @@
 from seqbayes import dist
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.categorical import Categorical
+from seqbayes.beliefs.choice import prior
 from seqbayes.beliefs.conjugate import Beta, Gamma, NormalInverseGamma
 from seqbayes.beliefs.gaussian import Gaussian
 from seqbayes.beliefs.marginals import Huber, Marginal
@@ -50,4 +51,5 @@ __all__ = [
     "below",
     "between",
     "dist",
+    "prior",
 ]
