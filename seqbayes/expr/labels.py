@@ -3,6 +3,7 @@
 Labels match whatever their case and outer spaces, and those that read as numbers act as numbers.
 """
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -31,9 +32,14 @@ def label_key(label: Any) -> Label:
     >>> label_key(" Fire"), label_key("07"), label_key(True)
     ('fire', 7.0, 1.0)
     """
-    if isinstance(label, float | int | np.number | np.bool_):
+    if isinstance(label, (float, int, np.number, np.bool_)):
         return float(label)
-    text = str(label).strip().casefold()
+    return _text_key(str(label))
+
+
+@functools.lru_cache(maxsize=2**13)
+def _text_key(label: str) -> Label:
+    text = label.strip().casefold()
     return float(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text, text)
 
 

@@ -7,43 +7,54 @@ A table is `(plain, logs, bold)`: its entries both ways, and for each whether th
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.kernels.compiler import helper, kernel, looped_as
+from seqbayes.kernels.compiler import compiled_as, helper, kernel
 
 FAINT = 1e-150
 LOG_FAINT = math.log(FAINT)
 MOVE, WEIGH, FADE = range(3)
+_FEW_LANES, _MANY_LANES = 8, 32  # columns summed at once: 32 fill half of the vector registers of AVX2
 
 Table = tuple[Array, Array, Array]
 
 
+def padded(size: int) -> int:
+    """The length of a matrix's plain rows, and so of the array that a product goes into."""
+    return size + -size % (_FEW_LANES if size <= 2 * _FEW_LANES else _MANY_LANES)
+
+
 def as_table(logs: Array) -> Table:
-    logs = np.ascontiguousarray(logs)
+    """From a list of vectors, or of matrices."""
+    size = logs.shape[-1]
+    shape = (*logs.shape[:-1], padded(size) if logs.ndim == 3 else size)
+    memory = np.zeros(math.prod(shape) + 8)
+    plain = memory[-memory.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)  # starts on a cache line
+    np.exp(logs, out=plain[..., :size])
     faint = (logs < LOG_FAINT) & (logs > -np.inf)
-    return np.exp(logs), logs, ~faint.any(axis=tuple(range(1, logs.ndim)))
+    return plain, np.ascontiguousarray(logs), ~faint.any(axis=tuple(range(1, logs.ndim)))
 
 
-def _multiply_loop(weights: Array, matrices: Array, entry: int, out: Array, size: int) -> None:
-    for j in range(size):
-        out[j] = 0.0
-    # Four rows a pass: the running sums are then stored a quarter as often.
-    for i in range(0, size - 3, 4):
-        a, b, c, d = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
-        for j in range(size):
-            near = a * matrices[entry, i, j] + b * matrices[entry, i + 1, j]
-            out[j] += near + c * matrices[entry, i + 2, j] + d * matrices[entry, i + 3, j]
-    for i in range(size - size % 4, size):
-        a = weights[i]
-        for j in range(size):
-            out[j] += a * matrices[entry, i, j]
+def _compiled_multiply() -> Callable[[Array, Array, Array, int], None]:
+    from seqbayes.kernels.vectors import multiplier
+
+    few, many = multiplier(_FEW_LANES), multiplier(_MANY_LANES)
+
+    def multiply(weights: Array, matrix: Array, out: Array, size: int) -> None:
+        if size <= 2 * _FEW_LANES:
+            few(weights, matrix, out, size)
+        else:
+            many(weights, matrix, out, size)
+
+    return multiply
 
 
-@looped_as(_multiply_loop)
-def _multiply(weights: Array, matrices: Array, entry: int, out: Array, size: int) -> None:
-    np.dot(weights, matrices[entry], out)
+@compiled_as(_compiled_multiply)
+def _multiply(weights: Array, matrix: Array, out: Array, size: int) -> None:
+    np.dot(weights, matrix, out)
 
 
 def _log_inflow_loop(weights: Array, logs: Array, entry: int, j: int, size: int) -> float:
@@ -56,7 +67,7 @@ def _log_inflow_loop(weights: Array, logs: Array, entry: int, j: int, size: int)
     return peak + math.log(max(total, 1.0))
 
 
-@looped_as(_log_inflow_loop)
+@compiled_as(lambda: _log_inflow_loop)
 def _log_inflow(weights: Array, logs: Array, entry: int, j: int, size: int) -> float:
     return float(np.logaddexp.reduce(weights + logs[entry, :, j]))
 
@@ -70,13 +81,16 @@ def _take_logs(weights: Array, size: int) -> None:
 @helper(forceinline=True)
 def _settle_plain(weights: Array, source: Array, scale: float, size: int) -> bool:
     """Store scaled probabilities, as logs if one is faint. Returns whether they are logs."""
-    faint = False
+    faint = 0
     for i in range(size):
         weights[i] = weight = source[i] * scale
-        faint |= (weight > 0) & (weight < FAINT)
+        faint += weight < FAINT
+    if faint:
+        for i in range(size):
+            faint -= weights[i] == 0
     if faint:
         _take_logs(weights, size)
-    return faint
+    return faint > 0
 
 
 @helper()
@@ -102,7 +116,7 @@ def _settle_logs(weights: Array, size: int) -> tuple[bool, float]:
 def _move_logs(weights: Array, table: Table, entry: int, spare: Array, out: Array, size: int) -> bool:
     for i in range(size):
         spare[i] = math.exp(weights[i])
-    _multiply(spare, table[0], entry, out, size)
+    _multiply(spare, table[0][entry], out, size)
     for j in range(size):
         out[j] = math.log(out[j]) if out[j] > FAINT else _log_inflow(weights, table[1], entry, j, size)
     for j in range(size):
@@ -114,7 +128,7 @@ def _move_logs(weights: Array, table: Table, entry: int, spare: Array, out: Arra
 def move(weights: Array, in_logs: bool, table: Table, entry: int, spare: Array, out: Array, size: int) -> bool:
     """Multiply the weights by a transition matrix. Returns whether they are now logs."""
     if not in_logs and table[2][entry]:
-        _multiply(weights, table[0], entry, out, size)
+        _multiply(weights, table[0][entry], out, size)
         return _settle_plain(weights, out, 1.0, size)
     if not in_logs:
         _take_logs(weights, size)

@@ -27,11 +27,11 @@ def helper(**options: Any) -> Callable[[Function], Function]:
     return mark
 
 
-def looped_as(loop: Function) -> Callable[[Function], Function]:
-    """Mark a helper that is one NumPy call. Compiled kernels run the loop instead, which has no overhead there."""
+def compiled_as(make_loop: Callable[[], Function]) -> Callable[[Function], Function]:
+    """Mark a helper that is one NumPy call. Compiled kernels run a loop in its place, which is made on first use."""
 
     def mark(function: Function) -> Function:
-        _looped.append((function, loop))
+        _looped.append((function, make_loop))
         return function
 
     return mark
@@ -60,8 +60,8 @@ class Kernel(Generic[Function]):
             function, options = _unregistered.pop()
             register_jitable(**_OPTIONS | options)(function)
         while _looped:
-            function, loop = _looped.pop()
-            overload(function, jit_options=_OPTIONS | {"forceinline": True}, strict=False)(_always(loop))
+            function, make_loop = _looped.pop()
+            overload(function, jit_options=_OPTIONS | {"forceinline": True}, strict=False)(_always(make_loop()))
         compile_with = functools.partial(numba.njit, self._function, nogil=True, **_OPTIONS | self._options)
         try:
             return cast(Function, compile_with(cache=True))

@@ -125,7 +125,8 @@ class Categorical(Belief):
                 raise ModelError("Forget's toward rules out every state that is still possible. Give those a chance.")
             return self._with(weights, in_logs)
         table = chain.as_table(log_matrix(move, self._name, self._labels))
-        return self._with(weights, chain.move(weights, self._in_logs, table, 0, np.empty(size), np.empty(size), size))
+        work = np.empty(size), np.empty(chain.padded(size))
+        return self._with(weights, chain.move(weights, self._in_logs, table, 0, *work, size))
 
     def _with(self, weights: Array, in_logs: bool, gain: float = 0.0) -> Self:
         log_evidence = self._log_evidence + gain

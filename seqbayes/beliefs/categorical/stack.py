@@ -95,11 +95,11 @@ class CategoricalStack(Stack):
 
         def advance(block: Steps, first: int, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
             plan = attrs.astuple(Plan.of(block, self.name, self.states, backward=backward), recurse=False)
-            work = np.empty(size), np.empty(size), np.empty(size)
+            work = np.empty(size), np.empty(size), np.empty(chain.padded(size))
             forward(unrolled(size), *plan, keys, first, cursors, ends, beliefs, trail, work)
 
         # A block may need a likelihood for each row and state, and must be long enough to repay its matrices.
-        taken = scan_in_blocks(steps, starts, max(2**19 // max(size, 8), 2**12), advance)
+        taken = scan_in_blocks(steps, starts, max(2**20 // max(size, 8), 2**12), advance)
         if latest:
             return type(self)(self.name, self.states, *beliefs), taken
         return type(self)(self.name, self.states, *trail).take(rows_taken(starts, taken)), taken
