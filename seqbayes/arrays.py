@@ -26,6 +26,11 @@ def side_by_side(parts: Sequence[Numbers]) -> Array:
     return np.array(parts, float)
 
 
+def dot(a: Array, b: Array) -> Numbers:
+    """The sum of products along the last axis. Unlike `@`, it rounds alike on any number of threads."""
+    return np.einsum("...i,...i->...", a, b)
+
+
 def log_sum_exp(logs: Array, axis: int | None = None) -> Numbers:
     """`log(sum(exp(logs)))`. Many times quicker than SciPy's on the small arrays of one step."""
     peak = np.max(logs, axis=axis, keepdims=True)

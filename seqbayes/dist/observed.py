@@ -99,15 +99,19 @@ class Observed(Likelihood):
         seen, index = self.observations, (rows, *[None] * axes)
         covariates = {name: values[index] for name, values in self.covariates.items()}
         law, valid = self.distribution.at({**at, **covariates})
-        y = seen.values[index]
-        if relation == Relation.EXACT:
-            logs = law.log_pdf(y if self.distribution.labels else as_numbers(y))
-        else:
-            logs = _log_bound(law, relation, as_numbers(y), None if seen.uppers is None else seen.uppers[index])
+        logs = self.log_under(law, relation, index)
         if not (np.all(valid) and np.max(logs, initial=-np.inf) < np.inf):
             logs = zero_where_invalid(logs, valid)
             self._require_density(logs, covariates, relation)
         return logs if seen.counts is None else logs * seen.counts[index]
+
+    def log_under(self, law: Law, relation: Relation, index: Any) -> Numbers:
+        """The log probability under a law of some rows that hold a value in one relation. Nothing is checked."""
+        seen = self.observations
+        y = seen.values[index]
+        if relation == Relation.EXACT:
+            return law.log_pdf(y if self.distribution.labels else as_numbers(y))
+        return _log_bound(law, relation, as_numbers(y), None if seen.uppers is None else seen.uppers[index])
 
     def _require_density(self, logs: Array, covariates: Scope, relation: Relation) -> None:
         if relation == Relation.EXACT and np.any(self.distribution.lacks_density(covariates)):

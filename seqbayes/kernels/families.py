@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, dot
 
 
 def parents_of(weights: Array, offset: float, size: int) -> Array:
@@ -21,16 +21,16 @@ def survey(rows: Array, weights: Array, founders: Array) -> tuple[float, float, 
     that row's variance; which row that is; and the greatest correlation between relatives.
     """
     shares = np.bincount(founders, weights)
-    concentration = float(shares @ shares)
-    pairs = concentration - float(weights @ weights)
+    concentration = float(dot(shares, shares))
+    pairs = concentration - float(dot(weights, weights))
     greatest, worst, likeness = 0.0, 0, 0.0
     for index, row in enumerate(rows):
         residuals = row - row[np.argmax(weights)]  # exactly zero if the row is constant
-        residuals -= weights @ residuals
+        residuals -= dot(weights, residuals)
         pulls = weights * residuals
-        if 0 < (variance := float(pulls @ residuals)) < np.inf:
+        if 0 < (variance := float(dot(pulls, residuals))) < np.inf:
             sums = np.bincount(founders, pulls)
-            together, alone = float(sums @ sums) / variance, float(pulls @ pulls) / variance
+            together, alone = float(dot(sums, sums)) / variance, float(dot(pulls, pulls)) / variance
             if together > greatest:
                 greatest, worst = together, index
             if pairs > 1e-9 * concentration:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief, read_priors
 from seqbayes.beliefs.marginals import Marginal
@@ -20,8 +20,10 @@ from seqbayes.beliefs.particle import doubts
 from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
 from seqbayes.beliefs.particle.drawing import Stream, moved
 from seqbayes.beliefs.particle.layout import Layout
+from seqbayes.beliefs.particle.scan import scan
 from seqbayes.beliefs.particle.source import NeedsSampler, Scores, Source, draw_jointly, stacked
 from seqbayes.beliefs.particle.tempering import absorb
+from seqbayes.beliefs.steps import Steps, Stretch
 from seqbayes.dist import Distribution
 from seqbayes.dist.distribution import require_distribution
 from seqbayes.dist.law import quiet
@@ -222,7 +224,13 @@ class Particle(Belief):
     def _summary(self) -> dict[str, float]:
         columns = self._layout.summaries(self._rows, self._cloud.weights[None])
         moments = {name: math.nan if self._owed else float(column[0]) for name, column in columns.items()}
-        return moments | {"log_evidence": self.log_evidence, "error": self.error}
+        return moments | self._evidence_columns(self._cloud.log_evidence, self.error)
+
+    def _evidence_columns(self, log_evidence: Numbers, error: Numbers) -> dict[str, Numbers]:
+        return {"log_evidence": log_evidence * math.nan if self._improper else log_evidence, "error": error}
+
+    def _scan(self, steps: Steps) -> Stretch | None:
+        return scan(self, steps)
 
 
 def _advanced(cloud: Cloud, move: Move, layout: Layout, stream: Stream) -> Cloud:

@@ -11,7 +11,7 @@ from typing import Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, dot
 from seqbayes.kernels.families import parents_of, survey
 
 RESAMPLE_BELOW = 0.5
@@ -82,7 +82,7 @@ class Cloud:
         total = float(weights.sum())
         log_weights -= math.log(total)
         log_evidence = self.log_evidence + float(peak) + math.log(total)
-        return Cloud(self.rows, log_weights, float(weights @ weights) / total**2, log_evidence, self.lineage)
+        return Cloud(self.rows, log_weights, float(dot(weights, weights)) / total**2, log_evidence, self.lineage)
 
     def resampled(self, offset: float, size: int | None = None) -> "Cloud":
         """Equal weights, by systematic resampling. The offset is a uniform random number."""

@@ -6,7 +6,7 @@ from typing import Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, dot
 from seqbayes.dist import Bernoulli, Distribution
 from seqbayes.dist.categorical import positions_among
 from seqbayes.errors import ModelError, shorten
@@ -58,8 +58,8 @@ class Layout:
                 shares = np.array([np.bincount(codes, each, len(states)) for each in weights])
                 columns |= {f"{name}_{label_text(s)}": share for s, share in zip(states, shares.T, strict=True)}
             else:
-                centre = weights[0] @ row  # residuals, since the values may be far from zero
+                centre = dot(weights[0], row)  # residuals, since the values may be far from zero
                 residuals = row - centre
-                shift, square = weights @ residuals, weights @ np.square(residuals)
+                shift, square = dot(weights, residuals), dot(weights, np.square(residuals))
                 columns |= {f"{name}_mean": centre + shift, f"{name}_sd": np.sqrt(np.maximum(square - shift**2, 0))}
         return columns

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, dot
 from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
 from seqbayes.beliefs.particle.drawing import Stream
 from seqbayes.beliefs.particle.metropolis import Target, mixed
@@ -85,7 +85,7 @@ def _share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
     def effective(share: float) -> float:
         raised = log_weights + share * logs
         weights = np.exp(raised - raised.max())
-        return float(weights.sum() ** 2 / (weights @ weights))
+        return float(weights.sum() ** 2 / dot(weights, weights))
 
     most = min(len(logs), effective(0.0) / RESAMPLE_BELOW * 0.999)
     if effective(1.0) >= LAST_STAGE_SHARE * most:

@@ -1,0 +1,113 @@
+"""Whole series at speed. The result is that of the row-by-row loop, up to rounding.
+
+Most rows only multiply the weights and perhaps move the particles. Those are taken in bulk. A row that needs more
+(tempering, a second try, an error message) goes the plain way, so every decision is made in one place.
+"""
+
+import contextlib
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, dot
+from seqbayes.beliefs.particle.cloud import Cloud
+from seqbayes.beliefs.particle.compiled import Runner
+from seqbayes.beliefs.steps import Steps, Stretch
+from seqbayes.dist.law import quiet
+from seqbayes.errors import SeqbayesError
+from seqbayes.kernels.tape import run_passes
+
+if TYPE_CHECKING:
+    from seqbayes.beliefs.particle.belief import Particle
+
+WINDOW = 2**16  # weights that are worked out at once, over rows and particles: few enough to stay in the cache
+ROW_SECONDS, PARTICLE_SECONDS = 3e-4, 4e-8  # about what NumPy needs for a row, and for each particle in it
+
+Piece = tuple[dict[str, Any], "Particle"]
+"""The columns of some rows, and the belief after them."""
+
+
+def scan(belief: "Particle", steps: Steps) -> Stretch | None:
+    if belief._owed:
+        return None
+    if belief._source:
+        pieces = _still(belief, steps)
+    elif belief._layout.states or _is_short(belief, steps):
+        pieces = _plain(belief, steps)
+    else:
+        pieces = Runner(belief, steps).pieces()
+    taken: list[dict[str, Any]] = []
+    warning = belief.warning
+    with contextlib.suppress(SeqbayesError), contextlib.closing(pieces):
+        for columns, following in pieces:
+            if following.warning != warning:
+                break
+            taken.append(columns)
+            belief = following
+    return Stretch({name: np.hstack([each[name] for each in taken]) for name in taken[0]}, belief) if taken else None
+
+
+def _is_short(belief: "Particle", steps: Steps) -> bool:
+    return (
+        run_passes.choose(len(steps) * (ROW_SECONDS + PARTICLE_SECONDS * belief._cloud.rows.size)) is run_passes.plain
+    )
+
+
+def _plain(belief: Any, steps: Steps) -> Generator[Piece, None, None]:
+    for row in range(len(steps)):
+        belief = steps.apply(belief, row)
+        yield belief._summary(), belief
+
+
+def _still(belief: Any, steps: Steps) -> Generator[Piece, None, None]:
+    """The rows before the first move."""
+    moving = [np.flatnonzero(move.dt)[:1] for move in steps.moves if move.transitions]
+    row, stop = 0, int(np.concatenate([*moving, [len(steps)]]).min())
+    if not steps.likelihoods or any(len(likelihood) != len(steps) for likelihood in steps.likelihoods):
+        yield from _plain(belief, steps.take(slice(stop)))
+        return
+    window, widest = 4, max(1, WINDOW // (len(belief._cloud) * len(steps.likelihoods)))
+    while row < stop:
+        ahead = steps.take(slice(row, min(row + min(window, widest), stop)))
+        count, piece = _reweighed(belief, ahead)
+        if piece:
+            yield piece
+            row, belief = row + count, piece[1]
+        if count < len(ahead):
+            row, belief = row + 1, steps.apply(belief, row)
+            yield belief._summary(), belief
+        window = 2 * count + 1
+
+
+@quiet
+def _reweighed(belief: "Particle", steps: Steps) -> tuple[int, Piece | None]:
+    """As many of the rows as leave the weights even enough."""
+    cloud, source, rows, sensors = belief._cloud, belief._source, belief._rows, len(steps.likelihoods)
+    assert source is not None
+    scope = belief._layout.scope(rows)
+    each_sensor = [likelihood.log_rows(scope) for likelihood in steps.likelihoods]
+    logs, running = np.empty((len(steps) * sensors, len(cloud))), cloud.log_weights
+    for index, line in enumerate(logs):
+        running = np.add(running, each_sensor[index % sensors][index // sensors], out=line)
+    peaks = logs.max(axis=1)
+    logs -= peaks[:, None]
+    weights = np.exp(logs)
+    totals = weights.sum(axis=1)
+    concentrations = dot(weights, weights) / totals**2
+    if not (count := int(np.argmin(np.r_[concentrations <= belief._limit, False])) // sensors):
+        return 0, None
+    ends = slice(sensors - 1, count * sensors, sensors)
+    log_totals, concentrations = np.log(totals[ends]), concentrations[ends]
+    log_evidence: Array = cloud.log_evidence + peaks[ends] + log_totals
+    columns = belief._layout.summaries(rows, weights[ends] / totals[ends, None])
+    columns |= belief._evidence_columns(log_evidence, cloud.error(concentrations))
+    history = source.history
+    for likelihood in steps.take(slice(count)).likelihoods:
+        history = history if likelihood.is_empty else history.add(likelihood)
+    if history is source.history:
+        return count, (columns, belief)
+    log_weights = logs[ends][-1] - log_totals[-1]
+    cloud = Cloud(cloud.rows, log_weights, float(concentrations[-1]), float(log_evidence[-1]), cloud.lineage)
+    return count, (columns, belief._replace(_cloud=cloud, _source=attrs.evolve(source, history=history)))

@@ -1,0 +1,251 @@
+"""A bootstrap filter for any model: one kernel that runs a tape of arithmetic, a block of particles at a time.
+
+Compiling each model would cost seconds, and NumPy sends every intermediate array through memory. Here each instruction
+is a short vectorised loop over registers that stay in the processor's cache. Blocks have a fixed size and their sums
+are added in order, so the result does not depend on how the blocks are shared among threads.
+"""
+
+# ruff: noqa: E701 - with a loop on each line, the instructions read as a table
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.kernels.compiler import helper, kernel
+from seqbayes.kernels.elementary import exp, log, log1p
+from seqbayes.kernels.noise import normal_pair, random_bits, uniform
+
+BLOCK = 512
+"""Particles in a block: enough to repay an instruction's dispatch, and even, since normals come in pairs."""
+
+SAFE_TOTAL = 1e100
+"""Weights are not rescaled within a pass, so their sum is trusted only within this factor of 1."""
+
+
+class Op(enum.IntEnum):
+    """An instruction is `(op, target, a, b, c)`, where all but `op` are registers. A condition is 1 or 0."""
+
+    NUMBER = enum.auto()  # numbers[a + b * the event's position]
+    NORMAL = enum.auto()
+    UNIFORM = enum.auto()
+    REQUIRE = enum.auto()  # the pass fails unless a holds for every particle
+    COPY = enum.auto()
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    MULTIPLY_ADD = enum.auto()
+    DIVIDE = enum.auto()
+    LESS = enum.auto()
+    LESS_EQUAL = enum.auto()
+    EQUAL = enum.auto()
+    WITHIN = enum.auto()  # b < a < c
+    WHERE = enum.auto()
+    MINIMUM = enum.auto()
+    ABSOLUTE = enum.auto()
+    FLOOR = enum.auto()
+    SQRT = enum.auto()
+    EXP = enum.auto()
+    LOG = enum.auto()
+    LOG1P = enum.auto()
+    # The rest call the C library, a value at a time.
+    POWER = enum.auto()
+    EXPM1 = enum.auto()
+    SIN = enum.auto()
+    COS = enum.auto()
+    ERFC = enum.auto()
+    LGAMMA = enum.auto()
+
+
+class Tape(NamedTuple):
+    """An event runs one stretch of the code for one row. A pass is some moves and then at most one likelihood."""
+
+    code: Array
+    numbers: Array
+    events: Array
+    """For each: its first and last instruction, its position among the rows, and the noises drawn before it.
+    An extra one at the end loads the numbers that never change."""
+    passes: Array
+    """The first event of each, and then the number of events."""
+
+
+@helper(fastmath={"contract"})
+def _execute(tape: Tape, event: Array, r: Array, size: int, key: np.uint64, counter: int, first: int) -> bool:
+    """Run an event on the block that begins with particle `first`. False if a requirement fails."""
+    start, stop, position, counter = event[0], event[1], event[2], counter + event[3]
+    for line in range(start, stop):
+        op, out = tape.code[line, 0], r[tape.code[line, 1]]
+        if op == Op.NUMBER:
+            number = tape.numbers[tape.code[line, 2] + tape.code[line, 3] * position]
+            for i in range(size):
+                out[i] = number
+            continue
+        a, b, c = r[tape.code[line, 2]], r[tape.code[line, 3]], r[tape.code[line, 4]]
+        if op == Op.NORMAL:
+            counter += 1
+            stream = random_bits(key, np.uint64(counter))
+            for i in range((size + 1) // 2):
+                out[2 * i], out[2 * i + 1] = normal_pair(random_bits(stream, np.uint64(first // 2 + i)))
+        elif op == Op.UNIFORM:
+            counter += 1
+            stream = random_bits(key, np.uint64(counter))
+            for i in range(size):
+                out[i] = uniform(random_bits(stream, np.uint64(first + i)))
+        elif op == Op.REQUIRE:
+            failures = 0
+            for i in range(size):
+                failures += a[i] == 0.0
+            if failures:
+                return False
+        else:
+            _calculate(op, out, a, b, c, size)
+    return True
+
+
+@helper(forceinline=True, fastmath={"contract"})
+def _calculate(op: int, out: Array, a: Array, b: Array, c: Array, size: int) -> None:
+    # fmt: off
+    if op == Op.COPY:
+        for i in range(size): out[i] = a[i]
+    elif op == Op.ADD:
+        for i in range(size): out[i] = a[i] + b[i]
+    elif op == Op.SUBTRACT:
+        for i in range(size): out[i] = a[i] - b[i]
+    elif op == Op.MULTIPLY:
+        for i in range(size): out[i] = a[i] * b[i]
+    elif op == Op.MULTIPLY_ADD:
+        for i in range(size): out[i] = a[i] * b[i] + c[i]
+    elif op == Op.DIVIDE:
+        for i in range(size): out[i] = a[i] / b[i]
+    elif op == Op.LESS:
+        for i in range(size): out[i] = 1.0 if a[i] < b[i] else 0.0
+    elif op == Op.LESS_EQUAL:
+        for i in range(size): out[i] = 1.0 if a[i] <= b[i] else 0.0
+    elif op == Op.EQUAL:
+        for i in range(size): out[i] = 1.0 if a[i] == b[i] else 0.0
+    elif op == Op.WITHIN:
+        for i in range(size): out[i] = 1.0 if (b[i] < a[i]) & (a[i] < c[i]) else 0.0
+    elif op == Op.WHERE:
+        for i in range(size): out[i] = _either(a[i] != 0.0, b[i], c[i])
+    elif op == Op.MINIMUM:
+        for i in range(size): out[i] = _either((a[i] < b[i]) | (a[i] != a[i]), a[i], b[i])
+    elif op == Op.ABSOLUTE:
+        for i in range(size): out[i] = abs(a[i])
+    elif op == Op.FLOOR:
+        for i in range(size): out[i] = np.floor(a[i])
+    elif op == Op.SQRT:
+        for i in range(size): out[i] = np.sqrt(a[i])
+    elif op == Op.EXP:
+        for i in range(size): out[i] = exp(a[i])
+    elif op == Op.LOG:
+        for i in range(size): out[i] = log(a[i])
+    elif op == Op.LOG1P:
+        for i in range(size): out[i] = log1p(a[i])
+    elif op == Op.POWER:
+        for i in range(size): out[i] = np.power(a[i], b[i])
+    elif op == Op.EXPM1:
+        for i in range(size): out[i] = np.expm1(a[i])
+    elif op == Op.SIN:
+        for i in range(size): out[i] = np.sin(a[i])
+    elif op == Op.COS:
+        for i in range(size): out[i] = np.cos(a[i])
+    elif op == Op.ERFC:
+        for i in range(size): out[i] = math.erfc(a[i])
+    elif op == Op.LGAMMA:
+        for i in range(size): out[i] = math.lgamma(a[i])
+    # fmt: on
+
+
+@helper(forceinline=True)
+def _either(condition: bool, yes: float, no: float) -> float:
+    """Both sides are read before the choice, so that it needs no branch."""
+    return yes if condition else no
+
+
+@helper()
+def _sum_block(r: Array, size: int, sums: Array) -> None:
+    """The block's weight and squared weight, and for each unknown its mean and its weighted squares about that."""
+    count = len(sums) // 2 - 1
+    log_weights, weights = r[count], r[count + 1]
+    total = squares = 0.0
+    for i in range(size):
+        weights[i] = exp(log_weights[i])
+    for i in range(size):
+        total += weights[i]
+        squares += weights[i] * weights[i]
+    sums[0], sums[1] = total, squares
+    for k in range(count):
+        x, moment, spread = r[k], 0.0, 0.0
+        for i in range(size):
+            moment += weights[i] * x[i]
+        mean = moment / total if total > 0 else moment
+        for i in range(size):
+            spread += weights[i] * (x[i] - mean) ** 2
+        sums[2 + 2 * k], sums[3 + 2 * k] = mean, spread
+
+
+@helper()
+def _sum_cloud(sums: Array, result: Array) -> bool:
+    """From the blocks' sums: the log of the whole weight, its concentration, and each mean and sd. False on a fault."""
+    total = squares = 0.0
+    for block in range(len(sums)):
+        total += sums[block, 0]
+        squares += sums[block, 1]
+    result[0], result[1] = np.log(total), squares / (total * total)
+    sound = 1 / SAFE_TOTAL < total < SAFE_TOTAL
+    for k in range(2, len(result), 2):
+        mean = spread = 0.0
+        for block in range(len(sums)):
+            mean += sums[block, 0] / total * sums[block, k]
+        for block in range(len(sums)):
+            spread += sums[block, k + 1] + sums[block, 0] * (sums[block, k] - mean) ** 2
+        result[k], result[k + 1] = mean, np.sqrt(spread / total)
+        sound = sound and spread < np.inf
+    return sound
+
+
+@kernel(_nrt=False)  # It allocates nothing, so its array views need no reference counts.
+def run_passes(
+    tape: Tape,
+    passes: tuple[int, int],
+    blocks: tuple[int, int],
+    limits: tuple[float, float],
+    noise: tuple[np.uint64, int],
+    clouds: Array,
+    registers: Array,
+    sums: Array,
+    results: Array,
+) -> int:
+    """Take these blocks through these passes, and return the first pass that was not taken.
+
+    Pass `p` reads `clouds[p % 2]` (the unknowns, then log weights whose total is in `results[p]`) and writes the other
+    one, and `results[p + 1]`. The run ends after a pass whose concentration is over the first limit, and before one that
+    fails or is over the second. Only a call that includes the last block concludes a pass, from every block's sums.
+    """
+    count, size = clouds.shape[1] - 1, clouds.shape[2]
+    _execute(tape, tape.events[-1], registers, BLOCK, noise[0], 0, 0)
+    for index in range(passes[0], passes[1]):
+        old, new = clouds[index % 2], clouds[1 - index % 2]
+        for block in range(blocks[0], blocks[1]):
+            first = block * BLOCK
+            width, sound = min(BLOCK, size - first), True
+            for k in range(count + 1):
+                held, stored, shift = registers[k], old[k, first:], results[index, 0] if k == count else 0.0
+                for i in range(width):
+                    held[i] = stored[i] - shift
+            for event in range(tape.passes[index], tape.passes[index + 1]):
+                sound = sound and _execute(tape, tape.events[event], registers, width, noise[0], noise[1], first)
+            for k in range(count + 1):
+                held, stored = registers[k], new[k, first:]
+                for i in range(width):
+                    stored[i] = held[i]
+            _sum_block(registers, width, sums[block])
+            if not sound:
+                sums[block, 0] = np.nan
+        if blocks[1] < len(sums) or not _sum_cloud(sums, results[index + 1]) or results[index + 1, 1] > limits[1]:
+            return index
+        if results[index + 1, 1] > limits[0]:
+            return index + 1
+    return passes[1]
