@@ -1,0 +1,1 @@
+"""Whole series: running, smoothing, fitting and scoring."""

@@ -1,0 +1,114 @@
+"""A whole series from Python."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.belief import AnyTransition, Belief
+from seqbayes.beliefs.mixture import Mixture
+from seqbayes.beliefs.steps import Steps
+from seqbayes.errors import DataError, ModelError, SeqbayesError, shorten
+from seqbayes.inference import engine
+from seqbayes.inference.clock import Clock
+from seqbayes.inference.ledger import Ledger
+from seqbayes.inference.progress import with_progress
+from seqbayes.inference.series import RivalSteps, Series
+from seqbayes.inference.timeline import Timeline
+from seqbayes.likelihoods import Likelihood
+from seqbayes.transitions import Move
+
+
+def run(
+    belief: Belief,
+    observed: Likelihood | Sequence[Likelihood] | Mapping[str, Any],
+    *,
+    transition: AnyTransition | Mapping[str, Any] | None = None,
+    times: ArrayLike | None = None,
+    smooth: bool = False,
+    progress: bool = False,
+) -> Timeline:
+    """Take an observed sequence, or a list of them with one for each sensor, a step at a time.
+
+    With `times` (numbers, or dates counted in days), the rows are sorted by them and the belief holds at the first.
+    Without, each row is one unit after the last, and the first is one unit after the belief.
+
+    >>> import seqbayes as sb
+    >>> sb.run(sb.Beta(1, 1), sb.dist.Bernoulli(p="x").observe([1, 1, 0])).table["x_mean"].round(2).to_list()
+    [0.67, 0.75, 0.6]
+    """
+    import polars as pl
+
+    if not isinstance(belief, Belief):
+        raise ModelError(f"run starts from a belief, not {shorten(repr(belief))}. Make one with sb.prior({{...}}).")
+    members = belief._members if isinstance(belief, Mixture) else {"": belief}
+    sensors = {name: _read_sensors(_for_model(observed, name, belief), member) for name, member in members.items()}
+    rows = _count_rows([each for listed in sensors.values() for each in listed])
+    starts = np.array([0, rows])
+    order, leading, gaps = None, [pl.int_range(1, rows + 1, eager=True).alias("step")], np.broadcast_to(1.0, rows)
+    if times is not None:
+        clock = _read_times(times, rows)
+        order = np.argsort(clock.ticks, kind="stable")
+        clock = clock.take(order)
+        leading, gaps = [*leading, clock.column()], clock.gaps(starts)
+    by_model = {}
+    for name, member in members.items():
+        moving = _for_model(transition, name, belief)
+        moves = () if moving is None else (Move.read(moving, member.unknowns, gaps),)
+        by_model[name] = Steps(rows, moves, tuple(s if order is None else s.take(order) for s in sensors[name]))
+    steps = RivalSteps(by_model) if isinstance(belief, Mixture) else by_model[""]
+    series = Series(steps, starts, belief._stack() or (lambda _: belief))
+    pieces = (engine.smooth if smooth else engine.follow)(series, engine.Needs())
+    ledger = Ledger(rows)
+    try:
+        for piece in with_progress(pieces, rows) if progress else pieces:
+            ledger.record(piece)
+    except SeqbayesError as error:
+        if error.row is None:
+            raise
+        row = error.row if order is None else int(order[error.row])
+        raise type(error)(f"observation {row + 1}: {error}", row) from None
+    return Timeline(ledger.frame(leading), piece.belief(-1), series, smooth)._announce()
+
+
+def _for_model(step: Any, model: str, belief: Belief) -> Any:
+    """A mixture's step is one for all, or `{model: step}`."""
+    by_model = isinstance(belief, Mixture) and isinstance(step, Mapping) and step.keys() <= belief._members.keys()
+    return step.get(model) if by_model else step
+
+
+def _read_sensors(observed: Any, belief: Belief) -> list[Likelihood]:
+    listed = observed if isinstance(observed, list | tuple) else [observed]
+    sensors = [each if isinstance(each, Likelihood) else belief._read_likelihood(each) for each in listed]
+    for sensor in sensors:
+        sensor.check(belief.unknowns)
+    return sensors
+
+
+def _count_rows(sensors: list[Likelihood]) -> int:
+    lengths = sorted({len(sensor) for sensor in sensors})
+    if len(lengths) > 1:
+        raise DataError(f"the sensors have {lengths[0]} and {lengths[-1]} values. Pad the shorter with None.")
+    if not any(lengths):
+        raise DataError("there are no observations to run. Give distribution.observe(values) with at least one.")
+    return lengths[0]
+
+
+def _read_times(times: Any, rows: int) -> Clock:
+    values: Array = np.asarray(times)
+    if values.shape != (rows,):
+        raise DataError(f"there are {values.size} times for {rows} observations. Give one for each.")
+    if values.dtype.kind in "fiu":
+        clock = Clock.of(values.astype(float))
+    elif values.dtype.kind == "M":
+        clock = Clock.of(values)
+    else:
+        from seqbayes.tables import ReadOptions, read_table
+
+        table = read_table([{"time": time} for time in values.tolist()], ["time"], ReadOptions(), name="times")
+        clock = Clock.of(table["time"].times())
+    if len(clock.ticks) < rows or not np.isfinite(clock.ticks).all():
+        raise DataError("a time is blank or infinite. Give every observation a time.")
+    return clock

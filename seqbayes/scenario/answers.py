@@ -1,0 +1,183 @@
+"""Put a scenario's queries to the beliefs: to a whole stack at once if it can answer, or else to one at a time."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers
+from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.mixture import Mixture
+from seqbayes.beliefs.stack import Stack
+from seqbayes.dist.domains import PROBABILITY
+from seqbayes.errors import AccuracyWarning, ImpossibleObservationError, ModelError, SeqbayesError, UndefinedWarning
+from seqbayes.expr import Constant, Labels, Scope, Value, as_labels, evaluate, evaluate_numbers, pack, pick, substitute
+from seqbayes.inference.engine import Piece
+from seqbayes.likelihoods import LogLikelihood
+from seqbayes.scenario.cells import Cells
+from seqbayes.scenario.exceedance import Tails, chance
+from seqbayes.scenario.forecast import Forecaster
+from seqbayes.scenario.reports import NEXT, Query, Report, Target
+
+
+@attrs.define(eq=False)
+class Answers:
+    """The reports on the rows of one piece."""
+
+    piece: Piece
+    cells: Cells
+    forecaster: Forecaster
+    values: dict[str, Value] = attrs.field(factory=dict)
+    doubts: list[tuple[int, str]] = attrs.field(factory=list)
+    _forecasts: dict[tuple[int, float], Belief] = attrs.field(factory=dict)
+
+    def add(self, report: Report) -> None:
+        rows = np.asarray(self.piece.rows)
+        used = {name: self.cells[name][rows] for name in report.written.names & self.cells.keys()}
+        scope = {**used, **self.piece.columns, **self.values}
+        try:
+            for name, query in report.queries.items():
+                scope[name] = self._ask(query, scope, rows)
+            self.values[report.name] = evaluate(report.expr, scope)
+        except SeqbayesError as error:
+            raise type(error)(f"in {report.place}, {error}", int(rows[0]) if error.row is None else error.row) from None
+
+    def columns(self) -> dict[str, Array]:
+        return {name: _as_column(value, len(self.piece.rows)) for name, value in self.values.items()}
+
+    def _ask(self, query: Query, scope: Scope, rows: Array) -> Value:
+        shape = rows.shape
+        level, ahead = (np.broadcast_to(evaluate_numbers(expr, scope), shape) for expr in (query.level, query.ahead))
+        if (wrong := ~(PROBABILITY.holds(level) | np.isnan(level))).any():
+            raise ModelError(PROBABILITY.complaint("p", level[wrong.argmax()]), int(rows[wrong.argmax()]))
+        covariates = {name: _spread(scope[name], shape) for name in query.covariates}
+        asked = ~np.isnan(level + ahead)
+        for values in covariates.values():
+            asked &= values.codes >= 0 if isinstance(values, Labels) else np.isfinite(values)
+        if isinstance(stack := self.piece.beliefs, Stack) and asked.any():
+            some = slice(None) if asked.all() else np.flatnonzero(asked)
+            later = self.forecaster.of_stack(stack if asked.all() else stack.take(some), rows[some], ahead[some])
+            if later is not None:
+                answer = _ask_stack(later, query, level[some], {name: v[some] for name, v in covariates.items()})
+                if answer is not None:
+                    return _scatter(answer, asked)
+        answers: list[Any] = [None] * len(rows)
+        for i in np.flatnonzero(asked).tolist():
+            constants = {name: Constant(pick(values, shape, i)) for name, values in covariates.items()}
+            answers[i] = self._ask_one(query, i, float(level[i]), float(ahead[i]), constants)
+        return pack(answers)
+
+    def _ask_one(self, query: Query, i: int, level: float, ahead: float, constants: Mapping[str, Constant]) -> Any:
+        row = int(self.piece.rows[i])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", AccuracyWarning)
+            try:
+                belief = self.piece.belief(i)
+                if ahead:
+                    if (i, ahead) not in self._forecasts:
+                        self._forecasts = {(i, ahead): self.forecaster.of_belief(belief, row, ahead)}
+                    belief = self._forecasts[i, ahead]
+                    self.doubts += [(row, belief.warning)] if belief.warning else []
+                answer = _ask_belief(belief, query, level, constants)
+            except SeqbayesError as error:
+                error.row = row
+                raise
+        doubts = (each for each in caught if issubclass(each.category, AccuracyWarning))
+        self.doubts += [(row, str(each.message)) for each in doubts if each.category is not UndefinedWarning]
+        return answer
+
+
+def _spread(value: Value, shape: tuple[int, ...]) -> Value:
+    if isinstance(value, str | Labels):
+        return Labels(np.broadcast_to(as_labels(value).codes, shape), as_labels(value).levels)
+    return np.broadcast_to(value, shape)
+
+
+def _scatter(answer: Value, asked: Array) -> Value:
+    """The answers in their places, with blanks on the rows that were not asked."""
+    if isinstance(answer, Labels):
+        return Labels(np.nan_to_num(_scatter(answer.codes, asked), nan=-1).astype(int), answer.levels)
+    values = np.full(asked.shape, np.nan)
+    values[asked] = answer
+    return values
+
+
+def _as_column(value: Value, rows: int) -> Array:
+    value = _spread(value, (rows,))
+    return np.array([*value.levels, math.nan], object)[value.codes] if isinstance(value, Labels) else np.asarray(value)
+
+
+def _statistic(source: Any, statistic: str, level: Numbers) -> Value:
+    """Laws and marginals name these alike. The median is the quantile at a level of one half."""
+    return source.quantile(level) if statistic in ("quantile", "median") else getattr(source, statistic)()
+
+
+def _ask_stack(stack: Stack, query: Query, level: Array, covariates: Scope) -> Value | None:
+    _, target = query.targets[0]
+    quantity, distribution = target.quantities[0], target.distribution
+    if query.statistic == "corr":
+        return None
+    if query.statistic == "prob" and distribution is None:
+        return stack.prob(quantity, covariates)
+    if distribution is not None and not quantity.names <= {NEXT.name, *covariates}:
+        return None
+    law = stack.law(quantity if distribution is None else distribution, covariates)
+    if law is None:
+        return None
+    if query.statistic == "prob" and distribution is not None:
+        return chance(quantity, Tails.of(law), distribution.labels, covariates)
+    return _statistic(law, query.statistic, level)
+
+
+def _ask_belief(belief: Belief, query: Query, level: float, constants: Mapping[str, Constant]) -> Any:
+    targets = {model: _with(target, constants) for model, target in query.targets}
+
+    def each(part: Callable[[Target], Any]) -> Any:
+        """The same part of every model's target: one if they agree, or else `{model: part}`."""
+        parts = {model: part(target) for model, target in targets.items()}
+        return next(iter(parts.values())) if len(set(parts.values())) == 1 else parts
+
+    first = next(iter(targets.values()))
+    quantity = each(lambda target: target.quantities[0])
+    if query.statistic == "corr":
+        return belief._corr(*first.quantities)
+    if first.distribution is None:
+        return belief._prob(quantity) if query.statistic == "prob" else _statistic(belief._marginal(quantity), query.statistic, level)
+    if query.statistic == "prob" and (isinstance(quantity, dict) or quantity.names != NEXT.names):
+        return _joint_chance(belief, targets)
+    predictive = belief._predictive(each(lambda target: target.distribution))
+    if query.statistic == "prob":
+        return chance(quantity, Tails.of(predictive), first.distribution.labels, {})
+    return _statistic(predictive, query.statistic, level)
+
+
+def _with(target: Target, constants: Mapping[str, Constant]) -> Target:
+    if not constants:
+        return target
+    distribution = target.distribution and target.distribution.substitute(constants)
+    return Target(tuple(substitute(quantity, constants) for quantity in target.quantities), distribution)
+
+
+def _joint_chance(belief: Belief, targets: Mapping[str, Target]) -> float:
+    """A condition on both the next observation and the unknowns: its probability is the evidence for it."""
+
+    def observe(model: str, member: Belief) -> Belief:
+        condition, distribution = targets[model].quantities[0], targets[model].distribution
+        assert distribution is not None
+
+        def log_chance(**unknowns: Array) -> Array:
+            scope = {name: pack(v.tolist()) if v.dtype.kind == "U" else v for name, v in unknowns.items()}
+            law, valid = distribution.at(scope)
+            chances = chance(condition, Tails.of(law), distribution.labels, scope | {"model": model})
+            return np.log(np.where(valid, chances, 0.0) + np.zeros(len(next(iter(unknowns.values())))))
+
+        return member._updated(LogLikelihood(log_chance))
+
+    try:
+        given = belief._each(observe) if isinstance(belief, Mixture) else observe("", belief)
+    except ImpossibleObservationError:
+        return 0.0
+    return min(math.exp(belief._announce(given).log_evidence - belief.log_evidence), 1.0)

@@ -1,0 +1,59 @@
+"""The probability of a condition on the next observation, such as `strength < 38 or strength > 50`.
+
+The limits in the condition cut the line into intervals, on each of which it is wholly true or wholly false.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Numbers
+from seqbayes.beliefs.marginals import Marginal
+from seqbayes.dist.law import Law
+from seqbayes.expr import Expr, Label, Scope, evaluate_numbers
+from seqbayes.scenario.language import parts
+from seqbayes.scenario.reports import NEXT
+
+
+@attrs.frozen
+class Tails:
+    """What is needed of the next observation's distribution, whether that is one marginal or an array of laws."""
+
+    at_most: Callable[[Numbers], Numbers]
+    above: Callable[[Numbers], Numbers]
+    exactly: Callable[[Numbers], Numbers] | None
+    """None if it is continuous."""
+
+    @classmethod
+    def of(cls, source: Law | Marginal) -> "Tails":
+        if isinstance(source, Marginal):
+            return cls(source.cdf, source._sf, source.pmf if source._discrete else None)
+        return cls(
+            lambda y: np.exp(source.log_cdf(y)),
+            lambda y: np.exp(source.log_sf(y)),
+            (lambda y: np.exp(source.log_pdf(y))) if source.discrete else None,
+        )
+
+    def below(self, y: Numbers) -> Numbers:
+        return self.at_most(y if self.exactly is None else np.nextafter(y, -np.inf))
+
+    def inside(self, low: Numbers, high: Numbers) -> Numbers:
+        return np.maximum(self.below(high) - self.at_most(low), 0)
+
+
+def chance(condition: Expr, tails: Tails, labels: tuple[Label, ...], scope: Scope) -> Numbers:
+    def share(value: Numbers, probability: Callable[..., Numbers], *limits: Numbers) -> Numbers:
+        holds = evaluate_numbers(condition, {**scope, NEXT.name: value})
+        return holds * probability(*limits) if np.any(holds) else 0.0
+
+    if labels and tails.exactly:
+        return sum(share(label, tails.exactly, label) for label in labels)
+    others = [side for part in parts(condition) if NEXT in part.arguments for side in part.arguments if side != NEXT]
+    limits = np.sort(np.broadcast_arrays(*(evaluate_numbers(side, scope) for side in others)), axis=0)
+    shares = [share(-np.inf, tails.below, limits[0]), share(np.inf, tails.above, limits[-1])]
+    shares += [share((low + high) / 2, tails.inside, low, high) for low, high in itertools.pairwise(limits)]
+    if tails.exactly:
+        shares += [share(y, tails.exactly, y) * (i == 0 or y != limits[i - 1]) for i, y in enumerate(limits)]
+    return sum(shares)

@@ -1,0 +1,191 @@
+"""Run a scenario's rows. The order of work on each is evolution, events, updates, reports, alerts."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import numpy as np
+import polars as pl
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.stack import Stack
+from seqbayes.errors import DataError, SeqbayesError
+from seqbayes.expr import gaps
+from seqbayes.inference import engine
+from seqbayes.inference.ledger import Ledger
+from seqbayes.inference.progress import with_progress
+from seqbayes.inference.series import RivalSteps, Series
+from seqbayes.inference.timeline import Timeline
+from seqbayes.scenario.answers import Answers
+from seqbayes.scenario.cells import Inspector
+from seqbayes.scenario.forecast import Forecaster
+from seqbayes.scenario.language import ORDERINGS, parts
+from seqbayes.scenario.plan import Plan
+from seqbayes.scenario.priors import make_priors
+from seqbayes.scenario.reports import Report
+from seqbayes.scenario.rows import Rows
+from seqbayes.scenario.steps import make_steps
+
+
+@attrs.frozen(eq=False)
+class Checkpoint:
+    """All that a key's later rows need to know of its earlier ones."""
+
+    belief: Belief
+    step: int
+    tick: float
+    """The time of its last row, as the clock counts; NaN if there is none."""
+    alerts: tuple[bool, ...]
+
+
+@attrs.frozen(eq=False)
+class Job:
+    """Rows that have been checked and turned into steps."""
+
+    plan: Plan
+    rows: Rows
+    series: Series
+    forecaster: Forecaster
+    flags: dict[int, str]
+    notes: tuple[str, ...]
+    resumed: Sequence[Checkpoint | None]
+
+    @classmethod
+    def prepare(cls, plan: Plan, rows: Rows, resumed: Sequence[Checkpoint | None] = ()) -> "Job":
+        """`resumed` has an entry for each key, if any: where it stood before these rows, or None if it starts here."""
+        if not len(rows):
+            remedy = "Check data.where." if plan.source.where else "Add some below the header."
+            raise DataError(f"{rows.cells.table.name} has no rows to run. {remedy}")
+        inspector = Inspector(rows.cells, plan.source.data.on_bad == "skip", dict(rows.flags))
+        usable = np.ones(len(rows), bool)
+        usable[list(rows.flags)] = False
+        elapsed = np.broadcast_to(1.0, len(rows))
+        if rows.clock is not None:
+            start = plan.source.start
+            before = [start if point is None or np.isnan(point.tick) else point.tick for point in resumed]
+            elapsed = rows.clock.gaps(rows.starts, np.array(before) if resumed else start, plan.source.data.unit)
+        made = {model.name: make_steps(model, inspector, elapsed, usable) for model in plan.models}
+        for report in plan.all_reports:
+            _inspect(report, inspector, usable)
+        by_model = {name: steps for name, (steps, _) in made.items()}
+        evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
+        priors = _resume(make_priors(plan.models, plan.method, rows), resumed)
+        series = Series(by_model.get("") or RivalSteps(by_model), rows.starts, priors)
+        notes = (*rows.notes, *dict.fromkeys(note for _, notes in made.values() for note in notes))
+        return cls(plan, rows, series, Forecaster(evolution, rows.clock is not None), inspector.flags, notes, resumed)
+
+    def run(
+        self,
+        *,
+        latest: bool = False,
+        smooth: bool = False,
+        progress: bool = False,
+        on_checkpoint: Callable[[int, Checkpoint], None] | None = None,
+    ) -> Timeline:
+        """The timeline. `on_checkpoint` is given each key's position and where it stands after its last row."""
+        plan, rows, ends = self.plan, self.rows, self.rows.starts[1:] - 1
+        # An alert that holds until it clears depends on every row, shown or not.
+        sparse = latest and not any(alert.clear for alert in plan.alerts)
+        needs = engine.Needs(sparse, any(r.queries for r in plan.all_reports), plan.source.data.on_bad == "skip")
+        pieces = (engine.smooth if smooth else engine.follow)(self.series, needs)
+        ledger, finals = Ledger(len(rows), ends if sparse else None), dict[int, Belief]()
+        try:
+            for piece in self._recorded(with_progress(pieces, len(rows)) if progress else pieces, ledger):
+                if on_checkpoint:
+                    closing = np.flatnonzero(np.isin(piece.rows, ends)).tolist()
+                    finals |= {int(piece.rows[i]): piece.belief(i) for i in closing}
+                elif piece.rows[-1] == ends[-1]:
+                    finals[int(ends[-1])] = piece.belief(-1)
+        except SeqbayesError as error:
+            if error.row is None:
+                raise
+            raise type(error)(f"{rows.cells.table.place(error.row)}: {error}") from None
+        for row, flag in self.flags.items():
+            ledger.flag(row, flag)
+        self._raise_alerts(ledger, np.arange(len(ends) + 1) if sparse else rows.starts)
+        flags = {alert.name for alert in plan.alerts} | {report.name for report in plan.reports if report.is_condition}
+        table = ledger.frame(self._leading(sparse), frozenset(flags))
+        if on_checkpoint:
+            self._hand_over(table if sparse else table[ends], finals, on_checkpoint)
+        table = table[ends] if latest and not sparse else table
+        return Timeline(table, finals[int(ends[-1])], self.series, smooth, self.notes)
+
+    def _recorded(self, pieces: Iterator[engine.Piece], ledger: Ledger) -> Iterator[engine.Piece]:
+        for piece in filter(None, map(ledger.trim, pieces)):
+            answers = Answers(piece, self.rows.cells, self.forecaster)
+            for report in self.plan.all_reports:
+                answers.add(report)
+            ledger.record(piece, answers.columns())
+            for row, doubt in answers.doubts:
+                ledger.flag(row, doubt)
+            for _, reason in piece.skipped:
+                row = int(piece.rows[0])
+                ledger.flag(row, f"Skipped: {self.rows.cells.table.place(row)}: {reason}")
+            yield piece
+
+    def _raise_alerts(self, ledger: Ledger, starts: Array) -> None:
+        for position, alert in enumerate(self.plan.alerts):
+            raised = np.abs(np.sign(ledger.columns.pop(alert.when.name)))
+            if alert.clear is not None:
+                before = [bool(point and point.alerts[position]) for point in self.resumed]
+                raised = _latched(raised, ledger.columns.pop(alert.clear.name), starts, np.array(before or False))
+            ledger.columns[alert.name] = raised
+
+    def _leading(self, sparse: bool) -> list[pl.Series]:
+        """The key's columns, `step` and `time`."""
+        rows, counts = self.rows, np.diff(self.rows.starts)
+        earlier = np.array([point.step if point else 0 for point in self.resumed] or 0)
+        if sparse:
+            keys, steps, clock = rows.keys, counts + earlier, rows.clock and rows.clock.take(rows.starts[1:] - 1)
+        else:
+            owners = pl.Series(np.repeat(np.arange(len(counts), dtype=np.uint32), counts)) if rows.keys else None
+            keys, clock = [column.gather(owners) for column in rows.keys if owners is not None], rows.clock
+            steps = np.arange(1, len(rows) + 1)
+            steps += np.repeat(earlier - rows.starts[:-1], counts)
+        return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
+
+    def _hand_over(self, last: pl.DataFrame, finals: dict[int, Belief], receive: Callable[[int, Checkpoint], None]) -> None:
+        names, clock = [alert.name for alert in self.plan.alerts], self.rows.clock
+        for key, (step, *alerts) in enumerate(last[["step", *names]].iter_rows()):
+            row = int(self.rows.starts[key + 1]) - 1
+            tick = float(clock.ticks[row]) if clock else np.nan
+            receive(key, Checkpoint(finals[row], step, tick, tuple(map(bool, alerts))))
+
+
+def _inspect(report: Report, inspector: Inspector, rows: Array) -> None:
+    """Arithmetic on a blank is just null. Text for a number is an error, as is a blank in a query or a comparison."""
+    cells = inspector.cells
+    strict = {name for query in report.queries.values() for name in query.covariates}
+    strict |= {name for part in parts(report.expr) if part.function in ORDERINGS for name in part.names}
+    for part, lacking in gaps(report.written, cells, rows):
+        faulty = lacking if part.names & strict else lacking & cells.any_text(part) & (part != report.written)
+        inspector.reject(faulty, functools.partial(cells.explain, part))
+
+
+def _resume(
+    priors: Stack | Callable[[int], Belief], resumed: Sequence[Checkpoint | None]
+) -> Stack | Callable[[int], Belief]:
+    if not any(resumed):
+        return priors
+
+    def belief_of(key: int) -> Belief:
+        if point := resumed[key]:
+            return point.belief
+        return priors.belief(key) if isinstance(priors, Stack) else priors(key)
+
+    if isinstance(priors, Stack):
+        beliefs, kind = [belief_of(key) for key in range(len(resumed))], priors.belief(0).kind
+        if all(belief.kind == kind for belief in beliefs):
+            return priors.of(beliefs)
+    return belief_of
+
+
+def _latched(raised: Array, cleared: Array, starts: Array, before: Array) -> Array:
+    """True from each row that raises the alert until a later one clears it. A row that does both leaves it raised."""
+    state = raised == 1
+    decided = state | (np.abs(cleared) > 0)
+    state[starts[:-1]] |= before & ~decided[starts[:-1]]
+    decided[starts[:-1]] = True
+    held = state[np.maximum.accumulate(np.where(decided, np.arange(len(state)), 0))]
+    return np.where(held, 1.0, raised)

@@ -1,0 +1,86 @@
+"""Keys and ids. They are text, so "007" is not "7"."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from seqbayes.arrays import Array
+from seqbayes.errors import DataError, shorten, suggest
+from seqbayes.scenario.cells import Cells
+from seqbayes.tables import Table
+
+
+def rank_keys(table: Table, names: Sequence[str]) -> tuple[Array, list[pl.Series]]:
+    """The rank of each row's key among the keys sorted as text, and those keys, a column at a time."""
+    codes, keys = np.zeros(len(table), np.int32), list[pl.Series]()
+    for name in names:
+        positions, levels = table[name].labels()
+        texts = pl.Series(name, levels, pl.String)
+        order = texts.arg_sort().to_numpy()
+        ranks, texts = np.argsort(order).astype(np.int32)[positions], texts.gather(order)
+        if not keys:
+            codes, keys = ranks, [texts]
+            continue
+        pairs, codes = np.unique(codes.astype(np.int64) * len(texts) + ranks, return_inverse=True)
+        keys = [*(column.gather(pairs // len(texts)) for column in keys), texts.gather(pairs % len(texts))]
+    return codes, keys
+
+
+def _spelt(keys: Sequence[pl.Series]) -> pl.Series:
+    """One text for each key."""
+    return pl.select(pl.concat_str([pl.lit(column) for column in keys], separator="\x1f")).to_series()
+
+
+def _shown(key: str) -> str:
+    return shorten(key.replace("\x1f", ", "))
+
+
+def keys_alike(keys: Sequence[pl.Series]) -> list[str]:
+    """A note if two keys differ only in case: they are kept apart, which may not be what was meant."""
+    if not keys or not (alike := _spelt(keys).str.to_lowercase().is_duplicated()).any():
+        return []
+    first = _spelt(keys).filter(alike)[0]
+    return [f'Some keys, such as "{_shown(first)}", differ from another only in case. They are kept apart.']
+
+
+def look_up(table: Table, join: Table, names: Sequence[str]) -> Array:
+    """For each row of the table, the row of the join with its key; failing that, with its key in another case."""
+    codes, keys = rank_keys(table, names)
+    wanted, listed = _spelt(keys), _spelt([join[name].text() for name in names])
+    if (twice := listed.is_duplicated() & listed.is_not_null()).any():
+        row = int(twice.arg_true()[-1])
+        raise DataError(f'{join.place(row)}: the key "{_shown(listed[row])}" is listed twice. Keep one row for it.')
+    found = np.full(len(wanted), -1)
+    for spell in (lambda text: text.str.to_lowercase(), lambda text: text):
+        usable = spell(listed).is_unique() & listed.is_not_null()
+        rows = spell(wanted).replace_strict(
+            spell(listed).filter(usable), usable.arg_true(), default=-1, return_dtype=pl.Int64
+        )
+        found = np.where(rows.to_numpy() < 0, found, rows.to_numpy())
+    if (absent := found[codes] < 0).any():
+        row = int(absent.argmax())
+        key = _shown(wanted[int(codes[row])])
+        near = suggest(key, map(_shown, listed.drop_nulls().head(10_000)))
+        hint = f" {near}" if near.startswith("Did") else ""
+        raise DataError(f'{table.place(row)}: the key "{key}" is not in {join.name}. Add a row for it there.{hint}')
+    return np.asarray(found[codes])
+
+
+def each_id_once(cells: Cells, name: str, columns: Sequence[str]) -> Cells:
+    """A row that is repeated counts once. Two different rows with one id are an error."""
+    table = cells.table
+    if (blank := table[name].blank).any():
+        raise DataError(f"{table.place(int(blank.argmax()), name)}: the id is blank. Give every row one.")
+    ids = table[name].text()
+    if (first := ids.is_first_distinct()).all():
+        return cells
+    contents = pl.DataFrame({str(i): table[column].text() for i, column in enumerate(columns)})
+    if (clash := contents.select(pl.struct(pl.all()).is_first_distinct()).to_series() & ~first).any():
+        row = int(clash.arg_true()[0])
+        earlier = table.place(int((ids == ids[row]).arg_true()[0]))
+        raise DataError(
+            f'{table.place(row, name)}: the id "{shorten(ids[row])}" also names a different row ({earlier}). '
+            "Remove the outdated one, or give each its own id."
+        )
+    return cells.take(first.to_numpy())

@@ -1,0 +1,204 @@
+"""What scenario files add to the expression language: `[let]` names, columns, distributions and transitions."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes import dist, transitions
+from seqbayes.dist import Distribution
+from seqbayes.errors import ModelError, ScenarioError, SeqbayesError, shorten, suggest
+from seqbayes.expr import (
+    Call,
+    Constant,
+    Expr,
+    Name,
+    as_expr,
+    check_functions,
+    check_name,
+    check_size,
+    evaluate_numbers,
+    substitute,
+    table_entries,
+)
+from seqbayes.transitions import Transition
+
+FAMILIES = {name: getattr(dist, name) for name in dist.__all__ if name not in ("Distribution", "from_scipy")}
+_MOVERS = ("Markov", "RandomWalk", "Linear", "Jump", "Forget", "UpperBound", "LowerBound")
+TRANSITIONS = {name: getattr(transitions, name) for name in _MOVERS}
+ORDERINGS = ("<", "<=", ">", ">=")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?")
+
+
+@attrs.frozen
+class Use:
+    """A way in which an expression reads a column: its `cells`, whether they are `present`, or as `dates`."""
+
+    header: str
+    view: str
+    place: str
+    """The key in the scenario that uses it first."""
+
+
+@contextlib.contextmanager
+def blaming(file: str, place: str) -> Iterator[None]:
+    """Give any error inside the file and the key that caused it."""
+    try:
+        yield
+    except ScenarioError:
+        raise
+    except SeqbayesError as error:
+        raise ScenarioError(f"{file}, {shorten(place, 100)}: {error}") from None
+
+
+def parts(expr: Expr) -> Iterator[Call]:
+    """Every call in an expression, outermost first."""
+    if isinstance(expr, Call):
+        yield expr
+        for child in expr.children:
+            yield from parts(child)
+
+
+def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
+    """The expression with each outermost part that `replace` has something for replaced."""
+    if (replacement := replace(expr)) is not None or not isinstance(expr, Call):
+        return replacement or expr
+    arguments = tuple(rewrite(argument, replace) for argument in expr.arguments)
+    return Call(expr.function, arguments, tuple((key, rewrite(value, replace)) for key, value in expr.keywords))
+
+
+@attrs.define
+class Reader:
+    """Reads the expressions of one model. A name that is nothing else is taken for a column, and noted in `uses`."""
+
+    file: str
+    lets: Mapping[str, tuple[str, Any]]
+    """The key and the value of each `[let]` entry."""
+    unknowns: Collection[str]
+    uses: dict[str, Use]
+    _expanded: dict[str, Expr] = attrs.field(factory=dict)
+    _pending: list[str] = attrs.field(factory=list)
+
+    def check_lets(self) -> None:
+        for name, (place, _) in self.lets.items():
+            with blaming(self.file, place):
+                if check_name(name) in self.unknowns:
+                    raise ModelError(f'"{name}" is an unknown too. Rename one of them.')
+                self._let(name)
+
+    def read(self, text: Any, place: str, known: Collection[str] = ()) -> Expr:
+        """The expression with its `[let]` names written out, and a plain name for each use of a column."""
+
+        def column(part: Expr, view: str) -> Name:
+            match part:
+                case Call("col", (Constant(str(header)),), ()):
+                    name = str(part)
+                case Name(header) if header not in self.unknowns:
+                    name = header
+                case _:
+                    raise ModelError(f"\"{shorten(part)}\" is not a column. Write its header, or col('Its header').")
+            name = name if view == "cells" else f"{view}({name})"
+            self.uses.setdefault(name, Use(header, view, place))
+            return Name(name)
+
+        def replace(part: Expr) -> Expr | None:
+            match part:
+                case Name(name) if name in self.unknowns or name in known:
+                    return part
+                case Name() | Call("col"):
+                    return column(part, "cells")
+                case Call("present", (inner,), ()):
+                    return column(inner, "present")
+                case Call(order, (inner, Constant(str(text)))) if order in ORDERINGS and _ISO_DATE.fullmatch(text):
+                    return Call(order, (column(inner, "dates"), Constant(_microseconds(text))))
+            return None
+
+        return rewrite(self._expand(text), replace)
+
+    def _expand(self, value: Any) -> Expr:
+        expr = as_expr(value)
+        return check_size(substitute(expr, {name: self._let(name) for name in expr.names & self.lets.keys()}))
+
+    def _let(self, name: str) -> Expr:
+        if name not in self._expanded:
+            place, value = self.lets[name]
+            with blaming(self.file, place):
+                if name in self._pending:
+                    raise ModelError(f"\"{name}\" is defined by itself. For a column of that name, write col('{name}').")
+                if len(self._pending) > 100:
+                    raise ModelError("names are defined by one another more than 100 deep. Simplify them.")
+                self._pending.append(name)
+                self._expanded[name] = self._expand(value)
+                self._pending.pop()
+        return self._expanded[name]
+
+
+def _microseconds(text: str) -> float:
+    try:
+        return float(np.datetime64(text, "us").astype(float))
+    except ValueError:
+        raise ModelError(f'"{text}" is not a date. Correct it.') from None
+
+
+def is_distribution(expr: Expr) -> bool:
+    return isinstance(expr, Call) and expr.function in FAMILIES
+
+
+def check_plain(expr: Expr) -> Expr:
+    """The expression, if it stands for a value."""
+    for part in parts(expr):
+        if part.function in FAMILIES or part.function in TRANSITIONS:
+            raise ModelError(
+                f"{shorten(part)} stands where a value is needed. "
+                "If a [let] name hides a column of the same name, write the column as col('name')."
+            )
+    return check_functions(expr)
+
+
+def make_distribution(expr: Expr) -> Distribution:
+    made: Distribution = _make(expr, FAMILIES, "a distribution")
+    return made
+
+
+def make_transition(expr: Expr) -> Transition | Distribution:
+    made: Transition | Distribution = _make(expr, TRANSITIONS | FAMILIES, "a transition or a distribution")
+    return made
+
+
+def _make(expr: Expr, makers: Mapping[str, Any], wanted: str) -> Any:
+    if not (isinstance(expr, Call) and expr.function in makers):
+        word = expr.function if isinstance(expr, Call) and expr.function.isidentifier() else str(expr)
+        raise ModelError(f'"{shorten(word)}" is not {wanted}. {suggest(word, makers)}')
+    maker = makers[expr.function]
+    signature = inspect.signature(maker)
+    for key, _ in expr.keywords:
+        if key not in signature.parameters:
+            raise ModelError(f'{expr.function} has no argument "{shorten(key)}". {suggest(key, signature.parameters)}')
+    read = _matrix if expr.function == "Linear" else _argument
+    try:
+        bound = signature.bind(*map(read, expr.arguments), **{key: read(value) for key, value in expr.keywords})
+    except TypeError as error:
+        form = ", ".join(name + "=..." * (p.kind == p.KEYWORD_ONLY) for name, p in signature.parameters.items())
+        raise ModelError(f"{shorten(expr)}: {error}. Write {expr.function}({form}).") from None
+    return maker(*bound.args, **bound.kwargs)
+
+
+def _argument(expr: Expr) -> Any:
+    if isinstance(expr, Call) and expr.function[0].isupper():
+        return make_distribution(expr)
+    entries = table_entries(expr)
+    if entries and all(map(is_distribution, entries.values())):
+        return {name: make_distribution(entry) for name, entry in entries.items()}
+    return expr
+
+
+def _matrix(expr: Expr) -> Any:
+    if isinstance(expr, Call) and expr.function == "[]":
+        return [_matrix(item) for item in expr.arguments]
+    if expr.names:
+        raise ModelError(f'Linear takes matrices of numbers, not "{shorten(expr)}". Give each unknown a Normal instead.')
+    return evaluate_numbers(check_functions(expr), {})

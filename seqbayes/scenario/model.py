@@ -1,0 +1,175 @@
+"""A scenario's model, read and checked with no data in sight: priors, transitions and updates."""
+
+import math
+
+import attrs
+
+from seqbayes.beliefs.belief import check_states
+from seqbayes.dist import Bernoulli, Distribution
+from seqbayes.errors import ModelError, shorten, suggest
+from seqbayes.expr import Call, Expr, Label, check_name
+from seqbayes.scenario import schema
+from seqbayes.scenario.language import Reader, Use, blaming, check_plain, make_distribution, make_transition
+from seqbayes.transitions import Forget, Linear, Move
+
+BOUNDS = {"below": 1, "at_most": 1, "above": 1, "at_least": 1, "between": 2}
+
+
+@attrs.frozen
+class Predict:
+    place: str
+    move: Move
+    """Its `dt` and covariates are yet to come from the rows."""
+    covariates: frozenset[str]
+    when: Expr | None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [expr for step in self.move.transitions.values() for expr in step.expressions]
+
+
+@attrs.frozen
+class Update:
+    place: str
+    value: Expr
+    distribution: Distribution
+    covariates: frozenset[str]
+    when: Expr | None
+    count: Expr | None
+
+
+@attrs.frozen(eq=False)
+class Model:
+    name: str
+    """Empty unless it has rivals."""
+    weight: float
+    reader: Reader
+    priors: dict[str, Distribution]
+    predicts: tuple[Predict, ...]
+    updates: tuple[Update, ...]
+
+    @property
+    def prior_covariates(self) -> frozenset[str]:
+        return frozenset(name for prior in self.priors.values() for name in prior.names).difference(self.priors)
+
+
+def states_of(priors: dict[str, Distribution]) -> dict[str, tuple[Label, ...]]:
+    """The states of each unknown that lists them."""
+    listed = {name: (0.0, 1.0) if isinstance(prior, Bernoulli) else prior.labels for name, prior in priors.items()}
+    return {name: states for name, states in listed.items() if states}
+
+
+def read_models(document: schema.Document, file: str, uses: dict[str, Use]) -> tuple[Model, ...]:
+    rivals = document.model or {"": schema.Rival()}
+    return tuple(_read_model(document, name, rival, file, uses) for name, rival in rivals.items())
+
+
+def _read_model(document: schema.Document, name: str, rival: schema.Rival, file: str, uses: dict[str, Use]) -> Model:
+    own = f"model.{name}."
+    lets = {key: (f"let.{key}", value) for key, value in document.let.items()}
+    lets |= {key: (f"{own}let.{key}", value) for key, value in rival.let.items()}
+    texts = {key: (f"prior.{key}", text) for key, text in document.prior.items()}
+    texts |= {key: (f"{own}prior.{key}", text) for key, text in rival.prior.items()}
+    with blaming(file, own + "weight"):
+        if not 0 <= rival.weight < math.inf:
+            raise ModelError(f"the weight is {rival.weight}. Give a number, 0 or more.")
+    reader = Reader(file, lets, tuple(texts), uses)
+    reader.check_lets()
+    priors = _read_priors(reader, texts, keyed=bool(document.data.key))
+    predicts = tuple(
+        _read_predict(reader, priors, block, f"{own * (rival.predict is not None)}predict[{number}]")
+        for number, block in enumerate(document.predict if rival.predict is None else rival.predict, 1)
+    )
+    updates = tuple(
+        _read_update(reader, priors, block, f"{own * (rival.update is not None)}update[{number}]")
+        for number, block in enumerate(document.update if rival.update is None else rival.update, 1)
+    )
+    return Model(name, rival.weight, reader, priors, predicts, updates)
+
+
+def _read_priors(reader: Reader, texts: dict[str, tuple[str, schema.Formula]], keyed: bool) -> dict[str, Distribution]:
+    with blaming(reader.file, "prior"):
+        if not texts:
+            raise ModelError('there are no unknowns. Add one under [prior], such as x = "Normal(mean=0, sd=1)".')
+    priors: dict[str, Distribution] = {}
+    for name, (place, text) in texts.items():
+        with blaming(reader.file, place):
+            if check_name(name) == "when":
+                raise ModelError('"when" marks an event in [[predict]]. Choose another name.')
+            priors[name] = prior = make_distribution(reader.read(text, place))
+            allowed = priors.keys() - {name} | (prior.names - texts.keys() if keyed else set())
+            for stray in sorted(prior.names - allowed):
+                if stray in texts:
+                    raise ModelError(f'"{stray}" is not an unknown before this one. List it first.')
+                near = suggest(stray, [*reader.lets, *priors])
+                raise ModelError(f'"{stray}" is not known. {near} A prior can use a column only with data.key.')
+    return priors
+
+
+def read_row_expression(reader: Reader, text: str, place: str) -> Expr:
+    """An expression that the row alone settles."""
+    with blaming(reader.file, place):
+        return _check_known(check_plain(reader.read(text, place)), reader)
+
+
+def _check_known(expr: Expr, reader: Reader) -> Expr:
+    for name in sorted(expr.names.intersection(reader.unknowns)):
+        raise ModelError(f'"{name}" is an unknown, but only columns can be used here. If it is a column too, rename it.')
+    return expr
+
+
+def _read_predict(reader: Reader, priors: dict[str, Distribution], block: dict[str, schema.Formula], at: str) -> Predict:
+    unknowns, steps = tuple(priors), {}
+    for name, text in block.items():
+        if name != "when":
+            with blaming(reader.file, f"{at}.{name}"):
+                expr = reader.read(text, f"{at}.{name}", known=["dt"])
+                check_states(expr, states_of(priors))
+                steps[name] = expr, make_transition(expr)
+    with blaming(reader.file, at):
+        if not steps:
+            raise ModelError('nothing moves. Add a transition, such as x = "RandomWalk(sd=1)".')
+        covariates = frozenset(name for expr, _ in steps.values() for name in expr.names) - {"dt", *unknowns}
+        key, (first, step) = next(iter(steps.items()))
+        whole = isinstance(step, Linear) or (isinstance(step, Forget) and isinstance(step.toward, dict))
+        if whole and all(expr == first for expr, _ in steps.values()):
+            if "," in key and tuple(name.strip() for name in key.split(",")) != unknowns:
+                raise ModelError(f'the whole state is "{", ".join(unknowns)}", in that order, not "{shorten(key)}".')
+            move = Move.read(step, unknowns, covariates=dict.fromkeys(covariates))
+        else:
+            given = {name: step for name, (_, step) in steps.items()}
+            move = Move.read(given, unknowns, covariates=dict.fromkeys(covariates))
+    when = read_row_expression(reader, block["when"], f"{at}.when") if "when" in block else None
+    return Predict(at, move, covariates, when)
+
+
+def _read_update(reader: Reader, priors: dict[str, Distribution], block: schema.Update, at: str) -> Update:
+    with blaming(reader.file, f"{at}.dist"):
+        expr = reader.read(block.dist, f"{at}.dist")
+        check_states(expr, states_of(priors))
+        distribution = make_distribution(expr)
+        distribution.require_proper("describe an observation")
+    with blaming(reader.file, f"{at}.value"):
+        value = _check_known(reader.read(block.value, f"{at}.value"), reader)
+        _check_value(value)
+    when, count = (
+        None if text is None else read_row_expression(reader, text, f"{at}.{key}")
+        for key, text in (("when", block.when), ("count", block.count))
+    )
+    return Update(at, value, distribution, distribution.names.difference(priors), when, count)
+
+
+def _check_value(expr: Expr) -> None:
+    """A value is a plain expression, a bound, or a choice among those."""
+    match expr:
+        case Call("if", (condition, yes, no)):
+            check_plain(condition)
+            _check_value(yes)
+            _check_value(no)
+        case Call(bound, limits, keywords) if bound in BOUNDS:
+            if keywords or len(limits) != BOUNDS[bound]:
+                raise ModelError(f'"{shorten(expr)}": write {bound}({"limit" if BOUNDS[bound] == 1 else "low, high"}).')
+            for limit in limits:
+                check_plain(limit)
+        case _:
+            check_plain(expr)

@@ -1,0 +1,89 @@
+"""The belief that each key starts from."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+
+import numpy as np
+
+from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.choice import exact_stack, prior
+from seqbayes.beliefs.grid import Grid
+from seqbayes.beliefs.mixture import Mixture
+from seqbayes.beliefs.particle import Particle
+from seqbayes.beliefs.stack import Stack
+from seqbayes.dist import Distribution
+from seqbayes.errors import DataError, ScenarioError, SeqbayesError
+from seqbayes.expr import Constant, Scope, evaluate, parse, pick
+from seqbayes.scenario import schema
+from seqbayes.scenario.cells import Inspector
+from seqbayes.scenario.model import Model
+from seqbayes.scenario.rows import Rows
+
+
+def make_priors(models: tuple[Model, ...], method: schema.Method, rows: Rows) -> Stack | Callable[[int], Belief]:
+    covariates = _key_covariates(models, rows)
+    count = len(rows.starts) - 1
+    if method.kind == "auto" and not models[0].name and (stack := exact_stack(models[0].priors, covariates, count)):
+        return stack
+
+    @functools.lru_cache(maxsize=256)
+    def shared(model: Model, constants: tuple[tuple[str, Constant], ...]) -> Belief:
+        """Keys with the same prior share one belief, unless it draws random numbers."""
+        priors = _with(model, constants)
+        return Grid(priors) if method.kind == "grid" else prior(priors)
+
+    def member(model: Model, key: int) -> Belief:
+        constants = tuple((name, Constant(pick(covariates[name], (count,), key))) for name in model.prior_covariates)
+        if method.kind != "particle" and not isinstance(belief := shared(model, constants), Particle):
+            return belief
+        return Particle(_with(model, constants), n=method.particles, seed=_seed(method.seed, rows.key(key)))
+
+    def belief_of(key: int) -> Belief:
+        try:
+            if not models[0].name:
+                return member(models[0], key)
+            return Mixture({m.name: member(m, key) for m in models}, {m.name: m.weight for m in models})
+        except SeqbayesError as error:
+            place = f" for {rows.cells.table.place(int(rows.starts[key]))}" if covariates else ""
+            raise ScenarioError(f"{models[0].reader.file}, prior{place}: {error}") from None
+
+    return belief_of
+
+
+def _with(model: Model, constants: tuple[tuple[str, Constant], ...]) -> dict[str, Distribution]:
+    return {name: each.substitute(dict(constants)) for name, each in model.priors.items()} if constants else model.priors
+
+
+def _seed(seed: int, key: tuple[str, ...]) -> int:
+    """A key's random numbers come from its own name, so that they do not depend on which other keys there are."""
+    if not key:
+        return seed
+    return int.from_bytes(hashlib.blake2b(json.dumps([seed, *key]).encode(), digest_size=8).digest(), "big")
+
+
+def _key_covariates(models: tuple[Model, ...], rows: Rows) -> Scope:
+    """The columns that the priors use, from each key's first row. Its other rows must agree, or be blank."""
+    names = {name for model in models for name in model.prior_covariates}
+    if not names:
+        return {}
+    cells, firsts = rows.cells, rows.starts[:-1]
+    heads = cells.take(firsts)
+    inspector, everywhere = Inspector(heads, skip=False), np.ones(len(firsts), bool)
+    for each in (each for model in models for each in model.priors.values()):
+        for expr in each.expressions:
+            inspector.require(expr, everywhere)
+        for faulty, say in each.parameter_faults(heads.only(names)):
+            for key in np.flatnonzero(faulty).tolist():
+                raise DataError(f"{heads.source(min(each.names & names)).place(key)}: in the prior, {say(key)}")
+    for name in sorted(names):
+        pair = {"own": cells[name], "first": cells[name][np.repeat(firsts, np.diff(rows.starts))]}
+        differs = (evaluate(parse("own != first"), pair) == 1) & ~cells.column(name).blank
+        if differs.any():
+            row = int(differs.argmax())
+            raise DataError(
+                f"{cells.table.place(row, cells.uses[name].header)}: a prior uses this column, but "
+                f'"{cells.column(name).cell(row)}" differs from the key\'s first row. Give each key one value.'
+            )
+    return heads.only(names)

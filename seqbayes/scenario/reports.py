@@ -1,0 +1,194 @@
+"""Read `[report]` and `[[alert]]`: expressions in which each query, such as `mean(x)`, stands for a number."""
+
+from typing import Any
+
+import attrs
+
+from seqbayes.beliefs.belief import check_states, require_condition
+from seqbayes.dist import Distribution
+from seqbayes.errors import ModelError, shorten, suggest
+from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, label_text
+from seqbayes.scenario import schema
+from seqbayes.scenario.language import ORDERINGS, blaming, check_plain, is_distribution, make_distribution, parts, rewrite
+from seqbayes.scenario.model import Model, states_of
+
+QUERIES = {"mean": "q", "sd": "q", "median": "q", "mode": "q", "quantile": "q, p", "prob": "condition", "corr": "a, b"}
+NEXT = Name("the next observation")
+_CONDITIONS = (*ORDERINGS, "==", "!=", "and", "or", "not")
+
+
+@attrs.frozen
+class Target:
+    """What a query is about, for one model."""
+
+    quantities: tuple[Expr, ...]
+    distribution: Distribution | None
+    """If there is one, it appears in the quantities as `NEXT`."""
+
+    @property
+    def names(self) -> frozenset[str]:
+        names = frozenset(name for quantity in self.quantities for name in quantity.names) - NEXT.names
+        return names if self.distribution is None else names | self.distribution.names
+
+
+@attrs.frozen
+class Query:
+    statistic: str
+    targets: tuple[tuple[str, Target], ...]
+    """By model."""
+    level: Expr
+    ahead: Expr
+    covariates: frozenset[str]
+
+
+@attrs.frozen
+class Report:
+    name: str
+    place: str
+    expr: Expr
+    """Each query in it has become a name."""
+    queries: dict[str, Query]
+    written: Expr
+    """With the queries still in place."""
+
+    @property
+    def is_condition(self) -> bool:
+        match self.expr:
+            case Call(function):
+                return function in _CONDITIONS
+        return False
+
+
+@attrs.frozen
+class Alert:
+    name: str
+    when: Report
+    clear: Report | None
+
+
+def summary_columns(models: tuple[Model, ...]) -> list[str]:
+    """The names of the columns that every timeline of these models has, from `NAME_mean` to `error`."""
+    names = [f"model_{model.name}" for model in models if model.name]
+    for unknown in (name for name in models[0].priors if all(name in model.priors for model in models)):
+        states = [label_text(state) for model in models for state in states_of(model.priors).get(unknown, ())]
+        names += [f"{unknown}_{ending}" for ending in dict.fromkeys(states) or ("mean", "sd")]
+    return [*names, "log_evidence", "error"]
+
+
+def read_reports(document: schema.Document, models: tuple[Model, ...]) -> tuple[list[Report], list[Alert]]:
+    file, known = models[0].reader.file, summary_columns(models)
+    taken = ["step", "belief", "warning", *["time"] * (document.data.time is not None)]
+    named = [("data.key", key) for key in document.data.key] + [("prior", name) for name in known]
+    named += [(f"report.{name}", name) for name in document.report]
+    named += [(f"alert[{number}].name", alert.name) for number, alert in enumerate(document.alert, 1)]
+    for place, name in named:
+        with blaming(file, place):
+            if name in taken or not name.strip():
+                raise ModelError(f'the output would have two columns named "{shorten(name)}". Rename one.')
+            if place.startswith("report") and any(name in (*m.priors, *m.reader.lets) for m in models):
+                raise ModelError(f'"{shorten(name)}" is already an unknown or a [let] name. Rename the report.')
+        taken.append(name)
+    reports = []
+    for name, text in document.report.items():
+        reports.append(_read_report(name, text, f"report.{name}", models, known))
+        known = [*known, name]
+    alerts = []
+    for number, alert in enumerate(document.alert, 1):
+        when = _read_report(f"alert[{number}].when", alert.when, f"alert[{number}].when", models, known)
+        place = f"alert[{number}].clear"
+        clear = None if alert.clear is None else _read_report(place, alert.clear, place, models, known)
+        for part in filter(None, (when, clear)):
+            with blaming(file, part.place):
+                require_condition(part.written)
+        alerts.append(Alert(alert.name, when, clear))
+    return reports, alerts
+
+
+def _read_report(name: str, text: str, place: str, models: tuple[Model, ...], known: list[str]) -> Report:
+    unknowns = {unknown for model in models for unknown in model.priors} | ({"model"} if models[0].name else set())
+    with blaming(models[0].reader.file, place):
+        written = [model.reader.read(text, place, [*known, *unknowns]) for model in models]
+        split = [_lift_queries(expr) for expr in written]
+        expr = split[0][0]
+        if any(other != expr for other, _ in split):
+            raise ModelError("outside its queries, this uses a name that the rival models define differently.")
+        for part in parts(expr):
+            if part.function.isidentifier() and part.function.islower() and part.function not in _BUILT_IN:
+                choices = [*QUERIES, *FUNCTIONS]
+                raise ModelError(f'there is no function "{shorten(part.function)}". {suggest(part.function, choices)}')
+        for stray in [*sorted(expr.names & unknowns), *(part for part in parts(expr) if is_distribution(part))]:
+            raise ModelError(f'"{shorten(stray)}" is uncertain, not a number. Put it in a query such as mean or prob.')
+        queries = {key: _read_query([calls[key] for _, calls in split], models, unknowns) for key in split[0][1]}
+        return Report(name, place, check_plain(expr), queries, written[0])
+
+
+_BUILT_IN = {*FUNCTIONS, "if", "and", "or", "not", "negate", "lookup"}
+
+
+def _lift_queries(expr: Expr) -> tuple[Expr, dict[str, Call]]:
+    """The expression with a name in place of each query, and those queries. An inner one comes before its outer."""
+    calls: dict[str, Call] = {}
+
+    def lift(part: Expr) -> Expr | None:
+        if not (isinstance(part, Call) and part.function in QUERIES):
+            return None
+        arguments = tuple(rewrite(argument, lift) for argument in part.arguments)
+        query = Call(part.function, arguments, tuple((key, rewrite(value, lift)) for key, value in part.keywords))
+        name = f"query {len(calls) + 1}"
+        calls[name] = query
+        return Name(name)
+
+    return rewrite(expr, lift), calls
+
+
+def _read_query(calls: list[Call], models: tuple[Model, ...], unknowns: set[str]) -> Query:
+    statistic = calls[0].function
+    wanted, targets, settings = QUERIES[statistic].split(", "), [], set()
+    for model, query in zip(models, calls, strict=True):
+        arguments, keywords = list(query.arguments), dict(query.keywords)
+        arguments += [keywords.pop("p")] if statistic == "quantile" and "p" in keywords else []
+        ahead = keywords.pop("ahead", Constant(0.0))
+        if keywords or len(arguments) != len(wanted):
+            raise ModelError(f'"{shorten(query)}": write {statistic}({", ".join(wanted)}), with ahead= if wanted.')
+        level = arguments.pop() if statistic == "quantile" else Constant(0.5)
+        settings.add((check_plain(level), check_plain(ahead)))
+        states = states_of(model.priors) | ({"model": tuple(m.name for m in models)} if model.name else {})
+        targets.append((model.name, _read_target(statistic, arguments, states, unknowns)))
+    level, ahead = settings.pop()
+    if settings or not (level.names | ahead.names).isdisjoint(unknowns):
+        raise ModelError(f'in "{shorten(calls[0])}", p and ahead must not depend on an unknown or on the model.')
+    covariates = frozenset(name for _, target in targets for name in target.names) - unknowns
+    return Query(statistic, tuple(targets), level, ahead, covariates)
+
+
+def _read_target(statistic: str, arguments: list[Expr], states: dict[str, Any], unknowns: set[str]) -> Target:
+    drawn: set[Expr] = set()
+
+    def draw(part: Expr) -> Expr | None:
+        if not is_distribution(part):
+            return None
+        drawn.add(part)
+        return NEXT
+
+    quantities = tuple(check_plain(rewrite(argument, draw)) for argument in arguments)
+    distribution = make_distribution(next(iter(drawn))) if drawn else None
+    if distribution is not None:
+        distribution.require_proper("describe an observation")
+        states = states | ({NEXT.name: distribution.labels} if distribution.labels else {})
+        if len(drawn) > 1 or not (_compares_next(quantities[0]) if statistic == "prob" else quantities == (NEXT,)):
+            raise ModelError(
+                "a query takes one distribution: by itself, as in mean(strength), or compared, as in prob(strength < 38)."
+            )
+    for quantity in quantities:
+        check_states(quantity, states)
+    return Target((require_condition(quantities[0]),) if statistic == "prob" else quantities, distribution)
+
+
+def _compares_next(expr: Expr) -> bool:
+    """Whether the next observation appears only by itself, on one side of a comparison."""
+    match expr:
+        case Call("and" | "or" | "not", arguments):
+            return all(map(_compares_next, arguments))
+        case Call(comparison, (a, b)) if comparison in _CONDITIONS and NEXT in (a, b):
+            return NEXT.name not in (b if a == NEXT else a).names
+    return NEXT.name not in expr.names

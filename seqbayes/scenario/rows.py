@@ -1,0 +1,225 @@
+"""From a file to the rows that will be run: joined, filtered, each counted once, and sorted by key and time."""
+
+import datetime
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import polars as pl
+
+from seqbayes.arrays import Array
+from seqbayes.errors import DataError, ScenarioError, suggest
+from seqbayes.expr import Expr
+from seqbayes.inference.clock import Clock
+from seqbayes.scenario import schema
+from seqbayes.scenario.cells import Cells, Inspector
+from seqbayes.scenario.keys import each_id_once, keys_alike, look_up, rank_keys
+from seqbayes.scenario.language import Use
+from seqbayes.tables import MissingColumnError, ReadOptions, Table, read_table
+
+MAX_UNREADABLE_TIMES = 100  # past this, the column is at fault, not a few rows
+
+
+@attrs.frozen(eq=False)
+class Rows:
+    cells: Cells
+    keys: list[pl.Series]
+    """The key's columns, with an entry for each key."""
+    starts: Array
+    """Key `k` has the rows from `starts[k]` up to `starts[k + 1]`."""
+    clock: Clock | None
+    flags: dict[int, str]
+    """Rows that are skipped whole, and why."""
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.cells.table)
+
+    def key(self, index: int) -> tuple[str, ...]:
+        return tuple(column[index] for column in self.keys)
+
+    def take(self, rows: Array) -> "Rows":
+        """Some of the rows, in the same order. A key with none of them is dropped."""
+        keys, starts = np.unique(np.searchsorted(self.starts, rows, "right") - 1, return_index=True)
+        flagged = np.flatnonzero(np.isin(rows, list(self.flags))).tolist()
+        return Rows(
+            self.cells.take(rows),
+            [column.gather(keys) for column in self.keys],
+            np.r_[starts, len(rows)],
+            self.clock and self.clock.take(rows),
+            {position: self.flags[int(rows[position])] for position in flagged},
+        )
+
+
+@attrs.frozen(eq=False, slots=False)
+class Source:
+    """A scenario's `[data]`, with the columns that its expressions use."""
+
+    file: str
+    folder: Path
+    data: schema.Data
+    uses: Mapping[str, Use]
+    where: Expr | None
+    unknowns: frozenset[str]
+    other_names: frozenset[str]
+
+    @property
+    def options(self) -> ReadOptions:
+        data = self.data
+        return ReadOptions(data.sheet, data.encoding, data.decimal, data.date_format, data.missing)
+
+    @property
+    def places(self) -> dict[str, str]:
+        """Each column that is needed, and the key that asks for it."""
+        named = {"data.time": self.data.time, "data.id": self.data.id}
+        places = dict.fromkeys(self.data.key, "data.key") | {name: key for key, name in named.items() if name}
+        return places | {use.header: use.place for use in self.uses.values() if use.header not in places}
+
+    @functools.cached_property
+    def join(self) -> Table | None:
+        if self.data.join is None:
+            return None
+        options = attrs.evolve(self.options, sheet=None)
+        return read_table(self.folder / self.data.join, self.data.key, options, optional=list(self.places))
+
+    @property
+    def needed(self) -> list[str]:
+        """The columns that the data itself must have."""
+        return [name for name, key in self.places.items() if key in _OWN or self.join is None or name not in self.join]
+
+    def locate(self, data: Any) -> Any:
+        """What was passed in, or else the scenario's own data: a path, or rows."""
+        if data is not None:
+            return Path(data) if isinstance(data, str) else data
+        if self.data.rows is None and self.data.path is None:
+            raise ScenarioError(f"{self.file} names no data. Add path or rows under [data], or give --data FILE.")
+        return self.data.rows if self.data.path is None else self.folder / self.data.path
+
+    def read(self, data: Any = None) -> Table:
+        source = self.locate(data)
+        name = f"{self.file}, data.rows" if data is None and self.data.path is None else None
+        try:
+            return read_table(source, self.needed, self.options, name=name)
+        except MissingColumnError as error:
+            raise self.explain(error) from None
+
+    def explain(self, error: MissingColumnError) -> DataError:
+        """Say which key asked for a column that is not there. It may be a misspelt name of another kind."""
+        near = suggest(error.column, self.other_names | self.unknowns)
+        hint = f" Or it may not be meant as a column. {near}" if near.startswith("Did") else ""
+        return DataError(f"{self.file}, {self.places.get(error.column, 'data')}: {error}{hint}")
+
+    def arrange(self, table: Table) -> Rows:
+        self._refuse_clashes(table)
+        cells, notes, skip = Cells(table, self.uses), [], self.data.on_bad == "skip"
+        early = self.where is not None and all(self.uses[name].header in table for name in self.where.names)
+        for stage in (self._filtered, self._keyed) if early else (self._keyed, self._filtered):
+            inspector = Inspector(cells, skip)
+            cells = stage(inspector)
+            if inspector.flags:
+                notes.append(f"{len(inspector.flags):,} rows were left out. {next(iter(inspector.flags.values()))}")
+        if self.data.id is not None:
+            before, cells = len(cells.table), each_id_once(cells, self.data.id, self.needed)
+            if repeats := before - len(cells.table):
+                notes.append(f"{repeats:,} repeated rows were counted once.")
+        codes, keys = rank_keys(cells.table, self.data.key)
+        notes += keys_alike(keys)
+        inspector = Inspector(cells, skip)
+        clock = None if self.data.time is None else self._read_times(inspector, self.data.time)
+        starts = np.r_[0, np.cumsum(np.bincount(codes))]
+        if (order := _order(codes, clock)) is None:
+            return Rows(cells, keys, starts, clock, inspector.flags, tuple(notes))
+        flagged = np.flatnonzero(np.isin(order, list(inspector.flags))).tolist() if inspector.flags else []
+        flags = {row: inspector.flags[int(order[row])] for row in flagged}
+        return Rows(cells.take(order), keys, starts, clock and clock.take(order), flags, tuple(notes))
+
+    def _refuse_clashes(self, table: Table) -> None:
+        sources = [table] if self.join is None else [self.join, table]
+        headers = {header.strip().casefold(): source.name for source in sources for header in source.header}
+        for name in sorted(self.unknowns):
+            if source := headers.get(name.casefold()):
+                raise ScenarioError(
+                    f'{self.file}, prior.{name}: "{name}" is both an unknown and a column of {source}. '
+                    "Rename the unknown."
+                )
+        own = {header.strip().casefold() for header in table.header}
+        for name in self.places.keys() - self.needed:
+            if name.strip().casefold() in own:
+                raise DataError(f'"{name}" is a column of both {table.name} and {self.data.join}. Rename one of them.')
+
+    def _filtered(self, inspector: Inspector) -> Cells:
+        kept = inspector.matching(self.where, np.ones(len(inspector.cells.table), bool))
+        return inspector.cells if kept.all() else inspector.cells.take(kept)
+
+    def _keyed(self, inspector: Inspector) -> Cells:
+        """The rows that have a key, each with its row of the join."""
+        table = inspector.cells.table
+        kept = np.ones(len(table), bool)
+        for name in self.data.key:
+            kept &= inspector.reject(table[name].blank, functools.partial(_blank_key, table, name))
+        table = table if kept.all() else table.take(kept)
+        joined = None if self.join is None else self.join.take(look_up(table, self.join, self.data.key))
+        return Cells(table, self.uses, joined)
+
+    def _read_times(self, inspector: Inspector, name: str) -> Clock:
+        table = inspector.cells.table
+        clock = _readable_times(inspector, name) if inspector.skip else Clock.of(table[name].times())
+        if self.data.start is None or np.isnan(clock.ticks).all():
+            return clock
+        if isinstance(self.data.start, datetime.datetime) != clock.dated:
+            kind = "dates" if clock.dated else "numbers"
+            raise ScenarioError(f'{self.file}, data.start: "{name}" holds {kind}. Give a start of the same kind.')
+
+        def too_early(row: int) -> str:
+            return f"{table.place(row, name)}: {table[name].cell(row)} is before data.start. Start earlier, or omit it."
+
+        return Clock(np.where(inspector.reject(clock.ticks < self.start, too_early), clock.ticks, np.nan), clock.dated)
+
+    @property
+    def start(self) -> float:
+        """When the prior holds, in the clock's ticks; NaN if at each key's first row."""
+        start: Any = self.data.start
+        if isinstance(start, datetime.datetime):
+            return float(np.datetime64(start, "us").astype(float))
+        return np.nan if start is None else float(start)
+
+
+_OWN = ("data.key", "data.time", "data.id")
+
+
+def _blank_key(table: Table, name: str, row: int) -> str:
+    return f"{table.place(row, name)}: the key is blank. Fill it in, or leave the row out with data.where."
+
+
+def _readable_times(inspector: Inspector, name: str) -> Clock:
+    table = inspector.cells.table
+    readable = inspector.reject(table[name].blank, lambda row: f"{table.place(row, name)}: the time is blank.")
+    for remaining in reversed(range(MAX_UNREADABLE_TIMES)):
+        rows = np.flatnonzero(readable)
+        try:
+            clock = Clock.of(table.take(rows)[name].times())
+            break
+        except DataError as error:
+            if not remaining or error.row is None or "data.date_format =" in str(error) or len(rows) == 1 < len(table):
+                raise
+            readable[rows[error.row]] = False
+            inspector.flags[int(rows[error.row])] = f"Skipped: {error}"
+    ticks = np.full(len(table), np.nan)
+    ticks[rows] = clock.ticks
+    return Clock(ticks, clock.dated)
+
+
+def _order(codes: Array, clock: Clock | None) -> Array | None:
+    """The order by key and then time, or None if the rows are in it. A row with no time goes first."""
+    order = None if (codes[1:] >= codes[:-1]).all() else np.argsort(codes, kind="stable")
+    if clock is None:
+        return order
+    ticks = np.fmax(clock.ticks, -np.inf)
+    ranks, times = (codes, ticks) if order is None else (codes[order], ticks[order])
+    if ((times[1:] >= times[:-1]) | (ranks[1:] != ranks[:-1])).all():
+        return order
+    frame = pl.DataFrame({"key": codes, "time": ticks})
+    return frame.select(pl.arg_sort_by("key", "time", maintain_order=True)).to_series().to_numpy()

@@ -1,0 +1,42 @@
+"""Scenario files, from Python."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from seqbayes.inference.timeline import Timeline
+from seqbayes.scenario.bundle import find
+
+if TYPE_CHECKING:
+    from seqbayes.scenario.plan import Plan
+
+
+@attrs.frozen(eq=False, repr=False)
+class Scenario:
+    """A model, and how to read its data, from a TOML file.
+
+    >>> round(Scenario.load("nile").run().final.log_evidence, 4)
+    -641.5856
+    """
+
+    _plan: "Plan"
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Scenario":
+        """Read and check a scenario file, or a bundled scenario by its name."""
+        from seqbayes.scenario.plan import Plan  # it loads polars, which `import seqbayes` must not
+
+        return cls(Plan.read(find(Path(path)), os.fspath(path)))
+
+    def run(self, data: Any = None, *, latest: bool = False, smooth: bool = False, progress: bool = False) -> Timeline:
+        """Run the scenario's own data, or else a path or a data frame. `latest` keeps only each key's last row."""
+        from seqbayes.scenario.execution import Job
+
+        source = self._plan.source
+        job = Job.prepare(self._plan, source.arrange(source.read(data)))
+        return job.run(latest=latest, smooth=smooth, progress=progress)._announce()
+
+    def __repr__(self) -> str:
+        return f"Scenario({self._plan.title!r})"

@@ -1,0 +1,202 @@
+"""The keys of a scenario file, and their types. Nothing here knows what they mean."""
+
+import datetime
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any, Literal, NewType
+
+import attrs
+import cattrs
+from cattrs.cols import list_structure_factory
+
+from seqbayes.errors import ScenarioError, shorten, suggest
+
+MAX_BYTES = 5_000_000
+MAX_ENTRIES = 1000  # of any one kind: names, unknowns, blocks, reports, alerts or models
+
+Formula = NewType("Formula", str)
+"""An expression. A bare number will do."""
+Names = NewType("Names", tuple[str, ...])
+"""A list of texts. A single one will do."""
+Moment = NewType("Moment", object)
+"""A number, or a `datetime` in UTC."""
+Kind = Literal["auto", "grid", "particle"]
+
+
+@attrs.frozen
+class Data:
+    path: str | None = None
+    rows: list[dict[str, Any]] | None = None
+    time: str | None = None
+    unit: Literal["second", "minute", "hour", "day", "week", "year"] = "day"
+    start: Moment | None = None
+    where: Formula | None = None
+    key: Names = Names(())  # noqa: RUF009 (a tuple, so safe to share)
+    join: str | None = None
+    id: str | None = None
+    missing: Names = Names(())  # noqa: RUF009
+    on_bad: Literal["stop", "skip"] = "stop"
+    sheet: str | None = None
+    encoding: str | None = None
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+
+
+@attrs.frozen
+class Update:
+    value: Formula
+    dist: Formula
+    when: Formula | None = None
+    count: Formula | None = None
+
+
+@attrs.frozen
+class Alert:
+    name: str
+    when: Formula
+    clear: Formula | None = None
+
+
+@attrs.frozen
+class Rival:
+    weight: float = 1.0
+    let: dict[str, Any] = attrs.field(factory=dict)
+    prior: dict[str, Formula] = attrs.field(factory=dict)
+    predict: list[dict[str, Formula]] | None = None
+    update: list[Update] | None = None
+
+
+@attrs.frozen
+class Method:
+    kind: Kind = "auto"
+    particles: int = 4000
+    seed: int = 0
+
+
+@attrs.frozen
+class Document:
+    title: str | None = None
+    data: Data = Data()
+    let: dict[str, Any] = attrs.field(factory=dict)
+    prior: dict[str, Formula] = attrs.field(factory=dict)
+    predict: list[dict[str, Formula]] = attrs.field(factory=list)
+    update: list[Update] = attrs.field(factory=list)
+    report: dict[str, Formula] = attrs.field(factory=dict)
+    alert: list[Alert] = attrs.field(factory=list)
+    model: dict[str, Rival] = attrs.field(factory=dict)
+    belief: Method = Method()
+
+
+def read_text(path: Path) -> str:
+    from charset_normalizer import from_bytes
+
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ScenarioError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise ScenarioError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Keep data in a file of its own.")
+    decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if decoded is None:
+        raise ScenarioError(f"{path} is not text. Save the scenario as UTF-8.")
+    return str(decoded)
+
+
+def read_document(text: str, name: str) -> Document:
+    try:
+        return _converter.structure(tomllib.loads(text), Document)
+    except (ValueError, RecursionError) as error:
+        raise ScenarioError(f"{name} is not valid TOML: {shorten(error, 200)}. Put expressions in quotes.") from None
+    except cattrs.BaseValidationError as errors:
+        raise ScenarioError(f"{name}{_first_complaint(errors)}") from None
+
+
+def _first_complaint(error: BaseException, key: str = "") -> str:
+    """Follow cattrs' notes down to the first fault. An unknown key comes first, as it explains a missing one."""
+    if isinstance(error, BaseExceptionGroup):
+        inner = min(error.exceptions, key=lambda each: not isinstance(each, cattrs.ForbiddenExtraKeysError))
+        for note in getattr(inner, "__notes__", ()):
+            part = note.name if isinstance(note, cattrs.AttributeValidationNote) else getattr(note, "index", "")
+            key = f"{key}[{part + 1}]" if isinstance(part, int) else f"{key}.{part}".lstrip(".")
+        return _first_complaint(inner, key)
+    if isinstance(error, cattrs.ForbiddenExtraKeysError):
+        stray = min(error.extra_fields)
+        complaint = f'there is no key "{shorten(stray)}". {suggest(stray, attrs.fields_dict(error.cl))}'
+    else:
+        complaint = "this key is missing. Add it." if isinstance(error, KeyError) else str(error)
+    return f", {shorten(key, 100)}: {complaint}" if key else f": {complaint}"
+
+
+def _require(value: Any, kinds: Any, wanted: str) -> Any:
+    if not isinstance(value, kinds) or isinstance(value, bool):
+        raise TypeError(f"{shorten(repr(value))} is not {wanted}. Correct it.")
+    return value
+
+
+def _choice(value: Any, kind: Any) -> Any:
+    choices = typing.get_args(kind)
+    spelt = str(value).strip().lower().removesuffix("s")
+    if spelt not in choices:
+        raise TypeError(f'"{shorten(value)}" is not one of {", ".join(map(repr, choices))}. Choose one of those.')
+    return spelt
+
+
+def _moment(value: Any, _: Any) -> float | datetime.datetime:
+    wanted = "a number or a date such as 2024-01-31"
+    if not isinstance(value, str | datetime.date):
+        return float(_require(value, int | float, wanted))
+    try:
+        moment = datetime.datetime.fromisoformat(str(value))
+    except ValueError:
+        raise TypeError(f'"{shorten(value)}" is not {wanted}. Correct it.') from None
+    return moment.astimezone(datetime.UTC).replace(tzinfo=None) if moment.tzinfo else moment
+
+
+def _names(value: Any, _: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list) else [value]
+    return tuple(str(_require(each, str | int | float, "text in quotes")) for each in listed)
+
+
+def _checked(kinds: type, wanted: str, make_hook: Any) -> Any:
+    """Wrap cattrs' own hook for a container, which would take any iterable, in a check of the TOML type."""
+
+    def factory(kind: Any) -> Any:
+        hook = make_hook(kind)
+
+        def structure(value: Any, _: Any) -> Any:
+            if len(_require(value, kinds, wanted)) > MAX_ENTRIES and "Any" not in str(kind):
+                raise TypeError(f"there are {len(value):,} entries; the limit is {MAX_ENTRIES:,}. Use fewer.")
+            return hook(value, kind)
+
+        return structure
+
+    return factory
+
+
+def _make_converter() -> cattrs.Converter:
+    converter = cattrs.Converter(forbid_extra_keys=True)
+    hooks: dict[Any, Any] = {
+        str: lambda value, _: _require(value, str, "text in quotes"),
+        int: lambda value, _: _require(value, int, "a whole number"),
+        float: lambda value, _: float(_require(value, int | float, "a number")),
+        Formula: lambda value, _: str(_require(value, str | int | float, "an expression in quotes")),
+        Names: _names,
+        Moment: _moment,
+    }
+    for kind, hook in hooks.items():
+        converter.register_structure_hook_func(lambda other, kind=kind: other is kind, hook)  # type: ignore[misc]
+    converter.register_structure_hook_func(lambda kind: typing.get_origin(kind) is Literal, _choice)
+    table = "a table under single brackets, such as [data]"
+    blocks = "a list of tables under double brackets, such as [[update]]"
+    lists = _checked(list, blocks, lambda kind: list_structure_factory(kind, converter))
+    converter.register_structure_hook_factory(attrs.has, _checked(dict, table, converter.gen_structure_attrs_fromdict))
+    converter.register_structure_hook_factory(
+        lambda kind: typing.get_origin(kind) is dict, _checked(dict, table, converter.gen_structure_mapping)
+    )
+    converter.register_structure_hook_factory(lambda kind: typing.get_origin(kind) is list, lists)
+    return converter
+
+
+_converter = _make_converter()

@@ -1,0 +1,137 @@
+"""Rows become steps: each `[[predict]]` block a move, and each `[[update]]` block a likelihood."""
+
+import functools
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.steps import Steps
+from seqbayes.dist.domains import COUNT
+from seqbayes.dist.observed import Observed
+from seqbayes.expr import Call, Constant, Expr, Labels, Name, as_labels, evaluate, pack
+from seqbayes.likelihoods import Observations, Relation, read_observations
+from seqbayes.scenario.cells import Inspector
+from seqbayes.scenario.language import ORDERINGS, parts
+from seqbayes.scenario.model import BOUNDS, Model, Predict, Update
+from seqbayes.transitions import Move
+
+
+def make_steps(model: Model, inspector: Inspector, gaps: Array, usable: Array) -> tuple[Steps, list[str]]:
+    """The steps, and a note for each update that met blank values."""
+    evolution = [_move(block, inspector, gaps, gaps > 0) for block in model.predicts if block.when is None]
+    events = [
+        _move(block, inspector, 1.0, inspector.matching(block.when, usable))
+        for block in model.predicts
+        if block.when is not None
+    ]
+    likelihoods, notes = [], []
+    for update in model.updates:
+        observed, blanks = _likelihood(update, inspector, inspector.matching(update.when, usable))
+        likelihoods.append(observed)
+        if blanks:
+            notes.append(f"Skipped {blanks:,} blank value{'s' * (blanks > 1)} of {update.value} ({update.place}).")
+    return Steps(len(gaps), (*evolution, *events), tuple(likelihoods)), notes
+
+
+def _move(block: Predict, inspector: Inspector, dt: Array | float, rows: Array) -> Move:
+    for expr in block.expressions:
+        rows = inspector.require(expr, rows)
+    dt = np.broadcast_to(dt, len(rows)) if rows.all() else np.where(rows, dt, 0.0)
+    return attrs.evolve(block.move, dt=dt, covariates=inspector.cells.only(block.covariates))
+
+
+def _likelihood(update: Update, inspector: Inspector, rows: Array) -> tuple[Observed, int]:
+    cells, distribution = inspector.cells, update.distribution
+    textual = bool(distribution.labels) and isinstance(pack(distribution.labels), Labels)
+    seen, rows = (_read_labels if textual else _read_numbers)(update.value, inspector, rows)
+    blanks = int(np.count_nonzero(rows & ~seen.present))
+    rows = rows & seen.present
+    if update.count is not None:
+        rows, counts = inspector.require(update.count, rows), cells.numbers(update.count)
+        rows = rows & inspector.reject(
+            rows & ~COUNT.holds(counts),
+            lambda row: f"{cells.table.place(row)}: {COUNT.complaint(f'the count ({update.count})', counts[row])}",
+        )
+        seen, rows = attrs.evolve(seen, counts=np.where(rows, counts, 0.0)), rows & (counts > 0)
+    for expr in distribution.expressions:
+        rows = inspector.require(expr, rows)
+    observed = Observed(distribution, _only(seen, rows), cells.only(update.covariates))
+    if not (faults := dict(observed.faults())):
+        return observed, blanks
+    faulty = np.isin(np.arange(len(rows)), list(faults))
+    column = cells.uses[update.value.name].header if isinstance(update.value, Name) and not update.covariates else None
+    rows = rows & inspector.reject(faulty, lambda row: f"{cells.table.place(row, column)}: {faults[row]}")
+    return attrs.evolve(observed, observations=_only(seen, rows)), blanks
+
+
+def _only(seen: Observations, rows: Array) -> Observations:
+    """The observations, missing on all other rows."""
+    if rows.all():
+        return seen
+    if isinstance(seen.values, Labels):
+        return attrs.evolve(seen, values=Labels(np.where(rows, seen.values.codes, -1), seen.values.levels))
+    return attrs.evolve(seen, values=np.where(rows, seen.values, np.nan))
+
+
+def _read_labels(expr: Expr, inspector: Inspector, rows: Array) -> tuple[Observations, Array]:
+    for part in parts(expr):
+        if part.function in BOUNDS:
+            inspector.reject(rows, lambda row: f"{inspector.cells.table.place(row)}: a label cannot be a bound.")
+    if isinstance(expr, Call) and expr.function == "if":
+        rows = inspector.require(expr.arguments[0], rows)
+    labels = as_labels(evaluate(expr, inspector.cells))
+    return Observations(Labels(np.broadcast_to(labels.codes, len(rows)), labels.levels)), rows
+
+
+def _read_numbers(expr: Expr, inspector: Inspector, rows: Array) -> tuple[Observations, Array]:
+    """The values, which mean nothing outside the rows; and those of the rows on which they could be read."""
+    cells = inspector.cells
+    match expr:
+        case Name(name) if cells.uses[name].view == "cells":
+            column = cells.column(name)
+            unreadable = rows & np.isnan(column.numbers) & ~column.blank
+            rows = rows & inspector.reject(unreadable, functools.partial(cells.complaint, name))
+            return Observations(column.numbers, column.relations), rows
+        case Call("if", (condition, first, second)):
+            rows, holds = inspector.require(condition, rows), cells.numbers(condition) != 0
+            (yes, here), (no, there) = _read_numbers(first, inspector, rows & holds), _read_numbers(second, inspector, rows & ~holds)
+            return _either(holds, yes, no), here | there
+        case Call(bound, limits) if bound in BOUNDS:
+            return _read_bound(Relation[bound.upper()], limits, inspector, rows)
+        case Constant(str(text)):
+            return read_observations(text).take(np.zeros(len(rows), int)), rows
+    # Arithmetic on a blank, as in a change of units, is still a blank. A comparison needs its number.
+    compares = any(part.function in ORDERINGS for part in parts(expr))
+    blank = np.isnan(cells.numbers(expr)) & cells.any_blank(expr) & ~cells.any_text(expr) & (not compares)
+    return Observations(cells.numbers(expr)), (rows & blank) | inspector.require(expr, rows & ~blank)
+
+
+def _read_bound(
+    relation: Relation, limits: tuple[Expr, ...], inspector: Inspector, rows: Array
+) -> tuple[Observations, Array]:
+    cells, ends = inspector.cells, []
+    for limit in limits:
+        column = cells.column(limit.name) if isinstance(limit, Name) else None
+        if column is not None and column.relations is not None:  # below("<5") says the same thing twice
+            repeated = column.relations == relation
+            ends.append(np.where(repeated, column.numbers, cells.numbers(limit)))
+            rows = (rows & repeated) | inspector.require(limit, rows & ~repeated)
+        else:
+            ends.append(cells.numbers(limit))
+            rows = inspector.require(limit, rows)
+    low, high = ends[0], ends[-1]
+    rows = rows & inspector.reject(
+        rows & (low > high),
+        lambda row: f"{cells.table.place(row)}: between({low[row]:g}, {high[row]:g}) needs its lower end first.",
+    )
+    return Observations(low, np.full(len(rows), relation, np.int8), high if len(ends) == 2 else None), rows
+
+
+def _either(holds: Array, yes: Observations, no: Observations) -> Observations:
+    def choose(first: Array | None, second: Array | None) -> Array | None:
+        if first is None and second is None:
+            return None
+        return np.where(holds, 0 if first is None else first, 0 if second is None else second)
+
+    return Observations(choose(yes.values, no.values), choose(yes.relations, no.relations), choose(yes.uppers, no.uppers))
