@@ -6,17 +6,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from seqbayes.arrays import Numbers
-from seqbayes.errors import shorten
-from seqbayes.expr.evaluation import evaluate, evaluate_numbers
+from seqbayes.errors import ModelError, shorten
+from seqbayes.expr.evaluation import check_functions, evaluate, evaluate_numbers
 from seqbayes.expr.labels import Label, Scope, as_labels, label_key, label_text, pick
 from seqbayes.expr.tree import Call, Expr, table_entries
 
 
 def gaps(expr: Expr, known: Scope, needed: Numbers = True) -> Iterator[tuple[Expr, Numbers]]:
     """Each part that the known names alone settle, with the places where it is needed and yet NaN."""
-    if not isinstance(expr, Call) or (expr.names <= known.keys() and not _is_table(expr)):
-        if expr.names and expr.names <= known.keys():
-            yield expr, needed & np.isnan(evaluate_numbers(expr, known))
+    if expr.names.isdisjoint(known):
+        return
+    if not isinstance(expr, Call) or (expr.names <= known.keys() and _is_value(expr)):
+        yield expr, needed & np.isnan(evaluate_numbers(expr, known))
         return
     first, *rest = expr.arguments or [expr]
     if expr.function == "if" and first.names <= known.keys():
@@ -24,16 +25,24 @@ def gaps(expr: Expr, known: Scope, needed: Numbers = True) -> Iterator[tuple[Exp
         yield first, needed & np.isnan(condition)
         yield from gaps(rest[0], known, needed & (np.abs(condition) > 0))
         yield from gaps(rest[1], known, needed & (condition == 0))
+    elif expr.function in ("and", "or") and first.names <= known.keys():
+        condition = evaluate_numbers(first, known)
+        yield first, needed & np.isnan(condition)
+        yield from gaps(rest[0], known, needed & (np.abs(condition) > 0 if expr.function == "and" else condition == 0))
     elif expr.function == "lookup":
         if rest[0].names <= known.keys():
             yield rest[0], needed & (as_labels(evaluate(rest[0], known)).codes < 0)
     elif expr.function not in ("==", "!=", "{}", "[]"):
-        for argument in expr.arguments:
+        for argument in (*expr.arguments, *(value for key, value in expr.keywords if key != "given")):
             yield from gaps(argument, known, needed)
 
 
-def _is_table(expr: Call) -> bool:
-    return expr.function in ("{}", "[]")
+def _is_value(expr: Call) -> bool:
+    """Whether it can be evaluated: it is not a table, and holds no distribution or query."""
+    try:
+        return check_functions(expr) is expr and expr.function not in ("{}", "[]")
+    except ModelError:
+        return False
 
 
 def culprit(expr: Expr, point: Scope) -> Expr:

@@ -145,7 +145,11 @@ def _ask_belief(belief: Belief, query: Query, level: float, constants: Mapping[s
     if query.statistic == "corr":
         return belief._corr(*first.quantities)
     if first.distribution is None:
-        return belief._prob(quantity) if query.statistic == "prob" else _statistic(belief._marginal(quantity), query.statistic, level)
+        return (
+            belief._prob(quantity)
+            if query.statistic == "prob"
+            else _statistic(belief._marginal(quantity), query.statistic, level)
+        )
     if query.statistic == "prob" and (isinstance(quantity, dict) or quantity.names != NEXT.names):
         return _joint_chance(belief, targets)
     predictive = belief._predictive(each(lambda target: target.distribution))

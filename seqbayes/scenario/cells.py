@@ -88,7 +88,9 @@ def _cell_values(column: Column) -> Value:
 def _dates(column: Column) -> Array:
     clock = Clock.of(column.times())
     if not clock.dated:
-        raise DataError(f'the column "{column.name}" is compared with a date, but holds numbers. Compare with a number.')
+        raise DataError(
+            f'the column "{column.name}" is compared with a date, but holds numbers. Compare with a number.'
+        )
     return clock.ticks
 
 

@@ -1,5 +1,6 @@
 """Run a scenario's rows. The order of work on each is evolution, events, updates, reports, alerts."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -90,17 +91,13 @@ class Job:
         needs = engine.Needs(sparse, any(r.queries for r in plan.all_reports), plan.source.data.on_bad == "skip")
         pieces = (engine.smooth if smooth else engine.follow)(self.series, needs)
         ledger, finals = Ledger(len(rows), ends if sparse else None), dict[int, Belief]()
-        try:
+        with self.placing_errors():
             for piece in self._recorded(with_progress(pieces, len(rows)) if progress else pieces, ledger):
                 if on_checkpoint:
                     closing = np.flatnonzero(np.isin(piece.rows, ends)).tolist()
                     finals |= {int(piece.rows[i]): piece.belief(i) for i in closing}
                 elif piece.rows[-1] == ends[-1]:
                     finals[int(ends[-1])] = piece.belief(-1)
-        except SeqbayesError as error:
-            if error.row is None:
-                raise
-            raise type(error)(f"{rows.cells.table.place(error.row)}: {error}") from None
         for row, flag in self.flags.items():
             ledger.flag(row, flag)
         self._raise_alerts(ledger, np.arange(len(ends) + 1) if sparse else rows.starts)
@@ -110,6 +107,16 @@ class Job:
             self._hand_over(table if sparse else table[ends], finals, on_checkpoint)
         table = table[ends] if latest and not sparse else table
         return Timeline(table, finals[int(ends[-1])], self.series, smooth, self.notes)
+
+    @contextlib.contextmanager
+    def placing_errors(self) -> Iterator[None]:
+        """Give an error that blames a row the file's own line."""
+        try:
+            yield
+        except SeqbayesError as error:
+            if error.row is None:
+                raise
+            raise type(error)(f"{self.rows.cells.table.place(error.row)}: {error}") from None
 
     def _recorded(self, pieces: Iterator[engine.Piece], ledger: Ledger) -> Iterator[engine.Piece]:
         for piece in filter(None, map(ledger.trim, pieces)):
@@ -145,7 +152,9 @@ class Job:
             steps += np.repeat(earlier - rows.starts[:-1], counts)
         return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
 
-    def _hand_over(self, last: pl.DataFrame, finals: dict[int, Belief], receive: Callable[[int, Checkpoint], None]) -> None:
+    def _hand_over(
+        self, last: pl.DataFrame, finals: dict[int, Belief], receive: Callable[[int, Checkpoint], None]
+    ) -> None:
         names, clock = [alert.name for alert in self.plan.alerts], self.rows.clock
         for key, (step, *alerts) in enumerate(last[["step", *names]].iter_rows()):
             row = int(self.rows.starts[key + 1]) - 1

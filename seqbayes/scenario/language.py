@@ -128,7 +128,9 @@ class Reader:
             place, value = self.lets[name]
             with blaming(self.file, place):
                 if name in self._pending:
-                    raise ModelError(f"\"{name}\" is defined by itself. For a column of that name, write col('{name}').")
+                    raise ModelError(
+                        f"\"{name}\" is defined by itself. For a column of that name, write col('{name}')."
+                    )
                 if len(self._pending) > 100:
                     raise ModelError("names are defined by one another more than 100 deep. Simplify them.")
                 self._pending.append(name)
@@ -200,5 +202,7 @@ def _matrix(expr: Expr) -> Any:
     if isinstance(expr, Call) and expr.function == "[]":
         return [_matrix(item) for item in expr.arguments]
     if expr.names:
-        raise ModelError(f'Linear takes matrices of numbers, not "{shorten(expr)}". Give each unknown a Normal instead.')
+        raise ModelError(
+            f'Linear takes matrices of numbers, not "{shorten(expr)}". Give each unknown a Normal instead.'
+        )
     return evaluate_numbers(check_functions(expr), {})

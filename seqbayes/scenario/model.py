@@ -114,11 +114,15 @@ def read_row_expression(reader: Reader, text: str, place: str) -> Expr:
 
 def _check_known(expr: Expr, reader: Reader) -> Expr:
     for name in sorted(expr.names.intersection(reader.unknowns)):
-        raise ModelError(f'"{name}" is an unknown, but only columns can be used here. If it is a column too, rename it.')
+        raise ModelError(
+            f'"{name}" is an unknown, but only columns can be used here. If it is a column too, rename it.'
+        )
     return expr
 
 
-def _read_predict(reader: Reader, priors: dict[str, Distribution], block: dict[str, schema.Formula], at: str) -> Predict:
+def _read_predict(
+    reader: Reader, priors: dict[str, Distribution], block: dict[str, schema.Formula], at: str
+) -> Predict:
     unknowns, steps = tuple(priors), {}
     for name, text in block.items():
         if name != "when":

@@ -43,6 +43,11 @@ class Plan:
         """The reports, and then the conditions of the alerts."""
         return [*self.reports, *(part for alert in self.alerts for part in (alert.when, alert.clear) if part)]
 
+    def inputs(self, data: str | Path | None = None) -> list[Path]:
+        """The files that a run reads or that the scenario names, which no output may replace."""
+        named = (self.source.data.path, self.source.data.join)
+        return [self.path, *(self.path.parent / name for name in named if name), *([Path(data)] if data else [])]
+
 
 def _check_data(data: schema.Data, file: str) -> None:
     if data.path is not None and data.rows is not None:

@@ -23,22 +23,21 @@ from seqbayes.scenario.rows import Rows
 
 
 def make_priors(models: tuple[Model, ...], method: schema.Method, rows: Rows) -> Stack | Callable[[int], Belief]:
-    covariates = _key_covariates(models, rows)
+    covariates = key_covariates(models, rows)
     count = len(rows.starts) - 1
     if method.kind == "auto" and not models[0].name and (stack := exact_stack(models[0].priors, covariates, count)):
         return stack
 
     @functools.lru_cache(maxsize=256)
-    def shared(model: Model, constants: tuple[tuple[str, Constant], ...]) -> Belief:
+    def shared(priors: tuple[tuple[str, Distribution], ...]) -> Belief:
         """Keys with the same prior share one belief, unless it draws random numbers."""
-        priors = _with(model, constants)
-        return Grid(priors) if method.kind == "grid" else prior(priors)
+        return Grid(dict(priors)) if method.kind == "grid" else prior(dict(priors))
 
     def member(model: Model, key: int) -> Belief:
-        constants = tuple((name, Constant(pick(covariates[name], (count,), key))) for name in model.prior_covariates)
-        if method.kind != "particle" and not isinstance(belief := shared(model, constants), Particle):
+        priors = priors_of_key(model, covariates, key)
+        if method.kind != "particle" and not isinstance(belief := shared(tuple(priors.items())), Particle):
             return belief
-        return Particle(_with(model, constants), n=method.particles, seed=_seed(method.seed, rows.key(key)))
+        return Particle(priors, n=method.particles, seed=_seed(method.seed, rows.key(key)))
 
     def belief_of(key: int) -> Belief:
         try:
@@ -52,8 +51,9 @@ def make_priors(models: tuple[Model, ...], method: schema.Method, rows: Rows) ->
     return belief_of
 
 
-def _with(model: Model, constants: tuple[tuple[str, Constant], ...]) -> dict[str, Distribution]:
-    return {name: each.substitute(dict(constants)) for name, each in model.priors.items()} if constants else model.priors
+def priors_of_key(model: Model, covariates: Scope, key: int) -> dict[str, Distribution]:
+    constants = {name: Constant(pick(values, values.shape, key)) for name, values in covariates.items()}
+    return {name: each.substitute(constants) for name, each in model.priors.items()} if constants else model.priors
 
 
 def _seed(seed: int, key: tuple[str, ...]) -> int:
@@ -63,7 +63,7 @@ def _seed(seed: int, key: tuple[str, ...]) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps([seed, *key]).encode(), digest_size=8).digest(), "big")
 
 
-def _key_covariates(models: tuple[Model, ...], rows: Rows) -> Scope:
+def key_covariates(models: tuple[Model, ...], rows: Rows) -> Scope:
     """The columns that the priors use, from each key's first row. Its other rows must agree, or be blank."""
     names = {name for model in models for name in model.prior_covariates}
     if not names:

@@ -9,7 +9,15 @@ from seqbayes.dist import Distribution
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, label_text
 from seqbayes.scenario import schema
-from seqbayes.scenario.language import ORDERINGS, blaming, check_plain, is_distribution, make_distribution, parts, rewrite
+from seqbayes.scenario.language import (
+    ORDERINGS,
+    blaming,
+    check_plain,
+    is_distribution,
+    make_distribution,
+    parts,
+    rewrite,
+)
 from seqbayes.scenario.model import Model, states_of
 
 QUERIES = {"mean": "q", "sd": "q", "median": "q", "mode": "q", "quantile": "q, p", "prob": "condition", "corr": "a, b"}

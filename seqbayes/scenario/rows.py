@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
+from seqbayes.dist.domains import Domain
 from seqbayes.errors import DataError, ScenarioError, suggest
 from seqbayes.expr import Expr
 from seqbayes.inference.clock import Clock
@@ -167,6 +168,11 @@ class Source:
     def _read_times(self, inspector: Inspector, name: str) -> Clock:
         table = inspector.cells.table
         clock = _readable_times(inspector, name) if inspector.skip else Clock.of(table[name].times())
+        if not clock.dated and self.data.unit in ("week", "year") and _DAY_COUNTS.holds(clock.ticks).all():
+            raise DataError(
+                f"{table.name}: the times look like a spreadsheet's day counts, but data.unit applies only to dates. "
+                "Format the column as dates, or remove data.unit."
+            )
         if self.data.start is None or np.isnan(clock.ticks).all():
             return clock
         if isinstance(self.data.start, datetime.datetime) != clock.dated:
@@ -187,6 +193,7 @@ class Source:
         return np.nan if start is None else float(start)
 
 
+_DAY_COUNTS = Domain("a day from 1954 to 2119, as spreadsheets count", 20_000, 80_000)
 _OWN = ("data.key", "data.time", "data.id")
 
 

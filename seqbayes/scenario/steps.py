@@ -95,7 +95,10 @@ def _read_numbers(expr: Expr, inspector: Inspector, rows: Array) -> tuple[Observ
             return Observations(column.numbers, column.relations), rows
         case Call("if", (condition, first, second)):
             rows, holds = inspector.require(condition, rows), cells.numbers(condition) != 0
-            (yes, here), (no, there) = _read_numbers(first, inspector, rows & holds), _read_numbers(second, inspector, rows & ~holds)
+            (yes, here), (no, there) = (
+                _read_numbers(first, inspector, rows & holds),
+                _read_numbers(second, inspector, rows & ~holds),
+            )
             return _either(holds, yes, no), here | there
         case Call(bound, limits) if bound in BOUNDS:
             return _read_bound(Relation[bound.upper()], limits, inspector, rows)
@@ -134,4 +137,6 @@ def _either(holds: Array, yes: Observations, no: Observations) -> Observations:
             return None
         return np.where(holds, 0 if first is None else first, 0 if second is None else second)
 
-    return Observations(choose(yes.values, no.values), choose(yes.relations, no.relations), choose(yes.uppers, no.uppers))
+    return Observations(
+        choose(yes.values, no.values), choose(yes.relations, no.relations), choose(yes.uppers, no.uppers)
+    )

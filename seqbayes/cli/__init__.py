@@ -1,0 +1,40 @@
+"""The command line: arguments in, text out. Bad input exits 2 with one message, never a traceback."""
+
+import io
+import os
+import sys
+
+import typer
+
+from seqbayes.cli.catalogue import list_scenarios, new
+from seqbayes.cli.check import check
+from seqbayes.cli.fit import fit
+from seqbayes.cli.run import run
+from seqbayes.cli.terminal import tell
+from seqbayes.errors import SeqbayesError
+
+app = typer.Typer(
+    help="Sequential Bayesian filtering. Start with: seqbayes run concrete",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for name, command in {"run": run, "fit": fit, "check": check, "list": list_scenarios, "new": new}.items():
+    app.command(name)(command)
+
+
+def main() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    try:
+        app(prog_name="seqbayes")
+    except (SeqbayesError, OSError, MemoryError) as error:
+        tell(f"Error: {str(error) or 'there is not enough memory. Run fewer rows at a time, or use --latest.'}")
+        sys.exit(2)
+    except Exception as error:
+        if os.environ.get("SEQBAYES_DEBUG"):
+            raise
+        tell(f"Error: a fault in seqbayes ({error!r}). Set SEQBAYES_DEBUG=1 to see where, and please report it.")
+        sys.exit(1)

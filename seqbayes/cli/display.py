@@ -1,0 +1,100 @@
+"""A timeline as people read it: a table, and then the final belief in words."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from seqbayes.beliefs.belief import Belief
+from seqbayes.cli.terminal import number, tabulate, tell, wrap
+from seqbayes.errors import AccuracyWarning, SeqbayesError, shorten
+from seqbayes.expr import label_text
+from seqbayes.inference.timeline import Timeline
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from seqbayes.scenario.plan import Plan
+
+_MOST_WARNINGS, _MOST_STATES = 5, 8
+
+
+def describe(plan: "Plan", timeline: Timeline) -> str:
+    table, asked = timeline.table, [each.name for each in (*plan.reports, *plan.alerts)]
+    dull = ["error"] + ["belief"] * (table["belief"].n_unique() == 1) + ["warning"] * table["warning"].is_null().all()
+    summaries = [name for name in table.columns[table.columns.index("belief") :] if name not in asked]
+    view = "smoothed: each row uses all the data" if timeline.smoothed else "filtered: each row uses the data so far"
+    lines = [*wrap(f"{plan.title} ({view})"), "", *tabulate(table.drop(dull), summaries[::-1]), ""]
+    lines += _fleet(plan, table) if plan.source.data.key else _final(plan, timeline)
+    return "\n".join(lines) + "\n"
+
+
+def _final(plan: "Plan", timeline: Timeline) -> Iterator[str]:
+    last, belief = timeline.table.row(-1, named=True), timeline.final
+    yield f"Final belief ({last['belief']}) after {last['step']:,} row{'s' * (last['step'] != 1)}:"
+    for name in belief.unknowns:
+        if text := _about(belief, name, last):
+            yield from wrap(f"{name}: {text}", "  ")
+    for name in (report.name for report in plan.reports):
+        yield from wrap(f"{name}: {_word(last[name])}", "  ")
+    for alert in plan.alerts:
+        yield from wrap(f"alert {alert.name}: {'RAISED' if last[alert.name] else 'not raised'}", "  ")
+    if last["log_evidence"] is not None:
+        error = f" (numerical error about {last['error']:.1g})" if last["error"] else ""
+        yield f"  log evidence: {last['log_evidence']:.4f}{error}"
+    if last["warning"]:
+        yield from wrap(f"Warning: {last['warning']}", "  ")
+
+
+def _word(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return number(value) if isinstance(value, float) else "undefined" if value is None else str(value)
+
+
+def _about(belief: Belief, name: str, last: dict[str, Any]) -> str:
+    if states := belief._states.get(name):
+        chances: dict[str, Any] = {label: last.get(f"{name}_{label}") for label in map(label_text, states)}
+        likeliest = sorted(
+            (label for label in chances if chances[label] is not None), key=lambda label: -chances[label]
+        )
+        shown = [f"{label} {number(chances[label])}" for label in likeliest[:_MOST_STATES]]
+        return ", ".join(shown + ["..."] * (len(likeliest) > _MOST_STATES))
+    if f"{name}_mean" not in last:
+        return ""
+    mean, sd = last[f"{name}_mean"], last[f"{name}_sd"]
+    parts = [f"{word} {'undefined' if v is None else number(v, sd)}" for word, v in (("mean", mean), ("sd", sd))]
+    # An interval that is in doubt is left out, rather than shown without its warning.
+    with (
+        contextlib.suppress(AccuracyWarning, SeqbayesError),
+        warnings.catch_warnings(action="error", category=AccuracyWarning),
+    ):
+        low, high = belief.marginal(name).interval(0.9)
+        parts.append(f"90% between {number(low, sd)} and {number(high, sd)}")
+    return ", ".join(parts)
+
+
+def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
+    keys = list(plan.source.data.key)
+    latest = table.unique(keys, keep="last", maintain_order=True)
+    yield f"Final beliefs of {latest.height:,} key{'s' * (latest.height != 1)}."
+    if latest.height < table.height:
+        yield "  For each key's last row alone, add --latest."
+    for alert in plan.alerts:
+        raised = latest.filter(latest[alert.name])
+        names = shorten(", ".join("/".join(key) for key in raised[keys].head(50).iter_rows()), 200)
+        yield from wrap(
+            f"alert {alert.name}: " + (f"RAISED for {raised.height:,}: {names}" if names else "not raised"), "  "
+        )
+
+
+def tell_doubts(plan: "Plan", table: "pl.DataFrame") -> None:
+    """Each distinct warning once, with where it begins."""
+    flagged = table.filter(table["warning"].is_not_null())
+    firsts = flagged.filter(flagged["warning"].is_first_distinct())
+    for row in firsts.head(_MOST_WARNINGS).iter_rows(named=True):
+        place = ", ".join(f"{name} {row[name]}" for name in (*plan.source.data.key, "step"))
+        count = int((flagged["warning"] == row["warning"]).sum())
+        tell(f"Warning at {place}{f' and {count - 1:,} more rows' * (count > 1)}: {row['warning']}")
+    if firsts.height > _MOST_WARNINGS:
+        tell(f"Warning: {firsts.height - _MOST_WARNINGS:,} more are in the warning column.")
