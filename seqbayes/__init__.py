@@ -17,7 +17,10 @@ from seqbayes.errors import (
     ScenarioError,
     SeqbayesError,
 )
+from seqbayes.inference.run import run
+from seqbayes.inference.timeline import Timeline
 from seqbayes.likelihoods import LogLikelihood, above, at_least, at_most, below, between
+from seqbayes.scenario.scenario import Scenario
 from seqbayes.transitions import Forget, Jump, Linear, LowerBound, Markov, RandomWalk, UpperBound
 
 __all__ = [
@@ -42,8 +45,10 @@ __all__ = [
     "NormalInverseGamma",
     "Particle",
     "RandomWalk",
+    "Scenario",
     "ScenarioError",
     "SeqbayesError",
+    "Timeline",
     "UpperBound",
     "above",
     "at_least",
@@ -52,4 +57,5 @@ __all__ = [
     "between",
     "dist",
     "prior",
+    "run",
 ]

@@ -29,7 +29,7 @@ class Clock:
         return Clock(self.ticks[rows], self.dated)
 
     def gaps(self, starts: Array, before: Array | float = np.nan, unit: str = "day") -> Array:
-        """The time since the key's previous row. `before` is when each key's prior holds; NaN means at its first row."""
+        """The time since the key's previous row. `before` is when each key's prior holds; NaN: at its first row."""
         previous = np.roll(self.ticks, 1)
         previous[starts[:-1]] = np.nan
         if (unknown := np.flatnonzero(np.isnan(previous))).size:

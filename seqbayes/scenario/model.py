@@ -45,12 +45,16 @@ class Model:
     weight: float
     reader: Reader
     priors: dict[str, Distribution]
+    """Where the key chooses among distributions, the first of them."""
+    choices: dict[str, Expr]
+    """Those priors, as written: `a if condition else b`."""
     predicts: tuple[Predict, ...]
     updates: tuple[Update, ...]
 
     @property
     def prior_covariates(self) -> frozenset[str]:
-        return frozenset(name for prior in self.priors.values() for name in prior.names).difference(self.priors)
+        priors: list[Distribution | Expr] = [*self.priors.values(), *self.choices.values()]
+        return frozenset(name for prior in priors for name in prior.names).difference(self.priors)
 
 
 def states_of(priors: dict[str, Distribution]) -> dict[str, tuple[Label, ...]]:
@@ -75,7 +79,7 @@ def _read_model(document: schema.Document, name: str, rival: schema.Rival, file:
             raise ModelError(f"the weight is {rival.weight}. Give a number, 0 or more.")
     reader = Reader(file, lets, tuple(texts), uses)
     reader.check_lets()
-    priors = _read_priors(reader, texts, keyed=bool(document.data.key))
+    priors, choices = _read_priors(reader, texts, keyed=bool(document.data.key))
     predicts = tuple(
         _read_predict(reader, priors, block, f"{own * (rival.predict is not None)}predict[{number}]")
         for number, block in enumerate(document.predict if rival.predict is None else rival.predict, 1)
@@ -84,26 +88,42 @@ def _read_model(document: schema.Document, name: str, rival: schema.Rival, file:
         _read_update(reader, priors, block, f"{own * (rival.update is not None)}update[{number}]")
         for number, block in enumerate(document.update if rival.update is None else rival.update, 1)
     )
-    return Model(name, rival.weight, reader, priors, predicts, updates)
+    return Model(name, rival.weight, reader, priors, choices, predicts, updates)
 
 
-def _read_priors(reader: Reader, texts: dict[str, tuple[str, schema.Formula]], keyed: bool) -> dict[str, Distribution]:
+def _read_priors(
+    reader: Reader, texts: dict[str, tuple[str, schema.Formula]], keyed: bool
+) -> tuple[dict[str, Distribution], dict[str, Expr]]:
     with blaming(reader.file, "prior"):
         if not texts:
             raise ModelError('there are no unknowns. Add one under [prior], such as x = "Normal(mean=0, sd=1)".')
     priors: dict[str, Distribution] = {}
+    choices: dict[str, Expr] = {}
     for name, (place, text) in texts.items():
         with blaming(reader.file, place):
             if check_name(name) == "when":
                 raise ModelError('"when" marks an event in [[predict]]. Choose another name.')
-            priors[name] = prior = make_distribution(reader.read(text, place))
+            prior = reader.read(text, place)
+            priors[name], *others = _options(prior, reader)
+            if others:
+                choices[name] = prior
+            if any(other.labels != priors[name].labels or other.discrete != priors[name].discrete for other in others):
+                raise ModelError("the distributions to choose from have different states. List the same in each.")
             allowed = priors.keys() - {name} | (prior.names - texts.keys() if keyed else set())
             for stray in sorted(prior.names - allowed):
                 if stray in texts:
                     raise ModelError(f'"{stray}" is not an unknown before this one. List it first.')
                 near = suggest(stray, [*reader.lets, *priors])
                 raise ModelError(f'"{stray}" is not known. {near} A prior can use a column only with data.key.')
-    return priors
+    return priors, choices
+
+
+def _options(expr: Expr, reader: Reader) -> list[Distribution]:
+    match expr:
+        case Call("if", (condition, yes, no)):
+            _check_known(check_plain(condition), reader)
+            return [*_options(yes, reader), *_options(no, reader)]
+    return [make_distribution(expr)]
 
 
 def read_row_expression(reader: Reader, text: str, place: str) -> Expr:

@@ -15,9 +15,10 @@ from seqbayes.beliefs.particle import Particle
 from seqbayes.beliefs.stack import Stack
 from seqbayes.dist import Distribution
 from seqbayes.errors import DataError, ScenarioError, SeqbayesError
-from seqbayes.expr import Constant, Scope, evaluate, parse, pick
+from seqbayes.expr import Call, Constant, Expr, Scope, evaluate, evaluate_numbers, parse, pick
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Inspector
+from seqbayes.scenario.language import make_distribution
 from seqbayes.scenario.model import Model
 from seqbayes.scenario.rows import Rows
 
@@ -25,7 +26,8 @@ from seqbayes.scenario.rows import Rows
 def make_priors(models: tuple[Model, ...], method: schema.Method, rows: Rows) -> Stack | Callable[[int], Belief]:
     covariates = key_covariates(models, rows)
     count = len(rows.starts) - 1
-    if method.kind == "auto" and not models[0].name and (stack := exact_stack(models[0].priors, covariates, count)):
+    alike = method.kind == "auto" and not models[0].name and not models[0].choices
+    if alike and (stack := exact_stack(models[0].priors, covariates, count)):
         return stack
 
     @functools.lru_cache(maxsize=256)
@@ -53,7 +55,16 @@ def make_priors(models: tuple[Model, ...], method: schema.Method, rows: Rows) ->
 
 def priors_of_key(model: Model, covariates: Scope, key: int) -> dict[str, Distribution]:
     constants = {name: Constant(pick(values, values.shape, key)) for name, values in covariates.items()}
-    return {name: each.substitute(constants) for name, each in model.priors.items()} if constants else model.priors
+    point = {name: constant.value for name, constant in constants.items()}
+    priors = model.priors | {name: _chosen(choice, point) for name, choice in model.choices.items()}
+    return {name: each.substitute(constants) for name, each in priors.items()} if constants else priors
+
+
+def _chosen(expr: Expr, point: Scope) -> Distribution:
+    match expr:
+        case Call("if", (condition, yes, no)):
+            return _chosen(yes if evaluate_numbers(condition, point) else no, point)
+    return make_distribution(expr)
 
 
 def _seed(seed: int, key: tuple[str, ...]) -> int:
@@ -71,7 +82,9 @@ def key_covariates(models: tuple[Model, ...], rows: Rows) -> Scope:
     cells, firsts = rows.cells, rows.starts[:-1]
     heads = cells.take(firsts)
     inspector, everywhere = Inspector(heads, skip=False), np.ones(len(firsts), bool)
-    for each in (each for model in models for each in model.priors.values()):
+    for choice in (choice for model in models for choice in model.choices.values()):
+        inspector.require(choice, everywhere)
+    for each in (each for model in models for name, each in model.priors.items() if name not in model.choices):
         for expr in each.expressions:
             inspector.require(expr, everywhere)
         for faulty, say in each.parameter_faults(heads.only(names)):

@@ -185,7 +185,7 @@ def _read_target(statistic: str, arguments: list[Expr], states: dict[str, Any], 
         states = states | ({NEXT.name: distribution.labels} if distribution.labels else {})
         if len(drawn) > 1 or not (_compares_next(quantities[0]) if statistic == "prob" else quantities == (NEXT,)):
             raise ModelError(
-                "a query takes one distribution: by itself, as in mean(strength), or compared, as in prob(strength < 38)."
+                "a query takes one distribution: alone, as in mean(strength), or compared, as in prob(strength < 38)."
             )
     for quantity in quantities:
         check_states(quantity, states)

@@ -32,10 +32,10 @@ class Data:
     unit: Literal["second", "minute", "hour", "day", "week", "year"] = "day"
     start: Moment | None = None
     where: Formula | None = None
-    key: Names = Names(())  # noqa: RUF009 (a tuple, so safe to share)
+    key: Names = Names(())
     join: str | None = None
     id: str | None = None
-    missing: Names = Names(())  # noqa: RUF009
+    missing: Names = Names(())
     on_bad: Literal["stop", "skip"] = "stop"
     sheet: str | None = None
     encoding: str | None = None
