@@ -71,7 +71,9 @@ def least_loss(loss: Callable[[Any], Any], values: Array, weights: Array, *, smo
 
     best = peak(lambda estimates: -np.array([risk(e) for e in estimates]), places, rounds=14)
     if best in (places[0], places[-1]) or not math.isfinite(risk(best)):
-        raise ModelError("the expected loss has no minimum near the likely values. Give a loss that grows with the miss.")
+        raise ModelError(
+            "the expected loss has no minimum near the likely values. Give a loss that grows with the miss."
+        )
     shares = weights * np.abs(_apply(loss, best - values))
     if smooth and shares[(below < _FAR) | (below > 1 - _FAR)].sum() > 1e-3 * shares.sum():
         warn("the expected loss comes from the farthest tails, and may be infinite. Use a loss that grows more slowly.")

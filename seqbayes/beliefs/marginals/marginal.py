@@ -4,7 +4,6 @@ A subclass gives two moments, the two tails, the density and a rough sketch. Qua
 any loss follow from those.
 """
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,7 +21,6 @@ SKETCH_LEVELS = (np.arange(64) + 0.5) / 64
 NEGLIGIBLE = 1e-6
 """A probability that can be left out without moving any answer by its stated accuracy."""
 
-_PROBES = [2, 13, 30, 48, 61]  # spread over a sketch, but unevenly, so that no symmetry can flatter them all
 _OUTLINE_TAIL = 1e-12
 _OUTLINE_TOLERANCE = 1e-5
 _MOST_COUNTS = 5000  # more whole numbers than this are outlined as if they were continuous
@@ -147,7 +145,10 @@ class Marginal(ABC):
         low, high = self._support()
         values, inside = np.where(p < 0.5, low, high), (p > 0) & (p < 1) & (low < high)
         if inside.any():
-            values[inside] = invert(self._score, special.ndtri(p[inside]), self._known, whole=self._whole)
+            near = np.clip(p[inside] * len(SKETCH_LEVELS), 2, len(SKETCH_LEVELS) - 3).astype(int)
+            starts = np.unique(self._sketch()[np.r_[near - 2, near + 2]])
+            known = starts, self._score(starts)
+            values[inside] = invert(self._score, special.ndtri(p[inside]), known, whole=self._whole)
         return values
 
     def _mode(self) -> Any:
@@ -197,14 +198,6 @@ class Marginal(ABC):
         if (far := below > 0.999).any():
             scores[far] = -special.ndtri(self._tail(x[far], upper=True))
         return np.asarray(scores)
-
-    @property
-    def _probes(self) -> Array:
-        return np.unique(self._sketch()[_PROBES])
-
-    @functools.cached_property
-    def _known(self) -> tuple[Array, Array]:
-        return (probes := self._probes), self._score(probes)
 
     def _defined(self, what: str, value: float) -> float:
         if not math.isfinite(value):

@@ -35,7 +35,8 @@ def pooled_moments(weights: Array, means: Numbers, variances: Numbers = 0.0) -> 
     means = np.broadcast_to(means, weights.shape)
     centre = np.nan_to_num(means[weights.argmax()], posinf=0, neginf=0)  # so that a large offset costs no precision
     mean = float(centre + weights @ (means - centre))
-    return mean, math.inf if math.isinf(mean) else float(weights @ (np.square(means - mean) + variances))
+    spread = np.square(np.sqrt(weights) * (means - mean)) + weights * variances  # in this order, nothing overflows
+    return mean, math.inf if math.isinf(mean) else float(spread.sum())
 
 
 class Points(Marginal):
@@ -141,7 +142,9 @@ class Labelled(Marginal):
     _mean = _var = _tail = _density = _support = _sketch = _refuse
 
     def __repr__(self) -> str:
-        pairs = (f"{label_text(label)}: {chance:.6g}" for label, chance in zip(self._labels, self._chances, strict=True))
+        pairs = (
+            f"{label_text(label)}: {chance:.6g}" for label, chance in zip(self._labels, self._chances, strict=True)
+        )
         return f"Marginal({shorten(', '.join(pairs), 400)})"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.dist.law import midway, quiet
 
-_SCORE_TOLERANCE = 1e-10
+_NEAR = 1e-6  # from a score this near its target, one more secant is right to about the square of it
 _TIE = 1e-13  # so that rounding cannot push a discrete quantile one step past an exact tie
 _SECANT_STEPS = 8  # a smooth score needs fewer; after these, every other step is a bisection
 _ZOOM = np.linspace(0, 1, 9)  # each round narrows the search to a quarter
@@ -37,8 +37,9 @@ def invert(score: Callable[[Array], Array], targets: Array, known: tuple[Array, 
         x = np.where(trusted, x, _between(low, high, np.abs(b - a), whole=whole))
         miss = score(x) - targets[rows]
         low, high = np.where(miss < 0, x, low), np.where(miss < 0, high, x)
-        hit = (np.abs(miss) < _SCORE_TOLERANCE) & (not whole)
-        answers[rows] = np.where(hit, x, high)
+        hit = (np.abs(miss) < _NEAR) & (not whole)
+        polished = x - miss * (x - b) / (miss - miss_b)
+        answers[rows] = np.where(hit, np.where((low < polished) & (polished < high), polished, x), high)
         going = ~hit & (np.maximum(np.nextafter(low, high), low + whole) < high)
         if not going.any():
             break
