@@ -1,0 +1,264 @@
+"""One unknown is drawn anew, given the old state.
+
+Its new density is an integral over the old value. Where the old cells resolve the kernel, that is a sum over them.
+Where the kernel is far narrower than a cell, or has edges that move, it is a sum over the noise instead.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers, log_sum_exp
+from seqbayes.beliefs.grid.moving import quadrature
+from seqbayes.beliefs.grid.moving.interpolation import Curves, subdivided
+from seqbayes.beliefs.grid.moving.placing import SMALL, Quality
+from seqbayes.beliefs.grid.moving.quadrature import RESOLVED, blocks, parts_for
+from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, points_of, resampled, shape_of, with_ruler
+from seqbayes.beliefs.lattice import Axis
+from seqbayes.dist import Distribution, Normal
+from seqbayes.dist.law import Law, zero_where_invalid
+from seqbayes.errors import ModelError, shorten
+from seqbayes.expr import as_affine, evaluate_numbers
+
+Operator = Callable[[Array], Array]
+"""Takes the plain masses on a line of cells to the new masses on the same cells."""
+
+_BULK = 18.0  # nats under the peak, past which a cell has no say in how a step is taken
+_MOST_TERMS = 2e7  # in one sum over cells
+
+
+class Stage:
+    """A part of a move that can be taken by itself."""
+
+    __slots__ = ()
+
+    def start(self, sheet: Sheet) -> Box:
+        """The box to try first: the same one, unless an unknown's bounds change."""
+        return sheet.box
+
+    def guess(self, sheet: Sheet) -> Box:
+        """A box near the new mass, for when that has left the first."""
+        return sheet.box
+
+    def prepared(self, box: Box) -> Box:
+        """Finer cells from which the step is cheaper, if there are such."""
+        return box
+
+    def operator(self, box: Box, quality: Quality) -> Operator | None:
+        return None
+
+    @property
+    def conserves_mass(self) -> bool:
+        return True
+
+    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
+        """The new log masses."""
+        raise ModelError("this step cannot be taken on a Grid.")
+
+    def backward(self, logs: Array, later: Box, box: Box, quality: Quality) -> Array:
+        """From each cell of `box`, the log of the expected value of a function whose logs are given on `later`."""
+        raise ModelError("Forget is not a model of how the state moves, so it cannot be smoothed. Use RandomWalk.")
+
+
+@attrs.frozen
+class Draw(Stage):
+    """Arrays here have the moving unknown's axis last."""
+
+    k: int
+    name: str
+    distribution: Distribution
+    constants: tuple[tuple[str, Any], ...]
+
+    def scope(self, box: Box) -> dict[str, Any]:
+        return {**dict(self.constants), **{name: self._turned(v, box) for name, v in points_of(box).items()}}
+
+    def _turned(self, values: Array, box: Box) -> Array:
+        return values.reshape((1,) * (len(box) - values.ndim) + values.shape).swapaxes(self.k, -1)
+
+    def _law(self, box: Box) -> tuple[Law, Numbers]:
+        return self.distribution.bind(self.scope(box))
+
+    def _bulk(self, sheet: Sheet) -> tuple[Law, Array]:
+        """The law at the cells that matter, where it must be valid, and their log masses."""
+        heavy = np.nonzero(sheet.log_mass > sheet.log_mass.max() - _BULK)
+        values = {ruler.axis.name: ruler.values[cells] for ruler, cells in zip(sheet.box, heavy, strict=True)}
+        return self.distribution.law({**dict(self.constants), **values}), sheet.log_mass[heavy]
+
+    def axis_after(self, box: Box) -> Axis:
+        return _axis_after(self, box)
+
+    def start(self, sheet: Sheet) -> Box:
+        return sheet.box if self.axis_after(sheet.box) == sheet.box[self.k].axis else self.guess(sheet)
+
+    def guess(self, sheet: Sheet) -> Box:
+        return with_ruler(sheet.box, self.k, self.ruler_on(self.axis_after(sheet.box), sheet))
+
+    def ruler_on(self, axis: Axis, sheet: Sheet) -> Ruler:
+        law, logs = self._bulk(sheet)
+        z = np.sqrt(2 * np.maximum(logs - logs.max() + _BULK / 2, 0))
+        ends = np.ravel([axis.coordinate(law.from_normal(side * z) + 0 * z) for side in (-1, 1)])
+        ends = ends[np.isfinite(ends)]
+        if not ends.size or ends.min() == ends.max():
+            raise ModelError(
+                f'{shorten(self.distribution)} puts "{self.name}" at one point, which a Grid cannot hold. '
+                "Give it an sd above 0, or use Particle."
+            )
+        span = ends.max() - ends.min()
+        return Ruler.spanning(axis, ends.min() - span / 2, ends.max() + span / 2, span / 40)
+
+    def _normal_form(self, box: Box) -> tuple[Array, Array, Array] | None:
+        """The slope, offset and sd, if the step is linear in an unbounded unknown, with normal noise."""
+        if not isinstance(self.distribution, Normal) or box[self.k].axis != Axis(self.name):
+            return None
+        mean, *scatter = self.distribution.expressions
+        if (line := as_affine(mean, (self.name,))) is None or any(self.name in part.names for part in scatter):
+            return None
+        scope = self.scope(box)
+        slope, offset, sd, noise = (evaluate_numbers(e, scope) for e in (*line.slopes, line.offset, *scatter))
+        if not np.all((slope != 0) & (np.minimum(sd, noise) >= 0) & np.isfinite(slope + offset + sd + noise)):
+            return None
+        return np.asarray(slope), np.asarray(offset), np.asarray(np.hypot(sd, noise))
+
+    def _images(self, box: Box, z: Numbers) -> Array:
+        law, valid = self._law(box)
+        return np.asarray(np.where(valid, law.from_normal(z), np.nan) + np.zeros(box[self.k].size))
+
+    def _widths(self, box: Box) -> Array:
+        """The kernel's sd, in old cells."""
+        if form := self._normal_form(box):
+            return np.asarray(form[2] / np.abs(form[0]) / box[self.k].step)
+        if self.name not in self.distribution.names:
+            return np.array(np.inf)
+        axis = self.axis_after(box)
+        low, high = (axis.coordinate(self._images(box, z)) for z in (-1.0, 1.0))
+        slope = np.maximum(np.abs(np.gradient(low, axis=-1)), np.abs(np.gradient(high, axis=-1)))
+        widths = np.nan_to_num(np.abs(high - low) / 2 / slope, nan=np.inf)
+        return np.asarray(widths / (1 if isinstance(self.distribution, Normal) else 1.5))  # few are as smooth
+
+    def _has_moving_edges(self, box: Box) -> bool:
+        return any(np.ndim(end) and np.shape(end)[-1] > 1 for end in self._law(box)[0].support())
+
+    def prepared(self, box: Box) -> Box:
+        return _prepared(self, box) if len(box) == 1 else box
+
+    def operator(self, box: Box, quality: Quality) -> Operator | None:
+        return _operator(self, box, quality)
+
+    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
+        source, new = with_ruler(box, self.k, sheet.box[self.k]), box[self.k]
+        old, logs = source[self.k], sheet.log_mass_on(source).swapaxes(self.k, -1)
+        if new.axis == old.axis and (form := self._normal_form(source)):
+            slope, offset, sd = form
+            centres = (new.start - offset - slope * old.start + new.step * np.arange(new.size)) / (slope * old.step)
+            blurred = quadrature.blur(logs, centres, sd / np.abs(slope) / old.step, quality)
+            return np.asarray(blurred + np.log(new.step / old.step / np.abs(slope))).swapaxes(self.k, -1)
+        if not np.all(self._law(source)[1]):
+            self._bulk(sheet)
+        widths = np.broadcast_to(self._widths(source), logs.shape)[logs >= logs.max() - _BULK]
+        parts, edged = parts_for(widths.min() * quality.share), self._has_moving_edges(source)
+        affordable = max(1, int(_MOST_TERMS * quality.share / logs.size / new.size))
+        if (edged or parts > affordable or (parts > 16 and old.axis == new.axis)) and self._is_monotone(source):
+            moved = self._forward_over_noise(logs, source, new, np.median(widths) * (2 if edged else 0.5), quality)
+        else:
+            moved = self._forward_over_cells(logs, source, new, min(parts, affordable))
+        return moved.swapaxes(self.k, -1)
+
+    def _is_monotone(self, box: Box) -> bool:
+        rises = np.diff(self._images(box, 0.0))
+        return bool(np.all((rises > 0).any(-1) != (rises < 0).any(-1)))
+
+    def _log_kernel(self, box: Box, values: Array) -> Array:
+        """The log density of each of the values, along a new first axis, from each cell."""
+        law, valid = self._law(box)
+        return np.asarray(zero_where_invalid(law.log_pdf(values.reshape(-1, *[1] * len(box))), valid))
+
+    def _forward_over_cells(self, logs: Array, source: Box, new: Ruler, parts: int) -> Array:
+        source = with_ruler(source, self.k, source[self.k].subdivided(parts))
+        logs = subdivided(logs, parts) - math.log(parts)
+        if self.name not in self.distribution.names:
+            logs = log_sum_exp(logs, -1)[..., None]
+        sums = [log_sum_exp(self._log_kernel(source, new.values[b]) + logs, -1) for b in blocks(new.size, logs.size)]
+        return np.asarray(np.moveaxis(np.concatenate(sums), 0, -1) + new.log_widths)
+
+    def _forward_over_noise(self, logs: Array, source: Box, new: Ruler, width: float, quality: Quality) -> Array:
+        z, log_weights = (a.reshape(-1, *[1] * logs.ndim) for a in quadrature.noise_nodes(width, quality))
+        total = np.full((*logs.shape[:-1], new.size), -np.inf)
+        for block in blocks(len(z), 8 * max(logs.size, total.size)):
+            terms, images = np.broadcast_arrays(logs + log_weights[block], new.position(self._images(source, z[block])))
+            terms = quadrature.pushed(terms, images, new.size).reshape(-1, *total.shape)
+            total = np.logaddexp(total, log_sum_exp(terms, 0))
+        return total
+
+    def backward(self, logs: Array, later: Box, box: Box, quality: Quality) -> Array:
+        new = later[self.k]
+        logs = resampled(logs, later, with_ruler(box, self.k, new), masses=False).swapaxes(self.k, -1)
+        centres = new.position(self._images(box, 0.0))
+        if new.axis == box[self.k].axis and (form := self._normal_form(box)):
+            return quadrature.blur(logs, centres, form[2] / new.step, quality).swapaxes(self.k, -1)
+        widths = np.abs(new.position(self._images(box, 1.0)) - new.position(self._images(box, -1.0))) / 2
+        widths = widths[np.isfinite(widths) & (centres > 0) & (centres < new.size)]
+        width = float(np.quantile(widths, 0.1)) if widths.size else math.inf
+        total = np.full(np.empty(shape_of(box), bool).swapaxes(self.k, -1).shape, -np.inf)
+        if (parts := parts_for(width * quality.share / 1.5)) > 16 or self._has_moving_edges(box):
+            z, log_weights = (a.reshape(-1, *[1] * logs.ndim) for a in quadrature.noise_nodes(min(width, 1e3), quality))
+            curves = Curves(logs)
+            for block in blocks(len(z), total.size):
+                terms = curves(new.position(self._images(box, z[block]))) + log_weights[block]
+                total = np.logaddexp(total, log_sum_exp(terms, 0))
+        else:
+            new = new.subdivided(parts)
+            weighted = np.moveaxis(subdivided(logs, parts) + new.log_widths, -1, 0)[..., None]
+            for block in blocks(new.size, total.size):
+                total = np.logaddexp(total, log_sum_exp(self._log_kernel(box, new.values[block]) + weighted[block], 0))
+        return total.swapaxes(self.k, -1)
+
+
+@functools.lru_cache(maxsize=64)
+def _axis_after(draw: Draw, box: Box) -> Axis:
+    """A bound that is the same from every old state is the new value's bound."""
+    law, valid = draw._law(box)
+    if isinstance(draw.distribution, Normal) and not np.any(law.var()):  # a plain map carries the old bounds along
+        old = box[draw.k].axis
+        ends = draw.distribution.bind({**draw.scope(box), draw.name: np.array([old.low, old.high])})[0].mean()
+        ends = np.sort(np.where(np.isnan(ends), [-np.inf, np.inf], ends))
+        inside = np.all((ends[..., :1] <= law.mean()) & (law.mean() <= ends[..., 1:]) & (ends[..., :1] < ends[..., 1:]))
+        low, high = (ends[..., 0], ends[..., 1]) if inside else (-np.inf, np.inf)
+    else:
+        low, high = law.support()
+    low = float(np.min(low)) if np.min(low) == np.max(low) else -math.inf
+    return Axis(draw.name, low, float(np.max(high)) if np.min(high) == np.max(high) else math.inf)
+
+
+@functools.lru_cache(maxsize=64)
+def _prepared(draw: Draw, box: Box) -> Box:
+    (ruler,), width = box, float(draw._widths(box).min())
+    if width >= RESOLVED or width * SMALL < RESOLVED * ruler.size * 1.2 or draw.axis_after(box) != ruler.axis:
+        return box
+    step = ruler.step * 2 ** (math.floor(4 * math.log2(width / RESOLVED / 1.01)) / 4)
+    return (Ruler.spanning(ruler.axis, ruler.start, ruler.end, step),)
+
+
+@functools.lru_cache(maxsize=8)
+def _operator(draw: Draw, box: Box, quality: Quality) -> Operator | None:
+    (ruler,) = box
+    if draw.axis_after(box) != ruler.axis or (width := float(draw._widths(box).min())) < RESOLVED:
+        return None
+    if (form := draw._normal_form(box)) and form[0] == 1 and form[1] == 0:
+        taps = quadrature.normal_taps(width, ruler.size, quality)
+        if len(taps) <= ruler.size:
+            return lambda mass: np.correlate(mass, taps, "same")
+        return lambda mass: np.convolve(mass, taps)[len(taps) // 2 :][: len(mass)]
+    if not np.all(draw._law(box)[1]) or draw._has_moving_edges(box):
+        return None
+    if draw.name not in draw.distribution.names:
+        fresh = np.exp(draw._log_kernel(box, ruler.values)[:, 0] + ruler.log_widths)
+        return lambda mass: fresh * mass.sum()
+    if ruler.size > 3 * SMALL:
+        return None
+    return quadrature.plain_weights(draw._log_kernel(box, ruler.values) + ruler.log_widths[:, None]).dot
+
+

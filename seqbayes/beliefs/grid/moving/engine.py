@@ -1,0 +1,233 @@
+"""A pair of tracks, with enough of the recent past to take it again more carefully."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.grid.moving.pair import Pair
+from seqbayes.beliefs.grid.moving.placing import MOST_CELLS, Quality
+from seqbayes.beliefs.grid.moving.scanning import glide
+from seqbayes.beliefs.grid.moving.sheet import cells_in
+from seqbayes.beliefs.grid.moving.track import Exact, Track
+from seqbayes.beliefs.lattice import Masses
+from seqbayes.beliefs.steps import Steps
+from seqbayes.dist.law import quiet
+from seqbayes.errors import ImpossibleObservationError, SeqbayesError
+from seqbayes.likelihoods import Likelihood
+from seqbayes.transitions import Move
+
+PROMISE = 1e-4
+"""In nats of log evidence, and in sds."""
+
+SUSPECT = PROMISE / 10
+"""A doubt that is worth a replay."""
+
+ALARMING = PROMISE / 2
+"""A doubt that is worth a warning. Where cells converge slowly, the tracks differ by less than either is off."""
+
+_CHAPTER = 400  # moves and updates; two chapters are kept, so a replay reaches back 200 to 400 rows
+_MOST_DEEPER = (4**5, 4**2, 4)  # for one, two and three unknowns
+_MOST_FINER = (16, 4, 1.6)
+_QUERY_DEPTH = 60.0
+
+DOUBT = (
+    "the grid could not confirm its accuracy after the state moved: the data may hold an extreme outlier or shift, or "
+    "the model a sharp edge or very long tails. Check the data, allow for it with StudentT errors or a Jump, "
+    "or compare with Particle."
+)
+CAPPED = (
+    "the grid reached its cap of {cells:,} cells and may be inaccurate. Give the state larger steps, "
+    "use unknowns that depend less on each other, or use Particle."
+)
+
+Step = Move | Likelihood
+
+
+@attrs.frozen(eq=False)
+class Chapter:
+    """Where the tracks stood, and what has happened since."""
+
+    opening: Pair
+    entries: tuple[Step | Steps, ...] = ()
+    length: int = 0
+    troubled: bool = False
+
+    def adding(self, entry: Step | Steps, length: int = 1) -> "Chapter":
+        return Chapter(self.opening, (*self.entries, entry), self.length + length, self.troubled)
+
+    def steps(self) -> Iterator[Step]:
+        for entry in self.entries:
+            if isinstance(entry, Steps):
+                yield from (step for row in range(len(entry)) for step in steps_on(entry, row))
+            else:
+                yield entry
+
+
+def steps_on(steps: Steps, row: int) -> Iterator[Step]:
+    """What happens on one row."""
+    yield from (move.row(row) for move in steps.moves if move.dt[row] and move.transitions)
+    yield from (seen for each in steps.likelihoods if not (seen := each.take(np.array([row]))).is_empty)
+
+
+@attrs.frozen(eq=False)
+class Moving:
+    pair: Pair
+    quality: Quality
+    chapters: tuple[Chapter, ...]
+    unsettled: float = 0.0
+    """The worst doubt that no replay could clear. It is in the log evidence for good."""
+    earlier_error: float = 0.0
+    earlier_warning: str | None = None
+
+    @classmethod
+    @quiet
+    def start(cls, still: Exact) -> "Moving":
+        quality = Quality(len(still.masses.lattice.axes))
+        pair = Pair(Track.start(still, quality), Track.start(still, quality.twin), still.log_evidence)
+        return cls(pair, quality, (Chapter(pair),), 0.0, still.error, still.warning)
+
+    @functools.cached_property
+    def masses(self) -> Masses:
+        return self.pair.main.sheet.as_masses(_QUERY_DEPTH)
+
+    @property
+    def log_evidence(self) -> float:
+        return self.pair.log_evidence
+
+    @property
+    def error(self) -> float:
+        return self.earlier_error + max(abs(self.pair.drift), self.unsettled)
+
+    @property
+    @quiet
+    def warning(self) -> str | None:
+        if max(self.unsettled, self.pair.disagreement, self.pair.main.flaw, abs(self.pair.drift) / 2) <= ALARMING:
+            return self.earlier_warning
+        capped = self.pair.main.flaw == 1
+        return self.earlier_warning or (CAPPED.format(cells=MOST_CELLS[self.quality.unknowns - 1]) if capped else DOUBT)
+
+    @quiet
+    def summary(self) -> dict[str, float]:
+        columns = {}
+        for name, (mean, sd) in zip(self.pair.unknowns, self.pair.main.sheet.moments, strict=True):
+            columns |= {f"{name}_mean": float(mean), f"{name}_sd": float(sd)}
+        return columns | {"log_evidence": self.log_evidence, "error": self.error}
+
+    def predict(self, move: Move) -> "Moving":
+        return self.after(move)
+
+    def update(self, likelihood: Likelihood) -> "Moving":
+        return self.after(likelihood)
+
+    @quiet
+    def after(self, step: Step) -> "Moving":
+        engine = self._turning_page() if self.chapters[-1].length >= _CHAPTER else self
+        try:
+            pair = engine.pair.after(step, engine.quality)
+        except ImpossibleObservationError:  # it may only lie deeper than the cells reach
+            engine = engine._replayed(attrs.evolve(engine.quality, deeper=max(engine.quality.deeper, 4)))
+            pair = engine.pair.after(step, engine.quality)
+        engine = engine._having(pair, step)
+        if engine._doubt <= engine._tolerated:
+            return engine
+        if isinstance(step, Move) and pair.twin.sheet.depth < engine.quality.twin.depth and not pair.main.flaw:
+            return engine  # tails too long to hold: the warning lasts until a reading shortens them
+        return engine._settled()
+
+    def _having(self, pair: Pair, entry: Step | Steps, length: int = 1) -> "Moving":
+        chapters = (*self.chapters[:-1], self.chapters[-1].adding(entry, length))
+        return Moving(pair, self.quality, chapters, self.unsettled, self.earlier_error, self.earlier_warning)
+
+    def _turning_page(self) -> "Moving":
+        """Let go of the older chapter. After two quiet ones, ease the quality back toward the usual."""
+        quality = self.quality
+        if not any(chapter.troubled for chapter in self.chapters):
+            quality = attrs.evolve(quality, deeper=max(quality.deeper / 4, 1.0))
+        return attrs.evolve(self, quality=quality, chapters=(self.chapters[-1], Chapter(self.pair)))
+
+    @property
+    def _doubt(self) -> float:
+        """All that a replay might mend."""
+        pair = self.pair
+        return max(pair.disagreement, abs(pair.drift - self.chapters[0].opening.drift), pair.main.flaw, pair.revival)
+
+    @property
+    def _tolerated(self) -> float:
+        return math.inf if self.unsettled > ALARMING else min(max(SUSPECT, 2 * self.unsettled), ALARMING)
+
+    def _settled(self) -> "Moving":
+        """Replay on deeper cells for as long as that changes the answer, and then on finer ones."""
+        best, count = self, self.quality.unknowns - 1
+        while best._doubt > SUSPECT and best.quality.deeper < _MOST_DEEPER[count]:
+            trial = best._replayed(attrs.evolve(best.quality, deeper=best.quality.deeper * 4))
+            changed = abs(trial.pair.drift - best.pair.drift) > best._doubt / 2 or best.pair.revival > SUSPECT
+            if not (changed or trial._doubt < best._doubt / 2 or best._doubt > 0.01) or trial.pair.main.flaw == 1:
+                break
+            best = trial
+        trial = best
+        while best._doubt > SUSPECT and trial.quality.finer < _MOST_FINER[count] and not trial._is_capped:
+            trial = best._replayed(attrs.evolve(best.quality, finer=trial.quality.finer * (2, 1.6, 1.3)[count]))
+            if trial._doubt > max(best._doubt / 1.2, 1e-3):
+                break
+            best = trial
+        if best._doubt > 0.01:  # nothing helped, so do not go on paying for it
+            best = best if best.quality.unknowns == 1 else attrs.evolve(best, quality=self.quality)
+        return attrs.evolve(best, unsettled=max(self.unsettled, best._doubt if best._doubt > SUSPECT else 0.0))
+
+    @property
+    def _is_capped(self) -> bool:
+        return cells_in(self.pair.main.sheet.box) > self.quality.most_cells / 2
+
+    def _replayed(self, quality: Quality) -> "Moving":
+        pair, chapters = self.chapters[0].opening.at(quality), []
+        for chapter in self.chapters:
+            chapters.append(attrs.evolve(chapter, opening=pair, troubled=True))
+            for step in chapter.steps():
+                pair = pair.after(step, quality)
+        return attrs.evolve(self, pair=pair, quality=quality, chapters=tuple(chapters))
+
+    @quiet
+    def scan(self, steps: Steps) -> tuple[dict[str, Array], "Moving"] | None:
+        """Glide over the rows on which the cells can stay as they are, and take the others one by one."""
+        if self.quality.unknowns > 1:
+            return None
+        engine, warning, row, stride = self, self.warning, 0, 16
+        parts: list[dict[str, Array]] = []
+        while row < len(steps):
+            try:
+                glided = engine._glided(steps.take(slice(row, row + stride)))
+            except SeqbayesError:
+                glided = None
+            try:
+                columns, later = glided or engine._stepped(steps, row)
+            except SeqbayesError:
+                break
+            if later.warning != warning:
+                break
+            taken = len(columns["error"])
+            stride = max(16, 2 * taken, stride * 3 // 4)
+            engine, row = later, row + taken
+            parts.append(columns)
+        return ({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, engine) if parts else None
+
+    def _stepped(self, steps: Steps, row: int) -> tuple[dict[str, Array], "Moving"]:
+        engine = self
+        for step in steps_on(steps, row):
+            if isinstance(step, Likelihood):
+                step.refuse_impossible()
+            engine = engine.after(step)
+        return {name: np.array([value]) for name, value in engine.summary().items()}, engine
+
+    def _glided(self, steps: Steps) -> tuple[dict[str, Array], "Moving"] | None:
+        opening, room = self.chapters[0].opening, _CHAPTER - self.chapters[-1].length
+        if not (run := glide(self.pair, steps, self.quality, room, self._tolerated, opening.drift)):
+            return None
+        (name,), error = self.pair.unknowns, self.earlier_error + np.maximum(np.abs(run.drifts), self.unsettled)
+        if self.unsettled <= ALARMING and np.abs(run.drifts).max() / 2 > ALARMING > abs(self.pair.drift) / 2:
+            return None
+        columns = {f"{name}_mean": run.means, f"{name}_sd": run.sds, "log_evidence": run.log_evidences, "error": error}
+        return columns, self._having(run.pair, steps.take(np.arange(len(error))), run.length)

@@ -1,0 +1,62 @@
+"""Read a log density between and beyond its cells.
+
+Polynomials through the logs are exact for a normal density however far out, and never make a density negative.
+Every function here works along the last axis, on each line of cells by itself, and measures distance in cells.
+"""
+
+import numpy as np
+
+from seqbayes.arrays import Array
+
+_POINTS = 7  # odd, so that the curve is smooth around each cell: a tiny step then makes a tiny error
+_HALF = _POINTS // 2
+_NOTHING = -1e12  # stands in for log(0) in the arithmetic
+_WILD = 2.0  # a sixth difference past which a polynomial would ring
+
+# _FITS[j] turns a run of values into the coefficients of the polynomial about the run's j-th cell.
+_FITS = np.array([np.linalg.inv(np.vander(np.arange(_POINTS) - j, increasing=True)) for j in range(_POINTS)])
+
+
+class Curves:
+    """The polynomial about each cell, and a falling parabola beyond each end."""
+
+    def __init__(self, logs: Array) -> None:
+        self.lines, self.size = logs.shape[:-1], logs.shape[-1]
+        logs = np.maximum(logs, _NOTHING).reshape(-1, self.size)
+        runs = np.stack([logs[:, j : self.size - _POINTS + 1 + j] for j in range(_POINTS)])
+        runs -= logs[:, _HALF:-_HALF]
+        terms = np.zeros((_POINTS, len(logs), self.size + 2))
+        inner = terms[..., 1:-1]
+        inner[..., _HALF:-_HALF] = (_FITS[_HALF] @ runs.reshape(_POINTS, -1)).reshape(runs.shape)
+        inner[..., :_HALF] = (_FITS[:_HALF] @ runs[..., 0]).transpose(1, 2, 0)
+        inner[..., -_HALF:] = (_FITS[-_HALF:] @ runs[..., -1]).transpose(1, 2, 0)
+        if (wild := np.abs(inner[-1]) > _WILD / 720).any():
+            rises = np.diff(logs, prepend=logs[:, :1], append=logs[:, -1:])
+            before, after = rises[:, :-1][wild], rises[:, 1:][wild]
+            inner[:, wild] = 0.0
+            inner[1, wild] = np.clip(before, np.minimum(after, 0), np.maximum(after, 0))  # the gentler slope, or none
+        inner[0] = logs
+        for end, inward in (0, 1), (-1, -1):
+            edge, second, third = (logs[:, end + inward * j] for j in range(3))
+            bend = np.minimum((edge - 2 * second + third) / 2, -(self.size**-2.0))
+            terms[:3, :, end] = edge, inward * np.maximum(second - edge - bend, 0), bend
+        self.terms = terms.reshape(_POINTS, -1)
+
+    def __call__(self, positions: Array) -> Array:
+        """The logs at these positions, whose leading axes broadcast with the lines. NaN is nowhere."""
+        positions = np.fmin(np.fmax(positions, -1e15), 1e15)
+        nearest = np.clip(np.rint(positions), -1, self.size)
+        offsets = positions - np.clip(nearest, 0, self.size - 1)
+        starts = np.arange(1, self.terms.shape[1], self.size + 2).reshape(*self.lines, 1)
+        cells = starts + nearest.astype(np.intp)
+        logs = self.terms[-1].take(cells)
+        for term in self.terms[-2::-1]:
+            logs *= offsets
+            logs += term.take(cells)
+        logs[logs < _NOTHING / 1e3] = -np.inf
+        return logs
+
+
+def subdivided(logs: Array, parts: int) -> Array:
+    """The logs at positions `1 / parts` apart, from the first cell to the last."""
+    return logs if parts == 1 else Curves(logs)(np.arange((logs.shape[-1] - 1) * parts + 1) / parts)

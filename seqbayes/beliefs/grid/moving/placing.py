@@ -1,0 +1,210 @@
+"""Find a box that holds a density and resolves it. A box that still does is kept, so that most steps move no cell."""
+
+import math
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers
+from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, cells_in
+
+MOST_CELLS = (2**17, 2**21, 2**21)
+"""The cap for one, two and three unknowns. At 16 MB a sheet, all that is held at once stays under 1 GB."""
+
+SMALL = 512
+"""A line of this many cells costs less than moving its cells would."""
+
+_DEPTHS = (100.0, 56.0, 40.0)  # nats under the peak; depth is cheap with one unknown and dear with three
+_AMPLE_CELLS = (1500, 60_000, 600_000)  # past these, long tails are cut short
+_WIDEST_CELL = (0.42, 0.48, 0.55)  # in sds of the density's sharpest feature
+_LEAST_DEPTH = 20.0
+_ROUNDS = 60
+_EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
+_NORMAL_EIGHTH = 116.0  # the integral of the standard normal density's absolute eighth derivative
+
+
+@attrs.frozen
+class Quality:
+    """How deep and fine a track's cells are, as multiples of the usual."""
+
+    unknowns: int
+    deeper: float = 1.0
+    finer: float = 1.0
+    share: float = 1.0
+    """Under 1 for the twin, which must fall short of the main track at every limit too."""
+
+    @property
+    def twin(self) -> "Quality":
+        return Quality(self.unknowns, self.deeper * 0.55, self.finer * 0.78, 0.7)
+
+    @property
+    def depth(self) -> float:
+        return _DEPTHS[self.unknowns - 1] * self.deeper
+
+    @property
+    def reach(self) -> float:
+        """How many sds of a normal density lie within the depth."""
+        return math.sqrt(2 * self.depth)
+
+    @property
+    def widest_cell(self) -> float:
+        return _WIDEST_CELL[self.unknowns - 1] / self.finer
+
+    @property
+    def most_cells(self) -> float:
+        return float(MOST_CELLS[self.unknowns - 1] * self.share**self.unknowns)
+
+    @property
+    def ample_cells(self) -> float:
+        growth = (math.sqrt(self.deeper) * self.finer) ** self.unknowns
+        return float(min(_AMPLE_CELLS[self.unknowns - 1] * growth * self.share, self.most_cells))
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether plain masses, which underflow 700 nats down, can stand in for their logs."""
+        return self.deeper <= 2
+
+
+def coarseness(mass: Array, axis: int, axes: tuple[int, ...]) -> Numbers:
+    """A cell's width in sds of the sharpest feature that has any mass: exactly that for a normal density."""
+    if mass.ndim == 1:
+        differences = np.convolve(mass, _EIGHTH_DIFFERENCE, "valid")
+    elif axis in (-1, mass.ndim - 1):
+        differences = np.convolve(mass.ravel(), _EIGHTH_DIFFERENCE, "same").reshape(mass.shape)[..., 4:-4]
+    else:
+        differences = np.diff(mass, 8, axis)
+    return (np.abs(differences).sum(axes) / _NORMAL_EIGHTH) ** 0.125
+
+
+def line_fits(mass: Array, depth: float, quality: Quality) -> Numbers:
+    """Whether a line of cells can stay as it is, for each set of masses along the leading axes."""
+    floor, width = mass.max(-1) * math.exp(-depth), coarseness(mass, -1, (-1,))
+    fits = (np.maximum(mass[..., 0], mass[..., -1]) <= floor) & (width <= quality.widest_cell)
+    if (size := mass.shape[-1]) > SMALL:
+        fits &= (mass > floor[..., None]).sum(-1) * np.minimum(width / quality.widest_cell * 2, 1) > size / 4
+    return fits
+
+
+@attrs.frozen(eq=False)
+class _Side:
+    """How a density sits along one ruler."""
+
+    ruler: Ruler
+    profile: Array
+    """The highest log mass across each cell, less the peak."""
+    width: float
+    """As a share of the widest cell allowed."""
+
+    def held(self, depth: float) -> tuple[int, int]:
+        heavy = np.flatnonzero(self.profile > -depth)
+        return int(heavy[0]), int(heavy[-1])
+
+    def fits(self, depth: float) -> bool:
+        return max(self.profile[0], self.profile[-1]) <= -depth and self.width <= 1
+
+    def use(self, depth: float) -> float:
+        """The share of the cells that are needed."""
+        first, last = self.held(depth)
+        return (last - first + 1) / self.ruler.size * min(2 * self.width, 1)
+
+    def revised(self, depth: float, thrifty: bool, margin: float) -> Ruler:
+        ruler, (first, last) = self.ruler, self.held(depth)
+        span = last - first + 2
+        low = first - 1 - span * margin if first else -self._extension(self.profile, depth, span, margin)
+        high = last + 1 + span * margin
+        if last == ruler.size - 1:
+            high = last + self._extension(self.profile[::-1], depth, span, margin)
+        if max(self.profile[0], self.profile[-1]) > -3:  # the bulk is not yet in sight, so its width is unknown
+            scale = max(1.0, (high - low) / ruler.size / 2)
+        elif self.width > 1:
+            scale = min(0.8 / self.width, span / 48)
+        else:
+            scale = min(max(0.8 / max(self.width, 1e-9), 1), 3) if thrifty else 1.0
+        scale = 2 ** (math.floor(4 * math.log2(scale)) / 4)  # in notches, so that rounding cannot move a cell
+        low, high = math.floor(low), math.ceil(high)
+        if not thrifty:
+            low, high = min(low, 0), max(high, ruler.size - 1)
+        start = ruler.start + low * ruler.step
+        return Ruler.spanning(ruler.axis, start, start + (high - low) * ruler.step, ruler.step * scale)
+
+    def _extension(self, profile: Array, depth: float, span: int, margin: float) -> float:
+        """How many cells to add before the first, going by the slope there."""
+        slope = profile[1] - profile[0]
+        return float(min((profile[0] + depth) / slope if slope > 0 else math.inf, self.ruler.size) + span * margin)
+
+
+@attrs.frozen(eq=False)
+class Placed:
+    sheet: Sheet
+    log_total: float
+    resolved: bool
+
+
+def place(
+    log_mass_on: Callable[[Box], Array], box: Box, depth: float, quality: Quality, logs: Array | None = None
+) -> Placed | None:
+    """The normalised density on this box if it fits, or else on a better one. None if it has no mass in reach.
+
+    `depth` is how deep the box has been; `logs` are the masses on it, if they are at hand.
+    """
+    depth, placed = min(depth, quality.depth), None
+    for attempt in range(_ROUNDS):
+        logs = log_mass_on(box) if logs is None or attempt else logs
+        if (peak := logs.max()) == -np.inf:
+            if placed or attempt > 12:
+                return placed
+            box = _searching(box, attempt, quality)
+            continue
+        mass = np.exp(logs - peak)
+        mass /= (total := mass.sum())
+        log_total = float(peak + math.log(total))
+        sheet = Sheet(box, logs - log_total, depth)
+        if len(box) == 1 and quality.is_shallow and line_fits(mass, depth, quality):
+            return Placed(sheet, log_total, True)
+        axes = tuple(range(len(box)))
+        profiles = [logs.max(tuple(j for j in axes if j != k)) - peak for k in axes]
+        sides = [_Side(box[k], profiles[k], coarseness(mass, k, axes) / quality.widest_cell) for k in axes]
+        fits = all(side.fits(depth) for side in sides)
+        if fits and (attempt > 2 or cells_in(box) <= SMALL or math.prod(side.use(depth) for side in sides) > 0.2):
+            return Placed(sheet, log_total, True)
+        placed = Placed(sheet, log_total, False)
+        revision, depth = _revised(sides, depth if attempt else quality.depth, quality)
+        if cells_in(revision) > quality.most_cells:
+            if all(side.profile[[0, -1]].max() < -depth for side in sides) and cells_in(box) > quality.most_cells / 3:
+                return placed
+            revision = thinned(revision, quality.most_cells)
+        if any(ruler.step < 4 * np.spacing(abs(ruler.start)) or ruler.step > 1e300 for ruler in revision):
+            return placed
+        box = revision
+    return placed
+
+
+def _revised(sides: list[_Side], depth: float, quality: Quality) -> tuple[Box, float]:
+    margin = 0.2 if len(sides) == 1 else 0.1
+    if len(sides) == 1 and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.75:
+        return (roomy,), depth
+    least = _LEAST_DEPTH * math.sqrt(quality.share)
+    while True:
+        box = tuple(
+            side.ruler if side.fits(depth) and side.use(depth) > 0.7 else side.revised(depth, True, margin)
+            for side in sides
+        )
+        if cells_in(box) <= quality.ample_cells or depth <= least:
+            return box, depth
+        depth = max(depth * 0.85, least)
+
+
+def thinned(box: Box, cells: float) -> Box:
+    """The same extent in no more than about this many cells."""
+    while (excess := cells_in(box) / cells) > 1:
+        scale = max(excess ** (1 / len(box)), 1.02)
+        box = tuple(Ruler.spanning(r.axis, r.start, r.end, r.step * scale) for r in box)
+    return box
+
+
+def _searching(box: Box, attempt: int, quality: Quality) -> Box:
+    """Where to look next for mass: first between the cells, then further and further out."""
+    if attempt == 0:
+        return thinned(tuple(ruler.subdivided(64) for ruler in box), quality.ample_cells * 8)
+    return tuple(Ruler(r.axis, r.start - (r.end - r.start), r.step * 3, r.size) for r in box)

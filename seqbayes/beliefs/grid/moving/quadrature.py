@@ -1,0 +1,140 @@
+"""Integrals of a log density against a kernel, along lines of cells.
+
+They are direct sums of positive terms. An FFT would be quicker, but its rounding would bury the tails.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from seqbayes.arrays import Array, log_sum_exp
+from seqbayes.beliefs.grid.moving.interpolation import Curves, subdivided
+from seqbayes.beliefs.grid.moving.placing import Quality
+from seqbayes.dist.normal import NormalLaw
+
+RESOLVED = 1.3
+"""A kernel whose sd is this many cells can be sampled on them: the sum is then off by about 1e-12."""
+
+_MOST_PARTS = 4  # past this, subdividing the cells costs more than integrating over the noise
+_BLOCK = 2**18
+_STANDARD = NormalLaw(0.0, 1.0)
+
+
+def blocks(count: int, each: int) -> Iterator[slice]:
+    """Slices of `count` items that take `each` numbers apiece, so that memory stays small."""
+    step = max(1, _BLOCK // each)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def parts_for(width: float) -> int:
+    """Into how many parts a cell must be cut to resolve a kernel whose sd is `width` cells."""
+    return max(1, math.ceil(RESOLVED / max(width, 1e-9)))
+
+
+def log_product(logs: Array, matrix: Array) -> Array:
+    """`log(exp(logs) @ matrix)`, for what lies within 700 nats of its line's peak."""
+    peaks = np.maximum(logs.max(-1, keepdims=True), -1e300)
+    return np.asarray(np.log(np.exp(logs - peaks) @ matrix) + peaks)
+
+
+def plain_weights(logs: Array) -> Array:
+    """Weights so small that their products would be subnormal, which is slow, become zero."""
+    return np.exp(logs, where=logs > -350, out=np.zeros(logs.shape))
+
+
+def normal_taps(width: float, size: int, quality: Quality) -> Array:
+    reach = min(math.ceil(width * quality.reach), size - 1)
+    return np.exp(NormalLaw(0.0, width).log_pdf(np.arange(-reach, reach + 1.0)))
+
+
+def noise_nodes(width: float, quality: Quality) -> tuple[Array, Array]:
+    """Standard normal values and their log weights, close enough for noise whose sd is `width` cells."""
+    if width == 0:
+        return np.zeros(1), np.zeros(1)
+    reach = min(0.7 * quality.reach, 30 * quality.share)
+    count = min(math.ceil(reach * max(2.5 * quality.finer, width)), int(1000 * quality.share))
+    z = np.linspace(-reach, reach, 2 * count + 1)
+    return z, _STANDARD.log_pdf(z) + math.log(reach / count)
+
+
+def blur(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
+    """The log of the mean of `exp(logs)` under a normal density about each centre. Each line has one width."""
+    lines, count = logs.shape[:-1], centres.shape[-1]
+    shared = centres.size == count and widths.size == 1
+    logs = logs.reshape(-1, logs.shape[-1])
+    centres = np.broadcast_to(centres, (*lines, count)).reshape(-1, count)
+    widths = np.broadcast_to(widths, (*lines, 1)).reshape(-1, 1)
+    parts = np.clip(np.ceil(RESOLVED / widths[:, 0]), 1, _MOST_PARTS + 1).astype(int)
+    if not shared or len(logs) == 1:  # no matrix product to repay the subdividing
+        parts[parts > 1] = _MOST_PARTS + 1
+    blurred = np.empty(centres.shape)
+    for part in np.unique(parts).tolist():
+        group = np.flatnonzero(parts == part)
+        for block in blocks(len(group), 8 * max(count, logs.shape[-1])):
+            rows = group[block]
+            if part > _MOST_PARTS:
+                blurred[rows] = _over_noise(logs[rows], centres[rows], widths[rows], quality)
+                continue
+            fine = subdivided(logs[rows], part)
+            if shared and len(logs) > 1 and quality.is_shallow and fine.shape[-1] * count < 4 * _BLOCK:
+                kernel = NormalLaw(centres[0] * part, widths[0] * part).log_pdf(np.arange(fine.shape[-1])[:, None])
+                blurred[rows] = log_product(fine, plain_weights(kernel))
+            else:
+                blurred[rows] = _over_cells(fine, centres[rows] * part, widths[rows] * part, quality)
+    return blurred.reshape(*lines, count)
+
+
+def _over_cells(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
+    size = logs.shape[-1]
+    band = int(min(2 * np.ceil(widths.max() * quality.reach) + 1, size))
+    firsts = np.clip(np.rint(centres) - band // 2, 0, size - band).astype(np.intp)
+    runs = np.lib.stride_tricks.sliding_window_view(logs, band, axis=-1)
+    lines, gaps = np.repeat(np.arange(len(logs)), centres.shape[-1]), (centres - firsts).ravel()
+    sums, firsts = np.empty(centres.size), firsts.ravel()
+    for block in blocks(centres.size, 4 * band):
+        kernel = NormalLaw(gaps[block], widths[lines[block], 0]).log_pdf(np.arange(band)[:, None])
+        sums[block] = log_sum_exp(kernel + runs[lines[block], firsts[block]].T, 0)
+    return sums.reshape(centres.shape)
+
+
+@functools.cache
+def _hermite(count: int) -> tuple[Array, Array]:
+    """Nodes, and log weights for integrating a function that is close to the standard normal density."""
+    z, weights = np.polynomial.hermite_e.hermegauss(count)
+    return z[:, None, None], (np.log(weights) + z**2 / 2)[:, None, None]
+
+
+def _over_noise(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
+    """Gauss-Hermite nodes about the integrand's own peak, which in a steep tail lies many sds from the centre."""
+    curves = Curves(logs)
+    if not widths.any():
+        return curves(centres)
+    before, at, after = curves(centres + np.array([-1.0, 0, 1])[:, None, None] * widths)
+    slope, bend = (after - before) / 2, before - 2 * at + after
+    smooth = np.isfinite(bend)
+    variance = np.where(smooth, 1 / (1 - np.minimum(bend, 0)), 1.0)
+    nodes, log_weights = _hermite(7 if quality.share == 1 else 5)
+    z = np.where(smooth, slope * variance, 0.0) + np.sqrt(variance) * nodes
+    terms = curves(centres + widths * z) + _STANDARD.log_pdf(z) + log_weights
+    return np.asarray(log_sum_exp(terms, 0) + np.log(variance) / 2)
+
+
+def pushed(logs: Array, images: Array, count: int) -> Array:
+    """The log masses on `count` cells, after a monotone map has taken each old cell to the position in `images`."""
+    size, targets = logs.shape[-1], np.arange(count, dtype=float)
+    logs, images = logs.reshape(-1, size), images.reshape(-1, size)
+    positions = np.full((len(logs), count), np.nan)
+    for line, image in enumerate(images):
+        if len(cells := np.flatnonzero(np.isfinite(image))) > 1:
+            cells = cells if image[cells[-1]] > image[cells[0]] else cells[::-1]
+            positions[line] = np.interp(targets, image[cells], cells, np.nan, np.nan)
+    # The map is read as a log density would be. Scaling it down keeps its curves from being taken for wild ones.
+    scale = 1e-6
+    curves, nudge = Curves(np.nan_to_num(images * scale, nan=-np.inf, posinf=-np.inf)), 1e-3
+    for _ in range(3):  # Newton's method, from a start that is already close
+        before, after = curves(positions + np.array([-nudge, nudge])[:, None, None]) / scale
+        slopes = (after - before) / (2 * nudge)
+        positions -= np.clip(((before + after) / 2 - targets) / slopes, -0.5, 0.5)
+    return np.asarray(np.fmax(Curves(logs)(positions) - np.log(np.abs(slopes)), -np.inf))

@@ -1,0 +1,143 @@
+"""Log masses on a box of cells whose sides lie along the unknowns, so that each unknown can be moved by itself."""
+
+import functools
+import math
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers
+from seqbayes.beliefs.grid.moving.interpolation import Curves
+from seqbayes.beliefs.lattice import Axis, Lattice, Masses
+
+FEWEST_CELLS = 24
+
+
+@attrs.frozen
+class Ruler:
+    """Evenly spaced cells along one unknown's coordinate."""
+
+    axis: Axis
+    start: float
+    step: float
+    size: int
+
+    @classmethod
+    def spanning(cls, axis: Axis, low: float, high: float, step: float = math.inf) -> "Ruler":
+        step = float(min(step, (high - low) / (FEWEST_CELLS - 1)))
+        return cls(axis, float(low), step, math.ceil((high - low) / step - 1e-6) + 1)
+
+    @property
+    def end(self) -> float:
+        return self.start + self.step * (self.size - 1)
+
+    @functools.cached_property
+    def coordinates(self) -> Array:
+        return self.start + self.step * np.arange(self.size)
+
+    @functools.cached_property
+    def values(self) -> Array:
+        return np.asarray(self.axis.value(self.coordinates))
+
+    @functools.cached_property
+    def log_widths(self) -> Array:
+        """The size of each cell, in the unknown's own units."""
+        return np.full(self.size, math.log(self.step)) + self.axis.log_stretch(self.coordinates)
+
+    def position(self, values: Numbers) -> Array:
+        """How many cells along these values lie: NaN beyond a bound."""
+        return np.asarray((self.axis.coordinate(values) - self.start) / self.step)
+
+    def subdivided(self, parts: int) -> "Ruler":
+        return self if parts == 1 else Ruler(self.axis, self.start, self.step / parts, (self.size - 1) * parts + 1)
+
+
+Box = tuple[Ruler, ...]
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(ruler.size for ruler in box)
+
+
+def cells_in(box: Box) -> int:
+    return math.prod(shape_of(box))
+
+
+def along(values: Array, k: int, box: Box) -> Array:
+    """One axis's values, shaped to broadcast over the box."""
+    return values.reshape((-1,) + (1,) * (len(box) - 1 - k))
+
+
+def points_of(box: Box) -> dict[str, Array]:
+    return {ruler.axis.name: along(ruler.values, k, box) for k, ruler in enumerate(box)}
+
+
+def log_volumes(box: Box) -> Numbers:
+    return sum(along(ruler.log_widths, k, box) for k, ruler in enumerate(box))
+
+
+def with_ruler(box: Box, k: int, ruler: Ruler) -> Box:
+    return (*box[:k], ruler, *box[k + 1 :])
+
+
+def resampled(logs: Array, source: Box, target: Box, masses: bool = True) -> Array:
+    """Log masses, or else the logs of a plain function, carried over to other cells."""
+    for k, (old, new) in enumerate(zip(source, target, strict=True)):
+        if old == new:
+            continue
+        if old.axis == new.axis:
+            positions = (new.start - old.start + new.step * np.arange(new.size)) / old.step
+            log_ratio = math.log(new.step / old.step)
+        else:
+            positions = old.position(new.values)
+            stretch = old.axis.log_stretch(old.start + old.step * positions)
+            log_ratio = np.where(np.isfinite(positions), new.log_widths - math.log(old.step) - stretch, 0.0)
+        logs = (Curves(logs.swapaxes(k, -1))(positions) + (log_ratio if masses else 0.0)).swapaxes(k, -1)
+    return logs
+
+
+def moments(mass: Array, values: Array) -> tuple[Numbers, Numbers]:
+    """The mean and sd along the last axis."""
+    values = np.clip(values, -1e150, 1e150)  # so that an empty cell times its square is still zero
+    mean = mass @ values
+    residuals = values - mean[..., None]
+    return mean, np.sqrt(np.einsum("...i,...i,...i", mass, residuals, residuals))
+
+
+@attrs.frozen(eq=False)
+class Sheet:
+    box: Box
+    log_mass: Array
+    """The masses sum to 1."""
+    depth: float
+    """How many nats under the peak the faces lie, at least."""
+
+    @functools.cached_property
+    def mass(self) -> Array:
+        return np.exp(self.log_mass)
+
+    @functools.cached_property
+    def moments(self) -> list[tuple[float, float]]:
+        """Each unknown's mean and sd."""
+        axes = range(len(self.box))
+        return [moments(self.mass.sum(tuple(j for j in axes if j != k)), self.box[k].values) for k in axes]
+
+    def log_mass_on(self, box: Box) -> Array:
+        return resampled(self.log_mass, self.box, box)
+
+    def as_masses(self, depth: float) -> Masses:
+        """The cells down to this depth."""
+        heavy = np.nonzero(self.log_mass > self.log_mass.max() - depth)
+        window = tuple(slice(max(int(cells.min()) - 3, 0), int(cells.max()) + 4) for cells in heavy)
+        origin = np.array([ruler.coordinates[cut.start] for ruler, cut in zip(self.box, window, strict=True)])
+        axes, basis = tuple(ruler.axis for ruler in self.box), np.diag([ruler.step for ruler in self.box])
+        return Masses(Lattice(axes, origin, basis, self.log_mass[window].shape), self.log_mass[window])
+
+
+def box_around(masses: Masses) -> Box:
+    """A box that holds what a lattice of any slant holds, about as finely."""
+    lattice = masses.lattice
+    heavy = np.nonzero(masses.log_mass > masses.log_mass.max() - 25)
+    steps = 1 / np.linalg.norm(np.linalg.inv(lattice.basis), axis=0)
+    sides = zip(lattice.axes, lattice.coordinates(heavy), steps, strict=True)
+    return tuple(Ruler.spanning(axis, u.min() - step, u.max() + step, step) for axis, u, step in sides)
