@@ -260,5 +260,3 @@ def _operator(draw: Draw, box: Box, quality: Quality) -> Operator | None:
     if ruler.size > 3 * SMALL:
         return None
     return quadrature.plain_weights(draw._log_kernel(box, ruler.values) + ruler.log_widths[:, None]).dot
-
-

@@ -135,9 +135,13 @@ class Sheet:
 
 
 def box_around(masses: Masses) -> Box:
-    """A box that holds what a lattice of any slant holds, about as finely."""
-    lattice = masses.lattice
-    heavy = np.nonzero(masses.log_mass > masses.log_mass.max() - 25)
-    steps = 1 / np.linalg.norm(np.linalg.inv(lattice.basis), axis=0)
-    sides = zip(lattice.axes, lattice.coordinates(heavy), steps, strict=True)
-    return tuple(Ruler.spanning(axis, u.min() - step, u.max() + step, step) for axis, u, step in sides)
+    """A box that holds the bulk of a lattice of any slant or bend, with about as many cells across it."""
+    lattice, rulers = masses.lattice, []
+    heavy = np.nonzero(masses.log_mass > masses.log_mass.max() - 15)
+    values, across = lattice.values(heavy), max(int(np.ptp(cells)) for cells in heavy) + 2
+    for axis in (Axis(axis.name, float(axis.low), float(axis.high)) for axis in lattice.axes):
+        u = axis.coordinate(values[axis.name])
+        low, high = u[np.isfinite(u)].min(), u[np.isfinite(u)].max()
+        step = max((high - low) / across, 16 * np.spacing(abs(low)))
+        rulers.append(Ruler.spanning(axis, low - step, high + step, step))
+    return tuple(rulers)

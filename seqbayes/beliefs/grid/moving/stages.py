@@ -17,7 +17,16 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.moving.draws import Draw, Operator, Stage
 from seqbayes.beliefs.grid.moving.placing import Quality, thinned
 from seqbayes.beliefs.grid.moving.quadrature import blocks, plain_weights
-from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, log_volumes, points_of, resampled, shape_of, with_ruler
+from seqbayes.beliefs.grid.moving.sheet import (
+    Box,
+    Ruler,
+    Sheet,
+    log_volumes,
+    points_of,
+    resampled,
+    shape_of,
+    with_ruler,
+)
 from seqbayes.beliefs.lattice import Axis
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import zero_where_invalid
@@ -198,7 +207,9 @@ def stages_of(move: Move, unknowns: tuple[str, ...]) -> tuple[Stage, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _stages(steps: tuple[tuple[str, Transition], ...], constants: Constants, unknowns: tuple[str, ...]) -> tuple[Stage, ...]:
+def _stages(
+    steps: tuple[tuple[str, Transition], ...], constants: Constants, unknowns: tuple[str, ...]
+) -> tuple[Stage, ...]:
     covariates = dict(constants)
     move = Move(dict(steps), covariates.pop("dt"), covariates)
 
@@ -228,12 +239,16 @@ def _stages(steps: tuple[tuple[str, Transition], ...], constants: Constants, unk
         return _linear_stages(linear, unknowns)
     draws = tuple(stage for stage in waiting.values() if isinstance(stage, Draw))
     if len(draws) < len(waiting):
-        raise ModelError(f"a Grid cannot take a Jump among moves that read each other ({', '.join(waiting)}). Use Particle.")
+        raise ModelError(
+            f"a Grid cannot take a Jump among moves that read each other ({', '.join(waiting)}). Use Particle."
+        )
     return (*ordered, Together(draws)) if draws else tuple(ordered)
 
 
 def _discrete(name: str, distribution: Distribution) -> ModelError:
-    return ModelError(f'a Grid holds continuous unknowns, but {shorten(distribution)} makes "{name}" discrete. Use Particle.')
+    return ModelError(
+        f'a Grid holds continuous unknowns, but {shorten(distribution)} makes "{name}" discrete. Use Particle.'
+    )
 
 
 def _is_identity(draw: Draw, move: Move) -> bool:
@@ -263,7 +278,9 @@ def _linear_stages(step: LinearStep | None, unknowns: tuple[str, ...]) -> tuple[
         made = []
         for k, slopes, shift, sd in rows:
             if shift or sd or (slopes != np.eye(size)[k]).any():
-                terms = [call("*", Constant(float(a)), Name(name)) for a, name in zip(slopes, unknowns, strict=True) if a]
+                terms = [
+                    call("*", Constant(float(a)), Name(name)) for a, name in zip(slopes, unknowns, strict=True) if a
+                ]
                 mean = functools.reduce(functools.partial(call, "+"), terms, Constant(float(shift)))
                 made.append(Draw(k, unknowns[k], Normal(mean=mean, sd=float(sd)), ()))
         return made
@@ -274,7 +291,9 @@ def _linear_stages(step: LinearStep | None, unknowns: tuple[str, ...]) -> tuple[
             return (*draws((k, matrix[k], offset[k], sds[k]) for k in order), *mixing)
     if not _is_invertible(matrix):
         if not sds.all():
-            raise ModelError("this linear move flattens the state onto a line, which a Grid cannot hold. Use Gaussian or Particle.")
+            raise ModelError(
+                "this linear move flattens the state onto a line, which a Grid cannot hold. Use Gaussian or Particle."
+            )
         return (Together(tuple(draws((k, matrix[k], offset[k], sds[k]) for k in range(size)))), *mixing)
     stages: list[Stage] = []
     for k in range(size):  # Gaussian elimination: each new value in turn replaces an old one that it depends on
