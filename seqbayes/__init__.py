@@ -6,6 +6,7 @@ from seqbayes.beliefs.categorical import Categorical
 from seqbayes.beliefs.choice import prior
 from seqbayes.beliefs.conjugate import Beta, Gamma, NormalInverseGamma
 from seqbayes.beliefs.gaussian import Gaussian
+from seqbayes.beliefs.grid import GaussianGrid, Grid
 from seqbayes.beliefs.marginals import Huber, Marginal
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.particle import Particle
@@ -32,6 +33,8 @@ __all__ = [
     "Forget",
     "Gamma",
     "Gaussian",
+    "GaussianGrid",
+    "Grid",
     "Huber",
     "ImpossibleObservationError",
     "Jump",

@@ -1,6 +1,7 @@
 """Where a grid's cells are: evenly spaced in coordinates that have no bounds, and so no edge to fall off.
 
-On such a lattice the plain sum of a smooth density is the trapezoid rule, whose error falls exponentially.
+On such a lattice the plain sum of a smooth density is the trapezoid rule, whose error falls exponentially. Any smooth
+change of variable keeps that true, so a lattice may be sheared along a ridge, or bent to reach a far tail.
 """
 
 import functools
@@ -12,9 +13,13 @@ import numpy as np
 from scipy import special
 
 from seqbayes.arrays import Array, Numbers
+from seqbayes.dist import Distribution
 from seqbayes.dist.law import quiet
 from seqbayes.dist.normal import NormalLaw
 from seqbayes.expr import Scope
+
+LEAST_MARGIN = 1e-300
+"""No cell is nearer to a bound than this, so that no formula meets the edge of its domain."""
 
 
 @attrs.frozen
@@ -22,68 +27,153 @@ class Axis:
     """One unknown's coordinate: itself if it is unbounded, the log of its distance from one bound, or else a probit."""
 
     name: str
-    low: float = -math.inf
-    high: float = math.inf
+    low: Numbers = -math.inf
+    high: Numbers = math.inf
+    within: Distribution | None = None
+    """A prior whose support depends on earlier unknowns, and lies between `low` and `high`."""
+
+    @quiet
+    def given(self, earlier: Scope) -> "Axis":
+        """The axis at these values of the earlier unknowns. Its bounds may then be arrays."""
+        if self.within is None:
+            return self
+        low, high = self.within.bind(earlier)[0].support()
+        return Axis(self.name, np.fmax(low, self.low), np.fmin(high, self.high))
+
+    @property
+    def bounded(self) -> tuple[bool, bool]:
+        return _is_finite(self.low), _is_finite(self.high)
 
     @quiet
     def value(self, u: Numbers) -> Numbers:
-        """It rises with the coordinate."""
-        if math.isinf(self.high):
-            return u if math.isinf(self.low) else self.low + np.exp(u)
-        if math.isinf(self.low):
-            return self.high - np.exp(-u)
+        """It rises with the coordinate, and never rounds to a bound."""
+        match self.bounded:
+            case False, False:
+                return u
+            case True, False:
+                return self.low + np.maximum(np.exp(u), least_margin(self.low))
+            case False, True:
+                return self.high - np.maximum(np.exp(-u), least_margin(self.high))
         margin = (self.high - self.low) * special.ndtr(-np.abs(u))
-        return np.where(u < 0, self.low + margin, self.high - margin)
+        under, over = np.maximum(margin, least_margin(self.low)), np.maximum(margin, least_margin(self.high))
+        return np.where(u < 0, self.low + under, self.high - over)
 
     @quiet
     def coordinate(self, value: Numbers) -> Numbers:
         """Infinite at a bound, and NaN beyond it."""
         under, over = value - self.low, self.high - value
-        if math.isinf(self.high):
-            return value if math.isinf(self.low) else np.log(under)
-        if math.isinf(self.low):
-            return -np.log(over)
+        match self.bounded:
+            case False, False:
+                return value
+            case True, False:
+                return np.log(under)
+            case False, True:
+                return -np.log(over)
         return np.where(under < over, 1, -1) * special.ndtri(np.minimum(under, over) / (self.high - self.low))
 
+    @quiet
     def log_stretch(self, u: Numbers) -> Numbers:
         """`log(d value / d u)`"""
-        if math.isinf(self.high):
-            return 0.0 if math.isinf(self.low) else u
-        return -u if math.isinf(self.low) else math.log(self.high - self.low) + NormalLaw(0.0, 1.0).log_pdf(u)
+        match self.bounded:
+            case False, False:
+                return 0.0
+            case True, True:
+                return np.log(np.maximum(self.high - self.low, 0)) + NormalLaw(0.0, 1.0).log_pdf(u)
+        return u if _is_finite(self.low) else -u
 
 
-@attrs.frozen(eq=False, slots=False)
+def _is_finite(bound: Numbers) -> bool:
+    return math.isfinite(bound) if isinstance(bound, float) else bool(np.isfinite(bound).any())
+
+
+def least_margin(bound: Numbers) -> Numbers:
+    return np.maximum(np.spacing(np.abs(bound)), LEAST_MARGIN)
+
+
+@attrs.frozen
+class Bend:
+    """Cells that are even around the index `middle`, and further out grow by a factor of e in every `length` cells."""
+
+    middle: float
+    length: float
+
+    @quiet
+    def offset(self, index: Numbers) -> Numbers:
+        return self.length * np.sinh((index - self.middle) / self.length)
+
+    def index(self, offset: Numbers) -> Numbers:
+        return self.middle + self.length * np.arcsinh(offset / self.length)
+
+    @quiet
+    def log_stretch(self, index: Numbers) -> Numbers:
+        return np.log(np.cosh((index - self.middle) / self.length))
+
+
+@attrs.frozen(eq=False)
 class Lattice:
-    """The cell at `index` has the coordinates `origin + basis @ index`. An index may lie between cells."""
+    """The cell at `index` has the coordinates `origin + basis @ offsets(index)`. An index may lie between cells."""
 
     axes: tuple[Axis, ...]
     origin: Array
     basis: Array
     shape: tuple[int, ...]
+    bends: tuple[Bend | None, ...] = attrs.field(default=attrs.Factory(lambda self: (None,) * len(self.axes), True))
+
+    @classmethod
+    def chart(cls, axes: tuple[Axis, ...]) -> "Lattice":
+        """A lattice whose index is the coordinates themselves."""
+        return cls(axes, np.zeros(len(axes)), np.eye(len(axes)), (1,) * len(axes))
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(axis.name for axis in self.axes)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def offsets(self, index: Sequence[Numbers]) -> list[Numbers]:
+        """The index itself, unless the lattice is bent."""
+        return [bend.offset(i) if bend else i for bend, i in zip(self.bends, index, strict=True)]
+
     def coordinates(self, index: Sequence[Numbers]) -> list[Numbers]:
         """Arrays that broadcast. They stay thin where the basis has zeros, which saves most of the arithmetic."""
+        offsets = self.offsets(index)
         return [
-            start + sum(step * i for step, i in zip(steps, index, strict=True) if step)
+            start + sum(step * i for step, i in zip(steps, offsets, strict=True) if step)
             for start, steps in zip(self.origin, self.basis, strict=True)
         ]
 
     def values(self, index: Sequence[Numbers]) -> dict[str, Numbers]:
-        return {axis.name: axis.value(u) for axis, u in zip(self.axes, self.coordinates(index), strict=True)}
+        values: dict[str, Numbers] = {}
+        for axis, u in zip(self.axes, self.coordinates(index), strict=True):
+            values[axis.name] = axis.given(values).value(u)
+        return values
 
     def log_volume(self, index: Sequence[Numbers]) -> Numbers:
         """The size of a cell there, in the unknowns' own units."""
-        stretch = sum(axis.log_stretch(u) for axis, u in zip(self.axes, self.coordinates(index), strict=True))
-        return stretch + np.linalg.slogdet(self.basis)[1]
+        values = self.values(index) if any(axis.within for axis in self.axes) else {}
+        parts = [axis.given(values).log_stretch(u) for axis, u in zip(self.axes, self.coordinates(index), strict=True)]
+        parts += [bend.log_stretch(i) for bend, i in zip(self.bends, index, strict=True) if bend]
+        return sum(parts, self._log_determinant)
 
+    @quiet
     def index(self, values: Scope) -> list[Numbers]:
         """The inverse of `values`."""
-        offsets = [axis.coordinate(values[axis.name]) - o for axis, o in zip(self.axes, self.origin, strict=True)]
-        return [sum(w * u for w, u in zip(row, offsets, strict=True) if w) for row in np.linalg.inv(self.basis)]
+        starts = zip(self.axes, self.origin, strict=True)
+        shifts = [axis.given(values).coordinate(values[axis.name]) - start for axis, start in starts]
+        offsets = [sum(w * u for w, u in zip(row, shifts, strict=True) if w) for row in self._inverse]
+        return [bend.index(offset) if bend else offset for bend, offset in zip(self.bends, offsets, strict=True)]
+
+    @functools.cached_property
+    def _inverse(self) -> Array:
+        # Pivoting would leave rounding where a triangular inverse has zeros, and that is large when scales differ.
+        inverse = np.linalg.inv(self.basis)
+        return inverse if np.triu(self.basis, 1).any() else np.linalg.inv(self.basis.T).T
+
+    @functools.cached_property
+    def _log_determinant(self) -> float:
+        return float(np.linalg.slogdet(self.basis.T)[1])
 
     @property
     def cells(self) -> tuple[Array, ...]:
@@ -96,13 +186,15 @@ class Lattice:
         return self.values(self.cells)
 
 
-@attrs.frozen(eq=False, slots=False)
+@attrs.frozen(eq=False)
 class Masses:
     """A distribution on a lattice: all that a query needs to know of a grid."""
 
     lattice: Lattice
     log_mass: Array
     """In the lattice's shape. The masses sum to 1."""
+    orders: dict[str, int] = attrs.field(factory=dict)
+    """For an unknown with a tail too heavy to have a variance: 1 if it has a mean, and 0 if it has neither."""
 
     @functools.cached_property
     def mass(self) -> Array:

@@ -109,6 +109,10 @@ class Distribution(ABC):
             self.refuse_nan(scope)
         return law, valid
 
+    def undefined_at(self, scope: Scope) -> Numbers:
+        """Where a parameter is NaN."""
+        return functools.reduce(np.logical_or, (np.isnan(evaluate_numbers(e, scope)) for e in self.expressions), False)
+
     def refuse_nan(self, scope: Scope) -> None:
         for expr in self.expressions:
             if np.any(np.isnan(evaluate_numbers(expr, scope))):

@@ -82,27 +82,36 @@ class Observed(Likelihood):
             message = f"observing {self.describe(row)} is impossible. Correct the value, or choose another family."
             raise ImpossibleObservationError(message, row)
 
-    @quiet
     def log_rows(self, at: Scope) -> Array:
+        return self._log_rows(at, or_nan=False)
+
+    def log_rows_or_nan(self, at: Scope) -> Array:
+        return self._log_rows(at, or_nan=True)
+
+    @quiet
+    def _log_rows(self, at: Scope, or_nan: bool) -> Array:
         seen, shape = self.observations, shape_of(at)
         if seen.relations is None and seen.present.all():
-            logs = self._log_group(Relation.EXACT, slice(None), at, len(shape))
+            logs = self._log_group(Relation.EXACT, slice(None), at, len(shape), or_nan)
             return np.broadcast_to(logs, (len(self), *shape))
         logs = np.zeros((len(self), *shape))
         for relation in Relation if seen.relations is not None else [Relation.EXACT]:
             if len(rows := np.flatnonzero(seen.having(relation))):
-                logs[rows] = self._log_group(relation, rows, at, len(shape))
+                logs[rows] = self._log_group(relation, rows, at, len(shape), or_nan)
         return logs
 
-    def _log_group(self, relation: Relation, rows: slice | Array, at: Scope, axes: int) -> Numbers:
+    def _log_group(self, relation: Relation, rows: slice | Array, at: Scope, axes: int, or_nan: bool) -> Numbers:
         """The log likelihood of rows that all hold a value in one relation."""
         seen, index = self.observations, (rows, *[None] * axes)
         covariates = {name: values[index] for name, values in self.covariates.items()}
-        law, valid = self.distribution.at({**at, **covariates})
+        scope = {**at, **covariates}
+        law, valid = self.distribution.bind(scope) if or_nan else self.distribution.at(scope)
         logs = self.log_under(law, relation, index)
         if not (np.all(valid) and np.max(logs, initial=-np.inf) < np.inf):
             logs = zero_where_invalid(logs, valid)
             self._require_density(logs, covariates, relation)
+            if or_nan:
+                logs = np.where(self.distribution.undefined_at(scope), np.nan, logs)
         return logs if seen.counts is None else logs * seen.counts[index]
 
     def log_under(self, law: Law, relation: Relation, index: Any) -> Numbers:

@@ -35,12 +35,17 @@ class Likelihood(ABC):
     def log_rows(self, at: Scope) -> Array:
         """The log likelihood of each row at each point, in the shape `(rows, *points)`. Never NaN; maybe read-only."""
 
-    def log_value(self, at: Scope) -> Array:
+    def log_rows_or_nan(self, at: Scope) -> Array:
+        """As `log_rows`, but NaN in place of an error where the model is undefined: for points that may not matter."""
+        return self.log_rows(at)
+
+    def log_value(self, at: Scope, *, or_nan: bool = False) -> Array:
         """The log likelihood of all rows together, in the shape of the points."""
         total = np.zeros(shape_of(at))
         step = max(1, _BLOCK // max(total.size, 1))
         for start in range(0, len(self), step):
-            total += (self if len(self) <= step else self.take(slice(start, start + step))).log_rows(at).sum(axis=0)
+            block = self if len(self) <= step else self.take(slice(start, start + step))
+            total += (block.log_rows_or_nan(at) if or_nan else block.log_rows(at)).sum(axis=0)
         return total
 
     def __len__(self) -> int:
@@ -118,6 +123,19 @@ class LogLikelihood(Likelihood):
         return [name for name in unknowns if takes_all or name in parameters]
 
     def log_rows(self, at: Scope) -> Array:
+        logs = self._call(at)
+        if not (fine := logs < np.inf).all():
+            index = np.unravel_index(np.argmin(fine), logs.shape)
+            point = {name: np.broadcast_to(_plain(at[name]), logs.shape)[index] for name in self._wanted(list(at))}
+            where = ", ".join(f"{name} = {value}" for name, value in point.items())
+            raise ModelError(f"a LogLikelihood is {logs[index]} at {where}. Return -inf where a value is impossible.")
+        return logs
+
+    def log_rows_or_nan(self, at: Scope) -> Array:
+        logs = self._call(at)
+        return np.where(logs < np.inf, logs, np.nan)
+
+    def _call(self, at: Scope) -> Array:
         shape = shape_of(at)
         # Flat copies: the function need not broadcast, and cannot change a belief's arrays.
         columns = {name: np.broadcast_to(_plain(at[name]), shape).flatten() for name in self._wanted(list(at))}
@@ -126,12 +144,7 @@ class LogLikelihood(Likelihood):
         size = int(np.prod(shape))
         if logs.shape != (size,) and (logs.ndim or (columns and size > 1)):
             raise ModelError(f"a LogLikelihood returned the shape {logs.shape}. Return one value for each point.")
-        logs = np.broadcast_to(logs, size)
-        if not (fine := logs < np.inf).all():
-            index = int(np.argmin(fine))
-            where = ", ".join(f"{name} = {column[index]}" for name, column in columns.items())
-            raise ModelError(f"a LogLikelihood is {logs[index]} at {where}. Return -inf where a value is impossible.")
-        return logs.reshape(1, *shape)
+        return np.broadcast_to(logs, size).reshape(1, *shape)
 
 
 def _plain(value: Any) -> Array:

@@ -44,8 +44,8 @@ class History:
             groups.setdefault(likelihood.batch_key, []).append(likelihood)
         return tuple(batch for first, *others in groups.values() for batch in first.merged(others))
 
-    def log_value(self, at: Scope) -> Array:
-        return sum((batch.log_value(at) for batch in self.batches), np.zeros(shape_of(at)))
+    def log_value(self, at: Scope, *, or_nan: bool = False) -> Array:
+        return sum((batch.log_value(at, or_nan=or_nan) for batch in self.batches), np.zeros(shape_of(at)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return History, attrs.astuple(self.folded(), recurse=False)

@@ -1,0 +1,60 @@
+"""Where a likelihood falls to zero at one value of one unknown, that value becomes a bound of the lattice.
+
+`Uniform(low=0, high=x)` does so, and `Poisson(mean=x)` under a normal prior. Across such a cliff a sum converges
+slowly; against a bound, the coordinates make it smooth again.
+"""
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.grid.layout import grown
+from seqbayes.beliefs.grid.scouting import values_at
+from seqbayes.beliefs.grid.target import Target
+from seqbayes.beliefs.lattice import Axis, Lattice
+
+_PROBES = 16  # lines of cells on which a cliff must be at the same value
+_SECTIONS = 33  # each round of the search narrows the gap by this factor
+_ROUNDS = 24
+
+
+def bounded_by_cliffs(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) -> tuple[Axis, ...]:
+    """The lattice's axes, cut where the density ends. `elsewhere` holds other values at which it is not zero."""
+    alive, axes = logs > -np.inf, list(lattice.axes)
+    brink = np.nonzero(grown(~alive) & (logs > logs.max() - 25))
+    if not len(brink[0]):
+        return lattice.axes
+    living = values_at(lattice, np.nonzero(alive))
+    heavy = values_at(lattice, np.nonzero(logs > logs.max() - 25))
+    heavy = heavy[:, np.linspace(0, heavy.shape[1] - 1, _PROBES).astype(int)]
+    dead = values_at(lattice, np.nonzero(~alive & grown(alive)))
+    for k, axis in enumerate(lattice.axes):
+        for side, end in (-1, "low"), (1, "high"):
+            last = int(np.argmax(side * living[k]))
+            past = side * dead[k][side * dead[k] > side * living[k, last]]
+            if axis.within or not len(past):
+                continue
+            probes = np.hstack([living[:, [last]], heavy])
+            cliff = _search(target, probes, k, living[k, last], side * past.min())
+            if cliff is not None and not np.any(side * elsewhere[k] > side * cliff):
+                axes[k] = attrs.evolve(axes[k], **{end: cliff})
+    return tuple(axes)
+
+
+def _search(target: Target, probes: Array, k: int, inside: float, outside: float) -> float | None:
+    """The value of unknown `k` at which every probe dies, if most of them live right up to it."""
+
+    def lives(trials: Array) -> Array:
+        at = {axis.name: trials[:, None] if j == k else probes[j] for j, axis in enumerate(target.support)}
+        return np.asarray(target.log_density(at) > -np.inf)
+
+    gap = inside - outside
+    if lives(np.array([outside])).any():
+        return None
+    for _ in range(_ROUNDS):
+        trials = np.linspace(inside, outside, _SECTIONS + 1)
+        last = min(int(np.max(np.flatnonzero(lives(trials).any(axis=1)), initial=0)), _SECTIONS - 1)
+        if (inside, outside) == (inside := trials[last], outside := trials[last + 1]):
+            break
+    cliff = 0.0 if abs(outside) < 1e-25 * abs(gap) else float(outside)
+    return cliff if lives(np.array([inside + 1e-9 * gap])).mean() > 0.8 else None

@@ -1,0 +1,251 @@
+"""From the log masses on one lattice, a better one.
+
+Its window holds the cells that matter, and reaches further wherever a face was heavy. It is sheared along a ridge.
+The curvature of the log mass says how fine each slice must be, and each axis takes the cheapest spacing, even or
+bent, that meets those demands.
+"""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.grid.gauge import ALIAS_LIMIT, Reading, parity_patterns
+from seqbayes.beliefs.lattice import Axis, Bend, Lattice
+from seqbayes.dist.law import quiet
+
+
+@attrs.frozen
+class Thrift:
+    """Spare cells put off the next placement, but each further unknown makes them dearer."""
+
+    depth: float
+    """How many nats below the peak the window reaches."""
+    headroom: float
+    """How much finer than it must be a new lattice is."""
+    fewest: int
+    """Cells on each axis."""
+    searching: int
+    """Cells in all that a lattice may have before it has found the posterior."""
+
+
+THRIFT = {1: Thrift(40, 3.0, 96, 2**11), 2: Thrift(26, 1.7, 32, 2**15), 3: Thrift(22, 1.35, 24, 2**17)}
+
+_RESOLVED_DEPTH = 15.0  # cells within this many nats of the heaviest must be resolved
+_ZOOM = 8.0  # curvature is not trusted to make a step more than this much finer at once
+_SHORTEST_BEND = 5.0  # cells for each factor of e; fewer would bring an error of their own
+
+
+@attrs.frozen(eq=False)
+class Spacing:
+    """One axis of a lattice to be: from `low` to `high`, even, or else bent around `centre` with a core `width`."""
+
+    low: float
+    high: float
+    cells: float
+    centre: float = 0.0
+    width: float = math.inf
+
+    def lay(self) -> tuple[float, float, int, Bend | None]:
+        """The origin, the step, the number of cells and the bend."""
+        count = math.ceil(self.cells - 0.01) + 1
+        if math.isinf(self.width):
+            return self.low, (self.high - self.low) / (count - 1), count, None
+        first, last = (math.asinh((end - self.centre) / self.width) for end in (self.low, self.high))
+        length = (count - 1) / (last - first)
+        return self.centre, self.width / length, count, Bend(-first * length, length)
+
+
+def build(axes: tuple[Axis, ...], origin: Array, shear: Array, spacings: Sequence[Spacing]) -> Lattice:
+    starts, steps, shape, bends = zip(*(spacing.lay() for spacing in spacings), strict=True)
+    return Lattice(axes, origin + shear @ starts, shear * steps, shape, bends)
+
+
+def _cheapest(low: float, high: float, places: Array, steps: Array, fewest: int) -> Spacing:
+    """The spacing with the fewest cells whose step at each of the places is at most the one given."""
+    even = Spacing(low, high, max(fewest, (high - low) / steps.min()))
+    if even.cells < 3 * fewest:
+        return even
+    finest = int(np.argmin(steps))
+    near = np.abs(places - places[finest]) <= 4 * _ZOOM * steps[finest]
+    centre = float(np.clip(np.average(places[near], weights=(steps[finest] / steps[near]) ** 4), low, high))
+    widths = steps[finest] * _SHORTEST_BEND * 1.6 ** np.arange(14)
+    distances = np.abs(places - centre)
+    lengths = np.array([max(_SHORTEST_BEND, np.max(np.hypot(width, distances) / steps)) for width in widths])
+    cells = lengths * (np.arcsinh((high - centre) / widths) + np.arcsinh((centre - low) / widths))
+    best = int(np.argmin(cells))
+    return Spacing(low, high, max(fewest, cells[best]), centre, widths[best]) if 2 * cells[best] < even.cells else even
+
+
+def _along(axis: int, part: slice | int) -> tuple[slice | int, ...]:
+    return (*[slice(None)] * axis, part)
+
+
+def grown(mask: Array) -> Array:
+    """The cells of a mask, and their neighbours."""
+    for axis in range(mask.ndim):
+        wider, before, after = mask.copy(), _along(axis, slice(None, -1)), _along(axis, slice(1, None))
+        wider[before] |= mask[after]
+        wider[after] |= mask[before]
+        mask = wider
+    return mask
+
+
+@quiet
+def curvature(logs: Array, axis: int) -> tuple[Array, Array]:
+    """Minus the second difference along an axis, and whether each cell is at least as high as its two neighbours."""
+    rises = np.diff(logs, axis=axis)
+    up, down = rises[_along(axis, slice(None, -1))], rises[_along(axis, slice(1, None))]
+    bent, crest = np.zeros(logs.shape), np.zeros(logs.shape, bool)
+    inner = _along(axis, slice(1, -1))
+    bent[inner], crest[inner] = np.fmax(up - down, 0), (up >= 0) & (down <= 0)
+    return bent, crest
+
+
+@attrs.define(eq=False)
+class Draft:
+    """What one lattice has shown of the posterior."""
+
+    lattice: Lattice
+    weights: Array
+    """The log of how much each cell matters, to the mass or to a moment: 0 at the most."""
+    curvatures: list[Array]
+    coarse: Array
+    """Which axes the alternating sums have found too coarse."""
+    blind: bool
+    """Whether the cells are so coarse that the posterior's shape is not known yet."""
+
+    @classmethod
+    @quiet
+    def of(cls, lattice: Lattice, logs: Array, reading: Reading, log_moments: Array, *, hopeful: bool) -> "Draft":
+        patterns = parity_patterns(logs.ndim)[1:].astype(bool)
+        coarse = np.zeros(logs.ndim, bool)
+        for pattern in sorted(patterns[~(reading.aliases[0] < ALIAS_LIMIT)], key=np.sum):
+            if not (coarse & pattern).any():
+                coarse |= pattern
+        blind = not reading.aliases.max() < 0.1
+        weights, curvatures = logs - logs.max(), []
+        for axis in range(logs.ndim):
+            bent, crest = curvature(logs, axis)
+            curvatures.append(bent)
+            if blind and hopeful:
+                # Between the cells, a parabola can peak an eighth of its second difference above them. Allow twice.
+                weights = weights + np.where(crest & (bent < np.inf), bent / 4, 0.0)
+        if not blind or not hopeful or reading.sds.all():
+            weights = weights + log_moments
+        return cls(lattice, np.fmax(np.minimum(weights, 0), -np.inf), curvatures, coarse, blind)
+
+    @property
+    def thrift(self) -> Thrift:
+        return THRIFT[self.weights.ndim]
+
+    def _places(self, index: Sequence[Array]) -> Array:
+        """Distances from the origin along each of the lattice's own directions, in the units of the coordinates."""
+        return np.array(self.lattice.offsets(index)) * np.diag(self.lattice.basis)[:, None]
+
+    def _steps(self, axis: int) -> Array:
+        bend, count = self.lattice.bends[axis], self.lattice.shape[axis]
+        return self.lattice.basis[axis, axis] * (np.exp(bend.log_stretch(np.arange(count))) if bend else np.ones(count))
+
+    @quiet
+    def _demands(self, axis: int, stalled: bool) -> tuple[Array, Array]:
+        """The slices of an axis that matter, and the longest step that each will bear.
+
+        A normal density with the second difference `c` has an alternating sum of about `exp(-pi**2 / 2 / c)`.
+        """
+        others = tuple(k for k in range(self.weights.ndim) if k != axis)
+        height = self.weights + _RESOLVED_DEPTH
+        strain = np.where(height > 0, self.curvatures[axis] * height, 0.0).max(axis=others)
+        (slices,) = np.nonzero(height.max(axis=others) > 0)
+        headroom = self.thrift.headroom if self.lattice.size < self.thrift.searching * 4 else 1.2
+        finer = np.clip(np.sqrt(2 * strain[slices]) / math.pi * headroom, 1.0 if stalled else 0.25, _ZOOM)
+        if stalled and self.coarse[axis] and finer.max() < 2:
+            finer = np.maximum(finer, 3.0 if self.weights.ndim == 1 else 1.5)
+        bend = self.lattice.bends[axis]
+        places = self.lattice.basis[axis, axis] * (bend.offset(slices) if bend else slices)
+        return places, self._steps(axis)[slices] / finer
+
+    @quiet
+    def _reshear(self, index: tuple[Array, ...], places: Array) -> tuple[Array, Array]:
+        """The slopes to take off each direction so that a ridge lies along an axis, and where the ridge then is.
+
+        Sharp cells count most, since it is the neck of a funnel that has to be straight.
+        """
+        size = len(places)
+        slopes, centres = np.zeros((size, size)), np.zeros(size)
+        for k in range(1, size):
+            steps = self._steps(k)[index[k]]
+            sharpness = np.minimum(self.curvatures[k][index], 10.0) * np.square(steps.min() / steps)
+            weights = np.exp(self.weights[index]) * sharpness
+            if not (total := weights.sum()) > 0:
+                continue
+            weights /= total
+            means = places[: k + 1] @ weights
+            deviations = places[: k + 1] - means[:, None]
+            blur = np.array([weights @ np.square(self._steps(j)[index[j]]) / 12 for j in range(k + 1)])
+            cov = (deviations * weights) @ deviations.T + np.diag(blur)
+            sds = np.sqrt(np.diag(cov))
+            if not np.isfinite(correlation := cov / sds / sds[:, None]).all():
+                continue
+            pulls = np.linalg.lstsq(correlation[:k, :k], correlation[:k, k])[0]
+            pulls[np.abs(pulls) < 0.3] = 0
+            slope = pulls * sds[k] / sds[:k]
+            left = 1 - 2 * pulls @ correlation[:k, k] + pulls @ correlation[:k, :k] @ pulls
+            gain = np.ptp(places[k] - slope @ places[:k]) / max(np.ptp(places[k]), steps.min())
+            if left < 0.6 and gain < 1.5:
+                slopes[k, :k], centres[k] = slope, means[k] - slope @ means[:k]
+        return slopes, centres
+
+    @quiet
+    def next_lattice(
+        self, reach: Array, anchors: tuple[Array, Array], horizon: Array, most: float, *, stalled: bool, shear: bool
+    ) -> Lattice:
+        """`reach` extends each end of each axis, in widths of this lattice; `most` limits the cells.
+
+        Anchors are coordinates that must be inside, with the longest step that each will bear.
+        """
+        lattice, size = self.lattice, self.weights.ndim
+        kept = self.weights > -self.thrift.depth
+        index = np.nonzero(grown(kept))
+        places = self._places(index)
+        slopes, ridges = self._reshear(index, places) if shear else (np.zeros((size, size)), np.zeros(size))
+        old_shear, turn = lattice.basis / np.diag(lattice.basis), np.eye(size) - slopes
+        new_shear = old_shear @ np.linalg.inv(turn.T).T
+        pinned = np.linalg.inv(new_shear.T).T @ (anchors[0] - lattice.origin[:, None])
+        outline = [turn @ places, pinned]
+        extents = np.ptp(self._places([np.array([0, count - 1]) for count in lattice.shape]), axis=1)
+        for k in range(size):
+            for side, end in enumerate((0, lattice.shape[k] - 1)):
+                if kept[_along(k, end)].any():
+                    beyond = places[:, index[k] == end]
+                    beyond[k] += (2 * side - 1) * max(reach[k, side], 0.15) * extents[k]
+                    outline.append(turn @ beyond)
+        hull = np.hstack(outline)
+        ends = np.clip([hull.min(axis=1), hull.max(axis=1)], *(horizon.T - lattice.origin))
+        spacings = []
+        for k, (low, high) in enumerate(ends.T.tolist()):
+            if slopes[k].any() or slopes[:, k].any():  # the demands were measured in another direction
+                spacings.append(self._carried_over(k, low, high, ridges[k] if slopes[k].any() else 0.0))
+            else:
+                where, steps = self._demands(k, stalled)
+                demands = np.r_[where, pinned[k]], np.r_[steps, anchors[1][k]]
+                spacings.append(_cheapest(low, high, *demands, self.thrift.fewest))
+        return build(lattice.axes, lattice.origin, new_shear, _within(spacings, most, self.thrift.fewest))
+
+    def _carried_over(self, axis: int, low: float, high: float, centre: float) -> Spacing:
+        cells = max(self.thrift.fewest, self.lattice.shape[axis] - 1)
+        if bend := self.lattice.bends[axis]:
+            width = min(self.lattice.basis[axis, axis] * bend.length, high - low)
+            return Spacing(low, high, cells, min(max(centre, low), high), width)
+        return Spacing(low, high, min(cells, 2 * self.thrift.fewest))
+
+
+def _within(spacings: list[Spacing], most: float, fewest: int) -> list[Spacing]:
+    """The spacings, thinned alike until they have no more than this many cells."""
+    cells = np.minimum([spacing.cells for spacing in spacings], most)
+    for _ in spacings:
+        if (excess := np.prod(cells + 2) / most) > 1:
+            cells = np.maximum(cells / excess ** (1 / max(np.sum(cells > fewest), 1)), fewest)
+    return [attrs.evolve(spacing, cells=count) for spacing, count in zip(spacings, cells.tolist(), strict=True)]
