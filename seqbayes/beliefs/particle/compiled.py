@@ -93,7 +93,7 @@ class Runner:
         if stop == index:
             return None, index
         if cloud.is_uneven and program.moves[index]:
-            cloud = cloud.resampled(stream.fraction(), compiled=True)
+            cloud = cloud.resampled(stream.fraction())
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
         counter = stream.counter - int(program.noises[index])
@@ -106,7 +106,7 @@ class Runner:
         last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.lineage)
         errors = cloud.error(results[:, 1])
         if last.is_uneven:
-            last = last.surveyed(doubts.collapse_below(len(last)), compiled=True)
+            last = last.surveyed(doubts.collapse_below(len(last)))
             errors[-1] = last.error(last.concentration)
         table[:, :-2] = results[:, 2:]
         table[:, -2], table[:, -1] = belief._evidence_columns(log_evidence, errors).values()
