@@ -31,6 +31,9 @@ class Steps:
         length = len(range(self.length)[rows]) if isinstance(rows, slice) else len(rows)
         return Steps(length, tuple(m.take(rows) for m in self.moves), tuple(o.take(rows) for o in self.likelihoods))
 
+    def checksum(self) -> int:
+        return sum(likelihood.checksum() for likelihood in self.likelihoods)
+
     def apply(self, belief: "Belief", row: int) -> "Belief":
         """The belief after one row, the plain way. Every quicker way must agree with this one."""
         for move in self.moves:

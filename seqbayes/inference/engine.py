@@ -12,6 +12,8 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.mixture import Mixture
+from seqbayes.beliefs.rivals import averaged_columns
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
 from seqbayes.errors import DataError, SeqbayesError
@@ -99,8 +101,9 @@ def _follow_key(belief: Belief, steps: Steps | RivalSteps, rows: slice, needs: N
 
 
 def _many_rows(belief: Belief, steps: Steps | RivalSteps, row: int, needs: Needs) -> Piece | None:
-    if not isinstance(steps, Steps):
-        return None
+    if isinstance(steps, RivalSteps):
+        assert isinstance(belief, Mixture)
+        return None if needs.beliefs and not needs.latest else _many_rival_rows(belief, steps, row, needs)
     if (prior := belief._stack()) is not None:
         scanned = prior.scan(steps, np.array([0, len(steps)]), latest=False)
         if scanned is None or not len(stack := scanned[0]):
@@ -108,6 +111,23 @@ def _many_rows(belief: Belief, steps: Steps | RivalSteps, row: int, needs: Needs
         return Piece(range(row, row + len(stack)), stack.summaries(), stack)
     stretch = None if needs.beliefs and not needs.latest else belief._scan(steps)
     return None if stretch is None else Piece(range(row, row + len(stretch)), stretch.columns, stretch.final)
+
+
+def _many_rival_rows(mixture: Mixture, steps: RivalSteps, row: int, needs: Needs) -> Piece | None:
+    """As many rows as every model can take at once. A model's warning counts by its weight, which varies by row."""
+    pieces: dict[str, Piece] = {}
+    for name, member in mixture._live.items():
+        piece = _many_rows(member, steps.by_model[name], row, needs)
+        if piece is None or piece.belief(-1).warning:
+            return None
+        if len(piece.rows) < len(steps):
+            return _many_rival_rows(mixture, steps.take(slice(len(piece.rows))), row, needs)
+        pieces[name] = piece
+    seen = {name: mixture._seen + steps.by_model[name].checksum() for name in pieces}
+    final = mixture._each(lambda name, _: pieces[name].belief(-1)._having_seen(seen[name]))
+    summaries = {name: piece.columns for name, piece in pieces.items()}
+    columns = averaged_columns(final.unknowns[1:], final._members, final._log_priors, summaries)
+    return Piece(range(row, row + len(steps)), columns, final)
 
 
 def _one_row(belief: Belief, steps: Steps | RivalSteps, row: int, needs: Needs) -> Piece:

@@ -29,8 +29,8 @@ class Timeline:
     def final(self) -> Belief:
         """The belief after the last row; in a fleet, that of the last key."""
         key = len(self._series.starts) - 2
-        observed = self._series.first_steps.take(self._series.rows_of(key)).likelihoods
-        return self._last._having_seen(self._series.prior(key)._seen + sum(each.checksum() for each in observed))
+        steps = self._series.first_steps.take(self._series.rows_of(key))
+        return self._last._having_seen(self._series.prior(key)._seen + steps.checksum())
 
     def _announce(self) -> "Timeline":
         """Raise the first warning in Python too, so that it cannot go unread in a column."""
