@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Numbers
 from seqbayes.kernels.compiler import helper
 
 # Each step's rounding is part of these algorithms, so the compiler must not reorder them.
@@ -20,18 +20,22 @@ _ONE, _ROOT_HALF, _TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest whole number in the lowest bits
 _LOG_TWO = math.log(2)
 _LOG_TWO_HIGH, _LOG_TWO_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
-_EXP_SERIES = np.array([1 / math.factorial(k) for k in range(12, -1, -1)])
-_ATANH_SERIES = np.array([2 / k for k in range(19, 0, -2)])
+_EXP_SERIES = tuple(1 / math.factorial(k) for k in range(1, 13))
+_ATANH_SERIES = tuple(2 / k for k in range(1, 25, 2))
 _LEAST_NORMAL = float(np.finfo(float).tiny)
 
 
 @inlined
-def polynomial(coefficients: Array, x: Numbers) -> Numbers:
-    """Horner's rule, highest power first."""
-    total = coefficients[0]
-    for k in range(1, len(coefficients)):
-        total = total * x + coefficients[k]
-    return total
+def six_terms(c: tuple[float, ...], x: Numbers) -> Numbers:
+    """The start of a power series. It is written out, since a loop here would stop the caller's from vectorising."""
+    square = x * x
+    return (c[0] + c[1] * x) + square * ((c[2] + c[3] * x) + square * (c[4] + c[5] * x))
+
+
+@inlined
+def _twelve_terms(c: tuple[float, ...], x: Numbers) -> Numbers:
+    square = x * x
+    return six_terms(c, x) + square * square * square * six_terms(c[6:], x)
 
 
 @inlined
@@ -46,7 +50,8 @@ def exp(x: float) -> float:
     rounded = x * (1 / _LOG_TWO) + _ROUNDER
     k = rounded - _ROUNDER
     power = np.uint64((np.float64(rounded).view(np.uint64) << _FRACTION_BITS) + _ONE).view(np.float64)
-    value: float = polynomial(_EXP_SERIES, x - k * _LOG_TWO_HIGH - k * _LOG_TWO_LOW) * power
+    rest = x - k * _LOG_TWO_HIGH - k * _LOG_TWO_LOW
+    value: float = (1.0 + rest * _twelve_terms(_EXP_SERIES, rest)) * power
     value = 0.0 if x < -708.0 else value
     return math.inf if x > 709.0 else value
 
@@ -58,7 +63,7 @@ def positive_log(x: Numbers) -> Numbers:
     k = np.uint64((bits >> _FRACTION_BITS) | _TWO_TO_52).view(np.float64) - (2.0**52 + 1023)
     m = np.uint64((bits & _FRACTION) + _ROOT_HALF).view(np.float64)
     ratio = (m - 1.0) / (m + 1.0)
-    return k * _LOG_TWO + ratio * polynomial(_ATANH_SERIES, ratio * ratio)
+    return k * _LOG_TWO + ratio * _twelve_terms(_ATANH_SERIES, ratio * ratio)
 
 
 @inlined

@@ -9,11 +9,14 @@ import math
 import numpy as np
 
 from seqbayes.arrays import Numbers
-from seqbayes.kernels.elementary import inlined, polynomial, positive_log, unit_interval
+from seqbayes.kernels.elementary import inlined, positive_log, six_terms, unit_interval
+
+PAIRS = 256
+"""Normals come in runs: the first of each of this many pairs, and then the second of each."""
 
 _GOLDEN, _FIRST, _SECOND = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
-_SINE_SERIES = np.array([(-1) ** k / math.factorial(2 * k + 1) for k in range(5, -1, -1)])
-_COSINE_SERIES = np.array([(-1) ** k / math.factorial(2 * k) for k in range(5, -1, -1)])
+_SINE_SERIES = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(6))
+_COSINE_SERIES = tuple((-1) ** k / math.factorial(2 * k) for k in range(6))
 
 
 @inlined
@@ -37,6 +40,6 @@ def normal_pair(bits: Numbers) -> tuple[Numbers, Numbers]:
     # Short series are accurate for a quarter of the angle, which is then doubled twice.
     angle = (unit_interval(bits << np.uint64(28)) - 0.5) * (math.pi / 2)
     square = angle * angle
-    sine, cosine = angle * polynomial(_SINE_SERIES, square), polynomial(_COSINE_SERIES, square)
+    sine, cosine = angle * six_terms(_SINE_SERIES, square), six_terms(_COSINE_SERIES, square)
     sine, cosine = 2.0 * sine * cosine, 1.0 - 2.0 * sine * sine
     return radius * (2.0 * sine * cosine), radius * (1.0 - 2.0 * sine * sine)

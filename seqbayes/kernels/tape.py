@@ -16,10 +16,10 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import helper, kernel
 from seqbayes.kernels.elementary import exp, log, log1p
-from seqbayes.kernels.noise import normal_pair, random_bits, uniform
+from seqbayes.kernels.noise import PAIRS, normal_pair, random_bits, uniform
 
-BLOCK = 512
-"""Particles in a block: enough to repay an instruction's dispatch, and even, since normals come in pairs."""
+BLOCK = 2 * PAIRS
+"""Particles in a block: enough to repay an instruction's dispatch."""
 
 SAFE_TOTAL = 1e100
 """Weights are not rescaled within a pass, so their sum is trusted only within this factor of 1."""
@@ -86,8 +86,11 @@ def _execute(tape: Tape, event: Array, r: Array, size: int, key: np.uint64, coun
         if op == Op.NORMAL:
             counter += 1
             stream = random_bits(key, np.uint64(counter))
-            for i in range((size + 1) // 2):
-                out[2 * i], out[2 * i + 1] = normal_pair(random_bits(stream, np.uint64(first // 2 + i)))
+            bits = r[-1].view(np.uint64)
+            for i in range(PAIRS):  # alone, since vector units are slow to multiply 64-bit integers
+                bits[i] = random_bits(stream, np.uint64(first // 2 + i))
+            for i in range(PAIRS):
+                out[i], out[PAIRS + i] = normal_pair(bits[i])
         elif op == Op.UNIFORM:
             counter += 1
             stream = random_bits(key, np.uint64(counter))
@@ -168,7 +171,7 @@ def _either(condition: bool, yes: float, no: float) -> float:
 def _sum_block(r: Array, size: int, sums: Array) -> None:
     """The block's weight and squared weight, and for each unknown its mean and its weighted squares about that."""
     count = len(sums) // 2 - 1
-    log_weights, weights = r[count], r[count + 1]
+    log_weights, weights = r[count], r[-1]
     total = squares = 0.0
     for i in range(size):
         weights[i] = exp(log_weights[i])

@@ -69,8 +69,9 @@ class Cloud:
 
     def error(self, concentration: Numbers) -> Numbers:
         """The standard error of the log evidence, when the weights have this concentration."""
-        variance = self.lineage.settled + self.lineage.current + concentration - 1 / len(self)
-        return np.sqrt(np.where(variance > 1e-9 / len(self), variance, 0.0))  # less than that is rounding
+        even = 1 / len(self)
+        variance = concentration + (self.lineage.settled + self.lineage.current - even)
+        return (variance * (variance > 1e-9 * even)) ** 0.5  # less than that is rounding
 
     def weighed(self, logs: Array) -> "Cloud | None":
         """With each weight multiplied by a likelihood, or None if that leaves no weight."""
@@ -84,18 +85,20 @@ class Cloud:
         log_evidence = self.log_evidence + float(peak) + math.log(total)
         return Cloud(self.rows, log_weights, float(dot(weights, weights)) / total**2, log_evidence, self.lineage)
 
-    def resampled(self, offset: float, size: int | None = None) -> "Cloud":
+    def resampled(self, offset: float, size: int | None = None, *, compiled: bool = False) -> "Cloud":
         """Equal weights, by systematic resampling. The offset is a uniform random number."""
         size, old = size or len(self), self.lineage
-        parents = parents_of(self.weights, offset, size)
-        lineage = attrs.evolve(old, founders=old.founders[parents], current=old.current + self.concentration - 1 / size)
+        parents = (parents_of.compiled if compiled else parents_of.plain)(self.log_weights, offset, size)
+        current = old.current + self.concentration - 1 / size
+        lineage = Lineage(old.founders[parents], old.settled, current, old.independent, old.worst, old.collapsed)
         log_weights = np.full(size, -math.log(size))
         return Cloud(self.rows.take(parents, axis=1), log_weights, 1 / size, self.log_evidence, lineage)
 
-    def surveyed(self, fewest: float) -> "Cloud":
+    def surveyed(self, fewest: float, *, compiled: bool = False) -> "Cloud":
         """With the lineage brought up to date. Fewer effective families than `fewest` are a collapse."""
         old = self.lineage
-        concentration, variance, worst, likeness = survey(self.rows, self.weights, old.founders)
+        run = survey.compiled if compiled else survey.plain
+        concentration, variance, worst, likeness = run(self.rows, self.log_weights, old.founders)
         collapse, excess = concentration * fewest > 1, concentration - self.concentration
         found = 1 / max(variance, self.concentration), int(worst), old.collapsed or bool(collapse)
         if collapse or likeness < FORGOTTEN:

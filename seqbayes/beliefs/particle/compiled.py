@@ -41,7 +41,7 @@ class Runner:
         self.sums = np.empty((self.blocks, 2 + 2 * count))
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * count))
         self.limits = 1 / (size * RESAMPLE_BELOW), 1 / doubts.retry_below(size)
-        self.pool = ThreadPoolExecutor(self.threads)
+        self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(self.threads)
         # The timeline's numbers at the start, and after each pass.
         self.names = list(summary := belief._summary())
         self.table = np.empty((len(self.results), len(summary)))
@@ -93,7 +93,7 @@ class Runner:
         if stop == index:
             return None, index
         if cloud.is_uneven and program.moves[index]:
-            cloud = cloud.resampled(stream.fraction())
+            cloud = cloud.resampled(stream.fraction(), compiled=True)
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
         counter = stream.counter - int(program.noises[index])
@@ -106,7 +106,7 @@ class Runner:
         last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.lineage)
         errors = cloud.error(results[:, 1])
         if last.is_uneven:
-            last = last.surveyed(doubts.collapse_below(len(last)))
+            last = last.surveyed(doubts.collapse_below(len(last)), compiled=True)
             errors[-1] = last.error(last.concentration)
         table[:, :-2] = results[:, 2:]
         table[:, -2], table[:, -1] = belief._evidence_columns(log_evidence, errors).values()
@@ -115,7 +115,7 @@ class Runner:
     def _run(self, index: int, stop: int, noise: tuple[np.uint64, int]) -> int:
         def call(thread: int, passes: tuple[int, int], blocks: tuple[int, int]) -> int:
             arrays = self.clouds, self.registers[thread], self.sums, self.results
-            return run_passes.compiled(self.program.tape, passes, blocks, self.limits, noise, *arrays)
+            return self.kernel(self.program.tape, passes, blocks, self.limits, noise, *arrays)
 
         if self.threads == 1:
             return call(0, (index, stop), (0, self.blocks))

@@ -15,7 +15,7 @@ from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.law import Law, quiet
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope, Value
-from seqbayes.kernels.noise import normal_pair, random_bits, uniform
+from seqbayes.kernels.noise import PAIRS, normal_pair, random_bits, uniform
 from seqbayes.transitions import Jump, Linear, Markov, Move, Transition
 
 _MOST_ENTRIES = 2**20  # of the Markov matrices that are held at once, when each particle has its own
@@ -39,25 +39,27 @@ class Stream:
     counter: int
     size: int
 
-    def _next_key(self) -> Array:
+    @quiet  # the hash overflows by design
+    def _next_key(self) -> Numbers:
         self.counter += 1
-        return np.asarray(random_bits(np.uint64(self.key), np.array([self.counter], np.uint64)))
+        return random_bits(np.uint64(self.key), np.uint64(self.counter))
 
     def _bits(self, count: int) -> Array:
         return np.asarray(random_bits(self._next_key(), np.arange(count, dtype=np.uint64)))
 
     def normal(self) -> Array:
-        return np.column_stack(normal_pair(self._bits((self.size + 1) // 2))).ravel()[: self.size]
+        runs = -(-self.size // (2 * PAIRS))
+        return np.hstack(normal_pair(self._bits(runs * PAIRS).reshape(runs, PAIRS))).ravel()[: self.size]
 
     def uniform(self) -> Array:
         return np.asarray(uniform(self._bits(self.size)))
 
     def fraction(self) -> float:
         """One uniform number for the whole cloud."""
-        return float(uniform(self._next_key())[0])
+        return float(uniform(self._next_key()))
 
     def generator(self) -> np.random.Generator:
-        return np.random.default_rng(self._next_key())
+        return np.random.default_rng(int(self._next_key()))
 
     def sample(self, law: Law) -> Value:
         return law.sample(self.generator(), self.size)

@@ -67,7 +67,7 @@ class Program:
         unfinished = ~weighs & ~np.r_[moves[1:], False][: len(moves)]
         plain = np.flatnonzero(np.r_[untraced | unfinished, True])
         tape = writer.tape(events, starts)
-        return cls(tape, writer.registers, rows[starts[:-1]], parts, drawn[starts], moves, weighs, plain)
+        return cls(tape, writer.registers + 1, rows[starts[:-1]], parts, drawn[starts], moves, weighs, plain)
 
 
 def _recipes(steps: Steps, layout: Layout) -> Iterator[tuple[int, Array, Recipe | None]]:
@@ -100,10 +100,10 @@ def _weighing(observed: Observed, relation: Relation, layout: Layout, trace: Tra
 
 
 class _Writer:
-    """Lays out instructions. The first registers hold the state, and the next one is the kernel's own."""
+    """Lays out instructions. The first registers hold the state, and one more at the end is the kernel's own."""
 
     def __init__(self, unknowns: int) -> None:
-        self.unknowns, self.registers = unknowns, unknowns + 2
+        self.unknowns, self.registers = unknowns, unknowns + 1
         self.code: list[tuple[int, ...]] = []
         self.preamble: list[tuple[int, ...]] = []
         self.numbers: list[Array] = []
