@@ -41,7 +41,7 @@ def _final(plan: "Plan", timeline: Timeline) -> Iterator[str]:
         yield from wrap(f"alert {alert.name}: {'RAISED' if last[alert.name] else 'not raised'}", "  ")
     if last["log_evidence"] is not None:
         error = f" (numerical error about {last['error']:.1g})" if last["error"] else ""
-        yield f"  log evidence: {last['log_evidence']:.4f}{error}"
+        yield from wrap(f"log evidence: {last['log_evidence']:.4f}{error}", "  ")
     if last["warning"]:
         yield from wrap(f"Warning: {last['warning']}", "  ")
 
@@ -79,7 +79,7 @@ def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
     latest = table.unique(keys, keep="last", maintain_order=True)
     yield f"Final beliefs of {latest.height:,} key{'s' * (latest.height != 1)}."
     if latest.height < table.height:
-        yield "  For each key's last row alone, add --latest."
+        yield from wrap("For each key's last row alone, add --latest.", "  ")
     for alert in plan.alerts:
         raised = latest.filter(latest[alert.name])
         names = shorten(", ".join("/".join(key) for key in raised[keys].head(50).iter_rows()), 200)

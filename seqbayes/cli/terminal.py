@@ -30,7 +30,7 @@ def tell(message: str) -> None:
 
 
 def wrap(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(printable(text), width(), initial_indent=indent, subsequent_indent=indent)
+    return textwrap.wrap(printable(text), width(), initial_indent=indent, subsequent_indent=indent * 2)
 
 
 def number(value: float, scale: float | None = None) -> str:

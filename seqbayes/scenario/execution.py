@@ -12,7 +12,7 @@ from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.stack import Stack
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.expr import gaps
+from seqbayes.expr import Labels, evaluate, gaps
 from seqbayes.inference import engine
 from seqbayes.inference.ledger import Ledger
 from seqbayes.inference.progress import with_progress
@@ -168,7 +168,9 @@ def _inspect(report: Report, inspector: Inspector, rows: Array) -> None:
     strict = {name for query in report.queries.values() for name in query.covariates}
     strict |= {name for part in parts(report.expr) if part.function in ORDERINGS for name in part.names}
     for part, lacking in gaps(report.written, cells, rows):
-        faulty = lacking if part.names & strict else lacking & cells.any_text(part) & (part != report.written)
+        if part == report.written and isinstance(evaluate(part, cells), Labels):  # a column of text is fine
+            continue
+        faulty = lacking if part.names & strict else lacking & cells.any_text(part)
         inspector.reject(faulty, functools.partial(cells.explain, part))
 
 

@@ -186,7 +186,7 @@ def _make_converter() -> cattrs.Converter:
         Moment: _moment,
     }
     for kind, hook in hooks.items():
-        converter.register_structure_hook_func(lambda other, kind=kind: other is kind, hook)  # type: ignore[misc]
+        converter.register_structure_hook(kind, hook)
     converter.register_structure_hook_func(lambda kind: typing.get_origin(kind) is Literal, _choice)
     table = "a table under single brackets, such as [data]"
     blocks = "a list of tables under double brackets, such as [[update]]"
