@@ -52,12 +52,14 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise_root: Flat, work: Flat, 
     weights = size * width
     means = weights + width
     for i in range(size):
-        mean = offset[i]
+        mean, bulk = offset[i], abs(offset[i])
         for j in range(size):
-            mean += matrix[i * size + j] * state[j]
+            mean += (term := matrix[i * size + j] * state[j])
+            bulk += abs(term)
             work[i * width + j] = _loading(state, matrix, i * size, j, size, ROUNDING)
             work[i * width + size + j] = noise_root[i * size + j]
-        work[means + i], work[weights + i], work[weights + size + i] = mean, state[size + i], 1.0
+        work[means + i] = 0.0 if state[size + i] == 0 and abs(mean) < ROUNDING * bulk else mean
+        work[weights + i], work[weights + size + i] = state[size + i], 1.0
     for j in range(size):
         variance = 0.0
         for k in range(width):
@@ -114,11 +116,8 @@ def _read_exactly(
     variance: float,
     size: int,
 ) -> float:
-    if variance == 0:  # known already: the reading is either certain or impossible
-        bulk = abs(value)
-        for i in range(size):
-            bulk += abs(slopes[i] * state[i])
-        return 0.0 if abs(residual) <= AGREEMENT * bulk < math.inf else -math.inf
+    if variance == 0:
+        return _confirm(state, value, slopes, residual, size)
     left = residual
     for _ in range(2):  # the second pass removes the rounding that a distant mean leaves
         step, left = left, value
@@ -128,8 +127,22 @@ def _read_exactly(
     return log_constant + _log_density(residual, variance)
 
 
+@helper()
+def _confirm(state: Flat, value: float, slopes: Flat, residual: float, size: int) -> float:
+    """The log probability of an exact reading of what is known already: it is either certain or impossible."""
+    bulk, largest = abs(value), 0
+    for i in range(size):
+        bulk += abs(slopes[i] * state[i])
+        largest = i if abs(slopes[i] * state[i]) > abs(slopes[largest] * state[largest]) else largest
+    if not abs(residual) <= AGREEMENT * bulk < math.inf:
+        return -math.inf
+    if residual:  # the reading is the truth, so rounding need not build up along a path that is known exactly
+        state[largest] += residual / slopes[largest]
+    return 0.0
+
+
 @helper(forceinline=True)
-def is_finite(state: Flat, size: int) -> bool:
+def _is_finite(state: Flat, size: int) -> bool:
     finite = True
     for i in range(2 * size):
         finite &= abs(state[i]) < math.inf
@@ -169,7 +182,7 @@ def forward(
                 gain = 0.0
                 for k in range(len(layout)):
                     gain += _operate(state, layout, k, pool, row - first, work, size)
-                if not (abs(gain) < math.inf and is_finite(state, size)):
+                if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break
                 log_evidence += gain

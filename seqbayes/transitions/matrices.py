@@ -7,6 +7,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, log_sum_exp
 from seqbayes.dist.law import quiet
+from seqbayes.errors import ModelError
 
 _LOG_TRUSTED = -650.0  # a plain sum above this has lost nothing that matters to underflow, which starts at -708
 _TERMS = 18  # with one jump expected, more than this many have a chance under 1e-17
@@ -47,6 +48,8 @@ def log_exponential(rates: Array, dt: Numbers) -> Array:
     identity, expected = np.eye(rates.shape[-1]), rates * np.asarray(dt)[..., None, None]
     leaving = expected.sum(axis=-1, keepdims=True)
     fastest = leaving.max(axis=-2, keepdims=True)
+    if fastest.max() == np.inf:
+        raise ModelError("Markov's rates times the gap overflow. Check the rates and the unit of time.")
     # Short enough for one jump at most to be expected, even on the way to the farthest state.
     halvings = int(np.frexp(fastest.max() + len(identity) - 1)[1])
     step = np.ldexp(expected + identity * (fastest - leaving), -halvings)

@@ -1,4 +1,4 @@
-"""Turn a block of steps into the tables of the chain kernel: a matrix or a vector for each distinct row, not each row."""
+"""Turn a block of steps into the tables of the chain kernel: a matrix or a vector for each distinct row."""
 
 from collections.abc import Iterator, Sequence
 from typing import Self
@@ -11,6 +11,7 @@ from seqbayes.beliefs.blocks import TooLargeError
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.law import quiet
 from seqbayes.dist.observed import Observed
+from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Labels, Scope, Value, pack
 from seqbayes.kernels import chain
 from seqbayes.likelihoods import Likelihood
@@ -87,7 +88,7 @@ def read_fading(move: Move, name: str, states: tuple[Label, ...]) -> tuple[Array
     kept, toward = np.broadcast_to(forgetting[0], np.size(move.dt)), forgetting[1][name]
     logs = log_chances_among(toward, states, across_states(move.scope))
     if logs is None:
-        raise move.refusal("Categorical")
+        raise ModelError(f"a Categorical belief cannot fade toward {shorten(toward)}. Give a discrete distribution.")
     return kept, np.where(kept[:, None] < 1, (1 - kept[:, None]) * logs, 0.0)
 
 
@@ -157,7 +158,7 @@ def distinct_rows(columns: Sequence[Value], wanted: Array) -> tuple[Array, Array
 
 @quiet
 def _codes(column: Value) -> tuple[Numbers, int]:
-    """Whole numbers from 0 that are equal where the values are, and their limit. Few small whole values need no sort."""
+    """Codes from 0 that are equal where the values are, and their limit. Small whole values need no sort."""
     values = column.codes if isinstance(column, Labels) else column
     low, high = values.min(), values.max()
     if low == high:

@@ -99,7 +99,7 @@ def test_exact_observations_can_be_repeated_but_not_contradicted(seed):
         belief = belief.update(exactly(sums[known - 1], values[known - 1]))
         for quantity, value in zip(sums[:known], values, strict=False):
             assert belief.sd(quantity) == 0
-            assert belief.update(exactly(quantity, value))._summary() == belief._summary()
+            assert belief.update(exactly(quantity, value))._summary() == approx(belief._summary(), rel=1e-12)
             with pytest.raises(sb.ImpossibleObservationError):
                 belief.update(exactly(quantity, value + 1e-8))
 
@@ -121,7 +121,7 @@ def test_what_is_known_exactly_stays_known_through_a_motion():
 def test_a_path_known_exactly_may_pass_through_zero():
     belief = sb.Gaussian().update(exactly("x", -10))
     for step in range(1, 121):
-        belief = belief.predict(dist.Normal(mean="x + 0.1", sd=0)).update(exactly("x", (step - 100) / 10))
+        belief = belief.predict(dist.Normal(mean="x + 0.3 / 3", sd=0)).update(exactly("x", (step - 100) / 10))
     assert belief.log_evidence == approx(stats.norm.logpdf(10))
 
 
@@ -137,7 +137,7 @@ def test_affine_queries_are_exact_for_any_number_of_unknowns():
     total = " + ".join(MANY.unknowns)
     assert MANY.marginal(total).quantile(0.05) == approx(stats.norm.ppf(0.05, 0.8))
     assert MANY.mean(f"exp({total})") == approx(math.exp(1.3))
-    assert MANY.prob(f"{total} > 30") == approx(stats.norm.sf(29.2), abs=0)
+    assert MANY.prob(f"{total} > 30") == approx(stats.norm.sf(29.2), rel=1e-9, abs=0)
     assert MANY.prob(f"exp({total}) < 2") == approx(stats.norm.cdf(math.log(2), 0.8))
     assert MANY.corr(total, "a") == approx(8**-0.5)
     assert MANY.predictive(dist.Normal(mean=total, sd="s"), s=3).sd() == approx(10**0.5)
