@@ -37,4 +37,4 @@ def play(scenario, tmp_path):
 @pytest.fixture(params=["plain", "compiled"])
 def either_way(request, monkeypatch):
     """Run the test with every kernel as plain Python, and again with every kernel compiled."""
-    monkeypatch.setattr(Kernel, "choose", lambda kernel, _: getattr(kernel, request.param))
+    monkeypatch.setattr(Kernel, "choose", lambda kernel, *_: getattr(kernel, request.param))

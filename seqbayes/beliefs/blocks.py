@@ -32,9 +32,9 @@ def unrolled(size: int) -> tuple[int, ...]:
 
 
 def scan_in_blocks(
-    steps: Steps, starts: Array, block_rows: int, advance: Callable[[Steps, int, tuple[int, int], Array, Array], None]
+    starts: Array, block_rows: int, advance: Callable[[slice, tuple[int, int], Array, Array], None]
 ) -> Array:
-    """Call `advance(block, first_row, key_range, cursors, ends)` over all the rows. Returns how many each key took.
+    """Call `advance(rows, key_range, cursors, ends)` over all the rows. Returns how many each key took.
 
     If a block raises, the rows before the culprit are still taken; the caller meets the error on its plain way.
     """
@@ -48,7 +48,7 @@ def scan_in_blocks(
         while pending and cursors[keys[1] - 1] >= pending[-1][0]:
             first, last = pending.pop()
             try:
-                advance(steps.take(slice(first, last)), first, keys, cursors, ends)
+                advance(slice(first, last), keys, cursors, ends)
             except (TooLargeError, SeqbayesError):
                 if last - first <= 1:
                     return

@@ -1,7 +1,8 @@
 """Run a plain Python function as it is, or through numba once there is enough work to repay that."""
 
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
@@ -44,12 +45,15 @@ class Kernel(Generic[Function]):
         self.plain = cast(Function, np.errstate(all="ignore")(function))
         self._function = function
         self._options = options
-        self._plain_seconds = 0.0
+        self._plain_seconds: defaultdict[Hashable, float] = defaultdict(float)
 
-    def choose(self, plain_seconds: float) -> Function:
-        """The quicker way for a job that would take about this long uncompiled. Many short jobs add up."""
-        self._plain_seconds += plain_seconds
-        return self.compiled if self._plain_seconds > PATIENCE_SECONDS else self.plain
+    def choose(self, plain_seconds: float, variant: Hashable = None) -> Function:
+        """The quicker way for a job that would take about this long uncompiled. Many short jobs add up.
+
+        Argument types that are compiled apart are different variants: each has to earn its own compiling.
+        """
+        self._plain_seconds[variant] += plain_seconds
+        return self.compiled if self._plain_seconds[variant] > PATIENCE_SECONDS else self.plain
 
     @functools.cached_property
     def compiled(self) -> Function:

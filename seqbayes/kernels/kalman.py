@@ -54,8 +54,8 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise_root: Flat, work: Flat, 
     for i in range(size):
         mean, bulk = offset[i], abs(offset[i])
         for j in range(size):
-            mean += (term := matrix[i * size + j] * state[j])
-            bulk += abs(term)
+            term = matrix[i * size + j] * state[j]
+            mean, bulk = mean + term, bulk + abs(term)
             work[i * width + j] = _loading(state, matrix, i * size, j, size, ROUNDING)
             work[i * width + size + j] = noise_root[i * size + j]
         work[means + i] = 0.0 if state[size + i] == 0 and abs(mean) < ROUNDING * bulk else mean

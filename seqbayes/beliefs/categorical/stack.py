@@ -91,15 +91,15 @@ class CategoricalStack(Stack):
         beliefs = np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence)
         trail = np.empty((size, length)), np.empty(length, bool), np.empty(length)
         operations = len(steps) * (1 + len(steps.moves) + len(steps.likelihoods))
-        forward = chain.forward.choose(operations * (2e-6 + 6e-7 * size))
+        forward = chain.forward.choose(operations * (2e-6 + 6e-7 * size), unrolled(size))
 
-        def advance(block: Steps, first: int, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
-            plan = attrs.astuple(Plan.of(block, self.name, self.states, backward=backward), recurse=False)
+        def advance(rows: slice, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
+            plan = attrs.astuple(Plan.of(steps.take(rows), self.name, self.states, backward=backward), recurse=False)
             work = np.empty(size), np.empty(size), np.empty(chain.padded(size))
-            forward(unrolled(size), *plan, keys, first, cursors, ends, beliefs, trail, work)
+            forward(unrolled(size), *plan, keys, rows.start, cursors, ends, beliefs, trail, work)
 
         # A block may need a likelihood for each row and state, and must be long enough to repay its matrices.
-        taken = scan_in_blocks(steps, starts, max(2**20 // max(size, 8), 2**12), advance)
+        taken = scan_in_blocks(starts, max(2**20 // max(size, 8), 2**12), advance)
         if latest:
             return type(self)(self.name, self.states, *beliefs), taken
         return type(self)(self.name, self.states, *trail).take(rows_taken(starts, taken)), taken

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import attrs
 import numpy as np
@@ -14,22 +14,21 @@ from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.blocks import raise_from_row, refuse_smoothing_forgetfulness
 from seqbayes.beliefs.correlation import correlation
-from seqbayes.beliefs.gaussian.plan import moving, plan_move, reading, unit_inverse
+from seqbayes.beliefs.gaussian.moments import read_moments
+from seqbayes.beliefs.gaussian.plan import plan_move, reading, unit_inverse
 from seqbayes.beliefs.gaussian.reduction import affine_expr, reduce_to_normals
 from seqbayes.beliefs.gaussian.smoother import smooth
 from seqbayes.beliefs.gaussian.stack import GaussianStack
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist import Distribution, Normal
-from seqbayes.dist.domains import NON_NEGATIVE, REAL, Domain
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import ImpossibleObservationError, ModelError, shorten
-from seqbayes.expr import Expr, Name, Value, check_name, evaluate_numbers, substitute
+from seqbayes.expr import Expr, Name, Value, substitute
 from seqbayes.kernels import kalman
 from seqbayes.likelihoods import Likelihood
-from seqbayes.transitions import LinearStep, Move
-from seqbayes.transitions.continuous import covariance_root, square_matrix
+from seqbayes.transitions import Move
 
 GRID_UNKNOWNS = 3
 _SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way of arrays and the compiled kernel
@@ -244,37 +243,3 @@ def _standard_normals(names: tuple[str, ...], query: object) -> Belief:
         f'"{shorten(query)}" depends on {len(names)} combinations of the unknowns, and a Gaussian belief can '
         f"integrate over {GRID_UNKNOWNS}. Work it out from the draws of sample(n), or use Particle."
     )
-
-
-def _number(domain: Domain, what: str, value: Any) -> float:
-    if isinstance(value, Distribution):
-        raise ModelError(
-            f"sb.Gaussian takes numbers, but {value} is a distribution. Use sb.prior({{name: distribution}})."
-        )
-    if not isinstance(value, float | int | np.number):
-        raise ModelError(
-            f"Gaussian's {what} is {shorten(repr(value))}. Give a number; for several unknowns, mean={{name: number}} and cov=."
-        )
-    return float(evaluate_numbers(domain.read(f"Gaussian's {what}", value), {}))
-
-
-def read_moments(mean: Any, sd: Any, cov: Any, name: str | None) -> GaussianStack:
-    """The belief that the arguments of `Gaussian` describe."""
-    if isinstance(mean, Mapping) and (name is not None or not mean):
-        raise ModelError("Gaussian's mean={name: number} names the unknowns. List one or more, and leave out name=.")
-    named = mean if isinstance(mean, Mapping) else {"x" if name is None else name: mean}
-    unknowns, size = tuple(map(check_name, named)), len(named)
-    means = np.array([_number(REAL, "mean", value) for value in named.values()])
-    if (cov is None and size > 1) or (cov is not None and sd is not None):
-        raise ModelError("Gaussian takes sd= for one unknown, or else cov= with a row for each. Give one of the two.")
-    if cov is None:
-        root = np.array([[_number(NON_NEGATIVE, "sd", 1 if sd is None else sd)]])
-    else:
-        root = covariance_root(square_matrix(cov, "Gaussian's cov"), "Gaussian's cov")
-    if len(root) != size:
-        raise ModelError(f"Gaussian's cov has {len(root)} rows for {size} unknowns. Give a row for each.")
-    nothing = GaussianStack.from_factors(unknowns, np.zeros((size, 1)), np.zeros((size, 1)), np.eye(size))
-    stack, (taken,) = nothing.apply([moving(LinearStep(np.eye(size), means, root), True)])
-    if not taken:
-        raise ModelError("Gaussian's variance overflows. Use larger units.")
-    return stack

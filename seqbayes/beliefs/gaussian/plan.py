@@ -25,6 +25,10 @@ class Operation(NamedTuple):
     """The value read, or the factor that widens. NaN skips the row, and infinity stops the key there."""
     arguments: tuple[Array, ...] = ()
 
+    def take(self, rows: slice) -> "Operation":
+        numbers, *arguments = (part if len(part) == 1 else part[rows] for part in (self.numbers, *self.arguments))
+        return Operation(self.kind, numbers, tuple(arguments))
+
 
 def moving(step: LinearStep, where: Numbers) -> Operation:
     size = step.offset.shape[-1]

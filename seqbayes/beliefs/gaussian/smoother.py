@@ -19,8 +19,8 @@ def smooth(filtered: GaussianStack, steps: Steps) -> GaussianStack:
     """From the filtered belief on each row, the belief on each row given all the rows."""
     size, last = len(filtered.unknowns), len(filtered) - 1
 
-    def plan(block: Steps, first: int) -> list[Operation]:
-        rows = last - np.arange(first, first + len(block))
+    def plan(block: slice) -> list[Operation]:
+        rows = last - np.arange(block.start, block.stop)
         moves = plan_steps(Steps(len(steps), steps.moves).take(rows), filtered.unknowns)
         return [moving(_step_back(filtered.take(rows - 1), moves, filtered.means[:, rows]), True)]
 
@@ -28,7 +28,7 @@ def smooth(filtered: GaussianStack, steps: Steps) -> GaussianStack:
     final = filtered.columns[:, last:].copy()
     final[:size] = 0.0
     start = GaussianStack(filtered.unknowns, final)
-    earlier, (taken,) = start.follow(Steps(last), np.array([0, last]), plan, latest=False)
+    earlier, (taken,) = start.follow(plan, np.array([0, last]), latest=False, moves=1)
     if taken < last:
         raise ModelError(
             "smoothing overflowed on this row. Use units that keep the unknowns nearer 1.", int(last - taken)

@@ -95,44 +95,36 @@ class GaussianStack(Stack):
         return columns | {"log_evidence": self.columns[-1], "error": np.zeros(len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
-        return self.follow(steps, starts, lambda block, _: plan_steps(block, self.unknowns), latest=latest)
+        def plan(rows: slice) -> list[Operation]:
+            return plan_steps(steps.take(rows), self.unknowns)
 
-    def follow(
-        self, steps: Steps, starts: Array, plan: Callable[[Steps, int], list[Operation]], *, latest: bool
-    ) -> tuple[Self, Array]:
-        """As `scan`, with the operations that `plan` gives for a block and its first row."""
-        size = len(self.unknowns)
-        beliefs = np.array(self.columns, order="C")
-        trail = np.empty((len(beliefs), 0 if latest else len(steps)))
-        each_row = max(len(steps.moves), 1) * size**3 + (1 + len(steps.likelihoods)) * size**2
-        forward = kalman.forward.choose(len(steps) * (1e-5 + 2e-6 * each_row))
-
-        def advance(block: Steps, first: int, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
-            layout, pool = flatten(plan(block, first))
-            work = np.empty(len(beliefs) - 1), np.empty(kalman.work_size(size))
-            forward(
-                unrolled(size),
-                size,
-                layout,
-                pool,
-                keys,
-                first,
-                first + len(block),
-                cursors,
-                ends,
-                beliefs,
-                trail,
-                *work,
-            )
-
-        # A block may need two matrices for each row.
-        taken = scan_in_blocks(steps, starts, max(2**20 // max(size, 4) ** 2, 16), advance)
-        return type(self)(self.unknowns, beliefs if latest else trail[:, rows_taken(starts, taken)]), taken
+        return self.follow(plan, starts, latest=latest, moves=len(steps.moves))
 
     def apply(self, operations: list[Operation], rows: int = 1) -> tuple[Self, Array]:
         """Take each belief through its own run of this many rows. Returns the last beliefs, and the rows taken."""
-        starts = np.arange(len(self) + 1) * rows
-        return self.follow(Steps(int(starts[-1])), starts, cutting(operations), latest=True)
+
+        def plan(block: slice) -> list[Operation]:
+            return [operation.take(block) for operation in operations]
+
+        moves = sum(operation.kind == kalman.MOVE for operation in operations)
+        return self.follow(plan, np.arange(len(self) + 1) * rows, latest=True, moves=moves)
+
+    def follow(
+        self, plan: Callable[[slice], list[Operation]], starts: Array, *, latest: bool, moves: int
+    ) -> tuple[Self, Array]:
+        """As `scan`, with the operations that `plan` gives for a block of rows. About `moves` of them are moves."""
+        size, beliefs = len(self.unknowns), np.array(self.columns, order="C")
+        trail = np.empty((len(beliefs), 0 if latest else starts[-1]))
+        forward = kalman.forward.choose(starts[-1] * (1e-5 + 2e-6 * size**2 * (1 + moves * size)), unrolled(size))
+
+        def advance(rows: slice, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
+            block = *flatten(plan(rows)), keys, rows.start, rows.stop, cursors, ends
+            work = np.empty(len(beliefs) - 1), np.empty(kalman.work_size(size))
+            forward(unrolled(size), size, *block, beliefs, trail, *work)
+
+        # A block may need two matrices for each row.
+        taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), advance)
+        return type(self)(self.unknowns, beliefs if latest else trail[:, rows_taken(starts, taken)]), taken
 
     def predict(self, move: Move) -> Self | None:
         move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))
@@ -194,15 +186,3 @@ class GaussianStack(Stack):
 
     def _is_positive(self, limit: Expr, covariates: Scope) -> bool:
         return limit.names.isdisjoint(self.unknowns) and bool(np.all(evaluate_numbers(limit, covariates) > 0))
-
-
-def cutting(operations: list[Operation]) -> Callable[[Steps, int], list[Operation]]:
-    """A plan that cuts each block's part out of operations for all the rows."""
-
-    def plan(block: Steps, first: int) -> list[Operation]:
-        def cut(part: Array) -> Array:
-            return part if len(part) == 1 else part[first : first + len(block)]
-
-        return [Operation(kind, cut(numbers), tuple(map(cut, rest))) for kind, numbers, rest in operations]
-
-    return plan

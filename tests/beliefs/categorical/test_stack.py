@@ -48,7 +48,7 @@ def reference(prior, matrices, log_likelihoods):
 def assert_follows(stack, joint):
     evidence = special.logsumexp(joint, axis=1)
     assert stack.log_evidence == approx(evidence, rel=1e-10)
-    assert stack.log_chances.T == approx(joint - evidence[:, None], rel=1e-9, abs=1e-9)
+    assert approx(joint - evidence[:, None], rel=1e-9, abs=1e-9) == stack.log_chances.T
 
 
 def test_a_series_passes_in_and_out_of_log_space(either_way):
@@ -120,7 +120,11 @@ def test_a_key_has_the_same_answer_alone_and_in_a_fleet(either_way):
 def test_threads_change_nothing(monkeypatch):
     rng, rows = np.random.default_rng(0), 500_000
     starts = np.unique([0, *rng.integers(0, 200_000, 3000), rows])
-    steps = Steps(rows, (moving(sb.Markov(rates=written(RATES)), rng.integers(0, 4, rows)),), (READING.observe(rng.integers(0, 3, rows)),))
+    steps = Steps(
+        rows,
+        (moving(sb.Markov(rates=written(RATES)), rng.integers(0, 4, rows)),),
+        (READING.observe(rng.integers(0, 3, rows)),),
+    )
     results = []
     for cores in 1, 3:
         monkeypatch.setattr(blocks, "_cores", lambda cores=cores: cores)

@@ -93,7 +93,10 @@ def test_an_offset_of_a_billion_costs_only_its_rounding():
 @pytest.mark.parametrize("seed", range(20))
 def test_exact_observations_can_be_repeated_but_not_contradicted(seed):
     rng = np.random.default_rng(seed)
-    sums = [" + ".join(f"{s} * {name}" for s, name in zip(rng.normal(size=3).round(2), "abc", strict=True)) for _ in range(3)]
+    sums = [
+        " + ".join(f"{s} * {name}" for s, name in zip(rng.normal(size=3).round(2), "abc", strict=True))
+        for _ in range(3)
+    ]
     belief, values = TRIO, rng.normal(size=3)
     for known in range(1, 4):
         belief = belief.update(exactly(sums[known - 1], values[known - 1]))

@@ -133,7 +133,11 @@ def test_smoothing_names_the_row_that_is_impossible():
 
 
 def test_each_key_has_its_own_prior():
-    priors = {"a": dist.Normal(mean="m", sd=2), "b": dist.Normal(mean="3 * a + 1", sd="m"), "c": dist.Normal(mean="b", sd=1)}
+    priors = {
+        "a": dist.Normal(mean="m", sd=2),
+        "b": dist.Normal(mean="3 * a + 1", sd="m"),
+        "c": dist.Normal(mean="b", sd=1),
+    }
     belief = GaussianStack.from_priors(priors, {"m": np.array([1.0, 5.0])}, 2).belief(1)
     assert [belief.mean(name) for name in "abc"] == approx([5, 16, 16])
     assert belief.cov == approx(np.array([[4, 12, 12], [12, 61, 61], [12, 61, 62]]))
@@ -153,7 +157,9 @@ def test_columns_of_queries_equal_single_queries():
     for row, dt in enumerate([1, 0, 10]):
         belief = stack.belief(row).predict(walk, dt)
         assert later.prob(parse("k * v >= p"), {"k": k})[row] == approx(belief.prob(f"{k[row]} * v >= p"))
-        assert later.law(parse("p - k * v"), {"k": k}).sd()[row] ** 2 == approx([1, -k[row]] @ belief.cov @ [1, -k[row]])
+        assert later.law(parse("p - k * v"), {"k": k}).sd()[row] ** 2 == approx(
+            [1, -k[row]] @ belief.cov @ [1, -k[row]]
+        )
         assert later.law(sensor, {"k": k}).mean()[row] == approx(belief.predictive(sensor, k=k[row]).mean())
     assert stack.law(parse("p * v"), {}) is None
     assert stack.law(sensor, {"k": -k}) is None
