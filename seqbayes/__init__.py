@@ -18,6 +18,8 @@ from seqbayes.errors import (
     ScenarioError,
     SeqbayesError,
 )
+from seqbayes.inference.criteria import criteria
+from seqbayes.inference.fit import fit
 from seqbayes.inference.run import run
 from seqbayes.inference.timeline import Timeline
 from seqbayes.likelihoods import LogLikelihood, above, at_least, at_most, below, between
@@ -58,7 +60,9 @@ __all__ = [
     "at_most",
     "below",
     "between",
+    "criteria",
     "dist",
+    "fit",
     "prior",
     "run",
 ]

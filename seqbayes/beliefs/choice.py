@@ -6,12 +6,12 @@ from seqbayes.beliefs.belief import Belief, read_priors
 from seqbayes.beliefs.categorical import CategoricalStack
 from seqbayes.beliefs.conjugate import Beta, Gamma, NormalInverseGamma
 from seqbayes.beliefs.gaussian import GaussianStack
+from seqbayes.beliefs.grid import Grid
+from seqbayes.beliefs.grid.belief import MOST_UNKNOWNS
 from seqbayes.beliefs.particle import Particle
 from seqbayes.beliefs.stack import Stack
 from seqbayes.dist import Distribution
 from seqbayes.expr import Scope
-
-MOST_GRID_UNKNOWNS = 3
 
 
 def prior(priors: Mapping[str, Distribution]) -> Belief:
@@ -26,9 +26,7 @@ def prior(priors: Mapping[str, Distribution]) -> Belief:
     priors = read_priors(priors)
     if (stack := exact_stack(priors, {}, 1)) is not None:
         return stack.belief(0)
-    from seqbayes.beliefs.grid import Grid
-
-    fits_a_grid = len(priors) <= MOST_GRID_UNKNOWNS and not any(each.discrete for each in priors.values())
+    fits_a_grid = len(priors) <= MOST_UNKNOWNS and not any(each.discrete for each in priors.values())
     return Grid(priors) if fits_a_grid else Particle(priors)
 
 

@@ -15,7 +15,15 @@ from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import AnyTransition, Belief, check_states, read_gap
 from seqbayes.beliefs.marginals import Marginal
-from seqbayes.beliefs.rivals import MODEL, averaged_columns, in_model, read_log_weights, read_models, require_comparable
+from seqbayes.beliefs.rivals import (
+    MODEL,
+    averaged_columns,
+    in_model,
+    pooled_states,
+    read_log_weights,
+    read_models,
+    require_comparable,
+)
 from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.distribution import require_distribution
@@ -91,11 +99,7 @@ class Mixture(Belief):
 
     @property
     def _states(self) -> dict[str, tuple[Label, ...]]:
-        states: dict[str, tuple[Label, ...]] = {MODEL: tuple(self._members)}
-        for member in self._members.values():
-            for name, labels in member._states.items():
-                states[name] = tuple(dict.fromkeys(states.get(name, ()) + labels))
-        return states
+        return {MODEL: tuple(self._members)} | pooled_states(self._members)
 
     # The steps.
 
@@ -111,12 +115,17 @@ class Mixture(Belief):
     def _observing(self, given: Any) -> "Mixture":
         of_states = isinstance(given, Mapping) and all(isinstance(p, float | int | np.number) for p in given.values())
         steps = dict.fromkeys(self._members, given) if of_states else self._for_each(given)
+        lists = {name: step if isinstance(step, list | tuple) else [step] for name, step in steps.items()}
 
         def step(name: str, member: Belief) -> Belief:
-            for each in steps[name] if isinstance(steps[name], list | tuple) else [steps[name]]:
+            for each in lists[name]:
                 likelihood = each if isinstance(each, Likelihood) else member._read_likelihood(each)
                 member = member._updated(in_model(likelihood, name) if isinstance(each, Observed) else likelihood)
-            return member
+            if all(isinstance(each, Observed) for each in lists[name]):
+                return member
+            # A function does not show what it observed, so it is taken to stand for what the other models saw.
+            shown = (each for each in lists.values() if all(isinstance(one, Observed) for one in each))
+            return member._having_seen(self._seen + sum(one.checksum() for one in next(shown, ())))
 
         return self._each(step)
 

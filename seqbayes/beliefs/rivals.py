@@ -13,8 +13,19 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.law import quiet
 from seqbayes.dist.observed import Observed
 from seqbayes.errors import ModelError, shorten, suggest
-from seqbayes.expr import Call, Constant, Expr, evaluate, evaluate_numbers, label_key, label_text, pick, substitute
-from seqbayes.expr.tree import table_entries
+from seqbayes.expr import (
+    Call,
+    Constant,
+    Expr,
+    Label,
+    evaluate,
+    evaluate_numbers,
+    label_key,
+    label_text,
+    pick,
+    substitute,
+    table_entries,
+)
 
 MODEL = "model"
 
@@ -74,6 +85,16 @@ def require_comparable(members: Mapping[str, Belief]) -> int:
     return members[first]._seen
 
 
+def pooled_states(members: Mapping[str, Belief]) -> dict[str, tuple[Label, ...]]:
+    """The states that each discrete unknown has in any model, spelt as the first to have them does."""
+    pooled: dict[str, dict[Label, Label]] = {}
+    for member in members.values():
+        for name, states in member._states.items():
+            for state in states:
+                pooled.setdefault(name, {}).setdefault(label_key(state), state)
+    return {name: tuple(states.values()) for name, states in pooled.items()}
+
+
 def in_model(target: Any, name: str) -> Any:
     """An expression, a distribution or a likelihood, as it reads when `model` has this name."""
     if isinstance(target, Observed):
@@ -120,7 +141,7 @@ def averaged_columns(
     """A mixture's summary, from those of its live models. The numbers may be arrays, with an entry for each row."""
 
     def across(column: str) -> Numbers:
-        return np.array([each.get(column, 0.0 * each["log_evidence"]) for each in summaries.values()])
+        return np.array([each[column] for each in summaries.values()])
 
     logs = np.array([log_priors[name] + each["log_evidence"] for name, each in summaries.items()])
     weights = np.exp(logs - logs.max(axis=0))
@@ -128,11 +149,15 @@ def averaged_columns(
     chances = dict(zip(summaries, weights, strict=True))
     columns = {f"{MODEL}_{name}": chances.get(name, 0.0 * weights[0]) for name in members}
     for name in shared:
-        states = [member._states.get(name) for member in members.values()]
-        if all(states):
-            for column in dict.fromkeys(f"{name}_{label_text(state)}" for each in states for state in each or ()):
-                columns[column] = (weights * across(column)).sum(axis=0)
-        elif not any(states):
+        discrete = [name in member._states for member in members.values()]
+        if all(discrete):
+            spelt = {label_key(state): f"{name}_{label_text(state)}" for state in pooled_states(members)[name]}
+            columns |= dict.fromkeys(spelt.values(), 0.0 * weights[0])
+            for model, summary in summaries.items():
+                for state in members[model]._states[name]:
+                    column = spelt[label_key(state)]
+                    columns[column] = columns[column] + chances[model] * summary[f"{name}_{label_text(state)}"]
+        elif not any(discrete):
             means, sds = across(f"{name}_mean"), across(f"{name}_sd")
             columns[f"{name}_mean"] = mean = (weights * means).sum(axis=0)
             columns[f"{name}_sd"] = np.sqrt((weights * (np.square(sds) + np.square(means - mean))).sum(axis=0))

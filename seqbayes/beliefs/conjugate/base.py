@@ -16,6 +16,7 @@ from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.conjugate.queries import chance_of, law_of
 from seqbayes.beliefs.conjugate.stack import ConjugateStack
+from seqbayes.beliefs.grid import Grid
 from seqbayes.beliefs.marginals import Marginal
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
@@ -129,8 +130,6 @@ class Conjugate(Belief):
         return [final] * len(steps) if stack is None else stack.take(np.zeros(len(steps), int))
 
     def _handing_over(self, priors: dict[str, Distribution], history: Sequence[Likelihood] = ()) -> Belief:
-        from seqbayes.beliefs.grid import Grid
-
         return Grid._taking_over(priors, self.log_evidence, history)._having_seen(self._seen)
 
     # The queries.

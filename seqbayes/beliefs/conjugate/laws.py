@@ -1,12 +1,14 @@
 """Laws that arise as answers, though no model is written with them."""
 
 import math
+from collections.abc import Callable
 
 import attrs
 import numpy as np
+from scipy import special
 
 from seqbayes.arrays import Numbers
-from seqbayes.dist.gamma import PositiveLaw
+from seqbayes.dist.gamma import InverseChiLaw, PositiveLaw
 from seqbayes.dist.law import Law, quiet
 from seqbayes.dist.student import StudentLaw
 
@@ -92,10 +94,67 @@ class LomaxLaw(PositiveLaw):
 
 
 @attrs.frozen(eq=False)
-class LogStudentLaw(PositiveLaw):
-    """Of a value whose log has Student's t. However many data there are, its mean is infinite."""
+class NoncentralLaw(Law):
+    """Noncentral t: of `(z + shift) * w`, with `z` standard normal and `w ~ ScaledInverseChi(df, 1)`."""
 
-    log: StudentLaw
+    df: Numbers
+    shift: Numbers
+
+    def _log_cdf(self, y: Numbers) -> Numbers:
+        return np.log(_noncentral_cdf(self.df, self.shift, y))
+
+    def _log_sf(self, y: Numbers) -> Numbers:
+        return np.log(_noncentral_cdf(self.df, -self.shift, -y))
+
+    def _log_pdf(self, y: Numbers) -> Numbers:
+        """The density is a difference of two tails, taken on the side where they are small."""
+        df, side = self.df, np.where(y < self.shift, 1.0, -1.0)
+        shift, t = side * self.shift, side * y
+        slope = df / t * (_noncentral_cdf(df + 2, shift, t * np.sqrt(1 + 2 / df)) - _noncentral_cdf(df, shift, t))
+        at_zero = StudentLaw(df, 0.0, 1.0).log_pdf(0.0) - np.square(shift) / 2
+        return np.where(np.abs(t) < 1e-6, at_zero, np.log(np.maximum(slope, 0)))
+
+    def _quantile(self, p: Numbers) -> Numbers:
+        return special.nctdtrit(self.df, self.shift, p)
+
+    def _upper_quantile(self, q: Numbers) -> Numbers:
+        return -special.nctdtrit(self.df, -self.shift, q)
+
+    @quiet
+    def mean(self) -> Numbers:
+        return np.where(self.df > 1, self.shift * InverseChiLaw(self.df, 1.0).mean(), np.nan)
+
+    @quiet
+    def var(self) -> Numbers:
+        of_shift = np.square(self.shift) * InverseChiLaw(self.df, 1.0).var()
+        return StudentLaw(self.df, 0.0, 1.0).var() + np.where(self.df > 2, of_shift, 0.0)
+
+    def mode(self) -> Numbers:
+        # It is known to lie between these two.
+        return _first_peak(self.log_pdf, *(self.shift * np.sqrt(self.df / (self.df + k)) for k in (1, 2.5)))
+
+
+def _noncentral_cdf(df: Numbers, shift: Numbers, t: Numbers) -> Numbers:
+    chance = special.nctdtr(df, shift, t)  # NaN where a tail is too small to be worked out
+    return np.where(np.isnan(chance) & ~np.isnan(df + t), t > shift, chance)
+
+
+def _first_peak(height: Callable[[Numbers], Numbers], start: Numbers, end: Numbers) -> Numbers:
+    """Where the height first stops rising, on the way from `start` to `end`."""
+    start, end = np.broadcast_arrays(start, end)
+    for _ in range(7):
+        places = np.linspace(start, end, 17)
+        heights = height(places)
+        top = np.argmax(np.r_[heights[1:] < heights[:-1], np.ones_like(heights[:1], bool)], axis=0)
+        start, end = np.take_along_axis(places, np.clip([top - 1, top + 1], 0, 16), axis=0)
+    return (start + end) / 2
+
+
+@attrs.frozen(eq=False)
+class ExpLaw(PositiveLaw):
+    """Of a value whose log has the tails of Student's t. However many data there are, its mean is infinite."""
+
+    log: Law
 
     includes_low = False
 
@@ -115,14 +174,14 @@ class LogStudentLaw(PositiveLaw):
         return np.exp(self.log.upper_quantile(q))
 
     def mean(self) -> Numbers:
-        return math.inf * self.log.df
+        return np.full_like(self.log.var(), math.inf)
 
     def var(self) -> Numbers:
         return self.mean()
 
     @quiet
     def mode(self) -> Numbers:
-        """The peak in the body, if there is one. The density also has a pole at 0, with next to no mass under it."""
-        df, scale = self.log.df, self.log.scale
-        room = np.square(df + 1) - 4 * df * np.square(scale)
-        return np.where(room < 0, 0.0, np.exp(self.log.loc - 2 * df * np.square(scale) / (df + 1 + np.sqrt(room))))
+        """The peak in the body; or if there is none, the pole that the density always has at 0."""
+        far = self.log.quantile(1e-3)
+        top = _first_peak(lambda u: self.log.log_pdf(u) - u, self.log.mode(), far)
+        return np.where(self.log.log_cdf(top) < math.log(1.001e-3), 0.0, np.exp(top))

@@ -17,7 +17,9 @@ from seqbayes.arrays import Array
 from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.conjugate.base import Conjugate, Parameters, Priors, Rows, known_law, read_number
-from seqbayes.beliefs.conjugate.laws import LogStudentLaw
+from seqbayes.beliefs.conjugate.joint import Joint
+from seqbayes.beliefs.conjugate.laws import ExpLaw
+from seqbayes.beliefs.conjugate.queries import chance_of, law_of
 from seqbayes.beliefs.marginals import Marginal
 from seqbayes.dist.domains import POSITIVE, REAL
 from seqbayes.dist.gamma import InverseChiLaw, exposure_in
@@ -114,7 +116,7 @@ class NormalInverseGamma(Conjugate):
             return None
         mu, sigma = self._pair(parameters)
         law = StudentLaw(mu.df, mu.loc + offset, np.hypot(mu.scale, sigma.scale))
-        return law if isinstance(distribution, dist.Normal) else LogStudentLaw(law)
+        return law if isinstance(distribution, dist.Normal) else ExpLaw(law)
 
     @property
     def _proper(self) -> bool:
@@ -146,21 +148,37 @@ class NormalInverseGamma(Conjugate):
             data.append(dist.Exponential(rate=f"0.5 / {sigma}**2").observe(above(squares)))
         return data
 
+    @property
+    def _joint(self) -> Joint:
+        (mu, sigma), (_, n, df, mean, squares) = self._roles, self._state
+        return Joint(mu, sigma, n, df, mean, math.sqrt(squares / df))
+
     def _marginal(self, quantity: Expr) -> Marginal:
         if not self._proper:
             return marginals.undefined(IMPROPER)
-        return super()._marginal(quantity) if len(quantity.names) < 2 else self._as_grid()._marginal(quantity)
+        if law := law_of(self._laws(self._state[1:]), quantity, {}):
+            return marginals.of_law(law)
+        return self._joint.marginal(quantity, super()._marginal(quantity) if len(quantity.names) < 2 else None)
 
     def _predictive(self, distribution: dist.Distribution) -> Marginal:
-        return super()._predictive(distribution) if self._proper else marginals.undefined(IMPROPER)
+        if not self._proper:
+            return marginals.undefined(IMPROPER)
+        law = self._next(self._state[1:], distribution, {})
+        return marginals.of_law(law) if law else self._joint.predictive(distribution)
 
     def _prob(self, condition: Expr) -> float:
         if not self._proper:
             return _undefined(IMPROPER)
-        return super()._prob(condition) if len(condition.names) < 2 else self._as_grid()._prob(condition)
+        if len(condition.names) < 2:
+            return super()._prob(condition)
+        chance = chance_of(self._laws(self._state[1:]), condition, {})
+        return self._joint.prob(condition) if chance is None else float(chance)
 
     def _corr(self, a: Expr, b: Expr) -> float:
-        return super()._corr(a, b) if self._proper else _undefined(IMPROPER)
+        for quantity in a, b:
+            if not 0 < (variance := self._marginal(quantity)._var()) < math.inf:
+                return _undefined(f'the sd of "{shorten(quantity)}" is {variance**0.5:g}, so it has no correlation.')
+        return self._joint.corr(a, b)
 
     def _sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
         if not self._proper:

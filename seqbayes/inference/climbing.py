@@ -1,0 +1,145 @@
+"""Find the top of a log density by Newton's method, in units that the density itself sets.
+
+The climber carries a frame: one direction for each unknown, each about one standard deviation long. Differences are
+taken within the frame, and the curvature found there gives the next frame. So neither the units of the unknowns nor
+their correlation matters. The density is evaluated at many points at once, which makes wide line searches cheap.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+
+Height: TypeAlias = Callable[[Array], Array]
+"""The log density at each row of an array of points. It is `-inf` where there is none, and never NaN."""
+
+_MOST_STEPS = 200
+_STRIDES = 4.0 ** np.arange(-7, 8)
+_LEAPS = np.outer([1, -1], 10.0 ** np.arange(-4, 5)).ravel()
+_DAMPINGS = np.array([0.0, 0.03, 1.0])
+_DIP = 1e-2
+"""How far the height falls over one step of a difference: a seventh of an sd, where rounding is still far away."""
+_FINAL_DIPS = _DIP, 1e-4, 1e-6, 1e-8, 1.0  # tried in turn: smaller for a sharp bend, larger for noisy arithmetic
+_QUADRATIC = 2e-3  # a disagreement between two step sizes that leaves about its square once extrapolated
+_ROUGHLY_QUADRATIC = 0.2  # a corner gives 0.43, and a flat top far more
+
+
+@attrs.frozen(eq=False)
+class Survey:
+    """The shape of the density around a point, within a frame whose rows are the steps that were taken."""
+
+    point: Array
+    height: float
+    frame: Array
+    slope: Array
+    curvature: Array
+    """Positive definite at a maximum."""
+    sharpening: Array
+    """The curvature seen with half steps, less that seen with whole ones: zero for a quadratic."""
+
+    @property
+    def misfit(self) -> float:
+        """How far this is from a smooth maximum, as a share of the curvature in the worst direction."""
+        if not np.isfinite(self.curvature).all() or np.linalg.eigvalsh(self.curvature)[0] <= 0:
+            return math.inf
+        return float(np.abs(np.linalg.eigvals(np.linalg.solve(self.curvature, self.sharpening))).max())
+
+    @property
+    def is_peak(self) -> bool:
+        return self.misfit < _ROUGHLY_QUADRATIC
+
+    @property
+    def root(self) -> Array:
+        """A frame in which the curvature is 1 in every direction, whatever its sign."""
+        if not np.isfinite(self.curvature).all() or not self.curvature.any():
+            return self.frame
+        sizes, directions = np.linalg.eigh(self.curvature)
+        sizes = np.maximum(np.abs(sizes), 1e-8 * np.abs(sizes).max())
+        return np.asarray((directions / np.sqrt(sizes)).T @ self.frame)
+
+    def newton_steps(self, dampings: Array) -> Array:
+        """Uphill steps, even where the curvature has the wrong sign. More damping turns them toward the slope."""
+        if not np.isfinite(self.curvature).all() or not self.curvature.any():
+            return np.zeros((0, len(self.point)))
+        sizes, directions = np.linalg.eigh(self.curvature)
+        sizes = np.abs(sizes) + (dampings[:, None] + 1e-12) * np.abs(sizes).max()
+        return np.asarray((self.slope @ directions / sizes) @ directions.T @ self.frame)
+
+
+def _fitted(height_at: Height, point: Array, height: float, frame: Array, dip: float) -> Array:
+    """The frame, with each direction stretched until the density bends by about `dip` over it."""
+    size = len(frame)
+    logs, short, long = np.zeros(size), np.full(size, -np.inf), np.full(size, np.inf)
+    for _ in range(24):
+        steps = np.exp(logs)[:, None] * frame
+        bends = np.abs(height - height_at(point + np.r_[steps, -steps]).reshape(2, size).mean(axis=0))
+        wanted = np.clip(np.log(dip / bends) / 2, -7, 7)
+        if (settled := (np.abs(wanted) < 0.4) | (long - short < 0.1)).all():
+            break
+        short, long = np.where(wanted > 0, logs, short), np.where(wanted > 0, long, logs)
+        guess = logs + wanted
+        inside = (guess > short + 0.02) & (guess < long - 0.02) & (np.isinf(long - short) | (np.abs(wanted) < 2))
+        logs = np.where(settled, logs, np.where(inside, guess, (short + long) / 2))
+    # Beside a cliff, settle for the longest step that stays on it.
+    logs = np.where(np.isinf(bends) & np.isfinite(short), short, logs)
+    return np.asarray(np.exp(logs)[:, None] * frame)
+
+
+def survey(height_at: Height, point: Array, height: float, frame: Array, dip: float) -> Survey:
+    """Central differences with whole and half steps, extrapolated to no step at all."""
+    frame, size = _fitted(height_at, point, height, frame, dip), len(frame)
+    i, j = np.triu_indices(size, 1)
+    steps = np.r_[frame, (frame[i] + frame[j]) / 2]
+    strides = np.array([[1.0, -1.0], [0.5, -0.5]])
+    rises = height_at((point + strides[..., None, None] * steps).reshape(-1, size)).reshape(2, 2, -1) - height
+    whole, half = (rises[:, 0, :size] - rises[:, 1, :size]) / (2 * strides[:, :1])
+    bends = -rises.sum(axis=1) / strides[:, :1] ** 2
+    curvatures = bends[:, :size, None] * np.eye(size)
+    curvatures[:, i, j] = curvatures[:, j, i] = 2 * bends[:, size:] - (bends[:, i] + bends[:, j]) / 2
+    sharpening = curvatures[1] - curvatures[0]
+    return Survey(point, height, frame, half + (half - whole) / 3, curvatures[1] + sharpening / 3, sharpening)
+
+
+@np.errstate(all="ignore")
+def climb(height_at: Height, point: Array) -> Survey:
+    """The top of the hill that the point is on; or, if it has none, where the climb stopped."""
+    height, size = float(height_at(point[None])[0]), len(point)
+    axes = np.diag(1e-3 * np.abs(point) + 1e-3)
+    frame, stalls = axes, 0
+    for _ in range(_MOST_STEPS):
+        here = survey(height_at, point, height, frame, max(_DIP, 1e-7 * abs(height)))
+        frame = here.root
+        steps = [*np.multiply.outer(_STRIDES, here.newton_steps(_DAMPINGS)), *np.multiply.outer(_LEAPS, here.frame)]
+        trials = point + np.concatenate(steps)
+        heights = height_at(trials)
+        if heights.max() > height + 1e-10 + 1e-14 * abs(height):
+            point, height, stalls = trials[heights.argmax()], float(heights.max()), 0
+        elif here.is_peak or (stalls := stalls + 1) > 3:
+            break
+        elif stalls == 1 and size > 1:  # a frame that came from rough ground may have lost a direction
+            frame = axes
+    return _polished(height_at, point, height, frame)
+
+
+def _polished(height_at: Height, point: Array, height: float, frame: Array) -> Survey:
+    """The best survey of the top, after the last Newton steps, which are too small for the heights to confirm."""
+    surveys = []
+    for dip in _FINAL_DIPS:
+        surveys.append(here := survey(height_at, point, height, frame, dip))
+        if here.misfit < _QUADRATIC:
+            break
+        frame = here.root
+    dip, best = min(zip(_FINAL_DIPS, surveys, strict=False), key=lambda each: min(each[1].misfit, _ROUGHLY_QUADRATIC))
+    for _ in range(3 * best.is_peak):
+        top = best.point + best.newton_steps(np.zeros(1))[0]
+        if (summit := float(height_at(top[None])[0])) < height - 1e-6:
+            break
+        if np.abs(np.linalg.solve(best.curvature, best.slope)).max() < 1e-4:
+            return attrs.evolve(best, point=top, height=summit)
+        again = survey(height_at, top, summit, best.frame, dip)
+        best = again if again.is_peak else best
+    return best

@@ -1,0 +1,147 @@
+"""The most likely values of the unknowns, and the normal approximation around them.
+
+The search runs in coordinates that have no bounds, but maximises the density in the unknowns' own coordinates, with no
+Jacobian. It climbs from the best of many scattered points, and then from each that seems to lie on another hill.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers
+from seqbayes.beliefs.belief import read_priors
+from seqbayes.beliefs.gaussian import Gaussian, GaussianStack
+from seqbayes.beliefs.lattice import Axis
+from seqbayes.dist import Distribution
+from seqbayes.dist.law import quiet
+from seqbayes.dist.normal import LOG_ROOT_TWO_PI
+from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest, warn
+from seqbayes.inference.climbing import Survey, climb
+from seqbayes.inference.landscape import Landscape
+from seqbayes.inference.summit import require_maximum
+from seqbayes.likelihoods import Likelihood
+
+_MOST_CLIMBS = 6
+_SCOUTING_ROWS = 2000  # enough to show where the hills are; only the last climbs see every row
+_RIVAL_NATS = 3.0  # a second peak this near the first holds a share of the probability that matters
+
+
+@attrs.frozen(eq=False)
+class Fit:
+    """What `fit` found."""
+
+    values: dict[str, float]
+    log_likelihood: float
+    aic: float
+    bic: float
+    laplace: Gaussian
+    """The normal approximation at the maximum, as a belief that can go on being updated.
+
+    Its `log_evidence` is Laplace's estimate. That is NaN for "mle" and with improper priors, where it has no meaning.
+    """
+
+
+@quiet
+def fit(priors: Mapping[str, Distribution], observed: Likelihood | Sequence[Likelihood], method: str = "map") -> Fit:
+    """The mode of the posterior ("map"), or of the likelihood ("mle"), for which the priors give only the ranges.
+
+    >>> from seqbayes import dist
+    >>> best = fit({"p": dist.Beta(a=1, b=1)}, dist.Binomial(n=100, p="p").observe(30))
+    >>> round(best.values["p"], 6), round(best.laplace.sd(), 4)
+    (0.3, 0.0458)
+    """
+    priors = read_priors(priors)
+    if method not in ("map", "mle"):
+        raise ModelError(f'there is no method "{shorten(method)}". {suggest(method, ["map", "mle"])}')
+    for name in (name for name, prior in priors.items() if prior.discrete):
+        raise ModelError(f'"{name}" is discrete, and a fit needs slopes. Make each of its values a model of a Mixture.')
+    likelihoods = read_observed(observed, tuple(priors))
+    land = Landscape.of(priors, likelihoods, with_priors=method == "map")
+    top = _highest(land)
+    values = {name: float(value) for name, value in land.values(top.point).items()}
+    log_likelihood, size = float(land.log_likelihood(top.point[None])[0]), len(priors)
+    count = sum(float(likelihood.weights.sum()) for likelihood in likelihoods)
+    has_evidence = method == "map" and all(prior.proper for prior in priors.values())
+    laplace = _laplace(land.axes, top, has_evidence)._having_seen(sum(each.checksum() for each in likelihoods))
+    deviance = -2 * log_likelihood
+    return Fit(values, log_likelihood, deviance + 2 * size, deviance + size * math.log(count), laplace)
+
+
+def read_observed(observed: Any, unknowns: tuple[str, ...]) -> list[Likelihood]:
+    """One likelihood or a list of them, checked, without those that hold no observation."""
+    likelihoods = list(observed) if isinstance(observed, list | tuple) else [observed]
+    for each in likelihoods:
+        if not isinstance(each, Likelihood):
+            raise ModelError(f"{shorten(repr(each))} is not a likelihood. Give distribution.observe(values).")
+        each.check(unknowns)
+        each.refuse_impossible()
+    if all(each.is_empty for each in likelihoods):
+        raise DataError("there are no observations, or all of them are blank. Give at least one value.")
+    return [each for each in likelihoods if not each.is_empty]
+
+
+def _highest(land: Landscape) -> Survey:
+    rng = np.random.default_rng(0)
+    scouting = land.thinned(_SCOUTING_ROWS, rng)
+    starts = land.scattered(rng)
+    tops = _climbs(scouting, starts, [])
+    if tops:  # vague priors say nothing of where other hills may be, but the first one's breadth does
+        size = len(land.axes)
+        reach = rng.standard_normal((128 * size, size)) * 10 ** rng.uniform(0.5, 3.5, (128 * size, 1))
+        tops = _climbs(scouting, np.r_[tops[0].point + reach @ tops[0].root, -tops[0].point[None]], tops)
+    if scouting is not land:
+        tops = _climbs(land, np.array([top.point for top in tops] or starts), []) or _climbs(land, starts, [])
+    if not tops:
+        raise ImpossibleObservationError(
+            "the observations are impossible at every value of the unknowns that was tried. "
+            "Check them, and the ranges of the priors."
+        )
+    best, *others = tops
+    require_maximum(land, best)
+    for other in others:
+        if other.height > best.height - _RIVAL_NATS and other.is_peak and _apart(best, other.point):
+            where = ", ".join(f"{name} = {value:.6g}" for name, value in land.values(other.point).items())
+            warn(
+                f"there is another peak about as high, at {where}. A fit describes one; a Grid or Particle holds both."
+            )
+            break
+    return best
+
+
+def _apart(top: Survey, points: Array) -> Numbers:
+    """Whether the points are more than an sd from the top."""
+    scales = np.abs(top.root).max(axis=0)
+    return np.linalg.norm((points - top.point) / scales @ np.linalg.pinv(top.root / scales), axis=-1) > 1
+
+
+def _climbs(land: Landscape, starts: Array, known: list[Survey]) -> list[Survey]:
+    """The known tops and those of the other hills that the starts are on, highest first."""
+    heights = land.height(starts)
+    order = np.argsort(-heights)[: min(np.isfinite(heights).sum(), 32 * starts.shape[1])]
+    starts, tops = starts[order], list(known)
+    for index in range(_MOST_CLIMBS):
+        if index == len(tops):
+            if not len(starts):
+                break
+            tops.append(climb(land.height, starts[0]))
+            starts = starts[1:]
+        # A start from which the way to this top never leads down is on the same hill.
+        way = starts + np.linspace(0, 1, 6)[:, None, None] * (tops[index].point - starts)
+        profile = land.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
+        starts = starts[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
+    # Between equals, prefer a true peak to a place where a climb merely stopped.
+    return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak)
+
+
+def _laplace(axes: Sequence[Axis], top: Survey, has_evidence: bool) -> Gaussian:
+    """At a maximum the slope is zero, so the curvature changes coordinates by the stretch alone."""
+    stretches = np.exp([axis.log_stretch(u) for axis, u in zip(axes, top.point, strict=True)])
+    lower = np.linalg.qr(top.root * stretches, mode="r").T  # never form the covariance: it would square the rounding
+    sds, means = np.diag(lower), np.array([axis.value(u) for axis, u in zip(axes, top.point, strict=True)])
+    names = tuple(axis.name for axis in axes)
+    belief = GaussianStack.from_factors(names, means[:, None], sds[:, None] ** 2, lower / sds).belief(0)
+    log_evidence = top.height + float(np.sum(np.log(np.abs(sds)) + LOG_ROOT_TWO_PI))
+    return belief._replace(_log_evidence=log_evidence if has_evidence else math.nan)

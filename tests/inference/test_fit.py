@@ -1,0 +1,154 @@
+import math
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import optimize, stats
+
+import seqbayes as sb
+from seqbayes import dist
+
+NOISE = np.random.default_rng(1).standard_normal(40)
+VAGUE = {"mu": dist.Flat(), "sigma": dist.LogFlat()}
+NORMAL = dist.Normal(mean="mu", sd="sigma")
+LINE = {"a": dist.Flat(), "b": dist.Flat()}
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (0, 1e-9), (3e9, 1e9), (1e9, 1), (-5e-9, 1e-10), (1e6, 1e-3)])
+@pytest.mark.parametrize("priors", [VAGUE, {"mu": dist.Normal(mean=0, sd=1), "sigma": dist.HalfNormal(sd=1)}])
+def test_units_and_a_distant_start_do_not_matter(offset, scale, priors):
+    values = offset + scale * NOISE
+    best, sd = sb.fit(priors, NORMAL.observe(values), "mle"), values.std()
+    assert best.values["mu"] == approx(values.mean(), abs=1e-5 * sd)
+    assert best.values["sigma"] == approx(sd, rel=1e-5, abs=0)
+    assert [best.laplace.sd("mu"), best.laplace.sd("sigma")] == approx(sd / np.sqrt([40, 80]), rel=1e-3, abs=0)
+    assert best.log_likelihood == approx(stats.norm.logpdf(values, values.mean(), sd).sum(), abs=1e-4)
+    assert [best.aic, best.bic] == approx(np.array([4, 2 * math.log(40)]) - 2 * best.log_likelihood)
+    assert math.isnan(best.laplace.log_evidence)
+
+
+def test_the_mode_is_in_the_unknowns_own_coordinates():
+    best = sb.fit(VAGUE, NORMAL.observe(NOISE))
+    assert best.values["sigma"] == approx(NOISE.std() * math.sqrt(40 / 41), rel=1e-6)
+    assert math.isnan(best.laplace.log_evidence)
+    rare = sb.fit({"p": dist.Beta(a=2, b=2)}, dist.Binomial(n=2e9, p="p").observe(3))
+    assert (rare.values["p"], rare.laplace.sd()) == approx((2e-9, 1e-9), rel=1e-4, abs=0)
+
+
+def test_laplace_is_exact_for_a_linear_model_and_goes_on_learning():
+    priors = {"a": dist.Normal(mean=1, sd=3), "b": dist.Normal(mean="a / 2", sd=2)}
+    model = dist.Normal(mean="a + b * t", sd=0.5)
+    first, later = model.observe(NOISE[:9], t=np.arange(9)), model.observe(2.0, t=3)
+    laplace, exact = sb.fit(priors, first).laplace.update(later), sb.prior(priors).update([first, later])
+    assert laplace.cov == approx(exact.cov, rel=1e-6)
+    assert (laplace.mean("b"), laplace.log_evidence) == approx((exact.mean("b"), exact.log_evidence), abs=1e-6)
+    assert sb.Mixture({"laplace": laplace, "exact": exact}).prob("model == 'exact'") == approx(0.5)
+
+
+def test_regression_on_timestamps():
+    t = 1.7e9 + 60.0 * np.arange(40)
+    values = 5 + 0.01 * (t - t[0]) + NOISE
+    best = sb.fit(LINE | {"s": dist.LogFlat()}, dist.Normal(mean="a + b * t", sd="s").observe(values, t=t), "mle")
+    line = stats.linregress(t - t[0], values)
+    assert best.values["b"] == approx(line.slope, abs=1e-3 * line.stderr)
+    assert best.laplace.sd("b") == approx(line.stderr * math.sqrt(38 / 40), rel=1e-3)
+
+
+def test_ten_unknowns():
+    design = np.random.default_rng(2).standard_normal((40, 10)) * 10.0 ** np.arange(-5, 5)
+    model = dist.Normal(mean=" + ".join(f"b{i} * x{i}" for i in range(10)), sd=1)
+    observed = model.observe(NOISE, **{f"x{i}": design[:, i] for i in range(10)})
+    best = sb.fit({f"b{i}": dist.Flat() for i in range(10)}, observed)
+    assert list(best.values.values()) == approx(np.linalg.lstsq(design, NOISE)[0], rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
+def test_censored_lives_match_the_profile_equation(unit):
+    lives = stats.weibull_min.rvs(1.7, size=60, random_state=3)
+    ended, ages = lives < 0.8, np.minimum(lives, 0.8)
+    shape = optimize.brentq(
+        lambda k: np.average(np.log(ages), weights=ages**k) - 1 / k - np.log(ages[ended]).mean(), 0.1, 9
+    )
+    values = [age * unit if end else sb.above(age * unit) for age, end in zip(ages, ended, strict=True)]
+    model = dist.Weibull(shape="k", scale="eta")
+    observed = [model.observe(values[:20]), model.observe([*values[20:], None])]
+    best = sb.fit({"k": dist.LogFlat(), "eta": dist.LogFlat()}, observed, "mle")
+    scale = unit * ((ages**shape).sum() / ended.sum()) ** (1 / shape)
+    assert list(best.values.values()) == approx([shape, scale], rel=1e-6, abs=0)
+    assert best.bic - best.aic == approx(2 * math.log(60) - 4)
+
+
+def test_a_long_series_is_scouted_on_a_sample_but_fitted_whole():
+    values = stats.gumbel_r.rvs(300, 40, size=20_000, random_state=4)
+    best = sb.fit(VAGUE, dist.Gumbel(loc="mu", scale="sigma").observe(values), "mle")
+    assert list(best.values.values()) == approx(stats.gumbel_r.sb.fit(values), rel=1e-6)
+
+
+@pytest.mark.parametrize("prior", [dist.Flat(), dist.Normal(mean=0, sd=1)])
+def test_the_highest_of_several_modes(prior):
+    values = np.array([0.0, 0.1, 50.0, 50.1, 50.2, 50.3])
+    best = sb.fit({"x": prior}, dist.StudentT(df=1, loc="x", scale=0.2).observe(values), "mle")
+    assert best.values["x"] == approx(50.15, abs=0.01)
+
+
+def test_twin_peaks_and_corners_are_loud():
+    with pytest.warns(sb.AccuracyWarning, match="another peak"):
+        assert abs(sb.fit({"x": dist.Flat()}, dist.Normal(mean="x * x", sd=1).observe(25)).values["x"]) == approx(5)
+    with pytest.warns(sb.AccuracyWarning, match="corner"):
+        assert sb.fit({"x": dist.Flat()}, sb.LogLikelihood(lambda x: -abs(x - 2))).values["x"] == approx(2, abs=1e-6)
+
+
+def test_a_maximum_just_inside_a_bound_is_a_maximum():
+    best = sb.fit({"x": dist.Uniform(low=0, high=1)}, dist.Normal(mean="x", sd=1).observe(0.02))
+    assert (best.values["x"], best.laplace.sd()) == approx((0.02, 1), rel=1e-3)
+    best = sb.fit({"x": dist.HalfNormal(sd=1)}, dist.Normal(mean="x", sd=1).observe(0.001), "mle")
+    assert (best.values["x"], best.laplace.sd()) == approx((0.001, 1), rel=1e-2)
+
+
+UNIT = {"p": dist.Beta(a=1, b=1)}
+REFUSALS = {
+    "no successes": (UNIT, dist.Binomial(n=20, p="p").observe(0), "bound, at 0"),
+    "no failures": (UNIT, dist.Binomial(n=20, p="p").observe(20), "bound, at 1"),
+    "no events": ({"x": dist.LogFlat()}, dist.Poisson(mean="x").observe([0, 0]), "bound, at 0"),
+    "beyond the range": ({"x": dist.Uniform(low=2, high=3)}, dist.Normal(mean="x", sd=1).observe(5), "bound, at 3"),
+    "one result": (VAGUE, NORMAL.observe(3.3), "no maximum"),
+    "equal results": (VAGUE, NORMAL.observe([41.7] * 4), "no maximum"),
+    "all censored": ({"x": dist.Flat()}, dist.Normal(mean="x", sd=1).observe([">3", ">4"]), "no maximum"),
+    "all survived": (VAGUE, dist.LogNormal(log_mean="mu", log_sd="sigma").observe([">3", ">4"]), "no maximum|flat"),
+    "separated": (LINE, dist.Bernoulli(p="logistic(a + b * t)").observe([0, 0, 1, 1], t=[1, 2, 3, 4]), "no maximum"),
+    "cliff": ({"x": dist.LogFlat()}, dist.Uniform(low=0, high="x").observe([1, 4]), "bound"),
+    "sum": (LINE, dist.Normal(mean="a + b", sd=1).observe(NOISE), 'ridge along "a" and "b"'),
+    "odd sum": (LINE, dist.Normal(mean="0.37 * a - 1e3 * b", sd=1).observe(NOISE + 9), "ridge"),
+    "product": (LINE, dist.Normal(mean="a * b", sd=1).observe(NOISE + 5), "ridge"),
+    "two scatters": (
+        {"s": dist.LogFlat(), "t": dist.LogFlat()},
+        dist.Normal(mean=0, sd="s", noise="t").observe(NOISE),
+        "ridge|flat",
+    ),
+    "unused": (LINE, dist.Normal(mean="a", sd=1).observe(NOISE), 'flat in "b"'),
+    "discrete": ({"k": dist.Poisson(mean=3)}, dist.Normal(mean="k", sd=1).observe(2), "discrete"),
+    "nan": ({"x": dist.Normal(mean=0, sd=1)}, dist.Normal(mean="sqrt(x)", sd=1).observe(2), "sqrt"),
+    "not a likelihood": (UNIT, [0, 1], "not a likelihood"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_what_has_no_maximum_is_refused_with_the_reason(case):
+    priors, observed, words = REFUSALS[case]
+    with pytest.raises(sb.ModelError, match=words):
+        sb.fit(priors, observed, "mle")
+
+
+def test_a_prior_settles_a_ridge():
+    priors = {"a": dist.Normal(mean=0, sd=100), "b": dist.Normal(mean=0, sd=100)}
+    best = sb.fit(priors, dist.Normal(mean="a + b", sd=0.01).observe(4))
+    assert (best.values["a"], best.laplace.sd("a")) == approx((2, 100 / math.sqrt(2)), abs=1e-3)
+
+
+def test_unusable_data_and_methods():
+    with pytest.raises(sb.DataError, match="no observations"):
+        sb.fit(VAGUE, NORMAL.observe([None]))
+    with pytest.raises(sb.ImpossibleObservationError):
+        sb.fit(UNIT, dist.Uniform(low=0, high="p").observe(2))
+    with pytest.raises(sb.ModelError, match="mle"):
+        sb.fit(VAGUE, NORMAL.observe(NOISE), "ml")
