@@ -7,13 +7,14 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief, read_priors
+from seqbayes.beliefs.grid import moving
 from seqbayes.beliefs.grid.bounds import bounded, side_of
+from seqbayes.beliefs.grid.moving import Moving
 from seqbayes.beliefs.grid.placing import Doubt
 from seqbayes.beliefs.grid.still import Still
 from seqbayes.beliefs.lattice import Lattice, Masses
-from seqbayes.beliefs.marginals import Marginal
+from seqbayes.beliefs.marginals import Marginal, on_lattice, undefined
 from seqbayes.beliefs.steps import Steps, Stretch
 from seqbayes.dist import Distribution, Normal
 from seqbayes.errors import ModelError
@@ -36,7 +37,7 @@ class Grid(Belief):
 
     kind = "grid"
 
-    _engine: Any
+    _engine: Still | Moving
 
     def __init__(self, priors: Mapping[str, Distribution]) -> None:
         self._set(_engine=Still.of(_read_priors(priors), 0.0, ()))
@@ -71,11 +72,11 @@ class Grid(Belief):
         return _holding(self._engine.update(likelihood), self._seen)
 
     def _predict(self, move: Move) -> "Grid":
+        if isinstance(self._engine, Still) and self._engine.target.is_unchanged_by(move):
+            return self
         engine, masses = self._engine, self._proper("move")
         if side := side_of(move, self.unknowns):
             return _holding(self._bounded(masses, side), self._seen)
-        from seqbayes.beliefs.grid.moving import Moving
-
         return _holding((Moving.start(engine) if isinstance(engine, Still) else engine).predict(move), self._seen)
 
     def _bounded(self, masses: Masses, side: int) -> Still:
@@ -84,7 +85,7 @@ class Grid(Belief):
         def log_density(u: Array) -> Array:
             if isinstance(engine, Still):
                 return engine.target.log_mass(chart, [u])
-            return np.asarray(marginals.on_lattice.log_density(masses, chart.values([u])) + chart.log_volume([u]))
+            return np.asarray(on_lattice.log_density(masses, chart.values([u])) + chart.log_volume([u]))
 
         still = Still.start(bounded(masses, log_density, engine.support[0], side), engine.log_evidence)
         return attrs.evolve(still, inherited_error=engine.error, inherited_warning=engine.warning)
@@ -95,8 +96,18 @@ class Grid(Belief):
         return Stretch(scanned[0], _holding(scanned[1], self._seen))
 
     def _smooth(self, steps: Steps) -> Sequence["Grid"]:
-        from seqbayes.beliefs.grid import moving
-
+        moves = [move for move in steps.moves if move.transitions and np.any(move.dt)]
+        if not moves:
+            final = self._engine
+            for likelihood in steps.likelihoods:
+                final = final if likelihood.is_empty else final.update(likelihood)
+            return [_holding(final, self._seen)] * len(steps)
+        if any(side_of(move, self.unknowns) for move in moves):
+            raise ModelError(
+                "a series with UpperBound or LowerBound cannot be smoothed, since a bound does not say how the new "
+                "value depends on the old. Give a distribution such as Uniform(low=0, high=x), or do not smooth."
+            )
+        self._proper("smooth over moves")
         return [_holding(engine, self._seen) for engine in moving.smooth(self._engine, steps)]
 
     def _proper(self, verb: str) -> Masses:
@@ -106,25 +117,25 @@ class Grid(Belief):
 
     def _marginal(self, quantity: Expr) -> Marginal:
         masses = self._engine.masses
-        return marginals.on_lattice.marginal(masses, quantity) if masses else _IMPROPER
+        return on_lattice.marginal(masses, quantity) if masses else _IMPROPER
 
     def _predictive(self, distribution: Distribution) -> Marginal:
         masses = self._engine.masses
-        return marginals.on_lattice.predictive(masses, distribution) if masses else _IMPROPER
+        return on_lattice.predictive(masses, distribution) if masses else _IMPROPER
 
     def _prob(self, condition: Expr) -> float:
         masses = self._engine.masses
-        return marginals.on_lattice.prob(masses, condition) if masses else _IMPROPER.mean()
+        return on_lattice.prob(masses, condition) if masses else _IMPROPER.mean()
 
     def _corr(self, a: Expr, b: Expr) -> float:
         masses = self._engine.masses
-        return marginals.on_lattice.corr(masses, a, b) if masses else _IMPROPER.mean()
+        return on_lattice.corr(masses, a, b) if masses else _IMPROPER.mean()
 
     def _sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
-        return dict(marginals.on_lattice.sample(self._proper("be sampled"), n, rng))
+        return dict(on_lattice.sample(self._proper("be sampled"), n, rng))
 
 
-_IMPROPER = marginals.undefined(Doubt.IMPROPER.value)
+_IMPROPER = undefined(Doubt.IMPROPER.value)
 
 
 @attrs.frozen(init=False, eq=False, repr=False)
@@ -135,7 +146,7 @@ class GaussianGrid(Grid):
         super().__init__({name: Normal(mean=mean, sd=sd)})
 
 
-def _holding(engine: Any, seen: int) -> Grid:
+def _holding(engine: Still | Moving, seen: int) -> Grid:
     grid = object.__new__(Grid)
     grid._set(_engine=engine, _seen=seen)
     return grid

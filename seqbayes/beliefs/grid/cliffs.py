@@ -16,18 +16,21 @@ from seqbayes.beliefs.lattice import Axis, Lattice
 _PROBES = 16  # lines of cells on which a cliff must be at the same value
 _SECTIONS = 33  # each round of the search narrows the gap by this factor
 _ROUNDS = 24
+_DEPTH = 25.0  # a cliff this many nats below the peak does no harm
 
 
 def bounded_by_cliffs(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) -> tuple[Axis, ...]:
     """The lattice's axes, cut where the density ends. `elsewhere` holds other values at which it is not zero."""
-    alive, axes = logs > -np.inf, list(lattice.axes)
-    brink = np.nonzero(grown(~alive) & (logs > logs.max() - 25))
-    if not len(brink[0]):
+    gone, axes = logs == -np.inf, list(lattice.axes)
+    if not gone.any():
+        return lattice.axes
+    alive, matters = logs > -np.inf, logs > np.nanmax(logs) - _DEPTH
+    if not (grown(gone) & matters).any():
         return lattice.axes
     living = values_at(lattice, np.nonzero(alive))
-    heavy = values_at(lattice, np.nonzero(logs > logs.max() - 25))
+    heavy = values_at(lattice, np.nonzero(matters))
     heavy = heavy[:, np.linspace(0, heavy.shape[1] - 1, _PROBES).astype(int)]
-    dead = values_at(lattice, np.nonzero(~alive & grown(alive)))
+    dead = values_at(lattice, np.nonzero(gone & grown(alive)))
     for k, axis in enumerate(lattice.axes):
         for side, end in (-1, "low"), (1, "high"):
             last = int(np.argmax(side * living[k]))

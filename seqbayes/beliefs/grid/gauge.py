@@ -18,6 +18,7 @@ from seqbayes.dist.law import quiet
 
 ALIAS_LIMIT = 3e-5
 """For a smooth density the true error is far smaller. At a jump it is about this, which is within the promise."""
+_LARGE, _ALIAS_LIMIT_IF_LARGE = 1_000_000, 8e-5  # near the cap, a margin is not worth a warning
 FACE_LIMIT = 3e-6
 _UNDERFLOW = -600.0  # masses are floored here, since exp is slow on what would be subnormal
 _WITNESS_FALL = 10.0  # a row that makes a tail finite lowers it at the horizon by hundreds of nats
@@ -32,6 +33,8 @@ class Reading:
     sds: Array
     aliases: Array
     """The worst alternating sum, for each set of axes along which the sign alternates."""
+    mass_alias: Array
+    """The worst of those for the mass alone."""
     faces: Array
     """What may lie beyond each end of each axis: of the mass, and then of each unknown's highest moment."""
     error: Array
@@ -141,15 +144,18 @@ class Gauge:
         of_sd = np.abs(second - 2 * mean * first + (mean * mean - variance) * plain) / (2 * unit) * (orders == 2)
         aliases = np.maximum(np.abs(plain), np.maximum(of_mean, of_sd)).max(axis=2)[:, 1:]
         edges[..., 1:] /= unit
+        mass_alias = np.abs(plain[:, 1:, 0]).max(axis=1)
         log_total = peak + np.log(total[:, 0, 0])
-        fine = (aliases.max(axis=1) < ALIAS_LIMIT) & (edges.max(axis=(1, 2)) < FACE_LIMIT)
+        limit = _ALIAS_LIMIT_IF_LARGE if size > _LARGE else ALIAS_LIMIT
+        fine = (aliases.max(axis=1) < limit) & (edges.max(axis=(1, 2)) < FACE_LIMIT)
         return Reading(
             log_total,
             np.where(orders > 0, self.centres + self.scales * mean[:, 0], np.nan),
             np.where(orders == 2, self.scales * np.sqrt(variance[:, 0]), np.where(orders == 1, np.inf, np.nan)),
             aliases,
+            mass_alias,
             edges.reshape(rows, unknowns, 2, -1),
-            np.abs(plain[:, 1:, 0]).max(axis=1) + edges[..., 0].sum(axis=1),
+            mass_alias + edges[..., 0].sum(axis=1),
             fine & self.scouts.content(logs[:, size:], log_total),
         )
 

@@ -5,13 +5,14 @@ The curvature of the log mass says how fine each slice must be, and each axis ta
 bent, that meets those demands.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.gauge import ALIAS_LIMIT, Reading, parity_patterns
 from seqbayes.beliefs.lattice import Axis, Bend, Lattice
 from seqbayes.dist.law import quiet
@@ -29,9 +30,11 @@ class Thrift:
     """Cells on each axis."""
     searching: int
     """Cells in all that a lattice may have before it has found the posterior."""
+    rung: float
+    """How much finer an axis becomes when nothing says how fine it must be."""
 
 
-THRIFT = {1: Thrift(40, 3.0, 96, 2**11), 2: Thrift(26, 1.7, 32, 2**15), 3: Thrift(22, 1.35, 24, 2**17)}
+THRIFT = {1: Thrift(40, 3.0, 96, 2**11, 3.0), 2: Thrift(26, 1.7, 32, 2**15, 1.7), 3: Thrift(22, 1.35, 24, 2**17, 1.4)}
 
 _RESOLVED_DEPTH = 15.0  # cells within this many nats of the heaviest must be resolved
 _ZOOM = 8.0  # curvature is not trusted to make a step more than this much finer at once
@@ -71,7 +74,7 @@ def _cheapest(low: float, high: float, places: Array, steps: Array, fewest: int)
     finest = int(np.argmin(steps))
     near = np.abs(places - places[finest]) <= 4 * _ZOOM * steps[finest]
     centre = float(np.clip(np.average(places[near], weights=(steps[finest] / steps[near]) ** 4), low, high))
-    widths = steps[finest] * _SHORTEST_BEND * 1.6 ** np.arange(14)
+    widths = np.geomspace(steps[finest] * _SHORTEST_BEND, high - low, 20)
     distances = np.abs(places - centre)
     lengths = np.array([max(_SHORTEST_BEND, np.max(np.hypot(width, distances) / steps)) for width in widths])
     cells = lengths * (np.arcsinh((high - centre) / widths) + np.arcsinh((centre - low) / widths))
@@ -104,7 +107,12 @@ def curvature(logs: Array, axis: int) -> tuple[Array, Array]:
     return bent, crest
 
 
-@attrs.define(eq=False)
+def is_blind(reading: Reading) -> bool:
+    """Whether the cells are so coarse that the posterior's shape is not known yet."""
+    return not reading.mass_alias[0] < 0.1
+
+
+@attrs.frozen(eq=False)
 class Draft:
     """What one lattice has shown of the posterior."""
 
@@ -112,30 +120,31 @@ class Draft:
     weights: Array
     """The log of how much each cell matters, to the mass or to a moment: 0 at the most."""
     curvatures: list[Array]
+    heights: list[Array]
+    """For each axis, the weights as they might be between the cells along it."""
     coarse: Array
     """Which axes the alternating sums have found too coarse."""
-    blind: bool
-    """Whether the cells are so coarse that the posterior's shape is not known yet."""
 
     @classmethod
     @quiet
-    def of(cls, lattice: Lattice, logs: Array, reading: Reading, log_moments: Array, *, hopeful: bool) -> "Draft":
+    def of(cls, lattice: Lattice, logs: Array, reading: Reading, log_moments: Numbers) -> "Draft":
         patterns = parity_patterns(logs.ndim)[1:].astype(bool)
         coarse = np.zeros(logs.ndim, bool)
         for pattern in sorted(patterns[~(reading.aliases[0] < ALIAS_LIMIT)], key=np.sum):
             if not (coarse & pattern).any():
                 coarse |= pattern
-        blind = not reading.aliases.max() < 0.1
-        weights, curvatures = logs - logs.max(), []
+        # Where cells double in size from one to the next, a second difference says little.
+        hopeful = is_blind(reading) and all(not bend or bend.length > 1.5 for bend in lattice.bends)
+        seen = logs - logs.max() + log_moments
+        weights, curvatures, heights = seen, [], []
         for axis in range(logs.ndim):
             bent, crest = curvature(logs, axis)
+            # Between the cells, a parabola can peak an eighth of its second difference above them. Allow twice that.
+            hope = np.where(crest & (bent < np.inf), bent / 4, 0.0) if hopeful else 0.0
+            weights = weights + hope
             curvatures.append(bent)
-            if blind and hopeful:
-                # Between the cells, a parabola can peak an eighth of its second difference above them. Allow twice.
-                weights = weights + np.where(crest & (bent < np.inf), bent / 4, 0.0)
-        if not blind or not hopeful or reading.sds.all():
-            weights = weights + log_moments
-        return cls(lattice, np.fmax(np.minimum(weights, 0), -np.inf), curvatures, coarse, blind)
+            heights.append(np.minimum(seen + hope, 0) if hopeful or not axis else heights[0])
+        return cls(lattice, np.minimum(weights, 0) if hopeful else heights[0], curvatures, heights, coarse)
 
     @property
     def thrift(self) -> Thrift:
@@ -149,20 +158,37 @@ class Draft:
         bend, count = self.lattice.bends[axis], self.lattice.shape[axis]
         return self.lattice.basis[axis, axis] * (np.exp(bend.log_stretch(np.arange(count))) if bend else np.ones(count))
 
+    @functools.cached_property
     @quiet
-    def _demands(self, axis: int, stalled: bool) -> tuple[Array, Array]:
-        """The slices of an axis that matter, and the longest step that each will bear.
+    def _strains(self) -> list[tuple[Array, Array]]:
+        """For each axis, the slices that matter, and how many times too long the step is in each.
 
         A normal density with the second difference `c` has an alternating sum of about `exp(-pi**2 / 2 / c)`.
         """
-        others = tuple(k for k in range(self.weights.ndim) if k != axis)
-        height = self.weights + _RESOLVED_DEPTH
-        strain = np.where(height > 0, self.curvatures[axis] * height, 0.0).max(axis=others)
-        (slices,) = np.nonzero(height.max(axis=others) > 0)
-        headroom = self.thrift.headroom if self.lattice.size < self.thrift.searching * 4 else 1.2
-        finer = np.clip(np.sqrt(2 * strain[slices]) / math.pi * headroom, 1.0 if stalled else 0.25, _ZOOM)
-        if stalled and self.coarse[axis] and finer.max() < 2:
-            finer = np.maximum(finer, 3.0 if self.weights.ndim == 1 else 1.5)
+        strains = []
+        for axis, (bent, height) in enumerate(zip(self.curvatures, self.heights, strict=True)):
+            others, height = tuple(k for k in range(bent.ndim) if k != axis), height + _RESOLVED_DEPTH
+            (slices,) = np.nonzero(height.max(axis=others) > 0)
+            strain = np.where(height > 0, bent * height, 0.0).max(axis=others)[slices]
+            strains.append((slices, np.sqrt(2 * strain) / math.pi))
+        return strains
+
+    @property
+    def is_strained(self) -> bool:
+        """Whether curvature explains why an axis is too coarse. A small jump or a nearby pole does not show in it."""
+        return any(self.coarse[k] and strain.max() > 1.2 for k, (_, strain) in enumerate(self._strains))
+
+    def _demands(self, axis: int, least: float | None) -> tuple[Array, Array]:
+        """Places on an axis, and the longest step that each will bear. `least` refines coarse axes all along."""
+        slices, strain = self._strains[axis]
+        large = self.lattice.size > self.thrift.searching / 2
+        most = _ZOOM if self.coarse[axis] or not large else 1.0
+        for later in range(axis + 1, len(self.coarse)):
+            if self.lattice.basis[later, axis] and _ZOOM < self._strains[later][1].max() < np.inf:
+                most = 1.0  # once the ridge is resolved, a better shear may do instead
+        finer = np.clip(strain * (1.2 if large else self.thrift.headroom), 0.25, most)
+        if least is not None:
+            finer = np.maximum(finer, least if self.coarse[axis] else 1.0)
         bend = self.lattice.bends[axis]
         places = self.lattice.basis[axis, axis] * (bend.offset(slices) if bend else slices)
         return places, self._steps(axis)[slices] / finer
@@ -200,7 +226,7 @@ class Draft:
 
     @quiet
     def next_lattice(
-        self, reach: Array, anchors: tuple[Array, Array], horizon: Array, most: float, *, stalled: bool, shear: bool
+        self, reach: Array, anchors: tuple[Array, Array], horizon: Array, most: float, least: float | None
     ) -> Lattice:
         """`reach` extends each end of each axis, in widths of this lattice; `most` limits the cells.
 
@@ -210,7 +236,7 @@ class Draft:
         kept = self.weights > -self.thrift.depth
         index = np.nonzero(grown(kept))
         places = self._places(index)
-        slopes, ridges = self._reshear(index, places) if shear else (np.zeros((size, size)), np.zeros(size))
+        slopes, ridges = self._reshear(index, places)
         old_shear, turn = lattice.basis / np.diag(lattice.basis), np.eye(size) - slopes
         new_shear = old_shear @ np.linalg.inv(turn.T).T
         pinned = np.linalg.inv(new_shear.T).T @ (anchors[0] - lattice.origin[:, None])
@@ -220,7 +246,12 @@ class Draft:
             for side, end in enumerate((0, lattice.shape[k] - 1)):
                 if kept[_along(k, end)].any():
                     beyond = places[:, index[k] == end]
-                    beyond[k] += (2 * side - 1) * max(reach[k, side], 0.15) * extents[k]
+                    outward, bend = 2 * side - 1, lattice.bends[k]
+                    beyond[k] += outward * max(reach[k, side], 0.15) * extents[k]
+                    if bend and reach[k, side]:  # a tail is sought by orders of magnitude
+                        further = min(min(reach[k, side], 2) * lattice.shape[k] / 4, 100 * bend.length)
+                        far = lattice.basis[k, k] * bend.offset(end + outward * further)
+                        beyond[k] = outward * np.maximum(outward * beyond[k], outward * far)
                     outline.append(turn @ beyond)
         hull = np.hstack(outline)
         ends = np.clip([hull.min(axis=1), hull.max(axis=1)], *(horizon.T - lattice.origin))
@@ -229,7 +260,7 @@ class Draft:
             if slopes[k].any() or slopes[:, k].any():  # the demands were measured in another direction
                 spacings.append(self._carried_over(k, low, high, ridges[k] if slopes[k].any() else 0.0))
             else:
-                where, steps = self._demands(k, stalled)
+                where, steps = self._demands(k, least)
                 demands = np.r_[where, pinned[k]], np.r_[steps, anchors[1][k]]
                 spacings.append(_cheapest(low, high, *demands, self.thrift.fewest))
         return build(lattice.axes, lattice.origin, new_shear, _within(spacings, most, self.thrift.fewest))

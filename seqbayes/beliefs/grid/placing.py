@@ -12,7 +12,7 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.beliefs.grid.cliffs import bounded_by_cliffs
 from seqbayes.beliefs.grid.gauge import FACE_LIMIT, Gauge, Reading, Scouts
-from seqbayes.beliefs.grid.layout import THRIFT, Draft, Spacing, build, grown
+from seqbayes.beliefs.grid.layout import THRIFT, Draft, Spacing, build, grown, is_blind
 from seqbayes.beliefs.grid.scouting import SURVEY_CELLS, crests, index_of, is_inside, rival_modes, survey, values_at
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Axis, Lattice
@@ -25,6 +25,8 @@ NEGLIGIBLE = math.log(1e-9)
 """The log of the mass below which it does not matter that a model is undefined there."""
 
 _PASSES = 90
+_PROBE_CELLS = {1: 1000, 2: 120, 3: 40}
+_PROBE_LIMITS = {1: -14.0, 2: -25.0, 3: -40.0}  # coarser cells can miss the crest of a tail by more nats
 _SCOUT_CEILING = math.log(1e-6)
 _ROUNDING = 1e-12  # a ridge this much thinner than it is long is lost to rounding
 
@@ -74,22 +76,26 @@ class _Search:
 
     def run(self, start: tuple[Lattice, Array] | None) -> Placement:
         lattice, logs = start if start and start[1].max() > -np.inf else self._first_sight(start)
-        fresh = start is None or lattice is not start[0]
-        reach, stalls, shears, misses = np.zeros((self.size, 2)), 0, 0, 0
+        reach, misses, sighted, probed = np.zeros((self.size, 2)), 0, False, False
+        alias, setbacks, least = math.inf, 0, None
         for turn in range(_PASSES):
+            axes = bounded_by_cliffs(self.target, lattice, logs, self.scouts[0])
             logs = self._defined(lattice, logs)
-            if not np.isfinite(logs).all() and turn < _PASSES // 2:
-                axes = bounded_by_cliffs(self.target, lattice, logs, self.scouts[0])
-                if axes != lattice.axes:
-                    lattice, logs = self._evaluate(self._cut(lattice, logs, axes), lattice, logs)
-                    reach[:], self.anchor_steps[:] = 0, np.inf
-                    continue
+            if axes != lattice.axes and turn < _PASSES // 2:
+                lattice, logs = self._evaluate(self._cut(lattice, logs, axes), lattice, logs)
+                reach[:], self.anchor_steps[:] = 0, np.inf
+                continue
             gauge = Gauge.around(lattice, logs, tuple(self.orders))
             reading = gauge.read(logs.reshape(1, -1))
-            heavy = ~(reading.faces[0] < FACE_LIMIT)
-            if not reading.sds.all():  # all the mass is in one cell, so the moments say nothing yet
-                heavy[..., 1:] = False
-            ended = self._at_horizon(lattice)
+            blind, heavy, ended = is_blind(reading), ~(reading.faces[0] < FACE_LIMIT), self._at_horizon(lattice)
+            sighted |= not blind
+            moments = sighted and bool(np.all(reading.sds != 0))  # until then, they say nothing
+            heavy[..., 1:] &= moments
+            if turn and moments and heavy.any() and not probed:
+                probed = True
+                if self._probe(gauge, logs, reading):
+                    return self._finish(gauge, logs, reading, Doubt.IMPROPER)
+                continue
             if heavy[ended].any() and not heavy[~ended][:, 0].any():
                 if heavy[ended][:, 0].any() and not self.target.proper:
                     self._witness(lattice, logs, ended)
@@ -102,17 +108,19 @@ class _Search:
                 if not self._missed(placement, reading):
                     return placement
                 misses += 1
-            draft = Draft.of(lattice, logs, reading, _log_moments(gauge, reading), hopeful=turn > 0 or not fresh)
-            if draft.blind:
+            draft = Draft.of(lattice, logs, reading, _log_moments(gauge, reading) if moments else 0.0)
+            if blind:
                 self.starts.append(crests(lattice, logs))
-            reach = np.where(faces, np.clip(reach * reach + 2 * reach, 0.5, 1e30), 0.0)
-            searching = THRIFT[self.size].searching
-            most = min(MAX_CELLS, max(searching, lattice.size * (1.0 if faces.any() else 6.0)))
+            reach = np.where(faces, np.clip(reach * reach + 2 * reach, 0.5, 1e6), reach / 4)
+            if turn and not blind and not faces.any():
+                setbacks = setbacks + 1 if reading.aliases.max() > alias / 2 else 0
+                stalled = not draft.is_strained or setbacks > 1
+                alias, least = reading.aliases.max(), THRIFT[self.size].rung if stalled else least and 1.0
+            else:
+                alias, least = math.inf, None
+            most = min(MAX_CELLS, max(THRIFT[self.size].searching, lattice.size * (1.0 if faces.any() else 6.0)))
             anchors = index_of(Lattice.chart(lattice.axes), self.anchors), self.anchor_steps
-            horizon = self.target.horizon(lattice.axes)
-            stalls += bool(turn and not draft.blind and not faces.any())
-            better = draft.next_lattice(reach, anchors, horizon, most, stalled=stalls > 0, shear=shears < 25)
-            shears += not np.allclose(*(each.basis / np.diag(each.basis) for each in (lattice, better)), atol=0)
+            better = draft.next_lattice(reach * faces, anchors, self.target.horizon(lattice.axes), most, least)
             if doubt := self._dead_end(lattice, better, heavy[ended][:, 0].any(), faces.any() or reading.fine[0]):
                 return self._finish(gauge, logs, reading, doubt)
             if misses > 4 or turn == _PASSES - 1:
@@ -161,12 +169,6 @@ class _Search:
 
     def _cut(self, lattice: Lattice, logs: Array, axes: tuple[Axis, ...]) -> Lattice:
         """A first lattice on axes that end at cliffs."""
-        for axis, old in zip(axes, lattice.axes, strict=True):
-            for bound in {axis.low, axis.high} - {old.low, old.high}:
-                point = lattice.values([np.array([i]) for i in np.unravel_index(np.argmax(logs), logs.shape)])
-                point[axis.name] = np.array([bound])
-                if np.isnan(self.target.log_density(point)).any() and self._matters(lattice, logs, axis, bound):
-                    self.target.refuse_undefined(point)
         kept = values_at(lattice, np.nonzero(grown(logs > logs.max() - THRIFT[self.size].depth) & (logs > -np.inf)))
         u = np.nan_to_num(index_of(Lattice.chart(axes), kept), posinf=0, neginf=0)
         spacings = []
@@ -175,12 +177,6 @@ class _Search:
             spacings.append(Spacing(low - margin, high + margin, THRIFT[self.size].fewest))
         return build(axes, np.zeros(self.size), np.eye(self.size), spacings)
 
-    def _matters(self, lattice: Lattice, logs: Array, axis: Axis, bound: float) -> bool:
-        """Whether the density just inside a cliff is worth counting beside the highest on the lattice."""
-        best = lattice.values([np.array([i]) for i in np.unravel_index(np.argmax(logs), logs.shape)])
-        brink = {**best, axis.name: bound + (best[axis.name] - bound) * 1e-3}
-        return bool(self.target.log_density(brink) > self.target.log_density(best) + NEGLIGIBLE)
-
     def _at_horizon(self, lattice: Lattice) -> Array:
         """Which ends of which axes can go no further."""
         ends = np.array(lattice.offsets([np.array([0.0, count - 1]) for count in lattice.shape]))
@@ -188,6 +184,30 @@ class _Search:
         ended = (lattice.origin[:, None] + ends * steps[:, None]) / self.target.horizon(lattice.axes) > 0.99
         drift = np.abs(np.tril(lattice.basis, -1) / steps[:, None]).max(axis=0)
         return np.asarray(ended | (np.abs(ends) * drift[:, None] * _ROUNDING > 1))
+
+    def _probe(self, gauge: Gauge, logs: Array, reading: Reading) -> bool:
+        """Look at the horizon once, coarsely, to see which integrals are infinite. Says whether the mass is."""
+        lattice, cells = gauge.lattice, _PROBE_CELLS[self.size]
+        top = np.array(np.unravel_index(np.argmax(logs), logs.shape), float)
+        centres = np.array(lattice.coordinates(list(top)))
+        widths = 5 * np.abs(
+            [lattice.coordinates(list(top + step))[k] - centres[k] for k, step in enumerate(np.eye(self.size))]
+        )
+        sides = zip(self.target.horizon(lattice.axes).tolist(), centres, widths + 1e-300, strict=True)
+        spacings = [Spacing(low, high, cells, centre, width) for (low, high), centre, width in sides]
+        far = build(lattice.axes, np.zeros(self.size), np.eye(self.size), spacings)
+        far_logs = np.fmax(self.target.log_mass(far), -np.inf)
+        far_logs -= max(reading.log_total[0], far_logs.max())
+        faces, limit = np.ones((self.size, 2), bool), _PROBE_LIMITS[self.size]
+        on_face = _on_faces(far.shape, faces)
+        if not self.target.proper and far_logs[on_face].max() > limit:
+            self._witness(far, far_logs, faces)
+            return True
+        for k, z in enumerate(gauge.standard(list(far.points.values()))):
+            while self.orders[k] and (weighed := far_logs + self.orders[k] * np.log(np.abs(z)))[on_face].max() > limit:
+                self._witness(far, weighed, faces)
+                self.orders[k] -= 1
+        return False
 
     def _lower_orders(self, gauge: Gauge, logs: Array, heavy: Array) -> bool:
         """Give up each moment that is still heavy at the horizon. Says whether there was one."""
@@ -200,10 +220,7 @@ class _Search:
 
     def _witness(self, lattice: Lattice, logs: Array, faces: Array) -> None:
         """Remember the heaviest cell on these faces."""
-        on_face = np.zeros(lattice.shape, bool)
-        for axis, side in zip(*np.nonzero(faces), strict=True):
-            on_face[(*[slice(None)] * axis, -side)] = True
-        cell = np.unravel_index([np.argmax(np.where(on_face, logs, -np.inf))], lattice.shape)
+        cell = np.unravel_index([np.argmax(np.where(_on_faces(lattice.shape, faces), logs, -np.inf))], lattice.shape)
         self.witnesses = np.hstack([self.witnesses, values_at(lattice, cell)])
 
     def _dead_end(self, lattice: Lattice, better: Lattice, beyond_horizon: bool, hopeful: bool) -> Doubt | None:
@@ -260,6 +277,13 @@ class _Search:
         unknown = np.full((self.size, heavy.sum()), np.inf)
         self.anchor_steps = np.hstack([self.anchor_steps, unknown, widths[:, matters]])
         return bool(heavy.any() or matters.any())
+
+
+def _on_faces(shape: tuple[int, ...], faces: Array) -> Array:
+    mask = np.zeros(shape, bool)
+    for axis, side in zip(*np.nonzero(faces), strict=True):
+        mask[(*[slice(None)] * axis, -side)] = True
+    return mask
 
 
 def _log_moments(gauge: Gauge, reading: Reading, values: Array | None = None) -> Array:

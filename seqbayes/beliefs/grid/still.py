@@ -13,6 +13,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs.grid.gauge import Gauge, Reading
+from seqbayes.beliefs.grid.layout import THRIFT
 from seqbayes.beliefs.grid.placing import NEGLIGIBLE, Doubt, Impossible, Placement, place
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Axis, Masses
@@ -24,7 +25,7 @@ from seqbayes.expr import Scope
 from seqbayes.likelihoods import Likelihood
 
 _BLOCK = 2**16  # log masses handled at once: few enough to stay in the processor's cache
-_PATIENCE = 1.5  # after a placement has failed, the rows grow by this factor before it is tried again
+_PATIENCE = 1.25  # after a placement has failed, the rows grow by this factor before it is tried again
 
 
 @attrs.frozen(eq=False)
@@ -39,8 +40,8 @@ class Still:
     """What `log_evidence` has over `log_total`."""
     doubt: str | None = None
     rows: int = 0
-    retry_at: int = 0
-    """While there is doubt, the number of rows at which a lattice is next placed."""
+    review_at: float = math.inf
+    """The number of rows at which a lattice that is doubtful, or may be needlessly large, is placed afresh."""
     inherited_error: float = 0.0
     inherited_warning: str | None = None
     """From the belief that a bound made this one's prior of."""
@@ -59,9 +60,11 @@ class Still:
 
     @classmethod
     def _placed(cls, target: Target, placement: Placement, rows: int) -> "Still":
-        log_total = float(log_sum_exp(placement.logs[: placement.gauge.lattice.size]))
-        doubt, retry_at = placement.doubt and placement.doubt.value, math.ceil(rows * _PATIENCE) + 1
-        return cls(target, placement.gauge, placement.logs - log_total, log_total, 0.0, doubt, rows, retry_at)
+        lattice, doubt = placement.gauge.lattice, placement.doubt and placement.doubt.value
+        log_total = float(log_sum_exp(placement.logs[: lattice.size]))
+        large = lattice.size > THRIFT[len(lattice.shape)].searching / 2
+        review_at = _PATIENCE * rows if doubt else 2 * rows + 1 if large else math.inf
+        return cls(target, placement.gauge, placement.logs - log_total, log_total, 0.0, doubt, rows, review_at)
 
     @property
     def support(self) -> tuple[Axis, ...]:
@@ -131,9 +134,9 @@ class Still:
     def _holds(self, reading: Reading, logs: Array, rows: Array) -> Array:
         """On which rows the lattice can stay."""
         if self.doubt is None:
-            return reading.fine
+            return reading.fine & (rows < self.review_at)
         content = self.gauge.scouts.content(logs[:, self.gauge.lattice.size :], reading.log_total)
-        return content if self.improper else content & (rows < self.retry_at)
+        return content if self.improper else content & ~reading.fine & (rows < self.review_at)
 
     def _advanced(self, target: Target, logs: Array, gain: float, rows: int) -> "Still":
         return attrs.evolve(self, target=target, logs=logs - gain, log_total=self.log_total + gain, rows=rows)
@@ -166,8 +169,7 @@ class Still:
         still, done, parts = self, 0, []
         try:
             while done < len(steps):
-                block = max(1, _BLOCK // (len(still.logs) * max(len(steps.likelihoods), 1)))
-                columns, after = still._run(steps, done, block)
+                columns, after = still._run(steps, done)
                 if not len(columns["error"]):
                     for likelihood in steps.likelihoods:
                         if not (row := likelihood.take(slice(done, done + 1))).is_empty:
@@ -183,17 +185,21 @@ class Still:
         return ({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, still) if parts else None
 
     @quiet
-    def _run(self, steps: Steps, first: int, block: int) -> tuple[dict[str, Array], "Still"]:
+    def _run(self, steps: Steps, first: int) -> tuple[dict[str, Array], "Still"]:
         """The rows from `first` on that this lattice holds."""
         each, logs, gain, rows, end = len(steps.likelihoods), self.logs, 0.0, self.rows, first
         if not each:
             return {name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self
         parts = [self._columns(self._reading, np.zeros(1))]
+        (dead,) = np.nonzero(logs == -np.inf)
         while end < len(steps):
+            # A lattice lasts about as long as the series before it, so early blocks are short.
+            block = max(1, min(_BLOCK // (len(logs) * each), 4 + rows))
             likelihoods = [likelihood.take(slice(end, end + block)) for likelihood in steps.likelihoods]
             stack = np.empty((len(likelihoods[0]) * each, len(logs)))
             for k, likelihood in enumerate(likelihoods):
                 stack[k::each] = likelihood.log_rows_or_nan(self.gauge.points)
+            stack[:, dead] = 0  # it does not matter if the model is undefined there
             for row, before in zip(stack, [logs, *stack], strict=False):  # quicker than a cumsum down the columns
                 row += before
             reading = self.gauge.read(stack)

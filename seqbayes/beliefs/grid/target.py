@@ -11,11 +11,12 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.tail import Tail
 from seqbayes.beliefs.lattice import Axis, Lattice, least_margin
-from seqbayes.dist import Distribution
+from seqbayes.dist import Distribution, Flat
 from seqbayes.dist.law import quiet, zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope
 from seqbayes.likelihoods import History, Likelihood
+from seqbayes.transitions import Move, RandomWalk
 
 Prior: TypeAlias = Distribution | Tail
 
@@ -60,6 +61,16 @@ class Target:
 
     def folded(self) -> "Target":
         return attrs.evolve(self, history=self.history.folded())
+
+    def is_unchanged_by(self, move: Move) -> bool:
+        """Before any observation, a random walk leaves a flat prior flat."""
+        priors = {axis.name: prior for axis, prior in zip(self.support, self.priors, strict=True)}
+        return not self.history.newest and all(
+            isinstance(step, RandomWalk)
+            and isinstance(priors[name], Flat)
+            and not any(name in each.names for each in (step.sd, *priors.values()) if not isinstance(each, Tail))
+            for name, step in move.transitions.items()
+        )
 
     def horizon(self, axes: tuple[Axis, ...]) -> Array:
         """The least and the greatest coordinate that a lattice may reach on each of these axes."""
