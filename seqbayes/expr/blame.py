@@ -16,31 +16,33 @@ def gaps(expr: Expr, known: Scope, needed: Numbers = True) -> Iterator[tuple[Exp
     """Each part that the known names alone settle, with the places where it is needed and yet NaN."""
     if expr.names.isdisjoint(known):
         return
-    if not isinstance(expr, Call) or (expr.names <= known.keys() and _is_value(expr)):
+    if not isinstance(expr, Call) or _settles(known, expr):
         yield expr, needed & np.isnan(evaluate_numbers(expr, known))
         return
     first, *rest = expr.arguments or [expr]
-    if expr.function == "if" and first.names <= known.keys():
+    if expr.function == "if" and _settles(known, first):
         condition = evaluate_numbers(first, known)
         yield first, needed & np.isnan(condition)
         yield from gaps(rest[0], known, needed & (np.abs(condition) > 0))
         yield from gaps(rest[1], known, needed & (condition == 0))
-    elif expr.function in ("and", "or") and first.names <= known.keys():
+    elif expr.function in ("and", "or") and _settles(known, first):
         condition = evaluate_numbers(first, known)
         yield first, needed & np.isnan(condition)
         yield from gaps(rest[0], known, needed & (np.abs(condition) > 0 if expr.function == "and" else condition == 0))
     elif expr.function == "lookup":
-        if rest[0].names <= known.keys():
+        if _settles(known, rest[0]):
             yield rest[0], needed & (as_labels(evaluate(rest[0], known)).codes < 0)
     elif expr.function not in ("==", "!=", "{}", "[]"):
         for argument in (*expr.arguments, *(value for key, value in expr.keywords if key != "given")):
             yield from gaps(argument, known, needed)
 
 
-def _is_value(expr: Call) -> bool:
-    """Whether it can be evaluated: it is not a table, and holds no distribution or query."""
+def _settles(known: Scope, expr: Expr) -> bool:
+    """Whether it can be evaluated: its names are known, it is not a table, and it holds no distribution or query."""
+    if not expr.names <= known.keys() or (isinstance(expr, Call) and expr.function in ("{}", "[]")):
+        return False
     try:
-        return check_functions(expr) is expr and expr.function not in ("{}", "[]")
+        return check_functions(expr) is expr
     except ModelError:
         return False
 

@@ -133,7 +133,7 @@ class Job:
 
     def _raise_alerts(self, ledger: Ledger, starts: Array) -> None:
         for position, alert in enumerate(self.plan.alerts):
-            raised = np.abs(np.sign(ledger.columns.pop(alert.when.name)))
+            raised = ledger.columns.pop(alert.when.name)
             if alert.clear is not None:
                 before = [bool(point and point.alerts[position]) for point in self.resumed]
                 raised = _latched(raised, ledger.columns.pop(alert.clear.name), starts, np.array(before or False))
@@ -165,7 +165,7 @@ class Job:
 def _inspect(report: Report, inspector: Inspector, rows: Array) -> None:
     """Arithmetic on a blank is just null. Text for a number is an error, as is a blank in a query or a comparison."""
     cells = inspector.cells
-    strict = {name for query in report.queries.values() for name in query.covariates}
+    strict = {name for q in report.queries.values() for name in q.covariates | q.level.names | q.ahead.names}
     strict |= {name for part in parts(report.expr) if part.function in ORDERINGS for name in part.names}
     for part, lacking in gaps(report.written, cells, rows):
         if part == report.written and isinstance(evaluate(part, cells), Labels):  # a column of text is fine
@@ -195,7 +195,7 @@ def _resume(
 def _latched(raised: Array, cleared: Array, starts: Array, before: Array) -> Array:
     """True from each row that raises the alert until a later one clears it. A row that does both leaves it raised."""
     state = raised == 1
-    decided = state | (np.abs(cleared) > 0)
+    decided = state | (cleared == 1)
     state[starts[:-1]] |= before & ~decided[starts[:-1]]
     decided[starts[:-1]] = True
     held = state[np.maximum.accumulate(np.where(decided, np.arange(len(state)), 0))]

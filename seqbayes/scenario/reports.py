@@ -100,15 +100,16 @@ def read_reports(document: schema.Document, models: tuple[Model, ...]) -> tuple[
     for name, text in document.report.items():
         reports.append(_read_report(name, text, f"report.{name}", models, known))
         known = [*known, name]
+
+    def condition(text: str, place: str) -> Report:
+        report = _read_report(place, text, place, models, known)
+        with blaming(file, place):
+            return attrs.evolve(report, written=require_condition(report.written), expr=require_condition(report.expr))
+
     alerts = []
     for number, alert in enumerate(document.alert, 1):
-        when = _read_report(f"alert[{number}].when", alert.when, f"alert[{number}].when", models, known)
-        place = f"alert[{number}].clear"
-        clear = None if alert.clear is None else _read_report(place, alert.clear, place, models, known)
-        for part in filter(None, (when, clear)):
-            with blaming(file, part.place):
-                require_condition(part.written)
-        alerts.append(Alert(alert.name, when, clear))
+        clear = None if alert.clear is None else condition(alert.clear, f"alert[{number}].clear")
+        alerts.append(Alert(alert.name, condition(alert.when, f"alert[{number}].when"), clear))
     return reports, alerts
 
 
