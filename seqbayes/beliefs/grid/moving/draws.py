@@ -28,6 +28,7 @@ Operator = Callable[[Array], Array]
 """Takes the plain masses on a line of cells to the new masses on the same cells."""
 
 _BULK = 18.0  # nats under the peak, past which a cell has no say in how a step is taken
+_GUIDE = 4.0  # how many sds out the new density is probed, to guess where its cells should be
 _MOST_TERMS = 2e7  # in one sum over cells
 
 
@@ -36,11 +37,11 @@ class Stage:
 
     __slots__ = ()
 
-    def start(self, sheet: Sheet) -> Box:
+    def start(self, sheet: Sheet, quality: Quality) -> Box:
         """The box to try first: the same one, unless an unknown's bounds change."""
         return sheet.box
 
-    def guess(self, sheet: Sheet) -> Box:
+    def guess(self, sheet: Sheet, quality: Quality) -> Box:
         """A box near the new mass, for when that has left the first."""
         return sheet.box
 
@@ -91,24 +92,31 @@ class Draw(Stage):
     def axis_after(self, box: Box) -> Axis:
         return _axis_after(self, box)
 
-    def start(self, sheet: Sheet) -> Box:
-        return sheet.box if self.axis_after(sheet.box) == sheet.box[self.k].axis else self.guess(sheet)
+    def start(self, sheet: Sheet, quality: Quality) -> Box:
+        stays = self.axis_after(sheet.box) == sheet.box[self.k].axis and not self._outgrows(sheet.box)
+        return sheet.box if stays else self.guess(sheet, quality)
 
-    def guess(self, sheet: Sheet) -> Box:
-        return with_ruler(sheet.box, self.k, self.ruler_on(self.axis_after(sheet.box), sheet))
+    def _outgrows(self, box: Box) -> bool:
+        form = self._normal_form(box)
+        return form is not None and bool(form[2].min() > box[self.k].step * box[self.k].size / 12)
 
-    def ruler_on(self, axis: Axis, sheet: Sheet) -> Ruler:
+    def guess(self, sheet: Sheet, quality: Quality) -> Box:
+        return with_ruler(sheet.box, self.k, self.ruler_on(self.axis_after(sheet.box), sheet, quality))
+
+    def ruler_on(self, axis: Axis, sheet: Sheet, quality: Quality) -> Ruler:
+        """Cells that would just suit the new density if it were normal."""
         law, logs = self._bulk(sheet)
-        z = np.sqrt(2 * np.maximum(logs - logs.max() + _BULK / 2, 0))
-        ends = np.ravel([axis.coordinate(law.from_normal(side * z) + 0 * z) for side in (-1, 1)])
+        z = np.sqrt(2 * np.maximum(logs - logs.max() + _GUIDE**2 / 2, 0))
+        ends = np.ravel([axis.coordinate(law.from_normal(side * z) + 0 * z)[z > 0] for side in (-1, 1)])
         ends = ends[np.isfinite(ends)]
         if not ends.size or ends.min() == ends.max():
             raise ModelError(
                 f'{shorten(self.distribution)} puts "{self.name}" at one point, which a Grid cannot hold. '
                 "Give it an sd above 0, or use Particle."
             )
-        span = ends.max() - ends.min()
-        return Ruler.spanning(axis, ends.min() - span / 2, ends.max() + span / 2, span / 40)
+        centre, sd = (ends.max() + ends.min()) / 2, (ends.max() - ends.min()) / 2 / _GUIDE
+        reach = 1.1 * quality.reach * sd
+        return Ruler.spanning(axis, centre - reach, centre + reach, 0.8 * quality.widest_cell * sd)
 
     def _normal_form(self, box: Box) -> tuple[Array, Array, Array] | None:
         """The slope, offset and sd, if the step is linear in an unbounded unknown, with normal noise."""
@@ -246,6 +254,8 @@ def _prepared(draw: Draw, box: Box) -> Box:
 def _operator(draw: Draw, box: Box, quality: Quality) -> Operator | None:
     (ruler,) = box
     if draw.axis_after(box) != ruler.axis or (width := float(draw._widths(box).min())) < RESOLVED:
+        return None
+    if draw._outgrows(box):
         return None
     if (form := draw._normal_form(box)) and form[0] == 1 and form[1] == 0:
         taps = quadrature.normal_taps(width, ruler.size, quality)

@@ -13,7 +13,7 @@ from seqbayes.beliefs.grid.moving.placing import MOST_CELLS, Quality
 from seqbayes.beliefs.grid.moving.scanning import glide
 from seqbayes.beliefs.grid.moving.sheet import cells_in
 from seqbayes.beliefs.grid.moving.track import Exact, Track
-from seqbayes.beliefs.lattice import Masses
+from seqbayes.beliefs.lattice import Axis, Masses
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.law import quiet
 from seqbayes.errors import ImpossibleObservationError, SeqbayesError
@@ -31,7 +31,9 @@ ALARMING = PROMISE / 2
 
 _CHAPTER = 400  # moves and updates; two chapters are kept, so a replay reaches back 200 to 400 rows
 _MOST_DEEPER = (4**5, 4**2, 4)  # for one, two and three unknowns
-_MOST_FINER = (16, 4, 1.6)
+_MOST_FINER = (16, 3.5, 1.7)
+_REFINEMENT = (2, 1.5, 1.3)
+_GROSS = 5e-3
 _QUERY_DEPTH = 60.0
 
 DOUBT = (
@@ -93,6 +95,11 @@ class Moving:
     @functools.cached_property
     def masses(self) -> Masses:
         return self.pair.main.sheet.as_masses(_QUERY_DEPTH)
+
+    @property
+    def support(self) -> tuple[Axis, ...]:
+        """The values that each unknown can take. They follow the moves: a walk leaves its prior's bounds behind."""
+        return tuple(ruler.axis for ruler in self.pair.main.sheet.box)
 
     @property
     def log_evidence(self) -> float:
@@ -160,23 +167,28 @@ class Moving:
         return math.inf if self.unsettled > ALARMING else min(max(SUSPECT, 2 * self.unsettled), ALARMING)
 
     def _settled(self) -> "Moving":
-        """Replay on deeper cells for as long as that changes the answer, and then on finer ones."""
-        best, count = self, self.quality.unknowns - 1
-        while best._doubt > SUSPECT and best.quality.deeper < _MOST_DEEPER[count]:
-            trial = best._replayed(attrs.evolve(best.quality, deeper=best.quality.deeper * 4))
-            changed = abs(trial.pair.drift - best.pair.drift) > best._doubt / 2 or best.pair.revival > SUSPECT
-            if not (changed or trial._doubt < best._doubt / 2 or best._doubt > 0.01) or trial.pair.main.flaw == 1:
-                break
-            best = trial
-        trial = best
-        while best._doubt > SUSPECT and trial.quality.finer < _MOST_FINER[count] and not trial._is_capped:
-            trial = best._replayed(attrs.evolve(best.quality, finer=trial.quality.finer * (2, 1.6, 1.3)[count]))
-            if trial._doubt > max(best._doubt / 1.2, 1e-3):
-                break
-            best = trial
-        if best._doubt > 0.01:  # nothing helped, so do not go on paying for it
-            best = best if best.quality.unknowns == 1 else attrs.evolve(best, quality=self.quality)
+        """Replay on deeper or finer cells, for as long as either helps."""
+        best = self
+        while best._doubt > SUSPECT and (better := best._bettered()):
+            best = better
+        if best._doubt > _GROSS and best.quality.unknowns > 1:  # nothing helped, so do not go on paying for it
+            best = attrs.evolve(best, quality=self.quality)
         return attrs.evolve(best, unsettled=max(self.unsettled, best._doubt if best._doubt > SUSPECT else 0.0))
+
+    def _bettered(self) -> "Moving | None":
+        """A gross doubt comes of trimming, and may not shrink until the cells are deep enough. A slight one seldom does."""
+        quality, count = self.quality, self.quality.unknowns - 1
+        deeper = attrs.evolve(quality, deeper=quality.deeper * 4)
+        finer = attrs.evolve(quality, finer=quality.finer * _REFINEMENT[count])
+        gross, trials = self._doubt > _GROSS or self.pair.revival > SUSPECT, []
+        for candidate in (deeper, finer) if gross else (finer, deeper):
+            if candidate.deeper > _MOST_DEEPER[count] or candidate.finer > _MOST_FINER[count] or self._is_capped:
+                continue
+            trial = self._replayed(candidate)
+            if trial._doubt < self._doubt / 4 or (gross and candidate is deeper and trial.pair.main.flaw < 1):
+                return trial
+            trials.append(trial)
+        return min((t for t in trials if t._doubt < self._doubt / 1.5), key=lambda t: t._doubt, default=None)
 
     @property
     def _is_capped(self) -> bool:
@@ -195,11 +207,11 @@ class Moving:
         """Glide over the rows on which the cells can stay as they are, and take the others one by one."""
         if self.quality.unknowns > 1:
             return None
-        engine, warning, row, stride = self, self.warning, 0, 16
+        engine, warning, row, stride, misses = self, self.warning, 0, 16, 0
         parts: list[dict[str, Array]] = []
         while row < len(steps):
-            try:
-                glided = engine._glided(steps.take(slice(row, row + stride)))
+            try:  # where gliding keeps failing, it is tried ever more seldom
+                glided = None if misses & (misses - 1) & 63 else engine._glided(steps.take(slice(row, row + stride)))
             except SeqbayesError:
                 glided = None
             try:
@@ -209,7 +221,7 @@ class Moving:
             if later.warning != warning:
                 break
             taken = len(columns["error"])
-            stride = max(16, 2 * taken, stride * 3 // 4)
+            stride, misses = max(16, 2 * taken, stride * 3 // 4), 0 if glided else misses + 1
             engine, row = later, row + taken
             parts.append(columns)
         return ({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, engine) if parts else None

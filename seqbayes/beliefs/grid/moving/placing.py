@@ -63,7 +63,7 @@ class Quality:
     @property
     def is_shallow(self) -> bool:
         """Whether plain masses, which underflow 700 nats down, can stand in for their logs."""
-        return self.deeper <= 2
+        return self.depth <= 250
 
 
 def coarseness(mass: Array, axis: int, axes: tuple[int, ...]) -> Numbers:

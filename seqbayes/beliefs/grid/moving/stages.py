@@ -52,13 +52,13 @@ class Leap(Stage):
         old, new = box[self.draw.k].axis, self.draw.axis_after(box)
         return Axis(old.name, min(old.low, new.low), max(old.high, new.high))
 
-    def start(self, sheet: Sheet) -> Box:
-        return sheet.box if self._axis_after(sheet.box) == sheet.box[self.draw.k].axis else self.guess(sheet)
+    def start(self, sheet: Sheet, quality: Quality) -> Box:
+        return sheet.box if self._axis_after(sheet.box) == sheet.box[self.draw.k].axis else self.guess(sheet, quality)
 
-    def guess(self, sheet: Sheet) -> Box:
+    def guess(self, sheet: Sheet, quality: Quality) -> Box:
         k, axis = self.draw.k, self._axis_after(sheet.box)
-        here = Draw(k, axis.name, Normal(mean=axis.name, sd=0), ()).ruler_on(axis, sheet)
-        there = self.draw.ruler_on(axis, sheet)
+        here = Draw(k, axis.name, Normal(mean=axis.name, sd=0), ()).ruler_on(axis, sheet, quality)
+        there = self.draw.ruler_on(axis, sheet, quality)
         both = Ruler.spanning(axis, min(here.start, there.start), max(here.end, there.end), min(here.step, there.step))
         return with_ruler(sheet.box, k, both)
 
@@ -95,7 +95,7 @@ class Fade(Stage):
     def conserves_mass(self) -> bool:
         return False
 
-    def start(self, sheet: Sheet) -> Box:
+    def start(self, sheet: Sheet, quality: Quality) -> Box:
         box = sheet.box
         for draw in self.toward:
             old, new = box[draw.k].axis, draw.axis_after(box)
@@ -104,7 +104,7 @@ class Fade(Stage):
                 raise ModelError(f'Forget\'s toward gives no probability to any value that "{old.name}" can take.')
             if axis != old:
                 source = Draw(draw.k, old.name, Normal(mean=old.name, sd=0), ()) if self.kept else draw
-                box = with_ruler(box, draw.k, source.ruler_on(axis, sheet))
+                box = with_ruler(box, draw.k, source.ruler_on(axis, sheet, quality))
         return box
 
     def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
@@ -121,7 +121,7 @@ class Swap(Stage):
     i: int
     j: int
 
-    def start(self, sheet: Sheet) -> Box:
+    def start(self, sheet: Sheet, quality: Quality) -> Box:
         return self._swapped(sheet.box)
 
     def _swapped(self, box: Box) -> Box:
@@ -143,12 +143,12 @@ class Together(Stage):
 
     draws: tuple[Draw, ...]
 
-    def start(self, sheet: Sheet) -> Box:
+    def start(self, sheet: Sheet, quality: Quality) -> Box:
         same = all(draw.axis_after(sheet.box) == sheet.box[draw.k].axis for draw in self.draws)
-        return sheet.box if same else self.guess(sheet)
+        return sheet.box if same else self.guess(sheet, quality)
 
-    def guess(self, sheet: Sheet) -> Box:
-        rulers = {draw.k: draw.guess(sheet)[draw.k] for draw in self.draws}
+    def guess(self, sheet: Sheet, quality: Quality) -> Box:
+        rulers = {draw.k: draw.guess(sheet, quality)[draw.k] for draw in self.draws}
         return tuple(rulers.get(k, ruler) for k, ruler in enumerate(sheet.box))
 
     def _source(self, old: Box, new: Box, quality: Quality) -> Box:

@@ -78,7 +78,7 @@ class Track:
         if len(box) == 1 and quality.is_shallow and (operator := stage.operator(box, quality)):
             logs = np.log(operator(sheet.mass))
         else:
-            box = thinned(stage.start(sheet), quality.most_cells)
+            box = thinned(stage.start(sheet, quality), quality.most_cells)
             logs = stage.forward(sheet, box, quality)
 
         def log_mass_on(box: Box) -> Array:
@@ -88,7 +88,9 @@ class Track:
         if not stage.conserves_mass or abs(np.exp(logs).sum() - 1) < 0.1:
             placed = place(log_mass_on, box, sheet.depth, quality, logs)
         if placed is None or (stage.conserves_mass and abs(placed.log_total) > MOST_LEAK):
-            placed = place(log_mass_on, thinned(stage.guess(sheet), quality.most_cells), quality.depth, quality)
+            placed = place(
+                log_mass_on, thinned(stage.guess(sheet, quality), quality.most_cells), quality.depth, quality
+            )
         placed = _found(placed)
         leak = abs(placed.log_total) if stage.conserves_mass else 0.0
         return Track(placed.sheet, placed.sheet, flaw=self._flaw_after(placed, leak))
