@@ -171,7 +171,7 @@ class Moving:
         best = self
         while best._doubt > SUSPECT and (better := best._bettered()):
             best = better
-        if best._doubt > _GROSS and best.quality.unknowns > 1:  # nothing helped, so do not go on paying for it
+        if best._doubt > _GROSS:  # nothing helped, so do not go on paying for it
             best = attrs.evolve(best, quality=self.quality)
         return attrs.evolve(best, unsettled=max(self.unsettled, best._doubt if best._doubt > SUSPECT else 0.0))
 
@@ -185,7 +185,8 @@ class Moving:
             if candidate.deeper > _MOST_DEEPER[count] or candidate.finer > _MOST_FINER[count] or self._is_capped:
                 continue
             trial = self._replayed(candidate)
-            if trial._doubt < self._doubt / 4 or (gross and candidate is deeper and trial.pair.main.flaw < 1):
+            deepened = trial.pair.main.sheet.depth > 2 * self.pair.main.sheet.depth and trial.pair.main.flaw < 1
+            if trial._doubt < self._doubt / 4 or (gross and deepened):
                 return trial
             trials.append(trial)
         return min((t for t in trials if t._doubt < self._doubt / 1.5), key=lambda t: t._doubt, default=None)

@@ -80,6 +80,7 @@ def _scouts(ruler: Ruler) -> Array:
 def scouted(likelihood: Likelihood, ruler: Ruler) -> Array:
     """For each row, the highest log likelihood found below the ruler, and above it."""
     try:
-        return np.asarray(likelihood.log_rows({ruler.axis.name: _scouts(ruler)}).max(-1))
+        logs = likelihood.log_rows_or_nan({ruler.axis.name: _scouts(ruler)})
     except SeqbayesError:  # the model has no meaning so far out, so no mode can be there
         return np.full((len(likelihood), 2), -np.inf)
+    return np.asarray(np.fmax.reduce(logs, -1, initial=-np.inf))

@@ -9,7 +9,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, cells_in
 
-MOST_CELLS = (2**17, 2**21, 2**21)
+MOST_CELLS = (2**15, 2**21, 2**21)
 """The cap for one, two and three unknowns. At 16 MB a sheet, all that is held at once stays under 1 GB."""
 
 SMALL = 512
@@ -66,8 +66,19 @@ class Quality:
         return self.depth <= 250
 
 
-def coarseness(mass: Array, axis: int, axes: tuple[int, ...]) -> Numbers:
-    """A cell's width in sds of the sharpest feature that has any mass: exactly that for a normal density."""
+def coarseness(mass: Array, axis: int, axes: tuple[int, ...], quality: Quality) -> Numbers:
+    """The width of the cells along an axis, as a share of the most that the quality allows."""
+    width = _width(mass, axis, axes) / quality.widest_cell
+    if quality.finer <= 1:
+        return width
+    # A finer quality also looks at a root of the masses, in which a faint mode counts: it may yet take over.
+    root = mass ** (quality.finer**-2)
+    faint = 1.3 * _width(root / root.sum(axes, keepdims=True), axis, axes) / quality.widest_cell / quality.finer
+    return np.maximum(width, faint)
+
+
+def _width(mass: Array, axis: int, axes: tuple[int, ...]) -> Numbers:
+    """A cell's width in sds of the sharpest feature that has much mass: exactly that for a normal density."""
     if mass.ndim == 1:
         differences = np.convolve(mass, _EIGHTH_DIFFERENCE, "valid")
     elif axis in (-1, mass.ndim - 1):
@@ -79,10 +90,10 @@ def coarseness(mass: Array, axis: int, axes: tuple[int, ...]) -> Numbers:
 
 def line_fits(mass: Array, depth: float, quality: Quality) -> Numbers:
     """Whether a line of cells can stay as it is, for each set of masses along the leading axes."""
-    floor, width = mass.max(-1) * math.exp(-depth), coarseness(mass, -1, (-1,))
-    fits = (np.maximum(mass[..., 0], mass[..., -1]) <= floor) & (width <= quality.widest_cell)
+    floor, width = mass.max(-1) * math.exp(-depth), coarseness(mass, -1, (-1,), quality)
+    fits = (np.maximum(mass[..., 0], mass[..., -1]) <= floor) & (width <= 1)
     if (size := mass.shape[-1]) > SMALL:
-        fits &= (mass > floor[..., None]).sum(-1) * np.minimum(width / quality.widest_cell * 2, 1) > size / 4
+        fits &= (mass > floor[..., None]).sum(-1) * np.minimum(2 * width, 1) > size / 4
     return fits
 
 
@@ -164,7 +175,7 @@ def place(
             return Placed(sheet, log_total, True)
         axes = tuple(range(len(box)))
         profiles = [logs.max(tuple(j for j in axes if j != k)) - peak for k in axes]
-        sides = [_Side(box[k], profiles[k], coarseness(mass, k, axes) / quality.widest_cell) for k in axes]
+        sides = [_Side(box[k], profiles[k], coarseness(mass, k, axes, quality)) for k in axes]
         fits = all(side.fits(depth) for side in sides)
         if fits and (attempt > 2 or cells_in(box) <= SMALL or math.prod(side.use(depth) for side in sides) > 0.2):
             return Placed(sheet, log_total, True)

@@ -13,7 +13,7 @@ from seqbayes.beliefs.grid.moving.pair import Pair, apart, revival, scouted
 from seqbayes.beliefs.grid.moving.placing import Quality, line_fits
 from seqbayes.beliefs.grid.moving.sheet import Box, Sheet, moments, points_of
 from seqbayes.beliefs.grid.moving.stages import stages_of
-from seqbayes.beliefs.grid.moving.track import MOST_LEAK, MOST_PENDING, Track, meets_cliff
+from seqbayes.beliefs.grid.moving.track import MOST_LEAK, MOST_PENDING, NEGLIGIBLE, Track, meets_cliff
 from seqbayes.beliefs.steps import Steps
 from seqbayes.transitions import Move
 
@@ -108,8 +108,12 @@ def _run(
 ) -> _Run:
     (rows, slots), size = order, sheet.box[0].size
     updates = slots >= len(operators)
-    logs = np.array([each.log_rows(points_of(sheet.box)) for each in steps.likelihoods]).reshape(-1, len(steps), size)
+    logs = np.array([each.log_rows_or_nan(points_of(sheet.box)) for each in steps.likelihoods]).reshape(
+        -1, len(steps), size
+    )
     logs = logs[slots[updates] - len(operators), rows[updates]]
+    undefined = np.isnan(logs) if np.isnan(logs.sum()) else None
+    logs = logs if undefined is None else np.fmax(logs, -np.inf)
     peaks = logs.max(1, initial=-1e300)
     weights = iter(np.exp(logs - peaks[:, None]))
     masses, totals, ones = np.empty((len(rows) + 1, size)), np.empty(len(rows)), np.ones(size)
@@ -125,6 +129,8 @@ def _run(
     fits &= line_fits(masses[1:], min(sheet.depth, quality.depth), quality)
     if logs.min(initial=0) == -np.inf:
         fits[updates] &= ~meets_cliff(masses[1:][updates], logs == -np.inf)
+    if undefined is not None:
+        fits[updates] &= ~(undefined & (masses[:-1][updates] > NEGLIGIBLE)).any(1)
     return _Run(masses, gains, fits)
 
 

@@ -16,7 +16,7 @@ from seqbayes.beliefs.grid.moving.pair import Pair
 from seqbayes.beliefs.grid.moving.placing import Quality, place
 from seqbayes.beliefs.grid.moving.sheet import Box, Sheet, points_of
 from seqbayes.beliefs.grid.moving.stages import stages_of
-from seqbayes.beliefs.grid.moving.track import Exact, Track
+from seqbayes.beliefs.grid.moving.track import Exact, Track, log_likelihood
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.law import quiet
 from seqbayes.errors import ModelError
@@ -64,7 +64,7 @@ def _smoothed(track: Track, rows: list[list[Step]], unknowns: tuple[str, ...], q
         smoothed.append(Track(sheet, sheet, flaw=flaw))
         for entry in reversed(trail.pop() if len(trail) > 1 else trail.pop()[:0]):
             if isinstance(entry, Likelihood):
-                message = message + entry.log_value(points_of(sheet.box))
+                message = message + log_likelihood(entry, points_of(sheet.box))
             else:
                 sheet, message, resolved = _step_back(*entry, sheet, message, quality)
                 flaw = flaw if resolved else 1.0

@@ -21,7 +21,8 @@ MOST_LEAK = 1e-6
 MOST_PENDING = 16
 """How many likelihoods since the last move are kept to be evaluated again, in place of being interpolated."""
 
-_CLIFF_MASS = 1e-9
+NEGLIGIBLE = 1e-9
+"""A cell with less mass may lie at a cliff, or where a likelihood is undefined."""
 
 
 class Exact(Protocol):
@@ -69,7 +70,7 @@ class Track:
             logs = self.base.log_mass_on(box)
         else:
             logs = np.fmax(self.base.log_density(points) + log_volumes(box), -np.inf)
-        return sum((likelihood.log_value(points) for likelihood in self.likelihoods), logs - self.log_scale)
+        return sum((log_likelihood(likelihood, points) for likelihood in self.likelihoods), logs - self.log_scale)
 
     def moved(self, stage: Stage, quality: Quality) -> "Track":
         sheet = self.sheet
@@ -99,9 +100,12 @@ class Track:
         """The track given an observation, and that observation's log density."""
 
         def log_mass_on(box: Box) -> Array:
-            return self.log_mass_on(box) + likelihood.log_value(points_of(box))
+            return self.log_mass_on(box) + log_likelihood(likelihood, points_of(box))
 
-        box, seen = self.sheet.box, likelihood.log_value(points_of(self.sheet.box))
+        box, seen = self.sheet.box, likelihood.log_value(points_of(self.sheet.box), or_nan=True)
+        if (undefined := np.isnan(seen)).any():
+            _refuse_undefined(self.sheet, undefined, likelihood)
+            seen[undefined] = -np.inf
         placed = place(log_mass_on, box, self.sheet.depth, quality, self.sheet.log_mass + seen)
         if placed is None:
             raise ImpossibleObservationError(
@@ -116,6 +120,17 @@ class Track:
         return Track(placed.sheet, self.base, (*self.likelihoods, likelihood), self.log_scale + gain, flaw), gain
 
 
+def log_likelihood(likelihood: Likelihood, points: Scope) -> Array:
+    """Cells reach far into the tails, where a model need have no meaning."""
+    return np.fmax(likelihood.log_value(points, or_nan=True), -np.inf)
+
+
+def _refuse_undefined(sheet: Sheet, undefined: Array, likelihood: Likelihood) -> None:
+    """Raise the likelihood's own error, if it is NaN where there is mass."""
+    cells = np.nonzero(undefined & (sheet.mass > NEGLIGIBLE))
+    likelihood.log_value({ruler.axis.name: ruler.values[at] for ruler, at in zip(sheet.box, cells, strict=True)})
+
+
 def _found(placed: Placed | None) -> Placed:
     if placed is None:
         raise ModelError("this move leaves no density that a Grid can hold. Check its parameters, or use Particle.")
@@ -124,13 +139,13 @@ def _found(placed: Placed | None) -> Placed:
 
 def meets_cliff(mass: Array, ruled_out: Array) -> Numbers:
     """Whether a cell with some mass lies next to one that the likelihood rules out, along the last axis."""
-    return ((mass[..., 1:] + mass[..., :-1] > _CLIFF_MASS) & (ruled_out[..., 1:] != ruled_out[..., :-1])).any(-1)
+    return ((mass[..., 1:] + mass[..., :-1] > NEGLIGIBLE) & (ruled_out[..., 1:] != ruled_out[..., :-1])).any(-1)
 
 
 def _within_cliffs(sheet: Sheet, likelihood: Likelihood) -> Box:
     """Where a likelihood ends, as a count's does at a rate of zero, that end becomes the unknown's bound."""
     box = sheet.box
-    ruled_out = likelihood.log_value(points_of(box)) == -np.inf
+    ruled_out = log_likelihood(likelihood, points_of(box)) == -np.inf
     if not ruled_out.any():
         return box
     peak = np.unravel_index(np.argmax(sheet.log_mass), ruled_out.shape)
@@ -145,7 +160,7 @@ def _within_cliffs(sheet: Sheet, likelihood: Likelihood) -> Box:
         low = _edge(likelihood, point, axis.name, values[first], values[first - 1]) if first else axis.low
         high = _edge(likelihood, point, axis.name, *values[last : last + 2]) if last < ruler.size - 1 else axis.high
         axis = Axis(axis.name, low, high)
-        held = axis.coordinate(values[mass > _CLIFF_MASS])
+        held = axis.coordinate(values[mass > NEGLIGIBLE])
         if axis != ruler.axis and (held := held[np.isfinite(held)]).size > 1:
             box = with_ruler(box, k, Ruler.spanning(axis, held.min(), held.max(), np.ptp(held) / 60))
     return box
@@ -155,7 +170,7 @@ def _edge(likelihood: Likelihood, point: Scope, name: str, inside: float, outsid
     """The last value, going from inside to outside, that the likelihood allows."""
     for _ in range(math.ceil(52 / 7)):  # seven bits a round
         values = np.linspace(inside, outside, 129)
-        allowed = likelihood.log_value({**{n: np.array([v]) for n, v in point.items()}, name: values}) > -np.inf
+        allowed = log_likelihood(likelihood, {**{n: np.array([v]) for n, v in point.items()}, name: values}) > -np.inf
         cell = min(int(np.flatnonzero(allowed).max(initial=0)), 127)
         inside, outside = values[cell : cell + 2]
     return 0.0 if inside * outside <= 0 else float(inside)
