@@ -19,6 +19,11 @@ def frozen_array(values: ArrayLike, dtype: Any = float) -> Array:
     return array
 
 
+def compact(values: Numbers) -> Numbers:
+    """One row, if the array is that row broadcast down its first axis. Work on it then costs nothing."""
+    return values[:1] if getattr(values, "strides", ())[:1] == (0,) else values
+
+
 def side_by_side(parts: Sequence[Numbers]) -> Array:
     """Numbers or arrays, broadcast against each other and laid along a new last axis."""
     if any(getattr(part, "ndim", 0) for part in parts):

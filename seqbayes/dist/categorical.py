@@ -40,10 +40,12 @@ def positions_among(labels: tuple[Label, ...], y: Value) -> Array:
         return as_labels(y).positions({label_key(label): i for i, label in enumerate(labels)})
     numbers = np.array([as_numbers(label) for label in labels])
     if np.array_equal(numbers, numbers[0] + np.arange(len(numbers))):  # 0, 1, 2, ... needs no search
-        found = np.fmax(np.fmin(y - numbers[0], len(numbers) - 1), 0).astype(np.intp)
-    else:
-        order = np.argsort(numbers)
-        found = order[np.minimum(np.searchsorted(numbers[order], y), len(numbers) - 1)]
+        with np.errstate(invalid="ignore"):  # what no integer can hold fails the comparison below
+            found = np.asarray(y - numbers[0] if numbers[0] else y).astype(np.int32)
+        listed = (found.view(np.uint32) < len(numbers)) & (found + numbers[0] == y if numbers[0] else found == y)
+        return found if listed.all() else np.where(listed, found, -1)
+    order = np.argsort(numbers)
+    found = order[np.minimum(np.searchsorted(numbers[order], y), len(numbers) - 1)]
     return np.where(numbers[found] == y, found, -1)
 
 

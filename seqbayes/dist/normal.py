@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, side_by_side
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from seqbayes.dist.law import Law, quiet
@@ -139,7 +139,10 @@ class _NormalOnSomeScale(Family):
         present = seen.present
         fits = np.isfinite(value) if seen.relations is None else np.isfinite(value) & seen.having(Relation.EXACT)
         value = value if seen.counts is None else np.where(present, value, np.nan)
-        return fits | ~present, value, np.where(present, log_jacobian, 0.0)
+        log_jacobian = (
+            np.where(present, log_jacobian, 0.0) if np.ndim(log_jacobian) else np.broadcast_to(0.0, len(seen))
+        )
+        return fits | ~present, value, log_jacobian
 
     @quiet
     def as_readings(self, unknowns: tuple[str, ...], seen: Observations, covariates: Scope) -> Readings | None:
@@ -147,8 +150,9 @@ class _NormalOnSomeScale(Family):
         if parts is None or sd is None or (mean := as_affine(parts[0], unknowns)) is None:
             return None
         fits, value, log_constant = self._residuals(mean.offset, seen, covariates)
-        slopes = np.stack(np.broadcast_arrays(*(evaluate_numbers(slope, covariates) for slope in mean.slopes)), -1)
-        fits = fits & (np.isfinite(slopes).all(axis=-1) | np.isnan(value))
+        slopes = side_by_side([evaluate_numbers(slope, covariates) for slope in mean.slopes])
+        if not np.isfinite(slopes).all():
+            fits = fits & (np.isfinite(slopes).all(axis=-1) | np.isnan(value))
         if seen.counts is not None:  # n identical readings are one reading with a smaller sd, times a constant
             n = np.where(seen.present, seen.counts, 1.0)
             surplus = (1 - n) * (np.log(sd) + LOG_ROOT_TWO_PI) - np.log(n) / 2

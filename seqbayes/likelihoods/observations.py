@@ -56,7 +56,10 @@ class Observations:
 
     def having(self, relation: Relation) -> Array:
         """Which rows hold a value in this relation."""
-        return self.present & ((Relation.EXACT if self.relations is None else self.relations) == relation)
+        if self.relations is None:
+            return self.present if relation == Relation.EXACT else np.zeros(len(self), bool)
+        having: Array = self.present & (self.relations == relation)
+        return having
 
     def describe(self, row: int) -> str:
         value = pick(self.values, (len(self),), row)

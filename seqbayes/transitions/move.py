@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, side_by_side
+from seqbayes.arrays import Array, Numbers, compact, side_by_side
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.distribution import require_distribution
 from seqbayes.dist.law import quiet
@@ -122,9 +122,9 @@ class Move:
     @quiet
     def as_linear(self, unknowns: tuple[str, ...]) -> LinearStep | None:
         """The move as a linear map with normal noise, if it is one."""
-        size, scope = len(unknowns), self.scope
-        if np.ndim(self.dt) and (moving := self.dt[self.dt != 0]).size and moving.min() == moving.max():
-            scope["dt"] = float(moving[0])
+        size, scope, dt = len(unknowns), self.scope, compact(self.dt)
+        if np.ndim(dt) and ((dt == (longest := dt.max(initial=0))) | (dt == 0)).all():
+            scope["dt"] = float(longest)
         slopes: list[Numbers] = np.eye(size).ravel().tolist()
         offsets: list[Numbers] = [0.0] * size
         sds: list[Numbers] = [0.0] * size
@@ -140,7 +140,7 @@ class Move:
             slopes[i * size : (i + 1) * size] = [evaluate_numbers(slope, scope) for slope in mean.slopes]
             offsets[i], sds[i] = evaluate_numbers(mean.offset, scope), sd
             _, valid = draw.bind({**dict.fromkeys(unknowns, 0.0), **scope})
-            if not np.all(fine := valid | (self.dt == 0)):
+            if not np.all(fine := valid | (dt == 0)):
                 row = int(np.argmin(fine)) if np.ndim(fine) else None
                 raise ModelError(f"{shorten(step)} has a parameter outside its domain. Check its covariates.", row)
         matrix, offset, sd = map(side_by_side, (slopes, offsets, sds))

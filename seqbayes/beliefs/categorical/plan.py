@@ -1,18 +1,19 @@
 """Turn a block of steps into the tables of the chain kernel: a matrix or a vector for each distinct row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Self
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, compact
 from seqbayes.beliefs.blocks import TooLargeError
+from seqbayes.beliefs.categorical.distinct import distinct_rows
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.law import quiet
 from seqbayes.dist.observed import Observed
 from seqbayes.errors import ModelError, shorten
-from seqbayes.expr import Label, Labels, Scope, Value, pack
+from seqbayes.expr import Label, Scope, Value, pack
 from seqbayes.kernels import chain
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Markov, Move
@@ -44,7 +45,7 @@ class Plan:
             operations.append((kind, np.where(index < 0, -1, index + earlier) if earlier else index))
 
         for move in (move for move in steps.moves if move.transitions):
-            rows, index = distinct_rows([move.dt, *move.covariates.values()], move.dt != 0)
+            rows, index = distinct_rows([move.dt, *move.covariates.values()], compact(move.dt) != 0)
             if not len(rows):
                 continue
             if fading := read_fading(move.take(rows), name, states):
@@ -64,9 +65,12 @@ class Plan:
                 scalars.append(peaks)
                 vectors.append(logs)
         operations = operations[::-1] if backward else operations
+        entries = np.empty((len(operations), len(steps)), np.int32)
+        for row, (_, index) in zip(entries, operations, strict=True):
+            row[:] = index
         return cls(
             np.array([kind for kind, _ in operations], np.int64),
-            np.array([index for _, index in operations], np.int32).reshape(len(operations), len(steps)),
+            entries,
             chain.as_table(np.concatenate(matrices)),
             chain.as_table(np.concatenate(vectors)),
             np.concatenate(scalars),
@@ -135,39 +139,3 @@ def _columns(likelihood: Likelihood) -> tuple[list[Value], Array]:
     seen = likelihood.observations
     parts = [seen.values, seen.relations, seen.uppers, seen.counts, *likelihood.covariates.values()]
     return [part for part in parts if part is not None], seen.present
-
-
-def distinct_rows(columns: Sequence[Value], wanted: Array) -> tuple[Array, Array]:
-    """One row of each set of identical wanted rows; and for every row, its set, or -1 if it is not wanted."""
-    codes: Numbers = 0
-    count = 1
-    for column in columns:
-        more, kinds = _codes(column)
-        if kinds > 1:
-            codes, count = (more, kinds) if count == 1 else _codes(codes * kinds + more)
-    if not wanted.all():
-        codes = np.where(wanted, codes, count)
-    elif count == 1:
-        return np.zeros(1, np.intp), np.zeros(len(wanted), np.int32)
-    examples = np.full(count + 1, -1)
-    examples[codes] = np.arange(len(wanted))
-    examples[count] = -1
-    used = examples >= 0
-    return examples[used], np.where(used, np.cumsum(used) - 1, -1).astype(np.int32)[codes]
-
-
-@quiet
-def _codes(column: Value) -> tuple[Numbers, int]:
-    """Codes from 0 that are equal where the values are, and their limit. Small whole values need no sort."""
-    values = column.codes if isinstance(column, Labels) else column
-    low, high = values.min(), values.max()
-    if low == high:
-        return 0, 1
-    if blank := low != low:
-        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-    if abs(low) < 2**31 and high - low < len(values):
-        filled = np.where(np.isnan(values), high + 1, values) if blank else values
-        if np.array_equal(whole := filled.astype(np.intp), filled):
-            return whole - int(low) if low else whole, int(high - low) + 2
-    distinct, codes = np.unique(values, return_inverse=True)
-    return codes, len(distinct)

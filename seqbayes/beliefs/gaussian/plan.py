@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, side_by_side
+from seqbayes.arrays import Array, Numbers, compact, side_by_side
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist import Distribution, Flat, Normal
 from seqbayes.dist.law import quiet
@@ -52,13 +52,13 @@ def plan_move(move: Move, unknowns: tuple[str, ...]) -> list[Operation] | None:
         toward = read_conditionals(forgetting[1], unknowns, move.scope)
         return None if toward is None else list(_fading(np.atleast_1d(forgetting[0]), *toward))
     step = move.as_linear(unknowns)
-    return None if step is None else [moving(step, move.dt != 0)]
+    return None if step is None else [moving(step, compact(move.dt) != 0)]
 
 
 def plan_steps(steps: Steps, unknowns: tuple[str, ...]) -> list[Operation]:
     operations: list[Operation] = []
     for move in steps.moves:
-        if move.transitions and np.any(move.dt):
+        if move.transitions and np.any(compact(move.dt)):
             operations += plan_move(move.filled(), unknowns) or [stopping(move.dt != 0)]
     for likelihood in steps.likelihoods:
         readings = likelihood.as_readings(unknowns)
@@ -72,9 +72,9 @@ def flatten(operations: Sequence[Operation]) -> tuple[Array, Array]:
     for k, operation in enumerate(operations):
         layout[k, 0] = operation.kind
         for slot, part in enumerate((operation.numbers, *operation.arguments)):
-            alike = len(part) == 1 or part.strides[0] == 0
-            layout[k, 1 + 2 * slot : 3 + 2 * slot] = used, 0 if alike else part[0].size
-            parts.append((part[:1] if alike else part).ravel())
+            part = compact(part)
+            layout[k, 1 + 2 * slot : 3 + 2 * slot] = used, 0 if len(part) == 1 else part[0].size
+            parts.append(part.ravel())
             used += len(parts[-1])
     return layout, np.concatenate(parts)
 
