@@ -103,7 +103,8 @@ def test_discrete_members_share_their_states():
 def test_a_member_s_warning_counts_only_while_its_weight_does():
     def after_an_outlier(exact):
         members = {"exact": exact, "rough": sb.Particle({"x": dist.Normal(mean=0, sd=1)}, n=200)}
-        return sb.Mixture(members).predict(sb.RandomWalk(0.1)).update(dist.Normal(mean="x", sd=0.3).observe(30))
+        belief = sb.Mixture(members).predict(sb.RandomWalk(0.1)).update(dist.Normal(mean="x", sd=1e3).observe(0))
+        return belief.predict(sb.RandomWalk(0.1)).update(dist.Normal(mean="x", sd=0.3).observe(30))
 
     assert after_an_outlier(sb.Gaussian(30, 1)).warning is None
     with pytest.warns(sb.AccuracyWarning, match='model "rough"'):
