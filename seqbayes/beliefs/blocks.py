@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -75,14 +75,13 @@ def rows_taken(starts: Array, taken: Array) -> slice | Array:
     return np.asarray(np.arange(taken.sum()) + np.repeat(starts[:-1] - (np.cumsum(taken) - taken), taken))
 
 
-def raise_from_row(steps: Steps, belief: "Belief", row: int) -> NoReturn:
-    """Raise the error that a scan stopped short of, given the belief before that row."""
+def take_row(steps: Steps, belief: "Belief", row: int) -> "Belief":
+    """Take the plain way through a row that a scan stopped short of. An error then names that row."""
     try:
-        steps.apply(belief, row)
+        return steps.apply(belief, row)
     except SeqbayesError as error:
         error.row = row
         raise
-    raise ModelError(f"a {belief.kind} belief cannot smooth over this row. Run without smoothing.", row)
 
 
 def refuse_smoothing_forgetfulness(steps: Steps) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from seqbayes import dist
 from seqbayes.arrays import Array, frozen_array, log_sum_exp
-from seqbayes.beliefs.blocks import raise_from_row, refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, unrolled
+from seqbayes.beliefs.blocks import refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, take_row, unrolled
+from seqbayes.beliefs.categorical.blend import Blend
 from seqbayes.beliefs.categorical.plan import Plan, across_states
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
@@ -117,7 +118,8 @@ class CategoricalStack(Stack):
         refuse_smoothing_forgetfulness(steps)
         filtered, (taken,) = self.scan(steps, np.array([0, len(steps)]), latest=False)
         if taken < len(steps):
-            raise_from_row(steps, (filtered if taken else self).belief(-1), int(taken))
+            take_row(steps, (filtered if taken else self).belief(-1), int(taken))
+            raise ModelError("a Categorical belief cannot smooth over this row. Run without smoothing.", int(taken))
         flat = attrs.evolve(self, weights=np.ones((len(self.states), 1)), in_logs=np.zeros(1, bool))
         later = steps.take(slice(None, 0, -1))
         logs = filtered.log_chances
@@ -132,16 +134,8 @@ class CategoricalStack(Stack):
         holds = evaluate_numbers(condition, self._scope(covariates))
         if np.isnan(holds).any():
             return None
-        return self._expectation(np.asarray(holds != 0, float)).clip(max=1.0)
-
-    def _expectation(self, values: Array) -> Array:
-        """Of a value for each state, or for each belief and state. Unlike BLAS, it sums alike in any size of stack."""
-        values = np.broadcast_to(values, (*values.shape[:-1], len(self.states)))
-        total = np.zeros(len(self))
-        for state, chances in enumerate(self.chances):
-            if values[..., state].any():
-                total += chances * values[..., state]
-        return total
+        holds = np.broadcast_to(np.asarray(holds != 0, float), (len(self), len(self.states)))
+        return np.asarray(np.einsum("sb,bs->b", self.chances, holds).clip(max=1.0))
 
     def law(self, target: Expr | dist.Distribution, covariates: Scope) -> Law | None:
         if isinstance(target, dist.Distribution):
@@ -153,16 +147,18 @@ class CategoricalStack(Stack):
             return None
         labels = {label_key(level): level for level in values.levels}
         positions = values.positions({key: position for position, key in enumerate(labels)})
-        chances = [self._expectation(np.asarray(positions == position)) for position in range(len(labels))]
-        return TableLaw(tuple(labels.values()), np.array(chances).T)
+        chances = np.zeros((len(labels), len(self)))
+        for position, row in zip(np.broadcast_to(positions, len(self.states)), self.chances, strict=True):
+            chances[position] += row
+        return TableLaw(tuple(labels.values()), chances.T)
 
     def _predictive(self, distribution: dist.Distribution, covariates: Scope) -> Law | None:
-        if not isinstance(distribution, dist.Categorical | dist.Bernoulli):
-            return None
-        scope, labels = self._scope(covariates), distribution.labels or (0.0, 1.0)
+        scope = self._scope(covariates)
         try:
-            law = distribution.law(scope)
-        except ModelError:
+            parts = distribution.law(scope)
+        except ModelError:  # perhaps only in a state that is ruled out, which a single belief can tell
             return None
-        chances = [self._expectation(np.exp(law.log_pdf(label))) for label in labels]
-        return TableLaw(labels, np.array(chances).T)
+        if not isinstance(parts, TableLaw):
+            return Blend(distribution, scope, parts, self.log_chances.T)
+        table = np.broadcast_to(parts.chances, (len(self), len(self.states), len(parts.labels)))
+        return TableLaw(parts.labels, np.einsum("sb,bsl->bl", self.chances, table))

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from seqbayes.arrays import Array, frozen_array
 from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.blocks import raise_from_row, refuse_smoothing_forgetfulness
+from seqbayes.beliefs.blocks import refuse_smoothing_forgetfulness, take_row
 from seqbayes.beliefs.correlation import correlation
 from seqbayes.beliefs.gaussian.moments import read_moments
 from seqbayes.beliefs.gaussian.plan import plan_move, reading, unit_inverse
@@ -31,6 +31,7 @@ from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
 GRID_UNKNOWNS = 3
+STANDARD = NormalLaw(0.0, 1.0)
 _SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way of arrays and the compiled kernel
 
 
@@ -161,9 +162,8 @@ class Gaussian(Belief):
         filtered, (taken,) = self._stack().scan(steps, np.array([0, len(steps)]), latest=False)
         if taken == len(steps):
             return smooth(filtered, steps) if taken else filtered
-        before = filtered.belief(-1) if taken else self
-        if not hands_over(steps, before, int(taken)):
-            raise_from_row(steps, before, int(taken))
+        if isinstance(take_row(steps, filtered.belief(-1) if taken else self, int(taken)), Gaussian):
+            raise ModelError("a Gaussian belief cannot smooth over this row. Run without smoothing.", int(taken))
         return self._as_grid("this series")._smooth(steps)
 
     def _exact_law(self, target: Expr | Distribution) -> Law | None:
@@ -175,7 +175,7 @@ class Gaussian(Belief):
         return LogNormalLaw(normal) if isinstance(law, LogNormalLaw) else normal
 
     def _marginal(self, quantity: Expr) -> marginals.Marginal:
-        if isinstance(quantity, Name):
+        if isinstance(quantity, Name):  # a loop asks this at every step, so it takes a short way
             i = self._unknowns.index(quantity.name)
             return marginals.of_law(NormalLaw(self._state[i], float(self._stack().sds(i)[0])))
         if law := self._exact_law(quantity):
@@ -216,20 +216,10 @@ class Gaussian(Belief):
         return dict(zip(self._unknowns, stack.means + stack.lower[..., 0] @ parts, strict=True))
 
 
-STANDARD = NormalLaw(0.0, 1.0)
-
-
 @functools.lru_cache(maxsize=32)
 def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], list[float], list[float]] | None:
     step = move.as_linear(unknowns)
     return step and (step.matrix.ravel().tolist(), step.offset.tolist(), step.noise_root.ravel().tolist())
-
-
-def hands_over(steps: Steps, belief: Belief, row: int) -> bool:
-    try:
-        return not isinstance(steps.apply(belief, row), Gaussian)
-    except (ModelError, ImpossibleObservationError):
-        return False
 
 
 def _standard_normals(names: tuple[str, ...], query: object) -> Belief:

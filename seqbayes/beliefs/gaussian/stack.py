@@ -9,13 +9,14 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.blocks import rows_taken, scan_in_blocks, unrolled
 from seqbayes.beliefs.gaussian.plan import Operation, flatten, plan_steps, read_conditionals, unit_inverse
+from seqbayes.beliefs.ranges import chance_of_range
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist import Distribution, LogNormal, Normal
 from seqbayes.dist.law import Law, quiet
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import ModelError
-from seqbayes.expr import Call, Expr, Scope, as_affine, call, evaluate_numbers
+from seqbayes.expr import Call, Expr, Scope, as_affine, evaluate_numbers
 from seqbayes.kernels import kalman
 from seqbayes.transitions import Move
 
@@ -171,18 +172,4 @@ class GaussianStack(Stack):
         return dict(zip(self.unknowns, self.means, strict=True))
 
     def prob(self, condition: Expr, covariates: Scope) -> Array | None:
-        match condition:
-            case Call("<" | "<=", (small, large)) | Call(">" | ">=", (large, small)):
-                strict = len(condition.function) == 1
-            case _:
-                return None
-        if isinstance(small, Call) and small.function == "exp" and self._is_positive(large, covariates):
-            small, large = small.arguments[0], call("log", large)
-        elif isinstance(large, Call) and large.function == "exp" and self._is_positive(small, covariates):
-            small, large = call("log", small), large.arguments[0]
-        # The two forms differ where the difference is known to be exactly zero.
-        law = self._normal(call("-", large, small) if strict else call("-", small, large), covariates)
-        return law and np.exp(law.log_sf(0.0) if strict else law.log_cdf(0.0))
-
-    def _is_positive(self, limit: Expr, covariates: Scope) -> bool:
-        return limit.names.isdisjoint(self.unknowns) and bool(np.all(evaluate_numbers(limit, covariates) > 0))
+        return chance_of_range(condition, self.unknowns, covariates, lambda quantity: self.law(quantity, covariates))

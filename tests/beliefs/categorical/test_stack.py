@@ -198,3 +198,14 @@ def test_columns_of_queries_equal_single_queries():
         assert later.law(parse("x"), {}).quantile(0.5)[row] == belief.marginal().median()
         assert later.law(flag, {"limit": limits}).mean()[row] == approx(belief.mean() / (limits[row] + 2))
     assert stack.predict(moving(decay, [1, 1, 1.5, 1])) is None
+
+
+@pytest.mark.parametrize("model", [dist.Normal(mean="k * x", sd="1 + x"), dist.Poisson(mean="k * x")])
+def test_columns_of_predictions_equal_single_predictions(model):
+    stack, k = scanned(PRIOR, Steps(3, (), (READING.observe([0, 1, 3]),))), np.array([3.0, 5, 7])
+    law = stack.law(model, {"k": k})
+    for row in range(3):
+        one = stack.belief(row).predictive(model, k=k[row])
+        expected = [one.mean(), one.sd(), one.mode(), one.quantile(0.9), one.cdf(2), 1 - one.cdf(2)]
+        columns = [law.mean(), law.sd(), law.mode(), law.quantile(0.9), np.exp(law.log_cdf(2)), np.exp(law.log_sf(2))]
+        assert [column[row] for column in columns] == approx(expected)

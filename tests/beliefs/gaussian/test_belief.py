@@ -142,6 +142,9 @@ def test_affine_queries_are_exact_for_any_number_of_unknowns():
     assert MANY.mean(f"exp({total})") == approx(math.exp(1.3))
     assert MANY.prob(f"{total} > 30") == approx(stats.norm.sf(29.2), rel=1e-9, abs=0)
     assert MANY.prob(f"exp({total}) < 2") == approx(stats.norm.cdf(math.log(2), 0.8))
+    assert MANY.prob(f"1 < {total} <= 2") == approx(stats.norm.cdf(1.2) - stats.norm.cdf(0.2))
+    assert MANY.prob(f"abs({total}) < 1") == approx(stats.norm.cdf(0.2) - stats.norm.cdf(-1.8))
+    assert MANY.prob(f"abs({total}) < -1") == MANY.prob(f"exp({total}) < 0") == 0
     assert MANY.corr(total, "a") == approx(8**-0.5)
     assert MANY.predictive(dist.Normal(mean=total, sd="s"), s=3).sd() == approx(10**0.5)
     assert MANY.predictive(dist.LogNormal(log_mean=total, log_sd=1)).cdf(1) == approx(stats.norm.cdf(0, 0.8, 2**0.5))
@@ -155,7 +158,8 @@ def test_other_queries_go_through_the_combinations_that_they_use():
     assert MANY.predictive(dist.Poisson(mean="exp(a + b + c + d)")).mean() == approx(math.exp(0.65), abs=1e-4)
     assert MANY.corr("a", "exp(a)") == approx(math.sqrt(0.125 / math.expm1(0.125)), abs=1e-4)
     assert sb.Gaussian(2, 0).mean("x * x") == 4
-    assert sb.Gaussian(2, 0).prob("x == 2") == 1
+    conditions = "x == 2", "x >= 2", "x > 2", "abs(x) <= 2", "abs(-x) <= 2", "abs(-x) < 2", "1 < x < 3", "3 < x < 4"
+    assert [sb.Gaussian(2, 0).prob(condition) for condition in conditions] == [1, 1, 0, 1, 1, 0, 1, 0]
     assert sb.Gaussian(2, 0).predictive(dist.Poisson(mean="x")).pmf(0) == approx(math.exp(-2))
 
 
