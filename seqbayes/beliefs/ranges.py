@@ -40,9 +40,8 @@ def _range_of(condition: Expr, unknowns: Collection[str], covariates: Scope) -> 
     if small.names.isdisjoint(unknowns):
         limit = evaluate_numbers(small, covariates)
         return large, limit if strict else np.nextafter(limit, -np.inf), np.inf
-    quantity, limit = call("-", small, large), 0.0
-    if large.names.isdisjoint(unknowns):
-        quantity, limit = small, evaluate_numbers(large, covariates)
+    fixed = large.names.isdisjoint(unknowns)
+    quantity, limit = (small, evaluate_numbers(large, covariates)) if fixed else (call("-", small, large), 0.0)
     high = np.nextafter(limit, -np.inf) if strict else limit
     if isinstance(quantity, Call) and quantity.function == "abs":
         return quantity.arguments[0], np.nextafter(-high, -np.inf), high

@@ -41,7 +41,7 @@ def positions_among(labels: tuple[Label, ...], y: Value) -> Array:
     numbers = np.array([as_numbers(label) for label in labels])
     if np.array_equal(numbers, numbers[0] + np.arange(len(numbers))):  # 0, 1, 2, ... needs no search
         with np.errstate(invalid="ignore"):  # what no integer can hold fails the comparison below
-            found = np.asarray(y - numbers[0] if numbers[0] else y).astype(np.int32)
+            found: Array = np.asarray(y - numbers[0] if numbers[0] else y).astype(np.int32)
         listed = (found.view(np.uint32) < len(numbers)) & (found + numbers[0] == y if numbers[0] else found == y)
         return found if listed.all() else np.where(listed, found, -1)
     order = np.argsort(numbers)

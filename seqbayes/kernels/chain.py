@@ -35,7 +35,7 @@ def as_table(logs: Array) -> Table:
     plain = memory[-memory.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)  # starts on a cache line
     np.exp(logs, out=plain[..., :size])
     faint = (logs < LOG_FAINT) & (logs > -np.inf)
-    return plain, np.ascontiguousarray(logs), ~faint.any(axis=tuple(range(1, logs.ndim)))
+    return plain, np.ascontiguousarray(logs), np.asarray(~faint.any(axis=tuple(range(1, logs.ndim))))
 
 
 def _compiled_multiply() -> Callable[[Array, Array, Array, int], None]:

@@ -1,4 +1,4 @@
-"""The law of the next observation under each of many categorical beliefs: that of each state, weighted by its chance."""
+"""The law of the next observation under many categorical beliefs: that in each state, weighted by its chance."""
 
 from typing import Any
 

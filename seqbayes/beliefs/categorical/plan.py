@@ -1,9 +1,8 @@
 """Turn a block of steps into the tables of the chain kernel: a matrix or a vector for each distinct row."""
 
 from collections.abc import Iterator
-from typing import Self
+from typing import NamedTuple, Self
 
-import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, compact
@@ -23,8 +22,7 @@ MAX_ENTRIES = 2**21  # in the matrices of one move over one block: 16 MB
 _FEW_GAPS = 256  # more than this many take longer to turn into matrices than to split into digits
 
 
-@attrs.frozen(eq=False)
-class Plan:
+class Plan(NamedTuple):
     """The arguments of `chain.forward` that describe a block."""
 
     kinds: Array

@@ -95,7 +95,7 @@ class CategoricalStack(Stack):
         forward = chain.forward.choose(operations * (2e-6 + 6e-7 * size), unrolled(size))
 
         def advance(rows: slice, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
-            plan = attrs.astuple(Plan.of(steps.take(rows), self.name, self.states, backward=backward), recurse=False)
+            plan = Plan.of(steps.take(rows), self.name, self.states, backward=backward)
             work = np.empty(size), np.empty(size), np.empty(chain.padded(size))
             forward(unrolled(size), *plan, keys, rows.start, cursors, ends, beliefs, trail, work)
 

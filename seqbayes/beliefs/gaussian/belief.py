@@ -131,7 +131,7 @@ class Gaussian(Belief):
     @classmethod
     def _of(cls, unknowns: tuple[str, ...], state: tuple[float, ...], log_evidence: float, seen: int = 0) -> Self:
         belief = object.__new__(cls)
-        belief.__attrs_init__(seen, unknowns, state, log_evidence)  # type: ignore[attr-defined]  # attrs writes it
+        belief.__attrs_init__(seen, unknowns, state, log_evidence)
         return belief
 
     def _as_grid(self, step: str) -> Belief:
@@ -143,7 +143,7 @@ class Gaussian(Belief):
                 f"a Gaussian belief has no closed form for {shorten(step, 100)}, and its {len(self._unknowns)} "
                 f"unknowns are more than a Grid's {GRID_UNKNOWNS}. Use Particle."
             )
-        stack, priors = self._stack(), {}
+        stack, priors = self._stack(), dict[str, Distribution]()
         slopes = np.eye(len(self._unknowns)) - unit_inverse(stack.lower.transpose(2, 0, 1))[0]
         for name, row, mean, variance in zip(
             self._unknowns, slopes, stack.means[:, 0], stack.variances[:, 0], strict=True
@@ -218,8 +218,9 @@ class Gaussian(Belief):
 
 @functools.lru_cache(maxsize=32)
 def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], list[float], list[float]] | None:
-    step = move.as_linear(unknowns)
-    return step and (step.matrix.ravel().tolist(), step.offset.tolist(), step.noise_root.ravel().tolist())
+    if (step := move.as_linear(unknowns)) is None:
+        return None
+    return step.matrix.ravel().tolist(), step.offset.tolist(), step.noise_root.ravel().tolist()
 
 
 def _standard_normals(names: tuple[str, ...], query: object) -> Belief:

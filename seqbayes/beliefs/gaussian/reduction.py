@@ -3,7 +3,6 @@
 `exp(a + b + c) * d` uses four unknowns but two combinations. Written in that many standard normals, it fits a grid.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -41,5 +40,8 @@ def _affine_parts(expr: Expr, unknowns: tuple[str, ...]) -> Iterator[Expr]:
 
 
 def affine_expr(offset: float, slopes: Array, names: Sequence[str]) -> Expr:
-    terms = [call("*", Constant(s), Name(name)) for s, name in zip(slopes.tolist(), names, strict=True) if s]
-    return functools.reduce(lambda total, term: call("+", total, term), terms, Constant(float(offset)))
+    total: Expr = Constant(float(offset))
+    for slope, name in zip(slopes.tolist(), names, strict=True):
+        if slope:
+            total = call("+", total, call("*", Constant(slope), Name(name)))
+    return total

@@ -90,7 +90,7 @@ class GaussianStack(Stack):
         return np.asarray(np.sqrt(sum((row[j] * variances[j] * row[j] for j in range(i)), variances[i])))
 
     def summaries(self) -> dict[str, Array]:
-        columns = {}
+        columns: dict[str, Array] = {}
         for i, name in enumerate(self.unknowns):
             columns |= {f"{name}_mean": self.means[i], f"{name}_sd": self.sds(i)}
         return columns | {"log_evidence": self.columns[-1], "error": np.zeros(len(self))}
