@@ -20,8 +20,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name, command in {"run": run, "fit": fit, "check": check, "list": list_scenarios, "new": new}.items():
-    app.command(name)(command)
+app.command("run")(run)
+app.command("fit")(fit)
+app.command("check")(check)
+app.command("list")(list_scenarios)
+app.command("new")(new)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ _MOST_WARNINGS, _MOST_STATES = 5, 8
 
 
 def describe(plan: "Plan", timeline: Timeline) -> str:
-    table, asked = timeline.table, [each.name for each in (*plan.reports, *plan.alerts)]
+    table, asked = timeline.table, [each.name for each in plan.reports] + [each.name for each in plan.alerts]
     dull = ["error"] + ["belief"] * (table["belief"].n_unique() == 1) + ["warning"] * table["warning"].is_null().all()
     summaries = [name for name in table.columns[table.columns.index("belief") :] if name not in asked]
     view = "smoothed: each row uses all the data" if timeline.smoothed else "filtered: each row uses the data so far"

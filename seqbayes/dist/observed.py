@@ -155,8 +155,8 @@ class Observed(Likelihood):
             if summary is not None:
                 values, counts = np.r_[summary[0], as_numbers(values)[~exact]], np.r_[summary[1], counts[~exact]]
                 relations, uppers = (np.r_[np.zeros(len(summary[0])), rest[~exact]] for rest in (relations, uppers))
-        bounds = (None, None) if exact.all() else (relations.astype(np.int8), uppers)
-        seen = Observations(values, *bounds, None if (counts == 1).all() else counts)
+        seen = Observations(values, counts=None if (counts == 1).all() else counts)
+        seen = seen if exact.all() else attrs.evolve(seen, relations=relations.astype(np.int8), uppers=uppers)
         return [Observed(self.distribution, seen, dict(zip(self.covariates, covariates, strict=True)))]
 
     def as_counts(self, name: str) -> Counts | None:

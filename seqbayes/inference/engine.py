@@ -62,7 +62,7 @@ def _follow_keys(series: Series, first: int, last: int, needs: Needs) -> Iterato
     starts, scanned = series.starts[first : last + 1], None
     if isinstance(series.priors, Stack) and isinstance(series.steps, Steps):
         steps = series.steps.take(slice(int(starts[0]), int(starts[-1])))
-        scanned = series.priors.take(np.arange(first, last)).scan(steps, starts - starts[0], latest=needs.latest)
+        scanned = series.priors.take(slice(first, last)).scan(steps, starts - starts[0], latest=needs.latest)
     if scanned is None:
         for key in range(first, last):
             yield from _follow_key(series.prior(key), series.steps, series.rows_of(key), needs)

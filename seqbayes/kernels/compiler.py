@@ -42,7 +42,7 @@ class Kernel(Generic[Function]):
     """One loop, with a plain and a compiled way to run it."""
 
     def __init__(self, function: Function, options: dict[str, Any]) -> None:
-        self.plain = cast(Function, np.errstate(all="ignore")(function))
+        self.plain = np.errstate(all="ignore")(function)
         self._function = function
         self._options = options
         self._plain_seconds: defaultdict[Hashable, float] = defaultdict(float)

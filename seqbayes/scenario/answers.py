@@ -59,7 +59,7 @@ class Answers:
             asked &= values.codes >= 0 if isinstance(values, Labels) else np.isfinite(values)
         if isinstance(stack := self.piece.beliefs, Stack) and asked.any():
             some = slice(None) if asked.all() else np.flatnonzero(asked)
-            later = self.forecaster.of_stack(stack if asked.all() else stack.take(some), rows[some], ahead[some])
+            later = self.forecaster.of_stack(stack.take(some), rows[some], ahead[some])
             if later is not None:
                 answer = _ask_stack(later, query, level[some], {name: v[some] for name, v in covariates.items()})
                 if answer is not None:

@@ -127,4 +127,6 @@ class Inspector:
 
     def matching(self, condition: Expr | None, rows: Array) -> Array:
         """Those of the rows on which a condition holds."""
-        return rows if condition is None else self.require(condition, rows) & (self.cells.numbers(condition) != 0)
+        if condition is None:
+            return rows
+        return np.asarray(self.require(condition, rows) & (self.cells.numbers(condition) != 0))

@@ -13,7 +13,8 @@ from seqbayes.tables import Table
 
 def rank_keys(table: Table, names: Sequence[str]) -> tuple[Array, list[pl.Series]]:
     """The rank of each row's key among the keys sorted as text, and those keys, a column at a time."""
-    codes, keys = np.zeros(len(table), np.int32), list[pl.Series]()
+    codes: Array = np.zeros(len(table), np.int32)
+    keys: list[pl.Series] = []
     for name in names:
         positions, levels = table[name].labels()
         texts = pl.Series(name, levels, pl.String)
@@ -52,11 +53,9 @@ def look_up(table: Table, join: Table, names: Sequence[str]) -> Array:
         row = int(twice.arg_true()[-1])
         raise DataError(f'{join.place(row)}: the key "{_shown(listed[row])}" is listed twice. Keep one row for it.')
     found = np.full(len(wanted), -1)
-    for spell in (lambda text: text.str.to_lowercase(), lambda text: text):
-        usable = spell(listed).is_unique() & listed.is_not_null()
-        rows = spell(wanted).replace_strict(
-            spell(listed).filter(usable), usable.arg_true(), default=-1, return_dtype=pl.Int64
-        )
+    for asked, offered in (wanted.str.to_lowercase(), listed.str.to_lowercase()), (wanted, listed):
+        usable = offered.is_unique() & offered.is_not_null()
+        rows = asked.replace_strict(offered.filter(usable), usable.arg_true(), default=-1, return_dtype=pl.Int64)
         found = np.where(rows.to_numpy() < 0, found, rows.to_numpy())
     if (absent := found[codes] < 0).any():
         row = int(absent.argmax())

@@ -3,6 +3,7 @@
 import datetime
 import tomllib
 import typing
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NewType
 
@@ -175,6 +176,10 @@ def _checked(kinds: type, wanted: str, make_hook: Any) -> Any:
     return factory
 
 
+def _made_of(origin: object) -> Callable[[object], bool]:
+    return lambda kind: typing.get_origin(kind) is origin
+
+
 def _make_converter() -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True)
     hooks: dict[Any, Any] = {
@@ -187,15 +192,13 @@ def _make_converter() -> cattrs.Converter:
     }
     for kind, hook in hooks.items():
         converter.register_structure_hook(kind, hook)
-    converter.register_structure_hook_func(lambda kind: typing.get_origin(kind) is Literal, _choice)
+    converter.register_structure_hook_func(_made_of(Literal), _choice)
     table = "a table under single brackets, such as [data]"
     blocks = "a list of tables under double brackets, such as [[update]]"
     lists = _checked(list, blocks, lambda kind: list_structure_factory(kind, converter))
     converter.register_structure_hook_factory(attrs.has, _checked(dict, table, converter.gen_structure_attrs_fromdict))
-    converter.register_structure_hook_factory(
-        lambda kind: typing.get_origin(kind) is dict, _checked(dict, table, converter.gen_structure_mapping)
-    )
-    converter.register_structure_hook_factory(lambda kind: typing.get_origin(kind) is list, lists)
+    converter.register_structure_hook_factory(_made_of(dict), _checked(dict, table, converter.gen_structure_mapping))
+    converter.register_structure_hook_factory(_made_of(list), lists)
     return converter
 
 
