@@ -25,6 +25,7 @@ from seqbayes.inference.summit import require_maximum
 from seqbayes.likelihoods import Likelihood
 
 _MOST_CLIMBS = 6
+_SECOND_LOOKS = 8
 _SCOUTING_ROWS = 2000  # enough to show where the hills are; only the last climbs see every row
 _RIVAL_NATS = 3.0  # a second peak this near the first holds a share of the probability that matters
 
@@ -92,6 +93,10 @@ def _highest(land: Landscape) -> Survey:
         size = len(land.axes)
         reach = rng.standard_normal((128 * size, size)) * 10 ** rng.uniform(0.5, 3.5, (128 * size, 1))
         tops = _climbs(scouting, np.r_[tops[0].point + reach @ tops[0].root, -tops[0].point[None]], tops)
+    if not tops or not tops[0].is_peak:  # look harder before refusing: this may be a plateau beside the true hill
+        starts = np.concatenate([land.scattered(rng) for _ in range(_SECOND_LOOKS)])
+        mixed = np.where(rng.random(starts.shape) < 0.4, tops[0].point, starts) if tops else starts
+        tops = _climbs(scouting, mixed, tops[:1])
     if scouting is not land:
         tops = _climbs(land, np.array([top.point for top in tops] or starts), []) or _climbs(land, starts, [])
     if not tops:
@@ -124,7 +129,7 @@ def _climbs(land: Landscape, starts: Array, known: list[Survey]) -> list[Survey]
     starts, tops = starts[order], list(known)
     for index in range(_MOST_CLIMBS):
         if index == len(tops):
-            if not len(starts):
+            if not len(starts) or sum(not top.is_peak for top in tops) > _MOST_CLIMBS // 2:
                 break
             tops.append(climb(land.height, starts[0]))
             starts = starts[1:]

@@ -101,6 +101,7 @@ class Landscape:
         near = np.where(np.isfinite(near), near, 0.0)
         self._height(near[:8])  # a NaN this near is the model's own fault, and is reported as such
         powers, signs = rng.uniform(-_DECADES, _DECADES, near.shape), rng.choice([-1, 1], near.shape)
+        powers[::2] = powers[::2, :1]  # unknowns often share their units
         for i, axis in enumerate(self.axes):
             bounds = math.isfinite(axis.low) + math.isfinite(axis.high)
             powers[:, i] = (signs[:, i] * 10 ** powers[:, i], powers[:, i] * math.log(10), powers[:, i] / 2)[bounds]

@@ -10,6 +10,7 @@ from seqbayes.inference.climbing import Survey
 from seqbayes.inference.landscape import Landscape
 
 _THINNEST_RIDGE = 1e-12  # breadth over length: past this, only rounding tells one end from the other
+_HAIR = 1e-3
 _REACH = 10.0 ** np.arange(-1, 13)
 
 
@@ -26,7 +27,10 @@ def require_maximum(land: Landscape, top: Survey) -> None:
     loadings = np.abs(directions[0])
     names = " and ".join(f'"{a.name}"' for a, w in zip(land.axes, loadings, strict=True) if w > loadings.max() / 5)
     near, beyond = (top.height - land.height(top.point + k * np.r_[top.frame, -top.frame]) for k in (1, 4))
-    drops, has_cliff = near.reshape(2, -1), np.isinf(beyond).any()
+    # Far enough along any ridge the arithmetic overflows too. A real cliff is within a hair of the top.
+    units = np.where([math.isinf(axis.low) and math.isinf(axis.high) for axis in land.axes], np.abs(top.point), 1.0)
+    is_short = (np.abs(top.frame) <= _HAIR * units).all(axis=1)
+    drops, has_cliff = near.reshape(2, -1), (np.isinf(beyond).reshape(2, -1) & is_short).any()
     is_lopsided = (drops.min(axis=0) < drops.max(axis=0) / 100).any() and not has_cliff
     is_endless = top.point.any() and _holds_up(land, top, np.outer([1, 10], top.point))
     if any(limits) or (not is_thin and (is_lopsided or is_endless)):
@@ -36,7 +40,9 @@ def require_maximum(land: Landscape, top: Survey) -> None:
             f"{what} is highest on a bound of {names}, past which it is zero, so it has no smooth maximum. "
             "Use a belief such as Grid, which needs none."
         )
-    if is_thin or top.misfit == math.inf or np.linalg.eigvalsh(top.sharpening)[0] < -top.curvature.max() / 5:
+    keeps_falling = (np.isfinite(beyond) & (beyond > 2.5 * near) & (near > 0)).all()
+    is_corner = keeps_falling and np.linalg.eigvalsh(top.sharpening)[0] > -top.curvature.max() / 5
+    if not is_corner or breadths[-1] < math.sqrt(_THINNEST_RIDGE):  # on a thin ridge, rounding makes false corners
         raise ModelError(f"{what} has a flat ridge along {names}, so no one maximum. {remedy} Or fix an unknown.")
     warn(f"{what} has a corner at its maximum, so its curvature means little. Take the sds from a Grid.")
 

@@ -54,6 +54,16 @@ def test_regression_on_timestamps():
     assert best.laplace.sd("b") == approx(line.stderr * math.sqrt(38 / 40), rel=1e-3)
 
 
+@pytest.mark.parametrize(("height", "unit"), [(1e6, 0.2), (1e3, 700), (1e-6, 1e-5)])
+def test_a_decay_curve_is_found_among_its_plateaus(height, unit):
+    t = np.linspace(0.1, 3, 40)
+    values = 5 * np.exp(-t) + 0.1 * NOISE
+    a, b = optimize.curve_fit(lambda t, a, b: a * np.exp(-b * t), t, values, [5, 1])[0]
+    observed = dist.Normal(mean="a * exp(-b * t)", sd="s").observe(height * values, t=unit * t)
+    best = sb.fit(LINE | {"s": dist.LogFlat()}, observed, "mle")
+    assert [best.values["a"] / height, best.values["b"] * unit] == approx([a, b], rel=1e-5)
+
+
 def test_ten_unknowns():
     design = np.random.default_rng(2).standard_normal((40, 10)) * 10.0 ** np.arange(-5, 5)
     model = dist.Normal(mean=" + ".join(f"b{i} * x{i}" for i in range(10)), sd=1)
@@ -117,6 +127,8 @@ REFUSALS = {
     "all survived": (VAGUE, dist.LogNormal(log_mean="mu", log_sd="sigma").observe([">3", ">4"]), "no maximum|flat"),
     "separated": (LINE, dist.Bernoulli(p="logistic(a + b * t)").observe([0, 0, 1, 1], t=[1, 2, 3, 4]), "no maximum"),
     "cliff": ({"x": dist.LogFlat()}, dist.Uniform(low=0, high="x").observe([1, 4]), "bound"),
+    "two cliffs": (LINE, dist.Uniform(low="a", high="b").observe(1e9 * NOISE), "bound"),
+    "ridge beside a peak": (LINE | {"s": dist.LogFlat()}, dist.Normal(mean="a + b", sd="s").observe(1e5 * NOISE), "ridge"),
     "sum": (LINE, dist.Normal(mean="a + b", sd=1).observe(NOISE), 'ridge along "a" and "b"'),
     "odd sum": (LINE, dist.Normal(mean="0.37 * a - 1e3 * b", sd=1).observe(NOISE + 9), "ridge"),
     "product": (LINE, dist.Normal(mean="a * b", sd=1).observe(NOISE + 5), "ridge"),
