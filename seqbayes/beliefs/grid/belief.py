@@ -74,10 +74,12 @@ class Grid(Belief):
     def _predict(self, move: Move) -> "Grid":
         if isinstance(self._engine, Still) and self._engine.target.is_unchanged_by(move):
             return self
-        engine, masses = self._engine, self._proper("move")
         if side := side_of(move, self.unknowns):
-            return _holding(self._bounded(masses, side), self._seen)
-        return _holding((Moving.start(engine) if isinstance(engine, Still) else engine).predict(move), self._seen)
+            return _holding(self._bounded(self._proper("move"), side), self._seen)
+        if isinstance(engine := self._engine, Still):
+            self._proper("move")
+            engine = Moving.start(engine)
+        return _holding(engine.predict(move), self._seen)
 
     def _bounded(self, masses: Masses, side: int) -> Still:
         engine, chart = self._engine, Lattice.chart(masses.lattice.axes)

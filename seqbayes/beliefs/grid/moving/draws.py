@@ -6,7 +6,6 @@ Where the kernel is far narrower than a cell, or has edges that move, it is a su
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -16,16 +15,13 @@ from seqbayes.arrays import Array, Numbers, log_sum_exp
 from seqbayes.beliefs.grid.moving import quadrature
 from seqbayes.beliefs.grid.moving.interpolation import Curves, subdivided
 from seqbayes.beliefs.grid.moving.placing import SMALL, Quality
-from seqbayes.beliefs.grid.moving.quadrature import RESOLVED, blocks, parts_for
+from seqbayes.beliefs.grid.moving.quadrature import RESOLVED, Operator, blocks, parts_for
 from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, points_of, resampled, shape_of, with_ruler
 from seqbayes.beliefs.lattice import Axis
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import Law, zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import as_affine, evaluate_numbers
-
-Operator = Callable[[Array], Array]
-"""Takes the plain masses on a line of cells to the new masses on the same cells."""
 
 _BULK = 18.0  # nats under the peak, past which a cell has no say in how a step is taken
 _GUIDE = 4.0  # how many sds out the new density is probed, to guess where its cells should be
@@ -60,12 +56,12 @@ class Stage:
         """The new log masses."""
         raise ModelError("this step cannot be taken on a Grid.")
 
-    def backward(self, logs: Array, later: Box, box: Box, quality: Quality) -> Array:
+    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
         """From each cell of `box`, the log of the expected value of a function whose logs are given on `later`."""
         raise ModelError("Forget is not a model of how the state moves, so it cannot be smoothed. Use RandomWalk.")
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Draw(Stage):
     """Arrays here have the moving unknown's axis last."""
 
@@ -98,7 +94,7 @@ class Draw(Stage):
 
     def _outgrows(self, box: Box) -> bool:
         form = self._normal_form(box)
-        return form is not None and bool(form[2].min() > box[self.k].step * box[self.k].size / 12)
+        return form is not None and is_outgrown(box[self.k], float(form[2].min()) / box[self.k].step)
 
     def guess(self, sheet: Sheet, quality: Quality) -> Box:
         return with_ruler(sheet.box, self.k, self.ruler_on(self.axis_after(sheet.box), sheet, quality))
@@ -118,6 +114,7 @@ class Draw(Stage):
         reach = 1.1 * quality.reach * sd
         return Ruler.spanning(axis, centre - reach, centre + reach, 0.8 * quality.widest_cell * sd)
 
+    @functools.lru_cache(maxsize=16)  # noqa: B019, as so few are kept
     def _normal_form(self, box: Box) -> tuple[Array, Array, Array] | None:
         """The slope, offset and sd, if the step is linear in an unbounded unknown, with normal noise."""
         if not isinstance(self.distribution, Normal) or box[self.k].axis != Axis(self.name):
@@ -130,6 +127,10 @@ class Draw(Stage):
         if not np.all((slope != 0) & (np.minimum(sd, noise) >= 0) & np.isfinite(slope + offset + sd + noise)):
             return None
         return np.asarray(slope), np.asarray(offset), np.asarray(np.hypot(sd, noise))
+
+    def _is_walk(self, box: Box) -> bool:
+        form = self._normal_form(box) if len(box) == 1 else None
+        return form is not None and bool(form[0] == 1 and form[1] == 0)
 
     def _images(self, box: Box, z: Numbers) -> Array:
         law, valid = self._law(box)
@@ -201,15 +202,19 @@ class Draw(Stage):
             total = np.logaddexp(total, log_sum_exp(terms, 0))
         return total
 
-    def backward(self, logs: Array, later: Box, box: Box, quality: Quality) -> Array:
-        new = later[self.k]
-        logs = resampled(logs, later, with_ruler(box, self.k, new), masses=False).swapaxes(self.k, -1)
-        centres = new.position(self._images(box, 0.0))
+    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
+        new = later.box[self.k]
+        logs = resampled(logs, later.box, with_ruler(box, self.k, new), masses=False).swapaxes(self.k, -1)
+        held = later.log_mass > later.log_mass.max() - _BULK
+        operator = self.operator(box, quality) if box == later.box and self._is_walk(box) else None
+        if operator and (peak := logs.max()) - logs[held].min() < 300:  # a walk is its own reverse, short of underflow
+            return np.asarray(np.log(operator(np.exp(logs - peak))) + peak)
+        centres, bulk = new.position(self._images(box, 0.0)), np.nonzero(held)[self.k]
         if new.axis == box[self.k].axis and (form := self._normal_form(box)):
             return quadrature.blur(logs, centres, form[2] / new.step, quality).swapaxes(self.k, -1)
         widths = np.abs(new.position(self._images(box, 1.0)) - new.position(self._images(box, -1.0))) / 2
-        widths = widths[np.isfinite(widths) & (centres > 0) & (centres < new.size)]
-        width = float(np.quantile(widths, 0.1)) if widths.size else math.inf
+        widths = widths[np.isfinite(widths) & (centres > bulk.min()) & (centres < bulk.max())]
+        width = float(widths.min()) if widths.size else math.inf
         total = np.full(np.empty(shape_of(box), bool).swapaxes(self.k, -1).shape, -np.inf)
         if (parts := parts_for(width * quality.share / 1.5)) > 16 or self._has_moving_edges(box):
             z, log_weights = (a.reshape(-1, *[1] * logs.ndim) for a in quadrature.noise_nodes(min(width, 1e3), quality))
@@ -228,7 +233,7 @@ class Draw(Stage):
 @functools.lru_cache(maxsize=64)
 def _axis_after(draw: Draw, box: Box) -> Axis:
     """A bound that is the same from every old state is the new value's bound."""
-    law, valid = draw._law(box)
+    law, _ = draw._law(box)
     if isinstance(draw.distribution, Normal) and not np.any(law.var()):  # a plain map carries the old bounds along
         old = box[draw.k].axis
         ends = draw.distribution.bind({**draw.scope(box), draw.name: np.array([old.low, old.high])})[0].mean()
@@ -241,10 +246,20 @@ def _axis_after(draw: Draw, box: Box) -> Axis:
     return Axis(draw.name, low, float(np.max(high)) if np.min(high) == np.max(high) else math.inf)
 
 
+def is_outgrown(ruler: Ruler, width: float) -> bool:
+    """Whether a step whose sd is `width` cells is sure to need a longer ruler."""
+    return width > ruler.size / 12
+
+
+def is_worth_resolving(ruler: Ruler, width: float) -> bool:
+    """Whether a step that is too narrow for the cells would take few enough finer ones."""
+    return 1.2 * RESOLVED * ruler.size / SMALL <= width < RESOLVED
+
+
 @functools.lru_cache(maxsize=64)
 def _prepared(draw: Draw, box: Box) -> Box:
     (ruler,), width = box, float(draw._widths(box).min())
-    if width >= RESOLVED or width * SMALL < RESOLVED * ruler.size * 1.2 or draw.axis_after(box) != ruler.axis:
+    if not is_worth_resolving(ruler, width) or draw.axis_after(box) != ruler.axis:
         return box
     step = ruler.step * 2 ** (math.floor(4 * math.log2(width / RESOLVED / 1.01)) / 4)
     return (Ruler.spanning(ruler.axis, ruler.start, ruler.end, step),)
@@ -252,21 +267,18 @@ def _prepared(draw: Draw, box: Box) -> Box:
 
 @functools.lru_cache(maxsize=8)
 def _operator(draw: Draw, box: Box, quality: Quality) -> Operator | None:
-    (ruler,) = box
-    if draw.axis_after(box) != ruler.axis or (width := float(draw._widths(box).min())) < RESOLVED:
+    (ruler,), width = box, float(draw._widths(box).min())
+    if draw.axis_after(box) != ruler.axis or draw._outgrows(box):
         return None
-    if draw._outgrows(box):
+    if draw._is_walk(box):
+        return quadrature.walk_operator(width, ruler.size, quality)
+    if width < RESOLVED:
         return None
-    if (form := draw._normal_form(box)) and form[0] == 1 and form[1] == 0:
-        taps = quadrature.normal_taps(width, ruler.size, quality)
-        if len(taps) <= ruler.size:
-            return lambda mass: np.correlate(mass, taps, "same")
-        return lambda mass: np.convolve(mass, taps)[len(taps) // 2 :][: len(mass)]
     if not np.all(draw._law(box)[1]) or draw._has_moving_edges(box):
         return None
     if draw.name not in draw.distribution.names:
         fresh = np.exp(draw._log_kernel(box, ruler.values)[:, 0] + ruler.log_widths)
         return lambda mass: fresh * mass.sum()
-    if ruler.size > 3 * SMALL:
+    if ruler.size > 2 * SMALL:
         return None
     return quadrature.plain_weights(draw._log_kernel(box, ruler.values) + ruler.log_widths[:, None]).dot

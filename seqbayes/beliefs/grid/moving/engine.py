@@ -30,6 +30,7 @@ ALARMING = PROMISE / 2
 """A doubt that is worth a warning. Where cells converge slowly, the tracks differ by less than either is off."""
 
 _CHAPTER = 400  # moves and updates; two chapters are kept, so a replay reaches back 200 to 400 rows
+_PREFACE = 24  # moves and updates, after which most cells that the prior needed can go
 _MOST_DEEPER = (4**5, 4**2, 4)  # for one, two and three unknowns
 _MOST_FINER = (16, 3.5, 1.7)
 _REFINEMENT = (2, 1.5, 1.3)
@@ -132,7 +133,7 @@ class Moving:
 
     @quiet
     def after(self, step: Step) -> "Moving":
-        engine = self._turning_page() if self.chapters[-1].length >= _CHAPTER else self
+        engine = self._with_room()
         try:
             pair = engine.pair.after(step, engine.quality)
         except ImpossibleObservationError:  # it may only lie deeper than the cells reach
@@ -149,12 +150,18 @@ class Moving:
         chapters = (*self.chapters[:-1], self.chapters[-1].adding(entry, length))
         return Moving(pair, self.quality, chapters, self.unsettled, self.earlier_error, self.earlier_warning)
 
-    def _turning_page(self) -> "Moving":
-        """Let go of the older chapter. After two quiet ones, ease the quality back toward the usual."""
-        quality = self.quality
+    @property
+    def _is_young(self) -> bool:
+        return len(self.chapters) == 1
+
+    def _with_room(self) -> "Moving":
+        """When a chapter is full, let go of the one before. After two quiet ones, ease back toward the usual depth."""
+        if (length := self.chapters[-1].length) < _CHAPTER:
+            return attrs.evolve(self, pair=self.pair.cropped()) if length == _PREFACE and self._is_young else self
+        quality, pair = self.quality, self.pair.cropped()
         if not any(chapter.troubled for chapter in self.chapters):
             quality = attrs.evolve(quality, deeper=max(quality.deeper / 4, 1.0))
-        return attrs.evolve(self, quality=quality, chapters=(self.chapters[-1], Chapter(self.pair)))
+        return attrs.evolve(self, pair=pair, quality=quality, chapters=(self.chapters[-1], Chapter(pair)))
 
     @property
     def _doubt(self) -> float:
@@ -176,7 +183,7 @@ class Moving:
         return attrs.evolve(best, unsettled=max(self.unsettled, best._doubt if best._doubt > SUSPECT else 0.0))
 
     def _bettered(self) -> "Moving | None":
-        """A gross doubt comes of trimming, and may not shrink until the cells are deep enough. A slight one seldom does."""
+        """A gross doubt mostly comes of trimming, and may not shrink at all until the cells are deep enough."""
         quality, count = self.quality, self.quality.unknowns - 1
         deeper = attrs.evolve(quality, deeper=quality.deeper * 4)
         finer = attrs.evolve(quality, finer=quality.finer * _REFINEMENT[count])
@@ -212,7 +219,8 @@ class Moving:
         parts: list[dict[str, Array]] = []
         while row < len(steps):
             try:  # where gliding keeps failing, it is tried ever more seldom
-                glided = None if misses & (misses - 1) & 63 else engine._glided(steps.take(slice(row, row + stride)))
+                block = steps.take(slice(row, row + stride))
+                glided = None if misses & (misses - 1) & 63 else engine._with_room()._glided(block)
             except SeqbayesError:
                 glided = None
             try:
@@ -236,7 +244,8 @@ class Moving:
         return {name: np.array([value]) for name, value in engine.summary().items()}, engine
 
     def _glided(self, steps: Steps) -> tuple[dict[str, Array], "Moving"] | None:
-        opening, room = self.chapters[0].opening, _CHAPTER - self.chapters[-1].length
+        opening, length = self.chapters[0].opening, self.chapters[-1].length
+        room = (_PREFACE if self._is_young and length < _PREFACE else _CHAPTER) - length
         if not (run := glide(self.pair, steps, self.quality, room, self._tolerated, opening.drift)):
             return None
         (name,), error = self.pair.unknowns, self.earlier_error + np.maximum(np.abs(run.drifts), self.unsettled)

@@ -37,6 +37,10 @@ class Pair:
     def at(self, quality: Quality) -> "Pair":
         return attrs.evolve(self, main=self.main.at(quality), twin=self.twin.at(quality.twin))
 
+    def cropped(self) -> "Pair":
+        main, twin = (attrs.evolve(track, sheet=track.sheet.cropped()) for track in (self.main, self.twin))
+        return attrs.evolve(self, main=main, twin=twin)
+
     def after(self, step: Move | Likelihood, quality: Quality) -> "Pair":
         main, twin = self.main, self.twin
         if isinstance(step, Move):

@@ -1,5 +1,6 @@
 """Find a box that holds a density and resolves it. A box that still does is kept, so that most steps move no cell."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -12,11 +13,11 @@ from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, cells_in
 MOST_CELLS = (2**15, 2**21, 2**21)
 """The cap for one, two and three unknowns. At 16 MB a sheet, all that is held at once stays under 1 GB."""
 
-SMALL = 512
+SMALL = 768
 """A line of this many cells costs less than moving its cells would."""
 
 _DEPTHS = (100.0, 56.0, 40.0)  # nats under the peak; depth is cheap with one unknown and dear with three
-_AMPLE_CELLS = (1500, 60_000, 600_000)  # past these, long tails are cut short
+_AMPLE_CELLS = (900, 60_000, 600_000)  # past these, long tails are cut short
 _WIDEST_CELL = (0.42, 0.48, 0.55)  # in sds of the density's sharpest feature
 _LEAST_DEPTH = 20.0
 _ROUNDS = 60
@@ -24,7 +25,7 @@ _EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
 _NORMAL_EIGHTH = 116.0  # the integral of the standard normal density's absolute eighth derivative
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Quality:
     """How deep and fine a track's cells are, as multiples of the usual."""
 
@@ -34,7 +35,7 @@ class Quality:
     share: float = 1.0
     """Under 1 for the twin, which must fall short of the main track at every limit too."""
 
-    @property
+    @functools.cached_property
     def twin(self) -> "Quality":
         return Quality(self.unknowns, self.deeper * 0.55, self.finer * 0.78, 0.7)
 
@@ -193,7 +194,7 @@ def place(
 
 def _revised(sides: list[_Side], depth: float, quality: Quality) -> tuple[Box, float]:
     margin = 0.2 if len(sides) == 1 else 0.1
-    if len(sides) == 1 and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.75:
+    if len(sides) == 1 and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.9:
         return (roomy,), depth
     least = _LEAST_DEPTH * math.sqrt(quality.share)
     while True:

@@ -5,7 +5,7 @@ They are direct sums of positive terms. An FFT would be quicker, but its roundin
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs.grid.moving.interpolation import Curves, subdivided
 from seqbayes.beliefs.grid.moving.placing import Quality
 from seqbayes.dist.normal import NormalLaw
+
+Operator = Callable[[Array], Array]
+"""Takes the plain masses on a line of cells to the new masses on the same cells."""
 
 RESOLVED = 1.3
 """A kernel whose sd is this many cells can be sampled on them: the sum is then off by about 1e-12."""
@@ -44,9 +47,16 @@ def plain_weights(logs: Array) -> Array:
     return np.exp(logs, where=logs > -350, out=np.zeros(logs.shape))
 
 
-def normal_taps(width: float, size: int, quality: Quality) -> Array:
+def walk_operator(width: float, size: int, quality: Quality) -> Operator:
+    """For a random walk whose sd is `width` cells."""
+    if width < RESOLVED:
+        cells, widths = np.arange(float(size))[None], np.array([[width]])
+        return lambda mass: np.exp(_over_noise(np.log(mass)[None], cells, widths, quality)[0])
     reach = min(math.ceil(width * quality.reach), size - 1)
-    return np.exp(NormalLaw(0.0, width).log_pdf(np.arange(-reach, reach + 1.0)))
+    taps = np.exp(NormalLaw(0.0, width).log_pdf(np.arange(-reach, reach + 1.0)))
+    if len(taps) <= size:
+        return lambda mass: np.correlate(mass, taps, "same")
+    return lambda mass: np.correlate(mass, taps, "full")[reach : reach + size]
 
 
 def noise_nodes(width: float, quality: Quality) -> tuple[Array, Array]:

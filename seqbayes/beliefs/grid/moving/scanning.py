@@ -8,17 +8,20 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.grid.moving.draws import Operator
+from seqbayes.beliefs.grid.moving.draws import is_outgrown, is_worth_resolving
 from seqbayes.beliefs.grid.moving.pair import Pair, apart, revival, scouted
 from seqbayes.beliefs.grid.moving.placing import Quality, line_fits
-from seqbayes.beliefs.grid.moving.sheet import Box, Sheet, moments, points_of
+from seqbayes.beliefs.grid.moving.quadrature import Operator, walk_operator
+from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, moments, points_of
 from seqbayes.beliefs.grid.moving.stages import stages_of
 from seqbayes.beliefs.grid.moving.track import MOST_LEAK, MOST_PENDING, NEGLIGIBLE, Track, meets_cliff
+from seqbayes.beliefs.lattice import Axis
 from seqbayes.beliefs.steps import Steps
 from seqbayes.transitions import Move
 
 _MOST_NUMBERS = 2**18
-_LEAST_TOTAL = 1e-30  # under it, a reading is so surprising that it needs logs
+_RESCALE = 8  # moves and updates: so few cannot take the masses anywhere near underflow
+_LEAST_TOTAL = 1e-12  # under it, a reading is so surprising that it needs logs
 
 
 @attrs.frozen(eq=False)
@@ -91,16 +94,34 @@ def glide(pair: Pair, steps: Steps, quality: Quality, room: int, tolerated: floa
 
 def _operators(move: Move, box: Box, quality: Quality) -> list[Operator | None]:
     """One for each row, up to the first row whose move cannot be taken on these cells."""
+    (ruler,), happens = box, move.dt != 0
+    linear = move.as_linear((ruler.axis.name,)) if ruler.axis == Axis(ruler.axis.name) else None
+    is_walk = linear is not None and bool(np.all(linear.matrix == 1) and np.all(linear.offset == 0))
+    if linear and is_walk:  # its width is all that matters, so rows at irregular gaps need no analysis of their own
+        kinds = np.where(happens, linear.noise_root[..., 0, 0] / ruler.step, np.nan)
+    else:
+        kinds = np.where(happens, np.arange(len(happens)) if move.covariates else move.dt, np.nan)
     operators: list[Operator | None] = []
     known: dict[float, Operator] = {}
-    for row, dt in enumerate(move.dt.tolist()):
-        if dt and (move.covariates or dt not in known):
-            stages = stages_of(move.row(row), (box[0].axis.name,))
-            if len(stages) != 1 or stages[0].prepared(box) != box or not (found := stages[0].operator(box, quality)):
+    for row, kind in enumerate(kinds.tolist()):
+        if kind not in known and happens[row]:
+            found = _walk(kind, ruler, quality) if is_walk else _any_move(move.row(row), box, quality)
+            if found is None:
                 break
-            known[dt] = found
-        operators.append(known.get(dt))
+            known[kind] = found
+        operators.append(known.get(kind))
     return operators
+
+
+def _walk(width: float, ruler: Ruler, quality: Quality) -> Operator | None:
+    if not width or is_outgrown(ruler, width) or is_worth_resolving(ruler, width):
+        return None
+    return walk_operator(width, ruler.size, quality)
+
+
+def _any_move(move: Move, box: Box, quality: Quality) -> Operator | None:
+    stages = stages_of(move, (box[0].axis.name,))
+    return stages[0].operator(box, quality) if len(stages) == 1 and stages[0].prepared(box) == box else None
 
 
 def _run(
@@ -116,13 +137,19 @@ def _run(
     logs = logs if undefined is None else np.fmax(logs, -np.inf)
     peaks = logs.max(1, initial=-1e300)
     weights = iter(np.exp(logs - peaks[:, None]))
-    masses, totals, ones = np.empty((len(rows) + 1, size)), np.empty(len(rows)), np.ones(size)
+    masses, scales = np.empty((len(rows) + 1, size)), np.ones(len(rows))
     mass = masses[0] = sheet.mass
     for count, (row, slot, out) in enumerate(zip(rows.tolist(), slots.tolist(), masses[1:], strict=True)):
-        operator = operators[slot][row] if slot < len(operators) else None
-        mass = operator(mass) if operator else mass * next(weights)
-        total = totals[count] = mass.dot(ones)
-        mass = np.divide(mass, total, out)
+        if slot < len(operators) and (operator := operators[slot][row]):
+            mass = out[:] = operator(mass)
+        else:
+            mass = np.multiply(mass, next(weights), out)
+        if count % _RESCALE == 0:
+            scales[count] = mass.sum()
+            mass = np.divide(mass, scales[count], out)
+    sums = masses.sum(1)
+    masses /= sums[:, None]
+    totals = sums[1:] * scales / sums[:-1]
     gains = np.where(updates, np.log(totals), 0.0)
     gains[updates] += peaks
     fits = np.where(updates, totals > _LEAST_TOTAL, np.abs(np.log(totals)) <= MOST_LEAK)

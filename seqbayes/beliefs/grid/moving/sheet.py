@@ -13,7 +13,7 @@ from seqbayes.beliefs.lattice import Axis, Lattice, Masses
 FEWEST_CELLS = 24
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Ruler:
     """Evenly spaced cells along one unknown's coordinate."""
 
@@ -124,6 +124,19 @@ class Sheet:
 
     def log_mass_on(self, box: Box) -> Array:
         return resampled(self.log_mass, self.box, box)
+
+    def cropped(self) -> "Sheet":
+        """Without the cells that the mass has left well behind."""
+        window = []
+        for cells in np.nonzero(self.log_mass > self.log_mass.max() - self.depth):
+            margin = FEWEST_CELLS // 2 + int(np.ptp(cells)) // 4
+            window.append(slice(max(int(cells.min()) - margin, 0), int(cells.max()) + margin + 1))
+        logs = self.log_mass[tuple(window)]
+        if logs.size > 0.7 * self.log_mass.size:
+            return self
+        cuts = zip(self.box, window, logs.shape, strict=True)
+        box = tuple(Ruler(r.axis, float(r.coordinates[cut.start]), r.step, size) for r, cut, size in cuts)
+        return Sheet(box, logs.copy(), self.depth)
 
     def as_masses(self, depth: float) -> Masses:
         """The cells down to this depth."""

@@ -4,6 +4,7 @@ That is the filtered density times a message, the likelihood of all later rows a
 is passed backward on the cells of the smoothed density, since only there does it matter. Both tracks do this.
 """
 
+import functools
 from collections.abc import Sequence
 
 import attrs
@@ -23,24 +24,31 @@ from seqbayes.errors import ModelError
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
+_STRIDE = 200  # rows filtered at once: too few for the depth that an outlier called for to be let go unseen
+
 
 @quiet
 def smooth(start: Moving | Exact, steps: Steps) -> Sequence[Moving]:
     """An engine for each row. Its density is smoothed; its log evidence is as filtered."""
     first = engine = start if isinstance(start, Moving) else Moving.start(start)
     rows = [list(steps_on(steps, row)) for row in range(len(steps))]
-    quality, evidences = first.quality, []
-    for row in rows:
-        for step in row:
-            engine = engine.after(step)
-        quality = attrs.evolve(engine.quality, deeper=max(quality.deeper, engine.quality.deeper))
-        evidences.append((engine.pair.log_evidence, engine.pair.drift))
+    evidences: list[float] = []
+    deeper = engine.quality.deeper
+    while len(evidences) < len(rows):
+        if scanned := engine.scan(steps.take(slice(len(evidences), len(evidences) + _STRIDE))):
+            columns, engine = scanned
+            evidences += columns["log_evidence"].tolist()
+        else:
+            engine = functools.reduce(Moving.after, rows[len(evidences)], engine)
+            evidences.append(engine.log_evidence)
+        deeper = max(deeper, engine.quality.deeper)
+    quality = attrs.evolve(engine.quality, deeper=deeper)
     for deeper, finer in (1, 1), (2, 1.5), (4, 2.2):
         better = attrs.evolve(quality, deeper=quality.deeper * deeper, finer=quality.finer * finer)
         opening = first.pair.at(better)
         mains = _smoothed(opening.main, rows, first.pair.unknowns, better)
         twins = _smoothed(opening.twin, rows, first.pair.unknowns, better.twin)
-        pairs = [Pair(main, twin, *evidence) for main, twin, evidence in zip(mains, twins, evidences, strict=True)]
+        pairs = [Pair(*each, engine.pair.drift) for each in zip(mains, twins, evidences, strict=True)]
         if engine.warning or all(pair.disagreement <= 2 * SUSPECT for pair in pairs):
             break
     return [attrs.evolve(engine, pair=pair, chapters=(Chapter(pair),)) for pair in pairs]
@@ -62,7 +70,8 @@ def _smoothed(track: Track, rows: list[list[Step]], unknowns: tuple[str, ...], q
     message = np.zeros(sheet.log_mass.shape)
     while trail:
         smoothed.append(Track(sheet, sheet, flaw=flaw))
-        for entry in reversed(trail.pop() if len(trail) > 1 else trail.pop()[:0]):
+        entries = trail.pop()
+        for entry in reversed(entries) if trail else ():
             if isinstance(entry, Likelihood):
                 message = message + log_likelihood(entry, points_of(sheet.box))
             else:
@@ -75,7 +84,7 @@ def _step_back(track: Track, stage: Stage, later: Sheet, message: Array, quality
     messages: dict[Box, Array] = {}
 
     def log_mass_on(box: Box) -> Array:
-        messages[box] = stage.backward(message, later.box, box, quality)
+        messages[box] = stage.backward(message, later, box, quality)
         return np.asarray(track.log_mass_on(box) + messages[box])
 
     # No reading is still to come, so the smoothed density needs no more than the usual depth.

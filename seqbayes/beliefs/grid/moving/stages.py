@@ -14,9 +14,9 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.grid.moving.draws import Draw, Operator, Stage
+from seqbayes.beliefs.grid.moving.draws import Draw, Stage
 from seqbayes.beliefs.grid.moving.placing import Quality, thinned
-from seqbayes.beliefs.grid.moving.quadrature import blocks, plain_weights
+from seqbayes.beliefs.grid.moving.quadrature import Operator, blocks, plain_weights
 from seqbayes.beliefs.grid.moving.sheet import (
     Box,
     Ruler,
@@ -48,15 +48,22 @@ class Leap(Stage):
         log_stay = self.jump.log_stay({**dict(self.draw.constants), **points_of(box)})
         return log_stay, np.log(-np.expm1(log_stay))
 
-    def _axis_after(self, box: Box) -> Axis:
-        old, new = box[self.draw.k].axis, self.draw.axis_after(box)
-        return Axis(old.name, min(old.low, new.low), max(old.high, new.high))
+    def _axis_after(self, sheet: Sheet, quality: Quality) -> Axis:
+        """The old bounds and the new together, unless the old value is as good as certain to lie within the new."""
+        k = self.draw.k
+        old, new, values = sheet.box[k].axis, self.draw.axis_after(sheet.box), sheet.box[k].values
+        if old == new:
+            return old
+        held = values[np.nonzero(sheet.log_mass > -0.4 * quality.depth)[k]]
+        low = new.low if held.min() > new.low else old.low
+        return Axis(old.name, low, new.high if held.max() < new.high else old.high)
 
     def start(self, sheet: Sheet, quality: Quality) -> Box:
-        return sheet.box if self._axis_after(sheet.box) == sheet.box[self.draw.k].axis else self.guess(sheet, quality)
+        stays = self._axis_after(sheet, quality) == sheet.box[self.draw.k].axis
+        return sheet.box if stays else self.guess(sheet, quality)
 
     def guess(self, sheet: Sheet, quality: Quality) -> Box:
-        k, axis = self.draw.k, self._axis_after(sheet.box)
+        k, axis = self.draw.k, self._axis_after(sheet, quality)
         here = Draw(k, axis.name, Normal(mean=axis.name, sd=0), ()).ruler_on(axis, sheet, quality)
         there = self.draw.ruler_on(axis, sheet, quality)
         both = Ruler.spanning(axis, min(here.start, there.start), max(here.end, there.end), min(here.step, there.step))
@@ -70,9 +77,9 @@ class Leap(Stage):
         staying = sheet.log_mass_on(box) + self._log_chances(box)[0]
         return np.asarray(np.logaddexp(staying, self.draw.forward(leaving, box, quality)))
 
-    def backward(self, logs: Array, later: Box, box: Box, quality: Quality) -> Array:
+    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
         log_stay, log_leave = self._log_chances(box)
-        staying = log_stay + resampled(logs, later, box, masses=False)
+        staying = log_stay + resampled(logs, later.box, box, masses=False)
         return np.asarray(np.logaddexp(staying, log_leave + self.draw.backward(logs, later, box, quality)))
 
 
@@ -133,8 +140,8 @@ class Swap(Stage):
     def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
         return sheet.log_mass_on(self._swapped(box)).swapaxes(self.i, self.j)
 
-    def backward(self, logs: Array, later: Box, box: Box, quality: Quality) -> Array:
-        return resampled(logs, later, self._swapped(box), masses=False).swapaxes(self.i, self.j)
+    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
+        return resampled(logs, later.box, self._swapped(box), masses=False).swapaxes(self.i, self.j)
 
 
 @attrs.frozen
@@ -186,10 +193,10 @@ class Together(Stage):
             total += (_outer(first).T * np.exp(logs[cells]) @ last).reshape(total.shape)
         return np.asarray(np.log(total))
 
-    def backward(self, logs: Array, later: Box, box: Box, quality: Quality) -> Array:
+    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
         moving = {draw.k for draw in self.draws}
-        new = tuple(later[k].subdivided(2) if k in moving else ruler for k, ruler in enumerate(box))
-        logs = resampled(logs, later, new, masses=False)
+        new = tuple(later.box[k].subdivided(2) if k in moving else ruler for k, ruler in enumerate(box))
+        logs = resampled(logs, later.box, new, masses=False)
         values = np.exp(logs - logs.max()).reshape(-1, new[-1].size)
         every, sums = np.indices(shape_of(box)).reshape(len(box), -1), []
         for block in blocks(every.shape[1], len(values)):
