@@ -1,5 +1,6 @@
 """Gather the pieces of a run into the columns of its timeline."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -110,7 +111,7 @@ def _series(name: str, values: Array, flag: bool) -> "pl.Series":
 
     if values.dtype == np.object_:
         return pl.Series(name, [None if value != value else label_text(value) for value in values], pl.String)
-    series, finite = pl.Series(name, values, pl.Float64), np.isfinite(values)
-    if not finite.all():
-        series = series.set(pl.Series(~finite), None)
+    series = pl.Series(name, values, pl.Float64)
+    if not math.isfinite(series.sum()):  # one quick pass clears nearly every column
+        series = series.set(~series.is_finite(), None)
     return series.cast(pl.Boolean) if flag else series

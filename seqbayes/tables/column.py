@@ -119,11 +119,12 @@ class Column:
 
     @cached_property
     def _labels(self) -> tuple[Array, tuple[str, ...]]:
-        distinct = self._values.drop_nulls().unique(maintain_order=True)
+        lengths, heads = self._values.rle().struct.unnest()  # a key's rows mostly come together
+        distinct = heads.drop_nulls().unique(maintain_order=True)
         if distinct.is_empty():
             return np.full(len(self), -1), ()
-        codes = self._values.replace_strict(distinct, np.arange(len(distinct)), default=-1, return_dtype=pl.Int64)
-        return codes.to_numpy(), tuple(_as_text(distinct).to_list())
+        codes = heads.replace_strict(distinct, np.arange(len(distinct)), default=-1, return_dtype=pl.Int32)
+        return np.repeat(codes.to_numpy(), lengths.to_numpy()), tuple(_as_text(distinct).to_list())
 
     def cell(self, row: int) -> str:
         """One cell's text; empty for a blank."""

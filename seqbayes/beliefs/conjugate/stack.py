@@ -33,7 +33,7 @@ class ConjugateStack(Stack):
     def belief(self, index: int) -> "Conjugate":
         return self.template._with(self.states[index])
 
-    def take(self, indices: Array) -> Self:
+    def take(self, indices: slice | Array) -> Self:
         return attrs.evolve(self, states=self.states[indices])
 
     @classmethod
