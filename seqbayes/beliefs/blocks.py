@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from seqbayes.arrays import Array
+from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
 from seqbayes.errors import ModelError, SeqbayesError
 
@@ -75,12 +76,22 @@ def rows_taken(starts: Array, taken: Array) -> slice | Array:
     return np.asarray(np.arange(taken.sum()) + np.repeat(starts[:-1] - (np.cumsum(taken) - taken), taken))
 
 
-def take_row(steps: Steps, belief: "Belief", row: int) -> "Belief":
-    """Take the plain way through a row that a scan stopped short of. An error then names that row."""
+def later_rows(starts: Array) -> Array:
+    """The rows that are not the first of their key."""
+    later = np.ones(starts[-1] + 1, bool)
+    later[starts] = False
+    return np.flatnonzero(later)
+
+
+def past_first_stop(prior: Stack, steps: Steps) -> "Belief":
+    """The belief after the row that a scan of one key stops short of. Or the error that it raises, naming that row."""
+    scanned = prior.scan(steps, np.array([0, len(steps)]), latest=True)
+    assert scanned is not None
+    before, (row,) = scanned
     try:
-        return steps.apply(belief, row)
+        return steps.apply(before.belief(0), row)
     except SeqbayesError as error:
-        error.row = row
+        error.row = int(row)
         raise
 
 

@@ -47,6 +47,10 @@ class Stack(ABC):
         after a stack with the belief that follows each of those rows; or, if `latest`, with one belief for each key.
         """
 
+    def smooth(self, steps: Steps, starts: Array) -> Self | None:
+        """The belief on each row given all the rows of its key, if every key can take all of them."""
+        return None
+
     def predict(self, move: Move) -> Self | None:
         return None
 

@@ -52,10 +52,14 @@ class Needs:
 
 def follow(series: Series, needs: Needs) -> Iterator[Piece]:
     """The filtered beliefs. An error carries the row on which it arose."""
-    starts = series.starts
-    cuts = np.unique(np.r_[np.searchsorted(starts, np.arange(0, starts[-1], _FLEET_ROWS)), len(starts) - 1])
-    for first, last in itertools.pairwise(cuts.tolist()):
+    for first, last in _batches(series.starts):
         yield from _follow_keys(series, first, last, needs)
+
+
+def _batches(starts: Array) -> Iterator[tuple[int, int]]:
+    """Ranges of keys to take at once."""
+    cuts = np.unique(np.r_[np.searchsorted(starts, np.arange(0, starts[-1], _FLEET_ROWS)), len(starts) - 1])
+    return itertools.pairwise(cuts.tolist())
 
 
 def _follow_keys(series: Series, first: int, last: int, needs: Needs) -> Iterator[Piece]:
@@ -151,7 +155,19 @@ def _one_row(belief: Belief, steps: Steps | RivalSteps, row: int, needs: Needs) 
 
 def smooth(series: Series, needs: Needs) -> Iterator[Piece]:
     """The belief on each row given all the rows of its key. The evidence stays as filtered."""
-    for key in range(len(series.starts) - 1):
+    for first, last in _batches(series.starts):
+        starts, stack = series.starts[first : last + 1], None
+        if isinstance(series.priors, Stack) and isinstance(series.steps, Steps):
+            steps = series.steps.take(slice(int(starts[0]), int(starts[-1])))
+            stack = series.priors.take(np.arange(first, last)).smooth(steps, starts - starts[0])
+        if stack is None:
+            yield from _smooth_each(series, range(first, last), needs)
+        else:
+            yield Piece(range(starts[0], starts[-1]), stack.summaries(), stack)
+
+
+def _smooth_each(series: Series, keys: range, needs: Needs) -> Iterator[Piece]:
+    for key in keys:
         rows, prior = series.rows_of(key), series.prior(key)
         filtered = {name: np.empty(rows.stop - rows.start) for name in ("log_evidence", "error")}
         skipped: dict[int, tuple[tuple[int, str], ...]] = {}

@@ -12,6 +12,7 @@ from seqbayes import dist
 from seqbayes.arrays import Array, frozen_array
 from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.blocks import past_first_stop
 from seqbayes.beliefs.categorical.plan import log_matrix, read_fading, scaled
 from seqbayes.beliefs.categorical.stack import CategoricalStack
 from seqbayes.beliefs.correlation import correlation
@@ -136,7 +137,10 @@ class Categorical(Belief):
         return CategoricalStack.of([self])
 
     def _smooth(self, steps: Steps) -> CategoricalStack:
-        return self._stack().smoothed(steps)
+        if (smoothed := self._stack().smooth(steps, np.array([0, len(steps)]))) is None:
+            past_first_stop(self._stack(), steps)
+            raise ModelError("a Categorical belief cannot smooth this series. Run without smoothing.")
+        return smoothed
 
     def _summary(self) -> dict[str, float]:
         return {name: float(column[0]) for name, column in self._stack().summaries().items()}

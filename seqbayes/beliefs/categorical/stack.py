@@ -8,7 +8,13 @@ import numpy as np
 
 from seqbayes import dist
 from seqbayes.arrays import Array, frozen_array, log_sum_exp
-from seqbayes.beliefs.blocks import refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, take_row, unrolled
+from seqbayes.beliefs.blocks import (
+    later_rows,
+    refuse_smoothing_forgetfulness,
+    rows_taken,
+    scan_in_blocks,
+    unrolled,
+)
 from seqbayes.beliefs.categorical.blend import Blend
 from seqbayes.beliefs.categorical.plan import Plan, across_states
 from seqbayes.beliefs.stack import Stack
@@ -110,20 +116,18 @@ class CategoricalStack(Stack):
         later, taken = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
         return later if taken.all() else None
 
-    def smoothed(self, steps: Steps) -> Self:
-        """Starting from the only belief here, the belief on each row given all the rows.
-
-        The likelihood of the later rows obeys the forward recursion too, with everything reversed.
-        """
+    def smooth(self, steps: Steps, starts: Array) -> Self | None:
+        """The likelihood of the later rows obeys the forward recursion too, with everything reversed."""
         refuse_smoothing_forgetfulness(steps)
-        filtered, (taken,) = self.scan(steps, np.array([0, len(steps)]), latest=False)
-        if taken < len(steps):
-            take_row(steps, (filtered if taken else self).belief(-1), int(taken))
-            raise ModelError("a Categorical belief cannot smooth over this row. Run without smoothing.", int(taken))
-        flat = attrs.evolve(self, weights=np.ones((len(self.states), 1)), in_logs=np.zeros(1, bool))
-        later = steps.take(slice(None, 0, -1))
-        logs = filtered.log_chances
-        logs[:, :-1] += flat.scan(later, np.array([0, len(later)]), latest=False, backward=True)[0].log_chances[:, ::-1]
+        filtered, _ = self.scan(steps, starts, latest=False)
+        if len(filtered) < len(steps):
+            return None
+        flat = attrs.evolve(self, weights=np.ones(self.weights.shape), in_logs=np.zeros(len(self), bool))
+        backward, _ = flat.scan(
+            steps.take(slice(None, None, -1)), len(steps) - starts[::-1], latest=False, backward=True
+        )
+        logs, later = filtered.log_chances, later_rows(starts)
+        logs[:, later - 1] += backward.take(len(steps) - 1 - later).log_chances
         logs -= logs.max(axis=0)
         return attrs.evolve(filtered, weights=logs - log_sum_exp(logs, axis=0), in_logs=np.ones(len(steps), bool))
 

@@ -12,12 +12,11 @@ from numpy.typing import ArrayLike
 from seqbayes.arrays import Array, frozen_array
 from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.blocks import refuse_smoothing_forgetfulness, take_row
+from seqbayes.beliefs.blocks import past_first_stop
 from seqbayes.beliefs.correlation import correlation
 from seqbayes.beliefs.gaussian.moments import read_moments
 from seqbayes.beliefs.gaussian.plan import plan_move, reading, unit_inverse
 from seqbayes.beliefs.gaussian.reduction import affine_expr, reduce_to_normals
-from seqbayes.beliefs.gaussian.smoother import smooth
 from seqbayes.beliefs.gaussian.stack import GaussianStack
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
@@ -91,20 +90,23 @@ class Gaussian(Belief):
                 return self._with(state, gain)
         readings = likelihood.as_readings(self._unknowns)
         if readings is None:
-            return self._as_grid(likelihood.describe(int(np.argmax(likelihood.weights > 0))))._update(likelihood)
+            return self._update_without_closed_form(likelihood)
         # The order of updates does not matter, so a grid is left only the rows that need it.
         others = np.flatnonzero(~readings.fits)
         exact = attrs.evolve(readings, fits=np.array(True), value=np.where(readings.fits, readings.value, np.nan))
         stack, (taken,) = self._stack().apply([reading(exact)], len(likelihood))
         if taken < len(likelihood):
-            raise ImpossibleObservationError(
-                f"observing {likelihood.describe(taken)} is impossible, given what is known already. "
-                "Correct the value, or give it a larger sd.",
-                int(taken),
-            )
-        if len(others):
-            return stack.belief(0)._as_grid(likelihood.describe(others[0]))._update(likelihood.take(others))
-        return stack.belief(0)
+            raise _impossible(likelihood.describe(taken), int(taken))
+        return stack.belief(0)._update_without_closed_form(likelihood.take(others)) if len(others) else stack.belief(0)
+
+    def _update_without_closed_form(self, likelihood: Likelihood) -> Belief:
+        stack, observation = self._stack(), likelihood.describe(int(np.argmax(likelihood.weights > 0)))
+        if stack.variances.any():
+            return self._as_grid(observation)._update(likelihood)
+        gain = likelihood.log_value(dict(zip(self._unknowns, stack.means, strict=True))).item()
+        if gain == -math.inf:
+            raise _impossible(observation)
+        return self._with(list(self._state), gain)
 
     def _predict(self, move: Move) -> Belief:
         size = len(self._unknowns)
@@ -158,12 +160,9 @@ class Gaussian(Belief):
         return Grid._taking_over(priors, self._log_evidence)
 
     def _smooth(self, steps: Steps) -> Stack | Sequence[Belief]:
-        refuse_smoothing_forgetfulness(steps)
-        filtered, (taken,) = self._stack().scan(steps, np.array([0, len(steps)]), latest=False)
-        if taken == len(steps):
-            return smooth(filtered, steps) if taken else filtered
-        if isinstance(take_row(steps, filtered.belief(-1) if taken else self, int(taken)), Gaussian):
-            raise ModelError("a Gaussian belief cannot smooth over this row. Run without smoothing.", int(taken))
+        if (smoothed := self._stack().smooth(steps, np.array([0, len(steps)]))) is not None:
+            return smoothed
+        past_first_stop(self._stack(), steps)  # it raises, unless that row only needs a grid
         return self._as_grid("this series")._smooth(steps)
 
     def _exact_law(self, target: Expr | Distribution) -> Law | None:
@@ -221,6 +220,11 @@ def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], li
     if (step := move.as_linear(unknowns)) is None:
         return None
     return step.matrix.ravel().tolist(), step.offset.tolist(), step.noise_root.ravel().tolist()
+
+
+def _impossible(observation: str, row: int | None = None) -> ImpossibleObservationError:
+    remedy = "Correct the value, or allow for more noise."
+    return ImpossibleObservationError(f"observing {observation} is impossible, given what is known. {remedy}", row)
 
 
 def _standard_normals(names: tuple[str, ...], query: object) -> Belief:

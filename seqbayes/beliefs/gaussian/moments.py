@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from seqbayes.beliefs.gaussian.plan import moving
-from seqbayes.beliefs.gaussian.stack import GaussianStack
+from seqbayes.beliefs.gaussian.stack import OUT_OF_RANGE, SMALLEST_SD, GaussianStack
 from seqbayes.dist import Distribution
 from seqbayes.dist.domains import NON_NEGATIVE, REAL, Domain
 from seqbayes.errors import ModelError, shorten
@@ -33,8 +33,8 @@ def read_moments(mean: Any, sd: Any, cov: Any, name: str | None) -> GaussianStac
     # Adding the whole distribution to a state of zero makes the kernel do the factoring.
     zero = GaussianStack.from_factors(unknowns, np.zeros((size, 1)), np.zeros((size, 1)), np.eye(size))
     stack, (taken,) = zero.apply([moving(LinearStep(np.eye(size), means, root), True)])
-    if not taken:
-        raise ModelError("Gaussian's variance overflows. Use larger units.")
+    if not taken or 0 < (sd or 0) < SMALLEST_SD:
+        raise ModelError(OUT_OF_RANGE)
     return stack
 
 

@@ -1,5 +1,6 @@
 """Turn a block of steps into operations of the Kalman kernel, and those into the two flat arrays that it reads."""
 
+import graphlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -82,17 +83,20 @@ def flatten(operations: Sequence[Operation]) -> tuple[Array, Array]:
 def read_conditionals(
     priors: Mapping[str, Distribution], unknowns: tuple[str, ...], scope: Scope
 ) -> tuple[Array, Array, Array] | None:
-    """The slopes, offsets and sds of Normal priors whose means are affine in earlier unknowns. `Flat` has an sd of inf.
+    """The slopes, offsets and sds of Normal priors whose means are affine in the others. `Flat` has an sd of inf.
 
     Each has a leading axis for the entries of the scope, of length 1 if it uses none.
     """
     size, parts = len(unknowns), []
-    for i, name in enumerate(unknowns):
-        prior = priors[name]
+    try:
+        graphlib.TopologicalSorter({name: prior.names for name, prior in priors.items()}).prepare()
+    except graphlib.CycleError:
+        return None
+    for prior in map(priors.__getitem__, unknowns):
         if isinstance(prior, Flat):
             parts += [0.0] * (size + 1) + [np.inf]
             continue
-        if not isinstance(prior, Normal) or not prior.names.isdisjoint(unknowns[i:]):
+        if not isinstance(prior, Normal):
             return None
         mean, sd = as_affine(prior.parameters["mean"], unknowns), prior.scatter(scope)
         if mean is None or sd is None:
@@ -120,9 +124,9 @@ def _fading(kept: Array, slopes: Array, offsets: Array, sds: Array) -> Iterator[
         vague = sds[:, i] / np.sqrt(np.where(partly, 1 - kept, 1.0))
         yield Operation(kalman.PULL, np.where(partly, offsets[:, i], np.nan), (rows[:, i], vague, np.zeros(1)))
     if gone.any():
-        yield _replacing(unit_inverse(rows), offsets, sds, gone)
+        yield _replacing(np.linalg.inv(rows), offsets, sds, gone)
 
 
 @quiet
-def _replacing(lower: Array, offsets: Array, sds: Array, where: Array) -> Operation:
-    return moving(LinearStep(np.zeros(lower.shape[1:]), np.matvec(lower, offsets), lower * sds[:, None]), where)
+def _replacing(mixing: Array, offsets: Array, sds: Array, where: Array) -> Operation:
+    return moving(LinearStep(np.zeros(mixing.shape[1:]), np.matvec(mixing, offsets), mixing * sds[:, None]), where)

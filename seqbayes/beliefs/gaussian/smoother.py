@@ -7,6 +7,7 @@ given the new: a linear step with normal noise. Smoothing is then predicting bac
 import numpy as np
 
 from seqbayes.arrays import Array
+from seqbayes.beliefs.blocks import later_rows
 from seqbayes.beliefs.gaussian.plan import Operation, moving, plan_steps, unit_inverse
 from seqbayes.beliefs.gaussian.stack import GaussianStack
 from seqbayes.beliefs.steps import Steps
@@ -15,27 +16,24 @@ from seqbayes.kernels import kalman
 from seqbayes.transitions import LinearStep
 
 
-def smooth(filtered: GaussianStack, steps: Steps) -> GaussianStack:
-    """From the filtered belief on each row, the belief on each row given all the rows."""
-    size, last = len(filtered.unknowns), len(filtered) - 1
+def smooth_back(filtered: GaussianStack, steps: Steps, starts: Array) -> GaussianStack:
+    """From the filtered belief on each row, the belief on each row given all the rows of its key."""
+    size, later, counts = len(filtered.unknowns), later_rows(starts)[::-1], np.diff(starts)
 
     def plan(block: slice) -> list[Operation]:
-        rows = last - np.arange(block.start, block.stop)
+        rows = later[block]
         moves = plan_steps(Steps(len(steps), steps.moves).take(rows), filtered.unknowns)
         return [moving(_step_back(filtered.take(rows - 1), moves, filtered.means[:, rows]), True)]
 
     # What goes backward is the smoothed mean less the filtered one, which stays small beside an offset of 1e9.
-    final = filtered.columns[:, last:].copy()
-    final[:size] = 0.0
-    start = GaussianStack(filtered.unknowns, final)
-    earlier, (taken,) = start.follow(plan, np.array([0, last]), latest=False, moves=1)
-    if taken < last:
-        raise ModelError(
-            "smoothing overflowed on this row. Use units that keep the unknowns nearer 1.", int(last - taken)
-        )
-    columns = np.concatenate([earlier.columns[:, ::-1], final], axis=1)
+    columns = filtered.columns.copy()
+    columns[:size] = 0.0
+    finals = GaussianStack(filtered.unknowns, columns[:, starts[1:][counts > 0][::-1] - 1])
+    earlier, _ = finals.follow(plan, np.r_[0, np.cumsum(counts[counts > 0][::-1] - 1)], latest=False, moves=1)
+    if len(earlier) < len(later):
+        raise ModelError("smoothing overflowed. Use units that keep the unknowns nearer 1.")
+    columns[:-1, later - 1] = earlier.columns[:-1]
     columns[:size] += filtered.means
-    columns[-1] = filtered.columns[-1]
     return GaussianStack(filtered.unknowns, columns)
 
 

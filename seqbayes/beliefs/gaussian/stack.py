@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.blocks import rows_taken, scan_in_blocks, unrolled
+from seqbayes.beliefs.blocks import refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, unrolled
 from seqbayes.beliefs.gaussian.plan import Operation, flatten, plan_steps, read_conditionals, unit_inverse
 from seqbayes.beliefs.ranges import chance_of_range
 from seqbayes.beliefs.stack import Stack
@@ -23,6 +23,9 @@ from seqbayes.transitions import Move
 if TYPE_CHECKING:
     from seqbayes.beliefs.belief import Belief
     from seqbayes.beliefs.gaussian.belief import Gaussian
+
+SMALLEST_SD = 1e-150
+OUT_OF_RANGE = "a Gaussian belief holds variances, so an sd must be 0, or from 1e-150 to 1e150. Change the units."
 
 
 @attrs.frozen(eq=False)
@@ -45,12 +48,12 @@ class GaussianStack(Stack):
         if (conditionals := read_conditionals(priors, unknowns, covariates)) is None:
             return None
         slopes, offsets, sds = conditionals
-        if np.isinf(sds).any():
+        if np.isinf(sds).any() or np.triu(slopes).any():
             return None
         lower = unit_inverse(np.eye(len(unknowns)) - slopes)
         columns = cls.from_factors(unknowns, np.matvec(lower, offsets).T, sds.T**2, lower.transpose(1, 2, 0)).columns
-        if not np.isfinite(columns).all():
-            raise ModelError("a Normal prior is so wide or so far out that it overflows. Use larger units.")
+        if not np.isfinite(columns).all() or np.min(sds, where=sds > 0, initial=1.0) < SMALLEST_SD:
+            raise ModelError(OUT_OF_RANGE)
         return cls(unknowns, np.broadcast_to(columns, (len(columns), count)))
 
     @classmethod
@@ -126,6 +129,13 @@ class GaussianStack(Stack):
         # A block may need two matrices for each row.
         taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), advance)
         return type(self)(self.unknowns, beliefs if latest else trail[:, rows_taken(starts, taken)]), taken
+
+    def smooth(self, steps: Steps, starts: Array) -> "GaussianStack | None":
+        from seqbayes.beliefs.gaussian.smoother import smooth_back
+
+        refuse_smoothing_forgetfulness(steps)
+        filtered, _ = self.scan(steps, starts, latest=False)
+        return smooth_back(filtered, steps, starts) if len(filtered) == len(steps) else None
 
     def predict(self, move: Move) -> Self | None:
         move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))

@@ -178,6 +178,13 @@ def test_forgetting_cannot_be_smoothed():
         PRIOR._smooth(mixed_steps(10))
 
 
+def test_a_key_is_smoothed_alike_alone_and_in_a_fleet():
+    mixed, starts = mixed_steps(20), [0, 7, 7, 8, 17, 20]
+    steps = Steps(20, mixed.moves[:-1], mixed.likelihoods)
+    alone = [PRIOR._smooth(steps.take(slice(a, b))).chances for a, b in itertools.pairwise(starts) if a < b]
+    assert fleet_of(5).smooth(steps, np.array(starts)).chances == approx(np.hstack(alone), rel=1e-9)
+
+
 def test_each_key_has_its_own_prior():
     shares = {"share": np.array([0.1, 1e-200, 1])}
     for prior in dist.Bernoulli(p="share"), dist.Categorical({0: "1 - share", 1: "share"}):

@@ -69,6 +69,20 @@ def test_forgetting_mixes_the_precisions():
         assert faded.log_evidence == 0
 
 
+def test_the_target_of_forgetting_may_list_the_unknowns_in_another_order():
+    forget = sb.Forget(0.5, {"b": dist.Normal(mean=0, sd=1), "a": dist.Normal(mean="b", sd=1)})
+    pair = sb.Gaussian(mean={"a": 0, "b": 1}, cov=np.eye(2))
+    assert pair.predict(forget).cov == approx(np.linalg.inv([[1, -0.5], [-0.5, 1.5]]))
+    assert pair.predict(forget, dt=1e4).cov == approx(np.array([[2, 1], [1, 1]]))
+
+
+def test_what_is_known_exactly_takes_any_likelihood():
+    known = sb.Gaussian(2, 0).update(dist.Poisson(mean="x").observe(0))
+    assert (known.kind, known.mean(), known.log_evidence) == ("gaussian", 2, approx(-2))
+    with pytest.raises(sb.ImpossibleObservationError):
+        known.update(dist.Uniform(low=0, high="x").observe(3))
+
+
 def test_forgetting_toward_flat_only_widens():
     faded = sb.Gaussian(3, 2).predict(sb.Forget(0.25, dist.Flat()))
     assert (faded.mean(), faded.sd()) == approx((3, 4))
@@ -194,11 +208,13 @@ def test_a_jump_hands_over_to_a_grid():
         (lambda: sb.Gaussian(sd=1, cov=[[1]]), "one of the two"),
         (lambda: sb.Gaussian(mean={"a": 0}, cov=np.eye(2)), "2 rows for 1"),
         (lambda: sb.Gaussian(mean={"a": 0, "b": 0}, cov=[[1, 0.5], [0, 1]]), "not a covariance"),
-        (lambda: sb.Gaussian(sd=1e200), "overflows"),
+        (lambda: sb.Gaussian(sd=1e200), "1e150"),
+        (lambda: sb.Gaussian(sd=1e-200), "1e-150"),
+        (lambda: sb.prior({"x": dist.Normal(mean=0, sd=1e-200)}), "1e-150"),
         (lambda: sb.Gaussian().predict(sb.RandomWalk(1e200)), "not finite"),
         (lambda: sb.Gaussian().predict(sb.Markov({0: {0: 1}})), "Categorical"),
         (lambda: sb.Gaussian().update({0: 1}), "Only a Categorical"),
-        (lambda: sb.Gaussian(1, 0).update(dist.Poisson(mean="x").observe(1)), "known exactly"),
+        (lambda: TRIO.update([exactly("a", 1), dist.Poisson(mean="exp(b)").observe(1)]), "known exactly"),
         (lambda: MANY.update(dist.Poisson(mean="exp(a)").observe(1)), "Particle"),
         (lambda: MANY.mean("a * b * c * d"), "4 combinations"),
     ],

@@ -1,3 +1,5 @@
+import itertools
+
 import mpmath
 import numpy as np
 import pytest
@@ -126,10 +128,23 @@ def test_what_stays_still_is_smoothed_to_its_last_belief(rows):
     assert smoothed.columns[:-1, 0] == approx(smoothed.columns[:-1, -1], rel=1e-9)
 
 
+def test_a_series_with_a_bound_is_smoothed_on_a_grid():
+    observed = dist.Normal(mean="x", sd=1).observe([None, sb.above(0)])
+    table = sb.run(sb.Gaussian(), observed, transition=sb.RandomWalk(1), smooth=True).table
+    assert table["x_mean"].to_list() == approx(np.array([2, 3]) / 2 * (2 / np.pi) ** 0.5, abs=1e-4)
+
+
 def test_smoothing_names_the_row_that_is_impossible():
     with pytest.raises(sb.ImpossibleObservationError) as caught:
         PRIOR._smooth(Steps(3, (), (dist.Normal(mean="p", sd=0).observe([1, 1, 2]),)))
     assert caught.value.row == 2
+
+
+def test_a_key_is_smoothed_alike_alone_and_in_a_fleet():
+    mixed, starts = mixed_steps(20), [0, 7, 7, 8, 17, 20]
+    steps = Steps(20, mixed.moves[:-1], mixed.likelihoods)
+    alone = [PRIOR._smooth(steps.take(slice(a, b))).columns for a, b in itertools.pairwise(starts) if a < b]
+    assert GaussianStack.of([PRIOR] * 5).smooth(steps, np.array(starts)).columns == approx(np.hstack(alone), rel=1e-9)
 
 
 def test_each_key_has_its_own_prior():
