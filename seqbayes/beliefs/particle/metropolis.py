@@ -16,6 +16,7 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.particle.source import Source
 from seqbayes.dist.law import quiet
+from seqbayes.errors import SeqbayesError
 
 Target: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 """As `Source.log_joint`: from points and spare points, the log density and the points at which it was taken."""
@@ -24,6 +25,7 @@ MIXED = 0.12
 """A correlation with the starting points at which the moves may stop."""
 
 WIDE_SHARE, WIDE_SCALE = 0.1, 2.0  # some fresh draws are wider, so that particles in a heavy tail are not stuck there
+SCOUTS, HIGHER = 1000, 2.0  # a place this many nats denser than any particle is a mode that they have missed
 GOOD_ACCEPTANCE = 0.3  # of fresh draws; above it, no other move does better
 
 
@@ -125,12 +127,16 @@ class _Chains:
         self.points = self.frame.start
         self.logs = target(rows, rows)[0] + self.frame.log_stretch(rows, self.frame.lines(self.points))
 
-    def _offer(self, points: Array, log_odds: Numbers = 0.0) -> Array:
-        """Accept or refuse each proposed point, and say which were accepted."""
+    def evaluate(self, points: Array) -> tuple[Array, Array]:
+        """The log density in the frame's coordinates, and the points as rows."""
         lines = self.frame.lines(points)
         rows = np.array([axis.from_line(line) for axis, line in zip(self.frame.axes, lines, strict=True)])
         logs, rows = self.target(rows, self.rows)
-        logs = logs + self.frame.log_stretch(rows, lines)
+        return logs + self.frame.log_stretch(rows, lines), rows
+
+    def _offer(self, points: Array, log_odds: Numbers = 0.0) -> Array:
+        """Accept or refuse each proposed point, and say which were accepted."""
+        logs, rows = self.evaluate(points)
         accepted: Array = logs - self.logs + log_odds > -self.rng.standard_exponential(len(logs))
         self.rows, self.points = np.where(accepted, rows, self.rows), np.where(accepted, points, self.points)
         self.logs = np.where(accepted, logs, self.logs)
@@ -157,6 +163,20 @@ class _Chains:
             index, lines = self.rng.choice(listed), self.frame.lines(self.points)
             lines[index] = self.rng.random(len(self.logs)) * self.frame.axes[index].states
             self._offer(np.linalg.solve(self.frame.root, lines - self.frame.centre))
+
+
+@quiet
+def finds_higher_ground(source: Source, target: Target, rows: Array, rng: np.random.Generator) -> bool:
+    """Whether scouts, sent 5 to 1,000 sds from the cloud, find a density well above that at any particle."""
+    rows = rows[:, :: max(1, rows.shape[1] // SCOUTS)]
+    chains = _Chains(source, target, rows, rng)
+    directions = rng.standard_normal(rows.shape)
+    distances = 5 * math.sqrt(len(rows)) * 200 ** rng.random(rows.shape[1])
+    try:
+        logs, _ = chains.evaluate(directions * (distances / np.linalg.norm(directions, axis=0)))
+    except SeqbayesError:  # the model need not make sense that far out
+        return False
+    return bool(np.any(logs > chains.logs.max() + HIGHER))
 
 
 def _correlation(before: Array, after: Array) -> float:

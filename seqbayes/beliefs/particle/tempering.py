@@ -14,7 +14,7 @@ import numpy as np
 from seqbayes.arrays import Array, dot
 from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
 from seqbayes.beliefs.particle.drawing import Stream
-from seqbayes.beliefs.particle.metropolis import Target, mixed
+from seqbayes.beliefs.particle.metropolis import Target, finds_higher_ground, mixed
 from seqbayes.beliefs.particle.source import Source
 from seqbayes.dist.law import quiet
 from seqbayes.likelihoods import History, Likelihood
@@ -73,7 +73,12 @@ def _tempered(source: Source, cloud: Cloud, base: Target, factor: Factor, stream
         cloud = _refreshed(source, weighed, functools.partial(target, power), stream, fewest)
         if share == 1:
             break
-    return cloud
+    lost = finds_higher_ground(source, functools.partial(target, 1.0), cloud.rows, stream.generator())
+    return _as_collapsed(cloud) if lost else cloud
+
+
+def _as_collapsed(cloud: Cloud) -> Cloud:
+    return attrs.evolve(cloud, lineage=attrs.evolve(cloud.lineage, collapsed=True))
 
 
 @quiet
@@ -107,6 +112,4 @@ def _refreshed(source: Source, cloud: Cloud, target: Target, stream: Stream, few
     shifts = (moved.rows - copies.rows).mean(axis=1)
     variances = np.maximum(moved.rows.var(axis=1), copies.rows.var(axis=1))
     noise = variances * (max(copies.lineage.current, 0) + cloud.concentration + 2 / len(cloud))
-    if np.any(np.square(shifts) > SURPRISE**2 * noise):
-        return attrs.evolve(moved, lineage=attrs.evolve(moved.lineage, collapsed=True))
-    return moved
+    return _as_collapsed(moved) if np.any(np.square(shifts) > SURPRISE**2 * noise) else moved
