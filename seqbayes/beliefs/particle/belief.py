@@ -35,7 +35,7 @@ from seqbayes.transitions import Move
 MAX_PARTICLES = 10_000_000
 MAX_NUMBERS = 50_000_000  # particles times unknowns: 400 MB for one copy of the cloud
 
-MOST_RETRIES = 32
+MOST_RETRIES = 256
 """How many times as many particles a move may be redrawn with, when an observation leaves too few."""
 
 
@@ -150,7 +150,8 @@ class Particle(Belief):
         """Make the latest move again with many more particles, and keep the usual number of those that fit."""
         size = len(start)
         wanted = 2 * doubts.retry_below(size) * failed.concentration if failed else math.inf
-        stream.size = size * max(1, min(math.ceil(min(wanted, MOST_RETRIES)), MAX_NUMBERS // 20 // start.rows.size))
+        most = 4 if start.lineage.collapsed else min(MOST_RETRIES, MAX_NUMBERS // 20 // start.rows.size)
+        stream.size = size * max(1, math.ceil(min(wanted, most)))
         many = _advanced(start.resampled(stream.fraction(), stream.size), move, self._layout, stream)
         cloud = many.weighed(likelihood.log_value(self._layout.scope(many.rows))) or failed
         return cloud and cloud.surveyed(doubts.collapse_below(size)).resampled(stream.fraction(), size)
