@@ -16,7 +16,8 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief, read_priors
 from seqbayes.beliefs.marginals import Marginal
-from seqbayes.beliefs.particle import doubts
+from seqbayes.beliefs.particle import doubts, tails
+from seqbayes.beliefs.particle.arguments import importance_weighted, read_proposal, read_seed, read_size
 from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
 from seqbayes.beliefs.particle.drawing import Stream, moved
 from seqbayes.beliefs.particle.layout import Layout
@@ -25,18 +26,18 @@ from seqbayes.beliefs.particle.source import NeedsSampler, Scores, Source, draw_
 from seqbayes.beliefs.particle.tempering import absorb
 from seqbayes.beliefs.steps import Steps, Stretch
 from seqbayes.dist import Distribution
-from seqbayes.dist.distribution import require_distribution
 from seqbayes.dist.law import quiet
-from seqbayes.errors import ModelError, UndefinedWarning, shorten, suggest, warn
+from seqbayes.dist.observed import Observed
+from seqbayes.errors import ModelError, UndefinedWarning, shorten, warn
 from seqbayes.expr import Call, Expr, Label, Labels, Name, Value, as_numbers, evaluate, explain_nan
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
-MAX_PARTICLES = 10_000_000
-MAX_NUMBERS = 50_000_000  # particles times unknowns: 400 MB for one copy of the cloud
-
 MOST_RETRIES = 256
 """How many times as many particles a move may be redrawn with, when an observation leaves too few."""
+
+RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, which takes a fraction of a second
+TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth a survey overrates
 
 
 @attrs.frozen(init=False, eq=False, repr=False)
@@ -66,6 +67,8 @@ class Particle(Belief):
     _improper: bool
     _owed: float
     """How many more observations an improper prior needs before it can be a distribution."""
+    _orders: dict[str, int]
+    """The unknowns that have no variance (1), or no mean either (0)."""
     _doubt: str | None
     """A warning about the first draws."""
 
@@ -77,18 +80,19 @@ class Particle(Belief):
         proposal: Mapping[str, Distribution] | None = None,
     ) -> None:
         priors = read_priors(priors)
-        layout, size = Layout.of(priors), _read_size(n, len(priors))
-        source = Source(layout, priors, _read_proposal(proposal, priors))
-        stream = Stream(_read_seed(seed), 0, size)
+        layout, size = Layout.of(priors), read_size(n, len(priors))
+        source = Source(layout, priors, read_proposal(proposal, priors))
+        stream = Stream(read_seed(seed), 0, size)
         cloud = Cloud.of(draw_jointly(source.proposal or priors, layout, stream))
         improper, doubt = sum(not prior.proper for prior in priors.values()), None
         if source.proposal:
-            cloud = _importance_weighted(source, source.proposal, cloud)
+            cloud = importance_weighted(source, source.proposal, cloud)
             doubt = None if improper else doubts.about_proposal(cloud)
             cloud = attrs.evolve(cloud, log_evidence=0.0)
         limit = (1 / size if improper else cloud.concentration) / RESAMPLE_BELOW
         self._set(_layout=layout, _cloud=cloud, _key=stream.key, _counter=stream.counter, _source=source, _before=None)
         self._set(_limit=limit, _improper=bool(improper), _owed=float(improper), _doubt=doubt)
+        self._set(_orders=tails.prior_orders(priors, layout, cloud.rows))
         if doubt:
             warn(doubt)
 
@@ -127,22 +131,29 @@ class Particle(Belief):
 
     def _update(self, likelihood: Likelihood) -> "Particle":
         stream, source, size = self._stream(), self._source, len(self._cloud)
-        cloud = self._cloud.weighed(likelihood.log_value(self._layout.scope(self._rows)))
+        start = self._cloud.without_dead()
+        scope = source.scope(start.rows) if source else self._layout.scope(start.rows)
+        cloud = start.weighed(likelihood.log_value(scope))
         if self._before and (cloud is None or cloud.concentration * doubts.retry_below(size) > 1):
             cloud = self._retried(*self._before, likelihood, cloud, stream)
         elif cloud and not source and cloud.is_uneven:
             cloud = cloud.surveyed(doubts.collapse_below(size))
         if cloud is None:
-            raise doubts.impossible(likelihood, self._layout.scope(self._rows))
-        owed = max(0.0, self._owed - float(likelihood.weights.sum())) if self._owed else 0.0
+            raise doubts.impossible(likelihood, scope)
+        # A function may stand for any number of observations.
+        owed = self._owed and isinstance(likelihood, Observed) and max(0.0, self._owed - likelihood.weights.sum())
         limit = self._limit
         if source and cloud.concentration > limit and not owed:
-            cloud = absorb(source, self._cloud, likelihood, stream, doubts.collapse_below(size))
+            cloud = absorb(source, start, likelihood, stream, doubts.collapse_below(size))
             source, limit = attrs.evolve(source, proposal=None), 1 / (size * RESAMPLE_BELOW)
         source = source and attrs.evolve(source, history=source.history.add(likelihood))
-        return self._replace(
-            _cloud=cloud, _source=source, _counter=stream.counter, _before=None, _owed=owed, _limit=limit
-        )
+        return self._following(stream, _cloud=cloud, _source=source, _before=None, _owed=float(owed), _limit=limit)
+
+    def _following(self, stream: Stream, **changes: Any) -> "Particle":
+        belief = self._replace(_counter=stream.counter, **changes)
+        if not self._orders or belief._owed:
+            return belief
+        return belief._replace(_orders=tails.revised(self._orders, self._layout, belief._rows, belief._cloud.weights))
 
     def _retried(
         self, start: Cloud, move: Move, likelihood: Likelihood, failed: Cloud | None, stream: Stream
@@ -150,38 +161,48 @@ class Particle(Belief):
         """Make the latest move again with many more particles, and keep the usual number of those that fit."""
         size = len(start)
         wanted = 2 * doubts.retry_below(size) * failed.concentration if failed else math.inf
-        most = 4 if start.lineage.collapsed else min(MOST_RETRIES, MAX_NUMBERS // 20 // start.rows.size)
+        most = 4 if start.lineage.collapsed else min(MOST_RETRIES, RETRY_NUMBERS // start.rows.size)
         stream.size = size * max(1, math.ceil(min(wanted, most)))
         many = _advanced(start.resampled(stream.fraction(), stream.size), move, self._layout, stream)
         cloud = many.weighed(likelihood.log_value(self._layout.scope(many.rows))) or failed
-        return cloud and cloud.surveyed(doubts.collapse_below(size)).resampled(stream.fraction(), size)
+        if cloud is None:
+            return None
+        cloud = cloud.surveyed(doubts.collapse_below(size))
+        lineage = attrs.evolve(cloud.lineage, independent=cloud.lineage.independent * TAIL_DISCOUNT)
+        return attrs.evolve(cloud, lineage=lineage).resampled(stream.fraction(), size)
 
     def _predict(self, move: Move) -> "Particle":
         if self._owed:
             raise ModelError("an improper belief cannot move. Observe something first, or give proper priors.")
-        stream, source, cloud = self._stream(), self._source, self._cloud
+        stream, source, cloud = self._stream(), self._source, self._cloud.without_dead()
         if source and not (source.history.newest or source.opening or source.proposal):
             with contextlib.suppress(NeedsSampler):
                 scores = Scores([], stream)
                 _finite(stacked(moved(move, self._layout, cloud.rows, scores), len(cloud)), move)
                 opened = attrs.evolve(cloud, rows=np.vstack([cloud.rows, *scores.rows]))
-                return self._replace(_cloud=opened, _source=attrs.evolve(source, opening=move), _counter=stream.counter)
-        start = attrs.evolve(cloud, rows=self._rows) if source else cloud
+                return self._following(stream, _cloud=opened, _source=attrs.evolve(source, opening=move))
+        start = attrs.evolve(cloud, rows=source.unknowns_at(cloud.rows)) if source else cloud
         cloud = _advanced(start.resampled(stream.fraction()) if start.is_uneven else start, move, self._layout, stream)
-        return self._replace(_cloud=cloud, _source=None, _before=(start, move), _counter=stream.counter)
+        return self._following(stream, _cloud=cloud, _source=None, _before=(start, move))
 
     def _weighted_scope(self) -> tuple[dict[str, Value], Array]:
         """The particles that have any weight."""
-        if self._owed:
-            warn(doubts.IMPROPER, UndefinedWarning)
         rows, weights = self._rows, self._cloud.weights
         if not weights.all():
             rows, weights = rows[:, weights > 0], weights[weights > 0]
         return self._layout.scope(rows), weights / weights.sum()
 
     def _marginal(self, quantity: Expr) -> Marginal:
+        if self._owed:
+            return marginals.undefined(doubts.IMPROPER)
         scope, weights = self._weighted_scope()
-        return marginals.of_points(_values(quantity, scope, len(weights)), weights, self._is_discrete(quantity))
+        values, discrete = _values(quantity, scope, len(weights)), self._is_discrete(quantity)
+        if not (discrete or quantity.names.isdisjoint(self._orders)):
+            values = _numbers(quantity, scope, len(weights))
+            order = self._orders[quantity.name] if isinstance(quantity, Name) else tails.order_of(values, weights)
+            if order < 2:
+                return tails.HeavyPoints(values, weights, order)
+        return marginals.of_points(values, weights, discrete)
 
     def _is_discrete(self, quantity: Expr) -> bool:
         if isinstance(quantity, Name):
@@ -201,13 +222,19 @@ class Particle(Belief):
         return all(map(self._is_discrete, quantity.arguments[quantity.function == "if" :]))
 
     def _predictive(self, distribution: Distribution) -> Marginal:
+        if self._owed:
+            return marginals.undefined(doubts.IMPROPER)
         return marginals.of_mixed_laws(distribution, *self._weighted_scope())
 
     def _prob(self, condition: Expr) -> float:
+        if self._owed:
+            return self._marginal(condition).mean()
         scope, weights = self._weighted_scope()
         return min(1.0, float(weights @ _numbers(condition, scope, len(weights))))
 
     def _corr(self, a: Expr, b: Expr) -> float:
+        if self._owed:
+            return self._marginal(a).mean()
         scope, weights = self._weighted_scope()
         x, y = (values - values[0] for values in (_numbers(each, scope, len(weights)) for each in (a, b)))
         x, y = x - weights @ x, y - weights @ y
@@ -217,6 +244,8 @@ class Particle(Belief):
         return float(np.clip(weights @ (x * y) / scale, -1, 1))
 
     def _sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+        if self._owed:
+            raise ModelError(doubts.IMPROPER)
         scope, weights = self._weighted_scope()
         chosen = rng.choice(len(weights), n, p=weights)
         return {name: values[chosen] for name, values in scope.items()}
@@ -225,6 +254,8 @@ class Particle(Belief):
     def _summary(self) -> dict[str, float]:
         columns = self._layout.summaries(self._rows, self._cloud.weights[None])
         moments = {name: math.nan if self._owed else float(column[0]) for name, column in columns.items()}
+        for name, order in self._orders.items():
+            moments |= dict.fromkeys([f"{name}_mean", f"{name}_sd"][order:], math.nan)
         return moments | self._evidence_columns(self._cloud.log_evidence, self.error)
 
     def _evidence_columns(self, log_evidence: Numbers, error: Numbers) -> dict[str, Numbers]:
@@ -262,62 +293,3 @@ def _numbers(quantity: Expr, scope: dict[str, Value], size: int) -> Array:
     if np.isnan(numbers).any():
         raise ModelError(f'"{shorten(quantity)}" is text, not a number. Compare it with a state, as in "x == \'a\'".')
     return numbers
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
-
-
-def _read_size(n: Any, unknowns: int) -> int:
-    if not _is_whole(n) or n < 2:
-        raise ModelError(f"the number of particles is {shorten(n)}. Give a whole number, 2 or more, such as 4000.")
-    if n > (most := min(MAX_PARTICLES, MAX_NUMBERS // unknowns)):
-        raise ModelError(f"the number of particles is {shorten(n)}; the limit for this model is {most:,}. Use fewer.")
-    return int(n)
-
-
-def _read_seed(seed: Any) -> int:
-    """A key in which near seeds have nothing in common."""
-    if not _is_whole(seed) or seed < 0:
-        raise ModelError(f"the seed is {shorten(seed)}. Give a whole number, 0 or more.")
-    return int(np.random.SeedSequence(int(seed)).generate_state(1, np.uint64)[0])
-
-
-def _read_proposal(proposal: Any, priors: dict[str, Distribution]) -> dict[str, Distribution] | None:
-    """What to draw each unknown from, if that is not always its prior."""
-    if not isinstance(proposal := {} if proposal is None else proposal, Mapping):
-        raise ModelError(f"the proposal is {shorten(repr(proposal))}. Give {{name: distribution}}.")
-    for name, given in proposal.items():
-        if name not in priors:
-            raise ModelError(f'the proposal names "{shorten(name)}", which is not an unknown. {suggest(name, priors)}')
-        require_distribution(given, f'the proposal for "{name}"').require_proper("be a proposal")
-        if given.discrete != priors[name].discrete:
-            kind = "discrete" if priors[name].discrete else "continuous"
-            raise ModelError(f'the prior of "{name}" is {kind}, but its proposal is not. Give a {kind} one.')
-    whole = read_priors({**priors, **proposal})
-    for name, distribution in whole.items():
-        if not distribution.proper:
-            raise ModelError(
-                f'particles cannot be drawn from {distribution}, the improper prior of "{name}". '
-                f"Give a proper prior, or proposal={{{name!r}: distribution}} to draw from, or use a Grid."
-            )
-    return whole if proposal else None
-
-
-def _importance_weighted(source: Source, proposal: dict[str, Distribution], cloud: Cloud) -> Cloud:
-    """Draws from the proposal, weighted to stand for the priors. An impossible draw becomes a weightless copy."""
-    possible = np.ones(len(cloud), bool)
-    for count, (name, prior) in enumerate(source.priors.items(), 1):
-        alive = np.flatnonzero(possible)
-        scope = {
-            known: source.layout.value(known, row[alive])
-            for known, row in zip(source.priors, cloud.rows[:count], strict=False)
-        }
-        possible[alive] = np.isfinite(prior.log_density(scope[name], scope))
-        if not possible.any():
-            raise ModelError(f'no draw from the proposal is possible under the prior of "{name}". Make them overlap.')
-    spare = cloud.rows[:, [np.argmax(possible)]]
-    log_prior, rows = source.log_joint(source.priors, cloud.rows, spare)
-    weighed = attrs.evolve(cloud, rows=rows).weighed(log_prior - source.log_joint(proposal, rows, rows)[0])
-    assert weighed is not None
-    return weighed

@@ -73,6 +73,13 @@ class Cloud:
         variance = concentration + (self.lineage.settled + self.lineage.current - even)
         return (variance * (variance > 1e-9 * even)) ** 0.5  # less than that is rounding
 
+    def without_dead(self) -> "Cloud":
+        """Particles of no weight take another's values, since the model need not make sense at their own."""
+        if self.log_weights.min() > -np.inf:
+            return self
+        spare = self.rows[:, [self.log_weights.argmax()]]
+        return attrs.evolve(self, rows=np.where(self.log_weights > -np.inf, self.rows, spare))
+
     def weighed(self, logs: Array) -> "Cloud | None":
         """With each weight multiplied by a likelihood, or None if that leaves no weight."""
         log_weights = self.log_weights + logs

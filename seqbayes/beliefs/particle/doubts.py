@@ -12,7 +12,7 @@ from seqbayes.errors import ImpossibleObservationError
 from seqbayes.expr import Scope
 from seqbayes.likelihoods import Likelihood
 
-IMPROPER = "the belief is still improper, so this answer describes the proposal's draws alone. Observe more first."
+IMPROPER = "the belief is still improper, so it has no probabilities. Observe more first, or give proper priors."
 
 
 def retry_below(size: int) -> float:
@@ -21,8 +21,8 @@ def retry_below(size: int) -> float:
 
 
 def warn_below(size: int) -> float:
-    """Independent draws, under which a mean is uncertain by more than 0.07 sd."""
-    return min(200, size / 20)
+    """Independent draws, under which a mean is uncertain by more than 0.08 sd."""
+    return min(150, size / 25)
 
 
 def collapse_below(size: int) -> float:

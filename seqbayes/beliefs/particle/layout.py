@@ -1,4 +1,4 @@
-"""Particles are one array of floats, with a row for each unknown. A listed state is held as its position in the list."""
+"""Particles are one array of floats, with a row for each unknown. A listed state is held as its position."""
 
 from collections.abc import Mapping
 from typing import Self

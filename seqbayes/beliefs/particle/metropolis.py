@@ -31,7 +31,7 @@ GOOD_ACCEPTANCE = 0.3  # of fresh draws; above it, no other move does better
 
 @attrs.frozen
 class Axis:
-    """How one row is laid on a line: stretched away from the bounds that are finite here, or smeared over unit cells."""
+    """How one row is laid on a line: stretched away from its finite bounds, or smeared over unit cells."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -196,7 +196,7 @@ def mixed(source: Source, target: Target, rows: Array, rng: np.random.Generator)
     for turn in range(30 + 10 * len(rows)):
         if turn % 4 == 0:
             chains.switch_states()
-        if acceptance > GOOD_ACCEPTANCE and turn < 4 or turn % (2 if acceptance > 0.05 else 8) == 0:
+        if (acceptance > GOOD_ACCEPTANCE and turn < 4) or turn % (2 if acceptance > 0.05 else 8) == 0:
             acceptance = chains.draw_afresh()
         else:  # aim to accept a good quarter of the steps
             reach = min(1.0, reach * math.exp(3 * (chains.step_by_differences(reach) - 0.3)))

@@ -30,7 +30,7 @@ Piece = tuple[dict[str, Any], "Particle"]
 
 
 def scan(belief: "Particle", steps: Steps) -> Stretch | None:
-    if belief._owed:
+    if belief._owed or belief._orders:
         return None
     if belief._source:
         pieces = _still(belief, steps)

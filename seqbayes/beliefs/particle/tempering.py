@@ -5,8 +5,6 @@ their effective number; they are then resampled, and moved by Metropolis steps t
 """
 
 import functools
-from collections.abc import Callable
-from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -28,38 +26,28 @@ LAST_STAGE_SHARE = 0.3
 SURPRISE = 6.0
 """Moves keep the density, so they should not shift the cloud's mean by this many standard errors."""
 
-Factor: TypeAlias = Callable[[Array], Array]
-
 
 def absorb(source: Source, cloud: Cloud, likelihood: Likelihood, stream: Stream, fewest: float) -> Cloud:
     """The cloud given a likelihood that is not yet in the source's history, with equal weights again."""
-    history, newest = source.history.folded(), History().add(likelihood).folded()
+    posterior = _density(source, source.history.add(likelihood).folded())
     if (proposal := source.proposal) is None:
+        base, newest = _density(source, source.history.folded()), History().add(likelihood).folded()
+
+        def factor(rows: Array) -> Array:
+            return newest.log_value(source.scope(rows))
+
+    else:  # The particles are still draws from the proposal, so the way leads from there.
+        cloud = Cloud.of(cloud.rows).weighed(np.where(cloud.log_weights > -np.inf, 0.0, -np.inf)) or cloud
 
         def base(rows: Array, spare: Array) -> tuple[Array, Array]:
-            logs, rows = source.log_joint(source.priors, rows, spare)
-            return logs + history.log_value(source.scope(rows)), rows
+            log_prior, rows = source.log_joint(source.priors, rows, spare)
+            logs, rows = source.log_joint(proposal, rows, spare)
+            return np.where(log_prior > -np.inf, logs, -np.inf), rows
 
-        return _tempered(source, cloud, base, lambda rows: newest.log_value(source.scope(rows)), stream, fewest)
+        def factor(rows: Array) -> Array:
+            return np.asarray(posterior(rows, rows)[0] - source.log_joint(proposal, rows, rows)[0])
 
-    # The particles are still draws from the proposal, so the way from there to the posterior is the shortest.
-    def proposed(rows: Array, spare: Array) -> tuple[Array, Array]:
-        log_prior, rows = source.log_joint(source.priors, rows, spare)
-        logs, rows = source.log_joint(proposal, rows, spare)
-        return np.where(log_prior > -np.inf, logs, -np.inf), rows
-
-    def importance(rows: Array) -> Array:
-        log_prior, log_proposal = (source.log_joint(each, rows, rows)[0] for each in (source.priors, proposal))
-        scope = source.scope(rows)
-        return np.asarray(log_prior - log_proposal + history.log_value(scope) + newest.log_value(scope))
-
-    fresh = Cloud.of(cloud.rows).weighed(np.where(cloud.log_weights > -np.inf, 0.0, -np.inf))
-    assert fresh is not None
-    return _tempered(source, fresh, proposed, importance, stream, fewest)
-
-
-def _tempered(source: Source, cloud: Cloud, base: Target, factor: Factor, stream: Stream, fewest: float) -> Cloud:
-    def target(power: float, rows: Array, spare: Array) -> tuple[Array, Array]:
+    def partway(power: float, rows: Array, spare: Array) -> tuple[Array, Array]:
         logs, rows = base(rows, spare)
         return logs + power * factor(rows), rows
 
@@ -70,11 +58,20 @@ def _tempered(source: Source, cloud: Cloud, base: Target, factor: Factor, stream
         weighed = cloud.weighed(share * (1 - power) * logs)
         assert weighed is not None
         power += share * (1 - power)
-        cloud = _refreshed(source, weighed, functools.partial(target, power), stream, fewest)
+        cloud = _refreshed(
+            source, weighed, posterior if share == 1 else functools.partial(partway, power), stream, fewest
+        )
         if share == 1:
             break
-    lost = finds_higher_ground(source, functools.partial(target, 1.0), cloud.rows, stream.generator())
-    return _as_collapsed(cloud) if lost else cloud
+    return _as_collapsed(cloud) if finds_higher_ground(source, posterior, cloud.rows, stream.generator()) else cloud
+
+
+def _density(source: Source, history: History) -> Target:
+    def target(rows: Array, spare: Array) -> tuple[Array, Array]:
+        logs, rows = source.log_joint(source.priors, rows, spare)
+        return logs + history.log_value(source.scope(rows)), rows
+
+    return target
 
 
 def _as_collapsed(cloud: Cloud) -> Cloud:

@@ -1,0 +1,65 @@
+"""A sample always has a mean and an sd, even when the distribution has none. This keeps track of which exist.
+
+An unknown's order is how many of those two moments it has. Only an unknown whose prior lacks one is watched, and only
+until the data have cut its tails.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.marginals.points import Points
+from seqbayes.beliefs.particle.layout import Layout
+from seqbayes.dist import Distribution
+from seqbayes.dist.law import quiet
+
+# A tail that falls as x**(-1 / heaviness) has no mean from 1 up and no variance from 0.5 up. Estimates are noisy.
+_HEAVINESS_LIMITS = 0.8, 0.42
+_TAIL_SHARE, _TAIL_POINTS = 0.02, 20
+
+
+@quiet
+def prior_orders(priors: Mapping[str, Distribution], layout: Layout, rows: Array) -> dict[str, int]:
+    """The unknowns whose priors lack a moment, or may inherit that lack."""
+    scope, orders = layout.scope(rows[:, :8]), {}
+    for name, prior in priors.items():
+        if not layout.is_discrete(name):
+            law, _ = prior.bind(scope)
+            order = 2 if np.isfinite(law.var()).all() else int(np.isfinite(law.mean()).all())
+            if not prior.names.isdisjoint(orders):
+                order = min(order, order_of(rows[layout.names.index(name)], np.full(rows.shape[1], 1 / rows.shape[1])))
+            if order < 2:
+                orders[name] = order
+    return orders
+
+
+@quiet
+def order_of(values: Array, weights: Array) -> int:
+    """By Hill's estimate from the values farthest from the median."""
+    distances = np.abs(values - np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    share = min(0.25, max(_TAIL_SHARE, _TAIL_POINTS / len(values)))
+    edge = np.quantile(distances, 1 - share, weights=weights, method="inverted_cdf")
+    far = distances > edge
+    heaviness = weights[far] @ np.log(distances[far] / edge) / weights[far].sum() if edge else 0.0
+    return sum(not heaviness > limit for limit in _HEAVINESS_LIMITS)
+
+
+def revised(orders: Mapping[str, int], layout: Layout, rows: Array, weights: Array) -> dict[str, int]:
+    found = {name: max(order, order_of(rows[layout.names.index(name)], weights)) for name, order in orders.items()}
+    return {name: order for name, order in found.items() if order < 2}
+
+
+class HeavyPoints(Points):
+    """Draws from a distribution with no variance, and perhaps no mean."""
+
+    def __init__(self, values: Array, weights: Array, order: int) -> None:
+        super().__init__(values, weights, discrete=False)
+        self._order = order
+
+    def _mean(self) -> float:
+        return super()._mean() if self._order else math.nan
+
+    def _var(self) -> float:
+        return math.inf if self._order else math.nan

@@ -1,0 +1,140 @@
+import math
+import pickle
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import stats
+
+import seqbayes as sb
+from seqbayes import dist
+
+STANDARD = {"x": dist.Normal(mean=0, sd=1)}
+READING = dist.Normal(mean="x", sd=1)
+WAVE = np.cos(np.arange(25))
+
+
+def kalman(y, prior_sd, step_sd, noise_sd=1):
+    mean, variance, log_evidence = 0.0, prior_sd**2, 0.0
+    for value in y:
+        variance += step_sd**2
+        total = variance + noise_sd**2
+        log_evidence -= ((value - mean) ** 2 / total + math.log(2 * math.pi * total)) / 2
+        mean, variance = mean + variance / total * (value - mean), variance * noise_sd**2 / total
+    return log_evidence, mean, math.sqrt(variance)
+
+
+@pytest.mark.parametrize(("prior_sd", "step_sd"), [(1, 0.3), (1e5, 0.1), (1, 30)])
+def test_a_walk_agrees_with_kalman_even_from_a_vague_prior_or_in_long_steps(prior_sd, step_sd):
+    prior = sb.Particle({"x": dist.Normal(mean=0, sd=prior_sd)})
+    timeline = sb.run(prior, READING.observe(WAVE), transition=sb.RandomWalk(step_sd))
+    log_evidence, mean, sd = kalman(WAVE, prior_sd, step_sd)
+    assert timeline.table["warning"].null_count() == len(WAVE)
+    assert timeline.final.log_evidence == approx(log_evidence, abs=4 * timeline.final.error)
+    assert (timeline.final.mean(), timeline.final.sd()) == approx((mean, sd), abs=0.12 * sd)
+
+
+@pytest.mark.filterwarnings("ignore:.*estimates are rough")  # with so few particles, some rows are
+@pytest.mark.parametrize("step_sd", [0.05, 1])
+def test_one_run_knows_its_own_error(step_sd):
+    rng = np.random.default_rng(2)
+    y = rng.normal(0, step_sd, 80).cumsum() + rng.normal(size=80)
+    priors = [sb.Particle(STANDARD, n=500, seed=seed) for seed in range(20)]
+    tables = [sb.run(prior, READING.observe(y), transition=sb.RandomWalk(step_sd)).table for prior in priors]
+    actual = math.sqrt(np.mean([(table["log_evidence"][-1] - kalman(y, 1, step_sd)[0]) ** 2 for table in tables]))
+    assert 0.5 < np.mean([table["error"][-1] for table in tables]) / actual < 2
+
+
+def test_a_collapse_is_announced_once_and_stays():
+    belief, walk = sb.Particle(STANDARD), sb.RandomWalk(0.3)
+    for y in WAVE[:5]:
+        belief = belief.predict(walk).update(READING.observe(y))
+    with pytest.warns(sb.AccuracyWarning, match="collapsed.*outlier"):
+        belief = belief.predict(walk).update(READING.observe(40))
+    assert belief.ess < 100
+    for y in WAVE:
+        belief = belief.predict(walk).update(READING.observe(y))
+    assert "collapsed" in belief.warning
+
+
+@pytest.mark.filterwarnings("ignore::seqbayes.AccuracyWarning")
+def test_a_still_unknown_that_wears_down_beside_a_moving_one_is_named():
+    rng = np.random.default_rng(3)
+    y = rng.normal(0, 0.5, 400).cumsum() + rng.normal(size=400)
+    prior = sb.Particle({**STANDARD, "s": dist.LogNormal(log_mean=0, log_sd=0.3)})
+    alarms = sb.run(prior, dist.Normal(mean="x", sd="s").observe(y), transition={"x": sb.RandomWalk(0.5)}).table[
+        "warning"
+    ]
+    assert alarms[10] is None
+    assert "draws of s" in alarms.drop_nulls()[0]
+    assert alarms[-1] is not None
+
+
+def test_linear_moves_the_whole_state():
+    matrix, cov = np.array([[1, 2], [0, 0.5]]), np.array([[1, 0.6], [0.6, 0.5]])
+    belief = sb.Particle({"a": dist.Normal(mean=1, sd=1), "b": dist.Normal(mean=2, sd=1)}, n=20_000)
+    belief = belief.predict(sb.Linear(matrix, cov)).predict(sb.Linear(matrix, cov))
+    exact = matrix @ (matrix @ matrix.T + cov) @ matrix.T + cov
+    assert (belief.mean("a"), belief.mean("b")) == approx((7, 0.5), abs=0.1)
+    assert (belief.sd("a") ** 2, belief.sd("b") ** 2) == approx(np.diag(exact), rel=0.04)
+    assert belief.corr("a", "b") == approx(exact[0, 1] / math.sqrt(exact[0, 0] * exact[1, 1]), abs=0.02)
+
+
+def test_every_transition_reads_the_old_state():
+    belief = sb.Particle({"a": dist.Normal(mean=1, sd=1), "b": dist.Normal(mean=5, sd=1)})
+    swapped = belief.predict({"a": dist.Normal(mean="b", sd=0), "b": dist.Normal(mean="a", sd=0)})
+    assert (swapped.mean("a"), swapped.mean("b")) == (belief.mean("b"), belief.mean("a"))
+
+
+def test_jumps_over_a_gap():
+    belief = sb.Particle({"x": dist.Uniform(low=-1, high=0)}, n=20_000)
+    jumped = belief.predict(sb.Jump(0.1, dist.Gamma(shape=3, rate=1)), dt=2.5)
+    assert jumped.prob("x < 0") == approx(0.9**2.5, abs=0.012)
+    assert jumped.prob("x > 3") == approx((1 - 0.9**2.5) * stats.gamma.sf(3, 3), abs=0.01)
+
+
+def test_a_chain_agrees_with_the_forward_algorithm():
+    moves, means = np.array([[0.9, 0.1], [0.3, 0.7]]), np.array([0, 2])
+    markov = sb.Markov({"calm": {"calm": 0.9, "wild": 0.1}, "wild": {"calm": 0.3, "wild": 0.7}})
+    prior = sb.Particle({"mood": dist.Categorical({"calm": 0.5, "wild": 0.5}), **STANDARD})
+    model = dist.Normal(mean="2 if mood == 'wild' else 0", sd=1)
+    table = sb.run(prior, model.observe(1 + WAVE[:8]), transition={"mood": markov}).table
+    joint = np.array([0.5, 0.5])
+    for y in 1 + WAVE[:8]:
+        joint = joint @ moves * stats.norm.pdf(y, means)
+    assert table["mood_wild"][-1] == approx(joint[1] / joint.sum(), abs=0.04)
+    assert table["log_evidence"][-1] == approx(math.log(joint.sum()), abs=0.1)
+
+
+def test_a_rate_of_decay_may_be_an_unknown():
+    prior = sb.Particle({"state": dist.Categorical({"good": 1, "poor": 0}), "r": dist.Exponential(rate=1)})
+    later = prior.predict({"state": sb.Markov(rates={"good": {"poor": "r"}})}, dt=3)
+    assert later.prob("state == 'good'") == approx(1 / 4, abs=0.03)
+
+
+def test_a_particle_that_the_data_ruled_out_raises_no_error():
+    belief = sb.Particle({"x": dist.Normal(mean=2, sd=1)}).update(dist.Poisson(mean="x").observe(2))
+    assert belief.predict(dist.Normal(mean="x", sd="sqrt(x)")).mean() == approx(belief.mean(), abs=0.1)
+
+
+def test_memory_does_not_grow_with_the_steps():
+    start = sb.Particle(STANDARD, n=200)
+    short, long = (sb.run(start, READING.observe(np.zeros(n)), transition=sb.RandomWalk(0.3)).final for n in (5, 300))
+    assert len(pickle.dumps(long)) < 1.05 * len(pickle.dumps(short))
+
+
+@pytest.mark.parametrize(
+    ("prior", "transition", "message"),
+    [
+        (dist.Beta(a=1, b=1), sb.UpperBound(), "Grid"),
+        (dist.Beta(a=1, b=1), sb.Forget(0.9, dist.Beta(a=1, b=1)), "Gaussian"),
+        (dist.Beta(a=1, b=1), sb.Markov({0: {0: 1}}), "Categorical"),
+        (dist.Poisson(mean=3), sb.RandomWalk(1), "discrete"),
+        (dist.Bernoulli(p=0.5), dist.Poisson(mean=3), "not one of its states"),
+        (dist.Normal(mean=0, sd=1), dist.Normal(mean=0, sd="x"), "domain"),
+        (dist.Normal(mean=0, sd=1), dist.LogNormal(log_mean="1000 + x", log_sd=1), "infinity"),
+    ],
+)
+def test_a_move_that_cannot_be_made_says_why(prior, transition, message):
+    with pytest.raises(sb.ModelError, match=message):
+        sb.Particle({"x": prior}).predict(transition)

@@ -1,0 +1,186 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import special, stats
+
+import seqbayes as sb
+from seqbayes import dist
+
+STANDARD = {"x": dist.Normal(mean=0, sd=1)}
+READING = dist.Normal(mean="x", sd=1)
+
+
+def assert_near(belief, log_evidence, **moments):
+    assert belief.warning is None
+    assert belief.log_evidence == approx(log_evidence, abs=4 * belief.error + 0.01)
+    for name, (mean, sd) in moments.items():
+        assert (belief.mean(name), belief.sd(name)) == approx((mean, sd), abs=0.1 * sd)
+
+
+def on_points(x, logs):
+    weights = special.softmax(logs)
+    mean = weights @ x
+    return special.logsumexp(logs) + math.log(x[1] - x[0]), (mean, math.sqrt(weights @ (x - mean) ** 2))
+
+
+@pytest.mark.parametrize(("centre", "sd", "noise", "y"), [(0, 1, 1, 50), (0, 1e4, 1e-3, 3), (1e9, 10, 1, 1e9 + 40)])
+def test_a_constant_is_found_however_far_or_sharp(centre, sd, noise, y):
+    belief = sb.Particle({"x": dist.Normal(mean=centre, sd=sd)}).update(dist.Normal(mean="x", sd=noise).observe(y))
+    gain = sd**2 / (sd**2 + noise**2)
+    exact = stats.norm.logpdf(y, centre, math.hypot(sd, noise))
+    assert_near(belief, exact, x=(centre + gain * (y - centre), noise * math.sqrt(gain)))
+
+
+def test_two_narrow_modes_keep_their_shares():
+    y, x = 4 + 0.3 * np.cos(np.arange(40)), np.linspace(-3, 3, 6001)
+    exact, moments = on_points(x, stats.norm.logpdf(x, 1, 2) + stats.norm.logpdf(y[:, None], x**2, 0.3).sum(axis=0))
+    prior = sb.Particle({"x": dist.Normal(mean=1, sd=2)})
+    assert_near(sb.run(prior, dist.Normal(mean="x**2", sd=0.3).observe(y)).final, exact, x=moments)
+
+
+def test_a_thin_ridge_between_bounds():
+    prior = sb.Particle({"a": dist.Uniform(low=0, high=1), "b": dist.Uniform(low=0, high=1)})
+    belief = prior.update(dist.Normal(mean="a + b", sd=1e-4).observe(0.6))
+    assert_near(belief, math.log(0.6), a=(0.3, 0.6 / math.sqrt(12)))
+    assert belief.sd("a + b") == approx(1e-4, rel=0.1)
+    assert belief.corr("a", "b") < -0.9999
+
+
+def test_twelve_coefficients_of_a_regression():
+    rng, names = np.random.default_rng(1), [f"b{i}" for i in range(12)]
+    design, y = rng.normal(size=(12, 40)), rng.normal(size=40)
+    model = dist.Normal(mean=" + ".join(f"{name} * for_{name}" for name in names), sd=1)
+    observed = model.observe(y, **{f"for_{name}": column for name, column in zip(names, design, strict=True)})
+    belief = sb.Particle(dict.fromkeys(names, dist.Normal(mean=0, sd=2)), n=2000).update(observed)
+    cov = np.linalg.inv(design @ design.T + np.eye(12) / 4)
+    exact = stats.multivariate_normal.logpdf(y, cov=4 * design.T @ design + np.eye(40))
+    assert_near(belief, exact, b0=((cov @ design @ y)[0], math.sqrt(cov[0, 0])))
+
+
+def test_a_probability_of_one_in_a_billion():
+    belief = sb.Particle({"p": dist.Beta(a=1, b=1)}).update(dist.Binomial(n=4e9, p="p").observe(3))
+    assert_near(belief, -math.log(4e9), p=(1e-9, 0.5e-9))
+
+
+def test_a_likelihood_with_a_cliff():
+    belief = sb.Particle({"x": dist.Uniform(low=0, high=10)}).update(dist.Uniform(low=0, high="x").observe([8] * 9))
+    x = np.linspace(8, 10, 20001)
+    exact, moments = on_points(x, -9 * np.log(x) - math.log(10))
+    assert_near(belief, exact, x=moments)
+
+
+def test_a_prior_that_depends_on_another_is_never_evaluated_where_that_is_impossible():
+    priors = {"v": dist.Uniform(low=0, high=4), "x": dist.Normal(mean=0, sd="sqrt(v)")}
+    belief = sb.Particle(priors).update(dist.Normal(mean="x", sd=0.01).observe(0.5))
+    v = np.linspace(1e-4, 4, 40000)
+    exact, moments = on_points(v, stats.norm.logpdf(0.5, 0, np.sqrt(v + 1e-4)) - math.log(4))
+    assert_near(belief, exact, v=moments)
+
+
+def test_labels_and_counts_beside_a_continuous_unknown():
+    priors = {"kind": dist.Categorical({"wet": 0.3, "dry": 0.7}), "k": dist.Poisson(mean=5), **STANDARD}
+    model = dist.Normal(mean="3 * k + x + (1.5 if kind == 'wet' else 0)", sd=0.1)
+    timeline = sb.run(sb.Particle(priors), model.observe([28.0]))
+    k, shifts = np.arange(40), np.array([[1.5], [0.0]])
+    joint = np.array([[0.3], [0.7]]) * stats.poisson.pmf(k, 5) * stats.norm.pdf(28, 3 * k + shifts, math.sqrt(1.01))
+    belief, chances = timeline.final, joint / joint.sum()
+    assert_near(belief, math.log(joint.sum()))
+    assert timeline.table["kind_wet"][0] == approx(chances[0].sum(), abs=0.04)
+    assert timeline.table["k_mean"][0] == approx(chances.sum(axis=0) @ k, abs=0.04)
+    assert belief.marginal("k").pmf(9) == approx(chances[:, 9].sum(), abs=0.04)
+    assert set(belief.sample(100, seed=0)["kind"]) == {"wet", "dry"}
+
+
+def test_one_run_knows_its_own_error():
+    y = 3 + np.cos(np.arange(30))
+    exact = stats.multivariate_normal.logpdf(y, cov=100 + np.eye(30))
+    priors = [sb.Particle({"x": dist.Normal(mean=0, sd=10)}, n=500, seed=seed) for seed in range(25)]
+    beliefs = [sb.run(prior, READING.observe(y)).final for prior in priors]
+    actual = math.sqrt(np.mean([(belief.log_evidence - exact) ** 2 for belief in beliefs]))
+    assert 0.6 < np.mean([belief.error for belief in beliefs]) / actual < 1.6
+
+
+def test_a_mode_that_every_particle_has_left_is_announced_once_scouts_find_it():
+    belief = sb.Particle({"x": dist.Normal(mean=0, sd=10)})
+    model = dist.StudentT(df=3, loc="x", scale=1)
+    belief = belief.update(model.observe(np.cos(np.arange(30))))
+    with pytest.warns(sb.AccuracyWarning, match="could not follow"):
+        belief.update(model.observe(20 + np.cos(np.arange(45))))
+
+
+def test_a_proposal_reaches_a_far_tail():
+    belief = sb.Particle(STANDARD, n=20_000, proposal={"x": dist.Normal(mean=0, sd=4)})
+    assert belief.log_evidence == 0
+    assert belief.prob("x > 5") == approx(stats.norm.sf(5), rel=0.2)
+    assert_near(belief.update(READING.observe(9)), stats.norm.logpdf(9, 0, math.sqrt(2)), x=(4.5, math.sqrt(0.5)))
+
+
+def test_a_proposal_may_stray_outside_the_prior():
+    belief = sb.Particle({"x": dist.Exponential(rate=1)}, proposal={"x": dist.Normal(mean=1, sd=3)})
+    assert belief.mean("sqrt(x)") == approx(math.gamma(1.5), abs=0.04)
+    assert_near(belief.update(dist.Poisson(mean="x").observe(20)), -21 * math.log(2), x=(10.5, math.sqrt(21) / 2))
+
+
+@pytest.mark.parametrize("proposal", [dist.Uniform(low=1, high=5), dist.Normal(mean=9, sd=1)])
+def test_a_poor_proposal_is_announced(proposal):
+    with pytest.warns(sb.AccuracyWarning, match="proposal"):
+        sb.Particle(STANDARD, proposal={"x": proposal})
+
+
+def test_improper_priors_need_a_proposal_and_data():
+    priors = {"m": dist.Flat(), "s": dist.LogFlat()}
+    with pytest.raises(sb.ModelError, match="proposal"):
+        sb.Particle(priors)
+    prior = sb.Particle(priors, proposal={"m": dist.Normal(mean=0, sd=10), "s": dist.LogNormal(log_mean=0, log_sd=1)})
+    with pytest.warns(sb.AccuracyWarning, match="improper"):
+        assert math.isnan(prior.mean("m"))
+    y = 3 + np.cos(np.arange(20))
+    timeline = sb.run(prior, dist.Normal(mean="m", sd="s").observe(y))
+    exact = stats.t(19, y.mean(), stats.sem(y))
+    assert timeline.table["m_mean"][0] is None
+    assert math.isnan(timeline.final.log_evidence)
+    assert (timeline.final.mean("m"), timeline.final.sd("m")) == approx((exact.mean(), exact.std()), abs=0.015)
+
+
+def test_moments_that_do_not_exist_are_not_made_up():
+    prior = sb.Particle({"x": dist.StudentT(df=1, loc=0, scale=1)})
+    with pytest.warns(sb.AccuracyWarning, match="does not exist"):
+        assert math.isnan(prior.mean())
+    assert prior.marginal().quantile(0.75) == approx(1, abs=0.15)
+    table = sb.run(prior, READING.observe([None, sb.above(0), 1])).table
+    assert [value is None for value in table["x_sd"]] == [True, True, False]
+
+
+def test_an_observation_that_no_particle_allows_names_its_row():
+    prior = sb.Particle({"x": dist.Uniform(low=0, high=1)})
+    with pytest.raises(sb.ImpossibleObservationError, match="observing 7") as caught:
+        prior.update(dist.Uniform(low=0, high="x").observe([0.5, 7, 0.2]))
+    assert caught.value.row == 1
+
+
+def test_seeds_differ_and_queries_leave_the_randomness_alone():
+    means = [sb.Particle(STANDARD, n=100, seed=seed).mean() for seed in (0, 1, 2**63, 2**64)]
+    assert all(a != b for a, b in itertools.combinations(means, 2))
+    asked, quiet = sb.Particle(STANDARD), sb.Particle(STANDARD)
+    asked.sample(10)
+    assert asked.update(READING.observe(5)).mean() == quiet.update(READING.observe(5)).mean()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n": 10**12}, "limit"),
+        ({"n": 1}, "2 or more"),
+        ({"n": 2.5}, "whole"),
+        ({"seed": -1}, "seed"),
+        ({"proposal": {"y": dist.Normal(mean=0, sd=1)}}, "not an unknown"),
+        ({"proposal": {"x": dist.Poisson(mean=1)}}, "continuous"),
+        ({"proposal": {"x": dist.Flat()}}, "improper"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(sb.ModelError, match=message):
+        sb.Particle(STANDARD, **options)
