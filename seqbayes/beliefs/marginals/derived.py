@@ -34,7 +34,7 @@ class Pieces:
     @quiet
     def __init__(self, segments: Segments, function: Function) -> None:
         segments, trace = integrals.straighten(segments, function)
-        mass = segments.mass
+        self._function, mass = function, segments.mass
         rows = np.flatnonzero((mass > 0) & ~np.isnan(trace[2]))
         rows = rows[np.lexsort((segments.low[rows], segments.line[rows]))]
         self.segments, self.mass, trace = segments.take(rows), mass[rows], trace[:, rows]
@@ -51,8 +51,8 @@ class Pieces:
         joint = np.where(self.flat[:-1], before, np.where(self.flat[1:], after, (before + after) / 2))[touching]
         before[touching] = after[touching] = joint
 
-    def _crossings(self, x: Array) -> tuple[Array, Array, Array, Array]:
-        """For sorted limits: each piece that straddles one, which one, at what fraction, and the piece's quartic."""
+    def _crossings(self, x: Array) -> tuple[Segments, Array, Array, Array]:
+        """For sorted limits: the pieces that straddle one, which one, at what fraction, and their quartics."""
         first, last = np.searchsorted(x, self.least), np.searchsorted(x, self.most)
         rows = np.flatnonzero(last > first)
         counts = (last - first)[rows]
@@ -60,12 +60,19 @@ class Pieces:
         rows = np.repeat(rows, counts)
         trace = self.trace[:, rows]
         curve, rise, ends = quartic(trace), x[columns] - trace[0], np.indices((2, len(rows)), float)[0]
-        return rows, columns, find_zeros(lambda u: rise_of(curve, u) - rise, ends, trace[[0, 4]] - x[columns]), curve
+        crossed = self.segments.take(rows)
+
+        def miss(fraction: Array) -> Array:
+            if len(crossed.direction) == 1:  # one line has so few crossings that the function itself is as quick
+                return np.asarray(crossed.read(self._function, crossed.at(fraction)) - x[columns])
+            return np.asarray(rise_of(curve, fraction) - rise)
+
+        return crossed, columns, find_zeros(miss, ends, trace[[0, 4]] - x[columns]), curve
 
     @quiet
     def tail(self, x: Array, *, upper: bool) -> Array:
-        rows, columns, fraction, _ = self._crossings(x)
-        crossed, before = self.segments.take(rows), (self.trace[4, rows] > self.trace[0, rows]) != upper
+        crossed, columns, fraction, curve = self._crossings(x)
+        before = (rise_of(curve, 1.0) > 0) != upper
         limit = crossed.at(fraction)
         part = attrs.evolve(
             crossed, low=np.where(before, crossed.low, limit), high=np.where(before, limit, crossed.high)
@@ -76,8 +83,7 @@ class Pieces:
 
     @quiet
     def density(self, x: Array) -> Array:
-        rows, columns, fraction, curve = self._crossings(x)
-        crossed = self.segments.take(rows)
+        crossed, columns, fraction, curve = self._crossings(x)
         heights = np.exp(crossed.field.log_density(crossed.index(crossed.at(fraction))))
         return crossed.by_group(
             heights * (crossed.high - crossed.low) / np.abs(slope_of(curve, fraction)), columns, len(x)
@@ -94,7 +100,11 @@ class Derived(Marginal):
     @functools.cached_property
     def _moments(self) -> tuple[float, float, str | None, str | None]:
         cover, plain = Cover(self._field, [self._expr], self._function), integrals.is_plain(self._expr)
-        return integrals.moments(cover, lambda scope: (self._function(scope), 0.0), plain=plain)
+        found = integrals.moments(cover, lambda scope: (self._function(scope), 0.0), plain=plain)
+        order = self._field.orders.get(min(self._expr.names), 2) if plain and len(self._expr.names) == 1 else 2
+        if order == 0:  # infinite towards an open end, and undefined between two
+            return sum(self._support()), math.inf, None, None
+        return found if order == 2 else (found[0], math.inf, found[2], None)
 
     def _mean(self) -> float:
         return doubted(*self._moments[::2])

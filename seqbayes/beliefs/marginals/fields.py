@@ -28,6 +28,8 @@ class Field(ABC):
     points: Scope
     """The unknowns at every cell, in arrays that broadcast to the shape of `mass`."""
     bounds: dict[str, tuple[float, float]]
+    orders: dict[str, int]
+    """For an unknown that is known to have no variance: 1 if it has a mean, and 0 if not."""
     floor: float
     """A cell with no more mass than this plays no part."""
 
@@ -72,6 +74,7 @@ class LatticeField(Field):
     def __init__(self, masses: Masses) -> None:
         self.masses, self.mass, self.points = masses, masses.mass, masses.lattice.points
         self.bounds = {axis.name: (axis.low, axis.high) for axis in masses.lattice.axes}
+        self.orders = masses.orders
         self.floor = 1e-22 * self.mass.max()  # deeper than any grid keeps its edges
 
     @functools.cached_property
@@ -100,7 +103,7 @@ class LawField(Field):
     floor = 0.0
 
     def __init__(self, law: Law, name: str) -> None:
-        self._law, self._name = law, name
+        self._law, self._name, self.orders = law, name, {}
         scores = np.arange(-_REACH, _REACH + _STEP, _STEP)
         values, (low, high) = self._at(scores), map(float, law.support())
         sound = (

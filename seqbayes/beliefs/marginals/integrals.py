@@ -26,6 +26,7 @@ EDGE = (
 )
 _ACCURACY = 1e-4  # of a mean or an sd, in sds
 _NO_POLE = 1e-9  # a division by zero with less probability than this nearby is not held against a moment
+_ERROR_PER_BEND = 1e-3  # about how far a quartic strays from a function, given its last coefficient
 _STRAIGHT = 0.03  # a quartic whose last coefficient is a smaller share of its rise than this is faithful
 
 T = TypeVar("T")
@@ -49,6 +50,14 @@ def switches(expr: Expr) -> Iterator[Expr]:
     elif expr.function == "/":
         found = expr.arguments[1:]
     yield from (switch for switch in found if switch.names)
+
+
+def _has_wave(expr: Expr) -> bool:
+    return (
+        isinstance(expr, Call)
+        and bool(expr.names)
+        and (expr.function in ("sin", "cos") or any(map(_has_wave, expr.arguments)))
+    )
 
 
 def is_stepwise(expr: Expr) -> bool:
@@ -76,13 +85,13 @@ class Cover:
     """
 
     def __init__(
-        self, field: Field, exprs: Sequence[Expr], guide: Function | None = None, *, monotone: bool = False
+        self, field: Field, exprs: Sequence[Expr], guide: Function | None = None, *, monotone: bool = False, most: int = 300_000
     ) -> None:
-        self.field, self._guide, self._monotone = field, guide, monotone
+        self.field, self._guide, self._monotone, self._most = field, guide, monotone, most
         self._names = frozenset[str]().union(*(expr.names for expr in exprs))
         self._switches = list(dict.fromkeys(switch for expr in exprs for switch in switches(expr)))
         self._made: dict[int, Segments] = {}
-        self._turned = False
+        self._turned, self._waves = False, any(map(_has_wave, exprs))
 
     @functools.cached_property
     def crossed(self) -> list[Expr]:
@@ -91,10 +100,15 @@ class Cover:
         signs = ((s, np.sign(evaluate_numbers(s, self.field.points))) for s in self._switches)
         return [switch for switch, sign in signs if (live & (sign <= 0)).any() and (live & (sign >= 0)).any()]
 
+    @property
+    def needed(self) -> bool:
+        """Whether a sum over cells could be wrong with no sign of it. A wave may keep step with the cells."""
+        return self._waves or bool(self.crossed)
+
     @functools.cached_property
     def _ways(self) -> list[Callable[[], Segments]]:
         functions = [*map(function_of, self.crossed or self._switches[-1:]), *([self._guide] if self._guide else [])]
-        ways = list(lay_lines(self.field, functions))
+        ways = list(lay_lines(self.field, functions, self._most))
         if len(ways) > 1 and len(self._names) > 1:
             # A corner or a turn can hide a small region between two lines, which no comparison of lines would show.
             cornered = len(self.crossed) + self._monotone > 1
@@ -113,6 +127,8 @@ class Cover:
         return self._cut_at_turns(segments, self._guide) if self._guide and self._monotone else segments
 
     def _cut_at_turns(self, segments: Segments, function: Function) -> Segments:
+        if self._waves:  # only one turn can be found in each segment
+            segments = straighten(segments, function)[0]
         cut = segments.cut_at_turns(function)
         if len(cut) > len(segments) and not self._turned:
             turns = cut.take(np.arange(len(segments), len(cut)))
@@ -150,21 +166,31 @@ def pool(sums: Array, totals: Array) -> tuple[Array, Array]:
 
 
 @quiet
-def straighten(segments: Segments, function: Function) -> tuple[Segments, Array]:
-    """Segments short enough for a quartic to follow the function, and its trace on them."""
-    trace, spare = segments.trace(function), len(segments) // 2 + 1000
-    for _ in range(8):
+def straighten(segments: Segments, function: Function, *, for_mean: bool = False) -> tuple[Segments, Array]:
+    """Segments short enough for a quartic to follow the function, and its trace on them.
+
+    A quantile needs each quartic to be faithful on its own scale; a mean, only on the scale of the whole spread.
+    """
+    trace, mass, spare = segments.trace(function), segments.mass, 2 * len(segments) + 4000
+    total, sound = mass.sum(), np.isfinite(trace[2])
+    spread = mass[sound] @ np.abs(trace[2, sound] - trace[2, np.argmax(mass * sound)]) / total
+    for rounds_left in range(8, -1, -1):
         bend = np.abs(quartic(trace)[4]) - 1e-12 * np.abs(trace[2])  # less what rounding alone could cause
-        rows = np.flatnonzero(bend > _STRAIGHT * np.abs(trace[4] - trace[0]))
-        mass = segments.take(rows).mass
-        rows = rows[np.argsort(-mass)[: min(np.count_nonzero(mass > 1e-30), spare // 6)]]
-        if not len(rows):
+        rise = np.abs(trace[4] - trace[0])
+        rows = np.flatnonzero(bend > _STRAIGHT * rise)
+        errors = _ERROR_PER_BEND * bend[rows]
+        errors = mass[rows] / total * (errors / spread if for_mean else np.fmin(errors / rise[rows], 1))
+        rows = rows[np.argsort(-errors)[: min(np.count_nonzero(errors > (1e-9 if for_mean else 1e-30)), spare // 6)]]
+        if not (len(rows) and rounds_left):
             break
         parts = np.ones(len(segments), int)
         parts[rows] = 4
-        segments, trace, new = segments.split(parts), np.repeat(trace, parts, axis=1), np.repeat(parts > 1, parts)
-        trace[:, new] = segments.take(new).trace(function)
+        segments, new = segments.split(parts), np.repeat(parts > 1, parts)
+        trace, mass, fresh = np.repeat(trace, parts, axis=1), np.repeat(mass, parts), segments.take(new)
+        trace[:, new], mass[new] = fresh.trace(function), fresh.mass
         spare -= 3 * len(rows)
+    if errors.sum() > SETTLED:
+        warn(ROUGH)
     return segments, trace
 
 
@@ -201,10 +227,10 @@ def moments(
     poles = _poles(cover[0], lambda scope: conditional(scope)[0]) if cover.crossed else (0.0, 0.0)
     if poles[0] != 0:
         return *poles, None, None
-    if cover.crossed or disagreement > SETTLED:
+    if cover.needed or disagreement > SETTLED:
 
         def attempt(level: int) -> tuple[tuple[float, float], float]:
-            segments = straighten(cover[level], lambda scope: conditional(scope)[0])[0]
+            segments = straighten(cover[level], lambda scope: conditional(scope)[0], for_mean=True)[0]
             found = conditional(field.values(segments.index(segments.nodes)))
             mean, var, disagreement = _pooled(segments.weights, *found, segments.groups)
             return (mean, var), disagreement
@@ -213,7 +239,9 @@ def moments(
     var += poles[1]
     if not math.isfinite(mean):
         return mean, var, None, None
-    misses = np.where((mass > 0) & ~np.isnan(means), means - mean, 0.0)
+    # The edges are judged from a typical value, since they may have dragged the mean far away.
+    typical = means.flat[np.argmax(mass * np.isfinite(means))]
+    misses = np.where((mass > 0) & ~np.isnan(means), means - typical, 0.0)
     if cover.crossed:  # a cell may sit exactly on a mild singularity
         misses[np.isinf(misses) & (mass > 1e-12)] = 0
     lacks_mean = field.beyond(mass * np.abs(misses))

@@ -23,7 +23,7 @@ NEGLIGIBLE = 1e-6
 
 _OUTLINE_TAIL = 1e-12
 _OUTLINE_TOLERANCE = 1e-5
-_MOST_COUNTS = 5000  # more whole numbers than this are outlined as if they were continuous
+_MOST_COUNTS = 500  # whole numbers that spread wider than this are outlined as if they were continuous
 
 
 class Marginal(ABC):
@@ -167,9 +167,14 @@ class Marginal(ABC):
         from scipy.interpolate import PchipInterpolator
 
         low, high = self._quantile(np.array([_OUTLINE_TAIL, 1 - _OUTLINE_TAIL]))
-        if low == high or (self._whole and high - low < _MOST_COUNTS):
-            values = low + np.arange(high - low + 1)
-            return values, self._density(values) if self._whole else np.ones(1), False
+        if low == high:
+            return np.array([low]), np.ones(1), False
+        if self._whole and np.ptp(self._sketch()) < _MOST_COUNTS:
+            # Every count in the body; further out, one count stands for each short run of them.
+            middle, reach = np.round(self._sketch()[32]), np.geomspace(_MOST_COUNTS, high - low + _MOST_COUNTS, 1000)
+            steps = np.r_[np.arange(_MOST_COUNTS), np.round(reach)]
+            edges = np.unique(np.clip(np.r_[middle - steps, middle + steps], low - 1, high))
+            return np.ceil((edges[1:] + edges[:-1]) / 2), np.maximum(-np.diff(self._tail(edges, upper=True)), 0), False
 
         def score(x: Array) -> Array:
             return np.clip(self._score(x), *special.ndtri([_OUTLINE_TAIL, 1 - _OUTLINE_TAIL]))

@@ -64,11 +64,11 @@ def _chances(field: LatticeField, distribution: Distribution) -> Array:
         return chances, strays.max()
 
     def attempt(level: int) -> tuple[Array, float]:
-        segments = integrals.straighten(cover[level], lambda scope: table(scope)[..., 0])[0]
+        segments = integrals.straighten(cover[level], lambda scope: table(scope)[..., 0], for_mean=True)[0]
         return average(field.values(segments.index(segments.nodes)), segments.weights, segments.groups)
 
     chances, disagreement = average(field.points, field.mass, field.classes)
-    return integrals.settle(len(cover), attempt) if cover.crossed or disagreement > integrals.SETTLED else chances
+    return integrals.settle(len(cover), attempt) if cover.needed or disagreement > integrals.SETTLED else chances
 
 
 def corr(masses: Masses, a: Expr, b: Expr) -> float:

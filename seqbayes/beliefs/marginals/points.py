@@ -102,7 +102,7 @@ class Points(Marginal):
         values, weights = self._table
         quarters = self._sketch()[16:] - self._sketch()[:-16]
         scale = min(math.sqrt(self._var()), 1.2 * quarters.min() / _NORMAL_QUARTER or math.inf)
-        width = scale * float(weights @ weights) ** 0.2
+        width = 0.9 * scale * float(weights @ weights) ** 0.2
         bins = np.floor((values - values[0]) / (width / 8))
         if len(values) > _MOST_KERNELS:
             starts = np.flatnonzero(np.r_[True, bins[1:] != bins[:-1]])

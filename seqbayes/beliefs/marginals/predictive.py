@@ -31,6 +31,7 @@ Formula: TypeAlias = Callable[[Law, Numbers], Numbers]
 _EIGHTH = np.array([1, -8, 28, -56, 70, -56, 28, -8, 1]) / 256  # passes a ripple from cell to cell, and little else
 _SMOOTH = 3e-4  # a ripple this large in a probability means an error of at most a third of it
 _MOST_CELLS = 400_000
+_MOST_SEGMENTS = 60_000  # fewer than for other queries, since each value is integrated afresh
 _LOGIT_STEP = 1.5  # how much the log odds of a tail may change along one segment
 _CERTAIN = 1e-8
 
@@ -40,7 +41,7 @@ class Predictive(MixedLaws):
         scope, mass = flatten(field.points, distribution.names, field.mass.shape), field.mass.ravel()[kept]
         super().__init__(distribution, take(scope, kept), mass / mass.sum())
         self._field = field
-        self._cover = Cover(field, distribution.expressions, self._centre, monotone=True)
+        self._cover = Cover(field, distribution.expressions, self._centre, monotone=True, most=_MOST_SEGMENTS)
         self._cells = Cells(distribution, field.points, field.mass)
 
     @quiet
@@ -120,7 +121,7 @@ class Predictive(MixedLaws):
         answer, stray = (float(part[0]) for part in pool(total[:, :1], total[:, 1:]))
         if formula is _log_pdf and not self._discrete:
             stray *= np.ptp(self._sketch()[[16, 48]]) / 10
-        return answer, max(stray, SETTLED * min(stray / (0.02 * answer + 1e-9), 2) * (formula is not _log_pdf))
+        return answer, max(stray, SETTLED * min(stray / (0.02 * answer + 1e-9), 2) * (formula is not _log_pdf and level == 0))
 
 
 class Cells:

@@ -26,7 +26,6 @@ _GAUSS = 0.5 + math.sqrt(0.15) * np.array([[-1.0], [0.0], [1.0]])
 _GAUSS_WEIGHTS = np.array([[5.0], [8.0], [5.0]]) / 18
 _TO_QUARTIC = np.linalg.inv(np.vander(np.r_[0, _GAUSS[:, 0], 1], increasing=True))
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_MOST_SEGMENTS = 300_000
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -166,17 +165,21 @@ def find_zeros(function: Callable[[Array], Array], ends: Array, values: Array) -
     return x
 
 
-def lay_lines(field: Field, functions: Sequence[Function]) -> Iterator[Callable[[], Segments]]:
-    """Ways to cover the field with lines that cross these functions' contours, each with more lines than the last."""
+def lay_lines(field: Field, functions: Sequence[Function], most: int) -> Iterator[Callable[[], Segments]]:
+    """Ways to cover the field with lines that cross these functions' contours, each with more lines than the last.
+
+    The last has at most about `most` segments, which bounds the time that any answer takes.
+    """
     dimensions = field.mass.ndim
     if dimensions == 1:
         yield lambda: _cover(field, np.ones(1), 1 / math.ceil(4 * field.sharpness - 1e-9 or 1), 1)
         return
     direction = _direction(field, functions)
-    length = min(0.7 / field.sharpness, 2.0)
-    segments = np.count_nonzero(field.mass > field.floor) / length**dimensions
+    cells = np.count_nonzero(field.mass > field.floor)
+    length = max(min(0.7 / field.sharpness, 2.0), (4 * cells / most) ** (1 / dimensions))
+    segments = cells / length**dimensions
     crowds = [2, 8, 32, 128] if dimensions == 2 else [1, 2, 4, 8]
-    crowds = [c for c in crowds if segments * c ** (dimensions - 1) <= _MOST_SEGMENTS] or crowds[:1]
+    crowds = [c for c in crowds if segments * c ** (dimensions - 1) <= 1.01 * most]
     for crowd in crowds:
         yield functools.partial(_cover, field, direction, length, crowd)
 
