@@ -120,7 +120,7 @@ class Mixture(Belief):
         def step(name: str, member: Belief) -> Belief:
             for each in lists[name]:
                 likelihood = each if isinstance(each, Likelihood) else member._read_likelihood(each)
-                member = member._updated(in_model(likelihood, name) if isinstance(each, Observed) else likelihood)
+                member = member._updated(in_model(likelihood, name))
             if all(isinstance(each, Observed) for each in lists[name]):
                 return member
             # A function does not show what it observed, so it is taken to stand for what the other models saw.
@@ -132,6 +132,8 @@ class Mixture(Belief):
     def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> Belief:
         """As for any belief, or with `{model: transition}`. Models that are not named stay still."""
         gap, steps = read_gap(dt), dict.fromkeys(self._members, transition)
+        if isinstance(transition, Mapping) and MODEL in transition and MODEL not in self._members:
+            raise ModelError("which model is true cannot change. For switching, give a Particle a discrete unknown.")
         if isinstance(transition, Mapping) and not self._members.keys().isdisjoint(transition):
             steps = self._for_each({name: {} for name in self._members} | dict(transition))
         return self._announce(self._each(lambda name, m: m._moved(Move.read(steps[name], m.unknowns, gap))))
@@ -229,7 +231,7 @@ class Mixture(Belief):
     def _corr(self, a: Expr, b: Expr) -> float:
         """The covariance is the average one within the models, plus that between their means."""
         weights, pair = self._weights, [self._ask(quantity, _marginal_in) for quantity in (a, b)]
-        means, sds = np.moveaxis([[(m.mean(), m.sd()) for m in each] for each in pair], -1, 0)
+        means, sds = np.array([[(m.mean(), m.sd()) for m in each] for each in pair]).transpose(2, 0, 1)
         within = [
             spread * member._corr(in_model(a, name), in_model(b, name)) if 0 < spread < math.inf else spread
             for (name, member), spread in zip(self._live.items(), sds.prod(axis=0), strict=True)

@@ -100,7 +100,7 @@ def in_model(target: Any, name: str) -> Any:
     if isinstance(target, Observed):
         uses_it = MODEL in target.distribution.names and MODEL not in target.covariates
         return attrs.evolve(target, distribution=in_model(target.distribution, name)) if uses_it else target
-    if MODEL not in target.names:
+    if not isinstance(target, Expr | Distribution) or MODEL not in target.names:
         return target
     if isinstance(target, Distribution):
         return target.substitute({MODEL: Constant(name)})

@@ -44,7 +44,10 @@ class Survey:
     @property
     def misfit(self) -> float:
         """How far this is from a smooth maximum, as a share of the curvature in the worst direction."""
-        if not np.isfinite(self.curvature).all() or np.linalg.eigvalsh(self.curvature)[0] <= 0:
+        if not np.isfinite(self.curvature).all():
+            return math.inf
+        sizes = np.linalg.eigvalsh(self.curvature)
+        if sizes[0] <= abs(sizes[-1]) / 20:  # in a frame this skewed, the least curvature may be mere rounding
             return math.inf
         return float(np.abs(np.linalg.eigvals(np.linalg.solve(self.curvature, self.sharpening))).max())
 

@@ -15,7 +15,6 @@ from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.rivals import MODEL, in_model
 from seqbayes.dist.law import quiet
-from seqbayes.dist.observed import Observed
 from seqbayes.errors import ModelError, SeqbayesError, UndefinedWarning, shorten, warn
 from seqbayes.expr import Name
 from seqbayes.inference.fit import read_observed
@@ -74,7 +73,7 @@ def _read(observed: Any, belief: Belief) -> list[Likelihood]:
 
 def _in_model(observed: Any, model: str) -> list[Any]:
     listed = observed if isinstance(observed, list | tuple) else [observed]
-    return [in_model(each, model) if isinstance(each, Observed) else each for each in listed]
+    return [in_model(each, model) for each in listed]
 
 
 def _log_likelihood_at_mean(posterior: Belief, likelihoods: list[Likelihood] | None) -> float:

@@ -144,7 +144,7 @@ def _climbs(land: Landscape, starts: Array, known: list[Survey]) -> list[Survey]
 def _laplace(axes: Sequence[Axis], top: Survey, has_evidence: bool) -> Gaussian:
     """At a maximum the slope is zero, so the curvature changes coordinates by the stretch alone."""
     stretches = np.exp([axis.log_stretch(u) for axis, u in zip(axes, top.point, strict=True)])
-    lower = np.linalg.qr(top.root * stretches, mode="r").T  # never form the covariance: it would square the rounding
+    lower = np.linalg.qr(top.root * stretches).R.T  # never form the covariance: it would square the rounding
     sds, means = np.diag(lower), np.array([axis.value(u) for axis, u in zip(axes, top.point, strict=True)])
     names = tuple(axis.name for axis in axes)
     belief = GaussianStack.from_factors(names, means[:, None], sds[:, None] ** 2, lower / sds).belief(0)

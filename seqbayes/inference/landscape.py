@@ -105,7 +105,7 @@ class Landscape:
         for i, axis in enumerate(self.axes):
             bounds = math.isfinite(axis.low) + math.isfinite(axis.high)
             powers[:, i] = (signs[:, i] * 10 ** powers[:, i], powers[:, i] * math.log(10), powers[:, i] / 2)[bounds]
-        return np.r_[near, np.where(rng.random(near.shape) < 0.3, near, powers)]
+        return np.concatenate([near, np.where(rng.random(near.shape) < 0.3, near, powers)])
 
 
 def _draws(priors: dict[str, Distribution], rng: np.random.Generator, count: int) -> dict[str, Array]:

@@ -62,8 +62,9 @@ def pointwise(belief: Belief, likelihoods: Sequence[Likelihood]) -> Pointwise:
     if isinstance(belief, Gaussian):
         readings = [each.as_readings(belief.unknowns) for each in singles]
         if all(each and each.fits.all() and each.sd.all() for each in readings):
-            scores = np.hstack([_of_readings(belief, each) for each in readings if each])
-            return Pointwise(counts, *scores, _UNSURE if np.isnan(scores).any() else None)
+            mean, variance, log_fit, log_left_out = np.hstack([_of_readings(belief, r) for r in readings if r])
+            doubt = _UNSURE if np.isnan(log_left_out).any() else None
+            return Pointwise(counts, mean, variance, log_fit, log_left_out, doubt)
         belief = belief._as_grid("these observations") if len(belief.unknowns) <= MOST_UNKNOWNS else belief
     if isinstance(belief, Conjugate):
         belief = belief._as_grid()
@@ -109,6 +110,7 @@ def _of_readings(belief: Gaussian, readings: Readings) -> Array:
 def _points(belief: Belief) -> tuple[Scope, Array, Array]:
     """Points that stand for the belief, their log weights, and which of them are on the face of a lattice."""
     moved = ModelError("criteria are for unknowns that stay still. Compare moving models by their log_evidence.")
+    scope: Scope
     faces = None
     if isinstance(belief, Grid):
         if not isinstance(belief._engine, Still):
@@ -169,7 +171,10 @@ def _left_out(belief: Grid | Particle, row: Likelihood) -> tuple[float, str | No
 
 def _log_total(belief: Grid | Particle) -> float:
     """The log evidence but for a constant, which improper priors have too."""
-    return float(belief._engine.log_total if isinstance(belief, Grid) else belief._cloud.log_evidence)
+    if isinstance(belief, Particle):
+        return belief._cloud.log_evidence
+    assert isinstance(belief._engine, Still)
+    return belief._engine.log_total
 
 
 def _hides_values(belief: Belief, singles: Sequence[Likelihood], scope: Scope, counts: Array) -> bool:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import AnyTransition, Belief
 from seqbayes.beliefs.mixture import Mixture
+from seqbayes.beliefs.rivals import in_model
 from seqbayes.beliefs.steps import Steps
 from seqbayes.errors import DataError, ModelError, SeqbayesError, shorten
 from seqbayes.inference import engine
@@ -44,7 +45,7 @@ def run(
     if not isinstance(belief, Belief):
         raise ModelError(f"run starts from a belief, not {shorten(repr(belief))}. Make one with sb.prior({{...}}).")
     members = belief._members if isinstance(belief, Mixture) else {"": belief}
-    sensors = {name: _read_sensors(_for_model(observed, name, belief), member) for name, member in members.items()}
+    sensors = {name: _read_sensors(_for_model(observed, name, belief), each, name) for name, each in members.items()}
     rows = _count_rows([each for listed in sensors.values() for each in listed])
     starts = np.array([0, rows])
     order, leading, gaps = None, [pl.int_range(1, rows + 1, eager=True).alias("step")], np.broadcast_to(1.0, rows)
@@ -79,9 +80,10 @@ def _for_model(step: Any, model: str, belief: Belief) -> Any:
     return step.get(model) if by_model else step
 
 
-def _read_sensors(observed: Any, belief: Belief) -> list[Likelihood]:
+def _read_sensors(observed: Any, belief: Belief, model: str) -> list[Likelihood]:
     listed = observed if isinstance(observed, list | tuple) else [observed]
     sensors = [each if isinstance(each, Likelihood) else belief._read_likelihood(each) for each in listed]
+    sensors = [in_model(sensor, model) for sensor in sensors] if model else sensors
     for sensor in sensors:
         sensor.check(belief.unknowns)
     return sensors

@@ -41,8 +41,10 @@ def require_maximum(land: Landscape, top: Survey) -> None:
             "Use a belief such as Grid, which needs none."
         )
     keeps_falling = (np.isfinite(beyond) & (beyond > 2.5 * near) & (near > 0)).all()
-    is_corner = keeps_falling and np.linalg.eigvalsh(top.sharpening)[0] > -top.curvature.max() / 5
-    if not is_corner or breadths[-1] < math.sqrt(_THINNEST_RIDGE):  # on a thin ridge, rounding makes false corners
+    is_corner = (
+        keeps_falling and top.misfit < math.inf and np.linalg.eigvalsh(top.sharpening)[0] > -top.curvature.max() / 5
+    )
+    if not is_corner or is_thin:
         raise ModelError(f"{what} has a flat ridge along {names}, so no one maximum. {remedy} Or fix an unknown.")
     warn(f"{what} has a corner at its maximum, so its curvature means little. Take the sds from a Grid.")
 

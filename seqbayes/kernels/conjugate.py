@@ -20,6 +20,7 @@ Vector: TypeAlias = Any
 
 PLAIN_SECONDS_PER_ROW = 6e-6
 _STIRLING_FROM = 1e3  # from here the series below is exact to rounding, and a difference of log-gammas loses digits
+_VANISHED = 1e-300  # faded this far toward an improper prior, a parameter is too small to carry the evidence
 
 # Residuals stay accurate only if the sums are taken in the order written.
 in_order = helper(fastmath=False)
@@ -111,8 +112,10 @@ def fade(family: int, state: Vector, kept: float, toward: Vector) -> bool:
         _pool(state, rest * toward[0], toward[2], rest * toward[3])
         if not is_proper(family, state):
             state[0] = math.nan
-    elif first > 0 and second > 0:
-        state[1], state[2] = first, second
+    elif kept > 0 or min(first, second) > 0:
+        state[1], state[2] = max(first, _VANISHED), max(second, _VANISHED)
+        if min(first, second) < _VANISHED:
+            state[0] = math.nan
     else:
         return False
     return True
@@ -150,6 +153,8 @@ def scan(
             for j in range(len(data)):
                 if data[j, 1, row] != 0 or data[j, 2, row] != 0:
                     absorb(family, state, data[j, 0, row], data[j, 1, row], data[j, 2, row], 0.0)
+            if not math.isfinite(state[width - 1]):
+                break
             for i in range(width):
                 states[key, i] = state[i]
                 if len(trail):

@@ -199,6 +199,14 @@ def test_forgetting_is_exact():
     assert [faded.mean("mu"), faded.mean("sigma")] == approx([(weights * mu).sum(), (weights * sigma).sum()], rel=1e-6)
 
 
+def test_what_floats_cannot_hold_is_not_passed_off_as_an_answer():
+    quiet, discount = dist.Poisson(mean="x").observe([0] * 1200 + [1]), sb.Forget(0.5, dist.LogFlat())
+    final = sb.run(sb.Gamma(1, 1), quiet, transition=discount).final
+    assert final.mean() == approx(0.5) and math.isnan(final.log_evidence)
+    with pytest.raises(sb.DataError, match=r"observation 2.*overflows"):
+        sb.run(sb.NormalInverseGamma(0, 1, 1, 1), NORMAL.observe([1, 1e200]))
+
+
 def test_a_step_with_no_closed_form_hands_over_to_a_grid():
     belief = sb.Gamma(2, 1).update(dist.Poisson(mean="x").observe([3, sb.at_least(2)]))
     evidence = integrate.quad(lambda x: stats.gamma.pdf(x, 2) * stats.poisson.pmf(3, x) * stats.poisson.sf(1, x), 0, 50)

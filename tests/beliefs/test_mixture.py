@@ -69,6 +69,11 @@ def test_a_step_for_one_model_or_for_all():
     )
 
 
+def test_a_run_reads_the_model_s_name_as_the_loop_does():
+    observed = dist.Normal(mean="x", sd="1 if model == 'low' else 2").observe([0.5, 2])
+    assert sb.run(rivals(), observed).final._summary() == approx(rivals().update(observed)._summary())
+
+
 def test_a_model_that_cannot_explain_an_observation_drops_out():
     models = {"low": dist.LogNormal(log_mean="x", log_sd=1), "high": READING}
     belief = rivals().update({name: model.observe(-1) for name, model in models.items()})

@@ -91,7 +91,7 @@ def test_censored_lives_match_the_profile_equation(unit):
 def test_a_long_series_is_scouted_on_a_sample_but_fitted_whole():
     values = stats.gumbel_r.rvs(300, 40, size=20_000, random_state=4)
     best = sb.fit(VAGUE, dist.Gumbel(loc="mu", scale="sigma").observe(values), "mle")
-    assert list(best.values.values()) == approx(stats.gumbel_r.sb.fit(values), rel=1e-6)
+    assert list(best.values.values()) == approx(stats.gumbel_r.fit(values), rel=1e-6)
 
 
 @pytest.mark.parametrize("prior", [dist.Flat(), dist.Normal(mean=0, sd=1)])
@@ -128,7 +128,11 @@ REFUSALS = {
     "separated": (LINE, dist.Bernoulli(p="logistic(a + b * t)").observe([0, 0, 1, 1], t=[1, 2, 3, 4]), "no maximum"),
     "cliff": ({"x": dist.LogFlat()}, dist.Uniform(low=0, high="x").observe([1, 4]), "bound"),
     "two cliffs": (LINE, dist.Uniform(low="a", high="b").observe(1e9 * NOISE), "bound"),
-    "ridge beside a peak": (LINE | {"s": dist.LogFlat()}, dist.Normal(mean="a + b", sd="s").observe(1e5 * NOISE), "ridge"),
+    "ridge beside a peak": (
+        LINE | {"s": dist.LogFlat()},
+        dist.Normal(mean="a + b", sd="s").observe(1e5 * NOISE),
+        "ridge",
+    ),
     "sum": (LINE, dist.Normal(mean="a + b", sd=1).observe(NOISE), 'ridge along "a" and "b"'),
     "odd sum": (LINE, dist.Normal(mean="0.37 * a - 1e3 * b", sd=1).observe(NOISE + 9), "ridge"),
     "product": (LINE, dist.Normal(mean="a * b", sd=1).observe(NOISE + 5), "ridge"),

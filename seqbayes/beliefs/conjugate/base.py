@@ -4,6 +4,7 @@ A family says which priors and likelihoods have its shape, and which laws answer
 parameters that may be arrays, so that the same lines serve one belief and a stack of a million.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
@@ -23,7 +24,7 @@ from seqbayes.beliefs.steps import Steps
 from seqbayes.dist import Distribution
 from seqbayes.dist.domains import Domain
 from seqbayes.dist.law import Law
-from seqbayes.errors import ModelError, shorten
+from seqbayes.errors import DataError, ModelError, shorten
 from seqbayes.expr import Expr, Scope, Value
 from seqbayes.kernels import conjugate as kernels
 from seqbayes.likelihoods import Likelihood
@@ -103,6 +104,8 @@ class Conjugate(Belief):
         _, log_constant, u, v = rows
         state = list(self._state)
         kernels.absorb(self._family, state, float(log_constant.sum()), *self._total(u, v))
+        if not math.isfinite(state[-1]):
+            raise DataError(f"{shorten(likelihood)} is so large that the arithmetic overflows. Use larger units.")
         return self._with(state)
 
     def _fading(self, move: Move) -> tuple[Numbers, Parameters] | None:
@@ -115,6 +118,8 @@ class Conjugate(Belief):
         state, fading = list(self._state), self._fading(move)
         if fading and kernels.fade(self._family, state, float(fading[0]), fading[1]):
             return self._with(state)
+        if any("Grid" not in step.takers for step in move.transitions.values()):
+            raise move.refusal(type(self).__name__)
         return self._as_grid()._predict(move)
 
     def _stack(self) -> ConjugateStack:
@@ -175,7 +180,7 @@ def read_number(domain: Domain, what: str, value: Any) -> float:
         hint = f" For a distribution whose parameters are expressions, use dist.{kind}." * (kind in ("Beta", "Gamma"))
         raise ModelError(f"{what} is {shorten(repr(value))}, but a belief needs a number.{hint}")
     if not domain.holds(value):
-        raise ModelError(domain.complaint(what, value))
+        raise ModelError(domain.complaint(what, float(value)))
     return float(value)
 
 

@@ -59,7 +59,7 @@ class Beta(Conjugate):
 
     def _rows(self, likelihood: Likelihood) -> Rows | None:
         counts = likelihood.as_counts(*self._roles)
-        return counts and (counts.fits, counts.log_constant, counts.successes, counts.failures)
+        return (counts.fits, counts.log_constant, counts.successes, counts.failures) if counts else None
 
     def _laws(self, parameters: Parameters) -> dict[str, Law]:
         return {self._roles[0]: BetaLaw(*parameters)}

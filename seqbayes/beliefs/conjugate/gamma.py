@@ -57,7 +57,7 @@ class Gamma(Conjugate):
 
     def _rows(self, likelihood: Likelihood) -> Rows | None:
         events = likelihood.as_events(*self._roles)
-        return events and (events.fits, events.log_constant, events.events, events.exposure)
+        return (events.fits, events.log_constant, events.events, events.exposure) if events else None
 
     def _laws(self, parameters: Parameters) -> dict[str, Law]:
         return {self._roles[0]: GammaLaw(*parameters)}

@@ -38,9 +38,12 @@ class Joint:
     scale: float
 
     @property
+    def z(self) -> str:
+        return "z" if self.sigma != "z" else "z1"
+
+    @property
     def _standardised(self) -> dict[str, Expr]:
-        """On the lattice, `z` goes by the name of the mean."""
-        error = call("*", Name(self.mu), call("/", Name(self.sigma), Constant(math.sqrt(self.n))))
+        error = call("*", Name(self.z), call("/", Name(self.sigma), Constant(math.sqrt(self.n))))
         return {self.mu: call("+", Constant(self.mean), error)}
 
     def marginal(self, quantity: Expr, known: Marginal | None = None) -> Marginal:
@@ -73,7 +76,7 @@ class Joint:
     @quiet
     def _growth(self, function: Callable[[Scope], Numbers]) -> tuple[float, float]:
         """The power of sigma as which a function grows, and its sign where it does: NaN if it has both."""
-        scope = {self.sigma: (self.scale + abs(self.mean)) * _PROBE_SIGMAS, self.mu: _PROBE_SCORES}
+        scope = {self.sigma: (self.scale + abs(self.mean)) * _PROBE_SIGMAS, self.z: _PROBE_SCORES}
         near, far = np.broadcast_to(function(scope), (len(_PROBE_SCORES), 2)).T
         powers = np.where(np.isinf(far), np.inf, np.log(np.abs(far / near)) / np.diff(np.log(_PROBE_SIGMAS)))
         growth = float(np.fmax.reduce(powers, initial=0.0))
@@ -104,7 +107,7 @@ def _masses(joint: Joint, fall: float) -> Masses:
         low, high = np.log([law.quantile(tail), weighted.upper_quantile(tail)])
     log_sigmas = np.arange(low, min(high, low + _WIDEST) + step, step)
     logs = (law.log_pdf(np.exp(log_sigmas)) + log_sigmas)[:, None] - _SCORES**2 / 2
-    axes = Axis(joint.sigma, 0.0), Axis(joint.mu)
+    axes = Axis(joint.sigma, 0.0), Axis(joint.z)
     lattice = Lattice(axes, np.array([low, _SCORES[0]]), np.diag([step, _SCORES[1] - _SCORES[0]]), logs.shape)
     return Masses(lattice, logs - log_sum_exp(logs))
 

@@ -86,8 +86,9 @@ class NormalInverseGamma(Conjugate):
 
     def _rows(self, likelihood: Likelihood) -> Rows | None:
         sample = likelihood.as_sample(*self._roles)
-        return sample and (sample.fits, sample.log_constant, sample.count, sample.value)
+        return (sample.fits, sample.log_constant, sample.count, sample.value) if sample else None
 
+    @quiet
     def _total(self, u: Array, v: Array) -> tuple[float, float, float]:
         count, first = float(u.sum()), v[np.argmax(u > 0)]
         residuals = np.where(u > 0, v - first, 0.0)
