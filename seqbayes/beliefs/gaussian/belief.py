@@ -211,8 +211,8 @@ class Gaussian(Belief):
 
     def _sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
         stack = self._stack()
-        parts = np.sqrt(stack.variances) * rng.standard_normal((len(self._unknowns), n))
-        return dict(zip(self._unknowns, stack.means + stack.lower[..., 0] @ parts, strict=True))
+        draws = stack.means + stack.roots[0] @ rng.standard_normal((len(self._unknowns), n))
+        return dict(zip(self._unknowns, draws, strict=True))
 
 
 @functools.lru_cache(maxsize=32)

@@ -25,7 +25,7 @@ def reduce_to_normals(stack: GaussianStack, expressions: Sequence[Expr]) -> tupl
             if np.linalg.norm(new) > _INDEPENDENT * np.linalg.norm(whole):
                 basis = np.vstack([basis, new / np.linalg.norm(new)])
     names = tuple(f"z{i + 1}" for i in range(len(basis)))
-    slopes = (stack.lower[..., 0] * np.sqrt(stack.variances[:, 0])) @ basis.T
+    slopes = stack.roots[0] @ basis.T
     forms = zip(stack.unknowns, stack.means[:, 0], slopes, strict=True)
     return names, {unknown: affine_expr(mean, row, names) for unknown, mean, row in forms}
 

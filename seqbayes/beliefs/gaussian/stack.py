@@ -87,6 +87,11 @@ class GaussianStack(Stack):
         size = len(self.unknowns)
         return self.columns[2 * size : -1].reshape(size, size, len(self))
 
+    @property
+    def roots(self) -> Array:
+        """For each belief in turn, a matrix such that the state is `mean + root @ z`, with `z` standard normal."""
+        return np.asarray(self.lower * np.sqrt(self.variances)).transpose(2, 0, 1)
+
     def sds(self, i: int) -> Array:
         """Of the `i`-th unknown."""
         row, variances = self.lower[i], self.variances
@@ -130,12 +135,12 @@ class GaussianStack(Stack):
         taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), advance)
         return type(self)(self.unknowns, beliefs if latest else trail[:, rows_taken(starts, taken)]), taken
 
-    def smooth(self, steps: Steps, starts: Array) -> "GaussianStack | None":
+    def smooth(self, steps: Steps, starts: Array) -> Self | None:
         from seqbayes.beliefs.gaussian.smoother import smooth_back
 
         refuse_smoothing_forgetfulness(steps)
         filtered, _ = self.scan(steps, starts, latest=False)
-        return smooth_back(filtered, steps, starts) if len(filtered) == len(steps) else None
+        return cast(Self, smooth_back(filtered, steps, starts)) if len(filtered) == len(steps) else None
 
     def predict(self, move: Move) -> Self | None:
         move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))

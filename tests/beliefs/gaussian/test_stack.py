@@ -122,6 +122,17 @@ def test_smoothing_equals_conditioning_on_everything(either_way, prior_sds, walk
     assert np.array([columns["p_sd"], columns["v_sd"]]) == approx(sds, rel=1e-8, abs=1e-14)
 
 
+def test_smoothing_recovers_the_start_of_a_mode_that_died_out():
+    exchange, y = np.array([[0.6, 0.3], [0.3, 0.6]]), 50 * 0.9 ** np.arange(4000) + np.sin(np.arange(4000))
+    steps = Steps(4000, (moving(sb.Linear(exchange, np.zeros((2, 2))), np.ones(4000)),), (POSITION.observe(y),))
+    design = np.array([np.linalg.matrix_power(exchange, row + 1)[0] for row in range(4000)])
+    cov = np.linalg.inv(np.linalg.inv(PRIOR.cov) + design.T @ design / 0.25)
+    mean = cov @ (np.linalg.solve(PRIOR.cov, [1, -1]) + design.T @ y / 0.25)
+    first = PRIOR._smooth(steps).belief(0)
+    assert [first.mean("p"), first.mean("v")] == approx(exchange @ mean, rel=1e-9)
+    assert first.cov == approx(exchange @ cov @ exchange.T, rel=1e-9)
+
+
 @pytest.mark.parametrize("rows", [1, 5, 140_000])
 def test_what_stays_still_is_smoothed_to_its_last_belief(rows):
     smoothed = PRIOR._smooth(Steps(rows, (), (POSITION.observe(np.sin(np.arange(rows))),)))
