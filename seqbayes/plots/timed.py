@@ -1,0 +1,264 @@
+"""Pictures over time: credible bands, predictions beside what was observed, states, and a timeline's own columns."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.plots import style
+from seqbayes.plots.still import spans_decades
+from seqbayes.plots.text import literal
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+"""The quantiles that make a band."""
+_FEW = 30  # up to this many rows, each is drawn as a thing of its own
+_VAGUE = 5  # a band this many times as wide as the usual one may run off the picture
+_BINS = 500  # a long column is drawn as its least and greatest value in each of this many stretches
+
+
+@attrs.frozen(eq=False)
+class Times:
+    """The horizontal axis, and what is marked along it. Times are floats, or else `datetime64`."""
+
+    name: str
+    ends: Array
+    events: Mapping[str, Array] = attrs.field(factory=dict)
+    doubts: Array = attrs.field(factory=lambda: np.empty(0))
+    """The times of rows that carry a warning."""
+
+    def draw(self, axes: "Axes") -> None:
+        from matplotlib import dates, ticker
+
+        along = axes.get_xaxis_transform()
+        for (label, times), dashes in zip(self.events.items(), ("--", ":", "-."), strict=False):
+            look: dict[str, Any] = {"colors": style.PURPLE, "linestyles": dashes, "lw": 1.2, "zorder": 4}
+            axes.vlines(times, 0, 1 if len(times) <= _FEW else 0.06, transform=along, label=literal(label), **look)
+        if len(self.doubts):
+            top = np.full(len(self.doubts), 0.98)
+            axes.plot(self.doubts, top, "s", ms=3.5, color=style.AMBER, transform=along, label="warning")
+        first, last = self.ends
+        if self.ends.dtype.kind == "M":
+            margin = (last - first) / 30 or np.timedelta64(1, "D")
+            locator = dates.AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
+            axes.xaxis.set_major_locator(locator)
+            axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+            axes.xaxis.get_offset_text().set(color=style.MUTED, fontsize=style.SMALL)
+        else:
+            whole = first % 1 == last % 1 == 0
+            margin = max((last - first) / 30, 0.5 * whole) or 0.5
+            bins = 7 if max(abs(first), abs(last)) < 1e4 else 4
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(bins, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
+            axes.xaxis.set_major_formatter(lambda value, _: f"{value:{',' * (last >= 1e4)}.12g}")
+        axes.set_xlim(first - margin, last + margin)
+        axes.set_xlabel(literal(self.name), color=style.INK, fontsize=style.NORMAL)
+        axes.grid(axis="y", color=style.RULE, lw=0.6)
+
+
+@attrs.frozen(eq=False)
+class Marks:
+    """Observations. Each lay from `low` to `high`: the two are equal if it is exact, and one is infinite for a bound."""
+
+    label: str
+    x: Array
+    low: Array
+    high: Array
+
+    @property
+    def values(self) -> Array:
+        ends = np.r_[self.low, self.high]
+        return np.asarray(ends[np.isfinite(ends)])
+
+    def take(self, rows: Array) -> "Marks":
+        return Marks(self.label, self.x[rows], self.low[rows], self.high[rows])
+
+    def draw(self, axes: "Axes", colour: str, crowd: int, *, explain: bool = True) -> None:
+        size = 4.5 if crowd <= _FEW else 3.2 if crowd <= 200 else 2.0
+        look: dict[str, Any] = {"ls": "", "color": colour, "zorder": 5}
+        exact, below, above = self.low == self.high, self.low == -np.inf, self.high == np.inf
+        if exact.any():
+            axes.plot(self.x[exact], self.low[exact], marker="o", ms=size, mew=0, label=literal(self.label), **look)
+        for rows, y, marker, label in ((below, self.high, "v", "below a limit"), (above, self.low, "^", "above a limit")):
+            if rows.any():
+                axes.plot(self.x[rows], y[rows], marker=marker, ms=size + 2, mfc="none", label=label * explain, **look)
+        if (rows := ~(exact | below | above)).any():
+            label = "within a range" * explain
+            axes.vlines(self.x[rows], self.low[rows], self.high[rows], color=colour, lw=1.2, zorder=5, label=label)
+
+
+@attrs.frozen(eq=False)
+class Band:
+    """`quantiles` has a row for each of the `LEVELS`, and NaN where the belief is undefined."""
+
+    name: str
+    times: Times
+    x: Array
+    quantiles: Array
+    positive: bool
+    """Whether the quantity cannot be negative."""
+    marks: tuple[Marks, ...] = ()
+    caption = "the belief over time"
+
+    def draw(self, axes: "Axes") -> None:
+        least, lower, median, upper, most = self.quantiles
+        lone = np.isfinite(median).sum() <= 3
+        axes.plot(self.x, median, "_" if lone else "-", ms=16, mew=2, color=style.BLUE, lw=1.8, zorder=3, label="median")
+        for low, high, colour, label, order in (
+            (lower, upper, style.MID_BLUE, "50%", 2),
+            (least, most, style.PALE_BLUE, "90%", 1),
+        ):
+            if lone:
+                _bars(axes, self.x, low, high, colour, 16, label, order)
+            else:
+                axes.fill_between(self.x, low, high, color=colour, lw=0, label=label, zorder=order)
+        for position, marks in enumerate(self.marks):
+            colour = style.STATES[position % len(style.STATES)] if position else style.INK
+            marks.draw(axes, colour, len(marks.x), explain=not position)
+        seen = np.concatenate([np.empty(0), *(marks.values for marks in self.marks)])
+        _frame(axes, self.name, self.quantiles, seen, positive=self.positive)
+        self.times.draw(axes)
+
+
+@attrs.frozen(eq=False)
+class Forecast:
+    """Each observation, beside the range that was predicted for it. `quantiles` has the 5%, 50% and 95% rows."""
+
+    name: str
+    times: Times
+    marks: Marks
+    quantiles: Array
+    caption = "each observation against its one-step prediction"
+
+    def draw(self, axes: "Axes") -> None:
+        (low, median, high), x = self.quantiles, self.marks.x
+        width = float(np.clip(170 / len(x), 0.8, 9))
+        _bars(axes, x, low, high, style.PALE_BLUE if width > 3 else "#bdd4ea", width, "90% prediction", 1)
+        axes.plot(x, median, "_", ms=max(width, 2), mew=1.2, color=style.BLUE, zorder=2)
+        outside = (self.marks.high < low) | (self.marks.low > high)
+        attrs.evolve(self.marks.take(~outside), label="observed").draw(axes, style.INK, len(x))
+        attrs.evolve(self.marks.take(outside), label="outside").draw(axes, style.RED, len(x), explain=bool(outside.all()))
+        _frame(axes, self.name, self.quantiles, self.marks.values, positive=not (low < 0).any())
+        self.times.draw(axes)
+
+
+@attrs.frozen(eq=False)
+class Outcomes:
+    """Observed labels, each at the probability that it had been given."""
+
+    name: str
+    times: Times
+    x: Array
+    labels: Array
+    chances: Array
+    caption = "the chance that each observation had been given"
+
+    def draw(self, axes: "Axes") -> None:
+        names = list(dict.fromkeys(self.labels.tolist()))
+        groups = {name: self.labels == name for name in names} if len(names) <= len(style.STATES) else {"": ...}
+        if len(self.x) <= _FEW:
+            axes.vlines(self.x, 0, self.chances, color=style.GREY, lw=0.8)
+        for (label, rows), colour, marker in zip(groups.items(), style.STATES, "osD^vPX*", strict=False):
+            size = 6 if len(self.x) <= _FEW else 3
+            look: dict[str, Any] = {"color": colour, "ms": size, "clip_on": False, "zorder": 3}
+            axes.plot(self.x[rows], self.chances[rows], marker, label=literal(label, 20), **look)
+        _as_chances(axes, f"chance of {self.name}")
+        self.times.draw(axes)
+
+
+@attrs.frozen(eq=False)
+class Shares:
+    """`chances` has a row for each state."""
+
+    name: str
+    times: Times
+    x: Array
+    labels: tuple[str, ...]
+    chances: Array
+    caption = "the probability of each state over time"
+
+    def draw(self, axes: "Axes") -> None:
+        tops, gaps = np.cumsum(self.chances, axis=0), np.diff(self.x)
+        apart = len(self.x) <= 12 and (not len(gaps) or gaps.min() * 30 > gaps.sum())
+        for label, top, chances, colour in zip(self.labels, tops, self.chances, style.STATES, strict=False):
+            look: dict[str, Any] = {"color": colour, "lw": 0, "label": literal(label, 20)}
+            if apart:
+                axes.bar(self.x, chances, 0.7 * (gaps.min() if len(gaps) else 1), top - chances, **look)
+            else:
+                axes.fill_between(self.x, top - chances, top, **look)
+        _as_chances(axes, self.name)
+        bars = axes.get_xlim()
+        self.times.draw(axes)
+        if apart:
+            axes.set_xlim(min(bars[0], axes.get_xlim()[0]), max(bars[1], axes.get_xlim()[1]))
+
+
+@attrs.frozen(eq=False)
+class Trace:
+    """A column of the timeline, with the rows on which each alert is true."""
+
+    name: str
+    times: Times
+    x: Array
+    values: Array
+    alerts: Mapping[str, Array] = attrs.field(factory=dict)
+    flag: bool = False
+    caption = "after each row"
+
+    def draw(self, axes: "Axes") -> None:
+        if len(self.x) > 4 * _BINS:
+            starts = np.linspace(0, len(self.x), _BINS, endpoint=False).astype(int)
+            low, high = np.fmin.reduceat(self.values, starts), np.fmax.reduceat(self.values, starts)
+            axes.fill_between(self.x[starts], low, high, color=style.BLUE, lw=1)
+        else:
+            starts, marker = np.arange(len(self.x)), "o" * (len(self.x) <= _FEW)
+            line = "steps-post" if self.flag else "default"
+            axes.plot(self.x, self.values, marker=marker, ms=3.5, color=style.BLUE, lw=1.6, drawstyle=line)
+        for (name, rows), colour in zip(self.alerts.items(), (style.RED, style.AMBER, style.PURPLE), strict=False):
+            if (raised := np.logical_or.reduceat(rows, starts)).any():
+                y, size = np.fmax.reduceat(self.values, starts)[raised], 5 if len(starts) <= 100 else 2.5
+                axes.plot(self.x[starts][raised], y, "D", ms=size, color=colour, label=f"alert: {literal(name, 24)}")
+        # A probability that has fallen to 1e-30 is plainly zero, and needs no thirty decades.
+        log = spans_decades(self.values) and np.nanmax(self.values) < 1e9 * np.nanmin(self.values)
+        axes.set_yscale("log" if log else "linear")
+        style.name_axis(axes.yaxis, self.name, log=log)
+        if self.flag:
+            axes.set_yticks([0, 1], ["no", "yes"])
+            axes.set_ylim(-0.15, 1.15)
+        self.times.draw(axes)
+
+
+def _bars(axes: "Axes", x: Array, low: Array, high: Array, colour: str, width: float, label: str, order: int) -> None:
+    axes.vlines(x, low, high, color=colour, lw=width, zorder=order)
+    axes.fill_between(x[:0], [], [], color=colour, lw=0, label=label)
+
+
+def _as_chances(axes: "Axes", name: str) -> None:
+    axes.set_ylim(0, 1)
+    style.name_axis(axes.yaxis, name)
+    axes.set_yticks(np.linspace(0, 1, 5), ["0%", "25%", "50%", "75%", "100%"])
+
+
+def _frame(axes: "Axes", name: str, quantiles: Array, seen: Array, *, positive: bool) -> None:
+    """Choose the scale and the limits. All that was observed is shown, but not all of a vague early belief."""
+    quantiles = quantiles[:, np.isfinite(quantiles).all(axis=0)]
+    low, median, high = quantiles[[0, len(quantiles) // 2, -1]]
+    log = positive and len(median) > 0 and min(low.min(), seen.min(initial=1)) > 0
+    log = log and (spans_decades(np.r_[median, seen]) or median.max() > 100 * median.min() or is_skewed(low, median, high))
+    widths = np.log(high) - np.log(low) if log else high - low
+    usual = widths <= _VAGUE * np.quantile(widths, 0.6, method="lower") if len(widths) else []
+    if len(shown := np.r_[low[usual], high[usual], seen]):
+        least, most = np.log([shown.min(), shown.max()]) if log else (shown.min(), shown.max())
+        margin = 0.06 * (most - least) or 0.05 * abs(most) or 1
+        floor = -margin / 3 if positive and not log and least >= 0 else -np.inf
+        limits = np.array([max(least - margin, floor), most + margin])
+        axes.set(yscale="log" if log else "linear", ylim=np.exp(limits) if log else limits)
+    style.name_axis(axes.yaxis, name, log=log)
+
+
+def is_skewed(low: Array, median: Array, high: Array) -> bool:
+    """Whether the upper tail is usually so much the longer that a log axis shows more. An exponential's is not."""
+    return bool(np.mean(high - median > 5 * (median - low)) > 0.5)
