@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 import numpy as np
@@ -33,6 +33,9 @@ from seqbayes.expr import (
 from seqbayes.likelihoods import Likelihood
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
 from seqbayes.transitions import Move, Transition
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 AnyTransition = Transition | Distribution
 _NUMBERS = (float, int, np.number)
@@ -112,6 +115,22 @@ class Belief(ABC):
         draws = self._sample(int(n), np.random.default_rng(seed))
         return {k: np.array(v.levels)[v.codes] if isinstance(v, Labels) else v for k, v in draws.items()}
 
+    def plot(self, prior: "Belief | None" = None) -> "Figure":
+        """A matplotlib figure of each unknown and of pairs of them, set against an earlier belief if one is given."""
+        from seqbayes.beliefs.portrait import portrait
+        from seqbayes.plots.figures import figure, require_extra
+
+        require_extra("matplotlib")
+        if prior is not None and not (isinstance(prior, Belief) and set(prior.unknowns) & set(self.unknowns)):
+            about = ", ".join(self.unknowns)
+            raise ModelError(f"the prior is {shorten(repr(prior))}. Give an earlier belief about {shorten(about)}.")
+        return figure(portrait(self, prior), warning=self.warning, stacked=False)
+
+    def _repr_html_(self) -> str:
+        from seqbayes.beliefs.digest import as_html
+
+        return as_html(self)
+
     def __repr__(self) -> str:
         summary = ", ".join(f"{name}={value:.6g}" for name, value in self._summary().items() if name != "error")
         return f"{type(self).__name__}({shorten(summary, 400)})"
@@ -151,6 +170,11 @@ class Belief(ABC):
     @property
     def _states(self) -> dict[str, tuple[Label, ...]]:
         """The states of each discrete unknown."""
+        return {}
+
+    @property
+    def _priors(self) -> Mapping[str, Distribution]:
+        """The priors, if the belief still holds them."""
         return {}
 
     def _stack(self) -> Stack | None:

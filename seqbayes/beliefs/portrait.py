@@ -84,7 +84,7 @@ def _one(belief: "Belief", prior: "Belief | None", name: str) -> Panel:
 def _prior_marginal(belief: "Belief", name: str, is_prior: bool) -> Marginal | None:
     """A prior's own formula is smoother than the particles that were drawn from it."""
     written = belief._priors.get(name)
-    if written is not None and not written.names and (belief.log_evidence == 0 or not is_prior):
+    if written is not None and not written.names and (belief.log_evidence == 0) == is_prior:
         marginal = of_law(written.law())
     elif is_prior and name in belief.unknowns:
         marginal = belief._marginal(Name(name))

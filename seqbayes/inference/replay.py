@@ -32,7 +32,7 @@ def spread(series: Series, key: int) -> Array:
     if count <= most:
         return np.arange(rows.start, rows.stop)
     chosen = [np.linspace(0, count - 1, most - 10), np.geomspace(1, count / most * 4, 10) - 1]
-    for happens in series.events.values():
+    for happens in series.captions.events.values():
         if len(events := np.flatnonzero(happens[rows])) <= _MOST_EVENTS:
             chosen += [events, np.maximum(events - 1, 0)]
     return np.asarray(rows.start + np.unique(np.round(np.concatenate(chosen)).astype(int)))
@@ -54,17 +54,6 @@ def smoothed(series: Series, key: int, rows: Array) -> Iterator[Belief]:
     for piece in engine.smooth(_alone(series.prior(key), series.steps.take(series.rows_of(key))), AS_BEFORE):
         first, last = np.searchsorted(wanted, [piece.rows[0], piece.rows[-1] + 1])
         yield from (piece.belief(int(row - piece.rows[0])) for row in wanted[first:last])
-
-
-def gains(series: Series, log_evidence: Array | None = None) -> Array:
-    """What each row added to its key's log evidence: the log of the density that was predicted for its data."""
-    if log_evidence is None:
-        log_evidence = np.empty(len(series.steps))
-        for piece in engine.follow(series, AS_BEFORE):
-            log_evidence[np.asarray(piece.rows)] = piece.columns["log_evidence"]
-    gained, firsts = np.diff(log_evidence, prepend=0.0), series.starts[:-1]
-    gained[firsts] = log_evidence[firsts]
-    return gained
 
 
 def _advanced(belief: Belief, steps: Steps | RivalSteps) -> Belief:

@@ -16,7 +16,7 @@ from seqbayes.inference import engine
 from seqbayes.inference.clock import Clock
 from seqbayes.inference.ledger import Ledger
 from seqbayes.inference.progress import with_progress
-from seqbayes.inference.series import RivalSteps, Series
+from seqbayes.inference.series import Captions, RivalSteps, Series
 from seqbayes.inference.timeline import Timeline
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
@@ -49,6 +49,7 @@ def run(
     rows = _count_rows([each for listed in sensors.values() for each in listed])
     starts = np.array([0, rows])
     order, leading, gaps = None, [pl.int_range(1, rows + 1, eager=True).alias("step")], np.broadcast_to(1.0, rows)
+    clock = None
     if times is not None:
         clock = _read_times(times, rows)
         order = np.argsort(clock.ticks, kind="stable")
@@ -60,7 +61,7 @@ def run(
         moves = () if moving is None else (Move.read(moving, member.unknowns, gaps),)
         by_model[name] = Steps(rows, moves, tuple(s if order is None else s.take(order) for s in sensors[name]))
     steps = RivalSteps(by_model) if isinstance(belief, Mixture) else by_model[""]
-    series = Series(steps, starts, belief._stack() or (lambda _: belief))
+    series = Series(steps, starts, belief._stack() or (lambda _: belief), Captions(clock))
     pieces = (engine.smooth if smooth else engine.follow)(series, engine.Needs())
     ledger = Ledger(rows)
     try:

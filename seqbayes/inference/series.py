@@ -1,6 +1,6 @@
 """What is to be run: rows sorted by key and time, the steps that they stand for, and a prior for each key."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -12,6 +12,7 @@ from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.observed import Observed
+from seqbayes.inference.clock import Clock
 
 
 @attrs.frozen(eq=False)
@@ -32,12 +33,26 @@ class RivalSteps:
 
 
 @attrs.frozen(eq=False)
+class Captions:
+    """What a picture says about the rows. No result depends on it."""
+
+    clock: Clock | None = None
+    time: str = "time"
+    sensors: tuple[str, ...] = ()
+    """What each update observes."""
+    events: Mapping[str, Array] = attrs.field(factory=dict)
+    """For each event, an array that is not zero on the rows where it happens."""
+    alerts: tuple[str, ...] = ()
+
+
+@attrs.frozen(eq=False)
 class Series:
     steps: Steps | RivalSteps
     starts: Array
     """Key `k` has the rows from `starts[k]` up to `starts[k + 1]`, and at least one."""
     priors: Stack | Callable[[int], Belief]
     """A stack of them if they have a closed form; otherwise each is made when its turn comes."""
+    captions: Captions = Captions()
 
     def prior(self, key: int) -> Belief:
         return self.priors.belief(key) if isinstance(self.priors, Stack) else self.priors(key)

@@ -13,6 +13,7 @@ from seqbayes.dist import Binomial
 from seqbayes.dist.observed import Observed
 from seqbayes.expr import Name, as_affine, evaluate_numbers
 from seqbayes.inference import replay
+from seqbayes.inference.clock import Clock
 from seqbayes.inference.predictions import Prediction, ends, predictions
 from seqbayes.inference.series import Series
 from seqbayes.plots.style import STATES, Panel
@@ -84,7 +85,7 @@ class Story:
         panels: list[Panel] = []
         for sensor in sorted({each.sensor for each in self.predictions} - shown)[:_MOST_SENSORS]:
             own = [each for each in self.predictions if each.sensor == sensor]
-            name, rows = self.series.sensor(sensor), np.array([each.row for each in own])
+            name, rows = sensor_name(self.series, sensor), np.array([each.row for each in own])
             observed = self.series.first_steps.likelihoods[sensor].take(rows)
             assert isinstance(observed, Observed)
             if own[0].quantiles:
@@ -104,7 +105,7 @@ class Story:
         summaries = self.final._summary()
         names = [name for name in table.columns[table.columns.index("belief") + 1 : -1] if name not in summaries]
         names = [name for name in names if table[name].dtype != pl.String and table[name].is_not_null().any()]
-        alerts = {name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.alerts}
+        alerts = {name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.captions.alerts}
         names = [name for name in names if name not in alerts] or names
         x, times = self._x(self._all_rows), self._times()
         panels: list[Panel] = []
@@ -117,9 +118,13 @@ class Story:
     def _all_rows(self) -> Array:
         return np.arange(self.series.starts[self.key], self.series.starts[self.key + 1])
 
+    @property
+    def _clock(self) -> Clock | None:
+        clock = self.series.captions.clock
+        return None if clock is None or np.isnan(clock.ticks[self.series.rows_of(self.key)]).all() else clock
+
     def _x(self, rows: Array) -> Array:
-        clock = self.series.clock
-        if clock is None or np.isnan(clock.ticks[self.series.rows_of(self.key)]).all():
+        if (clock := self._clock) is None:
             return np.asarray(rows - self.series.starts[self.key] + 1.0)
         return clock.ticks[rows].astype("datetime64[us]") if clock.dated else np.asarray(clock.ticks[rows])
 
@@ -128,12 +133,12 @@ class Story:
         x = self._x(rows)
         events = {
             label: _thinned(x[happens[rows] != 0], _MOST_TICKS)
-            for label, happens in self.series.events.items()
+            for label, happens in self.series.captions.events.items()
             if happens[rows].any()
         }
         doubts = x[:0] if self.table is None else x[self.table["warning"].is_not_null().to_numpy()]
         known = x[~np.isnan(x)]
-        return Times(self.series.time_name, known[[0, -1]], events, _thinned(doubts, _MOST_TICKS))
+        return Times(self.series.captions.time if self._clock else "step", known[[0, -1]], events, _thinned(doubts, _MOST_TICKS))
 
     def _readings(self, name: str) -> Iterator[tuple[int, Marks]]:
         """Observations that measure this unknown alone, in its own units: a count is divided by its exposure."""
@@ -157,9 +162,15 @@ class Story:
             offset, slope = (evaluate_numbers(part, observed.covariates) for part in (form.offset, form.slopes[0]))
             if len(rows) and np.all(slope >= 0):
                 plain = centre != "log_mean" and np.all((slope * size == 1) & (offset == 0))
-                label = self.series.sensor(sensor) + ("" if plain else " (log)" if centre == "log_mean" else " (scaled)")
+                label = sensor_name(self.series, sensor) + ("" if plain else " (log)" if centre == "log_mean" else " (scaled)")
                 marks = Marks(label, self._x(rows), (low / size - offset) / slope, (high / size - offset) / slope)
                 yield sensor, marks.take(np.isfinite(marks.low) | np.isfinite(marks.high))
+
+
+def sensor_name(series: Series, sensor: int) -> str:
+    if series.captions.sensors:
+        return series.captions.sensors[sensor]
+    return "observed" if len(series.first_steps.likelihoods) == 1 else f"sensor {sensor + 1}"
 
 
 def _thinned(values: Array, most: int) -> Array:

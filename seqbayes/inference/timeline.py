@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING
 import attrs
 
 from seqbayes.beliefs.belief import Belief
-from seqbayes.errors import warn
+from seqbayes.errors import DataError, shorten, suggest, warn
 from seqbayes.inference.series import Series
+from seqbayes.plots.text import counted
 
 if TYPE_CHECKING:
     import polars as pl
+    from matplotlib.figure import Figure
+
+_END_ROWS, _MOST_COLUMNS = 5, 30  # what a notebook shows
 
 
 @attrs.frozen(eq=False, repr=False, slots=False)
@@ -31,6 +35,62 @@ class Timeline:
         key = len(self._series.starts) - 2
         steps = self._series.first_steps.take(self._series.rows_of(key))
         return self._last._having_seen(self._series.prior(key)._seen + steps.checksum())
+
+    def plot(self, key: object = None) -> "Figure":
+        """A matplotlib figure of the belief over time, the observations and the reports. A fleet shows one key.
+
+        The key is a value, or a tuple with one for each of the key's columns. It is the last key unless given.
+        """
+        from seqbayes.inference.story import Story
+        from seqbayes.plots.figures import figure, require_extra
+
+        require_extra("matplotlib")
+        index, name = self._find(key)
+        rows = self._series.rows_of(index)
+        table = self.table[rows] if self._complete else None
+        story = Story.of(self._series, index, table, smooth=self.smoothed)
+        drawn = f" ({len(story.rows):,} of {story.length:,} rows drawn)" if story.sampled else ""
+        heading = f"{name}: " * bool(name) + self._view + drawn
+        doubts = (self.table[index] if table is None else table)["warning"].drop_nulls()
+        panels = [*story.beliefs, *story.checks(unless_shown=True), *story.columns()]
+        return figure(panels, heading, doubts[0] if len(doubts) else None, stacked=True)
+
+    @property
+    def _complete(self) -> bool:
+        """Whether the table has every row, and not only each key's last."""
+        return self.table.height == len(self._series.steps)
+
+    @property
+    def _view(self) -> str:
+        return "smoothed, so each row uses all the data" if self.smoothed else "filtered, so each row uses the data so far"
+
+    def _find(self, key: object) -> tuple[int, str]:
+        """The position of a key, and its name."""
+        columns = self.table.columns[: self.table.columns.index("step")]
+        if not columns:
+            if key is not None:
+                raise DataError(f'this timeline has no keys, so it has no "{shorten(key)}". Leave the key out.')
+            return 0, ""
+        keys = (self.table[self._series.starts[:-1]] if self._complete else self.table)[columns].rows()
+        wanted = keys[-1] if key is None else tuple(map(str, key if isinstance(key, tuple | list) else [key]))
+        if wanted not in keys:
+            near = suggest(", ".join(wanted), map(", ".join, keys[:10_000]))
+            raise DataError(f'"{shorten(", ".join(wanted))}" is not a key of this timeline. {near}')
+        return keys.index(wanted), ", ".join(f"{column} {part}" for column, part in zip(columns, wanted, strict=True))
+
+    def _repr_html_(self) -> str:
+        from seqbayes.beliefs.digest import html_table
+
+        def cells(row: tuple[object, ...]) -> list[str]:
+            return ["" if v is None else f"{v:.6g}" if isinstance(v, float) else shorten(v, 40) for v in row]
+
+        table, cut = self.table[:, :_MOST_COLUMNS], self.table.height > 2 * _END_ROWS
+        rows = list(map(cells, (table.head(_END_ROWS).vstack(table.tail(_END_ROWS)) if cut else table).rows()))
+        rows[_END_ROWS:_END_ROWS] = [["\N{VERTICAL ELLIPSIS}"] * table.width] * cut
+        flagged = self.table["warning"].count()
+        doubt = f"; <b>a warning on {counted(flagged, 'row')}</b>" * bool(flagged)
+        heading = f"<p><b>Timeline</b> of {counted(self.table.height, 'row')}, {self._view}{doubt}</p>"
+        return f"<div>{heading}{html_table(table.columns, rows)}</div>"
 
     def _announce(self) -> "Timeline":
         """Raise the first warning in Python too, so that it cannot go unread in a column."""

@@ -65,6 +65,11 @@ class Grid(Belief):
     def warning(self) -> str | None:
         return self._engine.warning
 
+    @property
+    def _priors(self) -> Mapping[str, Distribution]:
+        priors = self._engine.target.priors if isinstance(self._engine, Still) else ()
+        return {name: p for name, p in zip(self.unknowns, priors, strict=False) if isinstance(p, Distribution)}
+
     def _summary(self) -> dict[str, float]:
         return self._engine.summary()
 
