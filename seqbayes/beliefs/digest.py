@@ -78,4 +78,6 @@ def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
     # The classes stop a notebook from reading `$...$` as a formula.
     body = "".join(line(row, "td") for row in rows)
-    return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{line(header, "th")}</thead><tbody>{body}</tbody></table>'
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore"><thead>{line(header, "th")}</thead><tbody>{body}</tbody></table>'
+    )

@@ -28,11 +28,13 @@ def run(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a .csv, .jsonl or .parquet file.")] = None,
     latest: Annotated[bool, typer.Option("--latest", help="Give only each key's last row.")] = False,
     smooth: Annotated[bool, typer.Option("--smooth", help="Let each row use the later rows too.")] = False,
+    report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page with pictures.")] = None,
     fail_on_alert: Annotated[
         bool, typer.Option("--fail-on-alert", help="Exit 3 if an alert is true on a key's last row.")
     ] = False,
 ) -> None:
     """Run a scenario, and give the belief after every row."""
+    from seqbayes.report import ReportFile
     from seqbayes.scenario.execution import Job
     from seqbayes.tables import check_output, format_of
 
@@ -40,15 +42,19 @@ def run(
     inputs = plan.inputs(data)
     if output is not None:
         check_output(output, inputs)
+    page = None if report is None else ReportFile.check(report, plan, data, [output])
     chosen = form.value if form else "table" if output is None else format_of(output)
     rows = plan.source.arrange(plan.source.read(data))
-    timeline = Job.prepare(plan, rows).run(latest=latest, smooth=smooth, progress=True)
+    job = Job.prepare(plan, rows)
+    timeline = job.run(latest=latest, smooth=smooth, progress=True)
     _write(plan, timeline, chosen, output, inputs)
     for note in timeline.notes:
         tell(f"Note: {note}")
     if smooth and chosen != Format.table:
         tell("Note: these rows are smoothed, so each uses all the data. Only log_evidence is as filtered.")
     tell_doubts(plan, timeline.table)
+    if page is not None:
+        page.write(job, timeline.table, smooth=smooth)
     if fail_on_alert and _any_alert(plan, timeline):
         raise typer.Exit(ALERT_EXIT_CODE)
 

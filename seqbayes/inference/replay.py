@@ -7,9 +7,9 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.steps import Steps
 from seqbayes.inference import engine
 from seqbayes.inference.series import RivalSteps, Series, in_parts
-from seqbayes.beliefs.steps import Steps
 
 # A run that got to its end either met no bad row or skipped it, so skipping repeats both kinds.
 AS_BEFORE = engine.Needs(skip_bad=True)

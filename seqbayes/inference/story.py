@@ -105,7 +105,9 @@ class Story:
         summaries = self.final._summary()
         names = [name for name in table.columns[table.columns.index("belief") + 1 : -1] if name not in summaries]
         names = [name for name in names if table[name].dtype != pl.String and table[name].is_not_null().any()]
-        alerts = {name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.captions.alerts}
+        alerts = {
+            name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.captions.alerts
+        }
         names = [name for name in names if name not in alerts] or names
         x, times = self._x(self._all_rows), self._times()
         panels: list[Panel] = []
@@ -138,7 +140,9 @@ class Story:
         }
         doubts = x[:0] if self.table is None else x[self.table["warning"].is_not_null().to_numpy()]
         known = x[~np.isnan(x)]
-        return Times(self.series.captions.time if self._clock else "step", known[[0, -1]], events, _thinned(doubts, _MOST_TICKS))
+        return Times(
+            self.series.captions.time if self._clock else "step", known[[0, -1]], events, _thinned(doubts, _MOST_TICKS)
+        )
 
     def _readings(self, name: str) -> Iterator[tuple[int, Marks]]:
         """Observations that measure this unknown alone, in its own units: a count is divided by its exposure."""
@@ -162,7 +166,9 @@ class Story:
             offset, slope = (evaluate_numbers(part, observed.covariates) for part in (form.offset, form.slopes[0]))
             if len(rows) and np.all(slope >= 0):
                 plain = centre != "log_mean" and np.all((slope * size == 1) & (offset == 0))
-                label = sensor_name(self.series, sensor) + ("" if plain else " (log)" if centre == "log_mean" else " (scaled)")
+                label = sensor_name(self.series, sensor) + (
+                    "" if plain else " (log)" if centre == "log_mean" else " (scaled)"
+                )
                 marks = Marks(label, self._x(rows), (low / size - offset) / slope, (high / size - offset) / slope)
                 yield sensor, marks.take(np.isfinite(marks.low) | np.isfinite(marks.high))
 

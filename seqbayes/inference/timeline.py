@@ -62,7 +62,9 @@ class Timeline:
 
     @property
     def _view(self) -> str:
-        return "smoothed, so each row uses all the data" if self.smoothed else "filtered, so each row uses the data so far"
+        return (
+            "smoothed, so each row uses all the data" if self.smoothed else "filtered, so each row uses the data so far"
+        )
 
     def _find(self, key: object) -> tuple[int, str]:
         """The position of a key, and its name."""

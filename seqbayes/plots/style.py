@@ -39,7 +39,7 @@ def name_axis(axis: "Axis", name: str, *, log: bool = False) -> None:
     """Label an axis, once its scale and limits are set."""
     from matplotlib import ticker
 
-    axis.set_label_text(literal(name, 28) + " (log scale)" * log, color=INK, fontsize=NORMAL)
+    axis.set_label_text(literal(name, 28) + (" (log scale)" if log else ""), color=INK, fontsize=NORMAL)
     low, high = sorted(axis.get_view_interval())
     if log:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=7))

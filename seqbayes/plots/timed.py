@@ -53,7 +53,7 @@ class Times:
             margin = max((last - first) / 30, 0.5 * whole) or 0.5
             bins = 7 if max(abs(first), abs(last)) < 1e4 else 4
             axes.xaxis.set_major_locator(ticker.MaxNLocator(bins, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
-            axes.xaxis.set_major_formatter(lambda value, _: f"{value:{',' * (last >= 1e4)}.12g}")
+            axes.xaxis.set_major_formatter(lambda value, _: f"{value:{',' if last >= 1e4 else ''}.12g}")
         axes.set_xlim(first - margin, last + margin)
         axes.set_xlabel(literal(self.name), color=style.INK, fontsize=style.NORMAL)
         axes.grid(axis="y", color=style.RULE, lw=0.6)
@@ -82,7 +82,10 @@ class Marks:
         exact, below, above = self.low == self.high, self.low == -np.inf, self.high == np.inf
         if exact.any():
             axes.plot(self.x[exact], self.low[exact], marker="o", ms=size, mew=0, label=literal(self.label), **look)
-        for rows, y, marker, label in ((below, self.high, "v", "below a limit"), (above, self.low, "^", "above a limit")):
+        for rows, y, marker, label in (
+            (below, self.high, "v", "below a limit"),
+            (above, self.low, "^", "above a limit"),
+        ):
             if rows.any():
                 axes.plot(self.x[rows], y[rows], marker=marker, ms=size + 2, mfc="none", label=label * explain, **look)
         if (rows := ~(exact | below | above)).any():
@@ -106,7 +109,9 @@ class Band:
     def draw(self, axes: "Axes") -> None:
         least, lower, median, upper, most = self.quantiles
         lone = np.isfinite(median).sum() <= 3
-        axes.plot(self.x, median, "_" if lone else "-", ms=16, mew=2, color=style.BLUE, lw=1.8, zorder=3, label="median")
+        axes.plot(
+            self.x, median, "_" if lone else "-", ms=16, mew=2, color=style.BLUE, lw=1.8, zorder=3, label="median"
+        )
         for low, high, colour, label, order in (
             (lower, upper, style.MID_BLUE, "50%", 2),
             (least, most, style.PALE_BLUE, "90%", 1),
@@ -140,7 +145,9 @@ class Forecast:
         axes.plot(x, median, "_", ms=max(width, 2), mew=1.2, color=style.BLUE, zorder=2)
         outside = (self.marks.high < low) | (self.marks.low > high)
         attrs.evolve(self.marks.take(~outside), label="observed").draw(axes, style.INK, len(x))
-        attrs.evolve(self.marks.take(outside), label="outside").draw(axes, style.RED, len(x), explain=bool(outside.all()))
+        attrs.evolve(self.marks.take(outside), label="outside").draw(
+            axes, style.RED, len(x), explain=bool(outside.all())
+        )
         _frame(axes, self.name, self.quantiles, self.marks.values, positive=not (low < 0).any())
         self.times.draw(axes)
 
@@ -247,7 +254,9 @@ def _frame(axes: "Axes", name: str, quantiles: Array, seen: Array, *, positive: 
     quantiles = quantiles[:, np.isfinite(quantiles).all(axis=0)]
     low, median, high = quantiles[[0, len(quantiles) // 2, -1]]
     log = positive and len(median) > 0 and min(low.min(), seen.min(initial=1)) > 0
-    log = log and (spans_decades(np.r_[median, seen]) or median.max() > 100 * median.min() or is_skewed(low, median, high))
+    log = log and (
+        spans_decades(np.r_[median, seen]) or median.max() > 100 * median.min() or is_skewed(low, median, high)
+    )
     widths = np.log(high) - np.log(low) if log else high - low
     usual = widths <= _VAGUE * np.quantile(widths, 0.6, method="lower") if len(widths) else []
     if len(shown := np.r_[low[usual], high[usual], seen]):

@@ -9,7 +9,6 @@ import polars as pl
 
 from seqbayes.errors import DataError
 from seqbayes.plots.figures import require_extra
-from seqbayes.report.page import render
 from seqbayes.scenario.execution import Job
 from seqbayes.scenario.plan import Plan
 from seqbayes.tables import atomic_output, check_output
@@ -35,12 +34,19 @@ class ReportFile:
         if path.suffix.lower() not in (".html", ".htm"):
             raise DataError(f"{path}: a report is a web page. Give --report a name that ends in .html.")
         source, join = plan.source.locate(data), plan.source.data.join
-        files = [plan.path, *([source] if isinstance(source, Path) else []), *([plan.path.parent / join] if join else [])]
+        files = [
+            plan.path,
+            *([source] if isinstance(source, Path) else []),
+            *([plan.path.parent / join] if join else []),
+        ]
         return cls(path, inputs, [(file.name, _checksum(file)) for file in files])
 
-    def write(self, job: Job, table: pl.DataFrame, *, smooth: bool) -> None:
-        """The job holds all the rows. The table is its timeline, or each key's last row."""
+    def write(self, job: Job, table: pl.DataFrame | None, *, smooth: bool) -> None:
+        """The job holds all the rows. The table is its timeline, or each key's last row, or None to have it run."""
+        from seqbayes.report.page import render  # a run with no report loads none of this
+
         with job.placing_errors():
+            table = job.run(latest=True, smooth=smooth).table if table is None else table
             page = render(job, table, smooth, self.checksums)
         with atomic_output(self.path, self.inputs) as draft:
             draft.write_text(page, encoding="utf-8", errors="replace")

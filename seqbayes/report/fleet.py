@@ -68,18 +68,31 @@ class Fleet:
         plan, top, known = self.job.plan, self.order[:_MOST_BARS], self.values[np.isfinite(self.values)]
         panels: list[Panel] = []
         if len(known):
-            panels.append(Ranking(self.measure, tuple(map(self._name, top.tolist())), self.values[top], self.alerted[top]))
+            panels.append(
+                Ranking(self.measure, tuple(map(self._name, top.tolist())), self.values[top], self.alerted[top])
+            )
         if len(known) > _MOST_BARS and np.ptp(known) > 1e-9 * np.abs(known).max():
             panels.append(Histogram(self.measure, known))
-        names = [self.measure, *(report.name for report in plan.reports), *_summaries(self.job, self.latest, every=True)]
+        names = [
+            self.measure,
+            *(report.name for report in plan.reports),
+            *_summaries(self.job, self.latest, every=True),
+        ]
         names = list(dict.fromkeys(names))[:_MOST_COLUMNS] + ["warning"] * bool(self.latest["warning"].count())
         names[1:1] = [alert.name for alert in plan.alerts[:_MOST_COLUMNS]]
         listed = self.order[:_MOST_LISTED].tolist()
-        rows = [[str(rank), self._name(key), *(self._cell(name, key) for name in names)] for rank, key in enumerate(listed, 1)]
-        sheet = Sheet(["#", " / ".join(plan.source.data.key), *names], rows, 2, np.flatnonzero(self.alerted[listed]).tolist())
+        rows = [
+            [str(rank), self._name(key), *(self._cell(name, key) for name in names)]
+            for rank, key in enumerate(listed, 1)
+        ]
+        sheet = Sheet(
+            ["#", " / ".join(plan.source.data.key), *names], rows, 2, np.flatnonzero(self.alerted[listed]).tolist()
+        )
         meaning = definitions(self.job).get(self.measure)
         rule = "Keys with an alert come first, and then the order is by" if plan.alerts else "The order is by"
-        text = f"{rule} {self.measure} on each key's last row, highest first." + f" It is defined as {meaning}." * bool(meaning)
+        text = f"{rule} {self.measure} on each key's last row, highest first." + f" It is defined as {meaning}." * bool(
+            meaning
+        )
         cut = f"These are the first {len(listed)} of {self.latest.height:,} keys. For all, use --latest --output FILE."
         return Section("Ranking", [text], pictures(panels), [sheet], cut * (len(listed) < self.latest.height))
 

@@ -44,7 +44,9 @@ def render(job: Job, table: pl.DataFrame, smooth: bool, checksums: list[tuple[st
             sections = list(single.sections(job, last, story, digest, view))
         sections.append(check(job, table, stories))
     doubts = dict.fromkeys(str(each.message) for each in caught if each.category is AccuracyWarning)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
     files = resources.files("seqbayes.report")
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         style=(files / "page.css").read_text("utf-8"),
@@ -75,7 +77,9 @@ def _subtitle(job: Job, smooth: bool) -> str:
     rows = job.rows
     parts = [counted(len(rows), "row"), *[counted(len(rows.starts) - 1, "key")] * bool(rows.keys)]
     if rows.clock is not None and not np.isnan(ticks := rows.clock.ticks).all():
-        parts.append(" to ".join(dict.fromkeys(time_of(rows, int(find(ticks))) for find in (np.nanargmin, np.nanargmax))))
+        parts.append(
+            " to ".join(dict.fromkeys(time_of(rows, int(find(ticks))) for find in (np.nanargmin, np.nanargmax)))
+        )
     return " · ".join([*parts, "smoothed" if smooth else "filtered"])
 
 

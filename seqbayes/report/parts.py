@@ -28,7 +28,9 @@ class Picture:
     def of(cls, panel: Panel, *, wide: bool = False) -> "Picture":
         height = 0.9 + 0.26 * max(len(panel.labels), 6) if isinstance(panel, Chances | Ranking) else 2.6
         narrow = _address(svg(panel, _NARROW, height))
-        return cls(shorten(panel.name, 80), panel.caption, narrow, _address(svg(panel, _WIDE, height)) if wide else None)
+        return cls(
+            shorten(panel.name, 80), panel.caption, narrow, _address(svg(panel, _WIDE, height)) if wide else None
+        )
 
 
 def pictures(panels: Sequence[Panel]) -> list[Picture]:

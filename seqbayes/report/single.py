@@ -26,7 +26,11 @@ def answer(job: Job, last: dict[str, Any], digest: Digest) -> str:
         clauses.append(f"{name} is most likely “{label}” (probability {percent(chance)})")
     for each in digest.estimates:
         known = each.interval != UNDEFINED
-        clauses.append(f"{each.name} is about {each.median} (90% interval {each.interval})" if known else f"{each.name} is still unknown")
+        clauses.append(
+            f"{each.name} is about {each.median} (90% interval {each.interval})"
+            if known
+            else f"{each.name} is still unknown"
+        )
     reports = [f"{report.name} is {word(last[report.name])}" for report in job.plan.reports[:_MOST_CLAUSES]]
     sentence = f"After {counted(last['step'], 'row')}, {listing(clauses[:_MOST_CLAUSES])}."
     return sentence + (f" From this, {listing(reports)}." if reports else "")
@@ -68,7 +72,9 @@ def _sheets(job: Job, last: dict[str, Any], digest: Digest) -> Iterator[Sheet]:
         yield Sheet([name, "Probability"], [(label, percent(chance)) for label, chance in states])
     if job.plan.reports:
         written = definitions(job)
-        yield Sheet(["Report", "Defined as", "Value"], [(name, text, word(last[name])) for name, text in written.items()], 2)
+        yield Sheet(
+            ["Report", "Defined as", "Value"], [(name, text, word(last[name])) for name, text in written.items()], 2
+        )
 
 
 def definitions(job: Job) -> dict[str, str]:

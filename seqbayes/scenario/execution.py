@@ -13,7 +13,7 @@ from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.expr import Call, Constant, Expr, Name, Labels, evaluate, gaps
+from seqbayes.expr import Call, Constant, Expr, Labels, Name, evaluate, gaps
 from seqbayes.inference import engine
 from seqbayes.inference.ledger import Ledger
 from seqbayes.inference.progress import with_progress
