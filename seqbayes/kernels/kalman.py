@@ -19,6 +19,8 @@ ROUNDING = 2.0**-46
 """A sum this small beside its terms is rounding error. Making it zero keeps what is known exactly, exact."""
 AGREEMENT = 1e-13
 """The same for an exact reading of what may be known already, with room for the rounding of earlier steps."""
+VANISHED = 1e-302
+"""A variance that has decayed below this counts as zero, before underflow takes its digits."""
 LOG_TWO_PI = math.log(2 * math.pi)
 MOVE, READ, PULL, WIDEN = range(4)
 
@@ -64,6 +66,7 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise_root: Flat, work: Flat, 
         variance = 0.0
         for k in range(width):
             variance += work[j * width + k] * work[weights + k] * work[j * width + k]
+        variance = 0.0 if variance < VANISHED else variance
         state[j], state[size + j] = work[means + j], variance
         for i in range(j + 1, size):
             covariance = 0.0
