@@ -52,12 +52,13 @@ def switches(expr: Expr) -> Iterator[Expr]:
     yield from (switch for switch in found if switch.names)
 
 
-def _has_wave(expr: Expr) -> bool:
-    return (
-        isinstance(expr, Call)
-        and bool(expr.names)
-        and (expr.function in ("sin", "cos") or any(map(_has_wave, expr.arguments)))
-    )
+def _phases(expr: Expr) -> Iterator[Expr]:
+    """The arguments of sines and cosines."""
+    if isinstance(expr, Call) and expr.names:
+        for argument in expr.arguments:
+            yield from _phases(argument)
+        if expr.function in ("sin", "cos"):
+            yield expr.arguments[0]
 
 
 def is_stepwise(expr: Expr) -> bool:
@@ -85,25 +86,35 @@ class Cover:
     """
 
     def __init__(
-        self, field: Field, exprs: Sequence[Expr], guide: Function | None = None, *, monotone: bool = False, most: int = 300_000
+        self,
+        field: Field,
+        exprs: Sequence[Expr],
+        guide: Function | None = None,
+        *,
+        monotone: bool = False,
+        most: int = 300_000,
     ) -> None:
         self.field, self._guide, self._monotone, self._most = field, guide, monotone, most
         self._names = frozenset[str]().union(*(expr.names for expr in exprs))
         self._switches = list(dict.fromkeys(switch for expr in exprs for switch in switches(expr)))
         self._made: dict[int, Segments] = {}
-        self._turned, self._waves = False, any(map(_has_wave, exprs))
+        self._phases = list(dict.fromkeys(phase for expr in exprs for phase in _phases(expr)))
+        self._turned = False
 
     @functools.cached_property
     def crossed(self) -> list[Expr]:
         """The switches that change sign between cells."""
         live = self.field.mass > self.field.floor
-        signs = ((s, np.sign(evaluate_numbers(s, self.field.points))) for s in self._switches)
-        return [switch for switch, sign in signs if (live & (sign <= 0)).any() and (live & (sign >= 0)).any()]
+        return [switch for switch, sign in self._signs() if (live & (sign <= 0)).any() and (live & (sign >= 0)).any()]
+
+    def _signs(self) -> Iterator[tuple[Expr, Array]]:
+        for switch in self._switches:
+            yield switch, np.broadcast_to(np.sign(evaluate_numbers(switch, self.field.points)), self.field.mass.shape)
 
     @property
     def needed(self) -> bool:
         """Whether a sum over cells could be wrong with no sign of it. A wave may keep step with the cells."""
-        return self._waves or bool(self.crossed)
+        return bool(self._phases or self.crossed)
 
     @functools.cached_property
     def _ways(self) -> list[Callable[[], Segments]]:
@@ -111,7 +122,10 @@ class Cover:
         ways = list(lay_lines(self.field, functions, self._most))
         if len(ways) > 1 and len(self._names) > 1:
             # A corner or a turn can hide a small region between two lines, which no comparison of lines would show.
-            cornered = len(self.crossed) + self._monotone > 1
+            sides = (
+                min(self.field.mass[sign <= 0].sum(), self.field.mass[sign >= 0].sum()) for _, sign in self._signs()
+            )
+            cornered = sum(side > NEGLIGIBLE for side in sides) + self._monotone > 1
             if not cornered:
                 self._made[0] = self._cut(ways[0]())
             if cornered or self._turned:
@@ -120,15 +134,25 @@ class Cover:
         return ways
 
     def _cut(self, segments: Segments) -> Segments:
+        for phase in self._phases:
+            segments = self._split_waves(segments, function_of(phase))
         for switch in self._switches:
             if len(switch.names) > 1 or as_affine(switch, tuple(switch.names)) is None:
                 segments = self._cut_at_turns(segments, function_of(switch))
             segments = segments.cut_at_zeros(function_of(switch))
         return self._cut_at_turns(segments, self._guide) if self._guide and self._monotone else segments
 
+    @quiet
+    def _split_waves(self, segments: Segments, phase: Function) -> Segments:
+        """A radian to a segment, since only one turn can be found in each."""
+        radians = np.nan_to_num(np.ptp(segments.trace(phase), axis=0)).clip(1, self._most)
+        parts = np.where(segments.mass > 1e-15 * segments.mass.sum(), np.ceil(radians), 1).astype(int)
+        if parts.sum() > len(segments) + self._most / 4:
+            warn(ROUGH)
+            return segments
+        return segments.split(parts)
+
     def _cut_at_turns(self, segments: Segments, function: Function) -> Segments:
-        if self._waves:  # only one turn can be found in each segment
-            segments = straighten(segments, function)[0]
         cut = segments.cut_at_turns(function)
         if len(cut) > len(segments) and not self._turned:
             turns = cut.take(np.arange(len(segments), len(cut)))
@@ -172,12 +196,15 @@ def straighten(segments: Segments, function: Function, *, for_mean: bool = False
     A quantile needs each quartic to be faithful on its own scale; a mean, only on the scale of the whole spread.
     """
     trace, mass, spare = segments.trace(function), segments.mass, 2 * len(segments) + 4000
+    floor = for_mean * _NO_POLE * mass.max()  # closing in on a remote pole would let it swamp a moment
     total, sound = mass.sum(), np.isfinite(trace[2])
     spread = mass[sound] @ np.abs(trace[2, sound] - trace[2, np.argmax(mass * sound)]) / total
     for rounds_left in range(8, -1, -1):
-        bend = np.abs(quartic(trace)[4]) - 1e-12 * np.abs(trace[2])  # less what rounding alone could cause
+        third, fourth = quartic(trace)[3:]
+        bend = np.maximum(np.abs(fourth), np.abs(third + 2 * fourth) / 5)  # the odd part counts too, from the middle
+        bend -= 1e-12 * np.abs(trace[2])  # what rounding alone could cause
         rise = np.abs(trace[4] - trace[0])
-        rows = np.flatnonzero(bend > _STRAIGHT * rise)
+        rows = np.flatnonzero((bend > _STRAIGHT * rise) & (mass > floor))
         errors = _ERROR_PER_BEND * bend[rows]
         errors = mass[rows] / total * (errors / spread if for_mean else np.fmin(errors / rise[rows], 1))
         rows = rows[np.argsort(-errors)[: min(np.count_nonzero(errors > (1e-9 if for_mean else 1e-30)), spare // 6)]]
@@ -286,10 +313,11 @@ def _poles(segments: Segments, function: Function) -> tuple[float, float]:
     trace, length = segments.trace(function), segments.high - segments.low
     ends = trace[[0, 4]]
     power = np.log(np.abs(ends) / np.abs(trace[1:4]).max(axis=0)) / np.log(0.1 * length / INSET)
-    power[:, (length < 1e-3) | (segments.mass < _NO_POLE * length * segments.mass.sum()) | ~trace[1:4].any(axis=0)] = 0
-    if (steep := power > 0.9).any():
+    power[:, (length < 1e-3) | ~trace[1:4].any(axis=0)] = 0
+    nearby = segments.mass / length / segments.mass.sum()
+    if ((steep := power > 0.9) @ nearby).sum() > _NO_POLE:
         return float(np.sum(np.sign(ends[steep]) * np.inf)), math.inf
-    return 0.0, math.inf if (power > 0.45).any() else 0.0
+    return 0.0, math.inf if ((power > 0.45) @ nearby).sum() > _NO_POLE else 0.0
 
 
 def is_plain(expr: Expr) -> bool:

@@ -121,7 +121,9 @@ class Predictive(MixedLaws):
         answer, stray = (float(part[0]) for part in pool(total[:, :1], total[:, 1:]))
         if formula is _log_pdf and not self._discrete:
             stray *= np.ptp(self._sketch()[[16, 48]]) / 10
-        return answer, max(stray, SETTLED * min(stray / (0.02 * answer + 1e-9), 2) * (formula is not _log_pdf and level == 0))
+        return answer, max(
+            stray, SETTLED * min(stray / (0.02 * answer + 1e-9), 2) * (formula is not _log_pdf and level == 0)
+        )
 
 
 class Cells:

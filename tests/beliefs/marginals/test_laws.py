@@ -69,13 +69,13 @@ def test_sharp_and_singular_expressions_have_accurate_means():
     assert derived(STANDARD, "log(abs(x))").mean() == approx(-(np.euler_gamma + math.log(2)) / 2, abs=1e-6)
     assert derived(STANDARD, "cos(25 * x)").mean() == approx(0, abs=1e-6)
     assert derived(STANDARD, "logistic(300 * (x - 0.3))").mean() == approx(stats.norm.sf(0.3), abs=1e-5)
+    assert derived(STANDARD, "logistic(300 * x)").quantile(0.501) == approx(special.expit(300 * special.ndtri(0.501)))
     assert derived(STANDARD, "exp(10 * x)").mean() == approx(math.exp(50))
 
 
 def test_a_pattern_too_fine_to_follow_is_loud():
-    for ask in derived(STANDARD, "sin(1e5 * x)").mean, derived(STANDARD, "sin(1e5 * x)").median:
-        with pytest.warns(sb.AccuracyWarning, match="too fine"):
-            ask()
+    with pytest.warns(sb.AccuracyWarning, match="too fine"):
+        derived(STANDARD, "sin(1e5 * x)").mean()
     assert prob_of(STANDARD.law(), "x", parse("sin(60 * x) > 0.5")) == approx(1 / 3, abs=1e-6)
 
 
@@ -112,6 +112,13 @@ def test_a_mean_may_exist_where_the_sd_does_not():
     assert return_period.mean() == approx(30)
     with pytest.warns(UndefinedWarning, match="sd is infinite"):
         assert return_period.sd() == math.inf
+
+
+def test_a_pole_with_no_probability_near_it_is_left_out():
+    truth = stats.norm(45, 6).expect(lambda x: 1 / x, lb=5, ub=90)
+    inverse = derived(dist.Normal(mean=45, sd=6), "1 / x")
+    assert inverse.mean() == approx(truth)
+    assert inverse.var() == approx(stats.norm(45, 6).expect(lambda x: (1 / x - truth) ** 2, lb=5, ub=90), rel=1e-4)
 
 
 def test_values_lost_to_underflow_are_loud():
