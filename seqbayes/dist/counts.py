@@ -1,6 +1,7 @@
 """Families of whole numbers."""
 
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
@@ -112,10 +113,16 @@ class NegativeBinomialLaw(CountLaw):
         return log_ways + _times_log(y, np.log(self._share)) - self.shape * np.log1p(self.rate / self.shape)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
-        return log_beta_upper(y + 1, self.shape, self._share)
+        return self._log_tail(y, log_beta_upper, log_beta_lower)
 
     def _log_sf(self, y: Numbers) -> Numbers:
-        return log_beta_lower(y + 1, self.shape, self._share)
+        return self._log_tail(y, log_beta_lower, log_beta_upper)
+
+    def _log_tail(self, y: Numbers, tail: Callable[..., Numbers], mirrored: Callable[..., Numbers]) -> Numbers:
+        """A share near 1 has lost its digits, which the rest still has."""
+        logs = tail(y + 1, self.shape, self._share)
+        rest = self.shape / (self.rate + self.shape)
+        return np.where(rest < 1e-4, mirrored(self.shape, y + 1, rest), logs) if np.any(rest < 1e-4) else logs
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Numbers:
         return rng.poisson(rng.gamma(self.shape, self.rate / self.shape, shape)).astype(float)

@@ -39,6 +39,9 @@ class NormalLaw(Law):
     def _standard(self, y: Numbers) -> Numbers:
         return np.where((self.scale == 0) & (y == self.loc), np.inf, np.divide(y - self.loc, self.scale))
 
+    def just_below(self, y: Numbers) -> Numbers:
+        return np.nextafter(y, -np.inf) if isinstance(self.scale, float) and self.scale == 0 else y
+
     def _log_cdf(self, y: Numbers) -> Numbers:
         return special.log_ndtr(self._standard(y))
 
@@ -191,11 +194,18 @@ class _NormalOnSomeScale(Family):
         return Sample(fits, seen.weights * log_jacobian, np.where(seen.present, value, 0.0), seen.weights)
 
 
-def _two_points(y: Array, counts: Array) -> tuple[Array, Array]:
-    """Two values with the same count, mean and variance as these: all that a normal likelihood sees."""
-    mean = y[0] + np.average(y - y[0], weights=counts)
-    sd = math.sqrt(np.average(np.square(y - mean), weights=counts))
-    return np.array([mean - sd, mean + sd]), np.full(2, counts.sum() / 2)
+def _stand_ins(y: Array, counts: Array) -> tuple[Array, Array]:
+    """A few values with the same count, mean and variance as these: all that a normal likelihood sees."""
+    total, mean = counts.sum(), y[0] + np.average(y - y[0], weights=counts)
+    first, second = (np.average((y - mean) ** power, weights=counts) for power in (1, 2))
+    sd = math.sqrt(second)
+    if not 100 * math.ulp(mean) < sd < 1e8 * total * math.ulp(mean):
+        return np.array([mean - sd, mean + sd]), np.full(2, total / 2)
+    # Far from zero, rounding two values would show in the likelihood. With a third, the counts can make up for it.
+    values = mean + np.array([-2 * sd, 0, 2 * sd])
+    low, _, high = values - mean
+    under, over = (second - first * high) / (low * (low - high)), (second - first * low) / (high * (high - low))
+    return values, total * np.array([under, 1 - under - over, over])
 
 
 class Normal(_NormalOnSomeScale):
@@ -217,7 +227,7 @@ class Normal(_NormalOnSomeScale):
         return y, 0.0
 
     def summarise(self, y: Array, counts: Array) -> tuple[Array, Array]:
-        return _two_points(y, counts)
+        return _stand_ins(y, counts)
 
 
 class LogNormal(_NormalOnSomeScale):
@@ -261,5 +271,5 @@ class LogNormal(_NormalOnSomeScale):
         return log_y, -log_y
 
     def summarise(self, y: Array, counts: Array) -> tuple[Array, Array] | None:
-        logs, counts = _two_points(np.log(y), counts)
+        logs, counts = _stand_ins(np.log(y), counts)
         return np.exp(logs), counts

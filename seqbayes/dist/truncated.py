@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
+from seqbayes.dist.counts import CountLaw
 from seqbayes.dist.distribution import Distribution, Fault, require_distribution
 from seqbayes.dist.law import Law, quiet
 from seqbayes.errors import ModelError
@@ -36,7 +37,7 @@ class TruncatedLaw(Law):
     def support(self) -> tuple[Numbers, Numbers]:
         low, high = self.whole.support()
         low, high = np.maximum(low, self.low), np.minimum(high, self.high)
-        return low, high
+        return (np.ceil(low), np.floor(high)) if isinstance(self.whole, CountLaw) else (low, high)
 
     def _log_pdf(self, y: Numbers) -> Numbers:
         return self.whole.log_pdf(y) - self.log_mass

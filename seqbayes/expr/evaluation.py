@@ -36,6 +36,13 @@ def _ordering(compare: np.ufunc) -> Callable[[Numbers, Numbers], Numbers]:
     return lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b))
 
 
+def _power(base: Numbers, exponent: Numbers) -> Numbers:
+    """NumPy takes `NaN ** 0` and `1 ** NaN` for 1, which would hide a blank."""
+    if isinstance(exponent, float) and abs(exponent) > 0:
+        return np.power(base, exponent)
+    return np.where(np.isnan(base) | np.isnan(exponent), np.nan, np.power(base, exponent))
+
+
 def _truth(value: Numbers) -> Numbers:
     return np.abs(np.sign(value))
 
@@ -46,7 +53,7 @@ _NUMERIC: dict[str, Callable[..., Numbers]] = {
     "-": np.subtract,
     "*": np.multiply,
     "/": np.divide,
-    "**": np.power,
+    "**": _power,
     "negate": np.negative,
     "<": _ordering(np.less),
     "<=": _ordering(np.less_equal),

@@ -24,7 +24,8 @@ class Constant:
     depth = size = 1
 
     def __str__(self) -> str:
-        return repr(self.value) if isinstance(self.value, str) else label_text(self.value)
+        # Infinity has no name in the language, so it is written as a number that reads back as it.
+        return repr(self.value) if isinstance(self.value, str) else label_text(self.value).replace("inf", "1e999")
 
 
 @attrs.frozen

@@ -71,15 +71,17 @@ class Observations:
     def checksum(self) -> int:
         """A sum that is the same for the same observations, in any order and any grouping."""
         if (value := self.single) is not None:
-            return _scramble(int.from_bytes(_pack_float(value), "little")) % CHECKSUM_MODULUS if value == value else 0
+            return _scramble(int.from_bytes(_pack_float(value + 0.0), "little")) % CHECKSUM_MODULUS if value == value else 0
         values = self.values
         if isinstance(values, Labels):
             keys = map(label_key, values.levels)
             values = np.array([*(zlib.crc32(k.encode()) if isinstance(k, str) else k for k in keys), math.nan])
             values = values[self.values.codes]
-        bits = np.ascontiguousarray(values).view(np.uint64)
+        bits = (values + 0.0).view(np.uint64)  # adding zero makes -0 the same as 0
         if self.relations is not None:
             bits = bits + self.relations.astype(np.uint64)
+        if self.uppers is not None:
+            bits = bits + 3 * np.where(self.relations == Relation.BETWEEN, self.uppers, 0.0).view(np.uint64)
         return int(_scramble(bits) @ (self.present if self.counts is None else self.weights).astype(np.uint64))
 
 
