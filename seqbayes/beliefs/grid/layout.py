@@ -38,6 +38,8 @@ THRIFT = {1: Thrift(40, 3.0, 96, 2**11, 3.0), 2: Thrift(26, 1.7, 32, 2**15, 1.7)
 
 _RESOLVED_DEPTH = 15.0  # cells within this many nats of the heaviest must be resolved
 _ZOOM = 8.0  # curvature is not trusted to make a step more than this much finer at once
+_SAMPLE = 20_000  # cells that are enough to fit a ridge to
+_SHARPEST = 1000.0  # no cell counts as more than this many times narrower than its step
 _SHORTEST_BEND = 5.0  # cells for each factor of e; fewer would bring an error of their own
 
 
@@ -117,6 +119,7 @@ class Draft:
     """What one lattice has shown of the posterior."""
 
     lattice: Lattice
+    logs: Array
     weights: Array
     """The log of how much each cell matters, to the mass or to a moment: 0 at the most."""
     curvatures: list[Array]
@@ -144,7 +147,7 @@ class Draft:
             weights = weights + hope
             curvatures.append(bent)
             heights.append(np.minimum(seen + hope, 0) if hopeful or not axis else heights[0])
-        return cls(lattice, np.minimum(weights, 0) if hopeful else heights[0], curvatures, heights, coarse)
+        return cls(lattice, logs, np.minimum(weights, 0) if hopeful else heights[0], curvatures, heights, coarse)
 
     @property
     def thrift(self) -> Thrift:
@@ -194,33 +197,44 @@ class Draft:
         return places, self._steps(axis)[slices] / finer
 
     @quiet
-    def _reshear(self, index: tuple[Array, ...], places: Array) -> tuple[Array, Array]:
-        """The slopes to take off each direction so that a ridge lies along an axis, and where the ridge then is.
+    def _ridge(self, axis: int, index: tuple[Array, ...]) -> tuple[Array, Array, Array]:
+        """Along an axis, the parabola through each cell and its neighbours: its weight, its peak and its precision."""
+        bend, count = self.lattice.bends[axis], self.lattice.shape[axis]
+        rows = np.clip(index[axis], 1, count - 2) + np.arange(-1, 2)[:, None]
+        t = self.lattice.basis[axis, axis] * (bend.offset(rows) if bend else rows)
+        logs = self.logs[(*index[:axis], rows, *index[axis + 1 :])] - (bend.log_stretch(rows) if bend else 0.0)
+        before, after = np.diff(logs, axis=0) / np.diff(t, axis=0)
+        span = (t[2] - t[0]) / 2
+        precision = (before - after) / span
+        peak = (t[0] + t[1]) / 2 + before / precision
+        trusted = np.isfinite(peak) & (np.abs(peak - t[1]) < span + 3 / np.sqrt(precision))
+        # Sharp cells count most, since it is the neck of a funnel that has to be straight.
+        weight = np.exp(self.weights[index]) * np.minimum(precision, (_SHARPEST / span) ** 2)
+        return np.where(trusted, weight, 0.0), np.where(trusted, peak, 0.0), np.where(trusted, precision, 1.0)
 
-        Sharp cells count most, since it is the neck of a funnel that has to be straight.
-        """
+    @quiet
+    def _reshear(self, index: tuple[Array, ...], places: Array) -> tuple[Array, Array]:
+        """The slopes to take off each direction so that a ridge lies along an axis, and where the ridge then is."""
         size = len(places)
         slopes, centres = np.zeros((size, size)), np.zeros(size)
+        some = slice(None, None, 1 + places.shape[1] // _SAMPLE | 1)
         for k in range(1, size):
-            steps = self._steps(k)[index[k]]
-            sharpness = np.minimum(self.curvatures[k][index], 10.0) * np.square(steps.min() / steps)
-            weights = np.exp(self.weights[index]) * sharpness
-            if not (total := weights.sum()) > 0:
-                continue
-            weights /= total
-            means = places[: k + 1] @ weights
-            deviations = places[: k + 1] - means[:, None]
-            blur = np.array([weights @ np.square(self._steps(j)[index[j]]) / 12 for j in range(k + 1)])
-            cov = (deviations * weights) @ deviations.T + np.diag(blur)
+            weights, peaks, precisions = self._ridge(k, tuple(i[some] for i in index))
+            weights, points = weights / weights.sum(), np.vstack([places[:k, some], peaks])
+            means = points @ weights
+            deviations = points - means[:, None]
+            cov = (deviations * weights) @ deviations.T
+            cov[k, k] += weights @ (1 / precisions)
             sds = np.sqrt(np.diag(cov))
             if not np.isfinite(correlation := cov / sds / sds[:, None]).all():
                 continue
             pulls = np.linalg.lstsq(correlation[:k, :k], correlation[:k, k])[0]
-            pulls[np.abs(pulls) < 0.3] = 0
+            left = 1 - pulls @ correlation[:k, k]
+            pulls[np.abs(pulls) < 0.3 * np.sqrt(left)] = 0
             slope = pulls * sds[k] / sds[:k]
-            left = 1 - 2 * pulls @ correlation[:k, k] + pulls @ correlation[:k, :k] @ pulls
-            gain = np.ptp(places[k] - slope @ places[:k]) / max(np.ptp(places[k]), steps.min())
-            if left < 0.6 and gain < 1.5:
+            window = np.ptp(places[k] - slope @ places[:k]) / np.ptp(places[k])
+            # A curved ridge is left alone unless the window shrinks.
+            if (left < 0.6 and window < 0.8) or (left < 0.1 and window < 2):
                 slopes[k, :k], centres[k] = slope, means[k] - slope @ means[:k]
         return slopes, centres
 

@@ -13,7 +13,7 @@ from seqbayes.arrays import Array
 from seqbayes.beliefs.grid.cliffs import bounded_by_cliffs
 from seqbayes.beliefs.grid.gauge import FACE_LIMIT, Gauge, Reading, Scouts
 from seqbayes.beliefs.grid.layout import THRIFT, Draft, Spacing, build, grown, is_blind
-from seqbayes.beliefs.grid.scouting import SURVEY_CELLS, crests, index_of, is_inside, rival_modes, survey, values_at
+from seqbayes.beliefs.grid.scouting import SURVEY_CELLS, around_summit, crests, index_of, is_inside, rival_modes, survey, values_at
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Axis, Lattice
 from seqbayes.dist.law import quiet
@@ -102,6 +102,9 @@ class _Search:
                     return self._finish(gauge, logs, reading, Doubt.IMPROPER)
                 if self._lower_orders(gauge, logs, heavy & ended[..., None]):
                     continue
+            if lattice is self.survey and not self.target.proper:
+                lattice, logs = self._evaluate(around_summit(self.target, lattice, logs), lattice, logs)
+                continue
             faces = heavy.any(axis=2) & ~ended
             if reading.fine[0] and turn:
                 placement = self._finish(gauge, logs, reading, None)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.grid.layout import Spacing, build, curvature
+from seqbayes.beliefs.grid.layout import THRIFT, Spacing, build, curvature
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Axis, Lattice
 from seqbayes.dist.law import quiet
@@ -16,8 +16,9 @@ SURVEY_CELLS = {1: 500, 2: 30, 3: 13}
 
 _SURVEY_REACH = 60.0  # prior widths
 _RIVALS = 12  # crests taken from each lattice
-_CLIMB_STEPS = 80
-_TOWARD_THE_TOP = np.array([0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4])
+_RIVAL_STEPS = 4, 6, 12, 24, 48  # most starts are on the slopes of the top, which a few steps show
+_LONGEST_CLIMB = 400  # from 1e100 down a funnel
+_TOWARD_THE_TOP = np.array([0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1])
 
 
 def survey(target: Target, cells: int, reach: float = _SURVEY_REACH) -> Lattice:
@@ -45,7 +46,7 @@ def is_inside(lattice: Lattice, index: Array) -> Array:
     return np.asarray(((index > -0.5) & (index < np.array(lattice.shape)[:, None] - 0.5)).all(axis=0))
 
 
-def crests(lattice: Lattice, logs: Array, curvatures: list[Array] | None = None) -> Array:
+def crests(lattice: Lattice, logs: Array) -> Array:
     """The values at the highest few cells that are above their neighbours along every axis."""
     tops = functools.reduce(np.logical_and, (curvature(logs, axis)[1] for axis in range(logs.ndim)))
     (found,) = np.nonzero(tops.ravel())
@@ -57,29 +58,65 @@ def crests(lattice: Lattice, logs: Array, curvatures: list[Array] | None = None)
 def rival_modes(target: Target, axes: tuple[Axis, ...], starts: Array, top: Array) -> tuple[Array, Array, Array]:
     """The modes above those starts that a valley parts from the top: their values, log masses and widths."""
     chart = Lattice.chart(axes)
-
-    def height(u: Array) -> Array:
-        return np.fmax(target.log_mass(chart, list(u)), -np.inf)
-
     u, summit = index_of(chart, starts), index_of(chart, top)
     u = u[:, np.isfinite(u).all(axis=0)]
-    path = height(u[..., None] + (summit - u)[..., None] * _TOWARD_THE_TOP)
-    u = u[:, (np.diff(path) < -0.01 - 1e-9 * np.abs(path[:, 1:])).any(axis=1)]
-    widths = np.abs(u - summit) / 64 + 1e-9 * np.abs(u) + 1e-300
-    logs, (climbing,) = np.zeros(u.shape[1]), np.indices(u.shape[1:])
-    size = len(axes)
+    widths, logs = np.abs(u - summit) / 16 + 1e-9 * np.abs(u) + 1e-300, np.zeros(u.shape[1])
+    rival, hopeful = np.ones((2, len(logs)), bool)
+    for steps in _RIVAL_STEPS:
+        (active,) = np.nonzero(rival & hopeful)
+        if not len(active):
+            break
+        way = u[:, active, None] + (summit - u[:, active])[..., None] * _TOWARD_THE_TOP
+        path = np.fmax(target.log_mass(chart, list(way)), -np.inf)
+        rival[active] = parted = path.min(axis=1) < path[:, 0] - 0.01 - 1e-9 * np.abs(path[:, 0])
+        active, path = active[parted], path[parted]
+        u[:, active], logs[active], narrower = climb(target, chart, u[:, active], widths[:, active], steps)
+        # One that is neither closing in on a sharp peak nor catching up with the top is near enough to its own.
+        closing_in = (narrower < widths[:, active] / 30).any(axis=0)
+        hopeful[active] = closing_in | (10 * (logs[active] - path[:, 0]) > path[:, -1] - logs[active] - 50)
+        widths[:, active] = narrower
+    found = rival & np.isfinite(logs) & np.isfinite(u).all(axis=0)
+    return values_at(chart, u[:, found]), (logs + np.log(3 * widths).sum(axis=0))[found], widths[:, found]
+
+
+@quiet
+def climb(target: Target, chart: Lattice, u: Array, widths: Array, steps: int) -> tuple[Array, Array, Array]:
+    """A compass search from each column of coordinates: the peaks, their log densities, and about their sds."""
+    size, count = u.shape
+    u, widths, logs, climbing = u.copy(), widths.copy(), np.zeros(count), np.arange(count)
     compass = np.hstack([np.zeros((size, 1)), np.eye(size), -np.eye(size)])
-    for _ in range(_CLIMB_STEPS):
+    for _ in range(steps):
         if not len(climbing):
             break
         trials = u[:, climbing, None] + widths[:, climbing, None] * compass[:, None, :]
-        heights = height(trials)
+        heights = np.fmax(target.log_mass(chart, list(trials)), -np.inf)
         here, ahead, behind = heights[:, 0], heights[:, 1 : 1 + size].T, heights[:, 1 + size :].T
         rising, bent = np.maximum(ahead, behind) > here, 2 * here - ahead - behind
         sharp, blunt = ~rising & ~(bent < 1), bent < 0.1
-        best = heights.argmax(axis=1)
-        u[:, climbing], logs[climbing] = trials[:, np.arange(len(best)), best], heights.max(axis=1)
+        u[:, climbing], logs[climbing] = trials[:, np.arange(len(here)), heights.argmax(axis=1)], heights.max(axis=1)
         widths[:, climbing] *= np.where(sharp, 0.3, np.where(blunt, 2.0, np.where(rising & (bent > 4), 1.2, 1.0)))
         climbing = climbing[(sharp | blunt).any(axis=0) | (logs[climbing] > here + 0.1)]
-    found = np.isfinite(logs) & np.isfinite(u).all(axis=0)
-    return values_at(chart, u[:, found]), (logs + np.log(3 * widths).sum(axis=0))[found], widths[:, found]
+    return u, logs, widths
+
+
+@quiet
+def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
+    """A first lattice where improper priors give no scale: around the peak that is climbed to from the best cell."""
+    size, horizon = logs.ndim, target.horizon(lattice.axes)
+    best = np.array(np.unravel_index([np.argmax(logs)], logs.shape), float)
+    u, next_door = (np.array(lattice.coordinates(list(index))) for index in (best, best + 0.1))
+    chart = Lattice.chart(lattice.axes)
+    u, _, widths = climb(target, chart, u, next_door - u, _LONGEST_CLIMB)
+    if size > 1:  # a compass stalls on a slanting ridge, but a simplex turns to follow it
+        from scipy import optimize
+
+        def depth(point: Array) -> float:
+            return -float(np.fmax(target.log_mass(chart, list(point[:, None])), -np.inf)[0])
+
+        simplex = u.T + 3 * np.vstack([np.zeros(size), np.diag(widths[:, 0])])
+        options = {"initial_simplex": simplex, "xatol": np.inf, "fatol": 0.02, "maxfev": 1500}
+        u = optimize.minimize(depth, u[:, 0], method="Nelder-Mead", options=options).x[:, None]
+        u, _, widths = climb(target, chart, u, widths, _LONGEST_CLIMB)
+    ends = np.clip(u + widths * np.array([-12, 12]), horizon[:, :1], horizon[:, 1:])
+    ends = np.where(ends[:, :1] < ends[:, 1:], ends, horizon)
+    return build(lattice.axes, np.zeros(size), np.eye(size), [Spacing(*each, THRIFT[size].fewest) for each in ends])

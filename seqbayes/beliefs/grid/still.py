@@ -24,7 +24,7 @@ from seqbayes.errors import ImpossibleObservationError, ModelError, SeqbayesErro
 from seqbayes.expr import Scope
 from seqbayes.likelihoods import Likelihood
 
-_BLOCK = 2**16  # log masses handled at once: few enough to stay in the processor's cache
+_BLOCK = 2**17  # log masses handled at once: few enough to stay in the processor's cache
 _PATIENCE = 1.25  # after a placement has failed, the rows grow by this factor before it is tried again
 
 
@@ -166,6 +166,8 @@ class Still:
         for move in steps.moves:
             if move.transitions and np.any(move.dt):
                 steps = steps.take(slice(int(np.argmax(np.not_equal(move.dt, 0)))))
+        # Once it has freed this much in one piece, glibc stops returning each block's arrays to the system.
+        np.empty(16 * _BLOCK)
         still, done, parts = self, 0, []
         try:
             while done < len(steps):
