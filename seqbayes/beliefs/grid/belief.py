@@ -17,7 +17,7 @@ from seqbayes.beliefs.lattice import Lattice, Masses
 from seqbayes.beliefs.marginals import Marginal, on_lattice, undefined
 from seqbayes.beliefs.steps import Steps, Stretch
 from seqbayes.dist import Distribution, Normal
-from seqbayes.errors import ModelError
+from seqbayes.errors import ModelError, warn
 from seqbayes.expr import Expr, Value
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
@@ -41,6 +41,8 @@ class Grid(Belief):
 
     def __init__(self, priors: Mapping[str, Distribution]) -> None:
         self._set(_engine=Still.of(_read_priors(priors), 0.0, ()))
+        if self.warning:
+            warn(self.warning)
 
     @classmethod
     def _taking_over(
@@ -95,7 +97,9 @@ class Grid(Belief):
             return np.asarray(on_lattice.log_density(masses, chart.values([u])) + chart.log_volume([u]))
 
         still = Still.start(bounded(masses, log_density, engine.support[0], side), engine.log_evidence)
-        return attrs.evolve(still, inherited_error=engine.error, inherited_warning=engine.warning)
+        return attrs.evolve(
+            still, inherited_error=engine.error, inherited_warning=engine.warning or still.inherited_warning
+        )
 
     def _scan(self, steps: Steps) -> Stretch | None:
         if (scanned := self._engine.scan(steps)) is None:

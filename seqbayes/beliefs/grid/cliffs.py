@@ -8,8 +8,8 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.grid.layout import grown
-from seqbayes.beliefs.grid.scouting import values_at
+from seqbayes.beliefs.grid.layout import THRIFT, Spacing, build, grown
+from seqbayes.beliefs.grid.scouting import index_of, values_at
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Axis, Lattice
 
@@ -19,8 +19,24 @@ _ROUNDS = 24
 _DEPTH = 25.0  # a cliff this many nats below the peak does no harm
 
 
-def bounded_by_cliffs(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) -> tuple[Axis, ...]:
-    """The lattice's axes, cut where the density ends. `elsewhere` holds other values at which it is not zero."""
+def between_cliffs(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) -> Lattice | None:
+    """A first lattice on axes that end at the cliffs, if there are new ones.
+
+    `elsewhere` holds other values at which the density is not zero.
+    """
+    if (axes := _cut_axes(target, lattice, logs, elsewhere)) == lattice.axes:
+        return None
+    thrift = THRIFT[len(axes)]
+    kept = values_at(lattice, np.nonzero(grown(logs > np.nanmax(logs) - thrift.depth) & (logs > -np.inf)))
+    u = np.nan_to_num(index_of(Lattice.chart(axes), kept), posinf=0, neginf=0)
+    spacings = []
+    for k, (low, high) in enumerate(zip(u.min(axis=1), u.max(axis=1), strict=True)):
+        margin = 4.0 if axes[k] != lattice.axes[k] else (high - low) / 8 or lattice.basis[k, k]
+        spacings.append(Spacing(low - margin, high + margin, thrift.fewest))
+    return build(axes, np.zeros(len(axes)), np.eye(len(axes)), spacings)
+
+
+def _cut_axes(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) -> tuple[Axis, ...]:
     gone, axes = logs == -np.inf, list(lattice.axes)
     if not gone.any():
         return lattice.axes

@@ -100,8 +100,16 @@ class Gauge:
         }
 
     @quiet
-    def standard(self, values: "list[Array] | Array") -> list[Array]:
+    def standard(self, values: list[Array] | Array) -> list[Array]:
         return [np.clip((v - c) / s, -1e140, 1e140) for v, c, s in zip(values, self.centres, self.scales, strict=True)]
+
+    @quiet
+    def log_moments(self, reading: Reading, values: Array | None = None) -> Array:
+        """How much more a point counts toward the moments than toward the mass, as a log: at every cell, or at values."""
+        z = self.standard(list(self.lattice.points.values()) if values is None else values)
+        units = np.where(np.isfinite(reading.sds[0]) & (reading.sds[0] > 0), reading.sds[0] / self.scales, 1.0)
+        parts = (np.abs(each / unit) ** order for each, unit, order in zip(z, units, self.orders, strict=True) if order)
+        return np.asarray(np.log1p(sum(parts, 0.0 * z[0])))
 
     @functools.cached_property
     def _features(self) -> tuple[list[tuple[tuple[slice, ...], Array]], list[tuple[tuple[slice | int, ...], Array]]]:

@@ -37,6 +37,7 @@ class Thrift:
 THRIFT = {1: Thrift(40, 3.0, 96, 2**11, 3.0), 2: Thrift(26, 1.7, 32, 2**15, 1.7), 3: Thrift(22, 1.35, 24, 2**17, 1.4)}
 
 _RESOLVED_DEPTH = 15.0  # cells within this many nats of the heaviest must be resolved
+_LARGE, _LEAST_DEPTH = 400_000, 17.0  # a lattice this large keeps no more of a window than its faces need
 _ZOOM = 8.0  # curvature is not trusted to make a step more than this much finer at once
 _SAMPLE = 20_000  # cells that are enough to fit a ridge to
 _SHARPEST = 1000.0  # no cell counts as more than this many times narrower than its step
@@ -84,14 +85,14 @@ def _cheapest(low: float, high: float, places: Array, steps: Array, fewest: int)
     return Spacing(low, high, max(fewest, cells[best]), centre, widths[best]) if 2 * cells[best] < even.cells else even
 
 
-def _along(axis: int, part: slice | int) -> tuple[slice | int, ...]:
+def along(axis: int, part: slice | int) -> tuple[slice | int, ...]:
     return (*[slice(None)] * axis, part)
 
 
 def grown(mask: Array) -> Array:
     """The cells of a mask, and their neighbours."""
     for axis in range(mask.ndim):
-        wider, before, after = mask.copy(), _along(axis, slice(None, -1)), _along(axis, slice(1, None))
+        wider, before, after = mask.copy(), along(axis, slice(None, -1)), along(axis, slice(1, None))
         wider[before] |= mask[after]
         wider[after] |= mask[before]
         mask = wider
@@ -102,9 +103,9 @@ def grown(mask: Array) -> Array:
 def curvature(logs: Array, axis: int) -> tuple[Array, Array]:
     """Minus the second difference along an axis, and whether each cell is at least as high as its two neighbours."""
     rises = np.diff(logs, axis=axis)
-    up, down = rises[_along(axis, slice(None, -1))], rises[_along(axis, slice(1, None))]
+    up, down = rises[along(axis, slice(None, -1))], rises[along(axis, slice(1, None))]
     bent, crest = np.zeros(logs.shape), np.zeros(logs.shape, bool)
-    inner = _along(axis, slice(1, -1))
+    inner = along(axis, slice(1, -1))
     bent[inner], crest[inner] = np.fmax(up - down, 0), (up >= 0) & (down <= 0)
     return bent, crest
 
@@ -247,7 +248,7 @@ class Draft:
         Anchors are coordinates that must be inside, with the longest step that each will bear.
         """
         lattice, size = self.lattice, self.weights.ndim
-        kept = self.weights > -self.thrift.depth
+        kept = self.weights > -(self.thrift.depth if lattice.size < _LARGE else _LEAST_DEPTH)
         index = np.nonzero(grown(kept))
         places = self._places(index)
         slopes, ridges = self._reshear(index, places)
@@ -258,7 +259,7 @@ class Draft:
         extents = np.ptp(self._places([np.array([0, count - 1]) for count in lattice.shape]), axis=1)
         for k in range(size):
             for side, end in enumerate((0, lattice.shape[k] - 1)):
-                if kept[_along(k, end)].any():
+                if kept[along(k, end)].any():
                     beyond = places[:, index[k] == end]
                     outward, bend = 2 * side - 1, lattice.bends[k]
                     beyond[k] += outward * max(reach[k, side], 0.15) * extents[k]

@@ -2,19 +2,21 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.grid.layout import THRIFT, Spacing, build, curvature
 from seqbayes.beliefs.grid.target import Target
-from seqbayes.beliefs.lattice import Axis, Lattice
+from seqbayes.beliefs.lattice import Axis, Bend, Lattice
 from seqbayes.dist.law import quiet
 
 SURVEY_CELLS = {1: 500, 2: 30, 3: 13}
 """On each axis. They are updated with every row, so they cost about as much as a small lattice."""
 
 _SURVEY_REACH = 60.0  # prior widths
+_LAST_RESORT = 2**19  # cells
 _RIVALS = 12  # crests taken from each lattice
 _RIVAL_STEPS = 4, 6, 12, 24, 48  # most starts are on the slopes of the top, which a few steps show
 _LONGEST_CLIMB = 400  # from 1e100 down a funnel
@@ -33,7 +35,12 @@ def survey(target: Target, cells: int, reach: float = _SURVEY_REACH) -> Lattice:
     return build(target.support, np.zeros(size), np.eye(size), spacings)
 
 
-def values_at(lattice: Lattice, index: "Array | tuple[Array, ...] | list[Array]") -> Array:
+def heaviest(logs: Array) -> Array:
+    """The index of the heaviest cell, as a column."""
+    return np.array(np.unravel_index([np.argmax(logs)], logs.shape), float)
+
+
+def values_at(lattice: Lattice, index: Array | tuple[Array, ...]) -> Array:
     """A row of values for each unknown."""
     return np.array(np.broadcast_arrays(*lattice.values(list(index)).values()))
 
@@ -73,7 +80,7 @@ def rival_modes(target: Target, axes: tuple[Axis, ...], starts: Array, top: Arra
         u[:, active], logs[active], narrower = climb(target, chart, u[:, active], widths[:, active], steps)
         # One that is neither closing in on a sharp peak nor catching up with the top is near enough to its own.
         closing_in = (narrower < widths[:, active] / 30).any(axis=0)
-        hopeful[active] = closing_in | (10 * (logs[active] - path[:, 0]) > path[:, -1] - logs[active] - 50)
+        hopeful[active] = closing_in | (4 * (logs[active] - path[:, 0]) > path[:, -1] - logs[active] - 50)
         widths[:, active] = narrower
     found = rival & np.isfinite(logs) & np.isfinite(u).all(axis=0)
     return values_at(chart, u[:, found]), (logs + np.log(3 * widths).sum(axis=0))[found], widths[:, found]
@@ -103,7 +110,7 @@ def climb(target: Target, chart: Lattice, u: Array, widths: Array, steps: int) -
 def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
     """A first lattice where improper priors give no scale: around the peak that is climbed to from the best cell."""
     size, horizon = logs.ndim, target.horizon(lattice.axes)
-    best = np.array(np.unravel_index([np.argmax(logs)], logs.shape), float)
+    best = heaviest(logs)
     u, next_door = (np.array(lattice.coordinates(list(index))) for index in (best, best + 0.1))
     chart = Lattice.chart(lattice.axes)
     u, _, widths = climb(target, chart, u, next_door - u, _LONGEST_CLIMB)
@@ -120,3 +127,23 @@ def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
     ends = np.clip(u + widths * np.array([-12, 12]), horizon[:, :1], horizon[:, 1:])
     ends = np.where(ends[:, :1] < ends[:, 1:], ends, horizon)
     return build(lattice.axes, np.zeros(size), np.eye(size), [Spacing(*each, THRIFT[size].fewest) for each in ends])
+
+
+def around_cell(lattice: Lattice, index: Array) -> Lattice:
+    """A lattice from one neighbour of a cell to the other, with that cell in its middle."""
+    half = THRIFT[len(index)].fewest // 2
+    stretch = [math.exp(bend.log_stretch(i)) if bend else 1.0 for bend, (i,) in zip(lattice.bends, index, strict=True)]
+    basis = lattice.basis * stretch / half
+    origin = np.array(lattice.coordinates(list(index)))[:, 0] - basis.sum(axis=1) * half
+    return Lattice(lattice.axes, origin, basis, (2 * half + 1,) * len(index))
+
+
+def last_resorts(target: Target, last: Lattice | None) -> Iterator[Lattice]:
+    """Where to look before an observation is called impossible: the last window, the priors, and everywhere."""
+    cells = round(_LAST_RESORT ** (1 / len(target.support)))
+    if last:
+        factors = cells / np.array(last.shape)
+        pairs = zip(last.bends, factors.tolist(), strict=True)
+        bends = tuple(bend and Bend(bend.middle * factor, bend.length * factor) for bend, factor in pairs)
+        yield Lattice(last.axes, last.origin, last.basis / factors, (cells,) * len(bends), bends)
+    yield from (survey(target, cells, reach) for reach in (6.0, math.inf))

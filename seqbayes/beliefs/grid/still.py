@@ -14,7 +14,7 @@ import numpy as np
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs.grid.gauge import Gauge, Reading
 from seqbayes.beliefs.grid.layout import THRIFT
-from seqbayes.beliefs.grid.placing import NEGLIGIBLE, Doubt, Impossible, Placement, place
+from seqbayes.beliefs.grid.placing import Doubt, Impossible, Placement, place
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Axis, Masses
 from seqbayes.beliefs.steps import Steps
@@ -25,6 +25,7 @@ from seqbayes.expr import Scope
 from seqbayes.likelihoods import Likelihood
 
 _BLOCK = 2**17  # log masses handled at once: few enough to stay in the processor's cache
+_NEGLIGIBLE = math.log(1e-9)  # where there is less mass than this, it does not matter that a model is undefined
 _PATIENCE = 1.25  # after a placement has failed, the rows grow by this factor before it is tried again
 
 
@@ -52,7 +53,12 @@ class Still:
             still = cls._placed(target, place(target), 0)
         except Impossible:
             raise ModelError("these priors give no value any probability. Check their parameters.") from None
-        return attrs.evolve(still, log_offset=log_evidence - still.log_total if target.proper else math.nan)
+        if not target.proper:
+            return attrs.evolve(still, log_offset=math.nan)
+        if still.doubt and target.is_normalised:
+            return attrs.evolve(still, log_offset=log_evidence)
+        # Any doubt about this integral is in the log evidence for good.
+        return attrs.evolve(still, log_offset=log_evidence - still.log_total, inherited_warning=still.doubt)
 
     @classmethod
     def of(cls, priors: Mapping[str, Distribution], log_evidence: float, history: Sequence[Likelihood]) -> "Still":
@@ -119,7 +125,7 @@ class Still:
         target, rows = self.target.given(likelihood), self.rows + int(np.count_nonzero(likelihood.weights))
         if (undefined := np.isnan(logs)).any():
             cells = np.flatnonzero(undefined[: self.gauge.lattice.size])
-            if len(cells) and not self.improper and log_sum_exp(self.logs[cells]) > NEGLIGIBLE:
+            if len(cells) and not self.improper and log_sum_exp(self.logs[cells]) > _NEGLIGIBLE:
                 worst = cells[[np.argmax(self.logs[cells])]]
                 likelihood.log_value({name: values[worst] for name, values in self.gauge.points.items()})
             logs[undefined] = -np.inf

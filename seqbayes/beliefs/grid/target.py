@@ -56,6 +56,10 @@ class Target:
     def proper(self) -> bool:
         return all(prior.proper for prior in self.priors)
 
+    @property
+    def is_normalised(self) -> bool:
+        return not self.history.newest and not any(isinstance(prior, Tail) for prior in self.priors)
+
     def given(self, likelihood: Likelihood) -> "Target":
         return Target(self.support, self.priors, self.spans, self.history.add(likelihood))
 
