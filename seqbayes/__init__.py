@@ -23,6 +23,8 @@ from seqbayes.inference.fit import fit
 from seqbayes.inference.run import run
 from seqbayes.inference.timeline import Timeline
 from seqbayes.likelihoods import LogLikelihood, above, at_least, at_most, below, between
+from seqbayes.monitor.monitor import Monitor
+from seqbayes.monitor.saving import dumps, loads
 from seqbayes.scenario.scenario import Scenario
 from seqbayes.transitions import Forget, Jump, Linear, LowerBound, Markov, RandomWalk, UpperBound
 
@@ -47,6 +49,7 @@ __all__ = [
     "Markov",
     "Mixture",
     "ModelError",
+    "Monitor",
     "NormalInverseGamma",
     "Particle",
     "RandomWalk",
@@ -62,7 +65,9 @@ __all__ = [
     "between",
     "criteria",
     "dist",
+    "dumps",
     "fit",
+    "loads",
     "prior",
     "run",
 ]

@@ -20,17 +20,26 @@ _MOST_WARNINGS, _MOST_STATES = 5, 8
 
 
 def describe(plan: "Plan", timeline: Timeline) -> str:
-    table, asked = timeline.table, [each.name for each in plan.reports] + [each.name for each in plan.alerts]
+    final = None if plan.source.data.key else timeline.final
+    return describe_rows(plan, timeline.table, timeline.smoothed) + describe_standing(plan, timeline.table, final)
+
+
+def describe_rows(plan: "Plan", table: "pl.DataFrame", smoothed: bool = False) -> str:
+    asked = [each.name for each in plan.reports] + [each.name for each in plan.alerts]
     dull = ["error"] + ["belief"] * (table["belief"].n_unique() == 1) + ["warning"] * table["warning"].is_null().all()
     summaries = [name for name in table.columns[table.columns.index("belief") :] if name not in asked]
-    view = "smoothed: each row uses all the data" if timeline.smoothed else "filtered: each row uses the data so far"
-    lines = [*wrap(f"{plan.title} ({view})"), "", *tabulate(table.drop(dull), summaries[::-1]), ""]
-    lines += _fleet(plan, table) if plan.source.data.key else _final(plan, timeline)
-    return "\n".join(lines) + "\n"
+    view = "smoothed: each row uses all the data" if smoothed else "filtered: each row uses the data so far"
+    rows = tabulate(table.drop(dull), summaries[::-1]) if table.height else ["No row had to be computed."]
+    return "\n".join([*wrap(f"{plan.title} ({view})"), "", *rows, "", ""])
 
 
-def _final(plan: "Plan", timeline: Timeline) -> Iterator[str]:
-    last, belief = timeline.table.row(-1, named=True), timeline.final
+def describe_standing(plan: "Plan", table: "pl.DataFrame", final: Belief | None) -> str:
+    """The table has at least each key's last row. `final` is the belief, if there is just the one."""
+    return "".join(line + "\n" for line in (_fleet(plan, table) if final is None else _final(plan, table, final)))
+
+
+def _final(plan: "Plan", table: "pl.DataFrame", belief: Belief) -> Iterator[str]:
+    last = table.row(-1, named=True)
     yield f"Final belief ({last['belief']}) after {last['step']:,} row{'s' * (last['step'] != 1)}:"
     for name in belief.unknowns:
         if text := _about(belief, name, last):
@@ -76,7 +85,7 @@ def _about(belief: Belief, name: str, last: dict[str, Any]) -> str:
 
 def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
     keys = list(plan.source.data.key)
-    latest = table.unique(keys, keep="last", maintain_order=True)
+    latest = table.unique(keys, keep="last", maintain_order=True) if keys else table
     yield f"Final beliefs of {latest.height:,} key{'s' * (latest.height != 1)}."
     if latest.height < table.height:
         yield from wrap("For each key's last row alone, add --latest.", "  ")

@@ -11,6 +11,8 @@ from seqbayes.scenario.scenario import Scenario
 if TYPE_CHECKING:
     from seqbayes.scenario.plan import Plan
 
+STANDARD_INPUT = "-"
+
 
 class Format(enum.StrEnum):
     table = "table"

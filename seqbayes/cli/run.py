@@ -1,18 +1,21 @@
 """`seqbayes run`"""
 
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from seqbayes.cli import options
 from seqbayes.cli.display import describe, tell_doubts
 from seqbayes.cli.options import Format
+from seqbayes.cli.output import Output
 from seqbayes.cli.terminal import tell
-from seqbayes.inference.timeline import Timeline
+from seqbayes.errors import DataError
 
 if TYPE_CHECKING:
+    import polars as pl
+
+    from seqbayes.inference.timeline import Timeline
     from seqbayes.scenario.plan import Plan
 
 ALERT_EXIT_CODE = 3
@@ -20,7 +23,9 @@ ALERT_EXIT_CODE = 3
 
 def run(
     scenario: options.ScenarioName,
-    data: options.DataOption = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The data, in place of the scenario's own; - is standard input.")
+    ] = None,
     belief: options.KindOption = None,
     particles: options.ParticlesOption = None,
     seed: options.SeedOption = None,
@@ -29,52 +34,68 @@ def run(
     latest: Annotated[bool, typer.Option("--latest", help="Give only each key's last row.")] = False,
     smooth: Annotated[bool, typer.Option("--smooth", help="Let each row use the later rows too.")] = False,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page with pictures.")] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep rows and beliefs here, and compute only what changes.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=256, help="Share the keys among N local processes.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Share the keys among a running Dask cluster.")
+    ] = None,
     fail_on_alert: Annotated[
         bool, typer.Option("--fail-on-alert", help="Exit 3 if an alert is true on a key's last row.")
     ] = False,
 ) -> None:
     """Run a scenario, and give the belief after every row."""
+    from seqbayes.monitor.workers import runner
     from seqbayes.report import ReportFile
     from seqbayes.scenario.execution import Job
-    from seqbayes.tables import check_output, format_of
 
-    plan = options.load(scenario, belief, particles, seed)
-    inputs = plan.inputs(data)
-    if output is not None:
-        check_output(output, inputs)
-    page = None if report is None else ReportFile.check(report, plan, data, [output])
-    chosen = form.value if form else "table" if output is None else format_of(output)
-    rows = plan.source.arrange(plan.source.read(data))
-    job = Job.prepare(plan, rows)
-    timeline = job.run(latest=latest, smooth=smooth, progress=True)
-    _write(plan, timeline, chosen, output, inputs)
-    for note in timeline.notes:
-        tell(f"Note: {note}")
-    if smooth and chosen != Format.table:
-        tell("Note: these rows are smoothed, so each uses all the data. Only log_evidence is as filtered.")
-    tell_doubts(plan, timeline.table)
-    if page is not None:
-        page.write(job, timeline.table, smooth=smooth)
-    if fail_on_alert and _any_alert(plan, timeline):
+    plan, streaming = options.load(scenario, belief, particles, seed), data == options.STANDARD_INPUT
+    _refuse_clashes(smooth, streaming, state, workers, cluster)
+    inputs = plan.inputs(None if streaming else data) + ([state] if state else [])
+    destination = Output.choose(output, form, inputs)
+    page = None if report is None else ReportFile.check(report, plan, data, [output, state])
+    with runner(workers, cluster) as run_job:
+        if state or streaming:
+            from seqbayes.cli.watch import watch
+
+            table = watch(plan, data, state, run_job, destination, page, latest)
+        else:
+            job = Job.prepare(plan, plan.source.arrange(plan.source.read(data)))
+            timeline = run_job(job, latest=latest, smooth=smooth)
+            _show(plan, timeline, destination)
+            table = timeline.table
+            if page is not None:
+                page.write(job, table, smooth=smooth)
+    if fail_on_alert and _any_alert(plan, table):
         raise typer.Exit(ALERT_EXIT_CODE)
 
 
-def _write(plan: "Plan", timeline: Timeline, form: Any, output: Path | None, inputs: list[Path]) -> None:
-    from seqbayes.tables import atomic_output, write_table
-
-    if output is None and form == Format.table:
-        sys.stdout.write(describe(plan, timeline))
-    elif output is None:
-        write_table(timeline.table, sys.stdout, form)
-    else:
-        with atomic_output(output, inputs) as draft:
-            if form == Format.table:
-                draft.write_text(describe(plan, timeline), encoding="utf-8")
-            else:
-                write_table(timeline.table, draft, form)
+def _refuse_clashes(
+    smooth: bool, streaming: bool, state: Path | None, workers: int | None, cluster: str | None
+) -> None:
+    if workers is not None and cluster is not None:
+        raise DataError("--workers starts a cluster, and --cluster joins one. Give one of the two.")
+    if smooth and streaming:
+        raise DataError("--smooth needs the later rows, but --data - answers each row as it arrives. Give a file.")
+    if smooth and state:
+        raise DataError(
+            "with --smooth, each new row changes all the rows before it, so --state has nothing to keep. Leave one out."
+        )
 
 
-def _any_alert(plan: "Plan", timeline: Timeline) -> bool:
-    keys, table = list(plan.source.data.key), timeline.table
+def _show(plan: "Plan", timeline: "Timeline", output: Output) -> None:
+    output.write(timeline.table, lambda: describe(plan, timeline))
+    for note in timeline.notes:
+        tell(f"Note: {note}")
+    if timeline.smoothed and output.form != Format.table:
+        tell("Note: these rows are smoothed, so each uses all the data. Only log_evidence is as filtered.")
+    tell_doubts(plan, timeline.table)
+
+
+def _any_alert(plan: "Plan", table: "pl.DataFrame") -> bool:
+    keys = list(plan.source.data.key)
     last = table.unique(keys, keep="last") if keys else table.tail(1)
     return any(last[alert.name].any() for alert in plan.alerts)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _MOST_ROWS, _HEAD, _TAIL = 40, 10, 20
 _GAP = "  "
+_ROOM = 10  # for a number to four digits, with a sign and an exponent
 
 
 def width() -> int:
@@ -83,3 +84,28 @@ def tabulate(frame: "pl.DataFrame", expendable: Sequence[str] = ()) -> list[str]
     if hidden:
         lines += wrap(f"No room for {shorten(', '.join(name for name in frame.columns if name in hidden), 200)}.")
     return lines + (wrap("For every row and column, add --format csv or --output FILE.") if cut or hidden else [])
+
+
+class RunningTable:
+    """A table whose rows come a few at a time. The first settle its columns, and it is headed again if one widens."""
+
+    def __init__(self, essential: Sequence[str]) -> None:
+        self._essential = [*essential, "warning"]
+        self._widths: dict[str, int] = {}
+
+    def lines(self, frame: "pl.DataFrame") -> list[str]:
+        if not frame.height:
+            return []
+        before = self._widths
+        columns = {name: _cells(frame, name) for name in before or frame.drop("belief", "error").columns}
+        heads = {name: "" if name == "warning" else shorten(printable(name), 26) for name in columns}
+        self._widths = {
+            name: max(before.get(name, 1 if name == "warning" else _ROOM), len(heads[name]), *map(len, cells))
+            for name, cells in columns.items()
+        }
+        for name in [] if before else reversed(frame.columns[frame.columns.index("belief") :]):
+            if name not in self._essential and sum(each + len(_GAP) for each in self._widths.values()) > width():
+                self._widths.pop(name, None)
+        rows = [[heads[name] for name in self._widths]] * (self._widths != before)
+        rows += map(list, zip(*(columns[name] for name in self._widths), strict=True))
+        return [_GAP.join(map(str.rjust, row, self._widths.values())).rstrip() for row in rows]

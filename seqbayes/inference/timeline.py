@@ -95,12 +95,16 @@ class Timeline:
         return f"<div>{heading}{html_table(table.columns, rows)}</div>"
 
     def _announce(self) -> "Timeline":
-        """Raise the first warning in Python too, so that it cannot go unread in a column."""
-        flagged = self.table["warning"].drop_nulls()
-        if len(flagged):
-            warn(f"{len(flagged):,} of {self.table.height:,} rows carry a warning. The first: {flagged[0]}")
+        announce(self.table)
         return self
 
     def __repr__(self) -> str:
         kind = "smoothed" if self.smoothed else "filtered"
         return f"Timeline({self.table.height:,} rows, {kind}, final={self._last!r})"
+
+
+def announce(table: "pl.DataFrame") -> None:
+    """Raise the first warning in Python too, so that it cannot go unread in a column."""
+    flagged = table["warning"].drop_nulls()
+    if len(flagged):
+        warn(f"{len(flagged):,} of {table.height:,} rows carry a warning. The first: {flagged[0]}")

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -13,7 +14,7 @@ from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.expr import Call, Constant, Expr, Labels, Name, evaluate, gaps
+from seqbayes.expr import Call, Constant, Expr, Label, Labels, Name, Scope, evaluate, gaps, pick
 from seqbayes.inference import engine
 from seqbayes.inference.ledger import Ledger
 from seqbayes.inference.progress import with_progress
@@ -24,7 +25,7 @@ from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.language import ORDERINGS, parts
 from seqbayes.scenario.plan import Plan
-from seqbayes.scenario.priors import make_priors
+from seqbayes.scenario.priors import key_covariates, make_priors
 from seqbayes.scenario.reports import Report
 from seqbayes.scenario.rows import Rows
 from seqbayes.scenario.steps import make_steps
@@ -39,6 +40,8 @@ class Checkpoint:
     tick: float
     """The time of its last row, as the clock counts; NaN if there is none."""
     alerts: tuple[bool, ...]
+    covariates: Mapping[str, Label]
+    """The cells of its first row that its prior used, with which later rows must agree."""
 
 
 @attrs.frozen(eq=False)
@@ -52,6 +55,8 @@ class Job:
     flags: dict[int, str]
     notes: tuple[str, ...]
     resumed: Sequence[Checkpoint | None]
+    covariates: Scope
+    """What the priors use, with an entry for each key."""
 
     @classmethod
     def prepare(cls, plan: Plan, rows: Rows, resumed: Sequence[Checkpoint | None] = ()) -> "Job":
@@ -72,10 +77,12 @@ class Job:
             _inspect(report, inspector, usable)
         by_model = {name: steps for name, (steps, _) in made.items()}
         evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
-        priors = _resume(make_priors(plan.models, plan.method, rows), resumed)
+        covariates = key_covariates(plan.models, rows, [point and point.covariates for point in resumed])
+        priors = _resume(make_priors(plan.models, plan.method, rows, covariates), resumed)
         series = Series(by_model.get("") or RivalSteps(by_model), rows.starts, priors, _captions(plan, rows, by_model))
         notes = (*rows.notes, *dict.fromkeys(note for _, notes in made.values() for note in notes))
-        return cls(plan, rows, series, Forecaster(evolution, rows.clock is not None), inspector.flags, notes, resumed)
+        forecaster = Forecaster(evolution, rows.clock is not None)
+        return cls(plan, rows, series, forecaster, inspector.flags, notes, resumed, covariates)
 
     def run(
         self,
@@ -160,7 +167,10 @@ class Job:
         for key, (step, *alerts) in enumerate(last[["step", *names]].iter_rows()):
             row = int(self.rows.starts[key + 1]) - 1
             tick = float(clock.ticks[row]) if clock else np.nan
-            receive(key, Checkpoint(finals[row], step, tick, tuple(map(bool, alerts))))
+            if math.isnan(tick) and self.resumed and (before := self.resumed[key]):
+                tick = before.tick
+            covariates = {name: pick(values, values.shape, key) for name, values in self.covariates.items()}
+            receive(key, Checkpoint(finals[row], step, tick, tuple(map(bool, alerts)), covariates))
 
 
 def _captions(plan: Plan, rows: Rows, by_model: dict[str, Steps]) -> Captions:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from seqbayes.beliefs.particle import Particle
 from seqbayes.beliefs.stack import Stack
 from seqbayes.dist import Distribution
 from seqbayes.errors import DataError, ScenarioError, SeqbayesError
-from seqbayes.expr import Call, Constant, Expr, Scope, evaluate, evaluate_numbers, parse, pick
+from seqbayes.expr import Call, Constant, Expr, Scope, evaluate, evaluate_numbers, pack, parse, pick
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.language import make_distribution
@@ -23,8 +23,9 @@ from seqbayes.scenario.model import Model
 from seqbayes.scenario.rows import Rows
 
 
-def make_priors(models: tuple[Model, ...], method: schema.Method, rows: Rows) -> Stack | Callable[[int], Belief]:
-    covariates = key_covariates(models, rows)
+def make_priors(
+    models: tuple[Model, ...], method: schema.Method, rows: Rows, covariates: Scope
+) -> Stack | Callable[[int], Belief]:
     count = len(rows.starts) - 1
     alike = method.kind == "auto" and not models[0].name and not models[0].choices
     if alike and (stack := exact_stack(models[0].priors, covariates, count)):
@@ -74,24 +75,33 @@ def _seed(seed: int, key: tuple[str, ...]) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps([seed, *key]).encode(), digest_size=8).digest(), "big")
 
 
-def key_covariates(models: tuple[Model, ...], rows: Rows) -> Scope:
-    """The columns that the priors use, from each key's first row. Its other rows must agree, or be blank."""
+def key_covariates(models: tuple[Model, ...], rows: Rows, earlier: Sequence[Scope | None] = ()) -> Scope:
+    """The columns that the priors use, from each key's first row. Its other rows must agree, or be blank.
+
+    `earlier` has that row's cells for each key that began before these rows.
+    """
     names = {name for model in models for name in model.prior_covariates}
     if not names:
         return {}
     cells, firsts = rows.cells, rows.starts[:-1]
     heads = cells.take(firsts)
-    inspector, everywhere = Inspector(heads, skip=False), np.ones(len(firsts), bool)
+    inspector, starting, covariates = Inspector(heads, skip=False), np.ones(len(firsts), bool), heads.only(names)
+    if any(earlier):
+        starting = np.array([not known for known in earlier])
+        covariates = {
+            name: pack(known[name] if known else pick(own, own.shape, key) for key, known in enumerate(earlier))
+            for name, own in covariates.items()
+        }
     for choice in (choice for model in models for choice in model.choices.values()):
-        inspector.require(choice, everywhere)
+        inspector.require(choice, starting)
     for each in (each for model in models for name, each in model.priors.items() if name not in model.choices):
         for expr in each.expressions:
-            inspector.require(expr, everywhere)
-        for faulty, say in each.parameter_faults(heads.only(names)):
+            inspector.require(expr, starting)
+        for faulty, say in each.parameter_faults(covariates):
             for key in np.flatnonzero(faulty).tolist():
                 raise DataError(f"{heads.source(min(each.names & names)).place(key)}: in the prior, {say(key)}")
     for name in sorted(names):
-        pair = {"own": cells[name], "first": cells[name][np.repeat(firsts, np.diff(rows.starts))]}
+        pair = {"own": cells[name], "first": covariates[name][np.repeat(np.arange(len(firsts)), np.diff(rows.starts))]}
         differs = (evaluate(parse("own != first"), pair) == 1) & ~cells.column(name).blank
         if differs.any():
             row = int(differs.argmax())
@@ -99,4 +109,4 @@ def key_covariates(models: tuple[Model, ...], rows: Rows) -> Scope:
                 f"{cells.table.place(row, cells.uses[name].header)}: a prior uses this column, but "
                 f'"{cells.column(name).cell(row)}" differs from the key\'s first row. Give each key one value.'
             )
-    return heads.only(names)
+    return covariates

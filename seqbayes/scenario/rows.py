@@ -167,7 +167,7 @@ class Source:
 
     def _read_times(self, inspector: Inspector, name: str) -> Clock:
         table = inspector.cells.table
-        clock = _readable_times(inspector, name) if inspector.skip else Clock.of(table[name].times())
+        clock = readable_times(inspector, name) if inspector.skip else Clock.of(table[name].times())
         if not clock.dated and self.data.unit in ("week", "year") and _DAY_COUNTS.holds(clock.ticks).all():
             raise DataError(
                 f"{table.name}: the times look like a spreadsheet's day counts, but data.unit applies only to dates. "
@@ -201,7 +201,7 @@ def _blank_key(table: Table, name: str, row: int) -> str:
     return f"{table.place(row, name)}: the key is blank. Fill it in, or leave the row out with data.where."
 
 
-def _readable_times(inspector: Inspector, name: str) -> Clock:
+def readable_times(inspector: Inspector, name: str) -> Clock:
     table = inspector.cells.table
     readable = inspector.reject(table[name].blank, lambda row: f"{table.place(row, name)}: the time is blank.")
     for remaining in reversed(range(MAX_UNREADABLE_TIMES)):

@@ -1,0 +1,136 @@
+"""`seqbayes run` with `--state` or `--data -`: the runs that go on from where they were."""
+
+import collections
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from seqbayes.cli.display import describe_rows, describe_standing, tell_doubts
+from seqbayes.cli.options import STANDARD_INPUT
+from seqbayes.cli.output import Output
+from seqbayes.cli.terminal import tell
+from seqbayes.monitor.keeper import Keeper
+from seqbayes.monitor.stream import Batch, Follower, answers
+from seqbayes.monitor.workers import Runner
+from seqbayes.report import ReportFile
+from seqbayes.scenario.execution import Job
+from seqbayes.scenario.plan import Plan
+from seqbayes.tables import MissingColumnError, stream_tables
+
+_MOST_REMEMBERED = 1000  # messages that are not said twice
+
+
+def watch(
+    plan: Plan, data: str | None, state: Path | None, run: Runner, output: Output, page: ReportFile | None, latest: bool
+) -> pl.DataFrame:
+    """Take the rows and show those computed. This returns the last row of every key, computed now or not."""
+    keeper = Follower(plan, run) if state is None else Keeper(plan, state, run, sparse=latest)
+    with contextlib.closing(keeper):
+        if isinstance(keeper, Keeper) and data != STANDARD_INPUT:
+            return _snapshot(keeper, data, output, page, latest)
+        return _stream(keeper, output, latest)
+
+
+def _snapshot(keeper: Keeper, data: str | None, output: Output, page: ReportFile | None, latest: bool) -> pl.DataFrame:
+    """Bring the state up to date with a file. If none is named, the state's own rows are all there are."""
+    own = keeper.plan.source.data
+    has_data = data is not None or own.path is not None or own.rows is not None
+    batch = keeper.sync(data) if has_data or not keeper.has_rows() else keeper.refresh()
+    lasts = keeper.latest()
+    table = lasts if latest else batch.table
+    output.write(table, lambda: describe_rows(keeper.plan, table) + _standing(keeper, lasts))
+    for note in batch.notes:
+        tell(f"Note: {note}")
+    tell_doubts(keeper.plan, table)
+    if page is not None:
+        page.write(Job.prepare(keeper.plan, keeper.all_rows()), lasts if own.key else None, smooth=False)
+    return lasts
+
+
+def _stream(keeper: Keeper | Follower, output: Output, latest: bool) -> pl.DataFrame:
+    """Answer standard input until it ends, or a signal comes."""
+    with _StoppableInput() as given:
+        tables = _telling(keeper.plan, _batches(keeper, given))
+        if latest:
+            collections.deque(tables, maxlen=0)
+            lasts = keeper.latest()
+            output.write(lasts, lambda: describe_rows(keeper.plan, lasts) + _standing(keeper, lasts))
+        else:
+            with output.flowing(keeper.plan, lambda: "\n" + _standing(keeper, lasts)) as write:
+                for table in tables:
+                    write(table)
+                lasts = keeper.latest()
+    return lasts
+
+
+def _standing(keeper: Keeper | Follower, lasts: pl.DataFrame) -> str:
+    point = None if keeper.plan.source.data.key else keeper.checkpoint(())
+    return describe_standing(keeper.plan, lasts, None if point is None else point.belief)
+
+
+def _batches(keeper: Keeper | Follower, given: Any) -> Iterator[Batch]:
+    if isinstance(keeper, Keeper):
+        if keeper.plan.source.data.id is None and keeper.has_rows():
+            tell("Note: the scenario has no data.id, so every row that is sent counts, even if it was sent before.")
+        yield keeper.refresh()
+    source = keeper.plan.source
+    tables = stream_tables(given, source.needed, source.options, on_torn=lambda message: tell(f"Warning: {message}"))
+    try:
+        with contextlib.suppress(_Stopped):
+            for table in tables:
+                yield from answers(keeper.add, table)
+    except MissingColumnError as error:
+        raise source.explain(error) from None
+
+
+def _telling(plan: Plan, batches: Iterator[Batch]) -> Iterator[pl.DataFrame]:
+    """The batches' rows. Each note and warning goes to standard error when it first appears."""
+    said: set[str] = set()
+    for batch in batches:
+        yield batch.table
+        for note in dict.fromkeys(note for note in batch.notes if note not in said):
+            tell(f"Note: {note}")
+        said.update(batch.notes)
+        if warnings := set(batch.table["warning"].drop_nulls()) - said:
+            tell_doubts(plan, batch.table.filter(batch.table["warning"].is_in(list(warnings))))
+        said = (said if len(said) < _MOST_REMEMBERED else set()) | warnings
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _StoppableInput:
+    """Standard input, which Ctrl-C or SIGTERM ends once the rows in hand are answered. A second one does not wait."""
+
+    def __init__(self) -> None:
+        self._waiting = self._stopping = False
+
+    def __enter__(self) -> "_StoppableInput":
+        self._handlers = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def _stop(self, *_: object) -> None:
+        if self._stopping:
+            raise KeyboardInterrupt
+        self._stopping = True
+        if self._waiting:
+            raise _Stopped
+
+    def read(self, size: int) -> bytes:
+        try:
+            self._waiting = True
+            if self._stopping:
+                raise _Stopped
+            return sys.stdin.buffer.read1(size)  # type: ignore[attr-defined,no-any-return,union-attr,unused-ignore]
+        finally:
+            self._waiting = False
