@@ -137,8 +137,8 @@ def _climbs(land: Landscape, starts: Array, known: list[Survey]) -> list[Survey]
         way = starts + np.linspace(0, 1, 6)[:, None, None] * (tops[index].point - starts)
         profile = land.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
         starts = starts[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
-    # Between equals, prefer a true peak to a place where a climb merely stopped.
-    return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak)
+    # Between equals, prefer a true peak, and then the place nearer home: it shows best what is wrong.
+    return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max()))
 
 
 def _laplace(axes: Sequence[Axis], top: Survey, has_evidence: bool) -> Gaussian:

@@ -77,7 +77,8 @@ def case_of(kind):
         case "grid":
             return Case(sb.GaussianGrid(0, 2), reading, censored, walk, GRID)
         case "particle":
-            return Case(sb.Particle(level, seed=1), reading, censored, walk, PARTICLE)
+            mild = tenths(-1, 1)  # a surprise after a move rightly makes particles warn
+            return Case(sb.Particle(level, n=8000, seed=1), reading, mild | mild.map(sb.above), walk, PARTICLE)
     return Case(sb.Mixture({"wide": sb.Gaussian(0, 3), "narrow": sb.Gaussian(1, 1)}), reading, readings, walk)
 
 
