@@ -41,7 +41,7 @@ AnyTransition = Transition | Distribution
 _NUMBERS = (float, int, np.number)
 
 
-@attrs.frozen(init=False, eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False)
 class Belief(ABC):
     """An immutable distribution over named unknowns. All of its state is in attrs fields."""
 

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
+import attrs
+import numpy as np
+
 from seqbayes.arrays import Array
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist import Distribution
@@ -52,7 +55,9 @@ class Stack(ABC):
         return None
 
     def predict(self, move: Move) -> Self | None:
-        return None
+        move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))
+        scanned = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
+        return scanned[0] if scanned is not None and scanned[1].all() else None
 
     def law(self, target: Expr | Distribution, covariates: Scope) -> Law | None:
         """The law of a quantity, or of the next observation from a distribution, with an entry for each belief."""

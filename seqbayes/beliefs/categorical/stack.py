@@ -24,7 +24,6 @@ from seqbayes.dist.law import Law, quiet
 from seqbayes.errors import ModelError
 from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
 from seqbayes.kernels import chain
-from seqbayes.transitions import Move
 
 if TYPE_CHECKING:
     from seqbayes.beliefs.belief import Belief
@@ -110,11 +109,6 @@ class CategoricalStack(Stack):
         if latest:
             return type(self)(self.name, self.states, *beliefs), taken
         return type(self)(self.name, self.states, *trail).take(rows_taken(starts, taken)), taken
-
-    def predict(self, move: Move) -> Self | None:
-        move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))
-        later, taken = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
-        return later if taken.all() else None
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
         """The likelihood of the later rows obeys the forward recursion too, with everything reversed."""

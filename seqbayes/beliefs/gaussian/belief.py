@@ -18,6 +18,7 @@ from seqbayes.beliefs.gaussian.moments import read_moments
 from seqbayes.beliefs.gaussian.plan import plan_move, reading, unit_inverse
 from seqbayes.beliefs.gaussian.reduction import affine_expr, reduce_to_normals
 from seqbayes.beliefs.gaussian.stack import GaussianStack
+from seqbayes.beliefs.grid import MOST_UNKNOWNS, Grid
 from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist import Distribution, Normal
@@ -29,7 +30,6 @@ from seqbayes.kernels import kalman
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
-GRID_UNKNOWNS = 3
 STANDARD = NormalLaw(0.0, 1.0)
 _SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way of arrays and the compiled kernel
 
@@ -138,12 +138,10 @@ class Gaussian(Belief):
 
     def _as_grid(self, step: str) -> Belief:
         """The same belief as a grid: each unknown is normal given those before it."""
-        from seqbayes.beliefs.grid import Grid
-
-        if len(self._unknowns) > GRID_UNKNOWNS:
+        if len(self._unknowns) > MOST_UNKNOWNS:
             raise ModelError(
                 f"a Gaussian belief has no closed form for {shorten(step, 100)}, and its {len(self._unknowns)} "
-                f"unknowns are more than a Grid's {GRID_UNKNOWNS}. Use Particle."
+                f"unknowns are more than a Grid's {MOST_UNKNOWNS}. Use Particle."
             )
         stack, priors = self._stack(), dict[str, Distribution]()
         slopes = np.eye(len(self._unknowns)) - unit_inverse(stack.lower.transpose(2, 0, 1))[0]
@@ -229,12 +227,10 @@ def _impossible(observation: str, row: int | None = None) -> ImpossibleObservati
 
 def _standard_normals(names: tuple[str, ...], query: object) -> Belief:
     """A belief that can answer any query about these independent standard normals."""
-    from seqbayes.beliefs.grid import Grid
-
     priors = dict.fromkeys(names or ("z1",), Normal(mean=0, sd=1))
-    if len(priors) <= GRID_UNKNOWNS:
+    if len(priors) <= MOST_UNKNOWNS:
         return Grid(priors)
     raise ModelError(
         f'"{shorten(query)}" depends on {len(names)} combinations of the unknowns, and a Gaussian belief can '
-        f"integrate over {GRID_UNKNOWNS}. Work it out from the draws of sample(n), or use Particle."
+        f"integrate over {MOST_UNKNOWNS}. Work it out from the draws of sample(n), or use Particle."
     )

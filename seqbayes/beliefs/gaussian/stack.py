@@ -18,7 +18,6 @@ from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import ModelError
 from seqbayes.expr import Call, Expr, Scope, as_affine, evaluate_numbers
 from seqbayes.kernels import kalman
-from seqbayes.transitions import Move
 
 if TYPE_CHECKING:
     from seqbayes.beliefs.belief import Belief
@@ -141,11 +140,6 @@ class GaussianStack(Stack):
         refuse_smoothing_forgetfulness(steps)
         filtered, _ = self.scan(steps, starts, latest=False)
         return cast(Self, smooth_back(filtered, steps, starts)) if len(filtered) == len(steps) else None
-
-    def predict(self, move: Move) -> Self | None:
-        move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))
-        later, taken = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
-        return later if taken.all() else None
 
     @quiet
     def combination(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array] | None:
