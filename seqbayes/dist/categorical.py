@@ -124,7 +124,9 @@ class Categorical(Distribution):
         what = "Categorical's table"
         entries = entries_of(table, what)
         if any(map(is_table, entries.values())) != (given is not None):
-            raise ModelError("Categorical takes {label: p}, or else {state: {label: p}} with given= naming the unknown.")
+            raise ModelError(
+                "Categorical takes {label: p}, or else {state: {label: p}} with given= naming the unknown."
+            )
         chances = ChanceTable.read({"": entries} if given is None else entries, what).summing_to_one(what)
         self._set(chances, None if given is None else check_functions(as_expr(given)))
 

@@ -10,7 +10,17 @@ import numpy as np
 from seqbayes.arrays import Array, frozen_array
 from seqbayes.dist.domains import NON_NEGATIVE
 from seqbayes.errors import ModelError, shorten
-from seqbayes.expr import Expr, Label, Scope, as_expr, evaluate_numbers, label_key, label_text, substitute, table_entries
+from seqbayes.expr import (
+    Expr,
+    Label,
+    Scope,
+    as_expr,
+    evaluate_numbers,
+    label_key,
+    label_text,
+    substitute,
+    table_entries,
+)
 
 MAX_STATES = 5000
 SUM_TOLERANCE = 1e-6  # what rounding in a typed table may leave; such a row is then scaled to sum to 1

@@ -1,4 +1,4 @@
-"""A distribution is data: a family, with an expression for each parameter. Given values for the names, it is a `Law`."""
+"""A distribution is data: a family, and an expression for each parameter. With values for the names, it is a `Law`."""
 
 import functools
 import math
@@ -70,7 +70,9 @@ class Distribution(ABC):
         if not covariates and isinstance(value, (float, int)) and self.takes_any_number and not math.isinf(value):
             return Observed(self, observations, covariates)
         for name in covariates.keys() - self.names:
-            raise ModelError(f'{shorten(self)} does not use the covariate "{name}". {suggest(name, sorted(self.names))}')
+            raise ModelError(
+                f'{shorten(self)} does not use the covariate "{name}". {suggest(name, sorted(self.names))}'
+            )
         columns = {name: read_covariate(name, given, len(observations)) for name, given in covariates.items()}
         observed = Observed(self, observations, columns)
         for row, message in observed.faults():
@@ -148,7 +150,10 @@ class Distribution(ABC):
         yield ~np.isfinite(y), not_a_number
         if self.discrete:
             fraction = observations.having(Relation.EXACT) & (np.floor(y) != y)
-            yield fraction, lambda row: f"{observations.describe(row)} is not a whole number, as {self} needs. Correct it."
+            yield (
+                fraction,
+                lambda row: f"{observations.describe(row)} is not a whole number, as {self} needs. Correct it.",
+            )
 
     def parameter_faults(self, covariates: Scope) -> Iterator[Fault]:
         """Rows whose covariates alone put a parameter outside its domain."""
@@ -191,7 +196,9 @@ def require_distribution(value: Any, what: str) -> Distribution:
         namesake = {"Gaussian": "Normal", "GaussianGrid": "Normal"}.get(kind, kind)
         remedy = f"dist.{namesake}(...)" if namesake in ("Normal", "Beta", "Gamma", "Categorical") else "one from dist"
         raise ModelError(f"{what} must be a distribution, but sb.{kind} is a belief. Use {remedy}.")
-    remedy = "Wrap it in dist.from_scipy(...)" if hasattr(value, "logcdf") else "Use one such as dist.Normal(mean=0, sd=1)"
+    remedy = (
+        "Wrap it in dist.from_scipy(...)" if hasattr(value, "logcdf") else "Use one such as dist.Normal(mean=0, sd=1)"
+    )
     raise ModelError(f"{what} must be a distribution, not {shorten(repr(value))}. {remedy}.")
 
 

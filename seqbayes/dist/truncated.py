@@ -55,7 +55,9 @@ class TruncatedLaw(Law):
         if self.discrete or not np.all(mass > 1e-6 * np.minimum(under, over) + 1e-200):
             return None
         under, over = under + p * mass, over + q * mass
-        return np.clip(np.where(under < over, self.whole.quantile(under), self.whole.upper_quantile(over)), *self.support())
+        return np.clip(
+            np.where(under < over, self.whole.quantile(under), self.whole.upper_quantile(over)), *self.support()
+        )
 
     def _quantile(self, p: Numbers) -> Numbers:
         value = self._invert(p, 1 - p)
@@ -101,7 +103,9 @@ class Truncated(Distribution):
     low: Expr
     high: Expr
 
-    def __init__(self, distribution: Distribution, /, *, low: Parameter = -math.inf, high: Parameter = math.inf) -> None:
+    def __init__(
+        self, distribution: Distribution, /, *, low: Parameter = -math.inf, high: Parameter = math.inf
+    ) -> None:
         object.__setattr__(self, "whole", require_distribution(distribution, "the first argument of Truncated"))
         object.__setattr__(self, "low", check_functions(as_expr(low)))
         object.__setattr__(self, "high", check_functions(as_expr(high)))

@@ -71,7 +71,11 @@ class Observations:
     def checksum(self) -> int:
         """A sum that is the same for the same observations, in any order and any grouping."""
         if (value := self.single) is not None:
-            return _scramble(int.from_bytes(_pack_float(value + 0.0), "little")) % CHECKSUM_MODULUS if value == value else 0
+            return (
+                _scramble(int.from_bytes(_pack_float(value + 0.0), "little")) % CHECKSUM_MODULUS
+                if value == value
+                else 0
+            )
         values = self.values
         if isinstance(values, Labels):
             keys = map(label_key, values.levels)

@@ -138,7 +138,7 @@ class Derived(Marginal):
     def _tail(self, x: Array, *, upper: bool) -> Array:
         pieces, (limits, order) = self._pieces, np.unique(x, return_inverse=True)
         sums = in_blocks(lambda block: pieces.tail(block, upper=upper).sum(axis=0), limits, 256)
-        return np.minimum(sums / pieces.totals.sum(), 1)[order]
+        return np.asarray(sums[order] / pieces.totals.sum()).clip(0, 1)
 
     @quiet
     def _density(self, x: Array) -> Array:

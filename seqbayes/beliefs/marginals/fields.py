@@ -62,7 +62,7 @@ class Field(ABC):
     @functools.cached_property
     def classes(self) -> Array:
         """Which of the interleaved lattices of twice the spacing each cell is on."""
-        return np.asarray(sum((i % 2) << axis for axis, i in enumerate(np.indices(self.mass.shape, sparse=True))))
+        return np.tensordot(2 ** np.arange(self.mass.ndim), np.indices(self.mass.shape) % 2, 1)
 
     def corners(self, names: frozenset[str]) -> Iterator[Scope]:
         """Each combination of these unknowns' bounds."""

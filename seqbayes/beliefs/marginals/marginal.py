@@ -177,7 +177,7 @@ class Marginal(ABC):
             return np.ceil((edges[1:] + edges[:-1]) / 2), np.maximum(-np.diff(self._tail(edges, upper=True)), 0), False
 
         def score(x: Array) -> Array:
-            return np.clip(self._score(x), *special.ndtri([_OUTLINE_TAIL, 1 - _OUTLINE_TAIL]))
+            return self._score(x).clip(special.ndtri(_OUTLINE_TAIL), -special.ndtri(_OUTLINE_TAIL))
 
         knots = np.unique(np.r_[low - 1e-9 * (high - low), low, self._sketch()[1::4], high])
         scores, doubtful = score(knots), np.arange(len(knots) - 1)
@@ -231,7 +231,7 @@ class Undefined(Marginal):
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def _nan(self, *_: Any) -> float:
+    def _nan(self, *_: Any, **__: Any) -> float:
         warn(self._reason, UndefinedWarning)
         return math.nan
 

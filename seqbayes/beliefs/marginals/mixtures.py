@@ -132,7 +132,7 @@ class Averaged(Marginal):
         return pooled_moments(self._weights, means, variances)[1]
 
     def _tail(self, x: Array, *, upper: bool) -> Array:
-        return np.minimum(self._weights @ [part._tail(x, upper=upper) for part in self._parts], 1)
+        return np.asarray(self._weights @ [part._tail(x, upper=upper) for part in self._parts]).clip(0, 1)
 
     def _density(self, x: Array) -> Array:
         alike = [part._density(x) if part._discrete == self._discrete else np.zeros(len(x)) for part in self._parts]
@@ -147,7 +147,7 @@ class Averaged(Marginal):
         return Points(values, np.repeat(self._weights, len(SKETCH_LEVELS)), discrete=False)._sketch()
 
     def _check_levels(self, levels: Array) -> None:
-        self._parts[self._weights.argmax()]._check_levels(levels)
+        self._parts[int(self._weights.argmax())]._check_levels(levels)
 
     def _mode(self) -> float:
         modes = np.array([part._mode() for part in self._parts])

@@ -26,7 +26,7 @@ def in_blocks(function: Any, x: Array, width: int) -> Array:
 def pick_evenly(weights: Array, levels: Array) -> Array:
     """The positions at which the running total of the weights reaches these fractions."""
     totals = np.cumsum(weights)
-    return np.minimum(np.searchsorted(totals, levels * totals[-1]), len(totals) - 1)
+    return np.searchsorted(totals[:-1], np.asarray(levels * totals[-1]))
 
 
 @quiet

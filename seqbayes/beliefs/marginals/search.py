@@ -51,7 +51,7 @@ def _between(low: Array, high: Array, stride: Array, *, whole: bool) -> Array:
     """The next place to try when a secant is no help: a longer stride into the open, or else the middle."""
     x = np.where(np.isinf(high), low + 4 * stride, high - 4 * stride)
     x = np.where(np.isinf(high - low) & (low < x) & (x < high), x, midway(low, high))
-    return np.clip(np.floor(x), low + 1, high - 1) if whole else x
+    return np.asarray(np.clip(np.floor(x), low + 1, high - 1) if whole else x)
 
 
 def peak(height: Callable[[Array], Array], places: Array, *, whole: bool = False, rounds: int = 8) -> float:

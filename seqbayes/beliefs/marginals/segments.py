@@ -48,7 +48,8 @@ class Segments:
 
     def joined(self, others: Sequence["Segments"]) -> Self:
         """With more segments of the same lines."""
-        line, low, high = map(np.concatenate, zip(*((s.line, s.low, s.high) for s in (self, *others)), strict=True))
+        parts: list[Segments] = [self, *others]
+        line, low, high = map(np.concatenate, zip(*((s.line, s.low, s.high) for s in parts), strict=True))
         return attrs.evolve(self, line=line, low=low, high=high)
 
     def index(self, s: Array) -> list[Array]:
@@ -162,7 +163,7 @@ def find_zeros(function: Callable[[Array], Array], ends: Array, values: Array) -
         same, shrink = np.sign(at_x) == np.sign(at_b), 1 - at_x / at_b
         a, at_a = np.where(same, a, b), np.where(same, at_a * np.where(shrink > 0, shrink, 0.5), at_b)
         b, at_b = x, at_x
-    return x
+    return np.asarray(x)
 
 
 def lay_lines(field: Field, functions: Sequence[Function], most: int) -> Iterator[Callable[[], Segments]]:

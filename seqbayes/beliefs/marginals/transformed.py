@@ -33,10 +33,10 @@ def of_transformed(law: Law, name: str, expr: Expr) -> Marginal:
 
 def prob_of(law: Law, name: str, condition: Expr) -> float:
     """The probability of a condition, when the unknown `name` has this law."""
-    ordering = isinstance(condition, Call) and condition.function in ("<", "<=", ">", ">=")
-    if ordering and isinstance(condition, Call) and not (law.discrete or lacks_scatter(law) or is_improper(law)):
-        if line := _line(call("-", *condition.arguments), name):
-            return float(OfLaw(law, *line)._tail(np.zeros(1), upper=">" in condition.function)[0])
+    continuous = not (law.discrete or lacks_scatter(law) or is_improper(law))
+    match condition:
+        case Call("<" | "<=" | ">" | ">=" as sign, sides) if continuous and (line := _line(call("-", *sides), name)):
+            return float(OfLaw(law, *line)._tail(np.zeros(1), upper=">" in sign)[0])
     return float(of_transformed(law, name, condition).pmf(1))
 
 
