@@ -31,9 +31,6 @@ ALARMING = PROMISE / 2
 
 _CHAPTER = 400  # moves and updates; two chapters are kept, so a replay reaches back 200 to 400 rows
 _PREFACE = 24  # moves and updates, after which most cells that the prior needed can go
-_MOST_DEEPER = (4**5, 4**2, 4)  # for one, two and three unknowns
-_MOST_FINER = (16, 3.5, 1.7)
-_REFINEMENT = (2, 1.5, 1.3)
 _GROSS = 5e-3
 _QUERY_DEPTH = 60.0
 
@@ -137,7 +134,7 @@ class Moving:
         try:
             pair = engine.pair.after(step, engine.quality)
         except ImpossibleObservationError:  # it may only lie deeper than the cells reach
-            engine = engine._replayed(attrs.evolve(engine.quality, deeper=max(engine.quality.deeper, 4)))
+            engine = engine._replayed(engine.quality.deepened(2))
             pair = engine.pair.after(step, engine.quality)
         engine = engine._having(pair, step)
         if engine._doubt <= engine._tolerated:
@@ -160,14 +157,17 @@ class Moving:
             return attrs.evolve(self, pair=self.pair.cropped()) if length == _PREFACE and self._is_young else self
         quality, pair = self.quality, self.pair.cropped()
         if not any(chapter.troubled for chapter in self.chapters):
-            quality = attrs.evolve(quality, deeper=max(quality.deeper / 4, 1.0))
+            quality = quality.deepened(-1)
         return attrs.evolve(self, pair=pair, quality=quality, chapters=(self.chapters[-1], Chapter(pair)))
 
     @property
+    def _discord(self) -> float:
+        """How far apart the tracks are, as far as a replay might mend it."""
+        return max(self.pair.disagreement, abs(self.pair.drift - self.chapters[0].opening.drift))
+
+    @property
     def _doubt(self) -> float:
-        """All that a replay might mend."""
-        pair = self.pair
-        return max(pair.disagreement, abs(pair.drift - self.chapters[0].opening.drift), pair.main.flaw, pair.revival)
+        return max(self._discord, self.pair.main.flaw, self.pair.revival)
 
     @property
     def _tolerated(self) -> float:
@@ -183,24 +183,25 @@ class Moving:
         return attrs.evolve(best, unsettled=max(self.unsettled, best._doubt if best._doubt > SUSPECT else 0.0))
 
     def _bettered(self) -> "Moving | None":
-        """A gross doubt mostly comes of trimming, and may not shrink at all until the cells are deep enough."""
-        quality, count = self.quality, self.quality.unknowns - 1
-        deeper = attrs.evolve(quality, deeper=quality.deeper * 4)
-        finer = attrs.evolve(quality, finer=quality.finer * _REFINEMENT[count])
-        gross, trials = self._doubt > _GROSS or self.pair.revival > SUSPECT, []
-        for candidate in (deeper, finer) if gross else (finer, deeper):
-            if candidate.deeper > _MOST_DEEPER[count] or candidate.finer > _MOST_FINER[count] or self._is_capped:
+        """A peak that came up from far down needs depth, and the doubt may not shrink at all until there is enough."""
+        quality, pair, trials = self.quality, self.pair, []
+        from_below = pair.main.lift > quality.twin.depth / 2 or pair.revival > SUSPECT
+        candidates = quality.deepened(), quality.refined()
+        for candidate in candidates if from_below or quality.finer > 1 else candidates[::-1]:
+            if candidate == quality or self._is_capped:
                 continue
             trial = self._replayed(candidate)
-            deepened = trial.pair.main.sheet.depth > 2 * self.pair.main.sheet.depth and trial.pair.main.flaw < 1
-            if trial._doubt < self._doubt / 4 or (gross and deepened):
+            deepened = trial.pair.main.sheet.depth > 1.5 * pair.main.sheet.depth and trial.pair.main.flaw < 1
+            converging = trial._discord < self._discord / 4 and self._discord > SUSPECT
+            if converging or trial._doubt < self._doubt / 4 or (from_below and deepened):
                 return trial
             trials.append(trial)
         return min((t for t in trials if t._doubt < self._doubt / 1.5), key=lambda t: t._doubt, default=None)
 
     @property
     def _is_capped(self) -> bool:
-        return cells_in(self.pair.main.sheet.box) > self.quality.most_cells / 2
+        """Whether a replay would be both dear and hopeless."""
+        return self.quality.unknowns > 1 and cells_in(self.pair.main.sheet.box) > self.quality.most_cells / 2
 
     def _replayed(self, quality: Quality) -> "Moving":
         pair, chapters = self.chapters[0].opening.at(quality), []

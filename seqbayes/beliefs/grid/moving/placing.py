@@ -19,9 +19,11 @@ SMALL = 768
 _DEPTHS = (100.0, 56.0, 40.0)  # nats under the peak; depth is cheap with one unknown and dear with three
 _AMPLE_CELLS = (900, 60_000, 600_000)  # past these, long tails are cut short
 _WIDEST_CELL = (0.42, 0.48, 0.55)  # in sds of the density's sharpest feature
+_DEEPENING = ((3.2, 6), (2.4, 4), (1.8, 2))  # by what factor, and how many times at most
+_REFINEMENT = ((2.0, 4), (1.5, 3), (1.3, 2))
 _LEAST_DEPTH = 20.0
 _ROUNDS = 60
-_EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
+EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
 _NORMAL_EIGHTH = 116.0  # the integral of the standard normal density's absolute eighth derivative
 
 
@@ -39,6 +41,15 @@ class Quality:
     def twin(self) -> "Quality":
         return Quality(self.unknowns, self.deeper * 0.55, self.finer * 0.78, 0.7)
 
+    def deepened(self, times: int = 1) -> "Quality":
+        """A negative number goes back, but never past the usual."""
+        factor, most = _DEEPENING[self.unknowns - 1]
+        return attrs.evolve(self, deeper=factor ** min(max(round(math.log(self.deeper, factor)) + times, 0), most))
+
+    def refined(self) -> "Quality":
+        factor, most = _REFINEMENT[self.unknowns - 1]
+        return attrs.evolve(self, finer=factor ** min(round(math.log(self.finer, factor)) + 1, most))
+
     @property
     def depth(self) -> float:
         return _DEPTHS[self.unknowns - 1] * self.deeper
@@ -53,6 +64,11 @@ class Quality:
         return _WIDEST_CELL[self.unknowns - 1] / self.finer
 
     @property
+    def most_variation(self) -> float:
+        """The same limit, on the sum of the masses' absolute eighth differences."""
+        return _NORMAL_EIGHTH * self.widest_cell**8
+
+    @property
     def most_cells(self) -> float:
         return float(MOST_CELLS[self.unknowns - 1] * self.share**self.unknowns)
 
@@ -64,29 +80,29 @@ class Quality:
     @property
     def is_shallow(self) -> bool:
         """Whether plain masses, which underflow 700 nats down, can stand in for their logs."""
-        return self.depth <= 250
+        return self.depth <= 330
 
 
 def coarseness(mass: Array, axis: int, axes: tuple[int, ...], quality: Quality) -> Numbers:
     """The width of the cells along an axis, as a share of the most that the quality allows."""
-    width = _width(mass, axis, axes) / quality.widest_cell
+    width = _width(mass, axis, axes, quality)
     if quality.finer <= 1:
         return width
     # A finer quality also looks at a root of the masses, in which a faint mode counts: it may yet take over.
     root = mass ** (quality.finer**-2)
-    faint = 1.3 * _width(root / root.sum(axes, keepdims=True), axis, axes) / quality.widest_cell / quality.finer
+    faint = 1.3 * _width(root / root.sum(axes, keepdims=True), axis, axes, quality) / quality.finer
     return np.maximum(width, faint)
 
 
-def _width(mass: Array, axis: int, axes: tuple[int, ...]) -> Numbers:
-    """A cell's width in sds of the sharpest feature that has much mass: exactly that for a normal density."""
+def _width(mass: Array, axis: int, axes: tuple[int, ...], quality: Quality) -> Numbers:
+    """It goes by the sharpest feature that has much mass. An eighth difference falls as the width to the eighth."""
     if mass.ndim == 1:
-        differences = np.convolve(mass, _EIGHTH_DIFFERENCE, "valid")
+        differences = np.convolve(mass, EIGHTH_DIFFERENCE, "valid")
     elif axis in (-1, mass.ndim - 1):
-        differences = np.convolve(mass.ravel(), _EIGHTH_DIFFERENCE, "same").reshape(mass.shape)[..., 4:-4]
+        differences = np.convolve(mass.ravel(), EIGHTH_DIFFERENCE, "same").reshape(mass.shape)[..., 4:-4]
     else:
         differences = np.diff(mass, 8, axis)
-    return (np.abs(differences).sum(axes) / _NORMAL_EIGHTH) ** 0.125
+    return (np.abs(differences).sum(axes) / quality.most_variation) ** 0.125
 
 
 def line_fits(mass: Array, depth: float, quality: Quality) -> Numbers:

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
+import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
@@ -47,16 +48,24 @@ def plain_weights(logs: Array) -> Array:
     return np.exp(logs, where=logs > -350, out=np.zeros(logs.shape))
 
 
+@attrs.frozen(eq=False)
+class Convolution:
+    taps: Array
+    reach: int
+
+    def __call__(self, mass: Array) -> Array:
+        if len(self.taps) <= len(mass):
+            return np.correlate(mass, self.taps, "same")
+        return np.correlate(mass, self.taps, "full")[self.reach : self.reach + len(mass)]
+
+
 def walk_operator(width: float, size: int, quality: Quality) -> Operator:
     """For a random walk whose sd is `width` cells."""
     if width < RESOLVED:
         cells, widths = np.arange(float(size))[None], np.array([[width]])
         return lambda mass: np.exp(_over_noise(np.log(mass)[None], cells, widths, quality)[0])
     reach = min(math.ceil(width * quality.reach), size - 1)
-    taps = np.exp(NormalLaw(0.0, width).log_pdf(np.arange(-reach, reach + 1.0)))
-    if len(taps) <= size:
-        return lambda mass: np.correlate(mass, taps, "same")
-    return lambda mass: np.correlate(mass, taps, "full")[reach : reach + size]
+    return Convolution(np.exp(NormalLaw(0.0, width).log_pdf(np.arange(-reach, reach + 1.0))), reach)
 
 
 def noise_nodes(width: float, quality: Quality) -> tuple[Array, Array]:

@@ -129,7 +129,7 @@ class Sheet:
         """Without the cells that the mass has left well behind."""
         window = []
         for cells in np.nonzero(self.log_mass > self.log_mass.max() - self.depth):
-            margin = FEWEST_CELLS // 2 + int(np.ptp(cells)) // 4
+            margin = FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3
             window.append(slice(max(int(cells.min()) - margin, 0), int(cells.max()) + margin + 1))
         logs = self.log_mass[tuple(window)]
         if logs.size > 0.7 * self.log_mass.size:

@@ -59,6 +59,13 @@ class Track:
         placed = _found(place(self.log_mass_on, self.sheet.box, quality.depth, quality))
         return attrs.evolve(self, sheet=placed.sheet, flaw=self._flaw_after(placed))
 
+    @property
+    def lift(self) -> float:
+        """How many nats the readings since the last move have lifted what is now the peak."""
+        cell = np.unravel_index(np.argmax(self.sheet.log_mass), self.sheet.log_mass.shape)
+        peak = {ruler.axis.name: ruler.values[[at]] for ruler, at in zip(self.sheet.box, cell, strict=True)}
+        return float(sum(log_likelihood(likelihood, peak)[0] for likelihood in self.likelihoods) - self.log_scale)
+
     def _flaw_after(self, placed: Placed, leak: float = 0.0) -> float:
         return max(self.flaw, leak if leak > MOST_LEAK else 0.0, 0.0 if placed.resolved else 1.0)
 
