@@ -62,7 +62,11 @@ class Cells(Mapping[str, Value]):
         return np.any([np.isnan(as_numbers(text)) & (text.codes >= 0) for text in texts], axis=0)
 
     def complaint(self, name: str, row: int) -> str:
-        return f"{self.source(name).place(row, self.uses[name].header)}: {self.column(name).complaint(row)}"
+        column = self.column(name)
+        complaint = column.complaint(row)
+        if (word := column.cell(row)).lower() in ("yes", "no"):
+            complaint = f"\"{word}\" is not a number. Write 1 and 0, or look it up: {{'yes': 1, 'no': 0}}[{name}]."
+        return f"{self.source(name).place(row, self.uses[name].header)}: {complaint}"
 
     def explain(self, expr: Expr, row: int) -> str:
         """Where and why an expression is not a number on a row."""

@@ -198,7 +198,9 @@ _OWN = ("data.key", "data.time", "data.id")
 
 
 def _blank_key(table: Table, name: str, row: int) -> str:
-    return f"{table.place(row, name)}: the key is blank. Fill it in, or leave the row out with data.where."
+    return (
+        f"{table.place(row, name)}: the key is blank, or reads so, like NA. Name it, or leave it out with data.where."
+    )
 
 
 def readable_times(inspector: Inspector, name: str) -> Clock:

@@ -1,6 +1,7 @@
 """Rows become steps: each `[[predict]]` block a move, and each `[[update]]` block a likelihood."""
 
 import functools
+from collections.abc import Callable
 
 import attrs
 import numpy as np
@@ -37,8 +38,17 @@ def make_steps(model: Model, inspector: Inspector, gaps: Array, usable: Array) -
 def _move(block: Predict, inspector: Inspector, dt: Array | float, rows: Array) -> Move:
     for expr in block.expressions:
         rows = inspector.require(expr, rows)
+    covariates = inspector.cells.only(block.covariates)
+    for name, step in block.move.transitions.items():
+        if covariates and (draw := step.as_distribution(name)):
+            for faulty, say in draw.parameter_faults({**covariates, "dt": np.broadcast_to(dt, len(rows))}):
+                rows = rows & inspector.reject(rows & faulty, functools.partial(_placed, inspector, block.place, say))
     dt = np.broadcast_to(dt, len(rows)) if rows.all() else np.where(rows, dt, 0.0)
-    return attrs.evolve(block.move, dt=dt, covariates=inspector.cells.only(block.covariates))
+    return attrs.evolve(block.move, dt=dt, covariates=covariates)
+
+
+def _placed(inspector: Inspector, block: str, say: Callable[[int], str], row: int) -> str:
+    return f"{inspector.cells.table.place(row)}: in {block}, {say(row)}"
 
 
 def _likelihood(update: Update, inspector: Inspector, rows: Array) -> tuple[Observed, int]:

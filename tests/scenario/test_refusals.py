@@ -41,6 +41,8 @@ DATA = {
     "let": (level(more="[let]\nnoise = 1").replace("x, sd=1", "x, sd=nosie"), "y\n1", 'Did you mean "noise"'),
     "clash": (level(), "y,X\n1,1", "both an unknown and a column"),
     "text": (level(), "y\n1\n4 MPa", 'line 3, column "y"', "4 MPa"),
+    "yes for 1": (COIN, "y\nYes", "line 2", "{'yes': 1, 'no': 0}[y]"),
+    "negative drift": (drifting().replace("Walk(sd=1", "Walk(sd=s"), "y,s\n1,1\n1,-2", "line 3", "predict[1]", "-2"),
     "non-detect": (level(), "y\nND", "line 2", "limit"),
     "blank exposure": (rate(), "y,km\n1,1\n2,", 'line 3, column "km"', "blank"),
     "negative exposure": (rate(), "y,km\n1,1\n2,-1", "line 3", "impossible"),
