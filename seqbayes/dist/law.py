@@ -49,7 +49,8 @@ class Law(ABC):
     def log_between(self, low: Numbers, high: Numbers) -> Numbers:
         """`log P(low < Y <= high)`, taken from the nearer tail."""
         under, over = self.log_cdf(low), self.log_sf(high)
-        return np.where(under < over, log_difference(self.log_cdf(high), under), log_difference(self.log_sf(low), over))
+        logs = np.where(under < over, log_difference(self.log_cdf(high), under), log_difference(self.log_sf(low), over))
+        return np.where(np.isnan(under + over), np.nan, logs)  # an undefined law is not an impossible interval
 
     def just_below(self, y: Numbers) -> Numbers:
         """A limit such that `Y <= limit` means `Y < y`. For counts, the two differ."""

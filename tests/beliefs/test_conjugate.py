@@ -122,6 +122,8 @@ def test_vague_priors_go_on_through_an_improper_posterior():
             assert math.isnan(query())
     with pytest.raises(sb.ModelError, match="improper"):
         belief.sample(3)
+    for condition in "1 < sigma < 2", "mu > 3", "mu - sigma < 0":
+        assert np.isnan(belief._stack().prob(parse(condition), {})).all()
     belief, values = belief.update(NORMAL.observe(SAMPLE[1:])), np.r_[SAMPLE[0], SAMPLE]
     same_law(belief.predictive(NORMAL), stats.t(6, values.mean(), values.std(ddof=1) * math.sqrt(8 / 7)))
     assert math.isnan(belief.log_evidence)
