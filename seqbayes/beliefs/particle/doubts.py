@@ -27,7 +27,7 @@ def warn_below(size: int) -> float:
 
 def collapse_below(size: int) -> float:
     """Effective families, under which they cannot even tell their own error."""
-    return min(30, size / 100)
+    return min(30, max(1.5, size / 100))
 
 
 def about_lineage(cloud: Cloud, names: tuple[str, ...], *, still: bool) -> str | None:

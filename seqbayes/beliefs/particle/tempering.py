@@ -18,7 +18,7 @@ from seqbayes.dist.law import quiet
 from seqbayes.likelihoods import History, Likelihood
 
 MOST_STAGES = 1000
-"""A stage moves the cloud by about 0.8 of its sd. What is left after this many is taken at once."""
+"""A stage moves the cloud by about 0.8 of its sd. What is left after this many (fewer, once lost) is taken at once."""
 
 LAST_STAGE_SHARE = 0.3
 """The rest of a likelihood is taken whole if it leaves this share of the particles effective."""
@@ -51,10 +51,10 @@ def absorb(source: Source, cloud: Cloud, likelihood: Likelihood, stream: Stream,
         logs, rows = base(rows, spare)
         return logs + power * factor(rows), rows
 
-    power = 0.0
-    for stage in range(1, MOST_STAGES + 1):
+    power, stages = 0.0, MOST_STAGES // 50 if cloud.lineage.collapsed else MOST_STAGES
+    for stage in range(1, stages + 1):
         logs = factor(cloud.rows)
-        share = 1.0 if stage == MOST_STAGES else _share_to_take(cloud, logs, 1 - power)
+        share = 1.0 if stage == stages else _share_to_take(cloud, logs, 1 - power)
         weighed = cloud.weighed(share * (1 - power) * logs)
         assert weighed is not None
         power += share * (1 - power)
