@@ -224,8 +224,8 @@ def run_passes(
     """Take these blocks through these passes, and return the first pass that was not taken.
 
     Pass `p` reads `clouds[p % 2]` (the unknowns, then log weights whose total is in `results[p]`) and writes the other
-    one, and `results[p + 1]`. The run ends after a pass whose concentration is over the first limit, and before one that
-    fails or is over the second. Only a call that includes the last block concludes a pass, from every block's sums.
+    one, and `results[p + 1]`. The run ends after a pass whose concentration is over the first limit, and before one
+    that fails or is over the second. Only the call with the last block concludes a pass, from every block's sums.
     """
     count, size = clouds.shape[1] - 1, clouds.shape[2]
     _execute(tape, tape.events[-1], registers, BLOCK, noise[0], 0, 0)

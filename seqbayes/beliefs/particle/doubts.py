@@ -64,7 +64,7 @@ def about_proposal(cloud: Cloud) -> str | None:
 
 def impossible(likelihood: Likelihood, scope: Scope) -> ImpossibleObservationError:
     """The error for a likelihood that is zero at every particle, which names the row that ended the last of them."""
-    alive, row = np.True_, 0
+    alive, row = np.array(True), 0
     for row in range(len(likelihood)):
         alive = alive & (likelihood.take(slice(row, row + 1)).log_rows(scope) > -np.inf)
         if not alive.any():

@@ -128,6 +128,7 @@ def _next_states(step: Markov, name: str, codes: Array, layout: Layout, scope: S
         part = slice(start, start + size)
         if shared is None:
             matrices = step.as_matrix(name, states, {**scope, **{used: scope[used][part] for used in own}})
+            assert matrices is not None
             chances = matrices[np.arange(len(matrices)), codes[part]]
         else:
             chances = shared[codes[part]]

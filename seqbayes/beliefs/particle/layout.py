@@ -51,7 +51,7 @@ class Layout:
 
     def summaries(self, rows: Array, weights: Array) -> dict[str, Array]:
         """A timeline's columns, with an entry for each set of normalised weights."""
-        columns = {}
+        columns: dict[str, Array] = {}
         for name, row in zip(self.names, rows, strict=True):
             if states := self.states.get(name):
                 codes = row.astype(np.intp)

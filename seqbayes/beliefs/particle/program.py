@@ -57,8 +57,7 @@ class Program:
                 table[rows, part, 2] = np.arange(len(rows))
         (rows, parts), events = np.nonzero(active), table[active]
         is_move = parts < len(steps.moves)
-        starts = np.flatnonzero(np.r_[True, ~is_move[:-1] | (np.diff(rows) > 0), True][: len(rows) + bool(len(rows))])
-        starts = starts if len(starts) else np.zeros(1, int)
+        starts = np.flatnonzero(np.r_[True, ~is_move | (np.diff(rows, append=len(steps)) > 0)])
         drawn = np.r_[0, np.cumsum(np.maximum(events[:, 3], 0))]
         untraced = np.diff(np.r_[0, np.cumsum(events[:, 0] < 0)][starts]) > 0
         events[:, 3] = drawn[:-1]
@@ -94,7 +93,8 @@ def _weighing(observed: Observed, relation: Relation, layout: Layout, trace: Tra
     scope = dict(zip(layout.names, state, strict=False)) | observed.covariates
     law, valid = distribution.bind(scope)
     # Outside its domain a parameter gives no weight, but one that is NaN spoils the pass, and NumPy then explains.
-    outside = functools.reduce(np.minimum, (evaluate_numbers(e, scope) for e in distribution.expressions), -np.inf)
+    parameters = [evaluate_numbers(expr, scope) for expr in distribution.expressions if expr.names]
+    outside = functools.reduce(np.minimum, parameters, -np.inf)
     logs = np.where(valid, observed.log_under(law, relation, slice(None)), outside)
     return [*state[:-1], state[-1] + (logs if seen.counts is None else logs * seen.counts)]
 
@@ -126,7 +126,7 @@ class _Writer:
         self.places |= {id(symbol): place for place, symbol in enumerate(state)}
         for noise in trace.noises:  # in their own order, used or not, to keep count with NumPy
             self._place(noise)
-        for requirement in trace.requirements:
+        for requirement in {id(each): each for each in trace.requirements}.values():
             self._emit(Op.REQUIRE, 0, self._place(requirement))
         changes = {place: self._place(new) for place, new in enumerate(results) if new is not state[place]}
         # Every unknown reads the old state, so one that takes another's old value needs a copy first.

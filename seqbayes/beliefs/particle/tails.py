@@ -23,7 +23,8 @@ _TAIL_SHARE, _TAIL_POINTS = 0.02, 20
 @quiet
 def prior_orders(priors: Mapping[str, Distribution], layout: Layout, rows: Array) -> dict[str, int]:
     """The unknowns whose priors lack a moment, or may inherit that lack."""
-    scope, orders = layout.scope(rows[:, :8]), {}
+    scope = layout.scope(rows[:, :8])
+    orders: dict[str, int] = {}
     for name, prior in priors.items():
         if not layout.is_discrete(name):
             law, _ = prior.bind(scope)
