@@ -109,9 +109,9 @@ class Observed(Likelihood):
         logs = self.log_under(law, relation, index)
         if not (np.all(valid) and np.max(logs, initial=-np.inf) < np.inf):
             logs = zero_where_invalid(logs, valid)
+            if or_nan:  # far out, an infinite density may be mere overflow
+                logs = np.where(self.distribution.undefined_at(scope) | (logs == np.inf), np.nan, logs)
             self._require_density(logs, covariates, relation)
-            if or_nan:
-                logs = np.where(self.distribution.undefined_at(scope), np.nan, logs)
         return logs if seen.counts is None else logs * seen.counts[index]
 
     def log_under(self, law: Law, relation: Relation, index: Any) -> Numbers:

@@ -105,7 +105,7 @@ class Gauge:
 
     @quiet
     def log_moments(self, reading: Reading, values: Array | None = None) -> Array:
-        """How much more a point counts toward the moments than toward the mass, as a log: at every cell, or at values."""
+        """The log of how much more a point counts toward the moments than the mass: at each cell, or at values."""
         z = self.standard(list(self.lattice.points.values()) if values is None else values)
         units = np.where(np.isfinite(reading.sds[0]) & (reading.sds[0] > 0), reading.sds[0] / self.scales, 1.0)
         parts = (np.abs(each / unit) ** order for each, unit, order in zip(z, units, self.orders, strict=True) if order)

@@ -56,7 +56,7 @@ class Horizon:
         return None
 
     def judge(self, gauge: Gauge, logs: Array, heavy: Array) -> bool:
-        """Judge by a lattice's own heavy faces at the horizon, as along a thin ridge. Says whether any verdict is new."""
+        """Judge by a lattice's heavy faces at the horizon, as along a thin ridge. Says whether a verdict is new."""
         if heavy[..., 0].any() and not self.target.proper:
             self.improper = True
             self._witness(gauge.lattice, logs, heavy[..., 0])

@@ -201,7 +201,7 @@ class _Search:
     def _placement(
         self, gauge: Gauge, reading: Reading, doubt: Doubt | None, rivals: tuple[Array, Array] | None = None
     ) -> Placement:
-        """The lattice with its scouts: the rival modes and the survey's cells that are outside it, and the witnesses."""
+        """The lattice with its scouts: the rival modes and the survey's cells outside it, and the witnesses."""
         lattice, witnesses, scouts, masses = self.lattice, self.horizon.witnesses, gauge.scouts, np.zeros(0)
         if rivals:
             values, masses = (np.hstack(parts) for parts in zip(rivals, self.scouts, strict=True))
@@ -216,7 +216,7 @@ class _Search:
 
 
 def _is_below_rounding(lattice: Lattice) -> bool:
-    """Whether the finest cells are nearer to each other than floats can be. Against a bound, that is as it should be."""
+    """Whether the finest cells are nearer to each other than floats can be. Against a bound, they may be."""
     steps = np.diag(lattice.basis)
     middle = np.array([[bend.middle if bend else n / 2] for bend, n in zip(lattice.bends, lattice.shape, strict=True)])
     here, there = values_at(lattice, middle)[:, 0], np.diag(values_at(lattice, middle + np.eye(len(steps))))

@@ -82,7 +82,7 @@ class Target:
         for axis, own, prior in zip(axes, self.support, self.priors, strict=True):
             # A proper prior has finite mass beside a bound, however many orders of magnitude that takes.
             near = 1e8 if prior.proper else far
-            low, high = (own.within and own.given(_ones(own.within)) or axis).bounded
+            low, high = (own.given(_ones(own.within)) if own.within else axis).bounded
             if low and high:
                 limits.append((-math.sqrt(2 * near), math.sqrt(2 * near)))
             else:
@@ -148,5 +148,5 @@ def _lost_to_rounding(axis: Axis, prior: Prior, u: Numbers, values: Scope) -> Nu
             exact = np.log(axis.high - axis.low) + special.log_ndtr(side * u) if all(axis.bounded) else side * u
             inner, outer = (_log_prior(prior, bound + side * near * factor, values) for factor in (1, 16))
             power = (outer - inner) / math.log(16)
-            total = total + np.where(rounded & (-2 < power) & (power < 0), power * (exact - np.log(margin)), 0.0)
+            total = total + np.where(rounded & (power > -2) & (power < 0), power * (exact - np.log(margin)), 0.0)
     return total

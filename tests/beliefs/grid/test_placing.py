@@ -1,5 +1,6 @@
 """A grid finds the posterior wherever it is, to the promised accuracy and with no warning."""
 
+import itertools
 import math
 
 import numpy as np
@@ -24,7 +25,7 @@ def assert_moments(belief, name, mean, sd):
 
 def assert_matches(belief, density, *edges):
     """Against adaptive quadrature of a density of `x`, piece by piece."""
-    pieces = list(zip(edges, edges[1:], strict=False))
+    pieces = list(itertools.pairwise(edges))
     total, first, second = (
         sum(integrate.quad(lambda x, k=k: x**k * density(x), *piece, epsabs=0)[0] for piece in pieces) for k in range(3)
     )
@@ -159,6 +160,14 @@ def test_nan_where_there_is_no_mass_does_not_matter():
 def test_nan_beside_the_prior_or_the_posterior_is_an_error(centre, reading):
     with pytest.raises(sb.ModelError, match="sqrt"):
         sb.GaussianGrid(centre, 1).update(normal("sqrt(x)", 0.01).observe(reading))
+
+
+def test_overflow_far_out_is_no_error_but_an_infinite_density_is():
+    belief, share = sb.Grid({"a": dist.LogFlat(), "b": dist.Gamma(shape=2, rate=0.5)}), dist.Beta(a="a", b="b")
+    belief = belief.update(share.observe(special.expit(NOISE[:6])))
+    assert 0.1 < belief.mean("a / (a + b)") < 0.9
+    with pytest.raises(sb.DataError, match="infinite density"):
+        belief.update(share.observe(0.0))
 
 
 def test_an_observation_that_is_impossible_everywhere():
