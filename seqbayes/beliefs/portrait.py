@@ -139,7 +139,7 @@ def _joint(panels: tuple[Density, Density], draws: Array) -> Joint:
     centre, sds = draws.mean(axis=1, keepdims=True), draws.std(axis=1, keepdims=True)
     root = np.linalg.cholesky(np.corrcoef(draws))
     scores = np.linalg.solve(root, (draws - centre) / sds)
-    width = 0.7 * len(np.unique(draws[0])) ** (-1 / 6)  # narrower than Scott's rule, since copies of particles abound
+    width = 1.2 * len(np.unique(draws[0])) ** (-1 / 6)  # near Scott's rule; copies of a particle count once
     edges = [np.linspace(row.min() - 3 * width, row.max() + 3 * width, _CELLS + 1) for row in scores]
     counts = np.histogram2d(*scores, edges)[0]
     smooth = gaussian_filter(counts, [width / (edge[1] - edge[0]) for edge in edges], mode="constant")

@@ -11,10 +11,10 @@ from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.portrait import MOST_UNKNOWNS, chances_of, leaving_out_the_undefined, likeliest, listed_states
 from seqbayes.dist import Binomial
 from seqbayes.dist.observed import Observed
-from seqbayes.expr import Name, as_affine, evaluate_numbers
+from seqbayes.expr import Name, as_affine, evaluate_numbers, label_text
 from seqbayes.inference import replay
 from seqbayes.inference.clock import Clock
-from seqbayes.inference.predictions import Prediction, ends, predictions
+from seqbayes.inference.predictions import Prediction, ends, outcomes, predictions
 from seqbayes.inference.series import Series
 from seqbayes.plots.style import STATES, Panel
 from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares, Times, Trace
@@ -93,7 +93,8 @@ class Story:
                 panels.append(Forecast(name, self._times(), marks, np.array([each.quantiles for each in own]).T))
             else:
                 labels, chances = np.array([each.observed for each in own]), np.array([each.chance for each in own])
-                panels.append(Outcomes(name, self._times(), self._x(rows), labels, chances))
+                known = tuple(map(label_text, outcomes(observed.distribution)))
+                panels.append(Outcomes(name, self._times(), self._x(rows), labels, chances, known))
         return panels
 
     def columns(self) -> list[Panel]:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 INK, MUTED, RULE = "#1c2530", "#5b6673", "#e3e7ec"
 BLUE, MID_BLUE, PALE_BLUE = "#1b5e9e", "#93b9dd", "#d5e4f3"
 GREY, RED, AMBER, PURPLE = "#9aa3ad", "#c0392b", "#e0a030", "#7b4fa3"
-STATES = ("#3b7bb8", "#f0b95a", "#62b39a", "#c9573f", "#8d72b5", "#9cc7e8", "#8c6d52", "#c4c9cf")
+STATES = ("#2f6fae", "#9fd0bd", "#eeaa44", "#c9573f", "#8d72b5", "#9cc7e8", "#8c6d52", "#c4c9cf")
 """Neighbours differ in lightness too, so that they stay apart on a grey printer."""
 SMALL, NORMAL = 9, 10
 
@@ -41,14 +41,16 @@ def name_axis(axis: "Axis", name: str, *, log: bool = False) -> None:
 
     axis.set_label_text(literal(name, 28) + (" (log scale)" if log else ""), color=INK, fontsize=NORMAL)
     low, high = sorted(axis.get_view_interval())
+    size = max(abs(low), abs(high))
     if log:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=7))
         axis.set_minor_locator(ticker.NullLocator())
     else:
-        long = axis.axis_name == "x" and not 1e-2 < max(abs(low), abs(high)) < 1e4  # type: ignore[attr-defined]
+        long = axis.axis_name == "x" and not 1e-2 < size < 1e4  # type: ignore[attr-defined]
         axis.set_major_locator(ticker.MaxNLocator(3 if long else 5, steps=[1, 2, 5, 10], min_n_ticks=3))
-    if log or high - low > 1e-5 * max(abs(low), abs(high)):  # else matplotlib's own labels, which take out an offset
-        axis.set_major_formatter(lambda value, _: tick(value))
+    if log or high - low > 1e-5 * size:  # else matplotlib's own labels, which take out an offset
+        powers = size > 1e7 or (low < 1e-5 if log else size < 2e-4)
+        axis.set_major_formatter(lambda value, _: tick(value if log or abs(value) > 1e-9 * size else 0, powers=powers))
 
 
 def add_legend(axes: "Axes", inches: float) -> None:

@@ -1,6 +1,7 @@
 """Numbers and names as a reader wants them in a picture or on a page."""
 
 import math
+from decimal import Decimal
 
 from seqbayes.errors import shorten
 
@@ -36,10 +37,10 @@ def power_of_ten(exponent: int) -> str:
     return "10" + str(exponent).translate(_SUPERSCRIPTS)
 
 
-def tick(value: float) -> str:
+def tick(value: float, *, powers: bool) -> str:
     """A round number on an axis, with no trailing zeros."""
-    if value == 0 or 1e-4 <= abs(value) < 1e7:
-        return f"{value:,.10g}".replace("-", _MINUS)
+    if value in (0, 1) or not powers:
+        return f"{Decimal(f'{value + 0.0:.10g}'):,f}".replace("-", _MINUS)
     mantissa, exponent = f"{value:.9e}".split("e")
     factor = mantissa.rstrip("0").rstrip(".").replace("-", _MINUS)
     return ("" if factor == "1" else factor + _TIMES) + power_of_ten(int(exponent))

@@ -121,7 +121,7 @@ class Band:
             else:
                 axes.fill_between(self.x, low, high, color=colour, lw=0, label=label, zorder=order)
         for position, marks in enumerate(self.marks):
-            colour = style.STATES[position % len(style.STATES)] if position else style.INK
+            colour = (style.INK, style.AMBER, style.RED, style.PURPLE)[position % 4]
             marks.draw(axes, colour, len(marks.x), explain=not position)
         seen = np.concatenate([np.empty(0), *(marks.values for marks in self.marks)])
         _frame(axes, self.name, self.quantiles, seen, positive=self.positive)
@@ -140,8 +140,8 @@ class Forecast:
 
     def draw(self, axes: "Axes") -> None:
         (low, median, high), x = self.quantiles, self.marks.x
-        width = float(np.clip(170 / len(x), 0.8, 9))
-        _bars(axes, x, low, high, style.PALE_BLUE if width > 3 else "#bdd4ea", width, "90% prediction", 1)
+        width = float(np.clip(0.42 * axes.bbox.width * 72 / axes.figure.dpi / len(x) + 0.6, 0.8, 9))
+        _bars(axes, x, low, high, style.PALE_BLUE if width > 5 else "#c3d8ec", width, "90% prediction", 1)
         axes.plot(x, median, "_", ms=max(width, 2), mew=1.2, color=style.BLUE, zorder=2)
         outside = (self.marks.high < low) | (self.marks.low > high)
         attrs.evolve(self.marks.take(~outside), label="observed").draw(axes, style.INK, len(x))
@@ -161,17 +161,20 @@ class Outcomes:
     x: Array
     labels: Array
     chances: Array
+    known: tuple[str, ...]
+    """All that could have been observed, so that a label has the same colour in every picture."""
     caption = "the chance that each observation had been given"
 
     def draw(self, axes: "Axes") -> None:
-        names = list(dict.fromkeys(self.labels.tolist()))
+        names = list(dict.fromkeys([*self.known, *self.labels.tolist()]))
         groups = {name: self.labels == name for name in names} if len(names) <= len(style.STATES) else {"": ...}
         if len(self.x) <= _FEW:
             axes.vlines(self.x, 0, self.chances, color=style.GREY, lw=0.8)
         for (label, rows), colour, marker in zip(groups.items(), style.STATES, "osD^vPX*", strict=False):
             size = 6 if len(self.x) <= _FEW else 3
             look: dict[str, Any] = {"color": colour, "ms": size, "clip_on": False, "zorder": 3}
-            axes.plot(self.x[rows], self.chances[rows], marker, label=literal(label, 20), **look)
+            if len(self.x[rows]):
+                axes.plot(self.x[rows], self.chances[rows], marker, label=literal(label, 20), **look)
         _as_chances(axes, f"chance of {self.name}")
         self.times.draw(axes)
 

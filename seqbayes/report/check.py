@@ -18,7 +18,7 @@ from seqbayes.plots.text import counted, percent, rounded
 from seqbayes.report.parts import Picture, Section, Sheet, key_name, time_of
 from seqbayes.scenario.execution import Job
 
-_MOST_LISTED = 8
+_LEAST_LISTED, _MOST_LISTED = 3, 10
 _OUTSIDE = 0.1  # the tail probability of an observation at the edge of its 90% prediction
 _FALSE_ALARM = 0.01  # how often each of the two verdicts would condemn a model that is right
 
@@ -47,6 +47,7 @@ def check(job: Job, table: pl.DataFrame, stories: Mapping[int, Story]) -> Sectio
     if not found:
         return Section("Does the model fit?", ["No observation had a prediction to set it against."])
     worst = sorted(found, key=lambda each: (each.tail, each.row))[:_MOST_LISTED]
+    worst = [each for i, each in enumerate(worst) if i < _LEAST_LISTED or each.tail < _OUTSIDE]
     # A first row is predicted by the prior alone, and a vague prior is no fault of the model.
     firsts = dict(zip(worst, np.isin([each.row for each in worst], starts).tolist(), strict=True))
     wild = [i for i, each in enumerate(worst) if each.tail * total < _FALSE_ALARM and not firsts[each]]
@@ -55,7 +56,7 @@ def check(job: Job, table: pl.DataFrame, stories: Mapping[int, Story]) -> Sectio
     verdict = " ".join(_verdict(sample, of_what, len(wild)))
     panels = [] if job.rows.keys else stories[0].checks()
     shown = [Picture.of(panel, wide=True) for panel in panels]
-    footnote = "The chance is that of an observation at least as far from its prediction, on either side."
+    footnote = "The chance is that of an observation at least this surprising, if the model is right."
     footnote += " A row marked * was predicted from the prior alone." * any(firsts.values())
     sheet = _sheet(job, worst, firsts, wild)
     return Section("Does the model fit?", [f"{opening} {verdict}"], shown, [sheet], f"{footnote} {scope}")

@@ -1,5 +1,6 @@
 """A fleet is too many to read, so its keys are ranked, and only the first few are drawn."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -11,7 +12,7 @@ from seqbayes.expr import label_text
 from seqbayes.inference.story import Story
 from seqbayes.plots.still import Histogram, Ranking
 from seqbayes.plots.style import Panel
-from seqbayes.plots.text import UNDEFINED, counted
+from seqbayes.plots.text import UNDEFINED, counted, percent
 from seqbayes.report.parts import Section, Sheet, Status, key_name, listing, pictures, time_of, word
 from seqbayes.report.single import definitions
 from seqbayes.scenario.execution import Job
@@ -20,7 +21,7 @@ MOST_DRAWN, _MOST_BARS, _MOST_LISTED, _MOST_NAMED = 6, 12, 50, 5
 _MOST_COLUMNS, _MOST_PANELS = 6, 4
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Fleet:
     job: Job
     latest: pl.DataFrame
@@ -55,14 +56,14 @@ class Fleet:
         return f"{opening}, {self.measure} is highest for {highest}{ending}.{alerts}"
 
     def alerts(self) -> Iterator[Status]:
-        for alert in self.job.plan.alerts:
+        for position, alert in enumerate(self.job.plan.alerts):
             keys = self.order[self.latest[alert.name].fill_null(False).to_numpy()[self.order]]
             names = [self._name(key) for key in keys[:_MOST_NAMED].tolist()]
             names += [f"{len(keys) - _MOST_NAMED:,} more"] * (len(keys) > _MOST_NAMED)
             text = f"is raised for {listing(names)}." if names else "is not raised for any key."
             if undecided := self.latest[alert.name].null_count():
                 text += f" It cannot be decided for {counted(undecided, 'key')}."
-            yield Status(alert.name, bool(names), text)
+            yield Status.of(self.job.plan, position, bool(names), text)
 
     def ranking(self) -> Section:
         plan, top, known = self.job.plan, self.order[:_MOST_BARS], self.values[np.isfinite(self.values)]
@@ -111,6 +112,11 @@ class Fleet:
             panels = [*story.beliefs[: _MOST_PANELS - len(others)], *others]
             yield Section(f"{rank}. {self._name(key)}", [facts], pictures(panels), minor=True)
 
+    @functools.cached_property
+    def _chances(self) -> set[str]:
+        states = self.job.series.prior(0)._states
+        return {f"{name}_{label_text(state)}" for name in states for state in states[name]}
+
     def _name(self, key: int) -> str:
         return key_name(self.job.rows, key)
 
@@ -118,6 +124,8 @@ class Fleet:
         value, sd = self.latest[name][key], name.removesuffix("_mean") + "_sd"
         if name == "warning":
             return "yes" * bool(value)
+        if name in self._chances and value is not None:
+            return percent(value)
         return word(value, self.latest[sd][key] if sd in self.latest.columns else None)
 
 

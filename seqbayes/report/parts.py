@@ -1,6 +1,7 @@
 """The things that a page is made of. They hold plain text, and the template escapes all of it."""
 
 import base64
+import tomllib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from seqbayes.plots.figures import svg
 from seqbayes.plots.still import Chances, Ranking
 from seqbayes.plots.style import Panel
 from seqbayes.plots.text import rounded
+from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
 
 _WIDE, _NARROW = 8.4, 4.1  # inches: a whole column of the page, and half of one or a phone
@@ -59,6 +61,13 @@ class Status:
     name: str
     raised: bool
     text: str
+    rule: str
+
+    @classmethod
+    def of(cls, plan: Plan, position: int, raised: bool, text: str) -> "Status":
+        written = tomllib.loads(plan.text)["alert"][position]
+        until = f", and holds until {shorten(written['clear'], 160)}" if "clear" in written else ""
+        return cls(plan.alerts[position].name, raised, text, f"It is raised when {shorten(written['when'], 160)}{until}.")
 
 
 @attrs.frozen

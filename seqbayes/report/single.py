@@ -37,7 +37,7 @@ def answer(job: Job, last: dict[str, Any], digest: Digest) -> str:
 
 
 def alerts(job: Job, table: pl.DataFrame) -> Iterator[Status]:
-    for alert in job.plan.alerts:
+    for position, alert in enumerate(job.plan.alerts):
         raised = table[alert.name].fill_null(False).to_numpy()
         if raised[-1]:
             text = f"is raised, and has been since {_moment(job, np.flatnonzero(np.r_[True, ~raised])[-1])}."
@@ -47,7 +47,7 @@ def alerts(job: Job, table: pl.DataFrame) -> Iterator[Status]:
             text = f"is not raised. It last was at {_moment(job, np.flatnonzero(raised)[-1])}."
         else:
             text = "has never been raised."
-        yield Status(alert.name, bool(raised[-1]), text)
+        yield Status.of(job.plan, position, bool(raised[-1]), text)
 
 
 def _moment(job: Job, row: int) -> str:
