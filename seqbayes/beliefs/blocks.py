@@ -6,8 +6,8 @@ Blocks are cut by the data alone, so the results are the same on any number of t
 import itertools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,8 +19,13 @@ from seqbayes.errors import ModelError, SeqbayesError
 if TYPE_CHECKING:
     from seqbayes.beliefs.belief import Belief
 
+Block = TypeVar("Block")
+
+Keys: TypeAlias = tuple[tuple[int, int], Array, Array]
+"""The range of keys to advance; and for every key, its next row and the row that it ends before."""
+
 MAX_UNROLLED = 12
-"""Up to this many states or unknowns a kernel is compiled for the very size, which about halves its time."""
+"""Up to this many states or unknowns a kernel is compiled for the very size, so that its loops unroll."""
 
 
 class TooLargeError(Exception):
@@ -33,11 +38,11 @@ def unrolled(size: int) -> tuple[int, ...]:
 
 
 def scan_in_blocks(
-    starts: Array, block_rows: int, advance: Callable[[slice, tuple[int, int], Array, Array], None]
+    starts: Array, block_rows: int, prepare: Callable[[slice], Block], advance: Callable[[Block, slice, Keys], None]
 ) -> Array:
-    """Call `advance(rows, key_range, cursors, ends)` over all the rows. Returns how many each key took.
+    """Prepare each block of rows, and advance the keys through it. Returns how many rows each key took.
 
-    If a block raises, the rows before the culprit are still taken; the caller meets the error on its plain way.
+    If preparing raises, the rows before the culprit are still taken; the caller meets the error on its plain way.
     """
     starts = np.asarray(starts, np.int64)
     cursors, ends = starts[:-1].copy(), starts[1:].copy()
@@ -45,15 +50,20 @@ def scan_in_blocks(
     def work_through(keys: tuple[int, int]) -> None:
         low, high = int(starts[keys[0]]), int(starts[keys[1]])
         cuts = np.linspace(low, high, 1 + max(1, (high - low) // block_rows)).astype(int).tolist()
-        pending = list(itertools.pairwise(cuts))[::-1]
-        while pending and cursors[keys[1] - 1] >= pending[-1][0]:
-            first, last = pending.pop()
-            try:
-                advance(slice(first, last), keys, cursors, ends)
-            except (TooLargeError, SeqbayesError):
-                if last - first <= 1:
-                    return
-                pending += [((first + last) // 2, last), (first, (first + last) // 2)]
+        pending, coming = list(itertools.pairwise(cuts))[::-1], dict[tuple[int, int], Future[Block]]()
+        with ThreadPoolExecutor(1) as ahead:  # one long series is sequential, but its next block can be prepared
+            while pending and cursors[keys[1] - 1] >= pending[-1][0]:
+                first, last = span = pending.pop()
+                try:
+                    block = coming.pop(span).result() if span in coming else prepare(slice(*span))
+                except (TooLargeError, SeqbayesError):
+                    if last - first <= 1:
+                        return
+                    pending += [((first + last) // 2, last), (first, (first + last) // 2)]
+                    continue
+                if pending and not coming:
+                    coming[pending[-1]] = ahead.submit(prepare, slice(*pending[-1]))
+                advance(block, slice(*span), (keys, cursors, ends))
 
     edges = np.searchsorted(starts, np.arange(starts[0], starts[-1], block_rows))
     groups = list(itertools.pairwise(np.unique(np.append(edges, len(cursors))).tolist()))

@@ -9,6 +9,7 @@ import numpy as np
 from seqbayes import dist
 from seqbayes.arrays import Array, frozen_array, log_sum_exp
 from seqbayes.beliefs.blocks import (
+    Keys,
     later_rows,
     refuse_smoothing_forgetfulness,
     rows_taken,
@@ -99,13 +100,15 @@ class CategoricalStack(Stack):
         operations = len(steps) * (1 + len(steps.moves) + len(steps.likelihoods))
         forward = chain.forward.choose(operations * (2e-6 + 6e-7 * size), unrolled(size))
 
-        def advance(rows: slice, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
-            plan = Plan.of(steps.take(rows), self.name, self.states, backward=backward)
+        def prepare(rows: slice) -> Plan:
+            return Plan.of(steps.take(rows), self.name, self.states, backward=backward)
+
+        def advance(plan: Plan, rows: slice, keys: Keys) -> None:
             work = np.empty(size), np.empty(size), np.empty(chain.padded(size))
-            forward(unrolled(size), *plan, keys, rows.start, cursors, ends, beliefs, trail, work)
+            forward(unrolled(size), *plan, rows.start, *keys, beliefs, trail, work)
 
         # A block may need a likelihood for each row and state, and must be long enough to repay its matrices.
-        taken = scan_in_blocks(starts, max(2**20 // max(size, 8), 2**12), advance)
+        taken = scan_in_blocks(starts, max(2**20 // max(size, 8), 2**12), prepare, advance)
         if latest:
             return type(self)(self.name, self.states, *beliefs), taken
         return type(self)(self.name, self.states, *trail).take(rows_taken(starts, taken)), taken

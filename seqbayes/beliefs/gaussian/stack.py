@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.blocks import refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, unrolled
+from seqbayes.beliefs.blocks import Keys, refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, unrolled
 from seqbayes.beliefs.gaussian.plan import Operation, flatten, plan_steps, read_conditionals, unit_inverse
 from seqbayes.beliefs.ranges import chance_of_range
 from seqbayes.beliefs.stack import Stack
@@ -125,13 +125,12 @@ class GaussianStack(Stack):
         trail = np.empty((len(beliefs), 0 if latest else starts[-1]))
         forward = kalman.forward.choose(starts[-1] * (1e-5 + 2e-6 * size**2 * (1 + moves * size)), unrolled(size))
 
-        def advance(rows: slice, keys: tuple[int, int], cursors: Array, ends: Array) -> None:
-            block = *flatten(plan(rows)), keys, rows.start, rows.stop, cursors, ends
+        def advance(block: tuple[Array, Array], rows: slice, keys: Keys) -> None:
             work = np.empty(len(beliefs) - 1), np.empty(kalman.work_size(size))
-            forward(unrolled(size), size, *block, beliefs, trail, *work)
+            forward(unrolled(size), size, block[0], block[1], rows.start, rows.stop, *keys, beliefs, trail, *work)
 
         # A block may need two matrices for each row.
-        taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), advance)
+        taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), lambda rows: flatten(plan(rows)), advance)
         return type(self)(self.unknowns, beliefs if latest else trail[:, rows_taken(starts, taken)]), taken
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:

@@ -144,6 +144,14 @@ def test_a_key_stops_short_of_an_impossible_row(either_way, latest):
     assert stack.belief(0 if latest else 1)._summary() == approx(steps.apply(steps.apply(PRIOR, 0), 1)._summary())
 
 
+def test_a_long_series_stops_short_of_a_bad_row_in_a_later_block():
+    gaps = np.ones(500_000)
+    gaps[400_001] = 0.5
+    stack = scanned(PRIOR, Steps(len(gaps), (moving(sb.Markov(written(DECAY)), gaps),)))
+    assert len(stack) == 400_001
+    assert stack.log_chances[0, -1] == approx(np.log(0.7) + 400_001 * np.log(0.9), rel=1e-9)
+
+
 def test_a_key_stops_short_of_a_row_that_would_raise():
     steps = Steps(7, (moving(sb.Markov(written(DECAY)), [1, 1, 2, 1, 1, 0.5, 1]),))
     assert len(scanned(PRIOR, steps)) == 5
