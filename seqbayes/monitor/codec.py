@@ -104,15 +104,15 @@ class _Writer:
 
 
 def _read_object(kind: type, content: dict[str, Any], made: list[Any]) -> Any:
-    """Fields are set directly, since a belief's public constructor takes a prior, not a state."""
-    fields, new = _fields(kind), object.__new__(kind)  # type: ignore[var-annotated]
-    if content.keys() != fields.keys():
+    if content.keys() != (fields := _fields(kind)).keys():
         raise KeyError(*sorted(content.keys() ^ fields.keys()))
-    values = {own: _read_value(content[name], made) for name, own in fields.items()}
-    if len(fields) < len(attrs.fields(kind)):  # the class works the others out
-        return kind(**{own.lstrip("_"): value for own, value in values.items()})
-    for own, value in values.items():
-        object.__setattr__(new, own, value)
+    values = {name: _read_value(value, made) for name, value in content.items()}
+    if not hasattr(kind, "__attrs_init__"):
+        return kind(**values)
+    # Its constructor was written by hand, and takes something else than its fields: a prior, say.
+    new: Any = object.__new__(kind)
+    for name, own in fields.items():
+        object.__setattr__(new, own, values[name])
     return new
 
 

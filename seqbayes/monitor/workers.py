@@ -50,7 +50,7 @@ def runner(workers: int | None = None, address: str | None = None) -> Iterator[R
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Sending large graph")  # scattered rows would be lost with their worker
-        cluster = address or stack.enter_context(_local_cluster(distributed, workers))
+        cluster = address or stack.enter_context(local_cluster(workers))
         try:
             client = distributed.Client(cluster, timeout=_CONNECT_SECONDS, set_as_default=False)
             stack.enter_context(client).wait_for_workers(1, timeout=_WORKER_SECONDS)
@@ -62,7 +62,9 @@ def runner(workers: int | None = None, address: str | None = None) -> Iterator[R
         yield functools.partial(spread, client)
 
 
-def _local_cluster(distributed: Any, workers: int | None) -> Any:
+def local_cluster(workers: int | None) -> Any:
+    import distributed
+
     # Even with no dashboard, the scheduler and each worker serve a status page, so each is given its address.
     return distributed.LocalCluster(
         n_workers=workers,
