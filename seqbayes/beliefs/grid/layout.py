@@ -34,7 +34,14 @@ class Thrift:
     """How much finer an axis becomes when nothing says how fine it must be."""
 
 
-THRIFT = {1: Thrift(40, 3.0, 96, 2**11, 3.0), 2: Thrift(26, 1.7, 32, 2**15, 1.7), 3: Thrift(22, 1.35, 24, 2**17, 1.4)}
+THRIFT = {1: Thrift(40, 3.0, 96, 2**11, 3.0), 2: Thrift(26, 2.0, 32, 2**15, 1.7), 3: Thrift(22, 1.35, 24, 2**17, 1.4)}
+_LEAN = {1: THRIFT[1], 2: Thrift(20, 1.35, 24, 2**15, 1.7), 3: Thrift(20, 1.25, 24, 2**17, 1.4)}
+_LONG_SERIES = 60  # from here on, a lattice serves so many rows that its cells cost more than placing it
+
+
+def thrift_for(unknowns: int, rows: int) -> Thrift:
+    return (THRIFT if rows < _LONG_SERIES else _LEAN)[unknowns]
+
 
 _RESOLVED_DEPTH = 15.0  # cells within this many nats of the heaviest must be resolved
 _LARGE, _LEAST_DEPTH = 400_000, 17.0  # a lattice this large keeps no more of a window than its faces need
@@ -120,6 +127,7 @@ class Draft:
     """What one lattice has shown of the posterior."""
 
     lattice: Lattice
+    thrift: Thrift
     logs: Array
     weights: Array
     """The log of how much each cell matters, to the mass or to a moment: 0 at the most."""
@@ -131,7 +139,7 @@ class Draft:
 
     @classmethod
     @quiet
-    def of(cls, lattice: Lattice, logs: Array, reading: Reading, log_moments: Numbers) -> "Draft":
+    def of(cls, lattice: Lattice, thrift: Thrift, logs: Array, reading: Reading, log_moments: Numbers) -> "Draft":
         patterns = parity_patterns(logs.ndim)[1:].astype(bool)
         coarse = np.zeros(logs.ndim, bool)
         for pattern in sorted(patterns[~(reading.aliases[0] < ALIAS_LIMIT)], key=np.sum):
@@ -148,11 +156,9 @@ class Draft:
             weights = weights + hope
             curvatures.append(bent)
             heights.append(np.minimum(seen + hope, 0) if hopeful or not axis else heights[0])
-        return cls(lattice, logs, np.minimum(weights, 0) if hopeful else heights[0], curvatures, heights, coarse)
-
-    @property
-    def thrift(self) -> Thrift:
-        return THRIFT[self.weights.ndim]
+        return cls(
+            lattice, thrift, logs, np.minimum(weights, 0) if hopeful else heights[0], curvatures, heights, coarse
+        )
 
     def _places(self, index: Sequence[Array]) -> Array:
         """Distances from the origin along each of the lattice's own directions, in the units of the coordinates."""

@@ -13,7 +13,7 @@ from seqbayes.arrays import Array
 from seqbayes.beliefs.grid.cliffs import between_cliffs
 from seqbayes.beliefs.grid.gauge import FACE_LIMIT, Gauge, Reading, Scouts
 from seqbayes.beliefs.grid.horizon import Horizon
-from seqbayes.beliefs.grid.layout import THRIFT, Draft, grown, is_blind
+from seqbayes.beliefs.grid.layout import Draft, grown, is_blind, thrift_for
 from seqbayes.beliefs.grid.scouting import (
     SURVEY_CELLS,
     around_cell,
@@ -68,14 +68,16 @@ class Placement:
 
 
 @quiet
-def place(target: Target, start: tuple[Lattice, Array] | None = None, rivals: Array | None = None) -> Placement:
+def place(
+    target: Target, rows: int = 0, start: tuple[Lattice, Array] | None = None, rivals: Array | None = None
+) -> Placement:
     """From a survey of the priors, or from a lattice and its log masses. `rivals` are values worth climbing from."""
-    return _Search(target, start, rivals).run()
+    return _Search(target, rows, start, rivals).run()
 
 
 class _Search:
-    def __init__(self, target: Target, start: tuple[Lattice, Array] | None, rivals: Array | None) -> None:
-        self.target, self.size, self.horizon = target, len(target.support), Horizon(target)
+    def __init__(self, target: Target, rows: int, start: tuple[Lattice, Array] | None, rivals: Array | None) -> None:
+        self.target, self.rows, self.size, self.horizon = target, rows, len(target.support), Horizon(target)
         self.survey = survey(target, SURVEY_CELLS[self.size])
         surveyed = target.log_mass(self.survey)
         alive = np.nonzero(surveyed > -np.inf)
@@ -127,10 +129,10 @@ class _Search:
         return self._placement(gauge, reading, Doubt.IMPROPER) if horizon.improper else None
 
     def _improve(self, gauge: Gauge, reading: Reading, moments: bool, faces: Array, *, first: bool) -> Placement | None:
-        lattice, thrift = self.lattice, THRIFT[self.size]
+        lattice, thrift = self.lattice, thrift_for(self.size, self.rows)
         if lattice is self.survey and not self.target.proper:
             return self._move_to(around_summit(self.target, lattice, self.logs))
-        draft = Draft.of(lattice, self.logs, reading, gauge.log_moments(reading) if moments else 0.0)
+        draft = Draft.of(lattice, thrift, self.logs, reading, gauge.log_moments(reading) if moments else 0.0)
         if is_blind(reading):
             self.starts.append(crests(lattice, self.logs))
         self.reach = np.where(faces, np.clip(self.reach * (self.reach + 2), 0.5, 1e6), self.reach / 4)

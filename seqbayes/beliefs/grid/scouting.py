@@ -12,7 +12,7 @@ from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Axis, Bend, Lattice
 from seqbayes.dist.law import quiet
 
-SURVEY_CELLS = {1: 500, 2: 30, 3: 13}
+SURVEY_CELLS = {1: 500, 2: 25, 3: 13}
 """On each axis. They are updated with every row, so they cost about as much as a small lattice."""
 
 _SURVEY_REACH = 60.0  # prior widths

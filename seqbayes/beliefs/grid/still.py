@@ -5,6 +5,7 @@ from the priors and the history. Since a posterior narrows as the root of the ro
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -151,7 +152,7 @@ class Still:
         lattice = self.gauge.lattice
         start = None if self.improper else (lattice, logs[: lattice.size].reshape(lattice.shape) + self.log_total)
         scouts = self.gauge.scouts
-        still = self._placed(target, place(target, start, scouts.values[:, : scouts.rivals]), rows)
+        still = self._placed(target, place(target, rows, start, scouts.values[:, : scouts.rivals]), rows)
         inherited = {"inherited_error": self.inherited_error, "inherited_warning": self.inherited_warning}
         return attrs.evolve(still, log_offset=self.log_offset, **inherited)  # type: ignore[arg-type]
 
@@ -204,12 +205,11 @@ class Still:
             # A lattice lasts about as long as the series before it, so early blocks are short.
             block = max(1, min(_BLOCK // (len(logs) * each), 4 + rows))
             likelihoods = [likelihood.take(slice(end, end + block)) for likelihood in steps.likelihoods]
-            stack = np.empty((len(likelihoods[0]) * each, len(logs)))
-            for k, likelihood in enumerate(likelihoods):
-                stack[k::each] = likelihood.log_rows_or_nan(self.gauge.points)
-            stack[:, dead] = 0  # it does not matter if the model is undefined there
-            for row, before in zip(stack, [logs, *stack], strict=False):  # quicker than a cumsum down the columns
-                row += before
+            gains = [likelihood.log_rows_or_nan(self.gauge.points) for likelihood in likelihoods]
+            stack, before = np.empty((len(gains[0]) * each, len(logs))), logs
+            for row, added in zip(stack, itertools.chain(*zip(*gains, strict=True)), strict=True):
+                before = np.add(before, added, out=row)  # quicker than a cumsum down the columns
+            stack[:, dead] = -np.inf  # it does not matter if the model is undefined there
             reading = self.gauge.read(stack)
             counts = rows + np.cumsum(np.column_stack([likelihood.weights for likelihood in likelihoods]) > 0)
             holds = self._holds(reading, stack, counts)
