@@ -13,7 +13,8 @@ from seqbayes.inference.series import RivalSteps, Series, in_parts
 
 # A run that got to its end either met no bad row or skipped it, so skipping repeats both kinds.
 AS_BEFORE = engine.Needs(skip_bad=True)
-_MOST_EXACT_ROWS, _MOST_ROWS = 400, 150  # about what a picture can show, and what a grid answers in a few seconds
+_MOST_ROWS = 400  # about what a picture can show
+_MOST_DEAR_ROWS = (150, 100, 40)  # what a grid of one, two or three unknowns answers in some seconds
 _MOST_EVENTS = 20
 
 
@@ -25,10 +26,12 @@ class Moment:
     belief: Belief
 
 
-def spread(series: Series, key: int) -> Array:
+def spread(series: Series, key: int, kind: str) -> Array:
     """All of a key's rows or else an even sample, with more at the start, where a belief changes fastest."""
     rows = series.rows_of(key)
-    count, most = rows.stop - rows.start, _MOST_ROWS if series.prior(key)._stack() is None else _MOST_EXACT_ROWS
+    count, most = rows.stop - rows.start, _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
+    if kind in ("grid", "mixture"):
+        most = _MOST_DEAR_ROWS[min(len(series.prior(key).unknowns), len(_MOST_DEAR_ROWS)) - 1]
     if count <= most:
         return np.arange(rows.start, rows.stop)
     chosen = [np.linspace(0, count - 1, most - 10), np.geomspace(1, count / most * 4, 10) - 1]

@@ -1,6 +1,6 @@
 """One key's timeline as the arrays of its pictures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import attrs
@@ -11,7 +11,7 @@ from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.portrait import MOST_UNKNOWNS, chances_of, leaving_out_the_undefined, likeliest, listed_states
 from seqbayes.dist import Binomial
 from seqbayes.dist.observed import Observed
-from seqbayes.expr import Name, as_affine, evaluate_numbers, label_text
+from seqbayes.expr import Label, Name, as_affine, as_numbers, evaluate_numbers, label_text
 from seqbayes.inference import replay
 from seqbayes.inference.clock import Clock
 from seqbayes.inference.predictions import Prediction, ends, outcomes, predictions
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _MOST_MARKS, _MOST_TICKS = 1000, 200
 _MOST_COLUMNS, _MOST_SENSORS = 8, 6
+_DRAWS = 20_000
 _CENTRES = ("mean", "loc", "p", "log_mean")  # the parameters that an observation is a noisy reading of
 
 
@@ -40,24 +41,21 @@ class Story:
     final: Belief
 
     @classmethod
-    def of(cls, series: Series, key: int, table: "pl.DataFrame | None", *, smooth: bool) -> "Story":
-        rows, prior = replay.spread(series, key), series.prior(key)
+    def of(cls, series: Series, key: int, table: "pl.DataFrame", *, smooth: bool) -> "Story":
+        """The table has the key's own rows of the timeline, or only its last."""
+        rows, prior = replay.spread(series, key, table["belief"][-1]), series.prior(key)
+        complete = table.height == series.starts[key + 1] - series.starts[key]
         states = {name: listed_states(prior, name) for name in prior.unknowns[:MOST_UNKNOWNS]}
         columns: dict[str, list[Array]] = {name: [] for name in states}
-        positive, predicted = dict.fromkeys(states, True), list[Prediction]()
+        predicted: list[Prediction] = []
         with leaving_out_the_undefined():
             later = replay.smoothed(series, key, rows)
             for moment in replay.revisit(series, key, rows):
                 predicted += predictions(series, moment)
                 belief = next(later) if smooth else moment.belief
-                for name, listed in states.items():
-                    if listed:
-                        columns[name].append(chances_of(belief, name, listed))
-                    else:
-                        marginal = belief._marginal(Name(name))
-                        columns[name].append(marginal._quantile(LEVELS))
-                        positive[name] = marginal._support()[0] >= 0
-            story = cls(series, key, table, rows, [], predicted, moment.belief)
+                for name, column in _profile(belief, states).items():
+                    columns[name].append(column)
+            story = cls(series, key, table if complete else None, rows, [], predicted, moment.belief)
             times, x = story._times(), story._x(rows)
             for name, listed in states.items():
                 values = np.array(columns[name]).T
@@ -66,7 +64,7 @@ class Story:
                 else:
                     values[:, ~np.isfinite(values).all(axis=0)] = np.nan
                     marks = tuple(marks for _, marks in story._readings(name))
-                    story.beliefs.append(Band(name, times, x, values, positive[name], marks))
+                    story.beliefs.append(Band(name, times, x, values, belief._marginal(Name(name))._support()[0] >= 0, marks))
         return story
 
     @property
@@ -172,6 +170,18 @@ class Story:
                 )
                 marks = Marks(label, self._x(rows), (low / size - offset) / slope, (high / size - offset) / slope)
                 yield sensor, marks.take(np.isfinite(marks.low) | np.isfinite(marks.high))
+
+
+def _profile(belief: Belief, states: Mapping[str, tuple[Label, ...]]) -> dict[str, Array]:
+    """The chances of each unknown's states, or else the quantiles of its band."""
+    if belief.kind == "grid" and len(states) > 2 and np.isfinite(belief._summary()["error"]):
+        # Exact quantiles in three dimensions are dear, and those of draws differ by less than a line's width.
+        draws = belief._sample(_DRAWS, np.random.default_rng(0))
+        return {name: np.quantile(as_numbers(draws[name]), LEVELS) for name in states}
+    return {
+        name: chances_of(belief, name, listed) if listed else belief._marginal(Name(name))._quantile(LEVELS)
+        for name, listed in states.items()
+    }
 
 
 def sensor_name(series: Series, sensor: int) -> str:

@@ -17,7 +17,7 @@ from seqbayes.inference.replay import AS_BEFORE
 from seqbayes.inference.series import Series
 from seqbayes.likelihoods import Relation
 
-_MOST_SUSPECTS = 30
+_MOST_SUSPECTS = 20
 _BLOCK = 2**17  # rows predicted at once, which bounds the working memory
 _CHEAP_ROWS = 2000  # a belief with no closed form is run again only for this many rows
 

@@ -47,11 +47,11 @@ class Timeline:
         require_extra("matplotlib")
         index, name = self._find(key)
         rows = self._series.rows_of(index)
-        table = self.table[rows] if self._complete else None
+        table = self.table[rows] if self._complete else self.table[index]
         story = Story.of(self._series, index, table, smooth=self.smoothed)
         drawn = f" ({len(story.rows):,} of {story.length:,} rows drawn)" if story.sampled else ""
         heading = f"{name}: " * bool(name) + self._view + drawn
-        doubts = (self.table[index] if table is None else table)["warning"].drop_nulls()
+        doubts = table["warning"].drop_nulls()
         panels = [*story.beliefs, *story.checks(unless_shown=True), *story.columns()]
         return figure(panels, heading, doubts[0] if len(doubts) else None, stacked=True)
 
