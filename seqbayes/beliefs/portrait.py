@@ -13,7 +13,7 @@ from seqbayes.beliefs.marginals import Marginal, of_law
 from seqbayes.beliefs.marginals.marginal import Undefined
 from seqbayes.errors import UndefinedWarning
 from seqbayes.expr import Label, Name, as_numbers, label_text
-from seqbayes.plots.still import Absent, Chances, Density, Joint
+from seqbayes.plots.still import Absent, Chances, Density, Joint, Side
 from seqbayes.plots.style import STATES, Panel
 from seqbayes.plots.timed import is_skewed
 
@@ -118,18 +118,19 @@ def _density(name: str, after: Marginal, outline: Array, before: Marginal | None
         density = marginal._density(x) * (x if log else 1)
         return np.asarray(np.nan_to_num(density, posinf=density[np.isfinite(density)].max(initial=0)))
 
-    return Density(name, x, heights(after), before and heights(before), (outline[1], outline[3]), log, after._discrete)
+    curves, interval = (heights(after), None if before is None else heights(before)), (outline[1], outline[3])
+    return Density(name, x, *curves, interval, after._support(), bool(log), after._discrete)
 
 
 def _pairs(belief: "Belief", panels: list[Density]) -> list[Joint]:
     draws = belief._sample(_DRAWS, np.random.default_rng(0))
     values = np.array([np.log(draws[p.name]) if p.log else draws[p.name] for p in panels], float)
-    ends = np.nanquantile(values, [0.001, 0.999], axis=1, method="nearest")
-    values = values[:, (np.isfinite(values) & (values >= ends[0, :, None]) & (values <= ends[1, :, None])).all(axis=0)]
-    strengths = np.abs(np.corrcoef(values))
+    ends = np.nanquantile(values, [0.004, 0.996], axis=1, method="nearest")[..., None]
+    body = np.isfinite(values) & (values >= ends[0]) & (values <= ends[1])
+    strengths = np.abs(np.corrcoef(values[:, body.all(axis=0)]))
     pairs = [pair for pair in itertools.combinations(range(len(panels)), 2) if strengths[pair] < 1 - 1e-12]
     strongest = sorted(sorted(pairs, key=lambda pair: -strengths[pair])[:_MOST_PAIRS])
-    return [_joint((panels[i], panels[j]), values[[i, j]]) for i, j in strongest]
+    return [_joint((panels[i], panels[j]), values[[i, j]][:, body[i] & body[j]]) for i, j in strongest]
 
 
 def _joint(panels: tuple[Density, Density], draws: Array) -> Joint:
@@ -147,12 +148,13 @@ def _joint(panels: tuple[Density, Density], draws: Array) -> Joint:
     share[order] = np.cumsum(counts.ravel()[order]) / _DRAWS
     middles = np.array(np.meshgrid(*((edge[1:] + edge[:-1]) / 2 for edge in edges), indexing="ij"))
     mesh = centre[..., None] + sds[..., None] * np.einsum("ij,j...->i...", root, middles)
-    x, y = (np.exp(part) if panel.log else part for panel, part in zip(panels, mesh, strict=True))
-    limits = [(np.exp(row) if panel.log else row) for panel, row in zip(panels, draws, strict=True)]
-    return Joint(
-        (panels[0].name, panels[1].name),
-        (x, y),
-        share.reshape(counts.shape),
-        ((limits[0].min(), limits[0].max()), (limits[1].min(), limits[1].max())),
-        (panels[0].log, panels[1].log),
-    )
+    share = share.reshape(counts.shape)
+    sides = []
+    for panel, part in zip(panels, mesh, strict=True):
+        region = part[share <= max(0.9, share.min())]
+        limits = np.array([region.min(), region.max()]) + np.array([-0.15, 0.15]) * np.ptp(
+            region if len(region) > 1 else part
+        )
+        part, limits = (np.exp(part), np.exp(limits)) if panel.log else (part, limits)
+        sides.append(Side(panel.name, part, np.clip(limits, *panel.support), panel.log))
+    return Joint(sides[0], sides[1], share)

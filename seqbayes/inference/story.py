@@ -16,6 +16,7 @@ from seqbayes.inference import replay
 from seqbayes.inference.clock import Clock
 from seqbayes.inference.predictions import Prediction, ends, outcomes, predictions
 from seqbayes.inference.series import Series
+from seqbayes.plots.still import Absent
 from seqbayes.plots.style import STATES, Panel
 from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares, Times, Trace
 
@@ -61,10 +62,14 @@ class Story:
                 values = np.array(columns[name]).T
                 if listed:
                     story.beliefs.append(Shares(name, times, x, *likeliest(listed, values, len(STATES))))
+                elif not np.isfinite(values).any():
+                    story.beliefs.append(Absent(name, "no probabilities yet"))
                 else:
                     values[:, ~np.isfinite(values).all(axis=0)] = np.nan
                     marks = tuple(marks for _, marks in story._readings(name))
-                    story.beliefs.append(Band(name, times, x, values, belief._marginal(Name(name))._support()[0] >= 0, marks))
+                    story.beliefs.append(
+                        Band(name, times, x, values, belief._marginal(Name(name))._support()[0] >= 0, marks)
+                    )
         return story
 
     @property

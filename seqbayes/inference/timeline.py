@@ -50,7 +50,7 @@ class Timeline:
         table = self.table[rows] if self._complete else self.table[index]
         story = Story.of(self._series, index, table, smooth=self.smoothed)
         drawn = f" ({len(story.rows):,} of {story.length:,} rows drawn)" if story.sampled else ""
-        heading = f"{name}: " * bool(name) + self._view + drawn
+        heading = (f"{name}: {self._view}" if name else self._view.capitalize()) + drawn
         doubts = table["warning"].drop_nulls()
         panels = [*story.beliefs, *story.checks(unless_shown=True), *story.columns()]
         return figure(panels, heading, doubts[0] if len(doubts) else None, stacked=True)

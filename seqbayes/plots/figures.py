@@ -34,14 +34,14 @@ def figure(panels: Sequence[Panel], heading: str = "", warning: str | None = Non
     """A pyplot figure, so that `plt.show()` shows it. Panels over time are stacked; others stand side by side."""
     from matplotlib import pyplot
 
-    columns = 1 if stacked else 2 if len(panels) == 4 else min(len(panels), 3)
+    columns = (1 if len(panels) < 4 else 2) if stacked else 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    width, height = (8.0, 2.4) if stacked else (4.0 if columns > 1 else 5.5, 2.9)
+    width, height = (5.0 if columns > 1 else 8.0, 2.3) if stacked else (4.0 if columns > 1 else 5.5, 2.9)
     drawn = pyplot.figure(figsize=(width * columns, height * rows + 0.5), layout="constrained", facecolor="white")
     for position, panel in enumerate(panels, 1):
         _draw(panel, drawn, (rows, columns, position), width)
     if stacked:
-        for axes in drawn.axes[:-1]:
+        for axes in drawn.axes[:-columns]:
             axes.set_xlabel("")
         drawn.align_ylabels()
     letters = int(12 * width * columns)

@@ -33,6 +33,7 @@ class Density:
     posterior: Array
     prior: Array | None
     interval: tuple[float, float]
+    support: tuple[float, float]
     log: bool = False
     discrete: bool = False
 
@@ -85,31 +86,38 @@ class Chances:
 
 
 @attrs.frozen(eq=False)
+class Side:
+    """One of the two unknowns of a joint picture, with its value at each point of a mesh."""
+
+    name: str
+    mesh: Array
+    limits: Array
+    log: bool
+
+
+@attrs.frozen(eq=False)
 class Joint:
     """`share` is the probability of all the places that are denser than each point of the mesh."""
 
-    names: tuple[str, str]
-    mesh: tuple[Array, Array]
+    x: Side
+    y: Side
     share: Array
-    limits: tuple[tuple[float, float], tuple[float, float]]
-    logs: tuple[bool, bool]
     caption = "the pairs of values that fit"
 
     @property
     def name(self) -> str:
-        return " and ".join(self.names)
+        return f"{self.x.name} and {self.y.name}"
 
     def draw(self, axes: "Axes") -> None:
-        colours = [style.MID_BLUE, style.PALE_BLUE]
-        axes.contourf(*self.mesh, self.share, [-1, 0.5, 0.9], colors=colours)
-        axes.contour(*self.mesh, self.share, [0.5, 0.9], colors=style.BLUE, linewidths=[1.2, 0.7])
+        x, y, colours = self.x, self.y, [style.MID_BLUE, style.PALE_BLUE]
+        axes.contourf(x.mesh, y.mesh, self.share, [-1, 0.5, 0.9], colors=colours)
+        axes.contour(x.mesh, y.mesh, self.share, [0.5, 0.9], colors=style.BLUE, linewidths=[1.2, 0.7])
         for colour, label in zip(colours, ("50% region", "90% region"), strict=True):
             axes.fill([], [], color=colour, label=label)
-        scales = ["log" if log else "linear" for log in self.logs]
-        axes.set(xscale=scales[0], yscale=scales[1], xlim=self.limits[0], ylim=self.limits[1])
+        axes.set(xscale="log" if x.log else "linear", yscale="log" if y.log else "linear", xlim=x.limits, ylim=y.limits)
         axes.grid(color=style.RULE, lw=0.6)
-        for axis, name, log in zip((axes.xaxis, axes.yaxis), self.names, self.logs, strict=True):
-            style.name_axis(axis, name, log=log)
+        style.name_axis(axes.xaxis, x.name, log=x.log)
+        style.name_axis(axes.yaxis, y.name, log=y.log)
 
 
 @attrs.frozen(eq=False)

@@ -1,6 +1,6 @@
 """Pictures over time: credible bands, predictions beside what was observed, states, and a timeline's own columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -123,8 +123,7 @@ class Band:
         for position, marks in enumerate(self.marks):
             colour = (style.INK, style.AMBER, style.RED, style.PURPLE)[position % 4]
             marks.draw(axes, colour, len(marks.x), explain=not position)
-        seen = np.concatenate([np.empty(0), *(marks.values for marks in self.marks)])
-        _frame(axes, self.name, self.quantiles, seen, positive=self.positive)
+        _frame(axes, self.name, self.quantiles, self.marks, positive=self.positive)
         self.times.draw(axes)
 
 
@@ -148,7 +147,7 @@ class Forecast:
         attrs.evolve(self.marks.take(outside), label="outside").draw(
             axes, style.RED, len(x), explain=bool(outside.all())
         )
-        _frame(axes, self.name, self.quantiles, self.marks.values, positive=not (low < 0).any())
+        _frame(axes, self.name, self.quantiles, [self.marks], positive=not (low < 0).any())
         self.times.draw(axes)
 
 
@@ -191,14 +190,16 @@ class Shares:
     caption = "the probability of each state over time"
 
     def draw(self, axes: "Axes") -> None:
-        tops, gaps = np.cumsum(self.chances, axis=0), np.diff(self.x)
-        apart = len(self.x) <= 12 and (not len(gaps) or gaps.min() * 30 > gaps.sum())
-        for label, top, chances, colour in zip(self.labels, tops, self.chances, style.STATES, strict=False):
+        kept = np.r_[self.x[1:] != self.x[:-1], True] & ~np.isnan(self.x)  # of rows at one time, the last
+        x, shares = self.x[kept], self.chances[:, kept]
+        tops, gaps = np.cumsum(shares, axis=0), np.diff(x)
+        apart = len(x) <= 12 and (not len(gaps) or gaps.min() * 30 > gaps.sum())
+        for label, top, chances, colour in zip(self.labels, tops, shares, style.STATES, strict=False):
             look: dict[str, Any] = {"color": colour, "lw": 0, "label": literal(label, 20)}
             if apart:
-                axes.bar(self.x, chances, 0.7 * (gaps.min() if len(gaps) else 1), top - chances, **look)
+                axes.bar(x, chances, 0.7 * (gaps.min() if len(gaps) else 1), top - chances, **look)
             else:
-                axes.fill_between(self.x, top - chances, top, **look)
+                axes.fill_between(x, top - chances, top, **look)
         _as_chances(axes, self.name)
         bars = axes.get_xlim()
         self.times.draw(axes)
@@ -252,18 +253,19 @@ def _as_chances(axes: "Axes", name: str) -> None:
     axes.set_yticks(np.linspace(0, 1, 5), ["0%", "25%", "50%", "75%", "100%"])
 
 
-def _frame(axes: "Axes", name: str, quantiles: Array, seen: Array, *, positive: bool) -> None:
+def _frame(axes: "Axes", name: str, quantiles: Array, marks: Sequence[Marks], *, positive: bool) -> None:
     """Choose the scale and the limits. All that was observed is shown, but not all of a vague early belief."""
-    quantiles = quantiles[:, np.isfinite(quantiles).all(axis=0)]
-    low, median, high = quantiles[[0, len(quantiles) // 2, -1]]
-    log = positive and len(median) > 0 and min(low.min(), seen.min(initial=1)) > 0
-    log = log and (
-        spans_decades(np.r_[median, seen]) or median.max() > 100 * median.min() or is_skewed(low, median, high)
-    )
-    widths = np.log(high) - np.log(low) if log else high - low
-    usual = widths <= _VAGUE * np.quantile(widths, 0.6, method="lower") if len(widths) else []
+    low, median, high = quantiles[[0, len(quantiles) // 2, -1]][:, np.isfinite(quantiles).all(axis=0)]
+    seen = np.concatenate([np.empty(0), *(each.values for each in marks)])
+    log = positive and len(low) > 0 and low.min() > 0 and not (seen < 0).any()
+    if log := log and (median.max() > 100 * median.min() or spans_decades(seen) or is_skewed(low, median, high)):
+        low, high, seen = np.log(low), np.log(high), np.log(seen[seen > 0])
+        if marks and len(zeros := np.concatenate([each.x[each.high == 0] for each in marks])):
+            along = axes.get_xaxis_transform()  # a log axis has no zero, so they stand on its floor
+            axes.plot(zeros, np.full(len(zeros), 0.02), "x", ms=4, color=style.INK, transform=along, label="zero")
+    usual = high - low <= _VAGUE * np.quantile(high - low, 0.6, method="lower") if len(low) else []
     if len(shown := np.r_[low[usual], high[usual], seen]):
-        least, most = np.log([shown.min(), shown.max()]) if log else (shown.min(), shown.max())
+        least, most = shown.min(), shown.max()
         margin = 0.06 * (most - least) or 0.05 * abs(most) or 1
         floor = -margin / 3 if positive and not log and least >= 0 else -np.inf
         limits = np.array([max(least - margin, floor), most + margin])

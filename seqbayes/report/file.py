@@ -33,12 +33,9 @@ class ReportFile:
             raise DataError(f"{path} is named both for the report and for another output. Give each its own file.")
         if path.suffix.lower() not in (".html", ".htm"):
             raise DataError(f"{path}: a report is a web page. Give --report a name that ends in .html.")
-        source, join = plan.source.locate(data), plan.source.data.join
-        files = [
-            plan.path,
-            *([source] if isinstance(source, Path) else []),
-            *([plan.path.parent / join] if join else []),
-        ]
+        own = plan.source.data
+        named = [plan.path.parent / name for name in (None if data else own.path, own.join) if name]
+        files = [plan.path, *([Path(data)] if data else []), *named]
         return cls(path, inputs, [(file.name, _checksum(file)) for file in files])
 
     def write(self, job: Job, table: pl.DataFrame | None, *, smooth: bool) -> None:
@@ -54,6 +51,6 @@ class ReportFile:
 
 def _checksum(path: Path) -> str:
     if not path.is_file():  # a pipe can be read only once, and a missing file is the reader's to explain
-        return "none: this is not a regular file"
+        return "no checksum: this is not a regular file"
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return "SHA-256 " + hashlib.file_digest(file, "sha256").hexdigest()

@@ -67,7 +67,9 @@ class Status:
     def of(cls, plan: Plan, position: int, raised: bool, text: str) -> "Status":
         written = tomllib.loads(plan.text)["alert"][position]
         until = f", and holds until {shorten(written['clear'], 160)}" if "clear" in written else ""
-        return cls(plan.alerts[position].name, raised, text, f"It is raised when {shorten(written['when'], 160)}{until}.")
+        return cls(
+            plan.alerts[position].name, raised, text, f"It is raised when {shorten(written['when'], 160)}{until}."
+        )
 
 
 @attrs.frozen

@@ -250,11 +250,11 @@ class Particle(Belief):
         chosen = rng.choice(len(weights), n, p=weights)
         return {name: values[chosen] for name, values in scope.items()}
 
-    @quiet
     @property
     def _priors(self) -> Mapping[str, Distribution]:
         return self._source.priors if self._source and self._source.opening is None else {}
 
+    @quiet
     def _summary(self) -> dict[str, float]:
         columns = self._layout.summaries(self._rows, self._cloud.weights[None])
         moments = {name: math.nan if self._owed else float(column[0]) for name, column in columns.items()}

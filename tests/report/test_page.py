@@ -1,0 +1,157 @@
+import base64
+import hashlib
+import html
+import re
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from seqbayes.cli import main
+from seqbayes.report import parts
+
+LEVEL = """
+[prior]
+x = "Normal(mean=0, sd=3)"
+[[predict]]
+x = "RandomWalk(sd=0.1)"
+[[update]]
+value = "y"
+dist = "Normal(mean=x, sd=1)"
+"""
+FLEET = f"""
+data = {{ key = "site" }}
+{LEVEL}
+[report]
+level = "mean(x)"
+[[alert]]
+name = "low"
+when = "level < -2"
+"""
+SITES = "site,y\n" + "".join(f"{site},{y}\n" * 2 for site, y in zip("abcd", [1, 3, -4, 2], strict=True))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run with a report in a scratch folder, and give the exit code and the messages. Drawing is slow, so optional."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SEQBAYES_DEBUG", "1")
+
+    def go(text, data, options="--report r.html", draw=False):
+        Path("s.toml").write_text(text, encoding="utf-8")
+        Path("d.csv").write_text(data, encoding="utf-8")
+        monkeypatch.setattr(sys, "argv", ["seqbayes", "run", "s.toml", "--data", "d.csv", *options.split()])
+        if not draw:
+            monkeypatch.setattr(parts, "svg", lambda *_: "")
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, capsys.readouterr().err
+
+    return go
+
+
+@pytest.fixture
+def report(run):
+    def page(text, data, options="", draw=False):
+        code, messages = run(text, data, f"--report r.html {options}", draw)
+        assert code == 0, messages
+        return Path("r.html").read_text(encoding="utf-8")
+
+    return page
+
+
+def column(values):
+    return "y\n" + "".join(f"{value}\n" for value in values)
+
+
+def words(page):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", page.split("<body>")[1])).split())
+
+
+def test_the_page_gives_the_answer_and_what_an_audit_needs(report):
+    text = 'prior = { p = "Beta(a=1, b=1)" }\nupdate = [{ value = "y", dist = "Bernoulli(p=p)" }]'
+    data = column([1] * 4)
+    page = words(report(text, data, draw=True))
+    median, low, high = (level**0.2 for level in (0.5, 0.05, 0.95))  # the quantiles of Beta(5, 1)
+    assert f"After 4 rows, p is about {median:.3f} (90% interval {low:.3f} to {high:.3f})." in page
+    assert f"d.csv SHA-256 {hashlib.sha256(data.encode()).hexdigest()}" in page
+    assert " ".join(text.split()) in page
+
+
+def test_users_text_stays_text_and_nothing_is_fetched(report):
+    text = 'title = "<script>{{ 7 * 7 }}"\n' + FLEET.replace("level =", '"<i>$\\\\x$" = "1"\nlevel =')
+    page = report(text, "site,y\n<img src=x>$\\y$,1\n", draw=True)
+    assert not re.search(r"<script|<i>|<img src=x|(src|href|srcset)=\"(?!data:)", page)
+    assert words(page).startswith("<script>{{ 7 * 7 }}")
+    images = [ElementTree.fromstring(base64.b64decode(code)) for code in re.findall(r'base64,([^"]+)', page)]
+    assert "<img src=x>$\\y$" in "".join(images[0].itertext())
+
+
+@pytest.mark.parametrize("options", ["", "--latest", "--smooth", "--belief grid"])
+def test_an_outlier_between_the_rows_drawn_is_found_with_its_line(report, options):
+    values = np.random.default_rng(0).normal(size=1200).round(2)
+    values[700] = 7.5
+    page = report(LEVEL, "# from the lab\n" + column(values), options)
+    assert re.findall(r"<tr class=marked><td class=text>(.*?)</td><td>(.*?)<", page) == [("line 703", "7.5")]
+    assert "All 1,200 rows were" in page
+    assert ("pictures are smoothed" in page) == (options == "--smooth")
+
+
+@pytest.mark.parametrize(("scatter", "verdict"), [(1, "Nothing here speaks against"), (2, "surer than it should be")])
+def test_the_verdict_follows_the_fit(report, scatter, verdict):
+    assert verdict in report(LEVEL, column(np.random.default_rng(0).normal(0, scatter, 80)))
+
+
+def test_a_fleet_is_ranked_with_alerts_first(report):
+    page = report(FLEET, SITES)
+    assert re.findall(r"<h3>\d\. (\w)", page) == list("cbda")
+    assert "The alert low is raised for c." in words(page)
+
+
+@pytest.mark.parametrize("options", ["--latest", "--state s.db", "--state s.db --latest"])
+def test_the_page_does_not_depend_on_what_is_printed(report, options):
+    report(FLEET, SITES[:-4], options)
+    assert report(FLEET, SITES, options) == report(FLEET, SITES)
+
+
+def test_a_large_fleet_is_cut_short(report):
+    page = report(FLEET, "site,y\n" + "".join(f"k{i},{i / 100}\n" for i in range(300)))
+    assert re.findall(r"<h3>\d\. (\w+)", page) == [f"k{i}" for i in range(299, 293, -1)]
+    assert "the first 50 of 300 keys" in page
+
+
+@pytest.mark.parametrize("options", ["", "--latest"])
+def test_warnings_come_before_the_answer(report, options):
+    page = words(report('data = { on_bad = "skip" }\n' + LEVEL, column([1, "oops", 2]), options))
+    assert page.index("Read with care") < page.index("oops") < page.index("After 3 rows")
+
+
+def test_an_improper_answer_is_not_a_number(report):
+    text = 'prior = { m = "Flat()", s = "LogFlat()" }\nupdate = [{ value = "y", dist = "Normal(mean=m, sd=s)" }]'
+    page = words(report(text, column([1]), draw=True))
+    assert "m is still unknown" in page
+    assert "No observation had a prediction" in page
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--report d.csv", "is an input"),
+        ("--report nowhere/r.html", "does not exist"),
+        ("--report r.pdf", "ends in .html"),
+        ("--report r.html --output r.html --format csv", "its own file"),
+        ("--report r.html --data -", "standard input"),
+    ],
+)
+def test_a_bad_request_is_refused_before_the_data_are_read(run, options, complaint):
+    code, messages = run(LEVEL, "y\noops\n", options)
+    assert (code, complaint in messages) == (2, True)
+    assert sorted(path.name for path in Path().iterdir()) == ["d.csv", "s.toml"]
+
+
+def test_without_the_extra_there_is_a_hint(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    code, messages = run(LEVEL, column([1]))
+    assert (code, messages.count("\n"), "seqbayes[plot]" in messages) == (2, 1, True)
