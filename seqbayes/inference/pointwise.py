@@ -161,7 +161,7 @@ class Without(Likelihood):
 def _left_out(belief: Grid | Particle, row: Likelihood) -> tuple[float, str | None]:
     """The log density of one row given the others, and any doubt about it."""
     rest = belief._update(Without(row))
-    if isinstance(rest, Grid) and rest._engine.masses is None:
+    if isinstance(rest, Grid) and rest._masses is None:
         return math.nan, _IMPROPER
     assert isinstance(rest, Grid | Particle)
     scope, log_weights, _ = _points(rest)

@@ -121,25 +121,30 @@ class Grid(Belief):
         self._proper("smooth over moves")
         return [_holding(engine, self._seen) for engine in moving.smooth(self._engine, steps)]
 
+    @property
+    def _masses(self) -> Masses | None:
+        """None while the posterior is improper."""
+        return None if isinstance(self._engine, Still) and self._engine.improper else self._engine.masses
+
     def _proper(self, verb: str) -> Masses:
-        if (masses := self._engine.masses) is None:
+        if (masses := self._masses) is None:
             raise ModelError(f"a grid cannot {verb} while it is improper. Update it first, or use proper priors.")
         return masses
 
     def _marginal(self, quantity: Expr) -> Marginal:
-        masses = self._engine.masses
+        masses = self._masses
         return on_lattice.marginal(masses, quantity) if masses else _IMPROPER
 
     def _predictive(self, distribution: Distribution) -> Marginal:
-        masses = self._engine.masses
+        masses = self._masses
         return on_lattice.predictive(masses, distribution) if masses else _IMPROPER
 
     def _prob(self, condition: Expr) -> float:
-        masses = self._engine.masses
+        masses = self._masses
         return on_lattice.prob(masses, condition) if masses else _IMPROPER.mean()
 
     def _corr(self, a: Expr, b: Expr) -> float:
-        masses = self._engine.masses
+        masses = self._masses
         return on_lattice.corr(masses, a, b) if masses else _IMPROPER.mean()
 
     def _sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:

@@ -48,7 +48,7 @@ def _cut_axes(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) -
     heavy = heavy[:, np.linspace(0, heavy.shape[1] - 1, _PROBES).astype(int)]
     dead = values_at(lattice, np.nonzero(gone & grown(alive)))
     for k, axis in enumerate(lattice.axes):
-        for side, end in (-1, "low"), (1, "high"):
+        for side in -1, 1:
             last = int(np.argmax(side * living[k]))
             past = side * dead[k][side * dead[k] > side * living[k, last]]
             if axis.within or not len(past):
@@ -56,7 +56,7 @@ def _cut_axes(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) -
             probes = np.hstack([living[:, [last]], heavy])
             cliff = _search(target, probes, k, living[k, last], side * past.min())
             if cliff is not None and not np.any(side * elsewhere[k] > side * cliff):
-                axes[k] = attrs.evolve(axes[k], **{end: cliff})
+                axes[k] = attrs.evolve(axes[k], low=cliff) if side < 0 else attrs.evolve(axes[k], high=cliff)
     return tuple(axes)
 
 

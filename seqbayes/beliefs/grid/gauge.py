@@ -8,6 +8,7 @@ Each is judged for the mass, and for the first two moments of every unknown in i
 
 import functools
 import itertools
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -22,6 +23,13 @@ _LARGE, _ALIAS_LIMIT_IF_LARGE = 1_000_000, 8e-5  # near the cap, a margin is not
 FACE_LIMIT = 3e-6
 _UNDERFLOW = -600.0  # masses are floored here, since exp is slow on what would be subnormal
 _WITNESS_FALL = 10.0  # a row that makes a tail finite lowers it at the horizon by hundreds of nats
+
+Part: TypeAlias = tuple[slice | int, ...]
+
+
+def along(axis: int, part: slice | int) -> Part:
+    """The index that takes a part of one axis, and all of the others."""
+    return (*[slice(None)] * axis, part)
 
 
 @attrs.frozen(eq=False)
@@ -112,17 +120,18 @@ class Gauge:
         return np.asarray(np.log1p(sum(parts, 0.0 * z[0])))
 
     @functools.cached_property
-    def _features(self) -> tuple[list[tuple[tuple[slice, ...], Array]], list[tuple[tuple[slice | int, ...], Array]]]:
+    def _features(self) -> tuple[list[tuple[Part, Array]], list[tuple[Part, Array]]]:
         """What to sum over each class of cells with the same parities, and over each face."""
         shape = self.lattice.shape
         z = [np.broadcast_to(each, shape) for each in self.standard(list(self.lattice.points.values()))]
-        classes, faces = [], []
+        classes: list[tuple[Part, Array]] = []
+        faces: list[tuple[Part, Array]] = []
         for parities in itertools.product((0, 1), repeat=len(shape)):
             part = tuple(slice(parity, None, 2) for parity in parities)
             first = np.array([each[part].ravel() for each in z])
             classes.append(((slice(None), *part), np.vstack([np.ones(first.shape[1]), first, first * first]).T))
         for axis, end in itertools.product(range(len(shape)), (0, -1)):
-            face = (*[slice(None)] * axis, end)
+            face = along(axis, end)
             powers = [np.abs(each[face]).ravel() ** order for each, order in zip(z, self.orders, strict=True)]
             # A tail that has fallen this far over the lattice holds no more than a few such faces for every 8 cells.
             faces.append(((slice(None), *face), np.array([np.ones(len(powers[0])), *powers]).T * (1 + shape[axis] / 8)))

@@ -7,8 +7,8 @@ heaviest point out there is kept as a witness, so that the verdict is looked at 
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.grid.gauge import Gauge
-from seqbayes.beliefs.grid.layout import Spacing, along, build
+from seqbayes.beliefs.grid.gauge import Gauge, along
+from seqbayes.beliefs.grid.layout import Spacing, build
 from seqbayes.beliefs.grid.scouting import heaviest, values_at
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Lattice

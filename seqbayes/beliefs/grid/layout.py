@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.grid.gauge import ALIAS_LIMIT, Reading, parity_patterns
+from seqbayes.beliefs.grid.gauge import ALIAS_LIMIT, Reading, along, parity_patterns
 from seqbayes.beliefs.lattice import Axis, Bend, Lattice
 from seqbayes.dist.law import quiet
 
@@ -92,10 +92,6 @@ def _cheapest(low: float, high: float, places: Array, steps: Array, fewest: int)
     return Spacing(low, high, max(fewest, cells[best]), centre, widths[best]) if 2 * cells[best] < even.cells else even
 
 
-def along(axis: int, part: slice | int) -> tuple[slice | int, ...]:
-    return (*[slice(None)] * axis, part)
-
-
 def grown(mask: Array) -> Array:
     """The cells of a mask, and their neighbours."""
     for axis in range(mask.ndim):
@@ -148,7 +144,8 @@ class Draft:
         # Where cells double in size from one to the next, a second difference says little.
         hopeful = is_blind(reading) and all(not bend or bend.length > 1.5 for bend in lattice.bends)
         seen = logs - logs.max() + log_moments
-        weights, curvatures, heights = seen, [], []
+        weights, curvatures = seen, []
+        heights: list[Array] = []
         for axis in range(logs.ndim):
             bent, crest = curvature(logs, axis)
             # Between the cells, a parabola can peak an eighth of its second difference above them. Allow twice that.
@@ -160,11 +157,11 @@ class Draft:
             lattice, thrift, logs, np.minimum(weights, 0) if hopeful else heights[0], curvatures, heights, coarse
         )
 
-    def _places(self, index: Sequence[Array]) -> Array:
+    def _places(self, index: Sequence[Array]) -> Numbers:
         """Distances from the origin along each of the lattice's own directions, in the units of the coordinates."""
         return np.array(self.lattice.offsets(index)) * np.diag(self.lattice.basis)[:, None]
 
-    def _steps(self, axis: int) -> Array:
+    def _steps(self, axis: int) -> Numbers:
         bend, count = self.lattice.bends[axis], self.lattice.shape[axis]
         return self.lattice.basis[axis, axis] * (np.exp(bend.log_stretch(np.arange(count))) if bend else np.ones(count))
 

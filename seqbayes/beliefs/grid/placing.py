@@ -131,7 +131,8 @@ class _Search:
     def _improve(self, gauge: Gauge, reading: Reading, moments: bool, faces: Array, *, first: bool) -> Placement | None:
         lattice, thrift = self.lattice, thrift_for(self.size, self.rows)
         if lattice is self.survey and not self.target.proper:
-            return self._move_to(around_summit(self.target, lattice, self.logs))
+            self._move_to(around_summit(self.target, lattice, self.logs))
+            return None
         draft = Draft.of(lattice, thrift, self.logs, reading, gauge.log_moments(reading) if moments else 0.0)
         if is_blind(reading):
             self.starts.append(crests(lattice, self.logs))
@@ -152,7 +153,8 @@ class _Search:
             self.tries += 1 if faces.any() else 2
         if self.tries >= _MOST_TRIES or self.spent > _MOST_SPENT:
             return self._placement(gauge, reading, Doubt.CAP)
-        return self._move_to(better)
+        self._move_to(better)
+        return None
 
     def _move_to(self, lattice: Lattice) -> None:
         logs = self.target.log_mass(lattice)

@@ -126,7 +126,8 @@ def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
         u, _, widths = climb(target, chart, u, widths, _LONGEST_CLIMB)
     ends = np.clip(u + widths * np.array([-12, 12]), horizon[:, :1], horizon[:, 1:])
     ends = np.where(ends[:, :1] < ends[:, 1:], ends, horizon)
-    return build(lattice.axes, np.zeros(size), np.eye(size), [Spacing(*each, THRIFT[size].fewest) for each in ends])
+    spacings = [Spacing(low, high, THRIFT[size].fewest) for low, high in ends]
+    return build(lattice.axes, np.zeros(size), np.eye(size), spacings)
 
 
 def around_cell(lattice: Lattice, index: Array) -> Lattice:

@@ -82,11 +82,11 @@ class Still:
         return self.doubt == Doubt.IMPROPER
 
     @functools.cached_property
-    def masses(self) -> Masses | None:
-        """None while the posterior is improper."""
+    def masses(self) -> Masses:
+        """They mean nothing while the posterior is improper."""
         lattice = self.gauge.lattice
         orders = {name: order for name, order in zip(lattice.names, self.gauge.orders, strict=True) if order < 2}
-        return None if self.improper else Masses(lattice, self.logs[: lattice.size].reshape(lattice.shape), orders)
+        return Masses(lattice, self.logs[: lattice.size].reshape(lattice.shape), orders)
 
     @property
     def log_evidence(self) -> float:
@@ -153,8 +153,12 @@ class Still:
         start = None if self.improper else (lattice, logs[: lattice.size].reshape(lattice.shape) + self.log_total)
         scouts = self.gauge.scouts
         still = self._placed(target, place(target, rows, start, scouts.values[:, : scouts.rivals]), rows)
-        inherited = {"inherited_error": self.inherited_error, "inherited_warning": self.inherited_warning}
-        return attrs.evolve(still, log_offset=self.log_offset, **inherited)  # type: ignore[arg-type]
+        return attrs.evolve(
+            still,
+            log_offset=self.log_offset,
+            inherited_error=self.inherited_error,
+            inherited_warning=self.inherited_warning,
+        )
 
     def _impossible(self, likelihood: Likelihood) -> ImpossibleObservationError:
         logs, row = self.logs, 0
@@ -175,7 +179,8 @@ class Still:
                 steps = steps.take(slice(int(np.argmax(np.not_equal(move.dt, 0)))))
         # Once it has freed this much in one piece, glibc stops returning each block's arrays to the system.
         np.empty(16 * _BLOCK)
-        still, done, parts = self, 0, []
+        still, done = self, 0
+        parts: list[dict[str, Array]] = []
         try:
             while done < len(steps):
                 columns, after = still._run(steps, done)
