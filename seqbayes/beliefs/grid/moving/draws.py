@@ -13,13 +13,14 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, log_sum_exp
 from seqbayes.beliefs.grid.moving import quadrature
-from seqbayes.beliefs.grid.moving.interpolation import Curves, subdivided
+from seqbayes.beliefs.grid.moving.interpolation import Curves, blocks, subdivided
 from seqbayes.beliefs.grid.moving.placing import SMALL, Quality
-from seqbayes.beliefs.grid.moving.quadrature import RESOLVED, Operator, blocks, parts_for
+from seqbayes.beliefs.grid.moving.quadrature import RESOLVED, Operator, parts_for
 from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, points_of, resampled, shape_of, with_ruler
 from seqbayes.beliefs.lattice import Axis
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import Law, zero_where_invalid
+from seqbayes.dist.normal import NormalLaw
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import as_affine, evaluate_numbers
 
@@ -47,6 +48,10 @@ class Stage:
 
     def operator(self, box: Box, quality: Quality) -> Operator | None:
         return None
+
+    def is_dense(self, box: Box) -> bool:
+        """Whether the work grows as the old cells times the new."""
+        return False
 
     @property
     def conserves_mass(self) -> bool:
@@ -151,6 +156,9 @@ class Draw(Stage):
     def _has_moving_edges(self, box: Box) -> bool:
         return any(np.ndim(end) and np.shape(end)[-1] > 1 for end in self._law(box)[0].support())
 
+    def is_dense(self, box: Box) -> bool:
+        return self.name in self.distribution.names and not self._normal_form(box)
+
     def prepared(self, box: Box) -> Box:
         return _prepared(self, box) if len(box) == 1 else box
 
@@ -169,11 +177,19 @@ class Draw(Stage):
             self._bulk(sheet)
         widths = np.broadcast_to(self._widths(source), logs.shape)[logs >= logs.max() - _BULK]
         parts, edged = parts_for(widths.min() * quality.share), self._has_moving_edges(source)
-        affordable = max(1, int(_MOST_TERMS * quality.share / logs.size / new.size))
-        if (edged or parts > affordable or (parts > 16 and old.axis == new.axis)) and self._is_monotone(source):
+        affordable = _MOST_TERMS * quality.share / logs.size / new.size
+        if isinstance(self.distribution, Normal) and len(box) == 1 and widths.any():
+            affordable = math.inf if parts * logs.size < _MOST_TERMS / 100 else affordable  # its sums are short
+        over_noise = edged or parts > max(affordable, 1) or (parts > 16 and old.axis == new.axis)
+        if over_noise and self._is_monotone(source):
             moved = self._forward_over_noise(logs, source, new, np.median(widths) * (2 if edged else 0.5), quality)
+        elif not widths.any():
+            raise ModelError(
+                f'{shorten(self.distribution)} folds or flattens "{self.name}", so it has no density that a Grid can hold. '
+                "Give it an sd above 0, or use Particle."
+            )
         else:
-            moved = self._forward_over_cells(logs, source, new, min(parts, affordable))
+            moved = self._forward_over_cells(logs, source, new, int(min(parts, max(affordable, 1))), quality)
         return moved.swapaxes(self.k, -1)
 
     def _is_monotone(self, box: Box) -> bool:
@@ -185,13 +201,16 @@ class Draw(Stage):
         law, valid = self._law(box)
         return np.asarray(zero_where_invalid(law.log_pdf(values.reshape(-1, *[1] * len(box))), valid))
 
-    def _forward_over_cells(self, logs: Array, source: Box, new: Ruler, parts: int) -> Array:
+    def _forward_over_cells(self, logs: Array, source: Box, new: Ruler, parts: int, quality: Quality) -> Array:
         source = with_ruler(source, self.k, source[self.k].subdivided(parts))
-        logs = subdivided(logs, parts) - math.log(parts)
+        logs, (law, valid) = subdivided(logs, parts) - math.log(parts), self._law(source)
+        if isinstance(law, NormalLaw) and len(source) == 1 and self.name in self.distribution.names:
+            sums = quadrature.normal_mixture(zero_where_invalid(logs, valid), law, new.values, quality)
+            return np.asarray(sums + new.log_widths)
         if self.name not in self.distribution.names:
             logs = log_sum_exp(logs, -1)[..., None]
-        sums = [log_sum_exp(self._log_kernel(source, new.values[b]) + logs, -1) for b in blocks(new.size, logs.size)]
-        return np.asarray(np.moveaxis(np.concatenate(sums), 0, -1) + new.log_widths)
+        pieces = [log_sum_exp(self._log_kernel(source, new.values[b]) + logs, -1) for b in blocks(new.size, logs.size)]
+        return np.asarray(np.moveaxis(np.concatenate(pieces), 0, -1) + new.log_widths)
 
     def _forward_over_noise(self, logs: Array, source: Box, new: Ruler, width: float, quality: Quality) -> Array:
         z, log_weights = (a.reshape(-1, *[1] * logs.ndim) for a in quadrature.noise_nodes(width, quality))
@@ -247,8 +266,8 @@ def _axis_after(draw: Draw, box: Box) -> Axis:
 
 
 def is_outgrown(ruler: Ruler, width: float) -> bool:
-    """Whether a step whose sd is `width` cells is sure to need a longer ruler."""
-    return width > ruler.size / 12
+    """Whether a step whose sd is `width` cells is sure to need a longer ruler, or is far cheaper on a coarser one."""
+    return width > ruler.size / 12 or width * ruler.size > 1e6
 
 
 def is_worth_resolving(ruler: Ruler, width: float) -> bool:

@@ -23,7 +23,7 @@ from seqbayes.transitions import Move
 PROMISE = 1e-4
 """In nats of log evidence, and in sds."""
 
-SUSPECT = PROMISE / 10
+SUSPECT = PROMISE / 5
 """A doubt that is worth a replay."""
 
 ALARMING = PROMISE / 2
@@ -40,8 +40,8 @@ DOUBT = (
     "or compare with Particle."
 )
 CAPPED = (
-    "the grid reached its cap of {cells:,} cells and may be inaccurate. Give the state larger steps, "
-    "use unknowns that depend less on each other, or use Particle."
+    "the grid reached its cap of {cells:,} cells and may be inaccurate. Use less vague priors, or Particle; "
+    "or Gaussian, if the model is linear and normal."
 )
 
 Step = Move | Likelihood
@@ -175,9 +175,10 @@ class Moving:
 
     def _settled(self) -> "Moving":
         """Replay on deeper or finer cells, for as long as either helps."""
-        best = self
-        while best._doubt > SUSPECT and (better := best._bettered()):
-            best = better
+        best = latest = self
+        while latest._doubt > SUSPECT and (better := latest._bettered()):
+            latest = better
+            best = latest if latest._doubt <= best._doubt or best._doubt > _GROSS else best
         if best._doubt > _GROSS:  # nothing helped, so do not go on paying for it
             best = attrs.evolve(best, quality=self.quality)
         return attrs.evolve(best, unsettled=max(self.unsettled, best._doubt if best._doubt > SUSPECT else 0.0))
@@ -201,7 +202,7 @@ class Moving:
     @property
     def _is_capped(self) -> bool:
         """Whether a replay would be both dear and hopeless."""
-        return self.quality.unknowns > 1 and cells_in(self.pair.main.sheet.box) > self.quality.most_cells / 2
+        return cells_in(self.pair.main.sheet.box) > self.quality.most_cells / 4
 
     def _replayed(self, quality: Quality) -> "Moving":
         pair, chapters = self.chapters[0].opening.at(quality), []

@@ -4,9 +4,14 @@ Polynomials through the logs are exact for a normal density however far out, and
 Every function here works along the last axis, on each line of cells by itself, and measures distance in cells.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from seqbayes.arrays import Array
+
+BLOCK = 2**18
+"""How many numbers are worked on at once."""
 
 _POINTS = 7  # odd, so that the curve is smooth around each cell: a tiny step then makes a tiny error
 _HALF = _POINTS // 2
@@ -57,6 +62,19 @@ class Curves:
         return logs
 
 
+def interpolated(logs: Array, positions: Array) -> Array:
+    """Every line at the same positions, a few lines at a time so that memory stays small."""
+    lines = logs.reshape(-1, logs.shape[-1])
+    parts = [Curves(lines[block])(positions) for block in blocks(len(lines), 4 * max(len(positions), lines.shape[1]))]
+    return np.concatenate(parts).reshape(*logs.shape[:-1], -1)
+
+
+def blocks(count: int, each: int) -> Iterator[slice]:
+    """Slices of `count` items that take `each` numbers apiece."""
+    step = max(1, BLOCK // each)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
 def subdivided(logs: Array, parts: int) -> Array:
     """The logs at positions `1 / parts` apart, from the first cell to the last."""
-    return logs if parts == 1 else Curves(logs)(np.arange((logs.shape[-1] - 1) * parts + 1) / parts)
+    return logs if parts == 1 else interpolated(logs, np.arange((logs.shape[-1] - 1) * parts + 1) / parts)

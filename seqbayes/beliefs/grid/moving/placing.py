@@ -10,24 +10,24 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, cells_in
 
-MOST_CELLS = (2**15, 2**21, 2**21)
-"""The cap for one, two and three unknowns. At 16 MB a sheet, all that is held at once stays under 1 GB."""
+MOST_CELLS = (2**19, 2**20, 2**20)
+"""The cap for one, two and three unknowns. At 8 MB a sheet, all that is held at once stays under 1 GB."""
 
 SMALL = 768
 """A line of this many cells costs less than moving its cells would."""
 
 _DEPTHS = (100.0, 56.0, 40.0)  # nats under the peak; depth is cheap with one unknown and dear with three
-_AMPLE_CELLS = (900, 60_000, 600_000)  # past these, long tails are cut short
+_AMPLE_CELLS = (900, 60_000, 400_000)  # past these, long tails are cut short
 _WIDEST_CELL = (0.42, 0.48, 0.55)  # in sds of the density's sharpest feature
 _DEEPENING = ((3.2, 6), (2.4, 4), (1.8, 2))  # by what factor, and how many times at most
 _REFINEMENT = ((2.0, 4), (1.5, 3), (1.3, 2))
-_LEAST_DEPTH = 20.0
+_LEAST_DEPTHS = (20.0, 12.0)  # to which long tails are cut to spare cells, and to stay under the cap
 _ROUNDS = 60
 EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
 _NORMAL_EIGHTH = 116.0  # the integral of the standard normal density's absolute eighth derivative
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen
 class Quality:
     """How deep and fine a track's cells are, as multiples of the usual."""
 
@@ -123,13 +123,29 @@ class _Side:
     """The highest log mass across each cell, less the peak."""
     width: float
     """As a share of the widest cell allowed."""
+    spike: float
+    """The width past which the sum over the cells means nothing."""
 
     def held(self, depth: float) -> tuple[int, int]:
         heavy = np.flatnonzero(self.profile > -depth)
         return int(heavy[0]), int(heavy[-1])
 
+    def holds(self, depth: float) -> bool:
+        return bool(max(self.profile[0], self.profile[-1]) <= -depth)
+
     def fits(self, depth: float) -> bool:
-        return max(self.profile[0], self.profile[-1]) <= -depth and self.width <= 1
+        return self.holds(depth) and self.width <= 1
+
+    def has_edge(self, earlier: "_Side") -> bool:
+        """Whether finer cells left it nearly as rough, though not so rough as a spike that they have yet to see into."""
+        scale = self.ruler.step / earlier.ruler.step
+        return scale < 1 < self.width < self.spike and self.width > earlier.width * scale**0.4
+
+    def depth_leaving(self, share: float) -> float:
+        """How deep a cut must be to leave no more than this share of the mass beyond it. A wide floor weighs a lot."""
+        logs = np.sort(self.profile)
+        totals = np.cumsum(np.exp(logs))
+        return float(1 - logs[np.searchsorted(totals, share * totals[-1])])
 
     def use(self, depth: float) -> float:
         """The share of the cells that are needed."""
@@ -170,13 +186,19 @@ class Placed:
 
 
 def place(
-    log_mass_on: Callable[[Box], Array], box: Box, depth: float, quality: Quality, logs: Array | None = None
+    log_mass_on: Callable[[Box], Array],
+    box: Box,
+    depth: float,
+    quality: Quality,
+    logs: Array | None = None,
+    most_cells: float = math.inf,
 ) -> Placed | None:
     """The normalised density on this box if it fits, or else on a better one. None if it has no mass in reach.
 
     `depth` is how deep the box has been; `logs` are the masses on it, if they are at hand.
     """
-    depth, placed = min(depth, quality.depth), None
+    depth, placed, most_cells = min(depth, quality.depth), None, min(most_cells, quality.most_cells)
+    earlier: list[_Side] = []
     for attempt in range(_ROUNDS):
         logs = log_mass_on(box) if logs is None or attempt else logs
         if (peak := logs.max()) == -np.inf:
@@ -192,35 +214,42 @@ def place(
             return Placed(sheet, log_total, True)
         axes = tuple(range(len(box)))
         profiles = [logs.max(tuple(j for j in axes if j != k)) - peak for k in axes]
-        sides = [_Side(box[k], profiles[k], coarseness(mass, k, axes, quality)) for k in axes]
+        sides = [
+            _Side(box[k], profiles[k], coarseness(mass, k, axes, quality), 0.8 / quality.widest_cell) for k in axes
+        ]
         fits = all(side.fits(depth) for side in sides)
         if fits and (attempt > 2 or cells_in(box) <= SMALL or math.prod(side.use(depth) for side in sides) > 0.2):
             return Placed(sheet, log_total, True)
-        placed = Placed(sheet, log_total, False)
-        revision, depth = _revised(sides, depth if attempt else quality.depth, quality)
-        if cells_in(revision) > quality.most_cells:
-            if all(side.profile[[0, -1]].max() < -depth for side in sides) and cells_in(box) > quality.most_cells / 3:
-                return placed
-            revision = thinned(revision, quality.most_cells)
+        placed, held = Placed(sheet, log_total, False), all(side.holds(depth) for side in sides)
+        if held and earlier and cells_in(box) > 2 * quality.ample_cells and any(map(_Side.has_edge, sides, earlier)):
+            return Placed(sheet, log_total, True)  # no cells resolve an edge, and the twin will tell what it costs
+        revision, depth = _revised(sides, depth if attempt else quality.depth, quality, most_cells)
+        if cells_in(revision) > most_cells:
+            if held and cells_in(box) > most_cells / 3:
+                return Placed(sheet, log_total, all(side.width < side.spike * 0.6 for side in sides))
+            revision = thinned(revision, most_cells)
+        earlier = sides
         if any(ruler.step < 4 * np.spacing(abs(ruler.start)) or ruler.step > 1e300 for ruler in revision):
             return placed
         box = revision
     return placed
 
 
-def _revised(sides: list[_Side], depth: float, quality: Quality) -> tuple[Box, float]:
+def _revised(sides: list[_Side], depth: float, quality: Quality, most_cells: float) -> tuple[Box, float]:
     margin = 0.2 if len(sides) == 1 else 0.1
     if len(sides) == 1 and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.9:
         return (roomy,), depth
-    least = _LEAST_DEPTH * math.sqrt(quality.share)
+    least, last_resort = (nats * math.sqrt(quality.share) for nats in _LEAST_DEPTHS)
+    least = max(least, *(side.depth_leaving(math.exp(2 - least)) for side in sides))
     while True:
         box = tuple(
             side.ruler if side.fits(depth) and side.use(depth) > 0.7 else side.revised(depth, True, margin)
             for side in sides
         )
-        if cells_in(box) <= quality.ample_cells or depth <= least:
+        floor = least if depth > least and cells_in(box) > quality.ample_cells else last_resort
+        if depth <= floor or (floor == last_resort and cells_in(box) <= most_cells):
             return box, depth
-        depth = max(depth * 0.85, least)
+        depth = max(depth * 0.85, floor)
 
 
 def thinned(box: Box, cells: float) -> Box:

@@ -5,13 +5,13 @@ They are direct sums of positive terms. An FFT would be quicker, but its roundin
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
-from seqbayes.beliefs.grid.moving.interpolation import Curves, subdivided
+from seqbayes.beliefs.grid.moving.interpolation import BLOCK, Curves, blocks, subdivided
 from seqbayes.beliefs.grid.moving.placing import Quality
 from seqbayes.dist.normal import NormalLaw
 
@@ -22,14 +22,8 @@ RESOLVED = 1.3
 """A kernel whose sd is this many cells can be sampled on them: the sum is then off by about 1e-12."""
 
 _MOST_PARTS = 4  # past this, subdividing the cells costs more than integrating over the noise
-_BLOCK = 2**18
+_RUN = 32
 _STANDARD = NormalLaw(0.0, 1.0)
-
-
-def blocks(count: int, each: int) -> Iterator[slice]:
-    """Slices of `count` items that take `each` numbers apiece, so that memory stays small."""
-    step = max(1, _BLOCK // each)
-    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def parts_for(width: float) -> int:
@@ -97,7 +91,7 @@ def blur(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
                 blurred[rows] = _over_noise(logs[rows], centres[rows], widths[rows], quality)
                 continue
             fine = subdivided(logs[rows], part)
-            if shared and len(logs) > 1 and quality.is_shallow and fine.shape[-1] * count < 4 * _BLOCK:
+            if shared and len(logs) > 1 and quality.is_shallow and fine.shape[-1] * count < 4 * BLOCK:
                 kernel = NormalLaw(centres[0] * part, widths[0] * part).log_pdf(np.arange(fine.shape[-1])[:, None])
                 blurred[rows] = log_product(fine, plain_weights(kernel))
             else:
@@ -116,6 +110,22 @@ def _over_cells(logs: Array, centres: Array, widths: Array, quality: Quality) ->
         kernel = NormalLaw(gaps[block], widths[lines[block], 0]).log_pdf(np.arange(band)[:, None])
         sums[block] = log_sum_exp(kernel + runs[lines[block], firsts[block]].T, 0)
     return sums.reshape(centres.shape)
+
+
+def normal_mixture(log_weights: Array, law: NormalLaw, values: Array, quality: Quality) -> Array:
+    """Its log density at rising values. Each run of them is summed over only the components that matter there."""
+    live = log_weights > -np.inf
+    log_weights, loc, scale = (np.broadcast_to(each, live.shape)[live] for each in (log_weights, law.loc, law.scale))
+    logs = np.full(len(values), -np.inf)
+    for start in range(0, len(values), _RUN):
+        run = values[start : start + _RUN]
+        bounds = log_weights + NormalLaw(loc, scale).log_pdf(np.clip(loc, run[0], run[-1]))
+        least = (log_weights + NormalLaw(loc, scale).log_pdf(run[[0, -1], None])).max(1, initial=-np.inf).min()
+        near = np.flatnonzero(bounds > least - quality.depth / 2)
+        for cells in (near[block] for block in blocks(len(near), len(run))):
+            terms = log_weights[cells] + NormalLaw(loc[cells], scale[cells]).log_pdf(run[:, None])
+            logs[start : start + _RUN] = np.logaddexp(logs[start : start + _RUN], log_sum_exp(terms, 1))
+    return logs
 
 
 @functools.cache

@@ -7,13 +7,13 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.grid.moving.interpolation import Curves
+from seqbayes.beliefs.grid.moving.interpolation import interpolated
 from seqbayes.beliefs.lattice import Axis, Lattice, Masses
 
 FEWEST_CELLS = 24
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen
 class Ruler:
     """Evenly spaced cells along one unknown's coordinate."""
 
@@ -82,8 +82,8 @@ def with_ruler(box: Box, k: int, ruler: Ruler) -> Box:
 
 def resampled(logs: Array, source: Box, target: Box, masses: bool = True) -> Array:
     """Log masses, or else the logs of a plain function, carried over to other cells."""
-    for k, (old, new) in enumerate(zip(source, target, strict=True)):
-        if old == new:
+    for k in sorted(range(len(source)), key=lambda k: target[k].size / source[k].size):  # shrink before growing
+        if (old := source[k]) == (new := target[k]):
             continue
         if old.axis == new.axis:
             positions = (new.start - old.start + new.step * np.arange(new.size)) / old.step
@@ -92,7 +92,7 @@ def resampled(logs: Array, source: Box, target: Box, masses: bool = True) -> Arr
             positions = old.position(new.values)
             stretch = old.axis.log_stretch(old.start + old.step * positions)
             log_ratio = np.where(np.isfinite(positions), new.log_widths - math.log(old.step) - stretch, 0.0)
-        logs = (Curves(logs.swapaxes(k, -1))(positions) + (log_ratio if masses else 0.0)).swapaxes(k, -1)
+        logs = (interpolated(logs.swapaxes(k, -1), positions) + (log_ratio if masses else 0.0)).swapaxes(k, -1)
     return logs
 
 

@@ -49,7 +49,7 @@ def smooth(start: Moving | Exact, steps: Steps) -> Sequence[Moving]:
         mains = _smoothed(opening.main, rows, first.pair.unknowns, better)
         twins = _smoothed(opening.twin, rows, first.pair.unknowns, better.twin)
         pairs = [Pair(*each, engine.pair.drift) for each in zip(mains, twins, evidences, strict=True)]
-        if engine.warning or all(pair.disagreement <= 2 * SUSPECT for pair in pairs):
+        if engine.warning or all(pair.disagreement <= SUSPECT for pair in pairs):
             break
     return [attrs.evolve(engine, pair=pair, chapters=(Chapter(pair),)) for pair in pairs]
 

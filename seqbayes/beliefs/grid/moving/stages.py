@@ -15,8 +15,9 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.moving.draws import Draw, Stage
+from seqbayes.beliefs.grid.moving.interpolation import blocks
 from seqbayes.beliefs.grid.moving.placing import Quality, thinned
-from seqbayes.beliefs.grid.moving.quadrature import Operator, blocks, plain_weights
+from seqbayes.beliefs.grid.moving.quadrature import Operator, plain_weights
 from seqbayes.beliefs.grid.moving.sheet import (
     Box,
     Ruler,
@@ -68,6 +69,9 @@ class Leap(Stage):
         there = self.draw.ruler_on(axis, sheet, quality)
         both = Ruler.spanning(axis, min(here.start, there.start), max(here.end, there.end), min(here.step, there.step))
         return with_ruler(sheet.box, k, both)
+
+    def is_dense(self, box: Box) -> bool:
+        return self.draw.is_dense(box)
 
     def operator(self, box: Box, quality: Quality) -> Operator | None:
         return _leap_operator(self, box, quality)
@@ -149,6 +153,9 @@ class Together(Stage):
     """Draws that read each other: given the old state they are independent, so the joint sum is a matrix product."""
 
     draws: tuple[Draw, ...]
+
+    def is_dense(self, box: Box) -> bool:
+        return True
 
     def start(self, sheet: Sheet, quality: Quality) -> Box:
         same = all(draw.axis_after(sheet.box) == sheet.box[draw.k].axis for draw in self.draws)

@@ -24,6 +24,8 @@ MOST_PENDING = 16
 NEGLIGIBLE = 1e-9
 """A cell with less mass may lie at a cliff, or where a likelihood is undefined."""
 
+_DENSE = (64, 6, 2)  # how much lower the cap is for a step in which every cell reaches every other
+
 
 class Exact(Protocol):
     """A belief in which nothing has moved yet, so that its density is known everywhere."""
@@ -81,12 +83,13 @@ class Track:
 
     def moved(self, stage: Stage, quality: Quality) -> "Track":
         sheet = self.sheet
+        most = quality.most_cells / (_DENSE[len(sheet.box) - 1] if stage.is_dense(sheet.box) else 1)
         if (box := stage.prepared(sheet.box)) != sheet.box:
             sheet = Sheet(box, self.log_mass_on(box), sheet.depth)
         if len(box) == 1 and quality.is_shallow and (operator := stage.operator(box, quality)):
             logs = np.log(operator(sheet.mass))
         else:
-            box = thinned(stage.start(sheet, quality), quality.most_cells)
+            box = thinned(stage.start(sheet, quality), most)
             logs = stage.forward(sheet, box, quality)
 
         def log_mass_on(box: Box) -> Array:
@@ -94,11 +97,9 @@ class Track:
 
         placed = None
         if not stage.conserves_mass or abs(np.exp(logs).sum() - 1) < 0.1:
-            placed = place(log_mass_on, box, sheet.depth, quality, logs)
+            placed = place(log_mass_on, box, sheet.depth, quality, logs, most)
         if placed is None or (stage.conserves_mass and abs(placed.log_total) > MOST_LEAK):
-            placed = place(
-                log_mass_on, thinned(stage.guess(sheet, quality), quality.most_cells), quality.depth, quality
-            )
+            placed = place(log_mass_on, thinned(stage.guess(sheet, quality), most), quality.depth, quality, None, most)
         placed = _found(placed)
         leak = abs(placed.log_total) if stage.conserves_mass else 0.0
         return Track(placed.sheet, placed.sheet, flaw=self._flaw_after(placed, leak))

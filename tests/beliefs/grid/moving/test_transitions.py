@@ -162,6 +162,19 @@ def test_a_jump_over_a_gap_is_a_mixture(prior, to, here, there):
     assert (belief.mean(), belief.sd()) == approx((stay * here[0] + (1 - stay) * there[0], sd), abs=1e-4 * sd)
 
 
+def test_a_precise_sensor_may_jump_to_a_vague_value():
+    values, parts, total = [0.01, -0.02, 14.0, 14.03], [(1.0, 0.0, 1.0)], 0.0
+    for value in values:  # the exact belief is a mixture of normals, one for each time of the last jump
+        weights, means, variances = np.transpose([(0.95 * w, m, v) for w, m, v in parts] + [(0.05, 0, 900)])
+        weights = weights * stats.norm.pdf(value, means, np.sqrt(variances + 0.0004))
+        gains, total = variances / (variances + 0.0004), total + math.log(weights.sum())
+        parts = list(zip(weights / weights.sum(), means + gains * (value - means), gains * 0.0004, strict=True))
+    observed, jump = dist.Normal(mean="x", sd=0.02).observe(values), sb.Jump(0.05, dist.Normal(mean=0, sd=30))
+    final = sb.run(sb.GaussianGrid(0, 1), observed, transition=jump).final
+    assert final.log_evidence == approx(total, abs=1e-4)
+    assert final.mean() == approx(sum(weight * mean for weight, mean, _ in parts), abs=1e-6)
+
+
 @pytest.mark.parametrize("keep", [0, 0.01, 0.9])
 def test_forgetting_on_a_grid_equals_the_closed_form(keep):
     prior, observed = dist.Gamma(shape=2, rate=4), dist.Poisson(mean="x").observe([3, 0, 7, 12, 0, 0, 1, 30])
@@ -184,6 +197,7 @@ def test_forgetting_acts_on_the_joint_density():
         (sb.Markov({"a": {"a": 1.0}}), "Categorical"),
         (dist.Poisson(mean=3), "Particle"),
         (dist.Normal(mean=3, sd=0), "one point"),
+        (dist.Normal(mean="x**2", sd=0), "folds"),
         (dist.Normal(mean=0, sd="x"), "outside its domain"),
         (dist.Normal(mean="log(x)", sd=1), "log"),
     ],

@@ -60,7 +60,7 @@ def test_an_outlier_past_all_reach_is_loud_from_then_on():
 
 
 def test_a_grid_at_its_cap_says_so(monkeypatch):
-    monkeypatch.setattr(placing, "MOST_CELLS", (300, 300, 300))
+    monkeypatch.setattr(placing, "MOST_CELLS", (10_000,) * 3)
     with pytest.warns(sb.AccuracyWarning, match="cap"):
         sb.Grid({"x": dist.Uniform(low=0, high=1)}).predict(sb.RandomWalk(1e-3))
 
