@@ -24,9 +24,9 @@ MOST_UNKNOWNS = 12
 _MOST_PAIRS = 3
 _MOST_BARS = 12
 _OUTLINE = np.array([0.002, 0.05, 0.5, 0.95, 0.998])
-_WIDEST = 8  # a picture widens to take in the prior, up to this many times the posterior's own width
+_WIDEST = 12  # a picture widens to take in the prior, up to this many times the posterior's own width
 _POINTS = 160
-_DRAWS, _CELLS = 100_000, 90
+_DRAWS, _CELLS = 200_000, 90
 
 
 @contextlib.contextmanager
@@ -140,7 +140,7 @@ def _joint(panels: tuple[Density, Density], draws: Array) -> Joint:
     centre, sds = draws.mean(axis=1, keepdims=True), draws.std(axis=1, keepdims=True)
     root = np.linalg.cholesky(np.corrcoef(draws))
     scores = np.linalg.solve(root, (draws - centre) / sds)
-    width = 1.2 * len(np.unique(draws[0])) ** (-1 / 6)  # near Scott's rule; copies of a particle count once
+    width = 1.6 * len(np.unique(draws[0])) ** (-1 / 6)  # as in Scott's rule; copies of a particle count once
     edges = [np.linspace(row.min() - 3 * width, row.max() + 3 * width, _CELLS + 1) for row in scores]
     counts = np.histogram2d(*scores, edges)[0]
     smooth = gaussian_filter(counts, [width / (edge[1] - edge[0]) for edge in edges], mode="constant")

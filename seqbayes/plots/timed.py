@@ -61,7 +61,7 @@ class Times:
 
 @attrs.frozen(eq=False)
 class Marks:
-    """Observations. Each lay from `low` to `high`: the two are equal if it is exact, and one is infinite for a bound."""
+    """Observations. Each lay from `low` to `high`, which are equal if it is exact. A bound has an infinite end."""
 
     label: str
     x: Array

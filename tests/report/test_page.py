@@ -113,7 +113,8 @@ def test_a_fleet_is_ranked_with_alerts_first(report):
 @pytest.mark.parametrize("options", ["--latest", "--state s.db", "--state s.db --latest"])
 def test_the_page_does_not_depend_on_what_is_printed(report, options):
     report(FLEET, SITES[:-4], options)
-    assert report(FLEET, SITES, options) == report(FLEET, SITES)
+    # A state can hold rows of several files, so there a line comes with the name of its file.
+    assert report(FLEET, SITES, options).replace("d.csv, line", "line") == report(FLEET, SITES)
 
 
 def test_a_large_fleet_is_cut_short(report):
