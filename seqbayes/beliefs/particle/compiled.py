@@ -30,14 +30,22 @@ def thread_count() -> int:
     return int(numba.config.NUMBA_NUM_THREADS)
 
 
+def _aligned(size: int) -> Array:
+    """Room for floats that begins on a cache line, so that no vector straddles two."""
+    room = np.empty(size + 8)
+    return room[-room.ctypes.data % 64 // 8 :][:size]
+
+
 class Runner:
+    """The kernel takes passes until the weights grow uneven. What it declines goes the plain way."""
+
     def __init__(self, belief: "Particle", steps: Steps) -> None:
         self.start, self.steps, self.program = belief, steps, Program.of(steps, belief._layout)
         count, size = belief._cloud.rows.shape
         self.blocks = -(-size // BLOCK)
         self.threads = max(1, min(thread_count(), self.blocks // BLOCKS_PER_THREAD))
         self.clouds = np.empty((2, count + 1, size))
-        self.registers = np.empty((self.threads, self.program.registers, BLOCK))
+        self.registers = _aligned(self.threads * self.program.registers * BLOCK).reshape(self.threads, -1, BLOCK)
         self.sums = np.empty((self.blocks, 2 + 2 * count))
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * count))
         self.limits = 1 / (size * RESAMPLE_BELOW), 1 / doubts.retry_below(size)
