@@ -151,7 +151,7 @@ class _Chains:
         """A fifth of the steps are whole differences, to leap between modes. The rest are spread around the reach."""
         count, size = self.points.shape
         first, second = self.rng.integers(size, size=(2, size))
-        leaps: Array = self.rng.random(size) < 0.2
+        leaps = np.less(self.rng.random(size), 0.2)
         scales = np.where(leaps, 1.0, reach * np.exp(self.rng.standard_normal(size)))
         jitter = self.rng.standard_normal((count, size)) * (0.01 * reach)  # lest copies have no difference to go by
         accepted = self._offer(self.points + scales * (self.points[:, first] - self.points[:, second]) + jitter)
