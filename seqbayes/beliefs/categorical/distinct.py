@@ -8,6 +8,8 @@ from seqbayes.arrays import Array, Numbers, compact
 from seqbayes.dist.law import quiet
 from seqbayes.expr import Labels, Value
 
+_GLANCE = 4096  # rows in which every value has usually turned up, so that the rest need no search
+
 
 def distinct_rows(columns: Sequence[Value], wanted: Array) -> tuple[Array, Array]:
     """One row of each set of identical wanted rows; and for every row, its set, or -1 if it is not wanted.
@@ -22,12 +24,14 @@ def distinct_rows(columns: Sequence[Value], wanted: Array) -> tuple[Array, Array
     for column in columns:
         more, kinds = _codes(column)
         if kinds > 1:
-            codes, count = (more, kinds) if count == 1 else _codes(codes * kinds + more)
+            codes, count = (more, kinds) if count == 1 else _codes(codes.astype(np.int64) * kinds + more)
     if not wanted.all():
         codes = np.where(wanted, codes, count)
     examples = np.full(count + 1, -1, np.int32)
-    examples[codes] = np.arange(len(codes), dtype=np.int32)
-    used = examples[:count] >= 0
+    for some in codes[:_GLANCE], codes:
+        examples[some] = np.arange(len(some), dtype=np.int32)
+        if (used := examples[:count] >= 0).all():
+            break
     if used.all() and wanted.all():
         return examples[:count], codes
     return examples[:count][used], np.append(np.cumsum(used) - 1, -1).take(codes)
@@ -45,7 +49,7 @@ def _codes(column: Value) -> tuple[Numbers, int]:
         whole = np.fmin(values, high)
     else:
         whole = values
-    if abs(low) < 2**31 and high - low < len(values) and np.array_equal(codes := whole.astype(np.intp), whole):
+    if abs(low) < 2**30 and high - low < len(values) and np.array_equal(codes := whole.astype(np.int32), whole):
         return codes - int(low) if low else codes, int(high - low) + 1
     distinct, codes = np.unique(values, return_inverse=True)
     return codes, len(distinct)
