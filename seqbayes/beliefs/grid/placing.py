@@ -19,6 +19,7 @@ from seqbayes.beliefs.grid.scouting import (
     around_cell,
     around_summit,
     crests,
+    crests_in_line,
     heaviest,
     index_of,
     is_inside,
@@ -134,7 +135,7 @@ class _Search:
             self._move_to(around_summit(self.target, lattice, self.logs))
             return None
         draft = Draft.of(lattice, thrift, self.logs, reading, gauge.log_moments(reading) if moments else 0.0)
-        if is_blind(reading):
+        if lattice is not self.survey:  # a mode that the next lattice leaves out must not be forgotten
             self.starts.append(crests(lattice, self.logs))
         self.reach = np.where(faces, np.clip(self.reach * (self.reach + 2), 0.5, 1e6), self.reach / 4)
         if first or is_blind(reading) or faces.any():
@@ -183,8 +184,10 @@ class _Search:
     def _unless_missed(self, gauge: Gauge, reading: Reading, moments: bool) -> Placement | None:
         """End here, unless a scout is heavy or a rival mode lies between the cells. Those become anchors."""
         lattice, log_total = self.lattice, reading.log_total[0]
-        top = values_at(lattice, heaviest(self.logs))
-        modes, masses, widths = rival_modes(self.target, lattice.axes, np.hstack(self.starts), top)
+        top = heaviest(self.logs)
+        if self.size > 1:
+            self.starts.append(crests_in_line(self.target, self.survey, lattice, top))
+        modes, masses, widths = rival_modes(self.target, lattice, np.hstack(self.starts), values_at(lattice, top))
         placement = self._placement(gauge, reading, None, (modes, masses))
         scouts = placement.gauge.scouts
         # A little stricter than the gauge, so that the very next row does not call for another lattice.

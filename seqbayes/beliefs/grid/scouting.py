@@ -4,12 +4,13 @@ import functools
 import math
 from collections.abc import Iterator
 
+import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.grid.layout import THRIFT, Spacing, build, curvature
 from seqbayes.beliefs.grid.target import Target
-from seqbayes.beliefs.lattice import Axis, Bend, Lattice
+from seqbayes.beliefs.lattice import Bend, Lattice
 from seqbayes.dist.law import quiet
 
 SURVEY_CELLS = {1: 500, 2: 25, 3: 13}
@@ -17,6 +18,7 @@ SURVEY_CELLS = {1: 500, 2: 25, 3: 13}
 
 _SURVEY_REACH = 60.0  # prior widths
 _LAST_RESORT = 2**19  # cells
+_LINE_POINTS = 200
 _RIVALS = 12  # crests taken from each lattice
 _RIVAL_STEPS = 4, 6, 12, 24, 48  # most starts are on the slopes of the top, which a few steps show
 _LONGEST_CLIMB = 400  # from 1e100 down a funnel
@@ -56,15 +58,37 @@ def is_inside(lattice: Lattice, index: Array) -> Array:
 def crests(lattice: Lattice, logs: Array) -> Array:
     """The values at the highest few cells that are above their neighbours along every axis."""
     tops = functools.reduce(np.logical_and, (curvature(logs, axis)[1] for axis in range(logs.ndim)))
-    (found,) = np.nonzero(tops.ravel())
-    best = found[np.argsort(-logs.ravel()[found], kind="stable")[:_RIVALS]]
-    return values_at(lattice, np.unravel_index(best, lattice.shape))
+    return values_at(lattice, np.nonzero(_highest_crests(logs, tops)))
 
 
 @quiet
-def rival_modes(target: Target, axes: tuple[Axis, ...], starts: Array, top: Array) -> tuple[Array, Array, Array]:
-    """The modes above those starts that a valley parts from the top: their values, log masses and widths."""
-    chart = Lattice.chart(axes)
+def crests_in_line(target: Target, survey: Lattice, lattice: Lattice, top: Array) -> Array:
+    """The crests on the lines through the top cell along each of a lattice's directions, as far as the survey goes.
+
+    Where one unknown is far sharper than the survey, this is how a second mode of another is seen.
+    """
+    chart, summit = Lattice.chart(lattice.axes), np.array(lattice.coordinates(list(top)))
+    spread = values_at(survey, np.linspace(0, np.array(survey.shape) - 1, _LINE_POINTS).T)
+    directions = lattice.basis / np.diag(lattice.basis)
+    lines = summit[..., None] + directions[..., None] * (index_of(chart, spread) - summit)
+    logs = target.log_mass(chart, list(lines))
+    return values_at(chart, lines[:, _highest_crests(logs, curvature(logs, 1)[1])])
+
+
+def _highest_crests(logs: Array, tops: Array) -> Array:
+    """The mask of crests, less all but the highest few."""
+    (found,) = np.nonzero(tops.ravel())
+    tops.flat[found[np.argsort(-logs.ravel()[found], kind="stable")[_RIVALS:]]] = False
+    return tops
+
+
+@quiet
+def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> tuple[Array, Array, Array]:
+    """The modes above those starts that a valley parts from the top: their values, log masses and widths.
+
+    They are climbed along the lattice's own directions, since a rival is likely to lie on the same ridge.
+    """
+    chart = attrs.evolve(Lattice.chart(lattice.axes), basis=lattice.basis / np.diag(lattice.basis))
     u, summit = index_of(chart, starts), index_of(chart, top)
     u = u[:, np.isfinite(u).all(axis=0)]
     widths, logs = np.abs(u - summit) / 16 + 1e-9 * np.abs(u) + 1e-300, np.zeros(u.shape[1])

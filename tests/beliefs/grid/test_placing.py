@@ -90,6 +90,16 @@ def test_a_mode_that_was_left_behind_comes_back(beside):
     assert belief._summary()["x_sd"] == approx(2, abs=1e-3)
 
 
+@pytest.mark.parametrize("ever_likely", [True, False])
+@pytest.mark.parametrize("slope", [0, 5])
+def test_a_mode_comes_back_though_another_unknown_is_far_sharper_than_the_scouts(slope, ever_likely):
+    belief = sb.Grid({"x": normal(0, 2), "y": normal(0, 5)})
+    steps = [normal(f"y + {slope} * x", 0.002).observe(0.0), normal("x**2", 0.04).observe(4.0)]
+    steps.insert(2 * ever_likely, normal("x", 1).observe([2.0] * 10))
+    belief = belief.update(steps).update(normal("x", 1).observe([-2.0] * 10))
+    assert belief._summary()["x_mean"] == approx(0, abs=1e-4)
+
+
 @pytest.mark.parametrize("names", ["ab", "abc"])
 def test_a_thin_straight_ridge(names):
     belief = sb.Grid(dict.fromkeys(names, normal(0, 10))).update(normal("+".join(names), 1e-5).observe(3.0))
