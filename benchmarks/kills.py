@@ -11,10 +11,10 @@ import argparse
 import collections
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import sqlite3
-import subprocess
 import sys
 import tempfile
 import threading
@@ -24,6 +24,7 @@ from pathlib import Path
 from polars.testing import assert_frame_equal
 
 import seqbayes as sb
+from seqbayes.cli import main
 
 SCENARIO = """
 [data]
@@ -45,7 +46,10 @@ when = "mean(x) > 0.5"
 clear = "mean(x) < -0.5"
 """
 PER_RUN = 100  # new messages on offer to each run
-FEEDING_SECONDS = 0.3
+FEEDING_SECONDS = 0.4
+# Each run is a process of its own, forked from one that has done the importing.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["seqbayes.cli.watch", "polars.testing"])
 
 
 def messages(count, rng):
@@ -77,28 +81,41 @@ def feed(pipe, rows):
             time.sleep(4 * FEEDING_SECONDS / len(rows))
 
 
+def has_content(path):
+    with contextlib.suppress(FileNotFoundError):
+        return path.stat().st_size > 0
+
+
+def command_line(folder, data, pipe):
+    os.chdir(folder)
+    sys.argv = ["seqbayes", "run", "model.toml", "--state", "state.db", "--format", "jsonl", "--data", data]
+    with os.fdopen(pipe.fileno(), closefd=False) as sys.stdin, Path("answers").open("w") as sys.stdout:
+        main()
+
+
 def run_and_kill(folder, data, rows, rng):
-    """The highest message that was answered. The clock starts when the run first writes to the state."""
-    command = [sys.executable, "-m", "seqbayes", "run", "model.toml", "--state", "state.db", "--format", "jsonl"]
-    environment = os.environ | {"PYTHONPATH": str(Path(sb.__file__).parent.parent)}
-    with (
-        (folder / "answers").open("wb") as answers,
-        subprocess.Popen(
-            [*command, "--data", data], cwd=folder, env=environment, stdin=subprocess.PIPE, stdout=answers
-        ) as run,
-    ):
-        os.write(run.stdin.fileno(), as_text(rows[:25]).encode())
-        while not (folder / "state.db-journal").exists() and run.poll() is None:
-            time.sleep(0.001)
-        sender = threading.Thread(target=feed, args=(run.stdin, rows[25:]))
-        sender.start()
-        time.sleep(rng.uniform(0, FEEDING_SECONDS if data == "-" else FEEDING_SECONDS / 5))
-        run.kill()
-        sender.join()
-    if run.returncode > 0:
-        raise RuntimeError(f"the run failed with exit code {run.returncode}")
+    """The highest message that was answered, and whether the run was still alive to be killed."""
+    (folder / "answers").write_text("")
+    reading, writing = PROCESSES.Pipe(duplex=False)
+    run = PROCESSES.Process(target=command_line, args=(folder, data, reading))
+    run.start()
+    reading.close()
+    os.write(writing.fileno(), as_text(rows[:40]).encode())
+    # The clock starts at the first write or at the first answer, so that kills fall late as well as early.
+    sign = folder / rng.choice(["state.db-journal", "answers", "answers"])
+    while not has_content(sign) and run.is_alive():
+        time.sleep(0.001)
+    sender = threading.Thread(target=feed, args=(writing, rows[40:]))
+    sender.start()
+    time.sleep(rng.uniform(0, FEEDING_SECONDS if data == "-" else FEEDING_SECONDS / 5))
+    run.kill()
+    run.join()
+    sender.join()
+    writing.close()
+    if run.exitcode > 0:
+        raise RuntimeError(f"the run failed with exit code {run.exitcode}")
     whole_lines = (folder / "answers").read_text().split("\n")[:-1]
-    return max((int(json.loads(line)["message"]) for line in whole_lines), default=0), run.returncode != 0
+    return max((int(json.loads(line)["message"]) for line in whole_lines), default=0), run.exitcode != 0
 
 
 def check(folder, scenario, rows, answered):

@@ -35,6 +35,8 @@ def describe_rows(plan: "Plan", table: "pl.DataFrame", smoothed: bool = False) -
 
 def describe_standing(plan: "Plan", table: "pl.DataFrame", final: Belief | None) -> str:
     """The table has at least each key's last row. `final` is the belief, if there is just the one."""
+    if table.is_empty():
+        return "There are no rows yet.\n"
     return "".join(line + "\n" for line in (_fleet(plan, table) if final is None else _final(plan, table, final)))
 
 
@@ -85,7 +87,7 @@ def _about(belief: Belief, name: str, last: dict[str, Any]) -> str:
 
 def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
     keys = list(plan.source.data.key)
-    latest = table.unique(keys, keep="last", maintain_order=True) if keys else table
+    latest = table.unique(keys, keep="last", maintain_order=True)
     yield f"Final beliefs of {latest.height:,} key{'s' * (latest.height != 1)}."
     if latest.height < table.height:
         yield from wrap("For each key's last row alone, add --latest.", "  ")

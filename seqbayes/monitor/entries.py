@@ -6,6 +6,7 @@ from such cells reads just as the original did, whichever other rows are with it
 
 import contextlib
 import datetime
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,7 +39,8 @@ def key_names(rows: Rows) -> list[str]:
 
 
 def _key_names(columns: Sequence[pl.Series], count: int) -> list[str]:
-    return list(map(compact, zip(*(each.to_list() for each in columns), strict=True))) if columns else ["[]"] * count
+    keys = zip(*(column.to_list() for column in columns), strict=True) if columns else [()] * count
+    return list(map(functools.cache(compact), keys))
 
 
 def entries_of(source: Source, table: Table, kept: Array) -> list[Entry]:
