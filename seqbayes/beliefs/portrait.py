@@ -107,7 +107,7 @@ def _density(name: str, after: Marginal, outline: Array, before: Marginal | None
     ends = np.array([np.fmin(low, other[1]), np.fmax(high, other[3])])
     ends = ends if np.ptp(ends) < _WIDEST * (high - low) else np.array([low, high])
     ends += np.array([-0.12, 0.12]) * np.ptp(ends)
-    x = np.r_[np.linspace(*ends, _POINTS), np.linspace(low, high, _POINTS)]
+    x = np.r_[np.linspace(ends[0], ends[1], _POINTS), np.linspace(low, high, _POINTS)]
     supports = np.array([marginal._support() for marginal in (after, before or after)])
     x = np.clip(np.exp(x) if log else x, supports[:, 0].min(), supports[:, 1].max())
     x = np.unique(np.r_[x, outline[[1, 3]]])
@@ -142,7 +142,7 @@ def _joint(panels: tuple[Density, Density], draws: Array) -> Joint:
     scores = np.linalg.solve(root, (draws - centre) / sds)
     width = 1.6 * len(np.unique(draws[0])) ** (-1 / 6)  # as in Scott's rule; copies of a particle count once
     edges = [np.linspace(row.min() - 3 * width, row.max() + 3 * width, _CELLS + 1) for row in scores]
-    counts = np.histogram2d(*scores, edges)[0]
+    counts = np.histogram2d(scores[0], scores[1], edges)[0]
     smooth = gaussian_filter(counts, [width / (edge[1] - edge[0]) for edge in edges], mode="constant")
     order, share = np.argsort(-smooth, axis=None), np.empty(counts.size)
     share[order] = np.cumsum(counts.ravel()[order]) / _DRAWS

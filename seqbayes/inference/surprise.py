@@ -4,6 +4,7 @@ Closed-form beliefs predict all their rows at once, which gives each observation
 evidence is a screen: a row adds to it the log of the density that was predicted for its data.
 """
 
+import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
@@ -17,29 +18,46 @@ from seqbayes.inference.replay import AS_BEFORE
 from seqbayes.inference.series import Series
 from seqbayes.likelihoods import Relation
 
-_MOST_SUSPECTS = 20
+_MOST_SUSPECTS, MOST_FIRST_ROWS = 20, 3
 _BLOCK = 2**17  # rows predicted at once, which bounds the working memory
 _CHEAP_ROWS = 2000  # a belief with no closed form is run again only for this many rows
 
 
-def suspects(series: Series, log_evidence: Array | None) -> tuple[Array, bool]:
-    """The rows that deserve a close look, and whether tail probabilities chose them. None, if the search is dear."""
-    scores = _log_tails(series) if isinstance(series.priors, Stack) and isinstance(series.steps, Steps) else None
-    exact = scores is not None
-    if scores is None:
-        if log_evidence is None and (isinstance(series.priors, Stack) or len(series.steps) <= _CHEAP_ROWS):
-            log_evidence = np.empty(len(series.steps))
-            for piece in engine.follow(series, AS_BEFORE):
-                log_evidence[np.asarray(piece.rows)] = piece.columns["log_evidence"]
-        if log_evidence is None:
-            return np.empty(0, int), False
-        scores, firsts = np.diff(log_evidence, prepend=0.0), series.starts[:-1]
-        scores[firsts] = log_evidence[firsts]
-    observed = np.any([each.weights > 0 for each in series.first_steps.likelihoods], axis=0)
-    rows = np.flatnonzero(observed & ~np.isnan(scores))
-    if len(rows) > _MOST_SUSPECTS:
-        rows = rows[np.argpartition(scores[rows], _MOST_SUSPECTS)[:_MOST_SUSPECTS]]
-    return np.sort(rows), exact
+@attrs.frozen(eq=False)
+class Search:
+    rows: Array
+    """Those that deserve a close look. There are none if the search would be dear."""
+    tails: Array | None
+    """If tail probabilities chose them: the least on each row that has an observation."""
+
+
+def search(series: Series, log_evidence: Array | None) -> Search:
+    tails = _log_tails(series) if isinstance(series.priors, Stack) and isinstance(series.steps, Steps) else None
+    if (scores := _gains(series, log_evidence) if tails is None else tails) is None:
+        return Search(np.empty(0, int), None)
+    observed = np.any([each.weights > 0 for each in series.first_steps.likelihoods], axis=0) & ~np.isnan(scores)
+    # A vague prior makes every key's first row look odd, and those must not crowd out the others.
+    first = np.zeros(len(scores), bool)
+    first[series.starts[:-1]] = True
+    rows = np.r_[_lowest(scores, observed & first, MOST_FIRST_ROWS), _lowest(scores, observed & ~first, _MOST_SUSPECTS)]
+    return Search(np.sort(rows), None if tails is None else np.exp(tails[observed]))
+
+
+def _lowest(scores: Array, among: Array, most: int) -> Array:
+    rows = np.flatnonzero(among)
+    return rows if len(rows) <= most else rows[np.argpartition(scores[rows], most)[:most]]
+
+
+def _gains(series: Series, log_evidence: Array | None) -> Array | None:
+    if log_evidence is None:
+        if not isinstance(series.priors, Stack) and len(series.steps) > _CHEAP_ROWS:
+            return None
+        log_evidence = np.empty(len(series.steps))
+        for piece in engine.follow(series, AS_BEFORE):
+            log_evidence[np.asarray(piece.rows)] = piece.columns["log_evidence"]
+    gains, firsts = np.diff(log_evidence, prepend=0.0), series.starts[:-1]
+    gains[firsts] = log_evidence[firsts]
+    return gains
 
 
 def _log_tails(series: Series) -> Array | None:

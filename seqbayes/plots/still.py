@@ -1,6 +1,6 @@
 """Pictures of one moment: densities, the chances of states, two unknowns together, and the keys of a fleet."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import attrs
 import numpy as np
@@ -42,7 +42,8 @@ class Density:
         return "the final belief" if self.prior is None else "before and after the data"
 
     def draw(self, axes: "Axes") -> None:
-        step, line = ("mid", "steps-mid") if self.discrete else (None, "default")
+        step: Literal["mid"] | None = "mid" if self.discrete else None
+        line = "steps-mid" if self.discrete else "default"
         if self.prior is not None:
             flat = self.prior.max() < _FLAT * self.posterior.max()
             label = "prior (near zero)" if flat else "prior"

@@ -138,16 +138,19 @@ class Forecast:
     caption = "each observation against its one-step prediction"
 
     def draw(self, axes: "Axes") -> None:
-        (low, median, high), x = self.quantiles, self.marks.x
+        name, marks, quantiles = self.name, self.marks, self.quantiles
+        if 25 * np.median(quantiles[2] - quantiles[0]) < np.ptp(quantiles[1]) and np.all(quantiles[2] > quantiles[0]):
+            # The series wanders so far that its predictions would be too thin to see.
+            marks = attrs.evolve(marks, low=marks.low - quantiles[1], high=marks.high - quantiles[1])
+            name, quantiles = "observed minus predicted", quantiles - quantiles[1]
+        (low, median, high), x = quantiles, marks.x
         width = float(np.clip(0.42 * axes.bbox.width * 72 / axes.figure.dpi / len(x) + 0.6, 0.8, 9))
         _bars(axes, x, low, high, style.PALE_BLUE if width > 5 else "#c3d8ec", width, "90% prediction", 1)
         axes.plot(x, median, "_", ms=max(width, 2), mew=1.2, color=style.BLUE, zorder=2)
-        outside = (self.marks.high < low) | (self.marks.low > high)
-        attrs.evolve(self.marks.take(~outside), label="observed").draw(axes, style.INK, len(x))
-        attrs.evolve(self.marks.take(outside), label="outside").draw(
-            axes, style.RED, len(x), explain=bool(outside.all())
-        )
-        _frame(axes, self.name, self.quantiles, [self.marks], positive=not (low < 0).any())
+        outside = (marks.high < low) | (marks.low > high)
+        attrs.evolve(marks.take(~outside), label="observed").draw(axes, style.INK, len(x))
+        attrs.evolve(marks.take(outside), label="outside").draw(axes, style.RED, len(x), explain=bool(outside.all()))
+        _frame(axes, name, quantiles, [marks], positive=not (low < 0).any())
         self.times.draw(axes)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-import attrs
 import numpy as np
 import polars as pl
 from scipy import special
@@ -10,56 +9,62 @@ from scipy import special
 from seqbayes.arrays import Array
 from seqbayes.beliefs.portrait import leaving_out_the_undefined
 from seqbayes.errors import shorten
+from seqbayes.expr import label_key
 from seqbayes.inference import replay
 from seqbayes.inference.predictions import Prediction, predictions
 from seqbayes.inference.story import Story, sensor_name
-from seqbayes.inference.surprise import suspects
+from seqbayes.inference.surprise import MOST_FIRST_ROWS, Search, search
 from seqbayes.plots.text import counted, percent, rounded
 from seqbayes.report.parts import Picture, Section, Sheet, key_name, time_of
 from seqbayes.scenario.execution import Job
 
+_HEADING = "Does the model fit?"
 _LEAST_LISTED, _MOST_LISTED = 3, 10
 _OUTSIDE = 0.1  # the tail probability of an observation at the edge of its 90% prediction
+_TOLERABLE = 0.12  # a long series can prove a share just over 10%, which matters to nobody
 _FALSE_ALARM = 0.01  # how often each of the two verdicts would condemn a model that is right
 
 
 def check(job: Job, table: pl.DataFrame, stories: Mapping[int, Story]) -> Section:
     """`stories` are those of the keys that were drawn, by the key's position in the job."""
-    series, starts = job.series, job.rows.starts
-    sample = [
-        attrs.evolve(each, row=each.row + int(starts[key] - story.series.starts[story.key]))
-        for key, story in stories.items()
-        for each in story.predictions
-    ]
-    total = sum(int(np.count_nonzero(each.weights)) for each in series.first_steps.likelihoods)
-    found, scope = sample, ""
+    found = [each for story in stories.values() for each in story.predictions]
+    total = sum(int(np.count_nonzero(each.weights)) for each in job.series.first_steps.likelihoods)
+    tails, among, scope = np.array([each.tail for each in found]), "", ""
     if sum(len(story.rows) for story in stories.values()) < len(job.rows):
-        evidence = table["log_evidence"].to_numpy() if table.height == len(job.rows) else None
         with leaving_out_the_undefined():
-            rows, exact = suspects(series, evidence)
-            found = list({(each.row, each.sensor): each for each in [*sample, *_examine(job, rows)]}.values())
-        if not len(rows):
-            scope, total = "Only the rows that are drawn were searched.", len(sample)
-        elif exact:
-            scope = f"All {len(job.rows):,} rows were searched."
-        else:
-            scope = f"All {len(job.rows):,} rows were screened by their predicted density, and the lowest examined."
+            searched = search(job.series, table["log_evidence"].to_numpy() if table.height == len(job.rows) else None)
+            found = list({(each.row, each.sensor): each for each in [*found, *_examine(job, searched.rows)]}.values())
+        scope = _scope(searched, len(job.rows))
+        if searched.tails is not None and len(searched.tails) == total:
+            tails = searched.tails
+        elif len(stories) == len(job.rows.starts) - 1:
+            among = " in the rows that are drawn"
+        else:  # the keys that are drawn were chosen for being extreme, so they are no fair sample
+            tails = tails[:0]
     if not found:
-        return Section("Does the model fit?", ["No observation had a prediction to set it against."])
-    worst = sorted(found, key=lambda each: (each.tail, each.row))[:_MOST_LISTED]
-    worst = [each for i, each in enumerate(worst) if i < _LEAST_LISTED or each.tail < _OUTSIDE]
-    # A first row is predicted by the prior alone, and a vague prior is no fault of the model.
-    firsts = dict(zip(worst, np.isin([each.row for each in worst], starts).tolist(), strict=True))
-    wild = [i for i, each in enumerate(worst) if each.tail * total < _FALSE_ALARM and not firsts[each]]
-    of_what = " in the rows that are drawn" if scope else ""
-    opening = "Before each observation, the model predicted it from the earlier rows alone."
-    verdict = " ".join(_verdict(sample, of_what, len(wild)))
-    panels = [] if job.rows.keys else stories[0].checks()
-    shown = [Picture.of(panel, wide=True) for panel in panels]
+        return Section(_HEADING, ["No observation had a prediction to set it against."])
+    worst = _worst(found, job.rows.starts)
+    wild = [i for i, (each, first) in enumerate(worst) if each.tail * total < _FALSE_ALARM and not first]
+    text = " ".join(_verdict(tails, among, wild=bool(wild)))
+    shown = [] if job.rows.keys else [Picture.of(panel, wide=True) for panel in stories[0].checks()]
     footnote = "The chance is that of an observation at least this surprising, if the model is right."
-    footnote += " A row marked * was predicted from the prior alone." * any(firsts.values())
-    sheet = _sheet(job, worst, firsts, wild)
-    return Section("Does the model fit?", [f"{opening} {verdict}"], shown, [sheet], f"{footnote} {scope}")
+    footnote += " A row marked * was predicted from the prior alone." * any(first for _, first in worst)
+    return Section(_HEADING, [text], shown, [_sheet(job, worst, wild)], f"{footnote} {scope}")
+
+
+def _scope(searched: Search, rows: int) -> str:
+    if not len(searched.rows):
+        return "Only the rows that are drawn were searched."
+    how = "screened by their predicted density, and the lowest examined" if searched.tails is None else "searched"
+    return f"All {rows:,} rows were {how}."
+
+
+def _worst(found: Sequence[Prediction], starts: Array) -> list[tuple[Prediction, bool]]:
+    """The most surprising, each with whether it is a key's first row: a vague prior is no fault of the model."""
+    ordered = sorted(found, key=lambda each: (each.tail, each.row))
+    first = np.isin([each.row for each in ordered], starts)
+    kept = np.flatnonzero(~first | (np.cumsum(first) <= MOST_FIRST_ROWS))[:_MOST_LISTED].tolist()
+    return [(ordered[i], bool(first[i])) for n, i in enumerate(kept) if n < _LEAST_LISTED or ordered[i].tail < _OUTSIDE]
 
 
 def _examine(job: Job, rows: Array) -> Iterator[Prediction]:
@@ -69,31 +74,42 @@ def _examine(job: Job, rows: Array) -> Iterator[Prediction]:
             yield from predictions(job.series, moment)
 
 
-def _verdict(sample: Sequence[Prediction], of_what: str, wild: int) -> Iterator[str]:
-    count, outside = len(sample), sum(each.tail < _OUTSIDE for each in sample)
-    too_many = outside > 1 and special.bdtrc(outside - 1, count, _OUTSIDE) < _FALSE_ALARM
+def _verdict(tails: Array, among: str, *, wild: bool) -> Iterator[str]:
+    count, outside = len(tails), int((tails < _OUTSIDE).sum())
+    too_many = outside > max(1, _TOLERABLE * count) and special.bdtrc(outside - 1, count, _OUTSIDE) < _FALSE_ALARM
+    yield "Before each observation, the model predicted it from the earlier rows alone."
     if count:
-        yield f"Of {counted(count, 'observation')}{of_what}, {count - outside:,} fell within the 90% prediction."
+        yield f"Of {counted(count, 'observation')}{among}, {count - outside:,} fell within the 90% prediction."
     if too_many:
         yield "That is too few: the model is surer than it should be, or it misses a change."
     if wild:
         yield "The rows in red are further out than chance would explain. Check their values, and then the model."
-    if not too_many and not wild:
+    elif not count:
+        yield "None that was examined is further out than chance would explain."
+    elif not too_many:
         yield "Nothing here speaks against the model." if count >= 10 else "So few rows can say little about the model."
 
 
-def _sheet(job: Job, worst: Sequence[Prediction], firsts: Mapping[Prediction, bool], wild: list[int]) -> Sheet:
+def _sheet(job: Job, worst: Sequence[tuple[Prediction, bool]], wild: list[int]) -> Sheet:
     rows, data, table = job.rows, job.plan.source.data, job.rows.cells.table
     several = len(job.series.first_steps.likelihoods) > 1
     header = ["Most surprising", *[" / ".join(data.key)] * bool(data.key), *filter(None, [data.time])]
     header += ["Of"] * several
     lines = []
-    for each in worst:
-        line = [table.place(each.row).removeprefix(f"{table.name}, ") + " *" * firsts[each]]
+    for each, first in worst:
+        line = [table.place(each.row).removeprefix(f"{table.name}, ") + " *" * first]
         line += [key_name(rows, int(np.searchsorted(rows.starts, each.row, "right")) - 1)] if data.key else []
         line += [time_of(rows, each.row)] * bool(data.time) + [shorten(sensor_name(job.series, each.sensor))] * several
-        lines.append([*line, each.observed, _expected(each), _odds(each.tail)])
+        lines.append([*line, _observed(each), _expected(each), _odds(each.tail)])
     return Sheet([*header, "Observed", "Predicted", "Chance"], lines, len(header), wild)
+
+
+def _observed(prediction: Prediction) -> str:
+    """As it was written, unless that is a computed number with all its digits."""
+    value = label_key(prediction.observed)
+    if isinstance(value, str) or len(prediction.observed) <= 12 or not prediction.quantiles:
+        return prediction.observed
+    return rounded(value, np.ptp(prediction.quantiles) / 3)
 
 
 def _expected(prediction: Prediction) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
+from seqbayes.errors import shorten
 from seqbayes.expr import label_text
 from seqbayes.inference.story import Story
 from seqbayes.plots.still import Histogram, Ranking
@@ -49,7 +50,7 @@ class Fleet:
         if np.isnan(self.values).all():
             return f"{opening}, {self.measure} is still {UNDEFINED} for all."
         top, bottom = int(np.nanargmax(self.values)), int(np.nanargmin(self.values))
-        highest, lowest = (f"{self._name(key)} ({self._cell(self.measure, key)})" for key in (top, bottom))
+        highest, lowest = (f"{self._title(key)} ({self._cell(self.measure, key)})" for key in (top, bottom))
         ending = f" and lowest for {lowest}" if top != bottom else ""
         raised = int(self.alerted.sum())
         alerts = f" {counted(raised, 'key')} {'has' if raised == 1 else 'have'} an alert raised." * bool(raised)
@@ -110,12 +111,16 @@ class Fleet:
             facts += f". Alert raised: {listing(raised)}." if raised else "."
             others = [*story.columns()[:1], *story.checks(unless_shown=True)[:1]]
             panels = [*story.beliefs[: _MOST_PANELS - len(others)], *others]
-            yield Section(f"{rank}. {self._name(key)}", [facts], pictures(panels), minor=True)
+            yield Section(f"{rank}. {self._title(key)}", [facts], pictures(panels), minor=True)
 
     @functools.cached_property
     def _chances(self) -> set[str]:
         states = self.job.series.prior(0)._states
         return {f"{name}_{label_text(state)}" for name in states for state in states[name]}
+
+    def _title(self, key: int) -> str:
+        pairs = zip(self.job.plan.source.data.key, self.job.rows.key(key), strict=True)
+        return shorten(", ".join(f"{column} {value}" for column, value in pairs), 100)
 
     def _name(self, key: int) -> str:
         return key_name(self.job.rows, key)

@@ -28,7 +28,7 @@ class Picture:
 
     @classmethod
     def of(cls, panel: Panel, *, wide: bool = False) -> "Picture":
-        height = 0.9 + 0.26 * max(len(panel.labels), 6) if isinstance(panel, Chances | Ranking) else 2.6
+        height = 0.9 + 0.22 * max(len(panel.labels), 7) if isinstance(panel, Chances | Ranking) else 2.6
         narrow = _address(svg(panel, _NARROW, height))
         return cls(
             shorten(panel.name, 80), panel.caption, narrow, _address(svg(panel, _WIDE, height)) if wide else None
@@ -85,6 +85,8 @@ class Section:
 def word(value: Any, scale: float | None = None) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, float) and 0.9995 <= value < 1 and not scale:  # a probability is never rounded to certainty
+        return ">0.999"
     return shorten(value, 80) if isinstance(value, str) else rounded(value, scale)
 
 

@@ -106,7 +106,7 @@ def test_the_verdict_follows_the_fit(report, scatter, verdict):
 
 def test_a_fleet_is_ranked_with_alerts_first(report):
     page = report(FLEET, SITES)
-    assert re.findall(r"<h3>\d\. (\w)", page) == list("cbda")
+    assert re.findall(r"<h3>\d\. site (\w)", page) == list("cbda")
     assert "The alert low is raised for c." in words(page)
 
 
@@ -119,7 +119,7 @@ def test_the_page_does_not_depend_on_what_is_printed(report, options):
 
 def test_a_large_fleet_is_cut_short(report):
     page = report(FLEET, "site,y\n" + "".join(f"k{i},{i / 100}\n" for i in range(300)))
-    assert re.findall(r"<h3>\d\. (\w+)", page) == [f"k{i}" for i in range(299, 293, -1)]
+    assert re.findall(r"<h3>\d\. site (\w+)", page) == [f"k{i}" for i in range(299, 293, -1)]
     assert "the first 50 of 300 keys" in page
 
 
@@ -156,3 +156,10 @@ def test_without_the_extra_there_is_a_hint(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "jinja2", None)
     code, messages = run(LEVEL, column([1]))
     assert (code, messages.count("\n"), "seqbayes[plot]" in messages) == (2, 1, True)
+
+
+def test_first_rows_under_a_poor_prior_do_not_hide_an_outlier(report):
+    rows = "".join(f"k{i},{y}\n" for i in range(40) for y in (30, 27, 20 if i == 7 else 28))
+    page = report(FLEET, "site,y\n" + rows)
+    assert re.findall(r"<tr class=marked><td class=text>(line \d+)", page) == ["line 25"]
+    assert "Of 120 observations, 79 fell within" in page
