@@ -2,6 +2,7 @@
 
 from seqbayes.expr.affine import Affine, as_affine
 from seqbayes.expr.blame import culprit, explain_nan, gaps
+from seqbayes.expr.choices import as_one_table
 from seqbayes.expr.evaluation import FUNCTIONS, check_functions, evaluate, evaluate_numbers
 from seqbayes.expr.labels import Label, Labels, Scope, Value, as_labels, as_numbers, label_key, label_text, pack, pick
 from seqbayes.expr.parser import Parameter, as_expr, check_name, check_size, parse
@@ -23,6 +24,7 @@ __all__ = [
     "as_expr",
     "as_labels",
     "as_numbers",
+    "as_one_table",
     "call",
     "check_functions",
     "check_name",

@@ -37,6 +37,7 @@ _HINTS = {
     ",": "Write decimals with a point.",
     "'": "Close the quotation.",
     '"': "Close the quotation.",
+    "in": "Write a == 'this' or a == 'that'.",
     ".": "Write a column whose header has dots or spaces as col('Header').",
 }
 _TOO_DEEP = f"an expression is nested more than {MAX_DEPTH} deep, which is the limit. Simplify it."
@@ -74,21 +75,26 @@ def check_name(name: Any) -> str:
     return name
 
 
-def as_expr(value: Any) -> Expr:
+def as_expr(value: Any, depth: int = 0) -> Expr:
     """An expression from its text, a number, a mapping (a table) or a list."""
     if isinstance(value, Constant | Name | Call):
         return value
     if isinstance(value, str):
         return parse(value)
     if isinstance(value, float | int | np.number | np.bool_):
-        return Constant(float(value))
+        try:
+            return Constant(float(value))
+        except OverflowError:
+            raise ModelError("a number is larger than 1e308, which is the limit. Use a larger unit.") from None
+    if depth > MAX_DEPTH:
+        raise ModelError(_TOO_DEEP)
     if isinstance(value, Mapping):
         keys = [Constant(key if isinstance(key, str) else label_key(key)) for key in value]
-        return _table(list(zip(keys, map(as_expr, value.values()), strict=True)))
+        return _table(list(zip(keys, (as_expr(entry, depth + 1) for entry in value.values()), strict=True)))
     if isinstance(value, np.ndarray):
         return as_expr(value.tolist())
     if isinstance(value, list | tuple):
-        return call("[]", *map(as_expr, value))
+        return call("[]", *(as_expr(item, depth + 1) for item in value))
     raise ModelError(f"{shorten(repr(value))} is neither a number nor an expression. Give a number, or text.")
 
 
@@ -148,6 +154,8 @@ class _Parser:
             return ModelError(f'"{shorten(self.text)}" ends too soon. Add {wanted}.')
         place = self.tokens[self.position].start() + 1
         remedy = _HINTS.get(found, f"Expected {wanted}.")
+        if found not in _HINTS and wanted == "an operator" and found[0].isalnum():
+            remedy += " Write text in quotes, as 'Elm St', and a header with spaces as col('Header')."
         return ModelError(f'"{shorten(self.text)}" has an unexpected "{shorten(found)}" at character {place}. {remedy}')
 
     def expression(self, least: int = 1) -> Expr:

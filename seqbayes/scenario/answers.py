@@ -14,7 +14,19 @@ from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.stack import Stack
 from seqbayes.dist.domains import PROBABILITY
 from seqbayes.errors import AccuracyWarning, ImpossibleObservationError, ModelError, SeqbayesError, UndefinedWarning
-from seqbayes.expr import Constant, Labels, Scope, Value, as_labels, evaluate, evaluate_numbers, pack, pick, substitute
+from seqbayes.expr import (
+    Constant,
+    Labels,
+    Scope,
+    Value,
+    as_labels,
+    evaluate,
+    evaluate_numbers,
+    gaps,
+    pack,
+    pick,
+    substitute,
+)
 from seqbayes.inference.engine import Piece
 from seqbayes.likelihoods import LogLikelihood
 from seqbayes.scenario.cells import Cells
@@ -30,6 +42,8 @@ class Answers:
     piece: Piece
     cells: Cells
     forecaster: Forecaster
+    position: Scope
+    """The rows' `step`, if a report uses it."""
     values: dict[str, Value] = attrs.field(factory=dict)
     doubts: list[tuple[int, str]] = attrs.field(factory=list)
     _forecasts: dict[tuple[int, float], Belief] = attrs.field(factory=dict)
@@ -37,7 +51,7 @@ class Answers:
     def add(self, report: Report) -> None:
         rows = np.asarray(self.piece.rows)
         used = {name: self.cells[name][rows] for name in report.written.names & self.cells.keys()}
-        scope = {**used, **self.piece.columns, **self.values}
+        scope = {**used, **self.position, **self.piece.columns, **self.values}
         try:
             for name, query in report.queries.items():
                 scope[name] = self._ask(query, scope, rows)
@@ -56,7 +70,10 @@ class Answers:
         covariates = {name: _spread(scope[name], shape) for name in query.covariates}
         asked = ~np.isnan(level + ahead)
         for values in covariates.values():
-            asked &= values.codes >= 0 if isinstance(values, Labels) else np.isfinite(values)
+            asked &= isinstance(values, Labels) or ~np.isinf(values)
+        for expr in (expr for _, target in query.targets for expr in target.expressions) if covariates else ():
+            for _, lacking in gaps(expr, covariates):
+                asked &= ~lacking
         if isinstance(stack := self.piece.beliefs, Stack) and asked.any():
             some = slice(None) if asked.all() else np.flatnonzero(asked)
             later = self.forecaster.of_stack(stack.take(some), rows[some], ahead[some])

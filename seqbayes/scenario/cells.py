@@ -11,7 +11,7 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import DataError
 from seqbayes.expr import Expr, Labels, Value, as_numbers, culprit, evaluate_numbers, explain_nan, gaps, pick
 from seqbayes.inference.clock import Clock
-from seqbayes.scenario.language import Use
+from seqbayes.scenario.columns import Use, quoted
 from seqbayes.tables import Column, Table
 
 
@@ -63,7 +63,7 @@ class Cells(Mapping[str, Value]):
 
     def complaint(self, name: str, row: int) -> str:
         column = self.column(name)
-        complaint = column.complaint(row)
+        complaint = column.time_complaint(row) if self.uses[name].view == "dates" else column.complaint(row)
         if (word := column.cell(row)).lower() in ("yes", "no"):
             complaint = f"\"{word}\" is not a number. Write 1 and 0, or look it up: {{'yes': 1, 'no': 0}}[{name}]."
         return f"{self.source(name).place(row, self.uses[name].header)}: {complaint}"
@@ -90,18 +90,24 @@ def _cell_values(column: Column) -> Value:
 
 
 def _dates(column: Column) -> Array:
-    clock = Clock.of(column.times())
-    if not clock.dated:
+    clock = Clock.of(column.readable_times)
+    if not clock.dated and not column.blank.all():
         raise DataError(
             f'the column "{column.name}" is compared with a date, but holds numbers. Compare with a number.'
         )
     return clock.ticks
 
 
+def _text(column: Column) -> Labels:
+    codes, texts = column.labels()
+    return Labels(codes, tuple(map(quoted, texts)))
+
+
 _VIEWS: dict[str, Callable[[Column], Value]] = {
     "cells": _cell_values,
     "present": lambda column: 1.0 - column.blank,
     "dates": _dates,
+    "text": _text,
 }
 
 
@@ -113,14 +119,20 @@ class Inspector:
     skip: bool
     flags: dict[int, str] = attrs.field(factory=dict)
 
-    def reject(self, rows: Numbers, say: Callable[[int], str]) -> Array:
+    def unflagged(self) -> Array:
+        rows = np.ones(len(self.cells.table), bool)
+        rows[list(self.flags)] = False
+        return rows
+
+    def reject(self, rows: Numbers, say: Callable[[int], str], outcome: str = "Skipped") -> Array:
         """The rows that remain."""
         rows = np.broadcast_to(rows, len(self.cells.table))
         bad = np.flatnonzero(rows)
         if len(bad) and not self.skip:
             raise DataError(say(int(bad[np.argmin(self.cells.table.lines[bad])])))
         for row in bad.tolist():
-            self.flags.setdefault(row, f"Skipped: {say(row)}")
+            if row not in self.flags:
+                self.flags[row] = f"{outcome}: {say(row)}"
         return ~rows
 
     def require(self, expr: Expr, rows: Array) -> Array:

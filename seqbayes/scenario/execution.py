@@ -20,6 +20,7 @@ from seqbayes.inference.ledger import Ledger
 from seqbayes.inference.progress import with_progress
 from seqbayes.inference.series import Captions, RivalSteps, Series
 from seqbayes.inference.timeline import Timeline
+from seqbayes.plots.text import counted
 from seqbayes.scenario.answers import Answers
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.forecast import Forecaster
@@ -65,24 +66,20 @@ class Job:
             remedy = "Check data.where." if plan.source.where else "Add some below the header."
             raise DataError(f"{rows.cells.table.name} has no rows to run. {remedy}")
         inspector = Inspector(rows.cells, plan.source.data.on_bad == "skip", dict(rows.flags))
-        usable = np.ones(len(rows), bool)
-        usable[list(rows.flags)] = False
         elapsed = np.broadcast_to(1.0, len(rows))
         if rows.clock is not None:
             start = plan.source.start
             before = [start if point is None or np.isnan(point.tick) else point.tick for point in resumed]
             elapsed = rows.clock.gaps(rows.starts, np.array(before) if resumed else start, plan.source.data.unit)
-        made = {model.name: make_steps(model, inspector, elapsed, usable) for model in plan.models}
+        by_model, notes = make_steps(plan.models, inspector, elapsed)
         for report in plan.all_reports:
-            _inspect(report, inspector, usable)
-        by_model = {name: steps for name, (steps, _) in made.items()}
+            _inspect(report, inspector)
         evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
         covariates = key_covariates(plan.models, rows, [point and point.covariates for point in resumed])
         priors = _resume(make_priors(plan.models, plan.method, rows, covariates), resumed)
         series = Series(by_model.get("") or RivalSteps(by_model), rows.starts, priors, _captions(plan, rows, by_model))
-        notes = (*rows.notes, *dict.fromkeys(note for _, notes in made.values() for note in notes))
         forecaster = Forecaster(evolution, rows.clock is not None)
-        return cls(plan, rows, series, forecaster, inspector.flags, notes, resumed, covariates)
+        return cls(plan, rows, series, forecaster, inspector.flags, (*rows.notes, *notes), resumed, covariates)
 
     def run(
         self,
@@ -99,14 +96,15 @@ class Job:
         needs = engine.Needs(sparse, any(r.queries for r in plan.all_reports), plan.source.data.on_bad == "skip")
         pieces = (engine.smooth if smooth else engine.follow)(self.series, needs)
         ledger, finals = Ledger(len(rows), ends if sparse else None), dict[int, Belief]()
+        bad_rows = list(self.flags.items())
         with self.placing_errors():
-            for piece in self._recorded(with_progress(pieces, len(rows)) if progress else pieces, ledger):
+            for piece in self._recorded(with_progress(pieces, len(rows)) if progress else pieces, ledger, bad_rows):
                 if on_checkpoint:
                     closing = np.flatnonzero(np.isin(piece.rows, ends)).tolist()
                     finals |= {int(piece.rows[i]): piece.belief(i) for i in closing}
                 elif piece.rows[-1] == ends[-1]:
                     finals[int(ends[-1])] = piece.belief(-1)
-        for row, flag in self.flags.items():
+        for row, flag in bad_rows:
             ledger.flag(row, flag)
         self._raise_alerts(ledger, np.arange(len(ends) + 1) if sparse else rows.starts)
         flags = {alert.name for alert in plan.alerts} | {report.name for report in plan.reports if report.is_condition}
@@ -114,7 +112,10 @@ class Job:
         if on_checkpoint:
             self._hand_over(table if sparse else table[ends], finals, on_checkpoint)
         table = table[ends] if latest and not sparse else table
-        return Timeline(table, finals[int(ends[-1])], self.series, smooth, self.notes)
+        notes = self.notes
+        if latest and bad_rows:  # their own warnings are not shown
+            notes += (f"Found {counted(len(dict(bad_rows)), 'bad row')}. {min(bad_rows)[1]}",)
+        return Timeline(table, finals[int(ends[-1])], self.series, smooth, notes)
 
     @contextlib.contextmanager
     def placing_errors(self) -> Iterator[None]:
@@ -126,17 +127,24 @@ class Job:
                 raise
             raise type(error)(f"{self.rows.cells.table.place(error.row)}: {error}") from None
 
-    def _recorded(self, pieces: Iterator[engine.Piece], ledger: Ledger) -> Iterator[engine.Piece]:
-        for piece in filter(None, map(ledger.trim, pieces)):
-            answers = Answers(piece, self.rows.cells, self.forecaster)
+    def _recorded(
+        self, pieces: Iterator[engine.Piece], ledger: Ledger, bad_rows: list[tuple[int, str]]
+    ) -> Iterator[engine.Piece]:
+        """The pieces that are shown, once their reports are in the ledger. Skipped updates join `bad_rows`."""
+        counts_steps = any("step" in report.written.names for report in self.plan.all_reports)
+        steps = self._steps().astype(float) if counts_steps else None
+        for whole in pieces:
+            first = int(whole.rows[0])
+            bad_rows += [(first, f"Skipped: {self.rows.cells.table.place(first)}: {why}") for _, why in whole.skipped]
+            if (piece := ledger.trim(whole)) is None:
+                continue
+            position = {} if steps is None else {"step": steps[np.asarray(piece.rows)]}
+            answers = Answers(piece, self.rows.cells, self.forecaster, position)
             for report in self.plan.all_reports:
                 answers.add(report)
             ledger.record(piece, answers.columns())
             for row, doubt in answers.doubts:
                 ledger.flag(row, doubt)
-            for _, reason in piece.skipped:
-                row = int(piece.rows[0])
-                ledger.flag(row, f"Skipped: {self.rows.cells.table.place(row)}: {reason}")
             yield piece
 
     def _raise_alerts(self, ledger: Ledger, starts: Array) -> None:
@@ -147,17 +155,25 @@ class Job:
                 raised = _latched(raised, ledger.columns.pop(alert.clear.name), starts, np.array(before or False))
             ledger.columns[alert.name] = raised
 
+    @property
+    def _earlier(self) -> Array:
+        """How many rows each key had before these."""
+        return np.array([point.step if point else 0 for point in self.resumed] or 0)
+
+    def _steps(self) -> Array:
+        steps = np.arange(1, len(self.rows) + 1)
+        steps += np.repeat(self._earlier - self.rows.starts[:-1], np.diff(self.rows.starts))
+        return steps
+
     def _leading(self, sparse: bool) -> list[pl.Series]:
         """The key's columns, `step` and `time`."""
         rows, counts = self.rows, np.diff(self.rows.starts)
-        earlier = np.array([point.step if point else 0 for point in self.resumed] or 0)
         if sparse:
-            keys, steps, clock = rows.keys, counts + earlier, rows.clock and rows.clock.take(rows.starts[1:] - 1)
+            keys, steps, clock = rows.keys, counts + self._earlier, rows.clock and rows.clock.take(rows.starts[1:] - 1)
         else:
             owners = pl.Series(np.repeat(np.arange(len(counts), dtype=np.uint32), counts)) if rows.keys else None
             keys, clock = [column.gather(owners) for column in rows.keys if owners is not None], rows.clock
-            steps = np.arange(1, len(rows) + 1)
-            steps += np.repeat(earlier - rows.starts[:-1], counts)
+            steps = self._steps()
         return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
 
     def _hand_over(
@@ -198,16 +214,16 @@ def _subject(value: Expr, plan: Plan) -> str:
     return str(value)
 
 
-def _inspect(report: Report, inspector: Inspector, rows: Array) -> None:
+def _inspect(report: Report, inspector: Inspector) -> None:
     """Arithmetic on a blank is just null. Text for a number is an error, as is a blank in a query or a comparison."""
     cells = inspector.cells
     strict = {name for q in report.queries.values() for name in q.covariates | q.level.names | q.ahead.names}
     strict |= {name for part in parts(report.expr) if part.function in ORDERINGS for name in part.names}
-    for part, lacking in gaps(report.written, cells, rows):
+    for part, lacking in gaps(report.written, cells):
         if part == report.written and isinstance(evaluate(part, cells), Labels):  # a column of text is fine
             continue
         faulty = lacking if part.names & strict else lacking & cells.any_text(part)
-        inspector.reject(faulty, functools.partial(cells.explain, part))
+        inspector.reject(faulty, functools.partial(cells.explain, part), f"No {report.place}")
 
 
 def _resume(

@@ -1,6 +1,6 @@
 """Keys and ids. They are text, so "007" is not "7"."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import polars as pl
@@ -46,7 +46,7 @@ def keys_alike(keys: Sequence[pl.Series]) -> list[str]:
 
 
 def look_up(table: Table, join: Table, names: Sequence[str]) -> Array:
-    """For each row of the table, the row of the join with its key; failing that, with its key in another case."""
+    """For each row of the table, the row of the join with its key; failing that, with it in another case; or -1."""
     codes, keys = rank_keys(table, names)
     wanted, listed = _spelt(keys), _spelt([join[name].text() for name in names])
     if (twice := listed.is_duplicated() & listed.is_not_null()).any():
@@ -57,13 +57,23 @@ def look_up(table: Table, join: Table, names: Sequence[str]) -> Array:
         usable = offered.is_unique() & offered.is_not_null()
         rows = asked.replace_strict(offered.filter(usable), usable.arg_true(), default=-1, return_dtype=pl.Int64)
         found = np.where(rows.to_numpy() < 0, found, rows.to_numpy())
-    if (absent := found[codes] < 0).any():
-        row = int(absent.argmax())
-        key = _shown(wanted[int(codes[row])])
-        near = suggest(key, map(_shown, listed.drop_nulls().head(10_000)))
-        hint = f" {near}" if near.startswith("Did") else ""
-        raise DataError(f'{table.place(row)}: the key "{key}" is not in {join.name}. Add a row for it there.{hint}')
     return np.asarray(found[codes])
+
+
+def not_listed(table: Table, join: Table, names: Sequence[str]) -> Callable[[int], str]:
+    """What to say of a row whose key the join lacks. A near match is slow to find, so only one is looked for."""
+    hinted = False
+
+    def say(row: int) -> str:
+        nonlocal hinted
+        key, near = shorten(", ".join(table[name].cell(row) for name in names)), ""
+        if not hinted:
+            listed = _spelt([join[name].text() for name in names]).drop_nulls().head(10_000)
+            near, hinted = suggest(key, map(_shown, listed)), True
+        hint = f" {near}" if near.startswith("Did") else ""
+        return f'{table.place(row)}: the key "{key}" is not in {join.name}. Add a row for it there.{hint}'
+
+    return say
 
 
 def each_id_once(cells: Cells, name: str, columns: Sequence[str]) -> Cells:

@@ -2,22 +2,19 @@
 
 import contextlib
 import inspect
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import attrs
-import numpy as np
 
 from seqbayes import dist, transitions
 from seqbayes.dist import Distribution
 from seqbayes.errors import ModelError, ScenarioError, SeqbayesError, shorten, suggest
 from seqbayes.expr import (
     Call,
-    Constant,
     Expr,
-    Name,
     as_expr,
+    as_one_table,
     check_functions,
     check_name,
     check_size,
@@ -25,23 +22,13 @@ from seqbayes.expr import (
     substitute,
     table_entries,
 )
+from seqbayes.scenario.columns import ColumnFinder, Use
 from seqbayes.transitions import Transition
 
 FAMILIES = {name: getattr(dist, name) for name in dist.__all__ if name not in ("Distribution", "from_scipy")}
 _MOVERS = ("Markov", "RandomWalk", "Linear", "Jump", "Forget", "UpperBound", "LowerBound")
 TRANSITIONS = {name: getattr(transitions, name) for name in _MOVERS}
 ORDERINGS = ("<", "<=", ">", ">=")
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?")
-
-
-@attrs.frozen
-class Use:
-    """A way in which an expression reads a column: its `cells`, whether they are `present`, or as `dates`."""
-
-    header: str
-    view: str
-    place: str
-    """The key in the scenario that uses it first."""
 
 
 @contextlib.contextmanager
@@ -80,6 +67,8 @@ class Reader:
     """The key and the value of each `[let]` entry."""
     unknowns: Collection[str]
     uses: dict[str, Use]
+    keys: Collection[str] = ()
+    """The columns that are text even where they look like numbers."""
     _expanded: dict[str, Expr] = attrs.field(factory=dict)
     _pending: list[str] = attrs.field(factory=list)
 
@@ -90,34 +79,14 @@ class Reader:
                     raise ModelError(f'"{name}" is an unknown too. Rename one of them.')
                 self._let(name)
 
-    def read(self, text: Any, place: str, known: Collection[str] = ()) -> Expr:
-        """The expression with its `[let]` names written out, and a plain name for each use of a column."""
+    def read(self, text: Any, place: str, known: Collection[str] = (), time: str | None = None) -> Expr:
+        """The expression with its `[let]` names written out, and a plain name for each use of a column.
 
-        def column(part: Expr, view: str) -> Name:
-            match part:
-                case Call("col", (Constant(str(header)),), ()):
-                    name = str(part)
-                case Name(header) if header not in self.unknowns:
-                    name = header
-                case _:
-                    raise ModelError(f"\"{shorten(part)}\" is not a column. Write its header, or col('Its header').")
-            name = name if view == "cells" else f"{view}({name})"
-            self.uses.setdefault(name, Use(header, view, place))
-            return Name(name)
+        `known` are names that are not columns. `time` is the column that the name "time" stands for, if any.
+        """
 
-        def replace(part: Expr) -> Expr | None:
-            match part:
-                case Name(name) if name in self.unknowns or name in known:
-                    return part
-                case Name() | Call("col"):
-                    return column(part, "cells")
-                case Call("present", (inner,), ()):
-                    return column(inner, "present")
-                case Call(order, (inner, Constant(str(text)))) if order in ORDERINGS and _ISO_DATE.fullmatch(text):
-                    return Call(order, (column(inner, "dates"), Constant(_microseconds(text))))
-            return None
-
-        return rewrite(self._expand(text), replace)
+        finder = ColumnFinder(self.uses, place, {*self.unknowns, *known}, self.keys, time)
+        return rewrite(self._expand(text), finder.replace)
 
     def _expand(self, value: Any) -> Expr:
         expr = as_expr(value)
@@ -139,13 +108,6 @@ class Reader:
         return self._expanded[name]
 
 
-def _microseconds(text: str) -> float:
-    try:
-        return float(np.datetime64(text, "us").astype(float))
-    except ValueError:
-        raise ModelError(f'"{text}" is not a date. Correct it.') from None
-
-
 def is_distribution(expr: Expr) -> bool:
     return isinstance(expr, Call) and expr.function in FAMILIES
 
@@ -158,7 +120,10 @@ def check_plain(expr: Expr) -> Expr:
                 f"{shorten(part)} stands where a value is needed. "
                 "If a [let] name hides a column of the same name, write the column as col('name')."
             )
-    return check_functions(expr)
+    try:
+        return check_functions(expr)
+    except ModelError as error:
+        raise ModelError(f"{error} Write a header with brackets as col('Header (unit)').") from None
 
 
 def make_distribution(expr: Expr) -> Distribution:
@@ -173,6 +138,11 @@ def make_transition(expr: Expr) -> Transition | Distribution:
 
 def _make(expr: Expr, makers: Mapping[str, Any], wanted: str) -> Any:
     if not (isinstance(expr, Call) and expr.function in makers):
+        if isinstance(expr, Call) and expr.function in ("if", "lookup"):
+            raise ModelError(
+                f'"{shorten(expr)}" chooses {wanted} row by row. Choose among its parameters instead, '
+                "or write a block for each, with its own when."
+            )
         word = expr.function if isinstance(expr, Call) and expr.function.isidentifier() else str(expr)
         raise ModelError(f'"{shorten(word)}" is not {wanted}. {suggest(word, makers)}')
     maker = makers[expr.function]
@@ -195,7 +165,7 @@ def _argument(expr: Expr) -> Any:
     entries = table_entries(expr)
     if entries and all(map(is_distribution, entries.values())):
         return {name: make_distribution(entry) for name, entry in entries.items()}
-    return expr
+    return as_one_table(expr)
 
 
 def _matrix(expr: Expr) -> Any:

@@ -9,7 +9,8 @@ from seqbayes.dist import Bernoulli, Distribution
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Call, Expr, Label, check_name
 from seqbayes.scenario import schema
-from seqbayes.scenario.language import Reader, Use, blaming, check_plain, make_distribution, make_transition
+from seqbayes.scenario.columns import Use, expect_labels
+from seqbayes.scenario.language import Reader, blaming, check_plain, make_distribution, make_transition
 from seqbayes.transitions import Forget, Linear, Move
 
 BOUNDS = {"below": 1, "at_most": 1, "above": 1, "at_least": 1, "between": 2}
@@ -77,7 +78,7 @@ def _read_model(document: schema.Document, name: str, rival: schema.Rival, file:
     with blaming(file, own + "weight"):
         if not 0 <= rival.weight < math.inf:
             raise ModelError(f"the weight is {rival.weight}. Give a number, 0 or more.")
-    reader = Reader(file, lets, tuple(texts), uses)
+    reader = Reader(file, lets, tuple(texts), uses, document.data.naming)
     reader.check_lets()
     priors, choices = _read_priors(reader, texts, keyed=bool(document.data.key))
     predicts = tuple(
@@ -176,6 +177,7 @@ def _read_update(reader: Reader, priors: dict[str, Distribution], block: schema.
     with blaming(reader.file, f"{at}.value"):
         value = _check_known(reader.read(block.value, f"{at}.value"), reader)
         _check_value(value)
+        expect_labels(reader.uses, value, distribution.labels or ())
     when, count = (
         None if text is None else read_row_expression(reader, text, f"{at}.{key}")
         for key, text in (("when", block.when), ("count", block.count))

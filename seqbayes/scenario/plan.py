@@ -6,7 +6,7 @@ import attrs
 
 from seqbayes.errors import ScenarioError
 from seqbayes.scenario import schema
-from seqbayes.scenario.language import Use
+from seqbayes.scenario.columns import Use
 from seqbayes.scenario.model import Model, read_models, read_row_expression
 from seqbayes.scenario.reports import Alert, Report, read_reports
 from seqbayes.scenario.rows import Source

@@ -7,10 +7,10 @@ import attrs
 from seqbayes.beliefs.belief import check_states, require_condition
 from seqbayes.dist import Distribution
 from seqbayes.errors import ModelError, shorten, suggest
-from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, label_text
+from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, label_text, substitute
+from seqbayes.expr.tree import COMPARISONS
 from seqbayes.scenario import schema
 from seqbayes.scenario.language import (
-    ORDERINGS,
     blaming,
     check_plain,
     is_distribution,
@@ -22,7 +22,7 @@ from seqbayes.scenario.model import Model, states_of
 
 QUERIES = {"mean": "q", "sd": "q", "median": "q", "mode": "q", "quantile": "q, p", "prob": "condition", "corr": "a, b"}
 NEXT = Name("the next observation")
-_CONDITIONS = (*ORDERINGS, "==", "!=", "and", "or", "not")
+_CONDITIONS = (*COMPARISONS, "and", "or", "not")
 
 
 @attrs.frozen
@@ -32,6 +32,10 @@ class Target:
     quantities: tuple[Expr, ...]
     distribution: Distribution | None
     """If there is one, it appears in the quantities as `NEXT`."""
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*self.quantities, *(self.distribution.expressions if self.distribution else ()))
 
     @property
     def names(self) -> frozenset[str]:
@@ -96,13 +100,13 @@ def read_reports(document: schema.Document, models: tuple[Model, ...]) -> tuple[
             if place.startswith("report") and any(name in (*m.priors, *m.reader.lets) for m in models):
                 raise ModelError(f'"{shorten(name)}" is already an unknown or a [let] name. Rename the report.')
         taken.append(name)
-    reports = []
+    reports, known, time = [], [*known, "step"], document.data.time
     for name, text in document.report.items():
-        reports.append(_read_report(name, text, f"report.{name}", models, known))
+        reports.append(_read_report(name, text, f"report.{name}", models, known, time))
         known = [*known, name]
 
     def condition(text: str, place: str) -> Report:
-        report = _read_report(place, text, place, models, known)
+        report = _read_report(place, text, place, models, known, time)
         with blaming(file, place):
             return attrs.evolve(report, written=require_condition(report.written), expr=require_condition(report.expr))
 
@@ -113,10 +117,12 @@ def read_reports(document: schema.Document, models: tuple[Model, ...]) -> tuple[
     return reports, alerts
 
 
-def _read_report(name: str, text: str, place: str, models: tuple[Model, ...], known: list[str]) -> Report:
+def _read_report(
+    name: str, text: str, place: str, models: tuple[Model, ...], known: list[str], time: str | None
+) -> Report:
     unknowns = {unknown for model in models for unknown in model.priors} | ({"model"} if models[0].name else set())
     with blaming(models[0].reader.file, place):
-        written = [model.reader.read(text, place, [*known, *unknowns]) for model in models]
+        written = [model.reader.read(text, place, [*known, *unknowns], time) for model in models]
         split = [_lift_queries(expr) for expr in written]
         expr = split[0][0]
         if any(other != expr for other, _ in split):
@@ -128,6 +134,10 @@ def _read_report(name: str, text: str, place: str, models: tuple[Model, ...], kn
         for stray in [*sorted(expr.names & unknowns), *(part for part in parts(expr) if is_distribution(part))]:
             raise ModelError(f'"{shorten(stray)}" is uncertain, not a number. Put it in a query such as mean or prob.')
         queries = {key: _read_query([calls[key] for _, calls in split], models, unknowns) for key in split[0][1]}
+        states = _states(models[0], models) if len(models) == 1 else {"model": tuple(model.name for model in models)}
+        for key, query in split[0][1].items():
+            if query.function == "mode" and (subject := str(query.arguments[0])) in states:
+                check_states(substitute(expr, {key: Name(subject)}), states)
         return Report(name, place, check_plain(expr), queries, written[0])
 
 
@@ -161,8 +171,7 @@ def _read_query(calls: list[Call], models: tuple[Model, ...], unknowns: set[str]
             raise ModelError(f'"{shorten(query)}": write {statistic}({", ".join(wanted)}), with ahead= if wanted.')
         level = arguments.pop() if statistic == "quantile" else Constant(0.5)
         settings.add((check_plain(level), check_plain(ahead)))
-        states = states_of(model.priors) | ({"model": tuple(m.name for m in models)} if model.name else {})
-        targets.append((model.name, _read_target(statistic, arguments, states, unknowns)))
+        targets.append((model.name, _read_target(statistic, arguments, _states(model, models))))
     level, ahead = settings.pop()
     if settings or not (level.names | ahead.names).isdisjoint(unknowns):
         raise ModelError(f'in "{shorten(calls[0])}", p and ahead must not depend on an unknown or on the model.')
@@ -170,7 +179,11 @@ def _read_query(calls: list[Call], models: tuple[Model, ...], unknowns: set[str]
     return Query(statistic, tuple(targets), level, ahead, covariates)
 
 
-def _read_target(statistic: str, arguments: list[Expr], states: dict[str, Any], unknowns: set[str]) -> Target:
+def _states(model: Model, models: tuple[Model, ...]) -> dict[str, Any]:
+    return states_of(model.priors) | ({"model": tuple(each.name for each in models)} if model.name else {})
+
+
+def _read_target(statistic: str, arguments: list[Expr], states: dict[str, Any]) -> Target:
     drawn: set[Expr] = set()
 
     def draw(part: Expr) -> Expr | None:

@@ -15,13 +15,12 @@ from seqbayes.dist.domains import Domain
 from seqbayes.errors import DataError, ScenarioError, suggest
 from seqbayes.expr import Expr
 from seqbayes.inference.clock import Clock
+from seqbayes.plots.text import counted
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
-from seqbayes.scenario.keys import each_id_once, keys_alike, look_up, rank_keys
-from seqbayes.scenario.language import Use
+from seqbayes.scenario.columns import Use
+from seqbayes.scenario.keys import each_id_once, keys_alike, look_up, not_listed, rank_keys
 from seqbayes.tables import MissingColumnError, ReadOptions, Table, read_table
-
-MAX_UNREADABLE_TIMES = 100  # past this, the column is at fault, not a few rows
 
 
 @attrs.frozen(eq=False)
@@ -69,8 +68,8 @@ class Source:
 
     @property
     def options(self) -> ReadOptions:
-        data = self.data
-        return ReadOptions(data.sheet, data.encoding, data.decimal, data.date_format, data.missing)
+        data, worded = self.data, tuple(use.header for use in self.uses.values() if use.worded)
+        return ReadOptions(data.sheet, data.encoding, data.decimal, data.date_format, data.missing, data.naming, worded)
 
     @property
     def places(self) -> dict[str, str]:
@@ -111,6 +110,8 @@ class Source:
         """Say which key asked for a column that is not there. It may be a misspelt name of another kind."""
         near = suggest(error.column, self.other_names | self.unknowns)
         hint = f" Or it may not be meant as a column. {near}" if near.startswith("Did") else ""
+        if self.data.join and self.places.get(error.column) not in _OWN:
+            hint += f" Nor is it in {self.data.join}. {suggest(error.column, self.join.header if self.join else ())}"
         return DataError(f"{self.file}, {self.places.get(error.column, 'data')}: {error}{hint}")
 
     def arrange(self, table: Table) -> Rows:
@@ -121,13 +122,14 @@ class Source:
             inspector = Inspector(cells, skip)
             cells = stage(inspector)
             if inspector.flags:
-                notes.append(f"{len(inspector.flags):,} rows were left out. {next(iter(inspector.flags.values()))}")
+                notes.append(f"Left out {counted(len(inspector.flags), 'row')}. {next(iter(inspector.flags.values()))}")
         if self.data.id is not None:
             before, cells = len(cells.table), each_id_once(cells, self.data.id, self.needed)
             if repeats := before - len(cells.table):
-                notes.append(f"{repeats:,} repeated rows were counted once.")
+                notes.append(f"Left out {counted(repeats, 'repeated row')}: each id counts once.")
         codes, keys = rank_keys(cells.table, self.data.key)
         notes += keys_alike(keys)
+        notes += dict.fromkeys(filter(None, (cells.column(name).assumption for name in self.uses)))
         inspector = Inspector(cells, skip)
         clock = None if self.data.time is None else self._read_times(inspector, self.data.time)
         starts = np.r_[0, np.cumsum(np.bincount(codes))]
@@ -161,13 +163,16 @@ class Source:
         kept = np.ones(len(table), bool)
         for name in self.data.key:
             kept &= inspector.reject(table[name].blank, functools.partial(_blank_key, table, name))
-        table = table if kept.all() else table.take(kept)
-        joined = None if self.join is None else self.join.take(look_up(table, self.join, self.data.key))
-        return Cells(table, self.uses, joined)
+        if self.join is None:
+            return Cells(table if kept.all() else table.take(kept), self.uses)
+        found = np.full(len(table), -1)
+        found[kept] = look_up(table if kept.all() else table.take(kept), self.join, self.data.key)
+        kept &= inspector.reject(kept & (found < 0), not_listed(table, self.join, self.data.key))
+        return Cells(table if kept.all() else table.take(kept), self.uses, self.join.take(found[kept]))
 
     def _read_times(self, inspector: Inspector, name: str) -> Clock:
         table = inspector.cells.table
-        clock = readable_times(inspector, name) if inspector.skip else Clock.of(table[name].times())
+        clock = readable_times(inspector, name)
         if not clock.dated and self.data.unit in ("week", "year") and _DAY_COUNTS.holds(clock.ticks).all():
             raise DataError(
                 f"{table.name}: the times look like a spreadsheet's day counts, but data.unit applies only to dates. "
@@ -198,27 +203,19 @@ _OWN = ("data.key", "data.time", "data.id")
 
 
 def _blank_key(table: Table, name: str, row: int) -> str:
-    return (
-        f"{table.place(row, name)}: the key is blank, or reads so, like NA. Name it, or leave it out with data.where."
-    )
+    return f"{table.place(row, name)}: the key is blank. Name it, or leave the row out with data.where."
 
 
 def readable_times(inspector: Inspector, name: str) -> Clock:
+    """If no time of several can be read, the column is at fault and not its rows."""
     table = inspector.cells.table
-    readable = inspector.reject(table[name].blank, lambda row: f"{table.place(row, name)}: the time is blank.")
-    for remaining in reversed(range(MAX_UNREADABLE_TIMES)):
-        rows = np.flatnonzero(readable)
-        try:
-            clock = Clock.of(table.take(rows)[name].times())
-            break
-        except DataError as error:
-            if not remaining or error.row is None or "data.date_format =" in str(error) or len(rows) == 1 < len(table):
-                raise
-            readable[rows[error.row]] = False
-            inspector.flags[int(rows[error.row])] = f"Skipped: {error}"
-    ticks = np.full(len(table), np.nan)
-    ticks[rows] = clock.ticks
-    return Clock(ticks, clock.dated)
+    column = table[name]
+    clock = Clock.of(column.readable_times)
+    unread = np.isnan(clock.ticks)
+    if unread.all() and np.count_nonzero(~column.blank) > 1:
+        column.times()
+    inspector.reject(unread, lambda row: f"{table.place(row, name)}: {column.time_complaint(row)}")
+    return clock
 
 
 def _order(codes: Array, clock: Clock | None) -> Array | None:

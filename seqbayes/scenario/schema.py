@@ -1,6 +1,8 @@
 """The keys of a scenario file, and their types. Nothing here knows what they mean."""
 
 import datetime
+import math
+import re
 import tomllib
 import typing
 from collections.abc import Callable
@@ -22,6 +24,8 @@ Names = NewType("Names", tuple[str, ...])
 """A list of texts. A single one will do."""
 Moment = NewType("Moment", object)
 """A number, or a `datetime` in UTC."""
+Sheet = NewType("Sheet", str)
+"""A title. A number counts from 1."""
 Kind = Literal["auto", "grid", "particle"]
 
 
@@ -38,10 +42,15 @@ class Data:
     id: str | None = None
     missing: Names = Names(())
     on_bad: Literal["stop", "skip"] = "stop"
-    sheet: str | None = None
+    sheet: Sheet | None = None
     encoding: str | None = None
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None
+
+    @property
+    def naming(self) -> tuple[str, ...]:
+        """The columns that name things, and so are text however they are spelt."""
+        return (*self.key, self.id) if self.id else self.key
 
 
 @attrs.frozen
@@ -109,9 +118,24 @@ def read_document(text: str, name: str) -> Document:
     try:
         return _converter.structure(tomllib.loads(text), Document)
     except (ValueError, RecursionError) as error:
-        raise ScenarioError(f"{name} is not valid TOML: {shorten(error, 200)}. Put expressions in quotes.") from None
+        raise ScenarioError(f"{name} is not valid TOML: {shorten(error, 200)}. {_remedy(text, str(error))}") from None
     except cattrs.BaseValidationError as errors:
         raise ScenarioError(f"{name}{_first_complaint(errors)}") from None
+
+
+def _remedy(text: str, fault: str) -> str:
+    """What to do about a fault in the TOML, going by the line that it names."""
+    at = re.search(r"at line (\d+)", fault)
+    line = text.split("\n")[int(at[1]) - 1].strip() if at else ""
+    if "\\" in line:
+        remedy = "Write a path with /, or in single quotes."
+    elif re.search("[\u2018\u2019\u201c\u201d\u201e]", line):
+        remedy = 'Use straight quotes (").'
+    elif re.search("twice|overwrite|[Dd]uplicate", fault):
+        remedy = "Give each key and each [table] once; blocks that repeat take double brackets, as [[update]] does."
+    else:
+        remedy = "Put expressions and text in quotes."
+    return f"The line is: {shorten(line)}. {remedy}" if line else remedy
 
 
 def _first_complaint(error: BaseException, key: str = "") -> str:
@@ -146,13 +170,20 @@ def _choice(value: Any, kind: Any) -> Any:
 
 def _moment(value: Any, _: Any) -> float | datetime.datetime:
     wanted = "a number or a date such as 2024-01-31"
-    if not isinstance(value, str | datetime.date):
-        return float(_require(value, int | float, wanted))
+    if isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d", value):
+        value += "-01"
+    elif not isinstance(value, str | datetime.date) and math.isfinite(_require(value, int | float, wanted)):
+        return float(value)
     try:
         moment = datetime.datetime.fromisoformat(str(value))
     except ValueError:
         raise TypeError(f'"{shorten(value)}" is not {wanted}. Correct it.') from None
     return moment.astimezone(datetime.UTC).replace(tzinfo=None) if moment.tzinfo else moment
+
+
+def _whole(value: Any, _: Any) -> Any:
+    """TOML takes 1e5 for a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else _require(value, int, "a whole number")
 
 
 def _names(value: Any, _: Any) -> tuple[str, ...]:
@@ -184,7 +215,8 @@ def _make_converter() -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True)
     hooks: dict[Any, Any] = {
         str: lambda value, _: _require(value, str, "text in quotes"),
-        int: lambda value, _: _require(value, int, "a whole number"),
+        int: _whole,
+        Sheet: lambda value, _: _require(value, str | int, "a title in quotes, or a number"),
         float: lambda value, _: float(_require(value, int | float, "a number")),
         Formula: lambda value, _: str(_require(value, str | int | float, "an expression in quotes")),
         Names: _names,

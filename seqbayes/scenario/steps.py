@@ -12,27 +12,38 @@ from seqbayes.dist.domains import COUNT
 from seqbayes.dist.observed import Observed
 from seqbayes.expr import Call, Constant, Expr, Labels, Name, as_labels, evaluate, pack
 from seqbayes.likelihoods import Observations, Relation, read_observations
+from seqbayes.plots.text import counted
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.language import ORDERINGS, parts
 from seqbayes.scenario.model import BOUNDS, Model, Predict, Update
 from seqbayes.transitions import Move
 
 
-def make_steps(model: Model, inspector: Inspector, gaps: Array, usable: Array) -> tuple[Steps, list[str]]:
-    """The steps, and a note for each update that met blank values."""
+def make_steps(models: tuple[Model, ...], inspector: Inspector, gaps: Array) -> tuple[dict[str, Steps], list[str]]:
+    """The steps of each model, and a note for each update that met blank values."""
+    usable = inspector.unflagged()
+    moves = [_moves(model, inspector, gaps, usable) for model in models]
+
+    def observe() -> list[list[tuple[Observed, int]]]:
+        rows = inspector.unflagged()  # an observation of a state that could not be moved would mislead
+        return [[_likelihood(u, inspector, inspector.matching(u.when, rows)) for u in m.updates] for m in models]
+
+    observed = observe()
+    if len(models) > 1 and inspector.flags:  # rivals must see the same rows
+        observed = observe()
+    steps, notes = {}, []
+    for model, moved, seen in zip(models, moves, observed, strict=True):
+        steps[model.name] = Steps(len(gaps), moved, tuple(likelihood for likelihood, _ in seen))
+        for update, (_, blanks) in zip(model.updates, seen, strict=True):
+            notes += [f"Skipped {counted(blanks, 'blank value')} of {update.value} ({update.place})."] * (blanks > 0)
+    return steps, list(dict.fromkeys(notes))
+
+
+def _moves(model: Model, inspector: Inspector, gaps: Array, usable: Array) -> tuple[Move, ...]:
+    """Evolution, and then events."""
     evolution = [_move(block, inspector, gaps, gaps > 0) for block in model.predicts if block.when is None]
-    events = [
-        _move(block, inspector, 1.0, inspector.matching(block.when, usable))
-        for block in model.predicts
-        if block.when is not None
-    ]
-    likelihoods, notes = [], []
-    for update in model.updates:
-        observed, blanks = _likelihood(update, inspector, inspector.matching(update.when, usable))
-        likelihoods.append(observed)
-        if blanks:
-            notes.append(f"Skipped {blanks:,} blank value{'s' * (blanks > 1)} of {update.value} ({update.place}).")
-    return Steps(len(gaps), (*evolution, *events), tuple(likelihoods)), notes
+    events = [block for block in model.predicts if block.when is not None]
+    return (*evolution, *(_move(block, inspector, 1.0, inspector.matching(block.when, usable)) for block in events))
 
 
 def _move(block: Predict, inspector: Inspector, dt: Array | float, rows: Array) -> Move:

@@ -10,19 +10,29 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten
-from seqbayes.tables.dates import LIKE_NUMBERS, MOMENT, NO_OFFSET, OFFSETS, as_digits, parse_dates, why_not_a_date
+from seqbayes.tables.dates import (
+    LIKE_NUMBERS,
+    MOMENT,
+    NO_OFFSET,
+    OFFSETS,
+    as_digits,
+    in_doubt,
+    parse_dates,
+    what_settles,
+)
 from seqbayes.tables.numbers import parse_numbers, parse_relations, why_not_a_number
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.patterns import patterns_in
 from seqbayes.tables.spelling import Spelling
 
-# Case matters here, since Na is sodium. A dash and "none" are left out: in a lab report they may be non-detects.
-BLANKS = ["", "NA", "na", "N/A", "n/a", "N/a", "n.a.", "N.A.", "#N/A", "#NA", "#NV", "<NA>", "NaT", r"\N"]
-BLANKS += ["NaN", "nan", "NAN", "-nan", "null", "NULL", "Null", "(null)"]
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212]?[\d\s.,']+(?:[eE][-+]?\d+)?")
 _DOTTED_DATE = re.compile(r"\d+\. ?\d\d?\. ?\d+\.?")
 _PADDING = " \t\n\r\f\v\u00a0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _SAMPLE_ROWS = 101
+_ONLY_A_VALUE = (
+    "is a bound, but a plain number is needed here. Only an update's value can be a bound, with no arithmetic on it: "
+    "move that into its dist, or correct the cell."
+)
 
 
 @attrs.frozen(eq=False)
@@ -64,7 +74,7 @@ class Column:
         separator: str | None,
         nearby: pl.Series | None,
     ) -> "Column":
-        values = _without_blanks(cells.values, options.missing)
+        values = _without_blanks(cells.values, *options.blanks_in(name))
         stored = None if cells.stored is None else cells.stored.set(values.is_null(), None)
         # A stored fraction has a point whatever the text around it has, so it is no clue.
         written = values if stored is None else values.set((stored != stored.floor()).fill_null(False), None)
@@ -135,61 +145,91 @@ class Column:
         if self.blank[row]:
             return "the cell is blank, but a number is needed. Fill it in, or leave the row out with data.where."
         if self.relations is not None and self.relations[row]:
-            return f'"{shorten(self.cell(row))}" is a bound, but a plain number is needed here. Write the number alone.'
+            return f'"{shorten(self.cell(row))}" {_ONLY_A_VALUE}'
         return why_not_a_number(self.cell(row), self._spelling.options.decimal)
+
+    @property
+    def assumption(self) -> str | None:
+        """How numbers like 1,234 were read, if the column has some and none of its own cells settles it."""
+        if self._values.dtype != pl.String or self._spelling.options.decimal:
+            return None
+        if not patterns_in(self._values, {"either": r",[0-9]{3}$"}) or self._spelling.number_clues & {".", ","}:
+            return None
+        if (mark := self._spelling.marks.get(",")) is None:
+            return None
+        meaning, other = ("thousands", ",") if mark == "." else ("decimals", ".")
+        return f'Commas in "{shorten(self.name)}" were taken to mark {meaning}. If not, set data.decimal = "{other}".'
 
     def times(self) -> Array:
         """The column as floats or, if it holds dates, as `datetime64[us]` in UTC. Every cell must be readable."""
-        if self.blank.any():
-            raise self._error(self.blank, "the time is blank. Fill it in, or leave the row out with data.where.")
+        if (unread := np.isnan(self.readable_times)).any():
+            raise self._error(unread, self.time_complaint(int(unread.argmax())))
+        return self.readable_times
+
+    @cached_property
+    def readable_times(self) -> Array:
+        """As `times`, with NaN or NaT for a bad cell. A doubt about the whole column is still an error."""
         if self._values.dtype in (pl.Date, pl.Datetime):
             return self._values.cast(MOMENT).to_numpy()
         form = self._spelling.options.date_format
-        if form is None and (not len(self) or self._holds_numbers()):
+        if form is None and self._holds_numbers:
             return self._numeric_times()
         clues = self._spelling.date_clues
         moments = parse_dates(self._text, clues, form).to_numpy()
-        unread = np.isnat(moments)
-        if unread.any():
-            raise self._error(unread, why_not_a_date(self.cell(int(unread.argmax())), clues, form))
-        if OFFSETS in clues and (local := self._text.str.contains(NO_OFFSET).to_numpy()).any():
-            cell = shorten(self.cell(int(local.argmax())))
-            raise self._error(local, f'"{cell}" has no time zone, though other times do. Add its offset, as in +01:00.')
+        unread = np.isnat(moments) & ~self.blank
+        if form is None and unread.any():
+            unread[unread] = in_doubt(self._text.filter(unread))
+            if unread.any() and (remedy := what_settles(self.cell(int(unread.argmax())), clues)):
+                raise self._error(unread, remedy)
+        if OFFSETS in clues:
+            return np.where(self._text.str.contains(NO_OFFSET).fill_null(False), np.datetime64("NaT", "us"), moments)
         return moments
 
+    def time_complaint(self, row: int) -> str:
+        """What is wrong with a cell that is not among the `readable_times`, and the remedy."""
+        if self.blank[row]:
+            return "the time is blank. Fill it in, or leave the row out with data.where."
+        if self.readable_times.dtype.kind == "f":
+            return self.complaint(row)
+        shown = f'"{shorten(self.cell(row))}"'
+        if OFFSETS in self._spelling.date_clues and re.search(NO_OFFSET, self.cell(row)):
+            return f"{shown} has no time zone, though other times do. Add its offset, as in +01:00."
+        if form := self._spelling.options.date_format:
+            return f'{shown} is not a date of the form "{shorten(form)}". Correct it, or data.date_format.'
+        return f"{shown} is not a date that can be read in one way. Write it like 2024-02-13, or set data.date_format."
+
+    @property
     def _holds_numbers(self) -> bool:
         """Whether the first times are mostly numbers, so that an error names the odd one out."""
         if self._values.dtype != pl.String:
             return True
-        first = self._values.head(_SAMPLE_ROWS).to_list()
+        first = self._values.drop_nulls().head(_SAMPLE_ROWS).to_list()
         numbers = [bool(_LIKE_A_NUMBER.fullmatch(cell)) and not _DOTTED_DATE.fullmatch(cell) for cell in first]
-        return 2 * sum(numbers) + numbers[0] > len(numbers)
+        return not numbers or 2 * sum(numbers) + numbers[0] > len(numbers)
 
     def _numeric_times(self) -> Array:
-        unread = np.isnan(self.numbers) if self.relations is None else np.isnan(self.numbers) | (self.relations > 0)
-        if unread.any():
-            raise self._error(unread, self.complaint(int(unread.argmax())))
+        times = self.numbers if self.relations is None else np.where(self.relations, np.nan, self.numbers)
         forms = [form for form in LIKE_NUMBERS if form not in self._spelling.date_clues]
-        if len(self) and forms and not self._spelling.options.decimal:
+        if forms and not self._spelling.options.decimal and (read := ~np.isnan(times)).any():
             raise self._error(
-                ~unread,
-                f'"{self.cell(0)}" could be a date or a number, like every time in this column. '
+                read,
+                f'"{self.cell(int(read.argmax()))}" could be a date or a number, like every time in this column. '
                 f'Set data.date_format = "{forms[0]}" for dates, or data.decimal ("." or ",") for numbers.',
             )
-        return self.numbers
+        return times
 
     def _error(self, faulty: Array, complaint: str) -> DataError:
         row = int(faulty.argmax())
         return DataError(f"{self._origin.place(row, self.name)}: {complaint}", row)
 
 
-def _without_blanks(values: pl.Series, missing: Sequence[str]) -> pl.Series:
+def _without_blanks(values: pl.Series, usual: list[str], missing: Sequence[str]) -> pl.Series:
     """The cells with outer spaces removed, and with null for each spelling of a blank."""
     if values.dtype.is_float():
         values = values.fill_nan(None) if values.is_nan().any() else values
     elif values.dtype == pl.String:
         values = values.str.strip_chars(_PADDING)
-        blank = values.is_in(BLANKS, nulls_equal=True)
+        blank = values.is_in(usual, nulls_equal=True)
         values = values.set(blank, None) if blank.any() else values
     if not missing:
         return values

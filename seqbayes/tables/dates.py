@@ -218,20 +218,22 @@ def _clock() -> pl.Expr:
     return pl.when(valid).then((60 * hour + minute - offset) * 60_000_000 + (second * 1e6).round().cast(pl.Int64))
 
 
-def why_not_a_date(cell: str, orders: frozenset[str], form: str | None) -> str:
-    """The fault in a cell that could not be read, and the remedy."""
+def in_doubt(text: pl.Series) -> pl.Series:
+    """Which of these unread cells would be dates, if only the order of day and month were known."""
+    day_first, month_first = (_by_parts(text, frozenset({order})) for order in (DAY_FIRST, MONTH_FIRST))
+    return day_first.is_not_null() | month_first.is_not_null()
+
+
+def what_settles(cell: str, orders: frozenset[str]) -> str | None:
+    """The doubt about such a cell, and the remedy."""
     shown = f'"{shorten(cell)}"'
-    if form:
-        return f'{shown} is not a date of the form "{shorten(form)}". Correct it, or data.date_format.'
-    one = pl.Series([cell])
-    if any(_by_parts(one, frozenset({order})).item() for order in (DAY_FIRST, MONTH_FIRST)):
-        mark = next(character for character in cell if character in "-/. ")
-        year = "%Y" if one.str.contains(r"\d{4}").item() else "%y"
-        remedy = f'data.date_format to "%d{mark}%m{mark}{year}" or "%m{mark}%d{mark}{year}"'
-        if YEAR_FIRST in orders:
-            return f'{shown} could have its year first or last. Set {remedy} or "%y{mark}%m{mark}%d".'
-        if {DAY_FIRST, MONTH_FIRST} <= orders:
-            return f"{shown} is in a column with both day-first and month-first dates. Correct them, and set {remedy}."
-        if not orders & {DAY_FIRST, MONTH_FIRST}:
-            return f"{shown} could be day first or month first, and no other date settles it. Set {remedy}."
-    return f"{shown} is not a date that can be read in one way. Write it like 2024-02-13, or set data.date_format."
+    mark = next((character for character in cell if character in "-/. "), "/")
+    year = "%Y" if re.search(r"\d{4}", cell) else "%y"
+    remedy = f'data.date_format to "%d{mark}%m{mark}{year}" or "%m{mark}%d{mark}{year}"'
+    if YEAR_FIRST in orders:
+        return f'{shown} could have its year first or last. Set {remedy} or "%y{mark}%m{mark}%d".'
+    if {DAY_FIRST, MONTH_FIRST} <= orders:
+        return f"{shown} is in a column with both day-first and month-first dates. Correct them, and set {remedy}."
+    if not orders & {DAY_FIRST, MONTH_FIRST}:
+        return f"{shown} could be day first or month first, and no other date settles it. Set {remedy}."
+    return None

@@ -1,6 +1,7 @@
 """Finding the header. The job names its columns, so the header is the first row that has them."""
 
 import difflib
+import itertools
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ HEADER_ROWS = 1000
 """How far down the header may be. The longest agency preambles have a few hundred lines."""
 
 _TITLE_ROWS = 30  # How far above the header a title may be that is just a column's name.
+_MOST_COMPARED = 30_000  # Cells searched for a near match, which is slow, so that a wide file is refused quickly.
 
 
 class MissingColumnError(DataError):
@@ -109,5 +111,8 @@ class Wanted:
             near = sum(bool(difflib.get_close_matches(folded(name[:200]), words, n=1)) for name in lacking)
             return -len(lacking), near, candidate.width if 2 * len(words) > candidate.width else 0
 
-        best = max((candidate for candidate in candidates if candidate.width), key=likeness, default=Candidate(0, []))
+        rows, counted = itertools.tee(candidate for candidate in candidates if candidate.width)
+        before = itertools.accumulate((candidate.width for candidate in counted), initial=0)
+        affordable = zip(itertools.takewhile(lambda cells: cells < _MOST_COMPARED, before), rows, strict=False)
+        best = max((candidate for _, candidate in affordable), key=likeness, default=Candidate(0, []))
         return missing_column(source, (self.lacking(best.names) or self.needed)[0], best.names)

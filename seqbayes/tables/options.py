@@ -5,6 +5,11 @@ from collections.abc import Iterable
 import attrs
 
 from seqbayes.errors import DataError, shorten
+from seqbayes.tables.header import folded
+
+# Case matters here, since Na is sodium. A dash and "none" are left out: in a lab report they may be non-detects.
+BLANK_WORDS = ["NA", "na", "N/A", "n/a", "N/a", "n.a.", "N.A.", "#N/A", "#NA", "#NV", "<NA>", "NaT", r"\N"]
+BLANK_WORDS += ["NaN", "nan", "NAN", "-nan", "null", "NULL", "Null", "(null)"]
 
 
 def _spellings(values: Iterable[object]) -> tuple[str, ...]:
@@ -20,6 +25,16 @@ class ReadOptions:
     decimal: str | None = None
     date_format: str | None = None
     missing: tuple[str, ...] = attrs.field(default=(), converter=_spellings)
+    keys: tuple[str, ...] = ()
+    """Columns of names, in which only an empty cell is blank: NA may be North America."""
+    worded: tuple[str, ...] = ()
+    """Columns in which the job expects a word such as NA as a label, so that only `missing` can make it a blank."""
+
+    def blanks_in(self, column: str) -> tuple[list[str], tuple[str, ...]]:
+        """The usual spellings of a blank that hold in a column, and the user's own."""
+        if folded(column) in map(folded, self.keys):
+            return [""], ()
+        return [""] if folded(column) in map(folded, self.worded) else ["", *BLANK_WORDS], self.missing
 
     def __attrs_post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):

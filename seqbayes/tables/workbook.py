@@ -1,7 +1,11 @@
 """Spreadsheet workbooks. The data are on the one sheet that has the needed columns, whatever stands before it."""
 
+import io
+import re
+import zipfile
 from collections.abc import Iterator
 from typing import Any
+from xml.etree import ElementTree
 
 import fastexcel
 import polars as pl
@@ -14,15 +18,19 @@ from seqbayes.tables.header import HEADER_ROWS, Candidate, Wanted, folded
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.table import Table, build_table
 
+_INDEX_PARTS = ("workbook.xml", "_rels/workbook.xml.rels")
+_ERROR_CELL = re.compile(r'<c r="([A-Z]+)([0-9]+)"[^>]* t="e"[^>]*(?<!/)>(?:<f[^<]*(?:</f>)?)?<v>([^<]*)</v>')
+
 
 def read_workbook(content: bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
     try:
-        return _read(fastexcel.read_excel(content), name, wanted, options)
-    except (fastexcel.FastExcelError, pl.exceptions.PanicException):
+        return _read(content, name, wanted, options)
+    except (fastexcel.FastExcelError, pl.exceptions.PanicException, zipfile.BadZipFile, ElementTree.ParseError):
         raise DataError(f"{name} cannot be read as a workbook. Save it again as xlsx, with no password.") from None
 
 
-def _read(book: fastexcel.ExcelReader, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+def _read(content: bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+    book = fastexcel.read_excel(content)
     sheets = {title: _load(book, title, "string") for title in _titles(book, name, options.sheet)}
     texts = {title: sheet.to_polars() for title, sheet in sheets.items()}
     headers = {title: header for title, text in texts.items() if (header := wanted.find_header(_candidates(text)))}
@@ -40,10 +48,12 @@ def _read(book: fastexcel.ExcelReader, name: str, wanted: Wanted, options: ReadO
         listed = shorten(", ".join(f'"{each}"' for each in (title, *rivals)), 300)
         raise DataError(f"{name}: the sheets {listed} all have the needed columns. Choose one with data.sheet.")
 
-    source, header, text = f'{name}, sheet "{title}"', headers[title], texts[title]
+    source, header = f'{name}, sheet "{title}"', headers[title]
+    text = _with_errors(texts[title], _sheet_xml(content, title))
     positions = wanted.positions(source, header.names)
     filled = text.select(pl.any_horizontal(pl.all().str.strip_chars() != "").fill_null(False)).to_series()
-    rows = filled.arg_true().cast(pl.Int64)
+    repeated_header = text.select(pl.all_horizontal(pl.all().eq_missing(pl.all().get(header.row)))).to_series()
+    rows = (filled & ~repeated_header).arg_true().cast(pl.Int64)
     rows = rows.filter(rows > header.row)
     leftmost = next(at for at, heading in enumerate(header.names) if heading)
     written = {at: text.to_series(at).gather(rows) for at in (leftmost, *positions.values())}
@@ -69,6 +79,38 @@ def _titles(book: fastexcel.ExcelReader, name: str, sheet: str | int | None) -> 
 def _load(book: fastexcel.ExcelReader, title: str, kind: Any) -> fastexcel.ExcelSheet:
     # Without skip_rows=0, empty rows at the top are dropped and the row numbers shift.
     return book.load_sheet(title, header_row=None, skip_rows=0, dtypes=kind)
+
+
+def _sheet_xml(content: bytes, title: str) -> str:
+    """A sheet of an xlsx file as it is stored; nothing for the other kinds of workbook."""
+    if not zipfile.is_zipfile(io.BytesIO(content)):
+        return ""
+    with zipfile.ZipFile(io.BytesIO(content)) as package:
+        try:
+            book, links = (ElementTree.fromstring(package.read(f"xl/{part}")) for part in _INDEX_PARTS)
+            (sheet,) = (each for each in book.iterfind(".//{*}sheet") if each.get("name") == title)
+            (link,) = (value for key, value in sheet.items() if key.endswith("}id"))
+            (target,) = (each.attrib["Target"] for each in links if each.get("Id") == link)
+            return package.read(target[1:] if target.startswith("/") else f"xl/{target}").decode(errors="replace")
+        except (KeyError, ValueError):
+            return ""
+
+
+def _with_errors(text: pl.DataFrame, xml: str) -> pl.DataFrame:
+    """The reader gives a blank for #VALUE! and its kin, which would hide a non-detect that a formula choked on."""
+    if ' t="e"' not in xml:
+        return text
+    # The reader also drops the empty columns on the left.
+    left = min(map(_column_number, set(re.findall(r'<c r="([A-Z]+)[0-9]+"[^>]*(?<!/)><(?!/)', xml))), default=0)
+    by_column: dict[int, dict[int, str]] = {}
+    for letters, row, error in _ERROR_CELL.findall(xml):
+        if 0 <= (at := _column_number(letters) - left) < text.width and int(row) <= text.height:
+            by_column.setdefault(at, {})[int(row) - 1] = error
+    return text.with_columns(text[:, at].scatter([*cells], [*cells.values()]) for at, cells in by_column.items())
+
+
+def _column_number(letters: str) -> int:
+    return sum((ord(letter) - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))
 
 
 def _candidates(text: pl.DataFrame) -> Iterator[Candidate]:
