@@ -40,7 +40,7 @@ class Axis:
         low, high = self.within.bind(earlier)[0].support()
         return Axis(self.name, np.fmax(low, self.low), np.fmin(high, self.high))
 
-    @property
+    @functools.cached_property
     def bounded(self) -> tuple[bool, bool]:
         return _is_finite(self.low), _is_finite(self.high)
 
@@ -87,6 +87,8 @@ def _is_finite(bound: Numbers) -> bool:
 
 
 def least_margin(bound: Numbers) -> Numbers:
+    if isinstance(bound, float):
+        return max(math.ulp(bound), LEAST_MARGIN)
     return np.maximum(np.spacing(np.abs(bound)), LEAST_MARGIN)
 
 
@@ -140,8 +142,8 @@ class Lattice:
         """Arrays that broadcast. They stay thin where the basis has zeros, which saves most of the arithmetic."""
         offsets = self.offsets(index)
         return [
-            start + sum(step * i for step, i in zip(steps, offsets, strict=True) if step)
-            for start, steps in zip(self.origin, self.basis, strict=True)
+            sum([step * i for step, i in zip(steps, offsets, strict=True) if step], start)
+            for start, steps in zip(self.origin.tolist(), self.basis.tolist(), strict=True)
         ]
 
     def values(self, index: Sequence[Numbers]) -> dict[str, Numbers]:

@@ -184,7 +184,7 @@ class Still:
         try:
             while done < len(steps):
                 columns, after = still._run(steps, done)
-                if not len(columns["error"]):
+                if not columns:
                     for likelihood in steps.likelihoods:
                         if not (row := likelihood.take(slice(done, done + 1))).is_empty:
                             row.refuse_impossible()
@@ -204,7 +204,7 @@ class Still:
         each, logs, gain, rows, end = len(steps.likelihoods), self.logs, 0.0, self.rows, first
         if not each:
             return {name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self
-        parts = [self._columns(self._reading, np.zeros(1))]
+        parts: list[dict[str, Array]] = []
         (dead,) = np.nonzero(logs == -np.inf)
         while end < len(steps):
             # A lattice lasts about as long as the series before it, so early blocks are short.
@@ -227,9 +227,11 @@ class Still:
                 gain += float(reading.log_total[last])
             if not holds.all():
                 break
+        if not parts:
+            return {}, self
         target = self.target
         for likelihood in steps.likelihoods:
             if not (seen := likelihood.take(slice(first, end))).is_empty:
                 target = target.given(seen)
-        columns = {name: np.concatenate([part[name] for part in parts])[1:] for name in parts[0]}
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return columns, attrs.evolve(self, target=target, logs=logs, log_total=self.log_total + gain, rows=rows)
