@@ -6,6 +6,7 @@ Where the kernel is far narrower than a cell, or has edges that move, it is a su
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 import attrs
@@ -29,7 +30,7 @@ _GUIDE = 4.0  # how many sds out the new density is probed, to guess where its c
 _MOST_TERMS = 2e7  # in one sum over cells
 
 
-class Stage:
+class Stage(ABC):
     """A part of a move that can be taken by itself."""
 
     __slots__ = ()
@@ -57,13 +58,13 @@ class Stage:
     def conserves_mass(self) -> bool:
         return True
 
+    @abstractmethod
     def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
         """The new log masses."""
-        raise ModelError("this step cannot be taken on a Grid.")
 
+    @abstractmethod
     def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
-        """From each cell of `box`, the log of the expected value of a function whose logs are given on `later`."""
-        raise ModelError("Forget is not a model of how the state moves, so it cannot be smoothed. Use RandomWalk.")
+        """From each cell of `box`, the log of the expected value of a function with these logs on the later cells."""
 
 
 @attrs.frozen(cache_hash=True)
@@ -185,7 +186,7 @@ class Draw(Stage):
             moved = self._forward_over_noise(logs, source, new, np.median(widths) * (2 if edged else 0.5), quality)
         elif not widths.any():
             raise ModelError(
-                f'{shorten(self.distribution)} folds or flattens "{self.name}", so it has no density that a Grid can hold. '
+                f'{shorten(self.distribution)} folds or flattens "{self.name}", which a Grid cannot hold. '
                 "Give it an sd above 0, or use Particle."
             )
         else:

@@ -220,20 +220,20 @@ class Moving:
         engine, warning, row, stride, misses = self, self.warning, 0, 16, 0
         parts: list[dict[str, Array]] = []
         while row < len(steps):
-            try:  # where gliding keeps failing, it is tried ever more seldom
-                block = steps.take(slice(row, row + stride))
-                glided = None if misses & (misses - 1) & 63 else engine._with_room()._glided(block)
+            due = misses % 64 in (0, 1, 2, 4, 8, 16, 32)  # where gliding keeps failing, it is tried more seldom
+            try:
+                glided = engine._with_room()._glided(steps.take(slice(row, row + stride))) if due else None
             except SeqbayesError:
                 glided = None
             try:
                 columns, later = glided or engine._stepped(steps, row)
             except SeqbayesError:
                 break
-            if later.warning != warning:
+            if parts and later.warning != warning:
                 break
             taken = len(columns["error"])
             stride, misses = max(16, 2 * taken, stride * 3 // 4), 0 if glided else misses + 1
-            engine, row = later, row + taken
+            engine, warning, row = later, later.warning, row + taken
             parts.append(columns)
         return ({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, engine) if parts else None
 
@@ -251,7 +251,7 @@ class Moving:
         if not (run := glide(self.pair, steps, self.quality, room, self._tolerated, opening.drift)):
             return None
         (name,), error = self.pair.unknowns, self.earlier_error + np.maximum(np.abs(run.drifts), self.unsettled)
-        if self.unsettled <= ALARMING and np.abs(run.drifts).max() / 2 > ALARMING > abs(self.pair.drift) / 2:
+        if np.any((np.abs(run.drifts) > PROMISE) != (abs(self.pair.drift) > PROMISE)):  # the warning would change
             return None
         columns = {f"{name}_mean": run.means, f"{name}_sd": run.sds, "log_evidence": run.log_evidences, "error": error}
         return columns, self._having(run.pair, steps.take(np.arange(len(error))), run.length)

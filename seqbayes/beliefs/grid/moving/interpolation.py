@@ -66,7 +66,7 @@ def interpolated(logs: Array, positions: Array) -> Array:
     """Every line at the same positions, a few lines at a time so that memory stays small."""
     lines = logs.reshape(-1, logs.shape[-1])
     parts = [Curves(lines[block])(positions) for block in blocks(len(lines), 4 * max(len(positions), lines.shape[1]))]
-    return np.concatenate(parts).reshape(*logs.shape[:-1], -1)
+    return np.reshape(np.concatenate(parts), (*logs.shape[:-1], -1))
 
 
 def blocks(count: int, each: int) -> Iterator[slice]:

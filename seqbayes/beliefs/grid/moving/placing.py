@@ -137,7 +137,7 @@ class _Side:
         return self.holds(depth) and self.width <= 1
 
     def has_edge(self, earlier: "_Side") -> bool:
-        """Whether finer cells left it nearly as rough, though not so rough as a spike that they have yet to see into."""
+        """Whether finer cells left it nearly as rough, though not as rough as a spike between them would."""
         scale = self.ruler.step / earlier.ruler.step
         return scale < 1 < self.width < self.spike and self.width > earlier.width * scale**0.4
 

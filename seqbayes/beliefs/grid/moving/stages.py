@@ -124,6 +124,9 @@ class Fade(Stage):
         logs = (1 - self.kept) * (logs + volumes)
         return np.asarray(logs + self.kept * sheet.log_mass_on(box) if self.kept else logs)
 
+    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
+        raise ModelError("Forget does not say where each value goes, so it cannot be smoothed. Use RandomWalk or Jump.")
+
 
 @attrs.frozen
 class Swap(Stage):

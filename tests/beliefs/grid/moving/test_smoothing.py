@@ -1,4 +1,5 @@
 import numpy as np
+import polars as pl
 import pytest
 from pytest import approx
 from scipy import stats
@@ -47,3 +48,24 @@ def test_forgetting_cannot_be_smoothed():
     with pytest.raises(sb.ModelError, match="smooth"):
         forget = sb.Forget(0.9, dist.Normal(mean=0, sd=1))
         sb.run(sb.GaussianGrid(0, 1), READING.observe(WIGGLES), transition=forget, smooth=True)
+
+
+def test_an_event_is_smoothed_over(kalman, agrees, tmp_path):
+    (path := tmp_path / "repair.toml").write_text("""
+        [belief]
+        kind = "grid"
+        [prior]
+        x = "Normal(mean=0, sd=2)"
+        [[predict]]
+        x = "RandomWalk(sd=0.2)"
+        [[predict]]
+        when = "repaired == 1"
+        x = "Normal(mean=0.5 * x - 3, sd=0)"
+        [[update]]
+        value = "y"
+        dist = "Normal(mean=x, sd=1)"
+    """)
+    repaired = np.arange(20) % 8 == 5
+    timeline = sb.Scenario.load(path).run(pl.DataFrame({"y": WIGGLES, "repaired": repaired * 1}), smooth=True)
+    steps = [((0.5, -3, 0.01) if r else (1, 0, 0.04)) + (1, 1, y) for r, y in zip(repaired, WIGGLES, strict=True)]
+    agrees(timeline, kalman(0, 4, steps, smooth=True))

@@ -1,5 +1,4 @@
 import math
-import pickle
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from scipy import integrate, stats
 import seqbayes as sb
 from seqbayes import dist
 from seqbayes.beliefs.grid.moving import engine, placing
+from seqbayes.kernels.line import filter_line
 
 READING = dist.Normal(mean="x", sd=1)
 WIGGLES = np.sin(np.arange(40.0) ** 2)
@@ -122,7 +122,7 @@ def test_an_impossible_reading_is_refused():
     ],
     ids=repr,
 )
-def test_a_series_at_once_equals_row_by_row_with_a_pickle_between(transition, monkeypatch):
+def test_a_series_at_once_equals_row_by_row_with_a_save_between(transition, monkeypatch):
     monkeypatch.setattr(engine, "_CHAPTER", 61)
     counts = np.random.default_rng(1).poisson(np.exp(1 + np.sin(np.arange(150) / 30))).astype(float)
     counts[::11], counts[100] = np.nan, 60
@@ -130,14 +130,25 @@ def test_a_series_at_once_equals_row_by_row_with_a_pickle_between(transition, mo
     table = sb.run(belief, model.observe(counts), transition=transition).table
     for row, count in enumerate(counts):
         belief = belief.predict(transition).update(model.observe(count))
-        belief = pickle.loads(pickle.dumps(belief)) if row % 37 == 0 else belief
+        belief = sb.loads(sb.dumps(belief)) if row % 37 == 0 else belief
         rows.append(list(belief._summary().values()))
     assert table.select("x_mean", "x_sd", "log_evidence", "error").to_numpy() == approx(np.array(rows), 1e-9, 1e-12)
+
+
+def test_the_compiled_loop_equals_the_plain_one(monkeypatch):
+    rng = np.random.default_rng(2)
+    observed, times = READING.observe(np.cumsum(rng.normal(0, 0.5, 300))), np.cumsum(rng.integers(0, 4, 300))
+    tables = []
+    for way in filter_line.plain, filter_line.compiled:
+        monkeypatch.setattr(filter_line, "choose", lambda seconds, way=way: way)
+        timeline = sb.run(sb.GaussianGrid(0, 1), observed, transition=sb.RandomWalk(0.4), times=times)
+        tables.append(timeline.table.select("x_mean", "x_sd", "log_evidence", "error").to_numpy())
+    assert tables[1] == approx(tables[0], 1e-9, 1e-12)
 
 
 def test_memory_does_not_grow_with_the_steps():
     def stored(steps):
         observed = READING.observe(np.random.default_rng(0).normal(size=steps))
-        return len(pickle.dumps(sb.run(sb.GaussianGrid(0, 1), observed, transition=sb.RandomWalk(0.3)).final))
+        return len(sb.dumps(sb.run(sb.GaussianGrid(0, 1), observed, transition=sb.RandomWalk(0.3)).final))
 
     assert stored(10_000) < 1.5 * stored(1000) < 200_000
