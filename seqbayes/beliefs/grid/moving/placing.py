@@ -44,7 +44,10 @@ class Quality:
     def deepened(self, times: int = 1) -> "Quality":
         """A negative number goes back, but never past the usual."""
         factor, most = _DEEPENING[self.unknowns - 1]
-        return attrs.evolve(self, deeper=factor ** min(max(round(math.log(self.deeper, factor)) + times, 0), most))
+        deeper = factor ** min(max(round(math.log(self.deeper, factor)) + times, 0), most)
+        # With one unknown, depth comes with a closer look at faint modes: they are what it brings within reach.
+        paired = self.unknowns == 1 and self.finer <= 2 and deeper != self.deeper
+        return attrs.evolve(self, deeper=deeper, finer=(2.0 if deeper > 1 else 1.0) if paired else self.finer)
 
     def refined(self) -> "Quality":
         factor, most = _REFINEMENT[self.unknowns - 1]
@@ -89,8 +92,10 @@ def coarseness(mass: Array, axis: int, axes: tuple[int, ...], quality: Quality) 
     if quality.finer <= 1:
         return width
     # A finer quality also looks at a root of the masses, in which a faint mode counts: it may yet take over.
-    root = mass ** (quality.finer**-2)
-    faint = 1.3 * _width(root / root.sum(axes, keepdims=True), axis, axes, quality) / quality.finer
+    # The root widens every feature, which the weight makes up for. One unknown can afford to look much further down.
+    power, weight = (max(quality.finer**-5, 1 / 16), 2.8) if quality.unknowns == 1 else (quality.finer**-2, 1.3)
+    root = mass**power
+    faint = weight * _width(root / root.sum(axes, keepdims=True), axis, axes, quality) / quality.finer
     return np.maximum(width, faint)
 
 

@@ -52,6 +52,15 @@ def test_a_faint_far_mode_takes_over_after_a_shift_under_heavy_tails(dense, agre
     agrees(timeline, dense(x, stats.norm.pdf(x) * 0.06, matrix, likelihoods))
 
 
+@pytest.mark.parametrize("step_sd", [0.2, 0.39])
+def test_a_narrow_mode_far_out_in_the_prior_is_resolved_by_the_time_it_takes_over(dense, agrees, step_sd):
+    values, x = 1.5 * WIGGLES[:12] - 53.5, np.arange(-80, 45, 0.1)
+    matrix, likelihoods = stats.norm.pdf(x, x[:, None], step_sd) * 0.1, stats.t.pdf(values[:, None], 3.4, x)
+    observed = dist.StudentT(df=3.4, loc="x", scale=1).observe(values)
+    timeline = sb.run(sb.GaussianGrid(0, 5.5), observed, transition=sb.RandomWalk(step_sd))
+    agrees(timeline, dense(x, stats.norm.pdf(x, 0, 5.5) * 0.1, matrix, likelihoods))
+
+
 def test_an_outlier_past_all_reach_is_loud_from_then_on():
     observed = dist.Poisson(mean="exp(x)").observe([3, 2, 4, 3, 10**9, 3, 2])
     with pytest.warns(sb.AccuracyWarning, match="Particle"):
