@@ -241,3 +241,12 @@ def test_a_report_shows_keys_that_were_not_recomputed(command):
 
 def test_kills_lose_and_double_nothing(tmp_path):
     assert kills.survive(tmp_path, kills=3, seed=0)["kills"] == 3
+
+
+def test_dates_in_a_condition_survive_a_replay(command):
+    rows = [row | {"sent": f"0{row['t'] + 1}/03/2025", "t": f"0{row['t'] + 1}/04/2025"} for row in readings(5, 1)]
+    write(SENSORS + """where = "sent >= '2025-03-02'"\ndate_format = "%d/%m/%Y"\n""", rows)
+    late = json_lines([*rows[2:], *rows[:2]])
+    kept = command(*STREAM, *STATE, "--latest", stdin=late).rows
+    assert (kept[0]["step"], kept[0]["time"]) == (4, "2025-04-05")
+    assert_same(kept, command(*FILE, "--latest").rows)

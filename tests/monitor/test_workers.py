@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -65,6 +66,16 @@ def test_a_worker_killed_in_the_middle_of_a_task_loses_nothing(command, cluster,
         client.run(arm)
     assert_same(command(*FILE, "--cluster", cluster.scheduler_address).rows, command(*FILE).rows)
     assert marker.exists()
+
+
+def test_an_address_with_no_scheduler_is_named(command, monkeypatch):
+    monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.3)
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{ours.getsockname()[1]}"
+        done = command(*FILE, "--cluster", address)
+    assert done.code == 2
+    assert f"the cluster at {address} cannot be used" in done.err
 
 
 def test_a_missing_extra_gets_a_hint(command, monkeypatch):
