@@ -80,12 +80,12 @@ class _Writer:
 
     def position(self, value: Any) -> int:
         if id(value) not in self.written:
-            source = self.flattened(value) if isinstance(value, History) else value
+            source: Any = self.flattened(value) if isinstance(value, History) else value
             if isinstance(source, np.ndarray):
                 entry = {"array": _write_array(source)}
             else:
-                fields = _fields(type(source)).items()
-                entry = {TAGS[type(source)]: {name: self.value(getattr(source, own)) for name, own in fields}}
+                kind: type = type(source)
+                entry = {TAGS[kind]: {name: self.value(getattr(source, own)) for name, own in _fields(kind).items()}}
             self.written[id(value)] = len(self.objects), value
             self.objects.append(entry)
         return self.written[id(value)][0]
@@ -150,12 +150,13 @@ def _read_array(type: str, shape: list[int], order: Any, writable: bool, data: s
 def _scipy_recipe(frozen: Any) -> tuple[Any, ...]:
     from scipy import stats
 
-    if type(getattr(stats, frozen.dist.name, None)) is not type(frozen.dist):
+    name = frozen.dist.name
+    if type(getattr(stats, name, None)) is not type(frozen.dist):
         raise ModelError(
             "this belief cannot be saved: from_scipy was given a family that is not one of those named in scipy.stats, "
             "so it is Python code, which text cannot hold. Use a named family, or pickle the belief."
         )
-    return frozen.dist.name, frozen.args, frozen.kwds
+    return name, frozen.args, frozen.kwds
 
 
 def _from_scipy_recipe(recipe: tuple[Any, ...]) -> Any:

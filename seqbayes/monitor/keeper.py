@@ -159,7 +159,7 @@ class Keeper:
         known = collections.defaultdict(list)
         for entry in self.store.entries("id", (entry.id for entry in entries.values() if entry.id is not None)):
             known[entry.id].append(entry)
-        added, replacing, replaced, last = {}, [], list[Entry](), self.store.last_position()
+        added, replacing, replaced, last = dict[int, Entry](), [], list[Entry](), self.store.last_position()
         for at, entry in entries.items():
             if not (earlier := known.get(entry.id)):
                 added[at] = entry._replace(position=last + len(added) + 1)

@@ -75,7 +75,7 @@ class Job:
         for report in plan.all_reports:
             _inspect(report, inspector)
         evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
-        covariates = key_covariates(plan.models, rows, [point and point.covariates for point in resumed])
+        covariates = key_covariates(plan.models, rows, [point.covariates if point else None for point in resumed])
         priors = _resume(make_priors(plan.models, plan.method, rows, covariates), resumed)
         series = Series(by_model.get("") or RivalSteps(by_model), rows.starts, priors, _captions(plan, rows, by_model))
         forecaster = Forecaster(evolution, rows.clock is not None)
