@@ -9,6 +9,7 @@ from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.cli import options
 from seqbayes.cli.terminal import tell, wrap
+from seqbayes.plots.text import counted
 
 if TYPE_CHECKING:
     from seqbayes.scenario.plan import Plan
@@ -29,8 +30,8 @@ def check(
     rows = plan.source.arrange(plan.source.read(data))
     job = Job.prepare(plan, rows)
     prior, (tried, table) = job.series.prior(0), try_out(job)
-    keys = f" of {len(rows.starts) - 1:,} keys" * bool(rows.keys)
-    lines = [f"{plan.title}: the model and {len(rows):,} rows{keys} from {rows.cells.table.name} are valid."]
+    keys = f" of {counted(len(rows.starts) - 1, 'key')}" * bool(rows.keys)
+    lines = [f"{plan.title}: the model and {counted(len(rows), 'row')}{keys} from {rows.cells.table.name} are valid."]
     lines += [f"Unknowns: {', '.join(prior.unknowns)}.", *_choice(plan, prior)]
     kinds = table["belief"].to_numpy()
     for row in np.flatnonzero(kinds != prior.kind)[:1]:
@@ -39,7 +40,7 @@ def check(
     for note in job.notes:
         tell(f"Note: {note}")
     if job.flags:
-        tell(f"Warning: {len(job.flags):,} rows have bad values. {next(iter(job.flags.values()))}")
+        tell(f"Warning: found {counted(len(job.flags), 'bad row')}. {next(iter(job.flags.values()))}")
 
 
 def _choice(plan: "Plan", prior: Belief, subject: str = "Belief") -> Iterator[str]:

@@ -66,8 +66,8 @@ class ChanceTable:
         numbers, formulas = np.zeros((len(columns) if square else len(rows), len(columns))), []
         for i, (row, cells) in enumerate(rows.items()):
             for column, cell in cells.items():
-                if isinstance(cell, float | int) and 0 <= cell < np.inf:
-                    numbers[i, positions[column]] = cell
+                if isinstance(plain := getattr(cell, "value", cell), float | int) and 0 <= plain < np.inf:
+                    numbers[i, positions[column]] = plain
                 elif (expr := NON_NEGATIVE.read(f'in {_row_name(what, row)}, "{label_text(column)}"', cell)).names:
                     formulas.append((i, positions[column], expr))
                 else:

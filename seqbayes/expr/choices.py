@@ -1,5 +1,6 @@
 """A choice among tables, such as `decay[material]`, is one table that makes the choice in each of its entries."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,12 +15,17 @@ def as_one_table(expr: Expr) -> Expr:
     >>> print(as_one_table(parse("{'a': 1} if c else {'a': 0.5, 'b': 0.5}")))
     {'a': 1 if c else 0.5, 'b': 0 if c else 0.5}
     """
+    if not isinstance(expr, Call):
+        return expr
     if (entries := table_entries(expr)) is not None:
-        return _table(entries, map(as_one_table, entries.values()))
+        inner = list(map(as_one_table, entries.values()))
+        return expr if all(map(operator.is_, inner, entries.values())) else _table(entries, inner)
     match expr:
         case Call("if", (condition, yes, no)):
             chosen = _entrywise([as_one_table(yes), as_one_table(no)], lambda options: call("if", condition, *options))
         case Call("lookup", (table, key)) if choices := table_entries(as_one_table(table)):
+            if isinstance(key, Constant):  # nothing to choose row by row
+                choices = {k: v for k, v in choices.items() if label_key(k) == label_key(key.value)} or choices
             chosen = _entrywise(list(choices.values()), lambda options: call("lookup", _table(choices, options), key))
         case _:
             return expr

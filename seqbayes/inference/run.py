@@ -100,11 +100,16 @@ def _count_rows(sensors: list[Likelihood]) -> int:
 
 
 def _read_times(times: Any, rows: int) -> Clock:
-    values: Array = np.asarray(times)
+    try:
+        values: Array = np.asarray(times)
+    except ValueError:
+        raise DataError("the times are not one flat sequence. Give a number or a date for each observation.") from None
     if values.shape != (rows,):
         raise DataError(f"there are {values.size} times for {rows} observations. Give one for each.")
     if values.dtype.kind in "fiu":
         clock = Clock.of(values.astype(float))
+    elif values.dtype.kind == "m":
+        clock = Clock.of(values / np.timedelta64(1, "D"))
     elif values.dtype.kind == "M":
         clock = Clock.of(values)
     else:

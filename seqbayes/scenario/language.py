@@ -12,9 +12,11 @@ from seqbayes.dist import Distribution
 from seqbayes.errors import ModelError, ScenarioError, SeqbayesError, shorten, suggest
 from seqbayes.expr import (
     Call,
+    Constant,
     Expr,
     as_expr,
     as_one_table,
+    call,
     check_functions,
     check_name,
     check_size,
@@ -52,10 +54,14 @@ def parts(expr: Expr) -> Iterator[Call]:
 
 def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
     """The expression with each outermost part that `replace` has something for replaced."""
+    if isinstance(expr, Constant):
+        return expr
     if (replacement := replace(expr)) is not None or not isinstance(expr, Call):
         return replacement or expr
     arguments = tuple(rewrite(argument, replace) for argument in expr.arguments)
-    return Call(expr.function, arguments, tuple((key, rewrite(value, replace)) for key, value in expr.keywords))
+    keywords = tuple((key, rewrite(value, replace)) for key, value in expr.keywords)
+    unchanged = arguments == expr.arguments and keywords == expr.keywords
+    return expr if unchanged else Call(expr.function, arguments, keywords)
 
 
 @attrs.define
@@ -69,6 +75,8 @@ class Reader:
     uses: dict[str, Use]
     keys: Collection[str] = ()
     """The columns that are text even where they look like numbers."""
+    mentioned: set[str] = attrs.field(factory=set)
+    """Every name in the expressions so far."""
     _expanded: dict[str, Expr] = attrs.field(factory=dict)
     _pending: list[str] = attrs.field(factory=list)
 
@@ -88,8 +96,19 @@ class Reader:
         finder = ColumnFinder(self.uses, place, {*self.unknowns, *known}, self.keys, time)
         return rewrite(self._expand(text), finder.replace)
 
+    def read_of_row(self, text: Any, place: str) -> Expr:
+        """An expression of the row alone. There a name means the column, even if `[let]` gives it to a distribution."""
+        hidden = {name for name in as_expr(text).names & self.lets.keys() if is_distribution(self._let(name))}
+        expr = self.read(substitute(as_expr(text), {name: call("col", Constant(name)) for name in hidden}), place)
+        for name in sorted(expr.names.intersection(self.unknowns)):
+            raise ModelError(
+                f'"{name}" is an unknown, but only columns can be used here. If it is a column too, rename it.'
+            )
+        return expr
+
     def _expand(self, value: Any) -> Expr:
         expr = as_expr(value)
+        self.mentioned |= expr.names
         return check_size(substitute(expr, {name: self._let(name) for name in expr.names & self.lets.keys()}))
 
     def _let(self, name: str) -> Expr:

@@ -122,7 +122,8 @@ def _read_priors(
 def _options(expr: Expr, reader: Reader) -> list[Distribution]:
     match expr:
         case Call("if", (condition, yes, no)):
-            _check_known(check_plain(condition), reader)
+            for name in sorted(check_plain(condition).names.intersection(reader.unknowns)):
+                raise ModelError(f'"{name}" is an unknown, but only columns can choose a prior. Use it in a parameter.')
             return [*_options(yes, reader), *_options(no, reader)]
     return [make_distribution(expr)]
 
@@ -130,15 +131,18 @@ def _options(expr: Expr, reader: Reader) -> list[Distribution]:
 def read_row_expression(reader: Reader, text: str, place: str) -> Expr:
     """An expression that the row alone settles."""
     with blaming(reader.file, place):
-        return _check_known(check_plain(reader.read(text, place)), reader)
+        return check_plain(reader.read_of_row(text, place))
 
 
-def _check_known(expr: Expr, reader: Reader) -> Expr:
-    for name in sorted(expr.names.intersection(reader.unknowns)):
-        raise ModelError(
-            f'"{name}" is an unknown, but only columns can be used here. If it is a column too, rename it.'
-        )
-    return expr
+def refuse_stray_overrides(document: schema.Document, models: tuple[Model, ...]) -> None:
+    """A rival's own name that nothing uses, and that is nearly a shared one, was meant to override it."""
+    for model in models if document.model else ():
+        rival = document.model[model.name]
+        for table, own, shared in ("let", rival.let, document.let), ("prior", rival.prior, document.prior):
+            for name in (name for name in own if name not in shared and name not in model.reader.mentioned):
+                with blaming(model.reader.file, f"model.{model.name}.{table}.{name}"):
+                    if (near := suggest(name, shared.keys() - own.keys())).startswith("Did"):
+                        raise ModelError(f'"{name}" overrides nothing, and nothing uses it. {near}')
 
 
 def _read_predict(
@@ -175,7 +179,7 @@ def _read_update(reader: Reader, priors: dict[str, Distribution], block: schema.
         distribution = make_distribution(expr)
         distribution.require_proper("describe an observation")
     with blaming(reader.file, f"{at}.value"):
-        value = _check_known(reader.read(block.value, f"{at}.value"), reader)
+        value = reader.read_of_row(block.value, f"{at}.value")
         _check_value(value)
         expect_labels(reader.uses, value, distribution.labels or ())
     when, count = (

@@ -7,7 +7,7 @@ import attrs
 from seqbayes.errors import ScenarioError
 from seqbayes.scenario import schema
 from seqbayes.scenario.columns import Use
-from seqbayes.scenario.model import Model, read_models, read_row_expression
+from seqbayes.scenario.model import Model, read_models, read_row_expression, refuse_stray_overrides
 from seqbayes.scenario.reports import Alert, Report, read_reports
 from seqbayes.scenario.rows import Source
 
@@ -33,6 +33,7 @@ class Plan:
         models = read_models(document, name, uses)
         reports, alerts = read_reports(document, models)
         where = None if data.where is None else read_row_expression(models[0].reader, data.where, "data.where")
+        refuse_stray_overrides(document, models)
         unknowns = frozenset(unknown for model in models for unknown in model.priors)
         others = frozenset([*document.report, *(let for model in models for let in model.reader.lets)])
         source = Source(name, path.parent, data, uses, where, unknowns, others)
@@ -54,5 +55,9 @@ def _check_data(data: schema.Data, file: str) -> None:
         raise ScenarioError(f"{file}, data: both path and rows are given. Keep one.")
     if data.join is not None and not data.key:
         raise ScenarioError(f"{file}, data.join: a join is looked up by the key. Add data.key.")
+    if data.unit != "day" and data.time is None:
+        raise ScenarioError(
+            f"{file}, data.unit: without times, each row is one step. Add data.time, or remove the unit."
+        )
     if data.start is not None and data.time is None:
         raise ScenarioError(f"{file}, data.start: a start needs times to count from it. Add data.time.")

@@ -105,9 +105,13 @@ def read_reports(document: schema.Document, models: tuple[Model, ...]) -> tuple[
         reports.append(_read_report(name, text, f"report.{name}", models, known, time))
         known = [*known, name]
 
+    numbers = {*summary_columns(models), *(each.name for each in reports if str(each.expr) in each.queries)}
+
     def condition(text: str, place: str) -> Report:
         report = _read_report(place, text, place, models, known, time)
         with blaming(file, place):
+            if isinstance(report.written, Name) and report.written.name in numbers:
+                raise ModelError(f'"{report.written}" is a number. Compare it, as in "{report.written} > 0.5".')
             return attrs.evolve(report, written=require_condition(report.written), expr=require_condition(report.expr))
 
     alerts = []

@@ -14,6 +14,7 @@ import cattrs
 from cattrs.cols import list_structure_factory
 
 from seqbayes.errors import ScenarioError, shorten, suggest
+from seqbayes.tables.reading import decode
 
 MAX_BYTES = 5_000_000
 MAX_ENTRIES = 1000  # of any one kind: names, unknowns, blocks, reports, alerts or models
@@ -99,8 +100,6 @@ class Document:
 
 
 def read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -108,10 +107,9 @@ def read_text(path: Path) -> str:
         raise ScenarioError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     if len(content) > MAX_BYTES:
         raise ScenarioError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Keep data in a file of its own.")
-    decoded = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if decoded is None:
+    if (text := decode(content)) is None:
         raise ScenarioError(f"{path} is not text. Save the scenario as UTF-8.")
-    return str(decoded)
+    return text
 
 
 def read_document(text: str, name: str) -> Document:

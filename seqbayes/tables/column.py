@@ -27,7 +27,7 @@ from seqbayes.tables.spelling import Spelling
 
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212]?[\d\s.,']+(?:[eE][-+]?\d+)?")
 _DOTTED_DATE = re.compile(r"\d+\. ?\d\d?\. ?\d+\.?")
-_PADDING = " \t\n\r\f\v\u00a0\u2007\u2009\u202f\u3000\u200b\ufeff"
+_PADDING = "\0 \t\n\r\f\v\u00a0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _SAMPLE_ROWS = 101
 _ONLY_A_VALUE = (
     "is a bound, but a plain number is needed here. Only an update's value can be a bound, with no arithmetic on it: "

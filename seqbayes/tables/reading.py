@@ -56,7 +56,8 @@ def _read_file(path: Path, name: str, wanted: Wanted, options: ReadOptions) -> T
         from seqbayes.tables.workbook import read_workbook
 
         return read_workbook(content, name, wanted, options)
-    text = _decode(content, name, options.encoding)
+    if (text := decode(content, options.encoding)) is None:
+        raise DataError(f"{name} cannot be read as text. Set data.encoding, or save it as CSV in UTF-8.")
     del content
     if JSON_LINES.match(text):
         lines = (line for block in blocks(text) for line in block.split("\n")[:-1])
@@ -64,8 +65,8 @@ def _read_file(path: Path, name: str, wanted: Wanted, options: ReadOptions) -> T
     return read_delimited(text, name, wanted, options)
 
 
-def _decode(content: bytes, name: str, encoding: str | None) -> str:
-    """The file's text, with each line ending in a line feed."""
+def decode(content: bytes, encoding: str | None = None) -> str | None:
+    """A file's text, with each line ending in a line feed; or None if it is not text."""
     from charset_normalizer import from_bytes
 
     # The first of these that fits is taken: left to judge by looks, the library reads a short Western file as Chinese.
@@ -74,6 +75,6 @@ def _decode(content: bytes, name: str, encoding: str | None) -> str:
         content, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
     ).best()
     if match is None or str(match).count("\0", 0, 20) > 1:
-        raise DataError(f"{name} cannot be read as text. Set data.encoding, or save it as CSV in UTF-8.")
+        return None
     text = str(match).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text if text.endswith("\n") else text + "\n"

@@ -95,3 +95,10 @@ def test_an_error_names_the_observation_as_it_was_given():
 def test_bad_arguments_are_refused(arguments, words):
     with pytest.raises(sb.SeqbayesError, match=words):
         sb.run(sb.Gaussian(), **arguments)
+
+
+def test_durations_count_in_days():
+    readings = sb.dist.Normal(mean="x", sd=1).observe([None, None])
+    times = np.array([0, 72], "timedelta64[h]")
+    timeline = sb.run(sb.Gaussian(mean=0, sd=1), readings, transition=sb.RandomWalk(1), times=times)
+    assert timeline.final.sd() == pytest.approx(2)

@@ -50,8 +50,11 @@ def test_a_date_is_compared_as_a_date_however_it_is_spelt(play, where):
         (level(more="[let]\n" + ".".join("a" * 2000) + " = 1"), "limit"),
         (level(more="[let]\na = 1" + "0" * 400), "limit"),
         (model("Categorical({'fire': 1})", "Bernoulli(p=1)", more="[report]\nr = \"mode(x) == 'frie'\""), '"fire"'),
+        (level(data='unit = "year"'), "data.time"),
+        (level(more="[let]\nnoise = 1\n[model.a]\n[model.b.let]\nnosie = 2"), 'model.b.let.nosie.*mean "noise"'),
+        (level(more='[report]\np = "prob(x > 0)"\n[[alert]]\nname = "high"\nwhen = "p"'), "p > 0.5"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_slip_in_a_scenario_gets_its_remedy(scenario, text, words):
     with pytest.raises(sb.ScenarioError, match=words):
@@ -80,6 +83,20 @@ def test_an_error_in_a_workbook_is_not_a_blank(scenario, tmp_path, left):
         scenario(level()).run(tmp_path / "lab.xlsx")
     table = scenario(level(data='missing = "#VALUE!"\nsheet = 2')).run(tmp_path / "lab.xlsx").table
     assert table["x_mean"].to_list() == approx([1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "label", ["\N{MINUS SIGN}1", "\N{MICRO SIGN}", "\N{DEGREE SIGN}C", "\N{LESS-THAN OR EQUAL TO}"]
+)
+def test_a_scenario_in_utf_8_is_read_as_such(play, label):
+    assert play(level(data=f"where = \"k == '{label} a'\""), f"k,y\n{label} a,2\nb,8\n")["x_mean"].to_list() == approx(
+        [1]
+    )
+
+
+def test_a_column_may_share_its_name_with_its_distribution(play):
+    text = model("Normal(mean=0, sd=1)", "lead", "lead / 2", more='[let]\nlead = "Normal(mean=x, sd=1)"')
+    assert play(text, "lead\n8\n")["x_mean"][0] == approx(2)
 
 
 def test_reports_may_use_step_and_time(play):
