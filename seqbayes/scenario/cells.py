@@ -126,14 +126,14 @@ class Inspector:
 
     def reject(self, rows: Numbers, say: Callable[[int], str], outcome: str = "Skipped") -> Array:
         """The rows that remain."""
-        rows = np.broadcast_to(rows, len(self.cells.table))
-        bad = np.flatnonzero(rows)
+        rejected: Array = np.broadcast_to(rows, len(self.cells.table))
+        bad = np.flatnonzero(rejected)
         if len(bad) and not self.skip:
             raise DataError(say(int(bad[np.argmin(self.cells.table.lines[bad])])))
         for row in bad.tolist():
             if row not in self.flags:
                 self.flags[row] = f"{outcome}: {say(row)}"
-        return ~rows
+        return ~rejected
 
     def require(self, expr: Expr, rows: Array) -> Array:
         """Those of the rows on which the expression has every number that it needs from the data."""

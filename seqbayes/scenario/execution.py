@@ -12,16 +12,16 @@ import polars as pl
 from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.stack import Stack
-from seqbayes.beliefs.steps import Steps
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.expr import Call, Constant, Expr, Label, Labels, Name, Scope, evaluate, gaps, pick
+from seqbayes.expr import Label, Labels, Scope, evaluate, gaps, pick
 from seqbayes.inference import engine
 from seqbayes.inference.ledger import Ledger
 from seqbayes.inference.progress import with_progress
-from seqbayes.inference.series import Captions, RivalSteps, Series
+from seqbayes.inference.series import RivalSteps, Series
 from seqbayes.inference.timeline import Timeline
 from seqbayes.plots.text import counted
 from seqbayes.scenario.answers import Answers
+from seqbayes.scenario.captions import captions_of
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.language import ORDERINGS, parts
@@ -77,7 +77,9 @@ class Job:
         evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
         covariates = key_covariates(plan.models, rows, [point.covariates if point else None for point in resumed])
         priors = _resume(make_priors(plan.models, plan.method, rows, covariates), resumed)
-        series = Series(by_model.get("") or RivalSteps(by_model), rows.starts, priors, _captions(plan, rows, by_model))
+        series = Series(
+            by_model.get("") or RivalSteps(by_model), rows.starts, priors, captions_of(plan, rows, by_model)
+        )
         forecaster = Forecaster(evolution, rows.clock is not None)
         return cls(plan, rows, series, forecaster, inspector.flags, (*rows.notes, *notes), resumed, covariates)
 
@@ -187,31 +189,6 @@ class Job:
                 tick = before.tick
             covariates = {name: pick(values, values.shape, key) for name, values in self.covariates.items()}
             receive(key, Checkpoint(finals[row], step, tick, tuple(map(bool, alerts)), covariates))
-
-
-def _captions(plan: Plan, rows: Rows, by_model: dict[str, Steps]) -> Captions:
-    events = {}
-    for model in plan.models:
-        conditions = [block.when for block in model.predicts if block.when is not None]
-        for when, move in zip(conditions[::-1], by_model[model.name].moves[::-1], strict=False):  # events come last
-            match when:
-                case Call("==", (Name(), Constant(str(label)))):
-                    events[label] = move.dt
-                case _:
-                    events[str(when)] = move.dt
-    sensors = tuple(_subject(update.value, plan) for update in plan.models[0].updates)
-    alerts = tuple(alert.name for alert in plan.alerts)
-    return Captions(rows.clock, plan.source.data.time or "", sensors, events, alerts)
-
-
-def _subject(value: Expr, plan: Plan) -> str:
-    """What to call an observed value: `below(limit) if flag == '<' else result` is the result."""
-    match value:
-        case Call("if", (_, *branches)):
-            return _subject(min(branches[::-1], key=lambda branch: not isinstance(branch, Name)), plan)
-        case Name(name) if name in plan.source.uses:
-            return plan.source.uses[name].header
-    return str(value)
 
 
 def _inspect(report: Report, inspector: Inspector) -> None:

@@ -120,7 +120,7 @@ def test_fit_gives_a_row_for_each_key_and_method(command):
     _, out, _ = command("fit s.toml --data d.csv --format jsonl", level(data='key = "k"'), "k,y\na,1\na,5\nb,4\n")
     rows = [(row["k"], row["method"], row["x"], row["x_sd"] ** -2) for row in map(json.loads, out.splitlines())]
     expected = [("a", "mle", 3, 2), ("a", "map", 2, 3), ("b", "mle", 4, 1), ("b", "map", 2, 2)]
-    assert rows == [approx(row, rel=1e-4) for row in expected]
+    assert rows == [(*row[:2], *(approx(number, rel=1e-4) for number in row[2:])) for row in expected]
 
 
 def test_new_makes_a_copy_that_runs_and_overwrites_nothing(command):
