@@ -1,5 +1,6 @@
 """What every belief can do. This class reads and checks what users pass in; each subclass supplies the mathematics."""
 
+import datetime
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,8 @@ from seqbayes.beliefs.stack import Stack
 from seqbayes.beliefs.steps import Steps, Stretch
 from seqbayes.dist import Distribution
 from seqbayes.dist.distribution import require_distribution
-from seqbayes.errors import ModelError, shorten, suggest, warn
+from seqbayes.dist.namesakes import belief_for, family_for, only_of_distributions
+from seqbayes.errors import DataError, ModelError, shorten, suggest, warn
 from seqbayes.expr import (
     Call,
     Constant,
@@ -29,6 +31,7 @@ from seqbayes.expr import (
     check_name,
     label_key,
     label_text,
+    pick,
 )
 from seqbayes.likelihoods import Likelihood
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
@@ -38,7 +41,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 AnyTransition = Transition | Distribution
-_NUMBERS = (float, int, np.number)
+_NUMBERS = (float, int, np.integer, np.floating)
+MOST_DRAWS = 10**8  # 800 MB for each unknown
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -50,6 +54,8 @@ class Belief(ABC):
 
     _seen: int
     """A checksum of the observations so far, by which rival models can tell that they saw the same."""
+
+    observe = only_of_distributions()
 
     @property
     @abstractmethod
@@ -89,10 +95,7 @@ class Belief(ABC):
 
     def predictive(self, distribution: Distribution, /, **covariates: float | str) -> Marginal:
         """The distribution of the next observation, with the doubt about the unknowns included."""
-        require_distribution(distribution, "the argument of predictive").require_proper("describe an observation")
-        distribution.observe(None, **covariates).check(self.unknowns)
-        constants = {name: Constant(v if isinstance(v, str) else label_key(v)) for name, v in covariates.items()}
-        return self._predictive(distribution.substitute(constants) if constants else distribution)
+        return self._predictive(read_prediction(distribution, covariates, self.unknowns))
 
     def mean(self, quantity: str | None = None) -> float:
         return self.marginal(quantity).mean()
@@ -110,9 +113,13 @@ class Belief(ABC):
 
     def sample(self, n: int, seed: int | None = None) -> dict[str, Array]:
         """Random draws of every unknown."""
-        if not isinstance(n, int | np.integer) or n < 0:
-            raise ModelError(f"the number of draws is {shorten(n)}. Give a whole number, 0 or more.")
-        draws = self._sample(int(n), np.random.default_rng(seed))
+        if not (isinstance(n, int | np.integer) and 0 <= n <= MOST_DRAWS):
+            raise ModelError(f"the number of draws is {shorten(n)}. Give a whole number from 0 to {MOST_DRAWS:,}.")
+        try:
+            rng = np.random.default_rng(seed)
+        except (TypeError, ValueError):
+            raise ModelError(f"the seed is {shorten(repr(seed))}. Give a whole number, 0 or more.") from None
+        draws = self._sample(int(n), rng)
         return {k: np.array(v.levels)[v.codes] if isinstance(v, Labels) else v for k, v in draws.items()}
 
     def plot(self, prior: "Belief | None" = None) -> "Figure":
@@ -193,6 +200,8 @@ class Belief(ABC):
         remedy = "Give distribution.observe(value), sb.LogLikelihood(function), or a list of those."
         if isinstance(given, Mapping):
             remedy = "Only a Categorical belief takes {state: probability}. " + remedy
+        elif isinstance(given, Belief):
+            remedy = f"sb.{type(given).__name__} is a belief. Use {family_for(type(given))} and its observe(value)."
         raise ModelError(f"{shorten(repr(given))} is not a likelihood. {remedy}")
 
     # What the runner calls: the same steps, with no Python warning.
@@ -238,7 +247,33 @@ class Belief(ABC):
         return copy
 
 
+def require_belief(value: Any, what: str) -> Belief:
+    """The value, if it is a belief. A distribution in its place is pointed to its namesake."""
+    if isinstance(value, Belief):
+        return value
+    if isinstance(value, Distribution):
+        kind = type(value)
+        raise ModelError(
+            f"{what} must be a belief, but dist.{kind.__name__} is a distribution. Use {belief_for(kind)}."
+        )
+    raise ModelError(f"{what} must be a belief, not {shorten(repr(value))}. Make one with sb.prior({{...}}).")
+
+
+def read_prediction(distribution: Any, covariates: Mapping[str, Any], unknowns: tuple[str, ...]) -> Distribution:
+    """The distribution of the next observation, checked, with its covariates written in."""
+    checked = require_distribution(distribution, "the argument of predictive")
+    checked.require_proper("describe an observation")
+    observed = checked.observe(None, **covariates)
+    observed.check(unknowns)
+    constants = {name: pick(column, (1,), 0) for name, column in observed.covariates.items()}
+    for name in (name for name, value in constants.items() if value != value):
+        raise DataError(f'the covariate "{name}" is blank, but a value is needed. Fill it in.')
+    return checked.substitute({name: Constant(value) for name, value in constants.items()}) if constants else checked
+
+
 def read_gap(dt: Any) -> float:
+    if isinstance(dt, np.timedelta64 | datetime.timedelta):
+        raise ModelError(f"dt is the duration {shorten(dt)}. Give a number, in the unit of time of the transition.")
     if not (isinstance(dt, _NUMBERS) and 0 <= dt < math.inf):
         raise ModelError(f"dt is {shorten(dt)}. Give a finite number, 0 or more: time does not run backwards.")
     return float(dt)
@@ -258,16 +293,21 @@ def check_states(expr: Expr, states: Mapping[str, tuple[Label, ...]]) -> None:
     if not isinstance(expr, Call) or expr.names.isdisjoint(states):
         return
     match expr.function, expr.arguments:
-        case "==" | "!=", (Name(name), Constant(str(label))) | (Constant(str(label)), Name(name)) if name in states:
-            if label_key(label) not in map(label_key, states[name]):
+        case "==" | "!=", (Name(name), Constant(label)) | (Constant(label), Name(name)) if name in states:
+            keys = list(map(label_key, states[name]))
+            # A number that is not among numbered states is merely a value with no probability.
+            if label_key(label) not in keys and (isinstance(label, str) or all(isinstance(key, str) for key in keys)):
                 known = map(label_text, states[name])
-                raise ModelError(f'"{shorten(label)}" is not a state of {name}. {suggest(label, known)}')
+                raise ModelError(f'"{shorten(label_text(label))}" is not a state of {name}. {suggest(label, known)}')
     for child in expr.children:
         check_states(child, states)
 
 
 def read_priors(priors: Any) -> dict[str, Distribution]:
     """A checked copy of `{name: distribution}`, in which each may use the unknowns before it."""
+    if isinstance(priors, Belief):
+        kind = type(priors)
+        raise ModelError(f"sb.{kind.__name__} is a belief, not priors. Give {{name: {family_for(kind)}}}.")
     if not (isinstance(priors, Mapping) and priors):
         raise ModelError(f"the priors are {shorten(repr(priors))}. Give {{name: distribution}} for each unknown.")
     read: dict[str, Distribution] = {}

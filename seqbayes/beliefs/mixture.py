@@ -13,7 +13,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs import marginals
-from seqbayes.beliefs.belief import AnyTransition, Belief, check_states, read_gap
+from seqbayes.beliefs.belief import AnyTransition, Belief, check_states, read_gap, read_prediction
 from seqbayes.beliefs.marginals import Marginal
 from seqbayes.beliefs.rivals import (
     MODEL,
@@ -29,7 +29,7 @@ from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.distribution import require_distribution
 from seqbayes.dist.observed import Observed
 from seqbayes.errors import ImpossibleObservationError, ModelError, SeqbayesError, UndefinedWarning, suggest, warn
-from seqbayes.expr import Constant, Expr, Label, Labels, Value, as_expr, check_functions, evaluate, label_key, pack
+from seqbayes.expr import Expr, Label, Labels, Value, as_expr, check_functions, evaluate, label_key, label_text, pack
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -131,12 +131,22 @@ class Mixture(Belief):
 
     def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> Belief:
         """As for any belief, or with `{model: transition}`. Models that are not named stay still."""
-        gap, steps = read_gap(dt), dict.fromkeys(self._members, transition)
-        if isinstance(transition, Mapping) and MODEL in transition and MODEL not in self._members:
+        gap, steps = read_gap(dt), self._transitions(transition)
+
+        def step(name: str, member: Belief) -> Belief:
+            return member if steps[name] is None else member._moved(Move.read(steps[name], member.unknowns, gap))
+
+        return self._announce(self._each(step))
+
+    def _transitions(self, given: Any) -> dict[str, Any]:
+        """`{model: transition}`, with None for those that stay still."""
+        if not isinstance(given, Mapping):
+            return dict.fromkeys(self._members, given)
+        if MODEL in given and MODEL not in self._members:
             raise ModelError("which model is true cannot change. For switching, give a Particle a discrete unknown.")
-        if isinstance(transition, Mapping) and not self._members.keys().isdisjoint(transition):
-            steps = self._for_each({name: {} for name in self._members} | dict(transition))
-        return self._announce(self._each(lambda name, m: m._moved(Move.read(steps[name], m.unknowns, gap))))
+        if self._members.keys().isdisjoint(map(label_text, given)):
+            return dict.fromkeys(self._members, given)
+        return self._for_each(dict.fromkeys(self._members) | dict(given))
 
     def _each(self, step: Callable[[str, Belief], Belief]) -> "Mixture":
         """Apply a step to every live model, and check that they can still be compared."""
@@ -179,12 +189,18 @@ class Mixture(Belief):
 
     def predictive(self, distribution: Any, /, **covariates: float | str) -> Marginal:
         """The next observation, averaged over the models: from one distribution, or from `{model: distribution}`."""
-        constants = {name: Constant(v if isinstance(v, str) else label_key(v)) for name, v in covariates.items()}
-        targets = {
-            name: require_distribution(target, "the argument of predictive").substitute(constants)
-            for name, target in self._for_each(distribution).items()
+        given = {
+            k: require_distribution(v, "the argument of predictive") for k, v in self._for_each(distribution).items()
         }
-        return self._predictive(targets)
+        used = frozenset[str]().union(*(target.names for target in given.values()))
+        for stray in sorted(covariates.keys() - used):
+            raise ModelError(f'no model uses the covariate "{stray}". {suggest(stray, sorted(used))}')
+
+        def read(name: str, member: Belief) -> Distribution:
+            own = in_model(given[name], name)
+            return read_prediction(own, {k: v for k, v in covariates.items() if k in own.names}, member.unknowns)
+
+        return self._predictive({name: _blaming(name, read, name, member) for name, member in self._live.items()})
 
     def _read_quantity(self, quantity: Any) -> Expr:
         """Any model's unknown may be named, as in `model == 'a' and k > 1`."""

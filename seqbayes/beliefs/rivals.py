@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Numbers, log_sum_exp
-from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.belief import Belief, require_belief
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import quiet
 from seqbayes.dist.observed import Observed
@@ -36,11 +36,7 @@ def read_models(models: Any) -> dict[str, Belief]:
     if len(set(map(label_key, models))) < len(models):
         raise ModelError("two models have the same name (case and outer spaces do not count). Rename one.")
     for name, member in models.items():
-        if not isinstance(member, Belief):
-            namesake = type(member).__name__.replace("Normal", "Gaussian")
-            exists = isinstance(member, Distribution) and namesake in ("Beta", "Gamma", "Gaussian", "Categorical")
-            remedy = f"sb.{namesake}(...)" if exists else "sb.prior({name: distribution})"
-            raise ModelError(f'the model "{name}" must be a belief, not {shorten(repr(member))}. Use {remedy}.')
+        require_belief(member, f'the model "{name}"')
         if MODEL in member.unknowns:
             raise ModelError(f'the model "{name}" has an unknown called "{MODEL}", which names the rivals. Rename it.')
     return {label_text(name).strip(): member for name, member in models.items()}

@@ -12,6 +12,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.domains import REAL, Domain
 from seqbayes.dist.law import Law, quiet, zero_where_invalid
+from seqbayes.dist.namesakes import NamesakeError, belief_for, family_for, only_of_beliefs
 from seqbayes.dist.observed import Observed
 from seqbayes.errors import DataError, ModelError, shorten, suggest
 from seqbayes.expr import (
@@ -47,6 +48,8 @@ _NON_DETECTS = {"nd", "n.d.", "bdl", "lod", "loq", "not detected", "non-detect"}
 
 class Distribution(ABC):
     """The base of every family. Users need only `observe`; the rest is for the beliefs."""
+
+    update = predict = marginal = predictive = prob = only_of_beliefs()
 
     @property
     def discrete(self) -> bool:
@@ -193,9 +196,7 @@ def require_distribution(value: Any, what: str) -> Distribution:
         return value
     kind = type(value).__name__
     if hasattr(value, "unknowns"):
-        namesake = {"Gaussian": "Normal", "GaussianGrid": "Normal"}.get(kind, kind)
-        remedy = f"dist.{namesake}(...)" if namesake in ("Normal", "Beta", "Gamma", "Categorical") else "one from dist"
-        raise ModelError(f"{what} must be a distribution, but sb.{kind} is a belief. Use {remedy}.")
+        raise ModelError(f"{what} must be a distribution, but sb.{kind} is a belief. Use {family_for(type(value))}.")
     remedy = (
         "Wrap it in dist.from_scipy(...)" if hasattr(value, "logcdf") else "Use one such as dist.Normal(mean=0, sd=1)"
     )
@@ -211,6 +212,14 @@ class Family(Distribution):
     """Where an observation can lie, for some parameters or other."""
 
     parameters: dict[str, Expr] = attrs.field(eq=lambda parameters: tuple(parameters.items()))
+
+    def __new__(cls, *positional: Any, **_: Any) -> Self:
+        if positional:
+            raise NamesakeError(
+                f"dist.{cls.__name__} takes its arguments by name ({', '.join(cls.domains) or 'it has none'}). "
+                f"For a belief, use {belief_for(cls)}."
+            )
+        return super().__new__(cls)
 
     def __init__(self, **parameters: Any) -> None:
         name = type(self).__name__

@@ -11,14 +11,14 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
-from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.belief import Belief, require_belief
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.rivals import MODEL, in_model
 from seqbayes.dist.law import quiet
-from seqbayes.errors import ModelError, SeqbayesError, UndefinedWarning, shorten, warn
+from seqbayes.errors import ModelError, SeqbayesError, UndefinedWarning, warn
 from seqbayes.expr import Name
 from seqbayes.inference.fit import read_observed
-from seqbayes.inference.pointwise import Pointwise, pointwise
+from seqbayes.inference.pointwise import Pointwise, pointwise, saw_only
 from seqbayes.likelihoods import Likelihood
 
 
@@ -41,8 +41,7 @@ def criteria(posterior: Belief, observed: Likelihood | Sequence[Likelihood] | Ma
     >>> round(criteria(sb.Beta(1, 1).update(tosses), tosses).loo, 3)  # -2 log(1/2 * 1/2 * 1/4)
     5.545
     """
-    if not isinstance(posterior, Belief):
-        raise ModelError(f"criteria needs a belief, not {shorten(repr(posterior))}. Give prior.update(observed).")
+    require_belief(posterior, "the first argument of criteria")
     if isinstance(posterior, Mixture):
         each = posterior._for_each(observed)
         likelihoods = {name: _read(_in_model(each[name], name), member) for name, member in posterior._live.items()}
@@ -68,6 +67,8 @@ def _read(observed: Any, belief: Belief) -> list[Likelihood]:
     likelihoods = read_observed(read, belief.unknowns)
     if not belief._seen and any(each.checksum() for each in likelihoods):
         raise ModelError("this belief has seen no observations. Give the posterior: prior.update(observed).")
+    if saw_only(belief, likelihoods) is False:
+        warn("these are not just the observations that the belief has seen. The criteria hold only if it saw them all.")
     return likelihoods
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs.belief import Belief
 from seqbayes.beliefs.categorical import Categorical
+from seqbayes.beliefs.conjugate import Beta, Gamma
 from seqbayes.beliefs.conjugate.base import Conjugate
 from seqbayes.beliefs.gaussian import Gaussian
 from seqbayes.beliefs.grid import Grid
@@ -26,6 +27,7 @@ from seqbayes.dist.observed import Observed
 from seqbayes.errors import ModelError
 from seqbayes.expr import Scope, pack
 from seqbayes.likelihoods import Likelihood, Readings
+from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
 
 _BLOCK = 2**18
 _DRAWS = 2**15
@@ -39,6 +41,8 @@ _NARROWED = (
     "an observation rules some values of the unknowns out, so loo may be too low. Refit without each to be sure."
 )
 _IMPROPER = "without one of the observations the posterior is improper, so loo is undefined. Add data."
+_MOVED = "criteria are for unknowns that stay still. Compare moving models by their log_evidence."
+_SLACK = 1e-3  # for rounding, where a belief knows just what the observations say and no more
 _DRAWN = "with so many unknowns these criteria come from random draws, and are rough. Use Particle."
 
 
@@ -59,6 +63,8 @@ class Pointwise:
 def pointwise(belief: Belief, likelihoods: Sequence[Likelihood]) -> Pointwise:
     counts = np.concatenate([each.weights[each.weights > 0] for each in likelihoods])
     singles = [_single(each) for each in likelihoods]
+    if _has_forgotten(belief, likelihoods):
+        raise ModelError(f"this belief knows less than these observations say, as if it had moved: {_MOVED}")
     if isinstance(belief, Gaussian):
         readings = [each.as_readings(belief.unknowns) for each in singles]
         if all(each and each.fits.all() and each.sd.all() for each in readings):
@@ -86,6 +92,35 @@ def pointwise(belief: Belief, likelihoods: Sequence[Likelihood]) -> Pointwise:
     return Pointwise(counts, mean, variance, log_fit, log_left_out, doubt)
 
 
+def saw_only(belief: Belief, likelihoods: Sequence[Likelihood]) -> bool | None:
+    """Whether these are all the observations that it saw, and no others; None if a function hides its values."""
+    if not all(isinstance(each, Observed) for each in likelihoods):
+        return None
+    return sum(each.checksum() for each in likelihoods) % CHECKSUM_MODULUS == belief._seen
+
+
+def _has_forgotten(belief: Belief, likelihoods: Sequence[Likelihood]) -> bool:
+    """A closed-form belief keeps no record of its moves. But dividing the observations out must leave a prior."""
+    if isinstance(belief, Gaussian):
+        size, root = len(belief.unknowns), belief._stack().roots[0]
+        explained = np.zeros((size, size))  # the share of the belief's precision that the readings account for
+        for readings in filter(None, (each.as_readings(belief.unknowns) for each in likelihoods)):
+            rows = readings.fits & ~np.isnan(readings.value) & (readings.sd > 0)
+            scaled = readings.slopes[rows] @ root / readings.sd[rows, None]
+            explained += scaled.T @ scaled
+        return bool(np.linalg.eigvalsh(explained)[-1] > 1 + _SLACK)
+    if isinstance(belief, Categorical) and saw_only(belief, likelihoods):
+        logs = belief._stack().log_chances.ravel()
+        states = {belief.unknowns[0]: pack(belief._labels)[logs > -np.inf]}
+        log_prior = logs[logs > -np.inf] + belief.log_evidence - sum(each.log_value(states) for each in likelihoods)
+        return bool(log_sum_exp(log_prior) > _SLACK)
+    if isinstance(belief, Beta | Gamma):
+        shapes = [rows for each in likelihoods if (rows := belief._rows(each)) is not None]
+        added = sum((np.array([u[fits].sum(), v[fits].sum()]) for fits, _, u, v in shapes), np.zeros(2))
+        return bool((added > (1 + _SLACK) * np.array(belief._state[1:])).any())
+    return False
+
+
 def _single(likelihood: Likelihood) -> Likelihood:
     """The rows that hold observations, each standing for one."""
     if not isinstance(likelihood, Observed):
@@ -109,19 +144,18 @@ def _of_readings(belief: Gaussian, readings: Readings) -> Array:
 
 def _points(belief: Belief) -> tuple[Scope, Array, Array]:
     """Points that stand for the belief, their log weights, and which of them are on the face of a lattice."""
-    moved = ModelError("criteria are for unknowns that stay still. Compare moving models by their log_evidence.")
     scope: Scope
     faces = None
     if isinstance(belief, Grid):
         if not isinstance(belief._engine, Still):
-            raise moved
+            raise ModelError(_MOVED)
         masses = belief._proper("be scored")
         scope = flatten(masses.lattice.points, frozenset(belief.unknowns), masses.mass.shape)
         weights = masses.mass.ravel()
         faces = np.pad(np.zeros(np.subtract(masses.mass.shape, 2), bool), 1, constant_values=True).ravel()
     elif isinstance(belief, Particle):
         if belief._source is None:
-            raise moved
+            raise ModelError(_MOVED)
         scope, weights = belief._weighted_scope()
     elif isinstance(belief, Categorical):
         scope, weights = belief._possible

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.belief import AnyTransition, Belief
+from seqbayes.beliefs.belief import AnyTransition, Belief, require_belief
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.rivals import in_model
 from seqbayes.beliefs.steps import Steps
-from seqbayes.errors import DataError, ModelError, SeqbayesError, shorten
+from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.inference import engine
 from seqbayes.inference.clock import Clock
 from seqbayes.inference.ledger import Ledger
@@ -42,10 +42,11 @@ def run(
     """
     import polars as pl
 
-    if not isinstance(belief, Belief):
-        raise ModelError(f"run starts from a belief, not {shorten(repr(belief))}. Make one with sb.prior({{...}}).")
+    require_belief(belief, "the first argument of run")
     members = belief._members if isinstance(belief, Mixture) else {"": belief}
-    sensors = {name: _read_sensors(_for_model(observed, name, belief), each, name) for name, each in members.items()}
+    observed_in = belief._for_each(observed) if isinstance(belief, Mixture) else {"": observed}
+    moving_in = belief._transitions(transition) if isinstance(belief, Mixture) else {"": transition}
+    sensors = {name: _read_sensors(observed_in.get(name), each, name) for name, each in members.items()}
     rows = _count_rows([each for listed in sensors.values() for each in listed])
     starts = np.array([0, rows])
     order, leading, gaps = None, [pl.int_range(1, rows + 1, eager=True).alias("step")], np.broadcast_to(1.0, rows)
@@ -57,7 +58,7 @@ def run(
         leading, gaps = [*leading, clock.column()], clock.gaps(starts)
     by_model = {}
     for name, member in members.items():
-        moving = _for_model(transition, name, belief)
+        moving = moving_in[name]
         moves = () if moving is None else (Move.read(moving, member.unknowns, gaps),)
         by_model[name] = Steps(rows, moves, tuple(s if order is None else s.take(order) for s in sensors[name]))
     steps = RivalSteps(by_model) if isinstance(belief, Mixture) else by_model[""]
@@ -73,12 +74,6 @@ def run(
         row = error.row if order is None else int(order[error.row])
         raise type(error)(f"observation {row + 1}: {error}", row) from None
     return Timeline(ledger.frame(leading), piece.belief(-1), series, smooth)._announce()
-
-
-def _for_model(step: Any, model: str, belief: Belief) -> Any:
-    """A mixture's step is one for all, or `{model: step}`."""
-    by_model = isinstance(belief, Mixture) and isinstance(step, Mapping) and step.keys() <= belief._members.keys()
-    return step.get(model) if by_model else step
 
 
 def _read_sensors(observed: Any, belief: Belief, model: str) -> list[Likelihood]:

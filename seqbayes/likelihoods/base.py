@@ -64,7 +64,7 @@ class Likelihood(ABC):
         return False
 
     def describe(self, row: int) -> str:
-        return "the observation"
+        return "what was given"
 
     def refuse_impossible(self) -> None:
         """Raise if a row is impossible whatever the unknowns are."""
@@ -140,11 +140,20 @@ class LogLikelihood(Likelihood):
         # Flat copies: the function need not broadcast, and cannot change a belief's arrays.
         columns = {name: np.broadcast_to(_plain(at[name]), shape).flatten() for name in self._wanted(list(at))}
         with np.errstate(all="ignore"):
-            logs = np.asarray(self.function(**columns), float)
+            try:
+                returned = self.function(**columns)
+            except (TypeError, ValueError) as error:
+                self.function(**{name: column[0] for name, column in columns.items()})  # its own fault shows here
+                raise ModelError(
+                    "a LogLikelihood works for one point but not for arrays of them. "
+                    "Write it with numpy (np.log, np.where), or wrap it in np.vectorize."
+                ) from error
+        if (logs := np.asarray(returned)).dtype.kind not in "fiub":
+            raise ModelError(f"a LogLikelihood returned {shorten(repr(returned))}. Return a number for each point.")
         size = int(np.prod(shape))
         if logs.shape != (size,) and (logs.ndim or (columns and size > 1)):
             raise ModelError(f"a LogLikelihood returned the shape {logs.shape}. Return one value for each point.")
-        return np.broadcast_to(logs, size).reshape(1, *shape)
+        return np.broadcast_to(logs.astype(float, copy=False), size).reshape(1, *shape)
 
 
 def _plain(value: Any) -> Array:

@@ -75,4 +75,6 @@ def between(low: float, high: float) -> Bound:
     bound = Bound(Relation.BETWEEN, _limit(low), _limit(high))
     if bound.limit > bound.upper:
         raise DataError(f"{bound} has its ends the wrong way round. Give the lower one first.")
+    if bound.limit == -math.inf and math.isfinite(bound.upper):  # the open class at the foot of grouped data
+        return at_most(bound.upper)
     return bound

@@ -103,6 +103,8 @@ def _entries(value: Any) -> Array | list[Any]:
     """A fresh array of floats if the value is plainly numeric, or else a list."""
     if isinstance(value, Mapping | set | frozenset):
         raise DataError(f"{shorten(value)} is not a value or a sequence of values. Give a number, a label or a list.")
+    if getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M"):  # they would pass for counts of nanoseconds
+        raise DataError("dates and durations have no unit that a model could know. Give numbers, such as of days.")
     if not _is_sequence(value):
         return [value.item() if isinstance(value, np.ndarray) else value]
     if isinstance(value, np.ma.MaskedArray):

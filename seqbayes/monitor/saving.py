@@ -4,8 +4,8 @@ import hashlib
 import json
 from typing import Any
 
-from seqbayes.beliefs.belief import Belief
-from seqbayes.errors import DataError, ModelError, shorten
+from seqbayes.beliefs.belief import Belief, require_belief
+from seqbayes.errors import DataError, shorten
 
 FORMAT, VERSION = "seqbayes belief", 1
 _compact = json.JSONEncoder(allow_nan=False, sort_keys=True, separators=(",", ":"), check_circular=False).encode
@@ -18,9 +18,7 @@ def dumps(belief: Belief) -> str:
     >>> loads(dumps(Beta(2, 6))).mean()
     0.25
     """
-    if not isinstance(belief, Belief):
-        raise ModelError(f"{shorten(repr(belief))} is not a belief. Give one, such as a timeline's .final.")
-    return write_belief(belief, fold=False)
+    return write_belief(require_belief(belief, "what is saved"), fold=False)
 
 
 def write_belief(belief: Belief, *, fold: bool) -> str:

@@ -44,6 +44,10 @@ class Move:
         """From what a user passed to `predict`, checked against the belief's unknowns."""
         if not isinstance(given, Mapping):
             whole = isinstance(given, Linear) or (isinstance(given, Forget) and isinstance(given.toward, dict))
+            if len(unknowns) > 1 and isinstance(given, Forget) and not whole:
+                raise ModelError(
+                    f"Forget acts on the joint density. Give toward={{name: distribution}} for {', '.join(unknowns)}."
+                )
             if len(unknowns) > 1 and not whole:
                 raise ModelError(f"say which unknown moves: {{{unknowns[0]!r}: {shorten(_read_transition(given))}}}.")
             given = dict.fromkeys(unknowns, given)

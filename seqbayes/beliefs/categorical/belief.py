@@ -55,7 +55,7 @@ class Categorical(Belief):
     _in_logs: bool
     _log_evidence: float
 
-    def __init__(self, probabilities: Mapping[Any, float], /, *, name: str = "x") -> None:
+    def __init__(self, probabilities: Mapping[Any, float], *, name: str = "x") -> None:
         if isinstance(probabilities, dist.Distribution):
             raise ModelError(
                 f"sb.Categorical takes a table, but dist.{shorten(probabilities)} is a distribution. "

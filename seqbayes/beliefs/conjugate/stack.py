@@ -15,7 +15,6 @@ from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError
 from seqbayes.expr import Expr, Scope
 from seqbayes.kernels import conjugate as kernels
-from seqbayes.transitions import Move
 
 if TYPE_CHECKING:
     from seqbayes.beliefs.conjugate.base import Conjugate
@@ -80,11 +79,6 @@ class ConjugateStack(Stack):
         for index, rows, target in targets:
             toward[index, rows if varies else 0] = target
         return kept, toward
-
-    def predict(self, move: Move) -> Self | None:
-        move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))
-        moved, taken = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
-        return moved if taken.all() else None
 
     def law(self, target: Expr | Distribution, covariates: Scope) -> Law | None:
         parameters = list(self.states.T[1:])

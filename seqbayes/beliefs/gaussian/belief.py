@@ -25,7 +25,7 @@ from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import ImpossibleObservationError, ModelError, shorten
-from seqbayes.expr import Expr, Name, Value, substitute
+from seqbayes.expr import Constant, Expr, Name, Value, substitute
 from seqbayes.kernels import kalman
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
@@ -118,6 +118,8 @@ class Gaussian(Belief):
         if (operations := plan_move(move, self._unknowns)) is None:
             if any("Grid" not in step.takers for step in move.transitions.values()):
                 raise move.refusal("Gaussian")
+            if priors := self._drawn_from_a_point(move):
+                return Grid._taking_over(priors, self._log_evidence)
             return self._as_grid(", ".join(map(str, move.transitions.values())))._predict(move)
         stack, (taken,) = self._stack().apply(operations)
         if not taken:
@@ -126,6 +128,19 @@ class Gaussian(Belief):
                 "Check the transition, or use units that keep the unknowns nearer 1."
             )
         return stack.belief(0)
+
+    def _drawn_from_a_point(self, move: Move) -> dict[str, Distribution] | None:
+        """From a state that is known exactly, which no grid can hold, the transitions themselves are the new priors."""
+        if self._stack().variances.any() or not len(move.transitions) == len(self._unknowns) <= MOST_UNKNOWNS:
+            return None
+        known = {**move.scope, **dict(zip(self._unknowns, self._state, strict=False))}
+        constants = {name: Constant(value) for name, value in known.items()}
+        priors = {}
+        for name in self._unknowns:
+            if (draw := move.transitions[name].as_distribution(name)) is None or draw.discrete:
+                return None
+            priors[name] = draw.substitute(constants)
+        return priors
 
     def _with(self, state: list[float], gain: float) -> "Gaussian":
         return Gaussian._of(self._unknowns, tuple(state), self._log_evidence + gain, self._seen)
@@ -171,14 +186,20 @@ class Gaussian(Belief):
         normal = NormalLaw(float(normal.loc[0]), float(normal.scale[0]))
         return LogNormalLaw(normal) if isinstance(law, LogNormalLaw) else normal
 
+    def _law_of(self, name: str) -> NormalLaw:
+        i = self._unknowns.index(name)
+        return NormalLaw(self._state[i], float(self._stack().sds(i)[0]))
+
     def _marginal(self, quantity: Expr) -> marginals.Marginal:
         if isinstance(quantity, Name):  # a loop asks this at every step, so it takes a short way
-            i = self._unknowns.index(quantity.name)
-            return marginals.of_law(NormalLaw(self._state[i], float(self._stack().sds(i)[0])))
+            return marginals.of_law(self._law_of(quantity.name))
         if law := self._exact_law(quantity):
             return marginals.of_law(law)
         names, forms = reduce_to_normals(self._stack(), [quantity])
         reduced = substitute(quantity, forms)
+        if len(quantity.names) == 1 and names:  # in its own name and units, so that a message about it makes sense
+            (name,) = quantity.names
+            return marginals.of_transformed(self._law_of(name), name, quantity)
         if len(names) == 1:
             return marginals.of_transformed(STANDARD, names[0], reduced)
         return _standard_normals(names, quantity)._marginal(reduced)

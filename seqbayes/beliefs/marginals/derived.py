@@ -25,6 +25,9 @@ FAR_QUANTILE = (
     "a quantile so far out lies near the edge of what was computed, and may be off. Ask for a less extreme one."
 )
 _PROBES = [2, 13, 30, 48, 61]  # spread over a sketch, but unevenly, so that no symmetry can flatter them all
+_SLIVER_GAPS = 30  # the outermost cells are not to be trusted, so a sliver is this many times the gap that they leave
+_THINNEST_SLIVER, _THICKEST_SLIVER = 1e-9, 1e-3  # in interquartile ranges
+_LEVEL = 5e-3  # a power under this is rounding: the density meets the bound at a height of its own
 QUANTILE_MARGIN = 100  # a tail this many times the probability that is missing from it is placed accurately
 
 
@@ -142,6 +145,20 @@ class Derived(Marginal):
 
     @quiet
     def _density(self, x: Array) -> Array:
+        """Cells crowd toward a bound but never reach it. In that last sliver, the density goes on as a power law."""
+        density, sketch, pieces = self._inner_density(x), self._sketch(), self._level(0)
+        spread = sketch[48] - sketch[16]
+        for end, last, inward in zip(self._support(), (pieces.least.min(), pieces.most.max()), (1, -1), strict=True):
+            near = max(_SLIVER_GAPS * abs(last - end), _THINNEST_SLIVER * spread)
+            depth = inward * (x - end)
+            if near < _THICKEST_SLIVER * spread and (sliver := (depth >= 0) & (depth < near)).any():
+                first, second = self._inner_density(end + inward * near * np.array([1.0, 2.0]))
+                if first and second:
+                    power = np.log2(second / first)
+                    density[sliver] = first * (depth[sliver] / near) ** (power if abs(power) > _LEVEL else 0.0)
+        return density
+
+    def _inner_density(self, x: Array) -> Array:
         if (pieces := self._smooth_pieces) is None:
             return self._differenced(x)
         limits, order = np.unique(x, return_inverse=True)

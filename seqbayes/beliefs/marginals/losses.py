@@ -63,6 +63,8 @@ def least_loss(loss: Callable[[Any], Any], values: Array, weights: Array, *, smo
         unit = np.diff(np.interp([0.45, 0.55], below, values))[0] or width * 1e-6
         edges = unit * np.sinh(np.linspace(-1, 1, _MISSES) * np.arcsinh(2 * width / unit))
         losses = _apply(loss, (edges[1:] + edges[:-1]) / 2)
+        if losses.min() == losses.max():
+            raise ModelError('the loss is the same for every miss, so no estimate is best. Use "hit-or-miss".')
 
     def risk(estimate: float) -> float:
         if smooth:
@@ -77,7 +79,7 @@ def least_loss(loss: Callable[[Any], Any], values: Array, weights: Array, *, smo
     shares = weights * np.abs(_apply(loss, best - values))
     if smooth and shares[(below < _FAR) | (below > 1 - _FAR)].sum() > 1e-3 * shares.sum():
         warn("the expected loss comes from the farthest tails, and may be infinite. Use a loss that grows more slowly.")
-    return best
+    return best + 0.0
 
 
 def _expect(losses: Array, weights: Array) -> float:

@@ -103,14 +103,16 @@ def usable(distribution: Distribution, scope: Scope, weights: Array) -> Array:
     return np.asarray(valid & (weights > 0))
 
 
-def of_mixed_laws(distribution: Distribution, scope: Scope, weights: Array) -> Marginal:
+def of_mixed_laws(
+    distribution: Distribution, scope: Scope, weights: Array, kind: type[MixedLaws] = MixedLaws
+) -> Marginal:
     """The distribution of the next observation, when the unknowns take the scope's values with these weights."""
     if not distribution.names:
         return of_law(distribution.law())
     scope, weights = flatten(scope, distribution.names, np.shape(weights)), np.ravel(weights)
     kept = usable(distribution, scope, weights)
     scope, weights = take(scope, kept), weights[kept] / weights[kept].sum()
-    mixed = MixedLaws(distribution, scope, weights)
+    mixed = kind(distribution, scope, weights)
     if isinstance(law := mixed._law, TableLaw):
         return of_points(law.values, weights @ np.broadcast_to(law.chances, (len(weights), len(law.labels))), True)
     return of_points(law.mean(), weights, discrete=False) if lacks_scatter(law) else mixed

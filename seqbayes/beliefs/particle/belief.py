@@ -16,6 +16,8 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs import marginals
 from seqbayes.beliefs.belief import Belief, read_priors
 from seqbayes.beliefs.marginals import Marginal
+from seqbayes.beliefs.marginals.mixtures import MixedLaws
+from seqbayes.beliefs.marginals.points import Points
 from seqbayes.beliefs.particle import doubts, tails
 from seqbayes.beliefs.particle.arguments import importance_weighted, read_proposal, read_seed, read_size
 from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
@@ -202,7 +204,10 @@ class Particle(Belief):
             order = self._orders[quantity.name] if isinstance(quantity, Name) else tails.order_of(values, weights)
             if order < 2:
                 return tails.HeavyPoints(values, weights, order)
-        return marginals.of_points(values, weights, discrete)
+        marginal = marginals.of_points(values, weights, discrete)
+        if isinstance(marginal, Points) and not discrete and tails.may_have_pole(quantity):
+            return tails.WatchedPoints(*marginal._given, discrete=False)
+        return marginal
 
     def _is_discrete(self, quantity: Expr) -> bool:
         if isinstance(quantity, Name):
@@ -224,7 +229,10 @@ class Particle(Belief):
     def _predictive(self, distribution: Distribution) -> Marginal:
         if self._owed:
             return marginals.undefined(doubts.IMPROPER)
-        return marginals.of_mixed_laws(distribution, *self._weighted_scope())
+        smooth = not any(map(self._layout.is_discrete, distribution.names))  # a rare state is not a heavy tail
+        return marginals.of_mixed_laws(
+            distribution, *self._weighted_scope(), tails.WatchedLaws if smooth else MixedLaws
+        )
 
     def _prob(self, condition: Expr) -> float:
         if self._owed:

@@ -9,11 +9,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
+from seqbayes.beliefs.marginals.mixtures import MixedLaws
 from seqbayes.beliefs.marginals.points import Points
 from seqbayes.beliefs.particle.layout import Layout
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import quiet
+from seqbayes.errors import warn
+from seqbayes.expr import Call, Expr
 
 # A tail that falls as x**(-1 / heaviness) has no mean from 1 up and no variance from 0.5 up. Estimates are noisy.
 _HEAVINESS_LIMITS = 0.8, 0.42
@@ -37,9 +40,11 @@ def prior_orders(priors: Mapping[str, Distribution], layout: Layout, rows: Array
 
 
 @quiet
-def order_of(values: Array, weights: Array) -> int:
-    """By Hill's estimate from the values farthest from the median."""
-    distances = np.abs(values - np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+def order_of(values: Array, weights: Array, centre: float | None = None) -> int:
+    """By Hill's estimate from the values farthest from a centre, which is the median unless it is given."""
+    if centre is None:
+        centre = float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    distances = np.abs(values - centre)
     share = min(0.25, max(_TAIL_SHARE, _TAIL_POINTS / len(values)))
     edge = np.quantile(distances, 1 - share, weights=weights, method="inverted_cdf")
     far = distances > edge
@@ -50,6 +55,47 @@ def order_of(values: Array, weights: Array) -> int:
 def revised(orders: Mapping[str, int], layout: Layout, rows: Array, weights: Array) -> dict[str, int]:
     found = {name: max(order, order_of(rows[layout.names.index(name)], weights)) for name, order in orders.items()}
     return {name: order for name, order in found.items() if order < 2}
+
+
+def may_have_pole(expr: Expr) -> bool:
+    """Whether it divides by an unknown or takes a power of one, which can give heavy tails to any distribution."""
+    if not isinstance(expr, Call):
+        return False
+    divisor = {"/": expr.arguments[1:], "**": expr.arguments[:1]}.get(expr.function, ())
+    return any(part.names for part in divisor) or any(map(may_have_pole, expr.children))
+
+
+def _doubt_moment(order: int, values: Numbers, weights: Array, centre: float | None = None) -> None:
+    """Warn if the values, one for each particle, are so heavy-tailed that they may lack the moment of this order."""
+    if np.ndim(values) and np.isfinite(values).all() and order_of(values, weights, centre) < order:
+        what = "mean" if order == 1 else "sd"
+        warn(f"the {what} rests on a few far particles, and may be off or infinite. Use the median and an interval.")
+
+
+class WatchedPoints(Points):
+    """Draws of a quantity whose moments are checked when they are asked for."""
+
+    def _mean(self) -> float:
+        _doubt_moment(1, *self._given)
+        return super()._mean()
+
+    def _var(self) -> float:
+        _doubt_moment(2, *self._given)
+        return super()._var()
+
+
+class WatchedLaws(MixedLaws):
+    """A law at each particle, likewise."""
+
+    @quiet
+    def _mean(self) -> float:
+        _doubt_moment(1, self._law.mean(), self._weights)
+        return super()._mean()
+
+    @quiet
+    def _var(self) -> float:
+        _doubt_moment(2, np.hypot(self._law.mean() - super()._mean(), self._law.sd()), self._weights, centre=0.0)
+        return super()._var()
 
 
 class HeavyPoints(Points):
