@@ -15,7 +15,9 @@ from seqbayes.beliefs.stack import Stack
 from seqbayes.dist.domains import PROBABILITY
 from seqbayes.errors import AccuracyWarning, ImpossibleObservationError, ModelError, SeqbayesError, UndefinedWarning
 from seqbayes.expr import (
+    Call,
     Constant,
+    Expr,
     Labels,
     Scope,
     Value,
@@ -54,7 +56,7 @@ class Answers:
         scope = {**used, **self.position, **self.piece.columns, **self.values}
         try:
             for name, query in report.queries.items():
-                scope[name] = self._ask(query, scope, rows)
+                scope[name] = self._ask(query, scope, rows, _needed(name, report.expr, scope))
             self.values[report.name] = evaluate(report.expr, scope)
         except SeqbayesError as error:
             raise type(error)(f"in {report.place}, {error}", int(rows[0]) if error.row is None else error.row) from None
@@ -62,13 +64,13 @@ class Answers:
     def columns(self) -> dict[str, Array]:
         return {name: _as_column(value, len(self.piece.rows)) for name, value in self.values.items()}
 
-    def _ask(self, query: Query, scope: Scope, rows: Array) -> Value:
+    def _ask(self, query: Query, scope: Scope, rows: Array, needed: Numbers) -> Value:
         shape = rows.shape
         level, ahead = (np.broadcast_to(evaluate_numbers(expr, scope), shape) for expr in (query.level, query.ahead))
-        if (wrong := ~(PROBABILITY.holds(level) | np.isnan(level))).any():
+        asked = needed & ~np.isnan(level + ahead)
+        if (wrong := asked & ~PROBABILITY.holds(level)).any():
             raise ModelError(PROBABILITY.complaint("p", level[wrong.argmax()]), int(rows[wrong.argmax()]))
         covariates = {name: _spread(scope[name], shape) for name in query.covariates}
-        asked = ~np.isnan(level + ahead)
         for values in covariates.values():
             asked &= isinstance(values, Labels) or ~np.isinf(values)
         for expr in (expr for _, target in query.targets for expr in target.expressions) if covariates else ():
@@ -105,6 +107,16 @@ class Answers:
         doubts = (each for each in caught if issubclass(each.category, AccuracyWarning))
         self.doubts += [(row, str(each.message)) for each in doubts if each.category is not UndefinedWarning]
         return answer
+
+
+def _needed(query: str, expr: Expr, scope: Scope) -> Numbers:
+    """The rows that need a query: all but those on which it stands in a branch that is not taken."""
+    match expr:
+        case Call("if", (condition, yes, no)) if query in expr.names and condition.names <= scope.keys():
+            holds = evaluate_numbers(condition, scope)
+            taken, branch = (np.abs(holds) > 0, yes) if query in yes.names else (np.equal(holds, 0), no)
+            return taken & _needed(query, branch, scope)
+    return True
 
 
 def _spread(value: Value, shape: tuple[int, ...]) -> Value:

@@ -123,6 +123,11 @@ def test_a_column_chooses_among_tables(play, table):
     assert play(text, "k\nsteel\nsteel\nstone\n")["x_good"].to_list() == approx([0.7, 0.49, 1])
 
 
+def test_a_query_in_a_branch_that_is_not_taken_is_not_asked(play):
+    more = '[report]\nr = "sd(x, ahead=3 - t) if t < 3 else (sd(x) if mean(x) == 0 else -1)"'
+    assert play(drifting(data='time = "t"', more=more), "t,y\n0,\n8,\n9,5\n")["r"].to_list() == approx([2, 3, -1])
+
+
 def test_a_number_that_a_nested_table_lacks_is_not_zero(play):
     text = model("Normal(mean=0, sd=1)", "Normal(mean=x + t[k][n], sd=1)", more="[let]\nt = {a = {1 = 5}, b = {2 = 6}}")
     with pytest.raises(sb.DataError, match="line 2"):
