@@ -18,7 +18,7 @@ def moments(table):
 def test_columns_come_in_the_documented_order(play):
     more = '[report]\ntop = "quantile(x, 0.9)"\n[[alert]]\nname = "high"\nwhen = "top > 1"'
     table = play(drifting(data='key = "site"\ntime = "t"', more=more), "site,t,y\na,1,0\n")
-    assert table.columns == "site step time belief x_mean x_sd top high log_evidence error warning".split()
+    assert " ".join(table.columns) == "site step time belief x_mean x_sd top high log_evidence error warning"
 
 
 def test_without_time_the_state_moves_before_the_first_row(play):
