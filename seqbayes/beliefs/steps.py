@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING
 
 import attrs
+import numpy as np
 
 from seqbayes.arrays import Array
+from seqbayes.dist.observed import Observed
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -30,6 +32,16 @@ class Steps:
     def take(self, rows: slice | Array) -> "Steps":
         length = len(range(self.length)[rows]) if isinstance(rows, slice) else len(rows)
         return Steps(length, tuple(m.take(rows) for m in self.moves), tuple(o.take(rows) for o in self.likelihoods))
+
+    def with_first_row_idle(self) -> "Steps | None":
+        """The same rows, for a belief that has already taken the first. None if a likelihood cannot be blanked."""
+        later, likelihoods = np.arange(self.length) > 0, []
+        for each in self.likelihoods:
+            if not isinstance(each, Observed):
+                return None
+            seen = attrs.evolve(each.observations, counts=each.weights * later)
+            likelihoods.append(attrs.evolve(each, observations=seen))
+        return Steps(self.length, tuple(attrs.evolve(m, dt=m.dt * later) for m in self.moves), tuple(likelihoods))
 
     def checksum(self) -> int:
         return sum(likelihood.checksum() for likelihood in self.likelihoods)

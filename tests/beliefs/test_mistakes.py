@@ -159,3 +159,18 @@ def test_criteria_refuse_a_closed_form_belief_that_has_moved(prior, observed, tr
 def test_criteria_notice_other_observations():
     with pytest.warns(sb.AccuracyWarning, match="has seen"):
         sb.criteria(sb.Gaussian().update(READING.observe([1, 2])), READING.observe([1, 3]))
+
+
+def test_a_grid_doubts_a_mean_whose_variance_overflows():
+    strength = dist.LogNormal(log_mean="mu", log_sd="sigma")
+    batch = sb.Grid({"mu": dist.Flat(), "sigma": dist.LogFlat()}).update(strength.observe([40, 41, 43, 39, 45]))
+    with pytest.warns(sb.AccuracyWarning, match="infinite"):
+        batch.mean("exp(mu)")
+
+
+@pytest.mark.parametrize("times", [None, [0, 1]])
+def test_a_level_with_a_flat_prior_can_be_smoothed(times):
+    level, readings = sb.prior({"x": dist.Flat()}), READING.observe([1, 2])
+    table = sb.run(level, readings, transition=sb.RandomWalk(1), times=times, smooth=True).table
+    assert table["x_mean"].to_list() == approx([4 / 3, 5 / 3], abs=1e-4)
+    assert table["x_sd"].to_list() == approx([math.sqrt(2 / 3)] * 2, abs=1e-4)

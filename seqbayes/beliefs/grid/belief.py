@@ -118,6 +118,10 @@ class Grid(Belief):
                 "a series with UpperBound or LowerBound cannot be smoothed, since a bound does not say how the new "
                 "value depends on the old. Give a distribution such as Uniform(low=0, high=x), or do not smooth."
             )
+        if self._masses is None and (rest := steps.with_first_row_idle()):  # the first row may settle a vague prior
+            first = steps.apply(self, 0)
+            if isinstance(first, Grid) and first._masses is not None:
+                return first._smooth(rest)
         self._proper("smooth over moves")
         return [_holding(engine, self._seen) for engine in moving.smooth(self._engine, steps)]
 

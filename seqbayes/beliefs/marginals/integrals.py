@@ -279,7 +279,7 @@ def moments(
     # Where the variance is itself in doubt, it is no yardstick for the mean.
     scale = (
         math.sqrt(var)
-        if lacks_var < var
+        if lacks_var < var < math.inf
         else 10 * float(np.nansum(np.where(np.isinf(misses), 0, mass * np.abs(misses))))
     )
     return (
