@@ -12,6 +12,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.blocks import rows_taken
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.rivals import averaged_columns
 from seqbayes.beliefs.stack import Stack
@@ -77,20 +78,13 @@ def _follow_keys(series: Series, first: int, last: int, needs: Needs) -> Iterato
         ends, rows = np.arange(len(taken)), starts[1:][finished] - 1
         done = stack if finished.all() else stack.take(np.flatnonzero(finished))
     else:
-        ends, rows, done = np.cumsum(taken) - 1, _first_rows(starts, taken), stack
+        ends, span, done = np.cumsum(taken) - 1, rows_taken(starts, taken), stack
+        rows = range(span.start, span.stop) if isinstance(span, slice) else span
     if len(rows):
         yield Piece(rows, done.summaries(), done)
     for k in np.flatnonzero(~finished).tolist():
         belief = stack.belief(int(ends[k])) if taken[k] else series.prior(first + k)
         yield from _follow_key(belief, series.steps, slice(int(starts[k] + taken[k]), int(starts[k + 1])), needs)
-
-
-def _first_rows(starts: Array, counts: Array) -> range | Array:
-    """So many rows from the start of each key."""
-    if counts.sum() == starts[-1] - starts[0]:
-        return range(starts[0], starts[-1])
-    rows: Array = np.arange(counts.sum()) + np.repeat(starts[:-1] - (np.cumsum(counts) - counts), counts)
-    return rows
 
 
 def _follow_key(belief: Belief, steps: Steps | RivalSteps, rows: slice, needs: Needs) -> Iterator[Piece]:
