@@ -32,12 +32,12 @@ class Axis:
     within: Distribution | None = None
     """A prior whose support depends on earlier unknowns, and lies between `low` and `high`."""
 
-    @quiet
     def given(self, earlier: Scope) -> "Axis":
         """The axis at these values of the earlier unknowns. Its bounds may then be arrays."""
         if self.within is None:
             return self
-        low, high = self.within.bind(earlier)[0].support()
+        with np.errstate(all="ignore"):
+            low, high = self.within.bind(earlier)[0].support()
         return Axis(self.name, np.fmax(low, self.low), np.fmin(high, self.high))
 
     @functools.cached_property
@@ -147,15 +147,19 @@ class Lattice:
         ]
 
     def values(self, index: Sequence[Numbers]) -> dict[str, Numbers]:
+        return self.values_of(self.coordinates(index))
+
+    def values_of(self, coordinates: Sequence[Numbers]) -> dict[str, Numbers]:
         values: dict[str, Numbers] = {}
-        for axis, u in zip(self.axes, self.coordinates(index), strict=True):
+        for axis, u in zip(self.axes, coordinates, strict=True):
             values[axis.name] = axis.given(values).value(u)
         return values
 
-    def log_volume(self, index: Sequence[Numbers]) -> Numbers:
-        """The size of a cell there, in the unknowns' own units."""
-        values = self.values(index) if any(axis.within for axis in self.axes) else {}
-        parts = [axis.given(values).log_stretch(u) for axis, u in zip(self.axes, self.coordinates(index), strict=True)]
+    def log_volume(self, index: Sequence[Numbers], coordinates: Sequence[Numbers] = ()) -> Numbers:
+        """The size of a cell there, in the unknowns' own units. Give its coordinates if they are at hand."""
+        coordinates = coordinates or self.coordinates(index)
+        values = self.values_of(coordinates) if any(axis.within for axis in self.axes) else {}
+        parts = [axis.given(values).log_stretch(u) for axis, u in zip(self.axes, coordinates, strict=True)]
         parts += [bend.log_stretch(i) for bend, i in zip(self.bends, index, strict=True) if bend]
         return sum(parts, self._log_determinant)
 
@@ -170,8 +174,8 @@ class Lattice:
     @functools.cached_property
     def _inverse(self) -> Array:
         # Pivoting would leave rounding where a triangular inverse has zeros, and that is large when scales differ.
-        inverse = np.linalg.inv(self.basis)
-        return inverse if np.triu(self.basis, 1).any() else np.linalg.inv(self.basis.T).T
+        upper = any(any(row[k + 1 :]) for k, row in enumerate(self.basis.tolist()))
+        return np.linalg.inv(self.basis) if upper else np.linalg.inv(self.basis.T).T
 
     @functools.cached_property
     def _log_determinant(self) -> float:

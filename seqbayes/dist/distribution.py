@@ -114,6 +114,11 @@ class Distribution(ABC):
             self.refuse_nan(scope)
         return law, valid
 
+    @functools.cached_property
+    def constant_law(self) -> Law:
+        """The law of a distribution that has no names."""
+        return self.bind({})[0]
+
     def undefined_at(self, scope: Scope) -> Numbers:
         """Where a parameter is NaN."""
         return functools.reduce(np.logical_or, (np.isnan(evaluate_numbers(e, scope)) for e in self.expressions), False)

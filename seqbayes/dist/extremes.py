@@ -11,7 +11,7 @@ from seqbayes.arrays import Numbers
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from seqbayes.dist.gamma import PositiveLaw
-from seqbayes.dist.law import Law, quiet
+from seqbayes.dist.law import Law, quiet, unless
 from seqbayes.expr import Parameter
 
 
@@ -30,7 +30,7 @@ class WeibullLaw(PositiveLaw):
 
     def _log_pdf(self, y: Numbers) -> Numbers:
         log_ratio = self._log_ratio(y)
-        power = np.where(self.shape == 1, 0.0, (self.shape - 1) * log_ratio)
+        power = unless(self.shape == 1, 0.0, (self.shape - 1) * log_ratio)
         return np.log(np.divide(self.shape, self.scale)) + power - np.exp(self.shape * log_ratio)
 
     def _log_cdf(self, y: Numbers) -> Numbers:

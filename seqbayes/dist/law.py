@@ -31,19 +31,19 @@ class Law(ABC):
     def log_pdf(self, y: Numbers) -> Numbers:
         """The log density, or for a discrete law the log probability."""
         low, high = self.support()
-        return np.where((y < low if self.includes_low else y <= low) | (y > high), -np.inf, self._log_pdf(y))
+        return unless((y < low if self.includes_low else y <= low) | (y > high), -np.inf, self._log_pdf(y))
 
     @quiet
     def log_cdf(self, y: Numbers) -> Numbers:
         """`log P(Y <= y)`, accurate however small the probability."""
         low, high = self.support()
-        return np.where(y >= high, 0.0, np.where((y < low) | (y == -np.inf), -np.inf, self._log_cdf(y)))
+        return unless(y >= high, 0.0, unless((y < low) | (y == -np.inf), -np.inf, self._log_cdf(y)))
 
     @quiet
     def log_sf(self, y: Numbers) -> Numbers:
         """`log P(Y > y)`, accurate however small the probability."""
         low, high = self.support()
-        return np.where(y >= high, -np.inf, np.where((y < low) | (y == -np.inf), 0.0, self._log_sf(y)))
+        return unless(y >= high, -np.inf, unless((y < low) | (y == -np.inf), 0.0, self._log_sf(y)))
 
     @quiet
     def log_between(self, low: Numbers, high: Numbers) -> Numbers:
@@ -111,6 +111,13 @@ class Law(ABC):
             found = holds(_rank(middle).view(float))
             low, high = np.where(found, low, middle), np.where(found, middle, high)
         return _rank(high).view(float)[()]
+
+
+def unless(outside: Numbers, limit: float, logs: Numbers) -> Numbers:
+    """`np.where`, without a copy of a whole block of rows when the exception applies to none."""
+    if type(outside) is type(logs) is np.ndarray and outside.size < logs.size and not outside.any():
+        return np.broadcast_to(logs, shape) if (shape := np.broadcast(outside, logs).shape) != logs.shape else logs
+    return np.where(outside, limit, logs)
 
 
 _SLACK = 1e-14  # so that rounding cannot push a discrete quantile one step past an exact tie

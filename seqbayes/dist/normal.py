@@ -18,6 +18,7 @@ from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_affine, as_
 from seqbayes.likelihoods import Observations, Reading, Readings, Relation, Sample
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+_ROOT_HALF = math.sqrt(0.5)
 ZERO = Constant(0.0)
 
 
@@ -33,7 +34,7 @@ class NormalLaw(Law):
         return self._log_pdf(y)
 
     def _log_pdf(self, y: Numbers) -> Numbers:
-        return -0.5 * np.square(np.divide(y - self.loc, self.scale)) - (np.log(self.scale) + LOG_ROOT_TWO_PI)
+        return (-LOG_ROOT_TWO_PI - np.log(self.scale)) - np.square((y - self.loc) * np.divide(_ROOT_HALF, self.scale))
 
     def _standard(self, y: Numbers) -> Numbers:
         return np.where((self.scale == 0) & (y == self.loc), np.inf, np.divide(y - self.loc, self.scale))

@@ -1,5 +1,6 @@
 """The likelihood that `distribution.observe(...)` makes."""
 
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from seqbayes.dist.law import Law, quiet, zero_where_invalid
 from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest
 from seqbayes.expr import Expr, Labels, Scope, Value, as_labels, as_numbers, culprit, explain_nan, gaps, pick
 from seqbayes.likelihoods import Counts, Events, Likelihood, Observations, Reading, Readings, Relation, Sample, shape_of
+from seqbayes.likelihoods.base import blocks_of
 
 if TYPE_CHECKING:
     from seqbayes.dist.distribution import Distribution, Fault
@@ -89,15 +91,37 @@ class Observed(Likelihood):
         return self._log_rows(at, or_nan=True)
 
     @quiet
+    def log_value(self, at: Scope, *, or_nan: bool = False) -> Array:
+        """Without covariates all rows have one law, which is made and checked once."""
+        if self.covariates or not self._groups:
+            return Likelihood.log_value(self, at, or_nan=or_nan)
+        total, counts = np.zeros(shape_of(at)), self.observations.counts
+        law, valid = self.distribution.bind(at) if or_nan else self.distribution.at(at)
+        for relation, rows in self._groups:
+            summed: Numbers = 0.0
+            for block in blocks_of(len(rows), total.size):
+                index = (rows[block], *[None] * total.ndim)
+                logs = self.log_under(law, relation, index)
+                summed = summed + (logs if counts is None else logs * counts[index]).sum(axis=0)
+            total += self._checked(summed, valid, relation, at, {}, or_nan=or_nan)
+        return total
+
+    @functools.cached_property
+    def _groups(self) -> list[tuple[Relation, Array]]:
+        """The rows that hold a value in each relation that occurs."""
+        seen = self.observations
+        relations = [Relation.EXACT] if seen.relations is None else map(Relation, sorted(set(seen.relations.tolist())))
+        return [(relation, rows) for relation in relations if len(rows := np.flatnonzero(seen.having(relation)))]
+
+    @quiet
     def _log_rows(self, at: Scope, or_nan: bool) -> Array:
         seen, shape = self.observations, shape_of(at)
         if seen.relations is None and seen.present.all():
             logs = self._log_group(Relation.EXACT, slice(None), at, len(shape), or_nan)
             return np.broadcast_to(logs, (len(self), *shape))
         logs = np.zeros((len(self), *shape))
-        for relation in Relation if seen.relations is not None else [Relation.EXACT]:
-            if len(rows := np.flatnonzero(seen.having(relation))):
-                logs[rows] = self._log_group(relation, rows, at, len(shape), or_nan)
+        for relation, rows in self._groups:
+            logs[rows] = self._log_group(relation, rows, at, len(shape), or_nan)
         return logs
 
     def _log_group(self, relation: Relation, rows: slice | Array, at: Scope, axes: int, or_nan: bool) -> Numbers:
@@ -106,13 +130,18 @@ class Observed(Likelihood):
         covariates = {name: values[index] for name, values in self.covariates.items()}
         scope = {**at, **covariates}
         law, valid = self.distribution.bind(scope) if or_nan else self.distribution.at(scope)
-        logs = self.log_under(law, relation, index)
+        logs = self._checked(self.log_under(law, relation, index), valid, relation, scope, covariates, or_nan=or_nan)
+        return logs if seen.counts is None else logs * seen.counts[index]
+
+    def _checked(
+        self, logs: Numbers, valid: Numbers, relation: Relation, scope: Scope, covariates: Scope, *, or_nan: bool
+    ) -> Numbers:
         if not (np.all(valid) and np.max(logs, initial=-np.inf) < np.inf):
             logs = zero_where_invalid(logs, valid)
             if or_nan:  # far out, an infinite density may be mere overflow
                 logs = np.where(self.distribution.undefined_at(scope) | (logs == np.inf), np.nan, logs)
             self._require_density(logs, covariates, relation)
-        return logs if seen.counts is None else logs * seen.counts[index]
+        return logs
 
     def log_under(self, law: Law, relation: Relation, index: Any) -> Numbers:
         """The log probability under a law of some rows that hold a value in one relation. Nothing is checked."""

@@ -21,7 +21,13 @@ _BLOCK = 2**15  # values evaluated at once: few enough to stay in the processor'
 
 
 def shape_of(at: Scope) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(getattr(value, "shape", ()) for value in at.values()))
+    shapes = {getattr(value, "shape", ()) for value in at.values()}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
+
+def blocks_of(rows: int, points: int) -> list[slice]:
+    step = max(1, _BLOCK // max(points, 1))
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 class Likelihood(ABC):
@@ -42,9 +48,8 @@ class Likelihood(ABC):
     def log_value(self, at: Scope, *, or_nan: bool = False) -> Array:
         """The log likelihood of all rows together, in the shape of the points."""
         total = np.zeros(shape_of(at))
-        step = max(1, _BLOCK // max(total.size, 1))
-        for start in range(0, len(self), step):
-            block = self if len(self) <= step else self.take(slice(start, start + step))
+        for rows in (blocks := blocks_of(len(self), total.size)):
+            block = self if len(blocks) == 1 else self.take(rows)
             total += (block.log_rows_or_nan(at) if or_nan else block.log_rows(at)).sum(axis=0)
         return total
 

@@ -98,6 +98,11 @@ class Gauge:
         scales = np.maximum(np.array(spreads) / mass.sum(), 1e-300)
         return cls(lattice, centres, scales, orders, Scouts.none(len(orders)))
 
+    def with_scouts(self, scouts: Scouts) -> "Gauge":
+        gauge = attrs.evolve(self, scouts=scouts)
+        object.__setattr__(gauge, "_features", self._features)  # they are dear, and do not depend on the scouts
+        return gauge
+
     @functools.cached_property
     def points(self) -> dict[str, Array]:
         """Where the likelihood is needed."""

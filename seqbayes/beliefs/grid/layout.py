@@ -32,15 +32,25 @@ class Thrift:
     """Cells in all that a lattice may have before it has found the posterior."""
     rung: float
     """How much finer an axis becomes when nothing says how fine it must be."""
+    scouts: int = 3000
+    """How many of the survey's cells, the heaviest, are updated along with the lattice."""
 
 
-THRIFT = {1: Thrift(40, 3.0, 96, 2**11, 3.0), 2: Thrift(26, 2.0, 32, 2**15, 1.7), 3: Thrift(22, 1.35, 24, 2**17, 1.4)}
-_LEAN = {1: THRIFT[1], 2: Thrift(20, 1.35, 24, 2**15, 1.7), 3: Thrift(20, 1.25, 24, 2**17, 1.4)}
-_LONG_SERIES = 60  # from here on, a lattice serves so many rows that its cells cost more than placing it
+THRIFT = {1: Thrift(40, 3.0, 96, 2**11, 3.0), 2: Thrift(23, 1.6, 32, 2**15, 1.7), 3: Thrift(22, 1.35, 24, 2**17, 1.4)}
+_LEAN = {1: THRIFT[1], 2: Thrift(17, 1.35, 24, 2**15, 1.7, 200), 3: Thrift(20, 1.25, 24, 2**17, 1.4)}
+_LONG_SERIES = 30  # from here on, a lattice serves so many rows that its cells cost more than placing it
+_PLACING_COST = 300_000  # a placement takes about as long as updating this many cells
 
 
 def thrift_for(unknowns: int, rows: int) -> Thrift:
     return (THRIFT if rows < _LONG_SERIES else _LEAN)[unknowns]
+
+
+def next_review(lattice: Lattice, rows: int) -> float:
+    """When a lattice that still holds is placed afresh, as a smaller one may do by then: once it has cost as much."""
+    unknowns = len(lattice.shape)
+    spare = lattice.size - max((2 * _LEAN[unknowns].fewest) ** unknowns, 1000)
+    return max(2 * rows + 1, rows + _PLACING_COST / spare) if spare > 0 else math.inf
 
 
 _RESOLVED_DEPTH = 15.0  # cells within this many nats of the heaviest must be resolved

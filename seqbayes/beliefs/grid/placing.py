@@ -20,6 +20,7 @@ from seqbayes.beliefs.grid.scouting import (
     around_summit,
     crests,
     crests_in_line,
+    densest,
     heaviest,
     index_of,
     is_inside,
@@ -70,14 +71,14 @@ class Placement:
 
 @quiet
 def place(
-    target: Target, rows: int = 0, start: tuple[Lattice, Array] | None = None, rivals: Array | None = None
+    target: Target, rows: int = 0, start: tuple[Gauge, Array] | None = None, rivals: Array | None = None
 ) -> Placement:
-    """From a survey of the priors, or from a lattice and its log masses. `rivals` are values worth climbing from."""
+    """From a survey of the priors, or from a gauge and the log masses of its cells. `rivals` are values worth climbing from."""
     return _Search(target, rows, start, rivals).run()
 
 
 class _Search:
-    def __init__(self, target: Target, rows: int, start: tuple[Lattice, Array] | None, rivals: Array | None) -> None:
+    def __init__(self, target: Target, rows: int, start: tuple[Gauge, Array] | None, rivals: Array | None) -> None:
         self.target, self.rows, self.size, self.horizon = target, rows, len(target.support), Horizon(target)
         self.survey = survey(target, SURVEY_CELLS[self.size])
         surveyed = target.log_mass(self.survey)
@@ -91,10 +92,11 @@ class _Search:
         """Whether any pass has shown the posterior's shape."""
         self.alias, self.setbacks, self.tries, self.spent = math.inf, 0, 0, 0
         self.least: float | None = None
+        self.gauge = start[0].with_scouts(Scouts.none(self.size)) if start else None
         if start and start[1].max() > -np.inf:
-            self.lattice, self.logs = start
+            self.lattice, self.logs = start[0].lattice, start[1]
         else:
-            self.lattice, self.logs = (self.survey, surveyed) if len(alive[0]) else self._first_sight(start)
+            self.lattice, self.logs = (self.survey, surveyed) if len(alive[0]) else self._first_sight()
 
     def run(self) -> Placement:
         for turn in range(_PASSES):
@@ -109,8 +111,14 @@ class _Search:
         return self._placement(*self._read(), Doubt.CAP)
 
     def _read(self) -> tuple[Gauge, Reading]:
-        gauge = Gauge.around(self.lattice, self.logs, tuple(self.horizon.orders))
-        return gauge, gauge.read(self.logs.reshape(1, -1))
+        gauge, orders, logs = self.gauge, tuple(self.horizon.orders), self.logs.reshape(1, -1)
+        # The last gauge will do while the mass is still about where its units were chosen.
+        if gauge and gauge.lattice is self.lattice and gauge.orders == orders:
+            reading = gauge.read(logs)
+            if np.all(np.abs(reading.means - gauge.centres) + gauge.scales < 4 * reading.sds):
+                return gauge, reading
+        self.gauge = gauge = Gauge.around(self.lattice, self.logs, orders)
+        return gauge, gauge.read(logs)
 
     def _pass(self, *, first: bool) -> Placement | None:
         """End the search, reach a verdict on a tail, or move to a better lattice."""
@@ -164,9 +172,9 @@ class _Search:
             logs = self.target.log_mass(lattice)
         self.lattice, self.logs, self.spent = lattice, logs, self.spent + lattice.size
 
-    def _first_sight(self, start: tuple[Lattice, Array] | None) -> tuple[Lattice, Array]:
+    def _first_sight(self) -> tuple[Lattice, Array]:
         """A lattice on which the posterior is not zero everywhere, though the survey has found nothing."""
-        for lattice in last_resorts(self.target, start[0] if start else None):
+        for lattice in last_resorts(self.target, self.gauge.lattice if self.gauge else None):
             if np.any((logs := self.target.log_mass(lattice)) > -np.inf):
                 return lattice, logs
             if np.isnan(logs).all():
@@ -184,7 +192,7 @@ class _Search:
     def _unless_missed(self, gauge: Gauge, reading: Reading, moments: bool) -> Placement | None:
         """End here, unless a scout is heavy or a rival mode lies between the cells. Those become anchors."""
         lattice, log_total = self.lattice, reading.log_total[0]
-        top = heaviest(self.logs)
+        top = densest(lattice, self.logs)
         if self.size > 1:
             self.starts.append(crests_in_line(self.target, self.survey, lattice, top))
         modes, masses, widths = rival_modes(self.target, lattice, np.hstack(self.starts), values_at(lattice, top))
@@ -213,13 +221,15 @@ class _Search:
         if rivals:
             values, masses = (np.hstack(parts) for parts in zip(rivals, self.scouts, strict=True))
             outside = ~is_inside(lattice, index_of(lattice, values))
+            faintest_last = len(rivals[1]) + np.argsort(-self.scouts[1], kind="stable")
+            outside[faintest_last[outside[faintest_last]][thrift_for(self.size, self.rows).scouts :]] = False
             values, masses = values[:, outside], masses[outside]
             ceilings = _SCOUT_CEILING - gauge.log_moments(reading, values)
             scouts = Scouts(values, ceilings, np.zeros(0), int(outside[: len(rivals[1])].sum()))
         if witnesses.size:
             seen = self.target.log_density(dict(zip(lattice.names, witnesses, strict=True)))
             scouts, masses = scouts.with_witnesses(witnesses, seen - reading.log_total), np.r_[masses, seen]
-        return Placement(attrs.evolve(gauge, scouts=scouts), np.concatenate([self.logs.ravel(), masses]), doubt)
+        return Placement(gauge.with_scouts(scouts), np.concatenate([self.logs.ravel(), masses]), doubt)
 
 
 def _is_below_rounding(lattice: Lattice) -> bool:

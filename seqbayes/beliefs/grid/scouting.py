@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.layout import THRIFT, Spacing, build, curvature
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Bend, Lattice
@@ -42,13 +42,24 @@ def heaviest(logs: Array) -> Array:
     return np.array(np.unravel_index([np.argmax(logs)], logs.shape), float)
 
 
+def densest(lattice: Lattice, logs: Array) -> Array:
+    """The same for the densest cell, which is another one where a bend makes the cells differ in size."""
+    return heaviest(
+        logs - sum(bend.log_stretch(i) for bend, i in zip(lattice.bends, lattice.cells, strict=True) if bend)
+    )
+
+
 def values_at(lattice: Lattice, index: Array | tuple[Array, ...]) -> Array:
     """A row of values for each unknown."""
-    return np.array(np.broadcast_arrays(*lattice.values(list(index)).values()))
+    return _rows(list(lattice.values(list(index)).values()))
 
 
 def index_of(lattice: Lattice, values: Array) -> Array:
-    return np.array(np.broadcast_arrays(*lattice.index(dict(zip(lattice.names, values, strict=True)))))
+    return _rows(lattice.index(dict(zip(lattice.names, values, strict=True))))
+
+
+def _rows(columns: list[Numbers]) -> Array:
+    return np.array(columns if len(set(map(np.shape, columns))) == 1 else np.broadcast_arrays(*columns))
 
 
 def is_inside(lattice: Lattice, index: Array) -> Array:
@@ -100,6 +111,8 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
         way = u[:, active, None] + (summit - u[:, active])[..., None] * _TOWARD_THE_TOP
         path = np.fmax(target.log_mass(chart, list(way)), -np.inf)
         rival[active] = parted = path.min(axis=1) < path[:, 0] - 0.01 - 1e-9 * np.abs(path[:, 0])
+        if not parted.any():
+            break
         active, path = active[parted], path[parted]
         u[:, active], logs[active], narrower = climb(target, chart, u[:, active], widths[:, active], steps)
         # One that is neither closing in on a sharp peak nor catching up with the top is near enough to its own.

@@ -14,7 +14,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs.grid.gauge import Gauge, Reading
-from seqbayes.beliefs.grid.layout import THRIFT
+from seqbayes.beliefs.grid.layout import next_review
 from seqbayes.beliefs.grid.placing import Doubt, Impossible, Placement, place
 from seqbayes.beliefs.grid.target import Target
 from seqbayes.beliefs.lattice import Axis, Masses
@@ -69,8 +69,7 @@ class Still:
     def _placed(cls, target: Target, placement: Placement, rows: int) -> "Still":
         lattice, doubt = placement.gauge.lattice, placement.doubt and placement.doubt.value
         log_total = float(log_sum_exp(placement.logs[: lattice.size]))
-        large = lattice.size > THRIFT[len(lattice.shape)].searching / 2
-        review_at = _PATIENCE * rows if doubt else 2 * rows + 1 if large else math.inf
+        review_at = _PATIENCE * rows if doubt else next_review(lattice, rows)
         return cls(target, placement.gauge, placement.logs - log_total, log_total, 0.0, doubt, rows, review_at)
 
     @property
@@ -150,7 +149,7 @@ class Still:
 
     def _replaced(self, target: Target, logs: Array, rows: int) -> "Still":
         lattice = self.gauge.lattice
-        start = None if self.improper else (lattice, logs[: lattice.size].reshape(lattice.shape) + self.log_total)
+        start = None if self.improper else (self.gauge, logs[: lattice.size].reshape(lattice.shape) + self.log_total)
         scouts = self.gauge.scouts
         still = self._placed(target, place(target, rows, start, scouts.values[:, : scouts.rivals]), rows)
         return attrs.evolve(
@@ -208,7 +207,7 @@ class Still:
         (dead,) = np.nonzero(logs == -np.inf)
         while end < len(steps):
             # A lattice lasts about as long as the series before it, so early blocks are short.
-            block = max(1, min(_BLOCK // (len(logs) * each), 4 + rows))
+            block = max(1, min(_BLOCK // (len(logs) * each), 4 + rows // 2))
             likelihoods = [likelihood.take(slice(end, end + block)) for likelihood in steps.likelihoods]
             gains = [likelihood.log_rows_or_nan(self.gauge.points) for likelihood in likelihoods]
             stack, before = np.empty((len(gains[0]) * each, len(logs))), logs

@@ -101,10 +101,10 @@ class Target:
     @quiet
     def log_mass(self, lattice: Lattice, index: Sequence[Numbers] | None = None) -> Array:
         """The density times the size of a cell: at every cell, or at an index."""
-        values = lattice.points if index is None else lattice.values(index)
-        index = lattice.cells if index is None else index
-        logs = self.log_density(values) + lattice.log_volume(index)
-        for axis, prior, u in zip(lattice.axes, self.priors, lattice.coordinates(index), strict=True):
+        coordinates = lattice.coordinates(where := lattice.cells if index is None else index)
+        values = lattice.points if index is None else lattice.values_of(coordinates)
+        logs = self.log_density(values) + lattice.log_volume(where, coordinates)
+        for axis, prior, u in zip(lattice.axes, self.priors, coordinates, strict=True):
             if any((here := axis.given(values)).bounded):
                 logs = logs + _lost_to_rounding(here, prior, u, values)
         return np.where(logs == np.inf, np.nan, logs)
@@ -132,6 +132,8 @@ def _support(name: str, prior: Distribution, medians: Scope) -> Axis:
 def _log_prior(prior: Prior, y: Numbers, scope: Scope) -> Numbers:
     if isinstance(prior, Tail):
         return prior.log_density(y, scope)
+    if not prior.names:
+        return np.fmax(prior.constant_law.log_pdf(y), -np.inf)
     law, valid = prior.bind(scope)
     logs = zero_where_invalid(law.log_pdf(y), valid)
     return logs if np.all(valid) else np.where(prior.undefined_at(scope), np.nan, logs)
@@ -144,7 +146,7 @@ def _lost_to_rounding(axis: Axis, prior: Prior, u: Numbers, values: Scope) -> Nu
         if not finite:
             continue
         margin, near = side * (values[axis.name] - bound), 16 * least_margin(bound)
-        if np.any(rounded := margin < 1e8 * near):
+        if (rounded := np.less(margin, 1e8 * near)).any():
             exact = np.log(axis.high - axis.low) + special.log_ndtr(side * u) if all(axis.bounded) else side * u
             inner, outer = (_log_prior(prior, bound + side * near * factor, values) for factor in (1, 16))
             power = (outer - inner) / math.log(16)
