@@ -40,6 +40,9 @@ _PASSES = 90
 _MOST_TRIES = 4  # at the cap, or at taking in a mode that was missed
 _MOST_SPENT = 5 * MAX_CELLS  # over all the passes
 _SCOUT_CEILING = math.log(1e-6)
+# While the model suits the data, a scout's mass is a martingale, so it rises by r nats with a chance under exp(-r).
+# One that does may be on the slope of a narrow mode that rises faster. The share keeps such alarms few.
+_LEAST_RISE, _RISE_SHARE = 9.0, 1 / 6
 _BESIDE_NAN = 10.0  # a cell within this many nats of the peak must not have a neighbour where the model is undefined
 
 
@@ -224,7 +227,8 @@ class _Search:
             faintest_last = len(rivals[1]) + np.argsort(-self.scouts[1], kind="stable")
             outside[faintest_last[outside[faintest_last]][thrift_for(self.size, self.rows).scouts :]] = False
             values, masses = values[:, outside], masses[outside]
-            ceilings = _SCOUT_CEILING - gauge.log_moments(reading, values)
+            ceilings, levels = _SCOUT_CEILING - gauge.log_moments(reading, values), masses - reading.log_total
+            ceilings = np.minimum(ceilings, levels + np.maximum(_LEAST_RISE, (ceilings - levels) * _RISE_SHARE))
             scouts = Scouts(values, ceilings, np.zeros(0), int(outside[: len(rivals[1])].sum()))
         if witnesses.size:
             seen = self.target.log_density(dict(zip(lattice.names, witnesses, strict=True)))
