@@ -34,28 +34,43 @@ def _dot(a: Array, b: Array) -> float:
     return float(dot(a, b))
 
 
-def _squares_loop(founders: Array, weights: Array, row: Array, mean: float) -> tuple[float, ...]:
+def _variance_loop(weights: Array, row: Array, mean: float) -> float:
+    total = 0.0
+    for i in range(len(row)):
+        total += weights[i] * (row[i] - mean) ** 2
+    return total
+
+
+@compiled_as(lambda: _variance_loop)
+def _variance(weights: Array, row: Array, mean: float) -> float:
+    return _dot(weights, np.square(row - mean))
+
+
+def _squares_loop(founders: Array, weights: Array, row: Array, mean: float, sd: float) -> tuple[float, ...]:
     """Relatives are neighbours, so a running total that restarts gives each one's product with those before it."""
-    own = pairs = variance = alone = shared = family = family_pull = 0.0
-    founder = founders[0]
+    own = pairs = alone = shared = stretched = family = family_pull = family_stretch = 0.0
+    founder, scale = founders[0], 1 / sd
     for i in range(len(row)):
         weight, related, founder = weights[i], np.float64(founders[i] == founder), founders[i]
-        pull = weight * (row[i] - mean)
-        own, alone, variance = own + weight * weight, alone + pull * pull, variance + pull * (row[i] - mean)
-        pairs, shared = pairs + related * weight * family, shared + related * pull * family_pull
-        family, family_pull = related * family + weight, related * family_pull + pull
-    return own, own + 2 * pairs, variance, alone, alone + 2 * shared
+        score = (row[i] - mean) * scale
+        pull, stretch = weight * score, weight * (score * score - 1)
+        family, family_pull, family_stretch = related * family, related * family_pull, related * family_stretch
+        own, pairs = own + weight * weight, pairs + weight * family
+        alone, shared = alone + pull * pull, shared + pull * family_pull
+        stretched += stretch * (stretch + 2 * family_stretch)
+        family, family_pull, family_stretch = family + weight, family_pull + pull, family_stretch + stretch
+    return own, own + 2 * pairs, alone, alone + 2 * shared, stretched
 
 
 @compiled_as(lambda: _squares_loop)
-def _squares(founders: Array, weights: Array, row: Array, mean: float) -> tuple[float, ...]:
-    """The squared weights, summed by particle and by family; the row's variance; and the squared pulls on its mean,
-    summed by particle and by family.
+def _squares(founders: Array, weights: Array, row: Array, mean: float, sd: float) -> tuple[float, ...]:
+    """Sums of squares: of the weights, by particle and by family; of the pulls on the row's mean, likewise; and of the
+    pulls on its variance, by family. The row is measured in sds.
     """
-    pulls = weights * (row - mean)
-    families, family_pulls = np.bincount(founders, weights), np.bincount(founders, pulls)
-    factors = (weights, weights), (families, families), (pulls, row - mean), (pulls, pulls), (family_pulls,) * 2
-    return tuple(_dot(a, b) for a, b in factors)
+    scores = (row - mean) / sd
+    pulls, stretches = weights * scores, weights * (scores * scores - 1)
+    terms = weights, np.bincount(founders, weights), pulls, np.bincount(founders, pulls)
+    return tuple(_dot(each, each) for each in (*terms, np.bincount(founders, stretches)))
 
 
 def _teeth_loop(weights: Array, offset: float, size: int) -> Array:
@@ -85,18 +100,25 @@ def parents_of(log_weights: Array, offset: float, size: int) -> Array:
 
 
 @kernel()
-def survey(rows: Array, log_weights: Array, founders: Array) -> tuple[float, float, int, float]:
-    """Four findings: the sum of the families' squared weights; the greatest variance of any row's mean, in units of
-    that row's variance; which row that is; and the greatest correlation between relatives.
+def survey(rows: Array, log_weights: Array, founders: Array, spreads: Array) -> tuple[float, float, int, float]:
+    """Four findings: the sum of the families' squared weights; the greatest variance of any row's mean or sd, in units
+    of that row's variance; which row that is; and the greatest correlation between relatives.
+
+    `spreads` says which rows have an sd to judge.
     """
     weights = _exp(log_weights)
     concentration, greatest, worst, likeness = 0.0, 0.0, 0, 0.0
     for index in range(len(rows)):
         mean = _dot(weights, rows[index]) / weights.sum()
-        own, concentration, variance, alone, together = _squares(founders, weights, rows[index], mean)
-        if (1e-13 * mean) ** 2 < variance < np.inf:  # or else the row is constant, but for rounding
-            if together / variance > greatest:
-                greatest, worst = together / variance, index
+        sd = np.sqrt(_variance(weights, rows[index], mean))
+        varies = 1e-13 * abs(mean) < sd < np.inf  # or else the row is constant, but for rounding
+        own, concentration, alone, of_mean, of_variance = _squares(
+            founders, weights, rows[index], mean, sd if varies else np.inf
+        )
+        if varies:
+            doubt = max(of_mean, of_variance / 4) if spreads[index] else of_mean
+            if doubt > greatest:
+                greatest, worst = doubt, index
             if concentration - own > 1e-9 * concentration:
-                likeness = max(likeness, (together - alone) / variance / (concentration - own))
+                likeness = max(likeness, (of_mean - alone) / (concentration - own))
     return concentration, greatest, worst, likeness

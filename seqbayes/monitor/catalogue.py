@@ -12,7 +12,7 @@ from seqbayes.beliefs.gaussian import Gaussian
 from seqbayes.beliefs.grid import GaussianGrid, Grid, gauge, still, tail, target
 from seqbayes.beliefs.grid.moving import engine, pair, placing, sheet, track
 from seqbayes.beliefs.mixture import Mixture
-from seqbayes.beliefs.particle import Particle, cloud, layout, source
+from seqbayes.beliefs.particle import Particle, cloud, layout, scouts, source
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.chances import ChanceTable
 from seqbayes.dist.foreign import Foreign
@@ -34,6 +34,7 @@ CLASSES: dict[str, type] = {
     "particle.layout": layout.Layout,
     "particle.cloud": cloud.Cloud,
     "particle.lineage": cloud.Lineage,
+    "particle.scouts": scouts.Scouts,
     "particle.source": source.Source,
     "grid": Grid,
     "gaussian-grid": GaussianGrid,

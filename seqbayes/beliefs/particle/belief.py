@@ -18,14 +18,15 @@ from seqbayes.beliefs.belief import Belief, read_priors
 from seqbayes.beliefs.marginals import Marginal
 from seqbayes.beliefs.marginals.mixtures import MixedLaws
 from seqbayes.beliefs.marginals.points import Points
-from seqbayes.beliefs.particle import doubts, tails
+from seqbayes.beliefs.particle import doubts, sizes, tails
 from seqbayes.beliefs.particle.arguments import importance_weighted, read_proposal, read_seed, read_size
 from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
 from seqbayes.beliefs.particle.drawing import Stream, moved
 from seqbayes.beliefs.particle.layout import Layout
 from seqbayes.beliefs.particle.scan import scan
+from seqbayes.beliefs.particle.scouts import Scouts
 from seqbayes.beliefs.particle.source import NeedsSampler, Scores, Source, draw_jointly, stacked
-from seqbayes.beliefs.particle.tempering import absorb
+from seqbayes.beliefs.particle.tempering import absorb, enlarged
 from seqbayes.beliefs.steps import Steps, Stretch
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import quiet
@@ -40,6 +41,8 @@ MOST_RETRIES = 256
 
 RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, which takes a fraction of a second
 TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth a survey overrates
+
+_CONDITIONS = "<", "<=", ">", ">=", "==", "!=", "and", "or", "not"
 
 
 @attrs.frozen(init=False, eq=False, repr=False)
@@ -58,10 +61,15 @@ class Particle(Belief):
 
     _layout: Layout
     _cloud: Cloud
+    _asked: int
+    _least: int
+    """The size that the cloud never falls under: the one asked for, or more once it has met a `Jump`."""
     _key: int
     _counter: int
     _source: Source | None
     """The density that the particles are drawn from, until they move."""
+    _scouts: Scouts | None
+    """From the first observation until the particles move."""
     _before: tuple[Cloud, Move] | None
     """The latest move and the cloud that it started from, until something is observed."""
     _limit: float
@@ -77,7 +85,7 @@ class Particle(Belief):
     def __init__(
         self,
         priors: Mapping[str, Distribution],
-        n: int = 4000,
+        n: int = sizes.DEFAULT,
         seed: int = 0,
         proposal: Mapping[str, Distribution] | None = None,
     ) -> None:
@@ -91,10 +99,15 @@ class Particle(Belief):
             cloud = importance_weighted(source, source.proposal, cloud)
             doubt = None if improper else doubts.about_proposal(cloud)
             cloud = attrs.evolve(cloud, log_evidence=0.0)
+        orders = tails.prior_orders(priors, layout, cloud.rows)
+        layout = attrs.evolve(layout, heavy=tuple(orders))
+        source = attrs.evolve(source, layout=layout)
         limit = (1 / size if improper else cloud.concentration) / RESAMPLE_BELOW
+        if not source.proposal and tails.are_long(cloud, layout):
+            limit = 0.0  # the first observation will then post guards in them
         self._set(_layout=layout, _cloud=cloud, _key=stream.key, _counter=stream.counter, _source=source, _before=None)
         self._set(_limit=limit, _improper=bool(improper), _owed=float(improper), _doubt=doubt)
-        self._set(_orders=tails.prior_orders(priors, layout, cloud.rows))
+        self._set(_asked=size, _least=size, _scouts=None, _orders=orders)
         if doubt:
             warn(doubt)
 
@@ -114,7 +127,7 @@ class Particle(Belief):
     @property
     def ess(self) -> float:
         """The effective sample size: how many independent draws the particles are worth. Copies do not count."""
-        return min(len(self._cloud), 1 / self._cloud.concentration, self._cloud.lineage.independent)
+        return min(self._asked, 1 / self._cloud.concentration, self._cloud.lineage.independent)
 
     @property
     def warning(self) -> str | None:
@@ -132,24 +145,38 @@ class Particle(Belief):
         return Stream(self._key, self._counter, len(self._cloud))
 
     def _update(self, likelihood: Likelihood) -> "Particle":
-        stream, source, size = self._stream(), self._source, len(self._cloud)
-        start = self._cloud.without_dead()
+        source, start = self._source, self._cloud.without_dead()
         scope = source.scope(start.rows) if source else self._layout.scope(start.rows)
-        cloud = start.weighed(likelihood.log_value(scope))
-        if self._before and (cloud is None or cloud.concentration * doubts.retry_below(size) > 1):
+        stream, cloud = self._stream(), start.weighed(likelihood.log_value(scope))
+        if self._before and (cloud is None or cloud.concentration * doubts.retry_below(len(start)) > 1):
             cloud = self._retried(*self._before, likelihood, cloud, stream)
         elif cloud and not source and cloud.is_uneven:
-            cloud = cloud.surveyed(doubts.collapse_below(size))
+            cloud = cloud.surveyed(self._layout, doubts.collapse_below(len(cloud)))
         if cloud is None:
             raise doubts.impossible(likelihood, scope)
+        if source:
+            return self._still_given(likelihood, source, start, cloud, stream)
+        return self._following(stream, _cloud=cloud, _before=None)
+
+    def _still_given(
+        self, likelihood: Likelihood, source: Source, start: Cloud, cloud: Cloud, stream: Stream
+    ) -> "Particle":
+        """From the cloud before the likelihood and after it: temper if that was too sharp, and consult the scouts."""
+        following, limit = source.given(likelihood), self._limit
         # A function may stand for any number of observations.
-        owed = self._owed and isinstance(likelihood, Observed) and max(0.0, self._owed - likelihood.weights.sum())
-        limit = self._limit
-        if source and cloud.concentration > limit and not owed:
-            cloud = absorb(source, start, likelihood, stream, doubts.collapse_below(size))
-            source, limit = attrs.evolve(source, proposal=None), 1 / (size * RESAMPLE_BELOW)
-        source = source and attrs.evolve(source, history=source.history.add(likelihood))
-        return self._following(stream, _cloud=cloud, _source=source, _before=None, _owed=float(owed), _limit=limit)
+        if self._owed and isinstance(likelihood, Observed) and (owed := self._owed - likelihood.weights.sum()) > 0:
+            return self._following(stream, _cloud=cloud, _source=following, _owed=float(owed))
+        scouts = None
+        if cloud.concentration > limit:
+            cloud = absorb(source, start, likelihood, stream)
+            following, limit = attrs.evolve(following, proposal=None), 1 / (len(cloud) * RESAMPLE_BELOW)
+        elif self._scouts:
+            scouts = self._scouts.after(likelihood, source, start, cloud)
+        if scouts is None or scouts.are_ahead:
+            climb = scouts is not None and not cloud.lineage.collapsed
+            scouts = Scouts.sent(following, cloud, stream.generator(), climb=climb)
+            cloud = cloud.as_collapsed() if scouts.are_ahead else cloud
+        return self._following(stream, _cloud=cloud, _source=following, _scouts=scouts, _owed=0.0, _limit=limit)
 
     def _following(self, stream: Stream, **changes: Any) -> "Particle":
         belief = self._replace(_counter=stream.counter, **changes)
@@ -160,18 +187,19 @@ class Particle(Belief):
     def _retried(
         self, start: Cloud, move: Move, likelihood: Likelihood, failed: Cloud | None, stream: Stream
     ) -> Cloud | None:
-        """Make the latest move again with many more particles, and keep the usual number of those that fit."""
+        """Make the latest move again with many more particles, and keep some of those that fit."""
         size = len(start)
-        wanted = 2 * doubts.retry_below(size) * failed.concentration if failed else math.inf
+        wanted = 2 * doubts.retry_below(size) * failed.concentration * len(failed) / size if failed else math.inf
         most = 4 if start.lineage.collapsed else min(MOST_RETRIES, RETRY_NUMBERS // start.rows.size)
-        stream.size = size * max(1, math.ceil(min(wanted, most)))
-        many = _advanced(start.resampled(stream.fraction(), stream.size), move, self._layout, stream)
+        many = start.resampled(stream.fraction(), size * max(1, math.ceil(min(wanted, most))))
+        many = _advanced(many, move, self._layout, stream)
         cloud = many.weighed(likelihood.log_value(self._layout.scope(many.rows))) or failed
         if cloud is None:
             return None
-        cloud = cloud.surveyed(doubts.collapse_below(size))
+        cloud = cloud.surveyed(self._layout, doubts.collapse_below(size))
         lineage = attrs.evolve(cloud.lineage, independent=cloud.lineage.independent * TAIL_DISCOUNT)
-        return attrs.evolve(cloud, lineage=lineage).resampled(stream.fraction(), size)
+        cloud = attrs.evolve(cloud, lineage=lineage)
+        return cloud.resampled(stream.fraction(), sizes.next_size(cloud, self._least, size))
 
     def _predict(self, move: Move) -> "Particle":
         if self._owed:
@@ -183,9 +211,15 @@ class Particle(Belief):
                 _finite(stacked(moved(move, self._layout, cloud.rows, scores), len(cloud)), move)
                 opened = attrs.evolve(cloud, rows=np.vstack([cloud.rows, *scores.rows]))
                 return self._following(stream, _cloud=opened, _source=attrs.evolve(source, opening=move))
-        start = attrs.evolve(cloud, rows=source.unknowns_at(cloud.rows)) if source else cloud
-        cloud = _advanced(start.resampled(stream.fraction()) if start.is_uneven else start, move, self._layout, stream)
-        return self._following(stream, _cloud=cloud, _source=None, _before=(start, move))
+        least = sizes.least_for(move, self._least, len(self.unknowns))
+        if source and least > len(cloud):
+            stream.size = least
+            cloud = enlarged(source, cloud, stream)
+        cloud = start = attrs.evolve(cloud, rows=source.unknowns_at(cloud.rows)) if source else cloud
+        if start.is_uneven or least > len(start):
+            cloud = start.resampled(stream.fraction(), sizes.next_size(start, least, len(start)))
+        cloud = _advanced(cloud, move, self._layout, stream)
+        return self._following(stream, _cloud=cloud, _least=least, _source=None, _scouts=None, _before=(start, move))
 
     def _weighted_scope(self) -> tuple[dict[str, Value], Array]:
         """The particles that have any weight."""
@@ -212,17 +246,7 @@ class Particle(Belief):
     def _is_discrete(self, quantity: Expr) -> bool:
         if isinstance(quantity, Name):
             return self._layout.is_discrete(quantity.name)
-        if not isinstance(quantity, Call) or quantity.function in (
-            "<",
-            "<=",
-            ">",
-            ">=",
-            "==",
-            "!=",
-            "and",
-            "or",
-            "not",
-        ):
+        if not isinstance(quantity, Call) or quantity.function in _CONDITIONS:
             return True
         return all(map(self._is_discrete, quantity.arguments[quantity.function == "if" :]))
 
@@ -278,6 +302,7 @@ class Particle(Belief):
 
 
 def _advanced(cloud: Cloud, move: Move, layout: Layout, stream: Stream) -> Cloud:
+    stream.size = len(cloud)
     return attrs.evolve(cloud, rows=_finite(stacked(moved(move, layout, cloud.rows, stream), len(cloud)), move))
 
 

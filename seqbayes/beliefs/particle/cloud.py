@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, dot
+from seqbayes.beliefs.particle.layout import Layout
 from seqbayes.kernels.families import parents_of, survey
 
 RESAMPLE_BELOW = 0.5
@@ -32,7 +33,7 @@ class Lineage:
     current: float = 0.0
     """The variance that is due to these families, beyond what the weights show."""
     independent: float = math.inf
-    """How many independent draws would give the worst unknown's mean as accurately."""
+    """How many independent draws would give a mean as accurately as the worst unknown's mean or sd is known."""
     worst: int = 0
     """The row of that unknown."""
     collapsed: bool = False
@@ -92,6 +93,21 @@ class Cloud:
         log_evidence = self.log_evidence + float(peak) + math.log(total)
         return Cloud(self.rows, log_weights, float(dot(weights, weights)) / total**2, log_evidence, self.lineage)
 
+    def tilted(self, logs: Array) -> "Cloud":
+        """With each weight multiplied by a positive factor that is no evidence."""
+        weighed = self.weighed(logs)
+        assert weighed is not None
+        return attrs.evolve(weighed, log_evidence=self.log_evidence)
+
+    def as_collapsed(self) -> "Cloud":
+        return attrs.evolve(self, lineage=attrs.evolve(self.lineage, collapsed=True))
+
+    def moments(self) -> tuple[Array, Array]:
+        """Each row's mean and variance. That of a constant row is its rounding."""
+        weights = self.weights
+        means = dot(self.rows, weights)
+        return means, dot(np.square(self.rows - means[:, None]), weights) + np.square(1e-14 * means)
+
     def resampled(self, offset: float, size: int | None = None, *, compiled: bool = False) -> "Cloud":
         """Equal weights, by systematic resampling. The offset is a uniform random number."""
         size, old = size or len(self), self.lineage
@@ -101,11 +117,12 @@ class Cloud:
         log_weights = np.full(size, -math.log(size))
         return Cloud(self.rows.take(parents, axis=1), log_weights, 1 / size, self.log_evidence, lineage)
 
-    def surveyed(self, fewest: float, *, compiled: bool = False) -> "Cloud":
+    def surveyed(self, layout: Layout, fewest: float, *, compiled: bool = False) -> "Cloud":
         """With the lineage brought up to date. Fewer effective families than `fewest` are a collapse."""
         old = self.lineage
         run = survey.compiled if compiled else survey.plain
-        concentration, variance, worst, likeness = run(self.rows, self.log_weights, old.founders)
+        spreads = layout.spreads(len(self.rows))
+        concentration, variance, worst, likeness = run(self.rows, self.log_weights, old.founders, spreads)
         collapse, excess = concentration * fewest > 1, concentration - self.concentration
         found = 1 / max(variance, self.concentration), int(worst), old.collapsed or bool(collapse)
         if collapse or likeness < FORGOTTEN:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.particle import doubts
+from seqbayes.beliefs.particle import doubts, sizes
 from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
 from seqbayes.beliefs.particle.program import Program
 from seqbayes.beliefs.steps import Steps
@@ -41,19 +41,21 @@ class Runner:
 
     def __init__(self, belief: "Particle", steps: Steps) -> None:
         self.start, self.steps, self.program = belief, steps, Program.of(steps, belief._layout)
-        count, size = belief._cloud.rows.shape
+        self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(belief.unknowns)))
+        self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(thread_count())
+        self._make_room(*belief._cloud.rows.shape)
+        # The timeline's numbers at the start, and after each pass.
+        self.names = list(summary := belief._summary())
+        self.table = np.empty((len(self.results), len(summary)))
+        self.table[0] = list(summary.values())
+
+    def _make_room(self, count: int, size: int) -> None:
         self.blocks = -(-size // BLOCK)
         self.threads = max(1, min(thread_count(), self.blocks // BLOCKS_PER_THREAD))
         self.clouds = np.empty((2, count + 1, size))
         self.registers = _aligned(self.threads * self.program.registers * BLOCK).reshape(self.threads, -1, BLOCK)
         self.sums = np.empty((self.blocks, 2 + 2 * count))
-        self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * count))
         self.limits = 1 / (size * RESAMPLE_BELOW), 1 / doubts.retry_below(size)
-        self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(self.threads)
-        # The timeline's numbers at the start, and after each pass.
-        self.names = list(summary := belief._summary())
-        self.table = np.empty((len(self.results), len(summary)))
-        self.table[0] = list(summary.values())
 
     def pieces(self) -> Generator[tuple[dict[str, Array], "Particle"], None, None]:
         """The rows before the first one that raises or changes the warning."""
@@ -101,7 +103,9 @@ class Runner:
         if stop == index:
             return None, index
         if cloud.is_uneven and program.moves[index]:
-            cloud = cloud.resampled(stream.fraction(), compiled=True)
+            cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, belief._least, len(cloud)), compiled=True)
+        if len(cloud) != self.clouds.shape[2]:
+            self._make_room(*cloud.rows.shape)
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
         counter = stream.counter - int(program.noises[index])
@@ -114,7 +118,7 @@ class Runner:
         last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.lineage)
         errors = cloud.error(results[:, 1])
         if last.is_uneven:
-            last = last.surveyed(doubts.collapse_below(len(last)), compiled=True)
+            last = last.surveyed(belief._layout, doubts.collapse_below(len(last)), compiled=True)
             errors[-1] = last.error(last.concentration)
         table[:, :-2] = results[:, 2:]
         table[:, -2], table[:, -1] = belief._evidence_columns(log_evidence, errors).values()

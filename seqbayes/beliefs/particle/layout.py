@@ -19,6 +19,8 @@ class Layout:
     states: dict[str, tuple[Label, ...]]
     counts: tuple[str, ...]
     """The unknowns that are whole numbers, with no list of states."""
+    heavy: tuple[str, ...] = ()
+    """The unknowns whose priors have no variance."""
 
     @classmethod
     def of(cls, priors: Mapping[str, Distribution]) -> Self:
@@ -28,6 +30,11 @@ class Layout:
 
     def is_discrete(self, name: str) -> bool:
         return name in self.states or name in self.counts
+
+    def spreads(self, count: int) -> Array:
+        """Which of so many rows have an sd whose error means something. A rare state's, or an infinite one's, does not."""
+        judged = [not (self.is_discrete(name) or name in self.heavy) for name in self.names]
+        return np.array(judged + [False] * (count - len(judged)))
 
     def value(self, name: str, row: Array) -> Value:
         """A row as expressions see it."""

@@ -6,26 +6,19 @@ suits any shape: a pair from one mode gives a step of that mode's size, and a pa
 """
 
 import math
-from collections.abc import Callable
-from typing import TypeAlias
 
 import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.particle.source import Source
+from seqbayes.arrays import Array, Numbers, dot
+from seqbayes.beliefs.particle.source import Source, Target
 from seqbayes.dist.law import quiet
-from seqbayes.errors import SeqbayesError
-
-Target: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
-"""As `Source.log_joint`: from points and spare points, the log density and the points at which it was taken."""
 
 MIXED = 0.12
 """A correlation with the starting points at which the moves may stop."""
 
 WIDE_SHARE, WIDE_SCALE = 0.1, 2.0  # some fresh draws are wider, so that particles in a heavy tail are not stuck there
-SCOUTS, HIGHER = 1000, 2.0  # a place this many nats denser than any particle is a mode that they have missed
 GOOD_ACCEPTANCE = 0.3  # of fresh draws; above it, no other move does better
 
 
@@ -79,15 +72,15 @@ class Frame:
     """How badly a standard normal here fits the cloud, in nats for each particle, but for a constant."""
 
     @classmethod
-    def fit(cls, axes: list[Axis], rows: Array, rng: np.random.Generator) -> "Frame":
+    def fit(cls, axes: list[Axis], rows: Array, weights: Array, rng: np.random.Generator) -> "Frame":
         lines = np.array([axis.to_line(row, rng) for axis, row in zip(axes, rows, strict=True)])
-        centre = lines.mean(axis=1, keepdims=True)
+        centre = dot(lines, weights)[:, None]
         residuals = lines - centre
-        sds = np.sqrt(np.square(residuals).mean(axis=1, keepdims=True)) + np.spacing(np.abs(centre))
+        sds = np.sqrt(dot(np.square(residuals), weights))[:, None] + np.spacing(np.abs(centre))
         scores = np.nan_to_num(residuals / sds)
-        variances, directions = np.linalg.eigh(scores @ scores.T / rows.shape[1])
+        variances, directions = np.linalg.eigh((scores * weights) @ scores.T)
         widths = np.sqrt(np.maximum(variances, 1e-15))  # a thinner ridge is lost in rounding
-        stretch = sum(np.mean(axis.log_stretch(*pair)) for axis, *pair in zip(axes, rows, lines, strict=True))
+        stretch = sum(np.sum(weights * axis.log_stretch(*pair)) for axis, *pair in zip(axes, rows, lines, strict=True))
         misfit = float(np.log(sds).sum() + np.log(widths).sum() + stretch)
         return cls(axes, centre, sds * directions * widths, (directions / widths).T @ scores, misfit)
 
@@ -98,7 +91,7 @@ class Frame:
         return sum(axis.log_stretch(row, line) for axis, row, line in zip(self.axes, rows, lines, strict=True))
 
 
-def _best_frame(source: Source, rows: Array, rng: np.random.Generator) -> Frame:
+def _best_frame(source: Source, rows: Array, weights: Array, rng: np.random.Generator) -> Frame:
     """A skewed unknown is more normal on a log scale, but a straight ridge would be bent there. Try both."""
     layout = source.layout
     natural = [Axis(whole=layout.is_discrete(name), states=len(layout.states.get(name, ()))) for name in layout.names]
@@ -106,8 +99,8 @@ def _best_frame(source: Source, rows: Array, rng: np.random.Generator) -> Frame:
     stretched = [
         axis if axis.whole else Axis(*ends) for axis, ends in zip(natural, source.bounds(len(rows)), strict=True)
     ]
-    frames = [Frame.fit(axes, rows, rng) for axes in ([natural] if stretched == natural else [natural, stretched])]
-    return min(frames, key=lambda frame: frame.misfit)
+    choices = [natural] if stretched == natural else [natural, stretched]
+    return min((Frame.fit(axes, rows, weights, rng) for axes in choices), key=lambda frame: frame.misfit)
 
 
 def _log_fresh(points: Array) -> Array:
@@ -118,12 +111,12 @@ def _log_fresh(points: Array) -> Array:
     return np.asarray(np.log1p(np.exp(np.minimum(log_odds + wide - half_square, 700))) - wide)
 
 
-class _Chains:
+class Chains:
     """One Markov chain for each particle."""
 
-    def __init__(self, source: Source, target: Target, rows: Array, rng: np.random.Generator) -> None:
+    def __init__(self, source: Source, target: Target, rows: Array, weights: Array, rng: np.random.Generator) -> None:
         self.target, self.rng, self.rows = target, rng, rows
-        self.frame = _best_frame(source, rows, rng)
+        self.frame = _best_frame(source, rows, weights, rng)
         self.points = self.frame.start
         self.logs = target(rows, rows)[0] + self.frame.log_stretch(rows, self.frame.lines(self.points))
 
@@ -165,32 +158,21 @@ class _Chains:
             self._offer(np.linalg.solve(self.frame.root, lines - self.frame.centre))
 
 
-@quiet
-def finds_higher_ground(source: Source, target: Target, rows: Array, rng: np.random.Generator) -> bool:
-    """Whether scouts, sent 5 to 1,000 sds from the cloud, find a density well above that at any particle."""
-    rows = rows[:, :: max(1, rows.shape[1] // SCOUTS)]
-    chains = _Chains(source, target, rows, rng)
-    directions = rng.standard_normal(rows.shape)
-    distances = 5 * math.sqrt(len(rows)) * 200 ** rng.random(rows.shape[1])
-    try:
-        logs, _ = chains.evaluate(directions * (distances / np.linalg.norm(directions, axis=0)))
-    except SeqbayesError:  # the model need not make sense that far out
-        return False
-    return bool(np.any(logs > chains.logs.max() + HIGHER))
-
-
-def _correlation(before: Array, after: Array) -> float:
+def _correlation(before: Array, after: Array, weights: Array) -> float:
     """The greatest correlation of a row with what it was. A constant row has none."""
-    before, after = (rows - rows.mean(axis=1, keepdims=True) for rows in (before, after))
+    before, after = ((rows - dot(rows, weights)[:, None]) * np.sqrt(weights) for rows in (before, after))
     scale = np.sqrt(np.vecdot(before, before) * np.vecdot(after, after))
     return float(np.nan_to_num(np.vecdot(before, after) / scale).max())
 
 
 @quiet
-def mixed(source: Source, target: Target, rows: Array, rng: np.random.Generator) -> Array:
-    """Equally weighted draws from the target, moved until they have forgotten where they were, or for long enough."""
-    chains = _Chains(source, target, rows, rng)
-    start, start_logs = chains.points, chains.logs[None]
+def mixed(source: Source, target: Target, rows: Array, weights: Array, rng: np.random.Generator) -> Array:
+    """Draws from the target, moved until they have forgotten where they were, or for long enough.
+
+    The weights say which draws matter, for tuning the moves and for judging when to stop.
+    """
+    chains = Chains(source, target, rows, weights, rng)
+    start = np.vstack([chains.points, chains.logs])
     enough = MIXED + 1 / math.sqrt(rows.shape[1])  # a correlation is itself measured with noise
     acceptance, reach = 1.0, 1.2 / math.sqrt(len(rows))
     for turn in range(30 + 10 * len(rows)):
@@ -200,6 +182,6 @@ def mixed(source: Source, target: Target, rows: Array, rng: np.random.Generator)
             acceptance = chains.draw_afresh()
         else:  # aim to accept a good quarter of the steps
             reach = min(1.0, reach * math.exp(3 * (chains.step_by_differences(reach) - 0.3)))
-        if turn and max(_correlation(start, chains.points), _correlation(start_logs, chains.logs[None])) < enough:
+        if turn and _correlation(start, np.vstack([chains.points, chains.logs]), weights) < enough:
             break
     return chains.rows

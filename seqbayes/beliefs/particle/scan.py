@@ -5,19 +5,22 @@ Most rows only multiply the weights and perhaps move the particles. Those are ta
 """
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, dot
+from seqbayes.beliefs.particle import sizes
 from seqbayes.beliefs.particle.cloud import Cloud
 from seqbayes.beliefs.particle.compiled import Runner
 from seqbayes.beliefs.steps import Steps, Stretch
 from seqbayes.dist.law import quiet
 from seqbayes.errors import SeqbayesError
+from seqbayes.expr import Scope
 from seqbayes.kernels.tape import run_passes
+from seqbayes.transitions import Move
 
 if TYPE_CHECKING:
     from seqbayes.beliefs.particle.belief import Particle
@@ -31,6 +34,9 @@ Piece = tuple[dict[str, Any], "Particle"]
 
 def scan(belief: "Particle", steps: Steps) -> Stretch | None:
     if belief._owed or belief._orders:
+        return None
+    enlarging = [m for m in steps.moves if sizes.least_for(m, belief._least, len(belief.unknowns)) > belief._least]
+    if not len(steps := steps.take(slice(_rows_before(enlarging, steps)))):
         return None
     if belief._source:
         pieces = _still(belief, steps)
@@ -49,6 +55,12 @@ def scan(belief: "Particle", steps: Steps) -> Stretch | None:
     return Stretch({name: np.hstack([each[name] for each in taken]) for name in taken[0]}, belief) if taken else None
 
 
+def _rows_before(moves: Sequence[Move], steps: Steps) -> int:
+    """How many rows pass before any of these moves acts."""
+    firsts = [np.flatnonzero(move.dt)[:1] for move in moves if move.transitions]
+    return int(np.concatenate([*firsts, [len(steps)]]).min())
+
+
 def _is_short(belief: "Particle", steps: Steps) -> bool:
     return (
         run_passes.choose(len(steps) * (ROW_SECONDS + PARTICLE_SECONDS * belief._cloud.rows.size)) is run_passes.plain
@@ -63,8 +75,7 @@ def _plain(belief: Any, steps: Steps) -> Generator[Piece, None, None]:
 
 def _still(belief: Any, steps: Steps) -> Generator[Piece, None, None]:
     """The rows before the first move."""
-    moving = [np.flatnonzero(move.dt)[:1] for move in steps.moves if move.transitions]
-    row, stop = 0, int(np.concatenate([*moving, [len(steps)]]).min())
+    row, stop = 0, _rows_before(steps.moves, steps)
     if not steps.likelihoods or any(len(likelihood) != len(steps) for likelihood in steps.likelihoods):
         yield from _plain(belief, steps.take(slice(stop)))
         return
@@ -83,31 +94,46 @@ def _still(belief: Any, steps: Steps) -> Generator[Piece, None, None]:
 
 @quiet
 def _reweighed(belief: "Particle", steps: Steps) -> tuple[int, Piece | None]:
-    """As many of the rows as leave the weights even enough."""
+    """As many of the rows as leave the weights even enough, and the scouts behind."""
     cloud, source, rows, sensors = belief._cloud, belief._source, belief._rows, len(steps.likelihoods)
     assert source is not None
-    scope = belief._layout.scope(rows)
-    each_sensor = [likelihood.log_rows(scope) for likelihood in steps.likelihoods]
-    logs, running = np.empty((len(steps) * sensors, len(cloud))), cloud.log_weights
-    for index, line in enumerate(logs):
-        running = np.add(running, each_sensor[index % sensors][index // sensors], out=line)
+    if (scouts := belief._scouts) is None:
+        return 0, None
+    try:
+        scores = _running(steps, source.scope(scouts.rows), -scouts.slack)
+    except SeqbayesError:
+        return 0, None
+    logs = _running(steps, belief._layout.scope(rows), cloud.log_weights)
     peaks = logs.max(axis=1)
     logs -= peaks[:, None]
     weights = np.exp(logs)
     totals = weights.sum(axis=1)
     concentrations = dot(weights, weights) / totals**2
-    if not (count := int(np.argmin(np.r_[concentrations <= belief._limit, False])) // sensors):
+    log_totals = np.log(totals)
+    gains = peaks + log_totals
+    calm = (concentrations <= belief._limit) & ~(scores > gains[:, None]).any(axis=1)
+    if not (count := int(np.argmin(np.r_[calm, False])) // sensors):
         return 0, None
-    ends = slice(sensors - 1, count * sensors, sensors)
-    log_totals, concentrations = np.log(totals[ends]), concentrations[ends]
-    log_evidence: Array = cloud.log_evidence + peaks[ends] + log_totals
+    ends, last = slice(sensors - 1, count * sensors, sensors), count * sensors - 1
+    concentrations, log_evidence = concentrations[ends], cloud.log_evidence + gains[ends]
     columns = belief._layout.summaries(rows, weights[ends] / totals[ends, None])
     columns |= belief._evidence_columns(log_evidence, cloud.error(concentrations))
-    history = source.history
+    following = source
     for likelihood in steps.take(slice(count)).likelihoods:
-        history = history if likelihood.is_empty else history.add(likelihood)
-    if history is source.history:
+        following = following if likelihood.is_empty else following.given(likelihood)
+    if following is source:
         return count, (columns, belief)
-    log_weights = logs[ends][-1] - log_totals[-1]
+    log_weights = logs[last] - log_totals[last]
     cloud = Cloud(cloud.rows, log_weights, float(concentrations[-1]), float(log_evidence[-1]), cloud.lineage)
-    return count, (columns, belief._replace(_cloud=cloud, _source=attrs.evolve(source, history=history)))
+    scouts = attrs.evolve(scouts, slack=gains[last] - scores[last])
+    return count, (columns, belief._replace(_cloud=cloud, _source=following, _scouts=scouts))
+
+
+def _running(steps: Steps, scope: Scope, running: Array) -> Array:
+    """The running total at each point after each likelihood: row by row, and sensor by sensor within a row."""
+    each_sensor = [likelihood.log_rows(scope) for likelihood in steps.likelihoods]
+    totals = np.empty((len(steps) * len(each_sensor), len(running)))
+    for index, line in enumerate(totals):
+        row, sensor = divmod(index, len(each_sensor))
+        running = np.add(running, each_sensor[sensor][row], out=line)
+    return totals

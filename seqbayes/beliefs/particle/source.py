@@ -5,7 +5,8 @@ of the opening move become unknowns too, each a standard normal, in rows below t
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -18,8 +19,11 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.law import Law, quiet
 from seqbayes.dist.normal import NormalLaw
 from seqbayes.expr import Value
-from seqbayes.likelihoods import History
+from seqbayes.likelihoods import History, Likelihood
 from seqbayes.transitions import Move
+
+Target: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
+"""As `Source.log_joint`: from points and spare points, the log density and the points at which it was taken."""
 
 _LARGEST = 1e150  # a draw from the vaguest prior is cut back to this, so that its square is finite
 
@@ -111,6 +115,18 @@ class Source:
         for scores in rows[len(distributions) :]:
             logs += NormalLaw(0.0, 1.0).log_pdf(scores)
         return logs, rows
+
+    def given(self, likelihood: Likelihood) -> "Source":
+        return attrs.evolve(self, history=self.history.add(likelihood))
+
+    def posterior(self) -> Target:
+        history = self.history.folded()
+
+        def target(rows: Array, spare: Array) -> tuple[Array, Array]:
+            logs, rows = self.log_joint(self.priors, rows, spare)
+            return logs + history.log_value(self.scope(rows)), rows
+
+        return target
 
     def bounds(self, count: int) -> list[tuple[float, float]]:
         """The fixed ends of each row's range."""

@@ -12,6 +12,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.marginals.mixtures import MixedLaws
 from seqbayes.beliefs.marginals.points import Points
+from seqbayes.beliefs.particle.cloud import Cloud
 from seqbayes.beliefs.particle.layout import Layout
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import quiet
@@ -21,6 +22,15 @@ from seqbayes.expr import Call, Expr
 # A tail that falls as x**(-1 / heaviness) has no mean from 1 up and no variance from 0.5 up. Estimates are noisy.
 _HEAVINESS_LIMITS = 0.8, 0.42
 _TAIL_SHARE, _TAIL_POINTS = 0.02, 20
+_LONG_KURTOSIS = 10  # an exponential has 9; past that, the sd of plain draws rests on the farthest few
+
+
+@quiet
+def are_long(cloud: Cloud, layout: Layout) -> bool:
+    """Whether some sd exists but rests on a long tail, among draws of equal weight."""
+    means, variances = cloud.moments()
+    kurtoses = np.square(np.square(cloud.rows - means[:, None]) / variances[:, None]).mean(axis=1)
+    return bool(np.any(layout.spreads(len(kurtoses)) & (kurtoses > _LONG_KURTOSIS)))
 
 
 @quiet

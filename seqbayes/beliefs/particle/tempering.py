@@ -10,10 +10,12 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, dot
+from seqbayes.beliefs.particle import doubts
 from seqbayes.beliefs.particle.cloud import RESAMPLE_BELOW, Cloud
 from seqbayes.beliefs.particle.drawing import Stream
-from seqbayes.beliefs.particle.metropolis import Target, finds_higher_ground, mixed
-from seqbayes.beliefs.particle.source import Source
+from seqbayes.beliefs.particle.guards import Guards
+from seqbayes.beliefs.particle.metropolis import mixed
+from seqbayes.beliefs.particle.source import Source, Target
 from seqbayes.dist.law import quiet
 from seqbayes.likelihoods import History, Likelihood
 
@@ -27,11 +29,11 @@ SURPRISE = 6.0
 """Moves keep the density, so they should not shift the cloud's mean by this many standard errors."""
 
 
-def absorb(source: Source, cloud: Cloud, likelihood: Likelihood, stream: Stream, fewest: float) -> Cloud:
-    """The cloud given a likelihood that is not yet in the source's history, with equal weights again."""
-    posterior = _density(source, source.history.add(likelihood).folded())
+def absorb(source: Source, cloud: Cloud, likelihood: Likelihood, stream: Stream) -> Cloud:
+    """The cloud given a likelihood that is not yet in the source's history, with nearly equal weights again."""
+    posterior = source.given(likelihood).posterior()
     if (proposal := source.proposal) is None:
-        base, newest = _density(source, source.history.folded()), History().add(likelihood).folded()
+        base, newest = source.posterior(), History().add(likelihood).folded()
 
         def factor(rows: Array) -> Array:
             return newest.log_value(source.scope(rows))
@@ -58,24 +60,15 @@ def absorb(source: Source, cloud: Cloud, likelihood: Likelihood, stream: Stream,
         weighed = cloud.weighed(share * (1 - power) * logs)
         assert weighed is not None
         power += share * (1 - power)
-        cloud = _refreshed(
-            source, weighed, posterior if share == 1 else functools.partial(partway, power), stream, fewest
-        )
+        cloud = _refreshed(source, weighed, posterior if share == 1 else functools.partial(partway, power), stream)
         if share == 1:
             break
-    return _as_collapsed(cloud) if finds_higher_ground(source, posterior, cloud.rows, stream.generator()) else cloud
+    return cloud
 
 
-def _density(source: Source, history: History) -> Target:
-    def target(rows: Array, spare: Array) -> tuple[Array, Array]:
-        logs, rows = source.log_joint(source.priors, rows, spare)
-        return logs + history.log_value(source.scope(rows)), rows
-
-    return target
-
-
-def _as_collapsed(cloud: Cloud) -> Cloud:
-    return attrs.evolve(cloud, lineage=attrs.evolve(cloud.lineage, collapsed=True))
+def enlarged(source: Source, cloud: Cloud, stream: Stream) -> Cloud:
+    """The same posterior in as many particles as the stream has room for, which are not mere copies."""
+    return _refreshed(source, cloud, source.posterior(), stream)
 
 
 @quiet
@@ -102,11 +95,21 @@ def _share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
 
 
 @quiet
-def _refreshed(source: Source, cloud: Cloud, target: Target, stream: Stream, fewest: float) -> Cloud:
-    copies = cloud.resampled(stream.fraction())
-    moved = attrs.evolve(copies, rows=mixed(source, target, copies.rows, stream.generator())).surveyed(fewest)
+def _refreshed(source: Source, cloud: Cloud, target: Target, stream: Stream) -> Cloud:
+    """Resampled and moved, with the far tails guarded."""
+    guards = Guards.of(cloud)
+
+    def boosted(rows: Array, spare: Array) -> tuple[Array, Array]:
+        logs, rows = target(rows, spare)
+        return logs + guards.log_boost(rows), rows
+
+    copies = cloud.tilted(guards.log_boost(cloud.rows)).resampled(stream.fraction(), stream.size)
+    weights = copies.tilted(-guards.log_boost(copies.rows)).weights
+    rows = mixed(source, boosted, copies.rows, weights, stream.generator())
+    moved = attrs.evolve(copies, rows=rows).tilted(-guards.log_boost(rows))
+    moved = moved.surveyed(source.layout, doubts.collapse_below(len(moved)))
     # A shift means that the moves found probability which the weights had missed, and so has the evidence.
-    shifts = (moved.rows - copies.rows).mean(axis=1)
-    variances = np.maximum(moved.rows.var(axis=1), copies.rows.var(axis=1))
-    noise = variances * (max(copies.lineage.current, 0) + cloud.concentration + 2 / len(cloud))
-    return _as_collapsed(moved) if np.any(np.square(shifts) > SURPRISE**2 * noise) else moved
+    (before, old_variances), (after, variances) = cloud.moments(), moved.moments()
+    noise = max(cloud.lineage.current, 0) + 2 * (cloud.concentration + moved.concentration)
+    surprising = np.square(after - before) > SURPRISE**2 * noise * np.maximum(old_variances, variances)
+    return moved.as_collapsed() if surprising.any() else moved
