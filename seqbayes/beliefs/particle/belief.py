@@ -168,11 +168,13 @@ class Particle(Belief):
             return self._following(stream, _cloud=cloud, _source=following, _owed=float(owed))
         scouts = None
         if cloud.concentration > limit:
-            cloud = absorb(source, start, likelihood, stream)
-            following, limit = attrs.evolve(following, proposal=None), 1 / (len(cloud) * RESAMPLE_BELOW)
+            cloud = absorb(source := source.folded(), start, likelihood, stream)
+            following = attrs.evolve(source, proposal=None).given(likelihood).folded()
+            limit = 1 / (len(cloud) * RESAMPLE_BELOW)
         elif self._scouts:
             scouts = self._scouts.after(likelihood, source, start, cloud)
-        if scouts is None or scouts.are_ahead:
+        about_to_move = source.opening and not source.history.newest
+        if scouts.are_ahead if scouts else not about_to_move:
             climb = scouts is not None and not cloud.lineage.collapsed
             scouts = Scouts.sent(following, cloud, stream.generator(), climb=climb)
             cloud = cloud.as_collapsed() if scouts.are_ahead else cloud

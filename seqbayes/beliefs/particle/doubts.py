@@ -21,8 +21,8 @@ def retry_below(size: int) -> float:
 
 
 def warn_below(size: int) -> float:
-    """Independent draws, under which a mean is uncertain by more than 0.08 sd."""
-    return min(150, size / 25)
+    """Independent draws, under which a mean or an sd is uncertain by more than 0.07 sd."""
+    return min(200, size / 20)
 
 
 def collapse_below(size: int) -> float:

@@ -119,6 +119,9 @@ class Source:
     def given(self, likelihood: Likelihood) -> "Source":
         return attrs.evolve(self, history=self.history.add(likelihood))
 
+    def folded(self) -> "Source":
+        return attrs.evolve(self, history=self.history.folded())
+
     def posterior(self) -> Target:
         history = self.history.folded()
 
