@@ -61,13 +61,36 @@ def test_a_collapse_is_announced_once_and_stays():
 def test_a_still_unknown_that_wears_down_beside_a_moving_one_is_named():
     rng = np.random.default_rng(3)
     y = rng.normal(0, 0.5, 400).cumsum() + rng.normal(size=400)
-    prior = sb.Particle({**STANDARD, "s": dist.LogNormal(log_mean=0, log_sd=0.3)})
+    prior = sb.Particle({**STANDARD, "s": dist.LogNormal(log_mean=0, log_sd=0.3)}, n=3000)
     alarms = sb.run(prior, dist.Normal(mean="x", sd="s").observe(y), transition={"x": sb.RandomWalk(0.5)}).table[
         "warning"
     ]
     assert alarms[10] is None
     assert "draws of s" in alarms.drop_nulls()[0]
     assert alarms[-1] is not None
+
+
+def test_a_cloud_grows_through_a_hard_stretch_and_then_shrinks():
+    y = np.r_[WAVE, 2 + WAVE, 2 + WAVE, 2 + WAVE, 2 + WAVE]
+    belief, walk, sizes = sb.Particle(STANDARD), sb.RandomWalk(0.2), []
+    for count, value in enumerate(y, 1):
+        belief = belief.predict(walk).update(READING.observe(value))
+        _, mean, sd = kalman(y[:count], 1, 0.2)
+        assert (belief.mean(), belief.sd()) == approx((mean, sd), abs=0.15 * sd)
+        sizes.append(len(pickle.dumps(belief)))
+    assert sizes[-1] < 0.6 * max(sizes)
+
+
+def test_the_sd_under_rare_jumps():
+    y, x = 1 + WAVE, np.linspace(-25, 25, 2001)
+    fresh = stats.norm.pdf(x, 0, 5) * (x[1] - x[0])
+    prior = dist.Normal(mean=0, sd=5)
+    table = sb.run(sb.Particle({"x": prior}), READING.observe(y), transition=sb.Jump(0.01, prior)).table
+    masses = fresh
+    for value, found in zip(y, table["x_sd"], strict=True):
+        masses = (0.99 * masses + 0.01 * fresh) * stats.norm.pdf(value, x)
+        masses /= masses.sum()
+        assert found == approx(math.sqrt(masses @ (x - masses @ x) ** 2), rel=0.06)
 
 
 def test_linear_moves_the_whole_state():

@@ -60,8 +60,11 @@ OTHERS = {
     "sharp": (LEVEL, [dist.Normal(mean="x", sd=0.05).observe(GAPPY)], sb.RandomWalk(1)),
     "a sampler": (LEVEL, [READING.observe(WAVE)], dist.StudentT(df=5, loc="x", scale=0.3)),
     "still": (PAIR, [dist.Normal(mean="x", sd="exp(v)").observe(GAPPY), READING.observe(BOUNDS)], None),
+    "a shift": (LEVEL, [READING.observe(WAVE + 3 * (np.arange(ROWS) > 10))], WALK),
+    "a far mode": (LEVEL, [dist.StudentT(df=2, loc="x", scale=1).observe(GAPPY + 12)], None),
     "states": ({**LEVEL, "v": dist.Bernoulli(p=0.5)}, [dist.Normal(mean="x + v", sd=0.5).observe(GAPPY)], None),
 }
+GROWING = "jumps", "a shift", "sharp"  # only a cloud of the default size or more does
 
 
 @pytest.fixture(autouse=True)
@@ -77,10 +80,10 @@ def looped(belief, observed, transition, gaps):
 
 
 @pytest.mark.parametrize("times", [None, TIMES], ids=["regular", "tied"])
-@pytest.mark.parametrize("case", TRACED | OTHERS)
-def test_a_series_equals_the_loop(case, times):
+@pytest.mark.parametrize(("case", "n"), [*((case, 701) for case in TRACED | OTHERS), *((case, 4000) for case in GROWING)])
+def test_a_series_equals_the_loop(case, n, times):
     priors, observed, transition = (TRACED | OTHERS)[case]
-    prior = sb.Particle(priors, n=701, seed=5)
+    prior = sb.Particle(priors, n=n, seed=5)
     timeline = sb.run(prior, observed, transition=transition, times=times)
     gaps = np.ones(ROWS) if times is None else np.diff(times, prepend=times[0])
     beliefs = list(looped(prior, observed, transition, gaps))

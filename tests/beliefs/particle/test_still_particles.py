@@ -111,6 +111,43 @@ def test_a_mode_that_every_particle_has_left_is_announced_once_scouts_find_it():
         belief.update(model.observe(20 + np.cos(np.arange(45))))
 
 
+def test_a_far_mode_that_grows_while_the_weights_stay_even_is_announced_in_time():
+    y, x = 300 + np.cos(np.arange(30)), np.linspace(-100, 400, 20001)
+    logs = stats.norm.logpdf(x, 0, 15) + stats.t.logpdf(y[:, None], 2, x).cumsum(axis=0)
+    with pytest.warns(sb.AccuracyWarning, match="could not follow"):
+        table = sb.run(sb.Particle({"x": dist.Normal(mean=0, sd=15)}), dist.StudentT(df=2, loc="x", scale=1).observe(y)).table
+    far = special.softmax(logs, axis=1)[:, x > 200].sum(axis=1)
+    assert table["warning"].is_not_null().to_numpy()[far > 0.5].all()
+    assert table["warning"].is_null().to_numpy()[far < 1e-9].all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_sd_that_rests_on_a_faint_second_mode(seed):
+    x = np.linspace(-4, 4, 8001)
+    exact, moments = on_points(x, stats.norm.logpdf(x, 1, 1) + stats.norm.logpdf(9, x**2, 0.3))
+    belief = sb.Particle({"x": dist.Normal(mean=1, sd=1)}, seed=seed).update(dist.Normal(mean="x**2", sd=0.3).observe(9))
+    assert_near(belief, exact, x=moments)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_sd_that_rests_on_a_long_tail(seed):
+    prior = sb.Particle({"x": dist.LogNormal(log_mean=0, log_sd=1.1)}, seed=seed)
+    belief = prior.update(dist.Normal(mean="log(x)", sd=10).observe(0))
+    exact = stats.lognorm((1.1**-2 + 10**-2) ** -0.5)
+    assert belief.sd() == approx(exact.std(), rel=0.1)
+
+
+def test_a_funnel_is_no_cause_for_alarm():
+    priors = {"s": dist.HalfNormal(sd=5)} | {f"x{i}": dist.Normal(mean=0, sd="s") for i in range(3)}
+    belief = sb.Particle(priors)
+    for i, y in enumerate([3, -4, 1] * 3):
+        belief = belief.update(dist.Normal(mean=f"x{i % 3}", sd=3).observe(y))
+    s = np.linspace(1e-3, 30, 3000)
+    logs = stats.halfnorm.logpdf(s, scale=5) + stats.norm.logpdf([[3], [-4], [1]], 0, np.sqrt(s**2 + 3)).sum(axis=0)
+    mean, sd = on_points(s, logs)[1]
+    assert belief.mean("s") == approx(mean, abs=0.1 * sd)
+
+
 def test_a_proposal_reaches_a_far_tail():
     belief = sb.Particle(STANDARD, n=20_000, proposal={"x": dist.Normal(mean=0, sd=4)})
     assert belief.log_evidence == 0
