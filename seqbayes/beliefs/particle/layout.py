@@ -32,7 +32,7 @@ class Layout:
         return name in self.states or name in self.counts
 
     def spreads(self, count: int) -> Array:
-        """Which of so many rows have an sd whose error means something. A rare state's, or an infinite one's, does not."""
+        """Which of so many rows have an sd worth judging: not that of a rare state, nor one that may be infinite."""
         judged = [not (self.is_discrete(name) or name in self.heavy) for name in self.names]
         return np.array(judged + [False] * (count - len(judged)))
 

@@ -80,7 +80,9 @@ def looped(belief, observed, transition, gaps):
 
 
 @pytest.mark.parametrize("times", [None, TIMES], ids=["regular", "tied"])
-@pytest.mark.parametrize(("case", "n"), [*((case, 701) for case in TRACED | OTHERS), *((case, 4000) for case in GROWING)])
+@pytest.mark.parametrize(
+    ("case", "n"), [*((case, 701) for case in TRACED | OTHERS), *((case, 4000) for case in GROWING)]
+)
 def test_a_series_equals_the_loop(case, n, times):
     priors, observed, transition = (TRACED | OTHERS)[case]
     prior = sb.Particle(priors, n=n, seed=5)

@@ -115,7 +115,9 @@ def test_a_far_mode_that_grows_while_the_weights_stay_even_is_announced_in_time(
     y, x = 300 + np.cos(np.arange(30)), np.linspace(-100, 400, 20001)
     logs = stats.norm.logpdf(x, 0, 15) + stats.t.logpdf(y[:, None], 2, x).cumsum(axis=0)
     with pytest.warns(sb.AccuracyWarning, match="could not follow"):
-        table = sb.run(sb.Particle({"x": dist.Normal(mean=0, sd=15)}), dist.StudentT(df=2, loc="x", scale=1).observe(y)).table
+        table = sb.run(
+            sb.Particle({"x": dist.Normal(mean=0, sd=15)}), dist.StudentT(df=2, loc="x", scale=1).observe(y)
+        ).table
     far = special.softmax(logs, axis=1)[:, x > 200].sum(axis=1)
     assert table["warning"].is_not_null().to_numpy()[far > 0.5].all()
     assert table["warning"].is_null().to_numpy()[far < 1e-9].all()
@@ -125,7 +127,9 @@ def test_a_far_mode_that_grows_while_the_weights_stay_even_is_announced_in_time(
 def test_an_sd_that_rests_on_a_faint_second_mode(seed):
     x = np.linspace(-4, 4, 8001)
     exact, moments = on_points(x, stats.norm.logpdf(x, 1, 1) + stats.norm.logpdf(9, x**2, 0.3))
-    belief = sb.Particle({"x": dist.Normal(mean=1, sd=1)}, seed=seed).update(dist.Normal(mean="x**2", sd=0.3).observe(9))
+    belief = sb.Particle({"x": dist.Normal(mean=1, sd=1)}, seed=seed).update(
+        dist.Normal(mean="x**2", sd=0.3).observe(9)
+    )
     assert_near(belief, exact, x=moments)
 
 
