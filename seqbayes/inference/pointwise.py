@@ -115,7 +115,7 @@ def _has_forgotten(belief: Belief, likelihoods: Sequence[Likelihood]) -> bool:
         log_prior = logs[logs > -np.inf] + belief.log_evidence - sum(each.log_value(states) for each in likelihoods)
         return bool(log_sum_exp(log_prior) > _SLACK)
     if isinstance(belief, Beta | Gamma):
-        shapes = [rows for each in likelihoods if (rows := belief._rows(each)) is not None]
+        shapes = filter(None, map(belief._rows, likelihoods))
         added = sum((np.array([u[fits].sum(), v[fits].sum()]) for fits, _, u, v in shapes), np.zeros(2))
         return bool((added > (1 + _SLACK) * np.array(belief._state[1:])).any())
     return False
