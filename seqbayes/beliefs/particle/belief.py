@@ -131,7 +131,9 @@ class Particle(Belief):
 
     @property
     def warning(self) -> str | None:
-        return self._doubt or doubts.about_lineage(self._cloud, self.unknowns, still=self._source is not None)
+        return self._doubt or doubts.about_lineage(
+            self._cloud, self.unknowns, self._least, still=self._source is not None
+        )
 
     @property
     def _states(self) -> dict[str, tuple[Label, ...]]:
@@ -150,7 +152,7 @@ class Particle(Belief):
         stream, cloud = self._stream(), start.weighed(likelihood.log_value(scope))
         if self._before and (cloud is None or cloud.concentration * doubts.retry_below(len(start)) > 1):
             cloud = self._retried(*self._before, likelihood, cloud, stream)
-        elif cloud and not source and cloud.is_uneven:
+        elif cloud and not source and (cloud.is_uneven or len(cloud) > self._least):
             cloud = cloud.surveyed(self._layout, doubts.collapse_below(len(cloud)))
         if cloud is None:
             raise doubts.impossible(likelihood, scope)

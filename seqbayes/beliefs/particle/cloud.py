@@ -21,6 +21,9 @@ RESAMPLE_BELOW = 0.5
 FORGOTTEN = 0.2
 """A correlation between relatives that is low enough for them to count as strangers."""
 
+SLIGHT = 1e-3
+"""But large families must also add less than this to the variance of a mean, or less than the weights do."""
+
 
 @attrs.frozen(eq=False)
 class Lineage:
@@ -125,7 +128,8 @@ class Cloud:
         concentration, variance, worst, likeness = run(self.rows, self.log_weights, old.founders, spreads)
         collapse, excess = concentration * fewest > 1, concentration - self.concentration
         found = 1 / max(variance, self.concentration), int(worst), old.collapsed or bool(collapse)
-        if collapse or likeness < FORGOTTEN:
+        forgotten = likeness < FORGOTTEN and likeness * excess < max(self.concentration, SLIGHT)
+        if collapse or (forgotten and self.is_uneven):
             lineage = Lineage(np.arange(len(self)), old.settled + excess, 0.0, *found)
         else:
             lineage = Lineage(old.founders, old.settled, excess, *found)

@@ -108,6 +108,8 @@ class Runner:
             self._make_room(*cloud.rows.shape)
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
+        if grown := len(cloud) > belief._least:  # a hard stretch is surveyed after every observation
+            stop = index + 1
         counter = stream.counter - int(program.noises[index])
         if (reached := self._run(index, stop, (np.uint64(stream.key), counter))) == index:
             return None, index
@@ -117,7 +119,7 @@ class Runner:
         rows, log_weights = self.clouds[reached % 2, :-1].copy(), self.clouds[reached % 2, -1] - results[-1, 0]
         last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.lineage)
         errors = cloud.error(results[:, 1])
-        if last.is_uneven:
+        if last.is_uneven or (grown and program.weighs[index]):
             last = last.surveyed(belief._layout, doubts.collapse_below(len(last)), compiled=True)
             errors[-1] = last.error(last.concentration)
         table[:, :-2] = results[:, 2:]

@@ -1,6 +1,6 @@
 """How few effective particles are too few, and what to tell the user then.
 
-Someone who asks for few particles has accepted their error, so each limit is a number or a share, whichever is less.
+Someone who asks for few particles has accepted their error, so the limits shrink with the cloud.
 """
 
 import math
@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from seqbayes.beliefs.particle.cloud import Cloud
+from seqbayes.beliefs.particle.sizes import DEFAULT
 from seqbayes.errors import ImpossibleObservationError
 from seqbayes.expr import Scope
 from seqbayes.likelihoods import Likelihood
@@ -17,12 +18,15 @@ IMPROPER = "the belief is still improper, so it has no probabilities. Observe mo
 
 def retry_below(size: int) -> float:
     """Effective particles, under which the latest move is made again with more."""
-    return min(400, size / 10)
+    return size / 10 if size < DEFAULT else 700
 
 
-def warn_below(size: int) -> float:
-    """Independent draws, under which a mean or an sd is uncertain by more than 0.07 sd."""
-    return min(200, size / 20)
+def warn_below(size: int, least: int) -> float:
+    """Independent draws, under which a mean or an sd is uncertain by more than 0.07 sd.
+
+    A cloud that has grown eightfold and is still poor will stay so for many rows, so it is held to 0.045 sd.
+    """
+    return 500 if size >= 8 * least else min(200, size / 20)
 
 
 def collapse_below(size: int) -> float:
@@ -30,7 +34,7 @@ def collapse_below(size: int) -> float:
     return min(30, max(1.5, size / 100))
 
 
-def about_lineage(cloud: Cloud, names: tuple[str, ...], *, still: bool) -> str | None:
+def about_lineage(cloud: Cloud, names: tuple[str, ...], least: int, *, still: bool) -> str | None:
     lineage = cloud.lineage
     if lineage.collapsed and still:
         return (
@@ -43,13 +47,13 @@ def about_lineage(cloud: Cloud, names: tuple[str, ...], *, still: bool) -> str |
             "Check for an outlier or a sudden shift (StudentT and Jump allow for those); give an unknown that stays "
             "still a small RandomWalk; or use more particles, or a Grid."
         )
-    if lineage.independent >= warn_below(len(cloud)):
+    if lineage.independent >= warn_below(len(cloud), least):
         return None
     about = f" of {names[lineage.worst]}" if lineage.worst < len(names) else ""
     remedy = "" if still or len(names) == 1 else " An unknown that stays still wears down unless given a RandomWalk."
     return (
-        f"the particles are worth fewer than {warn_below(len(cloud)):.0f} independent draws{about}, so estimates are "
-        f"rough. Use more particles, or a Grid.{remedy}"
+        f"the particles are worth too few independent draws{about}, so estimates are rough. "
+        f"Use more particles, or a Grid.{remedy}"
     )
 
 
