@@ -31,6 +31,8 @@ class Axis:
     high: Numbers = math.inf
     within: Distribution | None = None
     """A prior whose support depends on earlier unknowns, and lies between `low` and `high`."""
+    knee: float = 0.0
+    """If it is not zero, the coordinate is the unknown in this unit, and turns into a log only this near a bound."""
 
     def given(self, earlier: Scope) -> "Axis":
         """The axis at these values of the earlier unknowns. Its bounds may then be arrays."""
@@ -51,10 +53,10 @@ class Axis:
             case False, False:
                 return u
             case True, False:
-                return self.low + np.maximum(np.exp(u), least_margin(self.low))
+                return self.low + np.maximum(self._margin(u), least_margin(self.low))
             case False, True:
-                return self.high - np.maximum(np.exp(-u), least_margin(self.high))
-        margin = (self.high - self.low) * special.ndtr(-np.abs(u))
+                return self.high - np.maximum(self._margin(-u), least_margin(self.high))
+        margin = self._margin(-np.abs(u))
         under, over = np.maximum(margin, least_margin(self.low)), np.maximum(margin, least_margin(self.high))
         return np.where(u < 0, self.low + under, self.high - over)
 
@@ -66,20 +68,48 @@ class Axis:
             case False, False:
                 return value
             case True, False:
-                return np.log(under)
+                return self._inward(under)
             case False, True:
-                return -np.log(over)
-        return np.where(under < over, 1, -1) * special.ndtri(np.minimum(under, over) / (self.high - self.low))
+                return -self._inward(over)
+        return np.where(under < over, 1, -1) * self._inward(np.minimum(under, over))
 
     @quiet
     def log_stretch(self, u: Numbers) -> Numbers:
         """`log(d value / d u)`"""
-        match self.bounded:
-            case False, False:
-                return 0.0
-            case True, True:
-                return np.log(np.maximum(self.high - self.low, 0)) + NormalLaw(0.0, 1.0).log_pdf(u)
-        return u if _is_finite(self.low) else -u
+        low, high = self.bounded
+        if self.knee:
+            knees, middle = self._knees
+            ends = sum(special.log_expit(middle + side * u) for side, end in ((1, low), (-1, high)) if end)
+            return math.log(-self.knee * math.expm1(-knees)) + ends
+        if low and high:
+            return np.log(np.maximum(self.high - self.low, 0)) + NormalLaw(0.0, 1.0).log_pdf(u)
+        return u if low else -u if high else 0.0
+
+    def log_margin(self, inward: Numbers) -> Numbers:
+        """The log of the distance from a bound that is too near for floats. `inward` is `u`, or `-u` at the top."""
+        if self.knee:
+            return math.log(self.knee) + self._knees[1] + inward
+        return np.log(self.high - self.low) + special.log_ndtr(inward) if all(self.bounded) else inward
+
+    @property
+    def _knees(self) -> tuple[float, float]:
+        """How many there are between the bounds, and from a bound to the coordinate's zero."""
+        knees = float(self.high - self.low) / self.knee
+        return knees, knees / 2 if knees < math.inf else 0.0
+
+    def _margin(self, inward: Numbers) -> Numbers:
+        """The distance from a bound."""
+        if self.knee:
+            knees, middle = self._knees
+            return self.knee * (np.logaddexp(0, middle + inward) - np.logaddexp(0, middle + inward - knees))
+        return (self.high - self.low) * special.ndtr(inward) if all(self.bounded) else np.exp(inward)
+
+    def _inward(self, margin: Numbers) -> Numbers:
+        """The inverse of `_margin`."""
+        if self.knee:
+            (knees, middle), margin = self._knees, margin / self.knee
+            return margin + np.log(np.expm1(-margin) / np.expm1(margin - knees)) - middle
+        return special.ndtri(margin / (self.high - self.low)) if all(self.bounded) else np.log(margin)
 
 
 def _is_finite(bound: Numbers) -> bool:

@@ -23,6 +23,7 @@ _LARGE, _ALIAS_LIMIT_IF_LARGE = 1_000_000, 8e-5  # near the cap, a margin is not
 FACE_LIMIT = 3e-6
 _UNDERFLOW = -600.0  # masses are floored here, since exp is slow on what would be subnormal
 _WITNESS_FALL = 10.0  # a row that makes a tail finite lowers it at the horizon by hundreds of nats
+_DEEP, _LEAST_RISE, _RISE_SHARE = -30.0, 9.0, 1 / 6  # above that depth, the cells themselves show a new mode
 
 Part: TypeAlias = tuple[slice | int, ...]
 
@@ -74,6 +75,22 @@ class Scouts:
         if len(self.floors):
             content &= np.min(logs[:, -len(self.floors) :] - self.floors, axis=1) > log_total
         return content
+
+
+@quiet
+def stirring(levels: Array, troughs: Array) -> tuple[Array, Array]:
+    """On which rows a scout has risen well off its lowest log mass so far, and those lows after each row.
+
+    While the model suits the data, a scout's mass is a martingale, and rises by `r` nats with a chance under `exp(-r)`.
+    One that does may be on the slope of a narrow mode which rises faster, as when outliers begin to agree.
+    """
+    lows = np.fmin(levels, troughs)
+    for before, low in itertools.pairwise(lows):
+        np.fmin(before, low, out=low)  # quicker than an accumulate down the columns
+    risen = levels > lows * (1 - _RISE_SHARE)
+    if risen.any():
+        risen &= (lows < _DEEP) & (levels > lows + _LEAST_RISE)
+    return risen.any(axis=1), lows
 
 
 @attrs.frozen(eq=False)

@@ -291,7 +291,7 @@ class Draft:
                 where, steps = self._demands(k, least)
                 demands = np.r_[where, pinned[k]], np.r_[steps, anchors[1][k]]
                 spacings.append(_cheapest(low, high, *demands, self.thrift.fewest))
-        return build(lattice.axes, lattice.origin, new_shear, _within(spacings, most, self.thrift.fewest))
+        return build(lattice.axes, lattice.origin, new_shear, thinned(spacings, most, self.thrift.fewest))
 
     def _carried_over(self, axis: int, low: float, high: float, centre: float) -> Spacing:
         cells = max(self.thrift.fewest, self.lattice.shape[axis] - 1)
@@ -301,7 +301,7 @@ class Draft:
         return Spacing(low, high, min(cells, 2 * self.thrift.fewest))
 
 
-def _within(spacings: list[Spacing], most: float, fewest: int) -> list[Spacing]:
+def thinned(spacings: list[Spacing], most: float, fewest: int) -> list[Spacing]:
     """The spacings, thinned alike until they have no more than this many cells."""
     cells = np.minimum([spacing.cells for spacing in spacings], most)
     for _ in spacings:

@@ -14,6 +14,7 @@ from seqbayes.beliefs.grid.cliffs import between_cliffs
 from seqbayes.beliefs.grid.gauge import FACE_LIMIT, Gauge, Reading, Scouts
 from seqbayes.beliefs.grid.horizon import Horizon
 from seqbayes.beliefs.grid.layout import Draft, grown, is_blind, thrift_for
+from seqbayes.beliefs.grid.ridges import straightened
 from seqbayes.beliefs.grid.scouting import (
     SURVEY_CELLS,
     around_cell,
@@ -40,9 +41,6 @@ _PASSES = 90
 _MOST_TRIES = 4  # at the cap, or at taking in a mode that was missed
 _MOST_SPENT = 5 * MAX_CELLS  # over all the passes
 _SCOUT_CEILING = math.log(1e-6)
-# While the model suits the data, a scout's mass is a martingale, so it rises by r nats with a chance under exp(-r).
-# One that does may be on the slope of a narrow mode that rises faster. The share keeps such alarms few.
-_LEAST_RISE, _RISE_SHARE = 9.0, 1 / 6
 _BESIDE_NAN = 10.0  # a cell within this many nats of the peak must not have a neighbour where the model is undefined
 
 
@@ -76,7 +74,7 @@ class Placement:
 def place(
     target: Target, rows: int = 0, start: tuple[Gauge, Array] | None = None, rivals: Array | None = None
 ) -> Placement:
-    """From a survey of the priors, or from a gauge and the log masses of its cells. `rivals` are values worth climbing from."""
+    """From a survey of the priors, or a gauge and its log masses. `rivals` are values worth climbing from."""
     return _Search(target, rows, start, rivals).run()
 
 
@@ -91,6 +89,7 @@ class _Search:
         self.anchors, self.anchor_steps = np.zeros((2, self.size, 0))
         """Values that the next lattice must hold, and the longest step that each will bear."""
         self.reach = np.zeros((self.size, 2))
+        self.straightened = False
         self.sighted = False
         """Whether any pass has shown the posterior's shape."""
         self.alias, self.setbacks, self.tries, self.spent = math.inf, 0, 0, 0
@@ -106,8 +105,7 @@ class _Search:
             cut = between_cliffs(self.target, self.lattice, self.logs, self.scouts[0]) if turn < _PASSES / 2 else None
             self._clear_nan()
             if cut:
-                self.reach[:], self.anchor_steps[:] = 0, np.inf
-                self._move_to(cut)
+                self._change_axes(cut)
             elif placement := self._pass(first=not turn):
                 return placement
         self._clear_nan()
@@ -159,6 +157,8 @@ class _Search:
         most = min(MAX_CELLS, max(thrift.searching, lattice.size * (1 if faces.any() else 6)))
         anchors = index_of(Lattice.chart(lattice.axes), self.anchors), self.anchor_steps
         better = draft.next_lattice(self.reach * faces, anchors, self.target.horizon(lattice.axes), most, self.least)
+        if better.size > thrift.searching and moments and not is_blind(reading) and self._straighten():
+            return None
         if not (faces.any() or reading.fine[0]) and _is_below_rounding(better):
             return self._placement(gauge, reading, Doubt.ROUNDING)
         if not first and min(lattice.size, better.size) > 0.9 * MAX_CELLS:
@@ -167,6 +167,20 @@ class _Search:
             return self._placement(gauge, reading, Doubt.CAP)
         self._move_to(better)
         return None
+
+    def _straighten(self) -> bool:
+        """Move to axes on which a thin ridge is straight, if there are such. Once in a search is enough."""
+        if self.straightened or not self.target.proper:
+            return False
+        if straight := straightened(self.lattice, self.logs, thrift_for(self.size, self.rows), MAX_CELLS):
+            self.straightened = True
+            self._change_axes(straight)
+        return self.straightened
+
+    def _change_axes(self, lattice: Lattice) -> None:
+        """What was learnt about steps in the old coordinates no longer holds."""
+        self.alias, self.least, self.reach[:], self.anchor_steps[:] = math.inf, None, 0, np.inf
+        self._move_to(lattice)
 
     def _move_to(self, lattice: Lattice) -> None:
         logs = self.target.log_mass(lattice)
@@ -219,17 +233,15 @@ class _Search:
     def _placement(
         self, gauge: Gauge, reading: Reading, doubt: Doubt | None, rivals: tuple[Array, Array] | None = None
     ) -> Placement:
-        """The lattice with its scouts: the rival modes and the survey's cells outside it, and the witnesses."""
+        """The lattice with its scouts: the rival modes, the survey's cells, and the witnesses."""
         lattice, witnesses, scouts, masses = self.lattice, self.horizon.witnesses, gauge.scouts, np.zeros(0)
         if rivals:
-            values, masses = (np.hstack(parts) for parts in zip(rivals, self.scouts, strict=True))
-            outside = ~is_inside(lattice, index_of(lattice, values))
-            faintest_last = len(rivals[1]) + np.argsort(-self.scouts[1], kind="stable")
-            outside[faintest_last[outside[faintest_last]][thrift_for(self.size, self.rows).scouts :]] = False
-            values, masses = values[:, outside], masses[outside]
-            ceilings, levels = _SCOUT_CEILING - gauge.log_moments(reading, values), masses - reading.log_total
-            ceilings = np.minimum(ceilings, levels + np.maximum(_LEAST_RISE, (ceilings - levels) * _RISE_SHARE))
-            scouts = Scouts(values, ceilings, np.zeros(0), int(outside[: len(rivals[1])].sum()))
+            heaviest_first = np.argsort(-self.scouts[1], kind="stable")[: thrift_for(self.size, self.rows).scouts]
+            values = np.hstack([rivals[0], self.scouts[0][:, heaviest_first]])
+            masses = np.r_[rivals[1], self.scouts[1][heaviest_first]]
+            inside = is_inside(lattice, index_of(lattice, values))
+            ceilings = np.where(inside, np.inf, _SCOUT_CEILING - gauge.log_moments(reading, values))
+            scouts = Scouts(values, ceilings, np.zeros(0), len(rivals[1]))
         if witnesses.size:
             seen = self.target.log_density(dict(zip(lattice.names, witnesses, strict=True)))
             scouts, masses = scouts.with_witnesses(witnesses, seen - reading.log_total), np.r_[masses, seen]

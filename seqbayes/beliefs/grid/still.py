@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
-from seqbayes.beliefs.grid.gauge import Gauge, Reading
+from seqbayes.beliefs.grid.gauge import Gauge, Reading, stirring
 from seqbayes.beliefs.grid.layout import next_review
 from seqbayes.beliefs.grid.placing import Doubt, Impossible, Placement, place
 from seqbayes.beliefs.grid.target import Target
@@ -47,6 +47,8 @@ class Still:
     inherited_error: float = 0.0
     inherited_warning: str | None = None
     """From the belief that a bound made this one's prior of."""
+    troughs: Array = attrs.field(default=attrs.Factory(lambda self: self.logs[self.gauge.lattice.size :], True))
+    """The lowest log mass that each scout has had."""
 
     @classmethod
     def start(cls, target: Target, log_evidence: float = 0.0) -> "Still":
@@ -130,22 +132,26 @@ class Still:
                 likelihood.log_value({name: values[worst] for name, values in self.gauge.points.items()})
             logs[undefined] = -np.inf
         reading = self.gauge.read(logs[None])
-        if self._holds(reading, logs[None], np.array([rows]))[0]:
-            return self._advanced(target, logs, float(reading.log_total[0]), rows)
+        holds, troughs = self._holds(reading, logs[None], np.array([rows]), self.troughs)
+        if holds[0]:
+            gain = float(reading.log_total[0])
+            return self._advanced(target, logs - gain, gain, rows, troughs[0])
         try:
             return self._replaced(target.folded(), logs, rows)
         except Impossible:
             raise self._impossible(likelihood) from None
 
-    def _holds(self, reading: Reading, logs: Array, rows: Array) -> Array:
-        """On which rows the lattice can stay."""
+    def _holds(self, reading: Reading, logs: Array, rows: Array, troughs: Array) -> tuple[Array, Array]:
+        """On which rows the lattice can stay, and the scouts' troughs after each."""
+        scouted = logs[:, self.gauge.lattice.size :]
+        stirred, troughs = stirring(scouted - reading.log_total[:, None], troughs)
         if self.doubt is None:
-            return reading.fine & (rows < self.review_at)
-        content = self.gauge.scouts.content(logs[:, self.gauge.lattice.size :], reading.log_total)
-        return content if self.improper else content & ~reading.fine & (rows < self.review_at)
+            return reading.fine & ~stirred & (rows < self.review_at), troughs
+        content = self.gauge.scouts.content(scouted, reading.log_total)
+        return content if self.improper else content & ~reading.fine & (rows < self.review_at), troughs
 
-    def _advanced(self, target: Target, logs: Array, gain: float, rows: int) -> "Still":
-        return attrs.evolve(self, target=target, logs=logs - gain, log_total=self.log_total + gain, rows=rows)
+    def _advanced(self, target: Target, logs: Array, gain: float, rows: int, troughs: Array) -> "Still":
+        return attrs.evolve(self, target=target, logs=logs, log_total=self.log_total + gain, rows=rows, troughs=troughs)
 
     def _replaced(self, target: Target, logs: Array, rows: int) -> "Still":
         lattice = self.gauge.lattice
@@ -204,7 +210,7 @@ class Still:
         if not each:
             return {name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self
         parts: list[dict[str, Array]] = []
-        (dead,) = np.nonzero(logs == -np.inf)
+        (dead,), troughs = np.nonzero(logs == -np.inf), self.troughs
         while end < len(steps):
             # A lattice lasts about as long as the series before it, so early blocks are short.
             block = max(1, min(_BLOCK // (len(logs) * each), 4 + rows // 2))
@@ -216,14 +222,14 @@ class Still:
             stack[:, dead] = -np.inf  # it does not matter if the model is undefined there
             reading = self.gauge.read(stack)
             counts = rows + np.cumsum(np.column_stack([likelihood.weights for likelihood in likelihoods]) > 0)
-            holds = self._holds(reading, stack, counts)
+            holds, lows = self._holds(reading, stack, counts, troughs)
             taken = (len(holds) if holds.all() else int(np.argmin(holds))) // each
             if taken:
                 columns = self._columns(reading, gain + reading.log_total)
                 parts.append({name: column[each - 1 : taken * each : each] for name, column in columns.items()})
                 last = taken * each - 1
                 logs, rows, end = stack[last] - reading.log_total[last], int(counts[last]), end + taken
-                gain += float(reading.log_total[last])
+                gain, troughs = gain + float(reading.log_total[last]), lows[last].copy()
             if not holds.all():
                 break
         if not parts:
@@ -233,4 +239,4 @@ class Still:
             if not (seen := likelihood.take(slice(first, end))).is_empty:
                 target = target.given(seen)
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return columns, attrs.evolve(self, target=target, logs=logs, log_total=self.log_total + gain, rows=rows)
+        return columns, self._advanced(target, logs, gain, rows, troughs)

@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import attrs
 import numpy as np
-from scipy import special
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.tail import Tail
@@ -83,7 +82,9 @@ class Target:
             # A proper prior has finite mass beside a bound, however many orders of magnitude that takes.
             near = 1e8 if prior.proper else far
             low, high = (own.given(_ones(own.within)) if own.within else axis).bounded
-            if low and high:
+            if axis.knee:
+                limits.append((-HORIZON, HORIZON))
+            elif low and high:
                 limits.append((-math.sqrt(2 * near), math.sqrt(2 * near)))
             else:
                 limits.append((-near, far) if low else (-far, near) if high else (-HORIZON, HORIZON))
@@ -147,7 +148,7 @@ def _lost_to_rounding(axis: Axis, prior: Prior, u: Numbers, values: Scope) -> Nu
             continue
         margin, near = side * (values[axis.name] - bound), 16 * least_margin(bound)
         if (rounded := np.less(margin, 1e8 * near)).any():
-            exact = np.log(axis.high - axis.low) + special.log_ndtr(side * u) if all(axis.bounded) else side * u
+            exact = axis.log_margin(side * u)
             inner, outer = (_log_prior(prior, bound + side * near * factor, values) for factor in (1, 16))
             power = (outer - inner) / math.log(16)
             total = total + np.where(rounded & (power > -2) & (power < 0), power * (exact - np.log(margin)), 0.0)

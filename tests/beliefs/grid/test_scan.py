@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from pytest import approx
+from scipy import special, stats
 
 import seqbayes as sb
 from seqbayes import dist
@@ -70,3 +71,22 @@ def test_an_impossible_row_is_named():
 def test_smoothing_still_unknowns_gives_the_final_belief_on_every_row():
     timeline = sb.run(sb.GaussianGrid(0, 1), dist.Normal(mean="x", sd=1).observe([1, None, 2, 5]), smooth=True)
     assert timeline.table["x_mean"].to_list() == approx([2] * 4)
+
+
+@pytest.mark.parametrize(("df", "scale", "agreeing"), [(1, 0.01, 20), (2, 0.05, 30), (4, 0.02, 3)])
+def test_outliers_that_agree_become_the_mode_on_the_right_row(df, scale, agreeing):
+    values = np.repeat([0.0, 70.0], [agreeing, agreeing + 2])
+    table = sb.run(sb.GaussianGrid(0, 100), dist.StudentT(df=df, loc="x", scale=scale).observe(values)).table
+    u = np.linspace(-12, 12, 6001)
+    x = np.unique([np.clip(scale * np.sinh(u), None, 35), np.clip(70 + scale * np.sinh(u), 35, None)])
+    logs = stats.norm.logpdf(x, 0, 100) + np.cumsum(stats.t.logpdf(values[:, None], df, x, scale), axis=0)
+    log_evidence = special.logsumexp(logs + np.log(np.gradient(x)), axis=1)
+    assert table["log_evidence"].to_numpy() == approx(log_evidence, abs=1e-4)
+    assert table["x_mean"][-1] == approx(70, abs=scale)
+
+
+def test_a_lattice_that_the_first_rows_needed_is_not_kept_for_ever():
+    lives = 1000 * np.random.default_rng(3).weibull(2, 400)
+    priors = {"k": dist.LogNormal(mean=2, sd=1), "life": dist.LogNormal(mean=1200, sd=600)}
+    final = sb.run(sb.Grid(priors), dist.Weibull(shape="k", scale="life").observe(lives)).final
+    assert len(final._engine.logs) < 3000
