@@ -104,7 +104,7 @@ def test_a_function_gets_flat_copies_of_the_unknowns_that_it_names():
         (lambda x: np.log(-x), "nan at x = 0.2"),
         (lambda x: x + np.inf, "is inf"),
         (lambda x: x.sum(), "one value for each point"),
-        (lambda x: None, "one value for each point"),
+        (lambda x: None, "returned None"),
     ],
 )
 def test_a_bad_function_is_refused(function, message):
