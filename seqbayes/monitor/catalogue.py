@@ -10,7 +10,7 @@ from seqbayes.beliefs.categorical import Categorical
 from seqbayes.beliefs.conjugate import Beta, Gamma, NormalInverseGamma
 from seqbayes.beliefs.gaussian import Gaussian
 from seqbayes.beliefs.grid import GaussianGrid, Grid, gauge, still, tail, target
-from seqbayes.beliefs.grid.moving import engine, pair, placing, sheet, track
+from seqbayes.beliefs.grid.moving import draws, engine, pair, placing, sheet, stages, track
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.beliefs.particle import Particle, cloud, layout, scouts, source
 from seqbayes.beliefs.steps import Steps
@@ -54,6 +54,11 @@ CLASSES: dict[str, type] = {
     "grid.track": track.Track,
     "grid.sheet": sheet.Sheet,
     "grid.ruler": sheet.Ruler,
+    "grid.bent-axis": sheet.BentAxis,
+    "grid.moved": track.Moved,
+    "grid.draw": draws.Draw,
+    "grid.leap": stages.Leap,
+    "grid.fade": stages.Fade,
     "steps": Steps,
     "move": transitions.Move,
     "move.forget": transitions.Forget,

@@ -14,10 +14,11 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, log_sum_exp
 from seqbayes.beliefs.grid.moving import quadrature
+from seqbayes.beliefs.grid.moving.bending import bent, peaks
 from seqbayes.beliefs.grid.moving.interpolation import Curves, blocks, subdivided
 from seqbayes.beliefs.grid.moving.placing import SMALL, Quality
 from seqbayes.beliefs.grid.moving.quadrature import RESOLVED, Operator, parts_for
-from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, points_of, resampled, shape_of, with_ruler
+from seqbayes.beliefs.grid.moving.sheet import BentAxis, Box, Ruler, Sheet, points_of, resampled, shape_of, with_ruler
 from seqbayes.beliefs.lattice import Axis
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import Law, zero_where_invalid
@@ -27,6 +28,7 @@ from seqbayes.expr import as_affine, evaluate_numbers
 
 _BULK = 18.0  # nats under the peak, past which a cell has no say in how a step is taken
 _GUIDE = 4.0  # how many sds out the new density is probed, to guess where its cells should be
+_TAIL_DEPTH = 40.0  # nats of a long tail that are held. A reading further out takes the move again.
 _MOST_TERMS = 2e7  # in one sum over cells
 
 
@@ -42,6 +44,10 @@ class Stage(ABC):
     def guess(self, sheet: Sheet, quality: Quality) -> Box:
         """A box near the new mass, for when that has left the first."""
         return sheet.box
+
+    def depth_after(self, sheet: Sheet, quality: Quality) -> float:
+        """How deep the new cells should be."""
+        return sheet.depth
 
     def prepared(self, box: Box) -> Box:
         """Finer cells from which the step is cheaper, if there are such."""
@@ -94,13 +100,43 @@ class Draw(Stage):
     def axis_after(self, box: Box) -> Axis:
         return _axis_after(self, box)
 
+    def depth_after(self, sheet: Sheet, quality: Quality) -> float:
+        return _TAIL_DEPTH * quality.share if _has_long_tails(self._added_noise(sheet.box)) else sheet.depth
+
+    def _bent_start(self, sheet: Sheet, quality: Quality) -> Ruler | None:
+        """For a walk from bent cells, or one whose steps have long tails or very different sds."""
+        ruler, (mean, sd), form = sheet.box[self.k], sheet.moments[self.k], self._normal_form(sheet.box)
+        if form is None or not np.all((form[0] == 1) & (form[1] == 0)):
+            noise = self._added_noise(sheet.box)
+            if noise is None or not _has_long_tails(noise):
+                return None
+            z = math.sqrt(2 * self.depth_after(sheet, quality))
+            down, step, up = noise.from_normal(np.array([-z, 0, z])).tolist()
+            centres, sds, _ = peaks(ruler, sheet.log_mass[None])
+            mean, sd = (centres[0], sds[0]) if sds[0] > 0 else (mean, sd)
+            mean, sd = mean + step, math.hypot(sd, np.ptp(noise.from_normal(np.array([-0.5, 0.5]))))
+        elif ruler.is_bent or form[2].size > 1:
+            lines = sheet.log_mass.swapaxes(self.k, -1).max(-1, keepdims=True) - sheet.log_mass.max()
+            up = float(np.max(form[2] * np.sqrt(2 * np.maximum(lines + sheet.depth, 0))))
+            if isinstance(ruler.axis, BentAxis):
+                mean, sd = ruler.axis.centre, math.hypot(ruler.axis.scale / 2, form[2].min())
+            elif up < 0.4 * (ruler.end - ruler.start):
+                return None
+            down = -up
+        else:
+            return None
+        low, high = ruler.values[0] + min(down, 0), ruler.values[-1] + max(up, 0)
+        return bent(self.name, mean, sd, low, high, quality.widest_cell) if math.isfinite(high - low) else None
+
     def start(self, sheet: Sheet, quality: Quality) -> Box:
-        stays = self.axis_after(sheet.box) == sheet.box[self.k].axis and not self._outgrows(sheet.box)
+        if ruler := self._bent_start(sheet, quality):
+            return with_ruler(sheet.box, self.k, ruler)
+        stays = self.axis_after(sheet.box) == sheet.box[self.k].support and not self._outgrows(sheet.box)
         return sheet.box if stays else self.guess(sheet, quality)
 
     def _outgrows(self, box: Box) -> bool:
         form = self._normal_form(box)
-        return form is not None and is_outgrown(box[self.k], float(form[2].min()) / box[self.k].step)
+        return form is not None and not box[self.k].is_bent and is_outgrown(box[self.k], float(form[2].min()) / box[self.k].step)
 
     def guess(self, sheet: Sheet, quality: Quality) -> Box:
         return with_ruler(sheet.box, self.k, self.ruler_on(self.axis_after(sheet.box), sheet, quality))
@@ -123,7 +159,7 @@ class Draw(Stage):
     @functools.lru_cache(maxsize=16)  # noqa: B019, as so few are kept
     def _normal_form(self, box: Box) -> tuple[Array, Array, Array] | None:
         """The slope, offset and sd, if the step is linear in an unbounded unknown, with normal noise."""
-        if not isinstance(self.distribution, Normal) or box[self.k].axis != Axis(self.name):
+        if not isinstance(self.distribution, Normal) or box[self.k].support != Axis(self.name):
             return None
         mean, *scatter = self.distribution.expressions
         if (line := as_affine(mean, (self.name,))) is None or any(self.name in part.names for part in scatter):
@@ -137,6 +173,19 @@ class Draw(Stage):
     def _is_walk(self, box: Box) -> bool:
         form = self._normal_form(box) if len(box) == 1 else None
         return form is not None and bool(form[0] == 1 and form[1] == 0)
+
+    @functools.lru_cache(maxsize=16)  # noqa: B019
+    def _added_noise(self, box: Box) -> Law | None:
+        """The law of the step, if a lone unbounded unknown takes the same one from every value."""
+        if len(box) > 1 or self._normal_form(box) or box[0].support != Axis(self.name) or self.name not in self.distribution.names:
+            return None
+        law, valid = self.distribution.bind({**dict(self.constants), self.name: np.float64(0)})
+        if not valid:
+            return None
+        z, values = np.array([[-2.0], [0.0], [1.0]]), box[0].values
+        steps = law.from_normal(z)
+        slack = 1e-9 * np.ptp(steps) + 8 * np.spacing(np.abs(values))
+        return law if np.all(np.abs(self._images(box, z) - values - steps) <= slack) and np.ptp(steps) else None
 
     def _images(self, box: Box, z: Numbers) -> Array:
         law, valid = self._law(box)
@@ -161,27 +210,28 @@ class Draw(Stage):
         return self.name in self.distribution.names and not self._normal_form(box)
 
     def prepared(self, box: Box) -> Box:
-        return _prepared(self, box) if len(box) == 1 else box
+        return _prepared(self, box) if len(box) == 1 and not box[0].is_bent else box
 
     def operator(self, box: Box, quality: Quality) -> Operator | None:
-        return _operator(self, box, quality)
+        return None if box[0].is_bent else _operator(self, box, quality)
 
     def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
         source, new = with_ruler(box, self.k, sheet.box[self.k]), box[self.k]
         old, logs = source[self.k], sheet.log_mass_on(source).swapaxes(self.k, -1)
-        if new.axis == old.axis and (form := self._normal_form(source)):
-            slope, offset, sd = form
-            centres = (new.start - offset - slope * old.start + new.step * np.arange(new.size)) / (slope * old.step)
-            blurred = quadrature.blur(logs, centres, sd / np.abs(slope) / old.step, quality)
-            return np.asarray(blurred + np.log(new.step / old.step / np.abs(slope))).swapaxes(self.k, -1)
+        if new.support == old.support and (form := self._normal_form(source)):
+            return _forward_linear(logs, old, new, *form, quality).swapaxes(self.k, -1)
         if not np.all(self._law(source)[1]):
             self._bulk(sheet)
         widths = np.broadcast_to(self._widths(source), logs.shape)[logs >= logs.max() - _BULK]
         parts, edged = parts_for(widths.min() * quality.share), self._has_moving_edges(source)
+        if _has_long_tails(noise := self._added_noise(source)):
+            parts = parts_for(widths.min() * quality.share / 2)  # its middle is sharper than its quantiles suggest
+        if noise and (old.is_bent or edged or parts * old.size > 3000):
+            return _forward_adding(logs, old, new, noise, quality)
         affordable = _MOST_TERMS * quality.share / logs.size / new.size
         if isinstance(self.distribution, Normal) and len(box) == 1 and widths.any():
             affordable = math.inf if parts * logs.size < _MOST_TERMS / 100 else affordable  # its sums are short
-        over_noise = edged or parts > max(affordable, 1) or (parts > 16 and old.axis == new.axis)
+        over_noise = edged or parts > max(affordable, 1) or (parts > 16 and old.support == new.support and not noise)
         if over_noise and self._is_monotone(source):
             moved = self._forward_over_noise(logs, source, new, np.median(widths) * (2 if edged else 0.5), quality)
         elif not widths.any():
@@ -210,6 +260,8 @@ class Draw(Stage):
             return np.asarray(sums + new.log_widths)
         if self.name not in self.distribution.names:
             logs = log_sum_exp(logs, -1)[..., None]
+            if len(source) == 1:
+                return np.asarray(logs + _log_masses(law, new))
         pieces = [log_sum_exp(self._log_kernel(source, new.values[b]) + logs, -1) for b in blocks(new.size, logs.size)]
         return np.asarray(np.moveaxis(np.concatenate(pieces), 0, -1) + new.log_widths)
 
@@ -230,7 +282,10 @@ class Draw(Stage):
         if operator and (peak := logs.max()) - logs[held].min() < 300:  # a walk is its own reverse, short of underflow
             return np.asarray(np.log(operator(np.exp(logs - peak))) + peak)
         centres, bulk = new.position(self._images(box, 0.0)), np.nonzero(held)[self.k]
-        if new.axis == box[self.k].axis and (form := self._normal_form(box)):
+        if new.support == box[self.k].support and (form := self._normal_form(box)):
+            if new.is_bent:
+                means = form[0] * box[self.k].values + form[1]
+                return quadrature.blur_bent(logs, new, means, form[2], quality).swapaxes(self.k, -1)
             return quadrature.blur(logs, centres, form[2] / new.step, quality).swapaxes(self.k, -1)
         widths = np.abs(new.position(self._images(box, 1.0)) - new.position(self._images(box, -1.0))) / 2
         widths = widths[np.isfinite(widths) & (centres > bulk.min()) & (centres < bulk.max())]
@@ -248,6 +303,47 @@ class Draw(Stage):
             for block in blocks(new.size, total.size):
                 total = np.logaddexp(total, log_sum_exp(self._log_kernel(box, new.values[block]) + weighted[block], 0))
         return total.swapaxes(self.k, -1)
+
+
+def _forward_linear(
+    logs: Array, old: Ruler, new: Ruler, slope: Array, offset: Array, sd: Array, quality: Quality
+) -> Array:
+    sd, log_widths = sd / np.abs(slope), new.log_widths - np.log(np.abs(slope))
+    if old.is_bent:
+        return quadrature.blur_bent(logs - old.log_widths, old, (new.values - offset) / slope, sd, quality) + log_widths
+    # The large terms cancel first, so that an offset of 1e9 leaves no rounding to roughen the cells.
+    gaps = new.values - new.values[0] if new.is_bent else new.step * np.arange(new.size)
+    centres = (new.values[0] - offset - slope * old.start + gaps) / (slope * old.step)
+    return quadrature.blur(logs, centres, sd / old.step, quality) + log_widths - math.log(old.step)
+
+
+def _log_masses(law: Law, ruler: Ruler) -> Array:
+    """A cell that holds an edge of the law counts in part, so the error falls as the square of the cells' width."""
+    low, high = map(float, law.support())
+    if low <= ruler.axis.low and high >= ruler.axis.high:
+        return np.asarray(law.log_pdf(ruler.values) + ruler.log_widths)
+    edges = ruler.position(np.clip([low, high], ruler.axis.low, ruler.axis.high))
+    starts, ends = (np.clip(np.arange(ruler.size) + side, *edges) for side in (-0.5, 0.5))
+    middles = ruler.axis.value(ruler.start + ruler.step * (starts + ends) / 2)
+    return np.asarray(np.fmax(law.log_pdf(middles) + np.log(ends - starts), -np.inf) + ruler.log_widths)
+
+
+def _has_long_tails(noise: Law | None) -> bool:
+    """Whether the noise reaches over five times as far as normal noise with the same middle would."""
+    if noise is None:
+        return False
+    far, near = (np.ptp(noise.from_normal(np.array([-z, z]))) / z for z in (6.0, 1.0))
+    return bool(far > 5 * near)
+
+
+def _forward_adding(logs: Array, old: Ruler, new: Ruler, noise: Law, quality: Quality) -> Array:
+    logs, ends = logs - old.log_widths, noise.from_normal(np.array([-6.0, 6.0]))
+    if old.is_bent or _has_long_tails(noise):
+        return quadrature.shifted(logs, old, noise, new.values, quality) + new.log_widths
+    z, log_weights = quadrature.noise_nodes(float(np.ptp(ends)) / 6 / old.step, quality)
+    curves, steps = Curves(logs), noise.from_normal(z)[:, None]
+    terms = (curves(old.position(new.values[b] - steps)) + log_weights[:, None] for b in blocks(new.size, len(z)))
+    return np.concatenate([log_sum_exp(each, 0) for each in terms]) + new.log_widths
 
 
 @functools.lru_cache(maxsize=64)
@@ -292,12 +388,12 @@ def _operator(draw: Draw, box: Box, quality: Quality) -> Operator | None:
         return None
     if draw._is_walk(box):
         return quadrature.walk_operator(width, ruler.size, quality)
-    if width < RESOLVED:
+    if width < RESOLVED or _has_long_tails(draw._added_noise(box)):
         return None
     if not np.all(draw._law(box)[1]) or draw._has_moving_edges(box):
         return None
     if draw.name not in draw.distribution.names:
-        fresh = np.exp(draw._log_kernel(box, ruler.values)[:, 0] + ruler.log_widths)
+        fresh = np.exp(_log_masses(draw._law(box)[0], ruler))
         return lambda mass: fresh * mass.sum()
     if ruler.size > 2 * SMALL:
         return None

@@ -12,7 +12,7 @@ from seqbayes.beliefs.grid.moving.pair import Pair
 from seqbayes.beliefs.grid.moving.placing import MOST_CELLS, Quality
 from seqbayes.beliefs.grid.moving.scanning import glide
 from seqbayes.beliefs.grid.moving.sheet import cells_in
-from seqbayes.beliefs.grid.moving.track import Exact, Track
+from seqbayes.beliefs.grid.moving.track import Exact, Moved, Track
 from seqbayes.beliefs.lattice import Axis, Masses
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.law import quiet
@@ -97,7 +97,7 @@ class Moving:
     @property
     def support(self) -> tuple[Axis, ...]:
         """The values that each unknown can take. They follow the moves: a walk leaves its prior's bounds behind."""
-        return tuple(ruler.axis for ruler in self.pair.main.sheet.box)
+        return tuple(ruler.support for ruler in self.pair.main.sheet.box)
 
     @property
     def log_evidence(self) -> float:
@@ -139,7 +139,8 @@ class Moving:
         engine = engine._having(pair, step)
         if engine._doubt <= engine._tolerated:
             return engine
-        if isinstance(step, Move) and pair.twin.sheet.depth < engine.quality.twin.depth and not pair.main.flaw:
+        cut_short = pair.twin.sheet.depth < engine.quality.twin.depth or isinstance(pair.main.base, Moved)
+        if isinstance(step, Move) and cut_short and not pair.main.flaw:
             return engine  # tails too long to hold: the warning lasts until a reading shortens them
         return engine._settled()
 

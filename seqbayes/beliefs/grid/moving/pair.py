@@ -76,6 +76,8 @@ def revival(pull: Numbers, depth: float) -> Numbers:
 
 @functools.lru_cache(maxsize=16)
 def _scouts(ruler: Ruler) -> Array:
+    if ruler.is_bent:
+        ruler = Ruler.spanning(ruler.support, *ruler.values[[0, -1]])
     reach = _SCOUT_DISTANCES * (ruler.end - ruler.start)
     values = ruler.axis.value(np.array([ruler.start - reach, ruler.end + reach]))
     return np.where((values > ruler.axis.low) & (values < ruler.axis.high), values, values[:, :1])

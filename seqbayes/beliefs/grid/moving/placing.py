@@ -8,7 +8,8 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, cells_in
+from seqbayes.beliefs.grid.moving.bending import rebent
+from seqbayes.beliefs.grid.moving.sheet import Box, Ruler, Sheet, cells_in, with_ruler
 
 MOST_CELLS = (2**19, 2**20, 2**20)
 """The cap for one, two and three unknowns. At 8 MB a sheet, all that is held at once stays under 1 GB."""
@@ -23,6 +24,7 @@ _DEEPENING = ((3.2, 6), (2.4, 4), (1.8, 2))  # by what factor, and how many time
 _REFINEMENT = ((2.0, 4), (1.5, 3), (1.3, 2))
 _LEAST_DEPTHS = (20.0, 12.0)  # to which long tails are cut to spare cells, and to stay under the cap
 _ROUNDS = 60
+_BENDS = 8  # how many times one placement may change a ruler's bend
 EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
 _NORMAL_EIGHTH = 116.0  # the integral of the standard normal density's absolute eighth derivative
 
@@ -70,6 +72,11 @@ class Quality:
     def most_variation(self) -> float:
         """The same limit, on the sum of the masses' absolute eighth differences."""
         return _NORMAL_EIGHTH * self.widest_cell**8
+
+    @property
+    def faint(self) -> float:
+        """A line of cells with less mass may have a peak too sharp for them: 4e-8 with two unknowns, as a rule."""
+        return math.exp(-12 - 0.09 * self.depth)
 
     @property
     def most_cells(self) -> float:
@@ -155,11 +162,13 @@ class _Side:
     def use(self, depth: float) -> float:
         """The share of the cells that are needed."""
         first, last = self.held(depth)
-        return (last - first + 1) / self.ruler.size * min(2 * self.width, 1)
+        return (last - first + 1) / self.ruler.size * (1 if self.ruler.is_bent else min(2 * self.width, 1))
 
     def revised(self, depth: float, thrifty: bool, margin: float) -> Ruler:
         ruler, (first, last) = self.ruler, self.held(depth)
         span = last - first + 2
+        if ruler.is_bent:  # a few cells more reach much further
+            margin = 0.3 / ruler.step / span
         low = first - 1 - span * margin if first else -self._extension(self.profile, depth, span, margin)
         high = last + 1 + span * margin
         if last == ruler.size - 1:
@@ -169,7 +178,7 @@ class _Side:
         elif self.width > 1:
             scale = min(0.8 / self.width, span / 48)
         else:
-            scale = min(max(0.8 / max(self.width, 1e-9), 1), 3) if thrifty else 1.0
+            scale = min(max(0.8 / max(self.width, 1e-9), 1), 3) if thrifty and not ruler.is_bent else 1.0
         scale = 2 ** (math.floor(4 * math.log2(scale)) / 4)  # in notches, so that rounding cannot move a cell
         low, high = math.floor(low), math.ceil(high)
         if not thrifty:
@@ -180,7 +189,8 @@ class _Side:
     def _extension(self, profile: Array, depth: float, span: int, margin: float) -> float:
         """How many cells to add before the first, going by the slope there."""
         slope = profile[1] - profile[0]
-        return float(min((profile[0] + depth) / slope if slope > 0 else math.inf, self.ruler.size) + span * margin)
+        most = min(self.ruler.size, (2 if profile[0] > -3 else 30) / self.ruler.step if self.ruler.is_bent else math.inf)
+        return float(min((profile[0] + depth) / slope if slope > 0 else math.inf, most) + span * margin)
 
 
 @attrs.frozen(eq=False)
@@ -197,13 +207,16 @@ def place(
     quality: Quality,
     logs: Array | None = None,
     most_cells: float = math.inf,
+    straighten: bool = True,
 ) -> Placed | None:
     """The normalised density on this box if it fits, or else on a better one. None if it has no mass in reach.
 
-    `depth` is how deep the box has been; `logs` are the masses on it, if they are at hand.
+    `depth` is how deep the box has been; `logs` are the masses on it, if they are at hand. Without `straighten`, a
+    bent ruler that fits is kept even where an even one would do.
     """
     depth, placed, most_cells = min(depth, quality.depth), None, min(most_cells, quality.most_cells)
     earlier: list[_Side] = []
+    bends = 0
     for attempt in range(_ROUNDS):
         logs = log_mass_on(box) if logs is None or attempt else logs
         if (peak := logs.max()) == -np.inf:
@@ -215,13 +228,18 @@ def place(
         mass /= (total := mass.sum())
         log_total = float(peak + math.log(total))
         sheet = Sheet(box, logs - log_total, depth)
-        if len(box) == 1 and quality.is_shallow and line_fits(mass, depth, quality):
+        if len(box) == 1 and quality.is_shallow and not box[0].is_bent and line_fits(mass, depth, quality):
             return Placed(sheet, log_total, True)
         axes = tuple(range(len(box)))
         profiles = [logs.max(tuple(j for j in axes if j != k)) - peak for k in axes]
         sides = [
-            _Side(box[k], profiles[k], coarseness(mass, k, axes, quality), 0.8 / quality.widest_cell) for k in axes
+            _Side(r, profiles[k], coarseness(mass, k, axes, quality) * _caution(box, k), 0.8 / quality.widest_cell)
+            for k, r in enumerate(box)
         ]
+        bent = _rebent(sides, mass, logs, depth, quality, straighten) if bends < _BENDS else None
+        if bent and cells_in(bent) <= most_cells:
+            box, placed, earlier, bends = bent, Placed(sheet, log_total, False), [], bends + 1
+            continue
         fits = all(side.fits(depth) for side in sides)
         if fits and (attempt > 2 or cells_in(box) <= SMALL or math.prod(side.use(depth) for side in sides) > 0.2):
             return Placed(sheet, log_total, True)
@@ -240,9 +258,24 @@ def place(
     return placed
 
 
+def _caution(box: Box, k: int) -> float:
+    """On a log scale a density is skewed, and its variance lies on the steep side. One unknown has cells to spare."""
+    return 1.3 if len(box) == 2 and any(box[k].axis.bounded) else 1.0
+
+
+def _rebent(sides: list[_Side], mass: Array, logs: Array, depth: float, quality: Quality, straighten: bool) -> Box | None:
+    for k, side in enumerate(sides):
+        if not any(side.ruler.axis.bounded) and side.holds(3):
+            lines = mass.swapaxes(k, -1), logs.swapaxes(k, -1)
+            ruler = rebent(side.ruler, *lines, side.held(depth), quality.widest_cell, quality.faint)
+            if ruler and (straighten or ruler.is_bent):
+                return with_ruler(tuple(side.ruler for side in sides), k, ruler)
+    return None
+
+
 def _revised(sides: list[_Side], depth: float, quality: Quality, most_cells: float) -> tuple[Box, float]:
     margin = 0.2 if len(sides) == 1 else 0.1
-    if len(sides) == 1 and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.9:
+    if len(sides) == 1 and not sides[0].ruler.is_bent and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.9:
         return (roomy,), depth
     least, last_resort = (nats * math.sqrt(quality.share) for nats in _LEAST_DEPTHS)
     least = max(least, *(side.depth_leaving(math.exp(2 - least)) for side in sides))
@@ -269,4 +302,5 @@ def _searching(box: Box, attempt: int, quality: Quality) -> Box:
     """Where to look next for mass: first between the cells, then further and further out."""
     if attempt == 0:
         return thinned(tuple(ruler.subdivided(64) for ruler in box), quality.ample_cells * 8)
+    box = tuple(Ruler.spanning(r.support, *r.values[[0, -1]]) if r.is_bent else r for r in box)
     return tuple(Ruler(r.axis, r.start - (r.end - r.start), r.step * 3, r.size) for r in box)

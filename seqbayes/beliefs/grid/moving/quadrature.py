@@ -13,6 +13,8 @@ import numpy as np
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs.grid.moving.interpolation import BLOCK, Curves, blocks, subdivided
 from seqbayes.beliefs.grid.moving.placing import Quality
+from seqbayes.beliefs.grid.moving.sheet import Ruler
+from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
 
 Operator = Callable[[Array], Array]
@@ -22,7 +24,9 @@ RESOLVED = 1.3
 """A kernel whose sd is this many cells can be sampled on them: the sum is then off by about 1e-12."""
 
 _MOST_PARTS = 4  # past this, subdividing the cells costs more than integrating over the noise
+_NO_BLUR = 1e-6  # in cells: a million such steps add under 1e-6 to a variance
 _RUN = 32
+_UNSURE = 8.0  # nats under a sum, past which it does not matter that some terms are only roughly right
 _STANDARD = NormalLaw(0.0, 1.0)
 
 
@@ -57,7 +61,7 @@ def walk_operator(width: float, size: int, quality: Quality) -> Operator:
     """For a random walk whose sd is `width` cells."""
     if width < RESOLVED:
         cells, widths = np.arange(float(size))[None], np.array([[width]])
-        return lambda mass: np.exp(_over_noise(np.log(mass)[None], cells, widths, quality)[0])
+        return lambda mass: np.exp(_over_noise(Curves(np.log(mass)[None]), cells, widths, quality)[0])
     reach = min(math.ceil(width * quality.reach), size - 1)
     return Convolution(np.exp(NormalLaw(0.0, width).log_pdf(np.arange(-reach, reach + 1.0))), reach)
 
@@ -82,13 +86,14 @@ def blur(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
     parts = np.clip(np.ceil(RESOLVED / widths[:, 0]), 1, _MOST_PARTS + 1).astype(int)
     if not shared or len(logs) == 1:  # no matrix product to repay the subdividing
         parts[parts > 1] = _MOST_PARTS + 1
+    parts[widths[:, 0] < _NO_BLUR] = _MOST_PARTS + 2  # a group of their own
     blurred = np.empty(centres.shape)
     for part in np.unique(parts).tolist():
         group = np.flatnonzero(parts == part)
         for block in blocks(len(group), 8 * max(count, logs.shape[-1])):
             rows = group[block]
             if part > _MOST_PARTS:
-                blurred[rows] = _over_noise(logs[rows], centres[rows], widths[rows], quality)
+                blurred[rows] = _over_noise(Curves(logs[rows]), centres[rows], widths[rows] * (part == _MOST_PARTS + 1), quality)
                 continue
             fine = subdivided(logs[rows], part)
             if shared and len(logs) > 1 and quality.is_shallow and fine.shape[-1] * count < 4 * BLOCK:
@@ -97,6 +102,68 @@ def blur(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
             else:
                 blurred[rows] = _over_cells(fine, centres[rows] * part, widths[rows] * part, quality)
     return blurred.reshape(*lines, count)
+
+
+def blur_bent(logs: Array, ruler: Ruler, centres: Array, sds: Array, quality: Quality) -> Array:
+    """The same on bent cells, with the centres and sds in the unknown's own units.
+
+    Near the bend the cells resolve the kernel, and far from it the kernel resolves the cells. Each sum is first taken
+    over the cells, and again over the noise if wide cells had a share in it.
+    """
+    lines, count = logs.shape[:-1], centres.shape[-1]
+    shared = centres.size == count and sds.size == 1
+    logs = logs.reshape(-1, ruler.size)
+    centres = np.broadcast_to(centres, (*lines, count)).reshape(-1, count)
+    sds = np.broadcast_to(sds, (*lines, 1)).reshape(-1, 1)
+    fine, blurred = ruler.subdivided(2), np.empty(centres.shape)
+    masses, widths = subdivided(logs, 2) + fine.log_widths, np.exp(fine.log_widths)
+    for rows in blocks(len(logs), 8 * max(count, ruler.size)):
+        sums, unsure = np.full((2, *centres[rows].shape), -np.inf)
+        for group in [slice(None)] if shared else (slice(line, line + 1) for line in range(len(sums))):
+            at, sd = centres[rows][group][0], sds[rows][group][0, 0]
+            if (near := widths < 2 * sd).any():
+                kernel = plain_weights(NormalLaw(at, sd).log_pdf(fine.values[near, None]) + math.log(sd)) / sd
+                terms, wide = masses[rows][group][:, near], widths[near] > sd
+                sums[group] = log_product(terms, kernel)
+                unsure[group] = log_product(terms, kernel * wide[:, None])
+        blurred[rows] = sums
+        if (columns := (again := ~(unsure < sums - _UNSURE)).any(0)).any():
+            curves = functools.partial(_read, Curves(logs[rows]), ruler)
+            redone = _over_noise(curves, centres[rows][:, columns], sds[rows], quality)
+            blurred[rows, columns] = np.where(again[:, columns], redone, sums[:, columns])
+    return blurred.reshape(*lines, count)
+
+
+def _read(curves: Curves, ruler: Ruler, values: Array) -> Array:
+    return curves(ruler.position(values))
+
+
+def shifted(logs: Array, ruler: Ruler, noise: Law, values: Array, quality: Quality) -> Array:
+    """The log density at these values of a sum: one term has these log densities on the ruler, and one is the noise.
+
+    The integral is cut both along the cells and along the noise, so each piece is smooth whichever is wider.
+    """
+    lower, middle, upper = noise.from_normal(np.array([-0.5, 0, 0.5]))
+    reach = np.arcsinh(8 * np.exp(ruler.log_widths.max()) / (upper - lower))  # further out, the cells are the finer
+    rungs = middle + (upper - lower) * np.sinh(np.arange(-reach, reach, quality.widest_cell))
+    quantiles = np.r_[noise.from_normal(np.arange(-8, 8.1, 2 * quality.widest_cell)), rungs]
+    curves, parts = Curves(logs), []
+    nodes, weights = _legendre()
+    cells = ruler.values[:: 2 if ruler.is_bent else 3]
+    for block in blocks(len(values), 4 * len(nodes) * (len(cells) + len(quantiles))):
+        at = values[block, None]
+        cuts = np.sort(np.hstack([at - cells, np.broadcast_to(quantiles, (len(at), len(quantiles)))]))
+        halves = np.diff(cuts) / 2
+        steps = cuts[:, :-1] + halves * (1 + nodes)
+        terms = _read(curves, ruler, at - steps) + noise.log_pdf(steps) + np.log(halves * weights)
+        parts.append(log_sum_exp(log_sum_exp(np.fmax(terms, -np.inf), 0), -1))
+    return np.concatenate(parts)
+
+
+@functools.cache
+def _legendre() -> tuple[Array, Array]:
+    nodes, weights = np.polynomial.legendre.leggauss(4)
+    return nodes[:, None, None], weights[:, None, None]
 
 
 def _over_cells(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
@@ -135,9 +202,8 @@ def _hermite(count: int) -> tuple[Array, Array]:
     return z[:, None, None], (np.log(weights) + z**2 / 2)[:, None, None]
 
 
-def _over_noise(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
+def _over_noise(curves: Callable[[Array], Array], centres: Array, widths: Array, quality: Quality) -> Array:
     """Gauss-Hermite nodes about the integrand's own peak, which in a steep tail lies many sds from the centre."""
-    curves = Curves(logs)
     if not widths.any():
         return curves(centres)
     before, at, after = curves(centres + np.array([-1.0, 0, 1])[:, None, None] * widths)

@@ -8,9 +8,26 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.moving.interpolation import interpolated
-from seqbayes.beliefs.lattice import Axis, Lattice, Masses
+from seqbayes.beliefs.lattice import Axis, Bend, Lattice, Masses
 
 FEWEST_CELLS = 24
+
+
+@attrs.frozen(kw_only=True)
+class BentAxis(Axis):
+    """A coordinate for an unbounded unknown: even within `scale` of the centre, and logarithmic further out."""
+
+    centre: float
+    scale: float
+
+    def value(self, u: Numbers) -> Numbers:
+        return self.centre + self.scale * np.sinh(u)
+
+    def coordinate(self, value: Numbers) -> Numbers:
+        return np.arcsinh((value - self.centre) / self.scale)
+
+    def log_stretch(self, u: Numbers) -> Numbers:
+        return math.log(self.scale / 2) + np.logaddexp(u, -u)
 
 
 @attrs.frozen
@@ -30,6 +47,15 @@ class Ruler:
     @property
     def end(self) -> float:
         return self.start + self.step * (self.size - 1)
+
+    @property
+    def is_bent(self) -> bool:
+        return isinstance(self.axis, BentAxis)
+
+    @property
+    def support(self) -> Axis:
+        """The axis without its bend."""
+        return Axis(self.axis.name) if self.is_bent else self.axis
 
     @functools.cached_property
     def coordinates(self) -> Array:
@@ -142,9 +168,17 @@ class Sheet:
         """The cells down to this depth."""
         heavy = np.nonzero(self.log_mass > self.log_mass.max() - depth)
         window = tuple(slice(max(int(cells.min()) - 3, 0), int(cells.max()) + 4) for cells in heavy)
-        origin = np.array([ruler.coordinates[cut.start] for ruler, cut in zip(self.box, window, strict=True)])
-        axes, basis = tuple(ruler.axis for ruler in self.box), np.diag([ruler.step for ruler in self.box])
-        return Masses(Lattice(axes, origin, basis, self.log_mass[window].shape), self.log_mass[window])
+        origin, steps, bends = zip(*map(_as_lattice_side, self.box, window), strict=True)
+        axes, logs = tuple(ruler.support for ruler in self.box), self.log_mass[window]
+        return Masses(Lattice(axes, np.array(origin), np.diag(steps), logs.shape, bends), logs)
+
+
+def _as_lattice_side(ruler: Ruler, cut: slice) -> tuple[float, float, Bend | None]:
+    """The origin, step and bend of these cells."""
+    axis, start = ruler.axis, float(ruler.coordinates[cut.start])
+    if isinstance(axis, BentAxis):
+        return axis.centre, axis.scale * ruler.step, Bend(-start / ruler.step, 1 / ruler.step)
+    return start, ruler.step, None
 
 
 def box_around(masses: Masses) -> Box:

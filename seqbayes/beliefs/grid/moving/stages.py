@@ -16,9 +16,10 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.grid.moving.draws import Draw, Stage
 from seqbayes.beliefs.grid.moving.interpolation import blocks
-from seqbayes.beliefs.grid.moving.placing import Quality, thinned
+from seqbayes.beliefs.grid.moving.placing import SMALL, Quality, thinned
 from seqbayes.beliefs.grid.moving.quadrature import Operator, plain_weights
 from seqbayes.beliefs.grid.moving.sheet import (
+    BentAxis,
     Box,
     Ruler,
     Sheet,
@@ -52,7 +53,7 @@ class Leap(Stage):
     def _axis_after(self, sheet: Sheet, quality: Quality) -> Axis:
         """The old bounds and the new together, unless the old value is as good as certain to lie within the new."""
         k = self.draw.k
-        old, new, values = sheet.box[k].axis, self.draw.axis_after(sheet.box), sheet.box[k].values
+        old, new, values = sheet.box[k].support, self.draw.axis_after(sheet.box), sheet.box[k].values
         if old == new:
             return old
         held = values[np.nonzero(sheet.log_mass > -0.4 * quality.depth)[k]]
@@ -60,14 +61,21 @@ class Leap(Stage):
         return Axis(old.name, low, new.high if held.max() < new.high else old.high)
 
     def start(self, sheet: Sheet, quality: Quality) -> Box:
-        stays = self._axis_after(sheet, quality) == sheet.box[self.draw.k].axis
+        stays = self._axis_after(sheet, quality) == sheet.box[self.draw.k].support
         return sheet.box if stays else self.guess(sheet, quality)
 
     def guess(self, sheet: Sheet, quality: Quality) -> Box:
         k, axis = self.draw.k, self._axis_after(sheet, quality)
         here = Draw(k, axis.name, Normal(mean=axis.name, sd=0), ()).ruler_on(axis, sheet, quality)
         there = self.draw.ruler_on(axis, sheet, quality)
-        both = Ruler.spanning(axis, min(here.start, there.start), max(here.end, there.end), min(here.step, there.step))
+        low, high = min(here.start, there.start), max(here.end, there.end)
+        both = Ruler.spanning(axis, low, high, min(here.step, there.step))
+        if both.size > 2 * SMALL and axis == Axis(axis.name):
+            sharp = min(here, there, key=lambda ruler: ruler.step)
+            axis = BentAxis(axis.name, centre=(sharp.start + sharp.end) / 2, scale=8 * sharp.step)
+            bent = Ruler.spanning(axis, *np.asarray(axis.coordinate(np.array([low, high]))), 1 / 8)
+            if max(here.step, there.step) > abs(here.start + here.end - there.start - there.end) / 16:
+                both = bent  # the wider part lies near enough to be resolved too
         return with_ruler(sheet.box, k, both)
 
     def is_dense(self, box: Box) -> bool:
@@ -109,7 +117,7 @@ class Fade(Stage):
     def start(self, sheet: Sheet, quality: Quality) -> Box:
         box = sheet.box
         for draw in self.toward:
-            old, new = box[draw.k].axis, draw.axis_after(box)
+            old, new = box[draw.k].support, draw.axis_after(box)
             axis = Axis(old.name, max(old.low, new.low), min(old.high, new.high)) if self.kept else new
             if axis.low >= axis.high:
                 raise ModelError(f'Forget\'s toward gives no probability to any value that "{old.name}" can take.')
@@ -161,7 +169,7 @@ class Together(Stage):
         return True
 
     def start(self, sheet: Sheet, quality: Quality) -> Box:
-        same = all(draw.axis_after(sheet.box) == sheet.box[draw.k].axis for draw in self.draws)
+        same = all(draw.axis_after(sheet.box) == sheet.box[draw.k].support for draw in self.draws)
         return sheet.box if same else self.guess(sheet, quality)
 
     def guess(self, sheet: Sheet, quality: Quality) -> Box:

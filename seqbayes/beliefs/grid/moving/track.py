@@ -42,9 +42,21 @@ class Exact(Protocol):
 
 
 @attrs.frozen(eq=False)
+class Moved:
+    """A move that can be taken again onto any cells. Bent cells are too coarse, far out, for a reading that lands there."""
+
+    sheet: Sheet
+    stage: Stage
+    quality: Quality
+
+    def log_mass_on(self, box: Box) -> Array:
+        return self.stage.forward(self.sheet, box, self.quality)
+
+
+@attrs.frozen(eq=False)
 class Track:
     sheet: Sheet
-    base: Sheet | Exact
+    base: Sheet | Moved | Exact
     """The sheet is this times the likelihoods, divided by `exp(log_scale)`."""
     likelihoods: tuple[Likelihood, ...] = ()
     log_scale: float = 0.0
@@ -75,7 +87,7 @@ class Track:
         if box == self.sheet.box and self.sheet.log_mass.size:
             return self.sheet.log_mass
         points = points_of(box)
-        if isinstance(self.base, Sheet):
+        if isinstance(self.base, Sheet | Moved):
             logs = self.base.log_mass_on(box)
         else:
             logs = np.fmax(self.base.log_density(points) + log_volumes(box), -np.inf)
@@ -97,12 +109,15 @@ class Track:
 
         placed = None
         if not stage.conserves_mass or abs(np.exp(logs).sum() - 1) < 0.1:
-            placed = place(log_mass_on, box, sheet.depth, quality, logs, most)
+            placed = place(log_mass_on, box, stage.depth_after(sheet, quality), quality, logs, most, straighten=False)
         if placed is None or (stage.conserves_mass and abs(placed.log_total) > MOST_LEAK):
             placed = place(log_mass_on, thinned(stage.guess(sheet, quality), most), quality.depth, quality, None, most)
         placed = _found(placed)
         leak = abs(placed.log_total) if stage.conserves_mass else 0.0
-        return Track(placed.sheet, placed.sheet, flaw=self._flaw_after(placed, leak))
+        flaw = self._flaw_after(placed, leak)
+        if len(box) == 1 and placed.sheet.box[0].is_bent:
+            return Track(placed.sheet, Moved(sheet, stage, quality), (), placed.log_total, flaw)
+        return Track(placed.sheet, placed.sheet, flaw=flaw)
 
     def updated(self, likelihood: Likelihood, quality: Quality) -> tuple["Track", float]:
         """The track given an observation, and that observation's log density."""
@@ -114,7 +129,8 @@ class Track:
         if (undefined := np.isnan(seen)).any():
             _refuse_undefined(self.sheet, undefined, likelihood)
             seen[undefined] = -np.inf
-        placed = place(log_mass_on, box, self.sheet.depth, quality, self.sheet.log_mass + seen)
+        depth = quality.depth if isinstance(self.base, Moved) else self.sheet.depth
+        placed = place(log_mass_on, box, depth, quality, self.sheet.log_mass + seen)
         if placed is None:
             raise ImpossibleObservationError(
                 f"observing {likelihood.describe(0)} is impossible under this belief. Check the value and the model."
@@ -169,7 +185,7 @@ def _within_cliffs(sheet: Sheet, likelihood: Likelihood) -> Box:
         high = _edge(likelihood, point, axis.name, *values[last : last + 2]) if last < ruler.size - 1 else axis.high
         axis = Axis(axis.name, low, high)
         held = axis.coordinate(values[mass > NEGLIGIBLE])
-        if axis != ruler.axis and (held := held[np.isfinite(held)]).size > 1:
+        if axis != ruler.support and (held := held[np.isfinite(held)]).size > 1:
             box = with_ruler(box, k, Ruler.spanning(axis, held.min(), held.max(), np.ptp(held) / 60))
     return box
 
