@@ -13,7 +13,7 @@ from seqbayes.beliefs.grid.moving.sheet import BentAxis, Ruler
 
 _GROWTH = 0.28  # the widest step of a bent ruler, as a share of the widest cell: it then resolves a peak of any width
 _BLURRED = 0.8  # a peak whose sd is under this many cells is not summed correctly
-_MANY_CELLS = (1500, 450, 200)  # up to here, the simpler steps that even cells allow repay their number
+_MANY_CELLS = (20_000, 450, 200)  # up to here, the simpler steps that even cells allow repay their number
 _DEEPEST_ZOOM = 1e-7
 _OFFSET = 0.37  # of a cell. A spike that sat on a cell would count for far more than it holds.
 

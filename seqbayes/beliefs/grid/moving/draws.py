@@ -136,7 +136,11 @@ class Draw(Stage):
 
     def _outgrows(self, box: Box) -> bool:
         form = self._normal_form(box)
-        return form is not None and not box[self.k].is_bent and is_outgrown(box[self.k], float(form[2].min()) / box[self.k].step)
+        return (
+            form is not None
+            and not box[self.k].is_bent
+            and is_outgrown(box[self.k], float(form[2].min()) / box[self.k].step)
+        )
 
     def guess(self, sheet: Sheet, quality: Quality) -> Box:
         return with_ruler(sheet.box, self.k, self.ruler_on(self.axis_after(sheet.box), sheet, quality))
@@ -177,7 +181,12 @@ class Draw(Stage):
     @functools.lru_cache(maxsize=16)  # noqa: B019
     def _added_noise(self, box: Box) -> Law | None:
         """The law of the step, if a lone unbounded unknown takes the same one from every value."""
-        if len(box) > 1 or self._normal_form(box) or box[0].support != Axis(self.name) or self.name not in self.distribution.names:
+        if (
+            len(box) > 1
+            or self._normal_form(box)
+            or box[0].support != Axis(self.name)
+            or self.name not in self.distribution.names
+        ):
             return None
         law, valid = self.distribution.bind({**dict(self.constants), self.name: np.float64(0)})
         if not valid:

@@ -12,7 +12,7 @@ from seqbayes.beliefs.grid.moving.pair import Pair
 from seqbayes.beliefs.grid.moving.placing import MOST_CELLS, Quality
 from seqbayes.beliefs.grid.moving.scanning import glide
 from seqbayes.beliefs.grid.moving.sheet import cells_in
-from seqbayes.beliefs.grid.moving.track import Exact, Moved, Track
+from seqbayes.beliefs.grid.moving.track import Exact, Track
 from seqbayes.beliefs.lattice import Axis, Masses
 from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.law import quiet
@@ -139,8 +139,7 @@ class Moving:
         engine = engine._having(pair, step)
         if engine._doubt <= engine._tolerated:
             return engine
-        cut_short = pair.twin.sheet.depth < engine.quality.twin.depth or isinstance(pair.main.base, Moved)
-        if isinstance(step, Move) and cut_short and not pair.main.flaw:
+        if isinstance(step, Move) and pair.twin.sheet.depth < engine.quality.twin.depth and pair.main.flaw <= SUSPECT:
             return engine  # tails too long to hold: the warning lasts until a reading shortens them
         return engine._settled()
 
@@ -188,8 +187,10 @@ class Moving:
         """A peak that came up from far down needs depth, and the doubt may not shrink at all until there is enough."""
         quality, pair, trials = self.quality, self.pair, []
         from_below = pair.main.lift > quality.twin.depth / 2 or pair.revival > SUSPECT
-        candidates = quality.deepened(), quality.refined()
-        for candidate in candidates if from_below or quality.finer > 1 else candidates[::-1]:
+        candidates = [quality.deepened(), quality.refined()][:: 1 if from_below or quality.finer > 1 else -1]
+        if quality.unknowns > 1:  # a lack of depth can hide behind coarse cells, and the reverse
+            candidates.append(quality.deepened().refined())
+        for candidate in dict.fromkeys(candidates):
             if candidate == quality or self._is_capped:
                 continue
             trial = self._replayed(candidate)

@@ -76,7 +76,7 @@ class Quality:
     @property
     def faint(self) -> float:
         """A line of cells with less mass may have a peak too sharp for them: 4e-8 with two unknowns, as a rule."""
-        return math.exp(-12 - 0.09 * self.depth)
+        return math.exp(-12 - 0.09 * min(self.depth, 80 * self.share))
 
     @property
     def most_cells(self) -> float:
@@ -189,7 +189,9 @@ class _Side:
     def _extension(self, profile: Array, depth: float, span: int, margin: float) -> float:
         """How many cells to add before the first, going by the slope there."""
         slope = profile[1] - profile[0]
-        most = min(self.ruler.size, (2 if profile[0] > -3 else 30) / self.ruler.step if self.ruler.is_bent else math.inf)
+        most = min(
+            self.ruler.size, (2 if profile[0] > -3 else 30) / self.ruler.step if self.ruler.is_bent else math.inf
+        )
         return float(min((profile[0] + depth) / slope if slope > 0 else math.inf, most) + span * margin)
 
 
@@ -241,6 +243,8 @@ def place(
             box, placed, earlier, bends = bent, Placed(sheet, log_total, False), [], bends + 1
             continue
         fits = all(side.fits(depth) for side in sides)
+        # Tails that were cut short to spare cells grow back once there is room.
+        fits &= bool(attempt) or len(box) == 1 or depth == quality.depth or cells_in(box) > quality.ample_cells / 4
         if fits and (attempt > 2 or cells_in(box) <= SMALL or math.prod(side.use(depth) for side in sides) > 0.2):
             return Placed(sheet, log_total, True)
         placed, held = Placed(sheet, log_total, False), all(side.holds(depth) for side in sides)
@@ -263,7 +267,9 @@ def _caution(box: Box, k: int) -> float:
     return 1.3 if len(box) == 2 and any(box[k].axis.bounded) else 1.0
 
 
-def _rebent(sides: list[_Side], mass: Array, logs: Array, depth: float, quality: Quality, straighten: bool) -> Box | None:
+def _rebent(
+    sides: list[_Side], mass: Array, logs: Array, depth: float, quality: Quality, straighten: bool
+) -> Box | None:
     for k, side in enumerate(sides):
         if not any(side.ruler.axis.bounded) and side.holds(3):
             lines = mass.swapaxes(k, -1), logs.swapaxes(k, -1)
@@ -275,7 +281,11 @@ def _rebent(sides: list[_Side], mass: Array, logs: Array, depth: float, quality:
 
 def _revised(sides: list[_Side], depth: float, quality: Quality, most_cells: float) -> tuple[Box, float]:
     margin = 0.2 if len(sides) == 1 else 0.1
-    if len(sides) == 1 and not sides[0].ruler.is_bent and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.9:
+    if (
+        len(sides) == 1
+        and not sides[0].ruler.is_bent
+        and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.9
+    ):
         return (roomy,), depth
     least, last_resort = (nats * math.sqrt(quality.share) for nats in _LEAST_DEPTHS)
     least = max(least, *(side.depth_leaving(math.exp(2 - least)) for side in sides))

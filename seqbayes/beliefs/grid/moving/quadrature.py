@@ -93,7 +93,9 @@ def blur(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
         for block in blocks(len(group), 8 * max(count, logs.shape[-1])):
             rows = group[block]
             if part > _MOST_PARTS:
-                blurred[rows] = _over_noise(Curves(logs[rows]), centres[rows], widths[rows] * (part == _MOST_PARTS + 1), quality)
+                blurred[rows] = _over_noise(
+                    Curves(logs[rows]), centres[rows], widths[rows] * (part == _MOST_PARTS + 1), quality
+                )
                 continue
             fine = subdivided(logs[rows], part)
             if shared and len(logs) > 1 and quality.is_shallow and fine.shape[-1] * count < 4 * BLOCK:

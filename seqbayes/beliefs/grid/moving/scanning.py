@@ -101,7 +101,13 @@ def glide(pair: Pair, steps: Steps, quality: Quality, room: int, tolerated: floa
     """The first rows on which nothing is in doubt, with at most `room` moves and updates among them."""
     (ruler,) = pair.main.sheet.box
     happens = np.transpose([m.dt != 0 for m in steps.moves] + [each.weights > 0 for each in steps.likelihoods])
-    if not quality.is_shallow or ruler.is_bent or pair.twin.sheet.box[0].is_bent or pair.main.flaw > tolerated or not happens.size:
+    if (
+        not quality.is_shallow
+        or ruler.is_bent
+        or pair.twin.sheet.box[0].is_bent
+        or pair.main.flaw > tolerated
+        or not happens.size
+    ):
         return None
     ends = np.cumsum(happens.sum(1))
     rows = int(np.searchsorted(ends, min(room, _MOST_NUMBERS // ruler.size), "right"))

@@ -70,7 +70,7 @@ class Leap(Stage):
         there = self.draw.ruler_on(axis, sheet, quality)
         low, high = min(here.start, there.start), max(here.end, there.end)
         both = Ruler.spanning(axis, low, high, min(here.step, there.step))
-        if both.size > 2 * SMALL and axis == Axis(axis.name):
+        if both.size > 5 * SMALL and axis == Axis(axis.name):
             sharp = min(here, there, key=lambda ruler: ruler.step)
             axis = BentAxis(axis.name, centre=(sharp.start + sharp.end) / 2, scale=8 * sharp.step)
             bent = Ruler.spanning(axis, *np.asarray(axis.coordinate(np.array([low, high]))), 1 / 8)
