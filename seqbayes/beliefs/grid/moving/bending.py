@@ -1,7 +1,7 @@
 """When a ruler should bend: fine at one place, and ever coarser away from it.
 
 Some densities have features on many scales about one point: the neck of a funnel, where a scatter may be near zero; a
-sharp peak on the wide floor that a jump leaves; long tails. Even cells would need millions, and bent ones a few hundred.
+sharp peak on the wide floor that a jump leaves; long tails. That takes millions of even cells, or hundreds of bent ones.
 """
 
 import math
@@ -21,8 +21,8 @@ _OFFSET = 0.37  # of a cell. A spike that sat on a cell would count for far more
 def rebent(ruler: Ruler, mass: Array, logs: Array, held: tuple[int, int], cell: float, faint: float) -> Ruler | None:
     """A ruler of another bend, or of none, if that would suit the lines of cells along the last axis much better.
 
-    `held` are the first and last cells that are needed, and `cell` is the widest cell in sds. A line with less mass than
-    `faint` has no say.
+    `held` are the first and last cells that are needed, and `cell` is the widest cell in sds. A line with less mass
+    than `faint` has no say.
     """
     totals = np.asarray(mass.sum(-1))
     heavy = totals > faint

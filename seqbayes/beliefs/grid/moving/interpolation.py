@@ -54,7 +54,7 @@ class Curves:
         offsets = positions - np.clip(nearest, 0, self.size - 1)
         starts = np.arange(1, self.terms.shape[1], self.size + 2).reshape(*self.lines, 1)
         cells = starts + nearest.astype(np.intp)
-        logs = self.terms[-1].take(cells)
+        logs: Array = self.terms[-1].take(cells)
         for term in self.terms[-2::-1]:
             logs *= offsets
             logs += term.take(cells)

@@ -43,7 +43,7 @@ class Exact(Protocol):
 
 @attrs.frozen(eq=False)
 class Moved:
-    """A move that can be taken again onto any cells. Bent cells are too coarse, far out, for a reading that lands there."""
+    """A move that can be taken again onto any cells, since bent ones are too coarse for a reading far out."""
 
     sheet: Sheet
     stage: Stage
