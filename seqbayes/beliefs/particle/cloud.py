@@ -120,8 +120,11 @@ class Cloud:
         log_weights = np.full(size, -math.log(size))
         return Cloud(self.rows.take(parents, axis=1), log_weights, 1 / size, self.log_evidence, lineage)
 
-    def surveyed(self, layout: Layout, fewest: float, *, compiled: bool = False) -> "Cloud":
-        """With the lineage brought up to date. Fewer effective families than `fewest` are a collapse."""
+    def surveyed(self, layout: Layout, fewest: float, *, mixed: bool = False, compiled: bool = False) -> "Cloud":
+        """With the lineage brought up to date. Fewer effective families than `fewest` are a collapse.
+
+        New families are founded only when the cloud has just been `mixed`, or is about to be resampled.
+        """
         old = self.lineage
         run = survey.compiled if compiled else survey.plain
         spreads = layout.spreads(len(self.rows))
@@ -129,7 +132,7 @@ class Cloud:
         collapse, excess = concentration * fewest > 1, concentration - self.concentration
         found = 1 / max(variance, self.concentration), int(worst), old.collapsed or bool(collapse)
         forgotten = likeness < FORGOTTEN and likeness * excess < max(self.concentration, SLIGHT)
-        if collapse or (forgotten and self.is_uneven):
+        if collapse or (forgotten and (mixed or self.is_uneven)):
             lineage = Lineage(np.arange(len(self)), old.settled + excess, 0.0, *found)
         else:
             lineage = Lineage(old.founders, old.settled, excess, *found)

@@ -5,6 +5,7 @@ while they are resampled and moved, and the weights then undo the boost (umbrell
 keeps some dozens of light particles, where it would have had one or none.
 """
 
+import math
 from typing import Self
 
 import attrs
@@ -19,6 +20,9 @@ VARIANCE_SHARE = 0.25  # more of them, shared among the shells as the variance i
 ALL_SHARE = 0.3  # the most for all guards together, which are nearly weightless
 MOST_COPIES = 8  # of a particle: a shell's mass is barely known from one or two, so its guard grows by stages
 FAINTEST = 1e-12  # a shell with less probability than this is let go
+
+# A shell is taken to hold at least what a normal would, lest a mass that is low by chance draw in the whole cloud.
+_NORMAL_MASSES = np.array([0, *(math.erfc(FIRST_EDGE * EDGE_RATIO**k / math.sqrt(2)) for k in range(SHELLS - 1))])
 
 
 @attrs.frozen(eq=False)
@@ -41,7 +45,7 @@ class Guards:
         extras = np.maximum(np.minimum(wanted, MOST_COPIES * masses**2 / squares / len(cloud)) - masses, 0)
         extras *= ALL_SHARE / max(ALL_SHARE, extras.sum())
         # An empty shell is boosted like the one inside it, so that moves can reach farther next time.
-        return cls(centre, sds, np.log1p(np.r_[0, extras / masses])[held.cumsum()])
+        return cls(centre, sds, np.log1p(np.r_[0, extras / np.maximum(masses, _NORMAL_MASSES[held])])[held.cumsum()])
 
     def log_boost(self, rows: Array) -> Array:
         return np.asarray(self.log_boosts[_shells(_distances(rows, self.centre, self.sds))])

@@ -12,13 +12,17 @@ import numpy as np
 from scipy import special
 
 from seqbayes.arrays import Array, Numbers, dot
+from seqbayes.beliefs.particle.cloud import Cloud
+from seqbayes.beliefs.particle.guards import Guards
 from seqbayes.beliefs.particle.source import Source, Target
+from seqbayes.beliefs.particle.tails import are_long
 from seqbayes.dist.law import quiet
 
 MIXED = 0.12
 """A correlation with the starting points at which the moves may stop."""
 
 WIDE_SHARE, WIDE_SCALE = 0.1, 2.0  # some fresh draws are wider, so that particles in a heavy tail are not stuck there
+PLAIN_DRAWS = 2  # enough to renew nearly every particle of a roughly normal posterior
 GOOD_ACCEPTANCE = 0.3  # of fresh draws; above it, no other move does better
 
 
@@ -166,12 +170,33 @@ def _correlation(before: Array, after: Array, weights: Array) -> float:
 
 
 @quiet
-def mixed(source: Source, target: Target, rows: Array, weights: Array, rng: np.random.Generator) -> Array:
-    """Draws from the target, moved until they have forgotten where they were, or for long enough.
+def mixed(source: Source, target: Target, guards: Guards, copies: Cloud, rng: np.random.Generator) -> Cloud:
+    """From equally weighted draws of the boosted target, weighted draws of the target that have forgotten their past.
 
-    The weights say which draws matter, for tuning the moves and for judging when to stop.
+    Boosted moves cannot bring a lagging cloud up to a moving posterior, since whatever reaches the tail turns light. So
+    the last moves are against the target itself, and leave the weights alone; unless an sd needs the guards to stay.
     """
-    chains = Chains(source, target, rows, weights, rng)
+
+    def boosted(rows: Array, spare: Array) -> tuple[Array, Array]:
+        logs, rows = target(rows, spare)
+        return logs + guards.log_boost(rows), rows
+
+    weights = copies.tilted(-guards.log_boost(copies.rows)).weights
+    chains = Chains(source, boosted, copies.rows, weights, rng)
+    _wander(chains, weights)
+    log_boosts = guards.log_boost(chains.rows)
+    moved = attrs.evolve(copies, rows=chains.rows).tilted(-log_boosts)
+    if are_long(moved, source.layout):
+        return moved
+    chains.target, chains.logs = target, chains.logs - log_boosts
+    for _ in range(PLAIN_DRAWS):
+        chains.draw_afresh()
+    return attrs.evolve(moved, rows=chains.rows)
+
+
+def _wander(chains: Chains, weights: Array) -> None:
+    """Move until the particles that have weight have forgotten where they were, or for long enough."""
+    rows = chains.rows
     start = np.vstack([chains.points, chains.logs])
     enough = MIXED + 1 / math.sqrt(rows.shape[1])  # a correlation is itself measured with noise
     acceptance, reach = 1.0, 1.2 / math.sqrt(len(rows))
@@ -182,6 +207,5 @@ def mixed(source: Source, target: Target, rows: Array, weights: Array, rng: np.r
             acceptance = chains.draw_afresh()
         else:  # aim to accept a good quarter of the steps
             reach = min(1.0, reach * math.exp(3 * (chains.step_by_differences(reach) - 0.3)))
-        if turn and _correlation(start, np.vstack([chains.points, chains.logs]), weights) < enough:
+        if _correlation(start, np.vstack([chains.points, chains.logs]), weights) < enough:
             break
-    return chains.rows

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, dot
 from seqbayes.beliefs.marginals.mixtures import MixedLaws
 from seqbayes.beliefs.marginals.points import Points
 from seqbayes.beliefs.particle.cloud import Cloud
@@ -27,9 +27,9 @@ _LONG_KURTOSIS = 10  # an exponential has 9; past that, the sd of plain draws re
 
 @quiet
 def are_long(cloud: Cloud, layout: Layout) -> bool:
-    """Whether some sd exists but rests on a long tail, among draws of equal weight."""
+    """Whether some sd exists but rests on a long tail."""
     means, variances = cloud.moments()
-    kurtoses = np.square(np.square(cloud.rows - means[:, None]) / variances[:, None]).mean(axis=1)
+    kurtoses = dot(np.square(np.square(cloud.rows - means[:, None]) / variances[:, None]), cloud.weights)
     return bool(np.any(layout.spreads(len(kurtoses)) & (kurtoses > _LONG_KURTOSIS)))
 
 

@@ -98,16 +98,9 @@ def _share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
 def _refreshed(source: Source, cloud: Cloud, target: Target, stream: Stream) -> Cloud:
     """Resampled and moved, with the far tails guarded."""
     guards = Guards.of(cloud)
-
-    def boosted(rows: Array, spare: Array) -> tuple[Array, Array]:
-        logs, rows = target(rows, spare)
-        return logs + guards.log_boost(rows), rows
-
     copies = cloud.tilted(guards.log_boost(cloud.rows)).resampled(stream.fraction(), stream.size)
-    weights = copies.tilted(-guards.log_boost(copies.rows)).weights
-    rows = mixed(source, boosted, copies.rows, weights, stream.generator())
-    moved = attrs.evolve(copies, rows=rows).tilted(-guards.log_boost(rows))
-    moved = moved.surveyed(source.layout, doubts.collapse_below(len(moved)))
+    moved = mixed(source, target, guards, copies, stream.generator())
+    moved = moved.surveyed(source.layout, doubts.collapse_below(len(moved)), mixed=True)
     # A shift means that the moves found probability which the weights had missed, and so has the evidence.
     (before, old_variances), (after, variances) = cloud.moments(), moved.moments()
     noise = max(cloud.lineage.current, 0) + 2 * (cloud.concentration + moved.concentration)

@@ -141,6 +141,13 @@ def test_an_sd_that_rests_on_a_long_tail(seed):
     assert belief.sd() == approx(exact.std(), rel=0.1)
 
 
+def test_the_evidence_keeps_up_with_a_posterior_that_travels_for_many_rows():
+    y = np.r_[np.full(100, -10.0), np.full(100, 10.0)]
+    prior = sb.Particle({"x": dist.Normal(mean=0, sd=10)}, n=2000)
+    exact = stats.multivariate_normal.logpdf(y, cov=100 + np.eye(200))
+    assert_near(sb.run(prior, READING.observe(y)).final, exact, x=(0, 200**-0.5))
+
+
 def test_a_funnel_is_no_cause_for_alarm():
     priors = {"s": dist.HalfNormal(sd=5)} | {f"x{i}": dist.Normal(mean=0, sd="s") for i in range(3)}
     belief = sb.Particle(priors)
