@@ -19,6 +19,7 @@ SHELL_SHARE = 0.02  # of the particles, for each faint shell
 VARIANCE_SHARE = 0.25  # more of them, shared among the shells as the variance is
 ALL_SHARE = 0.3  # the most for all guards together, which are nearly weightless
 MOST_COPIES = 8  # of a particle: a shell's mass is barely known from one or two, so its guard grows by stages
+MOST_UNKNOWNS = 2  # with more, moves are too slow to even out the shells, and guards drain the tails of a funnel
 FAINTEST = 1e-12  # a shell with less probability than this is let go
 
 # A shell is taken to hold at least what a normal would, lest a mass that is low by chance draw in the whole cloud.
@@ -36,6 +37,8 @@ class Guards:
     def of(cls, cloud: Cloud) -> Self:
         weights, (means, variances) = cloud.weights, cloud.moments()
         centre, sds = means[:, None], np.sqrt(variances)[:, None]
+        if len(cloud.rows) > MOST_UNKNOWNS:
+            return cls(centre, sds, np.zeros(SHELLS))
         distances = _distances(cloud.rows, centre, sds)
         shells = _shells(distances)
         masses, squares, pulls = (np.bincount(shells, w, SHELLS) for w in (weights, weights**2, weights * distances**2))
@@ -44,8 +47,10 @@ class Guards:
         wanted = SHELL_SHARE + VARIANCE_SHARE * pulls / (pulls.sum() or 1)
         extras = np.maximum(np.minimum(wanted, MOST_COPIES * masses**2 / squares / len(cloud)) - masses, 0)
         extras *= ALL_SHARE / max(ALL_SHARE, extras.sum())
+        # Boosts come from a fixed ladder, which rounding cannot sway.
+        log_boosts = np.round(8 * np.log1p(extras / np.maximum(masses, _NORMAL_MASSES[held]))) / 8
         # An empty shell is boosted like the one inside it, so that moves can reach farther next time.
-        return cls(centre, sds, np.log1p(np.r_[0, extras / np.maximum(masses, _NORMAL_MASSES[held])])[held.cumsum()])
+        return cls(centre, sds, np.r_[0, log_boosts][held.cumsum()])
 
     def log_boost(self, rows: Array) -> Array:
         return np.asarray(self.log_boosts[_shells(_distances(rows, self.centre, self.sds))])

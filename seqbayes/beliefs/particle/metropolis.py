@@ -207,5 +207,5 @@ def _wander(chains: Chains, weights: Array) -> None:
             acceptance = chains.draw_afresh()
         else:  # aim to accept a good quarter of the steps
             reach = min(1.0, reach * math.exp(3 * (chains.step_by_differences(reach) - 0.3)))
-        if _correlation(start, np.vstack([chains.points, chains.logs]), weights) < enough:
+        if turn and _correlation(start, np.vstack([chains.points, chains.logs]), weights) < enough:
             break

@@ -6,7 +6,6 @@ their effective number; they are then resampled, and moved by Metropolis steps t
 
 import functools
 
-import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, dot

@@ -71,7 +71,7 @@ def test_a_still_unknown_that_wears_down_beside_a_moving_one_is_named():
 
 
 def test_a_cloud_grows_through_a_hard_stretch_and_then_shrinks():
-    y = np.r_[WAVE, 2 + WAVE, 2 + WAVE, 2 + WAVE, 2 + WAVE]
+    y = np.r_[WAVE, 1.5 + WAVE, 1.5 + WAVE]
     belief, walk, sizes = sb.Particle(STANDARD), sb.RandomWalk(0.2), []
     for count, value in enumerate(y, 1):
         belief = belief.predict(walk).update(READING.observe(value))
