@@ -90,7 +90,7 @@ def stirring(levels: Array, troughs: Array) -> tuple[Array, Array]:
     risen = levels > lows * (1 - _RISE_SHARE)
     if risen.any():
         risen &= (lows < _DEEP) & (levels > lows + _LEAST_RISE)
-    return risen.any(axis=1), lows
+    return np.asarray(risen.any(axis=1)), lows
 
 
 @attrs.frozen(eq=False)

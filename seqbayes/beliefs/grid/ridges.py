@@ -14,6 +14,7 @@ from seqbayes.beliefs.lattice import Lattice
 
 _THIN = 10.0  # a ridge is worth straightening if it is this many times longer than wide
 _GAIN = 1.5  # and if that makes it this many times thinner, or its knee is this many times too long
+_MOST_KNEES = 1e8  # between two bounds; with more, the coordinate beside a bound would lose too many digits
 _STEP = 0.45  # in sds across the ridge, which is fine enough with some rows to spare
 
 
@@ -26,7 +27,8 @@ def straightened(lattice: Lattice, logs: Array, thrift: Thrift, most: int) -> La
     axes = list(lattice.axes)
     for k, axis in enumerate(axes):
         better = axis.knee > _GAIN * across[k] if axis.knee else sds[k] / across[k] > _GAIN * long[k] / wide[k]
-        if better and sds[k] > _THIN * across[k] > 0 and any(axis.bounded) and not axis.within:
+        fits = axis.high - axis.low < _MOST_KNEES * across[k] if all(axis.bounded) else any(axis.bounded)
+        if better and fits and sds[k] > _THIN * across[k] > 0 and not axis.within:
             axes[k] = attrs.evolve(axis, knee=float(across[k]))
     if tuple(axes) == lattice.axes:
         return None
