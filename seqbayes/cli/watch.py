@@ -14,6 +14,7 @@ from seqbayes.cli.display import describe_rows, describe_standing, tell_doubts
 from seqbayes.cli.options import STANDARD_INPUT
 from seqbayes.cli.output import Output
 from seqbayes.cli.terminal import tell
+from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.monitor.keeper import Keeper
 from seqbayes.monitor.stream import Batch, Follower, answers
 from seqbayes.monitor.workers import Runner
@@ -61,10 +62,19 @@ def _stream(keeper: Keeper | Follower, output: Output, latest: bool) -> pl.DataF
             lasts = keeper.latest()
             output.write(lasts, lambda: describe_rows(keeper.plan, lasts) + _standing(keeper, lasts))
         else:
+            refusal, saved = None, False
             with output.flowing(keeper.plan, lambda: "\n" + _standing(keeper, lasts)) as write:
-                for table in tables:
-                    write(table)
+                try:
+                    for table in tables:
+                        write(table)
+                        saved |= isinstance(keeper, Keeper) and table.height > 0
+                except SeqbayesError as error:
+                    if not (saved and output.path):
+                        raise
+                    refusal = error  # no later run computes the saved rows again, so their file must be finished
                 lasts = keeper.latest()
+            if refusal:
+                raise refusal
     return lasts
 
 
@@ -79,7 +89,16 @@ def _batches(keeper: Keeper | Follower, given: Any) -> Iterator[Batch]:
             tell("Note: the scenario has no data.id, so every row that is sent counts, even if it was sent before.")
         yield keeper.refresh()
     source = keeper.plan.source
-    tables = stream_tables(given, source.needed, source.options, on_torn=lambda message: tell(f"Warning: {message}"))
+
+    def warn(message: str) -> None:
+        tell(f"Warning: {message}")
+
+    def skip_or_refuse(error: DataError) -> None:
+        if source.data.on_bad != "skip":
+            raise error
+        warn(f"Skipped: {error}")
+
+    tables = stream_tables(given, source.needed, source.options, on_torn=warn, on_malformed=skip_or_refuse)
     try:
         with contextlib.suppress(_Stopped):
             for table in tables:

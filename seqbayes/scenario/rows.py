@@ -124,6 +124,10 @@ class Source:
             if inspector.flags:
                 notes.append(f"Left out {counted(len(inspector.flags), 'row')}. {next(iter(inspector.flags.values()))}")
         if self.data.id is not None:
+            if skip and (blank := cells.table[self.data.id].blank).any():
+                first = cells.table.place(int(blank.argmax()), self.data.id)
+                notes.append(f"Left out {counted(int(blank.sum()), 'row')}. Skipped: {first}: the id is blank.")
+                cells = cells.take(~blank)
             before, cells = len(cells.table), each_id_once(cells, self.data.id, self.needed)
             if repeats := before - len(cells.table):
                 notes.append(f"Left out {counted(repeats, 'repeated row')}: each id counts once.")
@@ -173,12 +177,14 @@ class Source:
     def _read_times(self, inspector: Inspector, name: str) -> Clock:
         table = inspector.cells.table
         clock = readable_times(inspector, name)
+        if np.isnan(clock.ticks).all():  # a new state, or a batch of a stream, may have no time to judge by
+            return clock
         if not clock.dated and self.data.unit in ("week", "year") and _DAY_COUNTS.holds(clock.ticks).all():
             raise DataError(
                 f"{table.name}: the times look like a spreadsheet's day counts, but data.unit applies only to dates. "
                 "Format the column as dates, or remove data.unit."
             )
-        if self.data.start is None or np.isnan(clock.ticks).all():
+        if self.data.start is None:
             return clock
         if isinstance(self.data.start, datetime.datetime) != clock.dated:
             kind = "dates" if clock.dated else "numbers"

@@ -8,6 +8,7 @@ import codecs
 import difflib
 import io
 import itertools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
@@ -17,11 +18,15 @@ from seqbayes.tables.header import HEADER_ROWS, Wanted, folded, missing_column
 from seqbayes.tables.layout import LONGEST_ROW, candidates, find_header
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.reading import JSON_LINES
-from seqbayes.tables.records import json_rows, read_records
+from seqbayes.tables.records import Numbered, json_rows, read_records
 from seqbayes.tables.spelling import Spelling
 from seqbayes.tables.table import Table
 
 _READ_BYTES = 1 << 18  # Several thousand rows: enough to spread the cost of a batch, and well under LONGEST_ROW.
+
+
+def _refuse(error: DataError) -> None:
+    raise error
 
 
 def stream_tables(
@@ -32,8 +37,12 @@ def stream_tables(
     optional: Sequence[str] = (),
     name: str = "standard input",
     on_torn: Callable[[str], None] = lambda message: None,
+    on_malformed: Callable[[DataError], None] = _refuse,
 ) -> Iterator[Table]:
-    """Tables of the CSV or JSON Lines rows that have arrived. `on_torn` gets a message if the last line is cut off."""
+    """Tables of the CSV or JSON Lines rows that have arrived. `on_torn` gets a message if the last line is cut off.
+
+    A line that is not a row goes to `on_malformed`, and is left out if that returns.
+    """
     wanted = Wanted(tuple(needed), tuple(optional))
     blocks = _whole_lines(binary_stream, name, options.encoding, on_torn)
     line = 1
@@ -45,9 +54,9 @@ def stream_tables(
         return
     rest = itertools.chain([first], blocks)
     if JSON_LINES.match(first):
-        tables = _json_tables(rest, line, name, wanted, options)
+        tables = _json_tables(rest, line, name, wanted, options, on_malformed)
     else:
-        tables = _delimited_tables(rest, line, name, wanted, options, on_torn)
+        tables = _delimited_tables(rest, line, name, wanted, options, on_torn, on_malformed)
     spellings: dict[str, Spelling] = {}
     for table in filter(len, tables):
         for asked, column in table._columns.items():
@@ -84,8 +93,18 @@ def _whole_lines(stream: IO[bytes], name: str, encoding: str | None, on_torn: Ca
             fault = f"the line is longer than the limit of {LONGEST_ROW:,} characters. End each row with a line break."
         if fault:
             raise DataError(f"{name}, line {line}: {fault}")
-    if pending.strip():
+    if _is_whole_object(pending := pending.removeprefix("\ufeff")):
+        yield pending + "\n"
+    elif pending.strip():
         on_torn(_torn(name, line, pending))
+
+
+def _is_whole_object(text: str) -> bool:
+    """A closing brace shows that a line of JSON is all there. Nothing shows that of a line of CSV."""
+    try:
+        return isinstance(json.loads(text.encode()), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _torn(name: str, line: int, text: str) -> str:
@@ -94,7 +113,13 @@ def _torn(name: str, line: int, text: str) -> str:
 
 
 def _delimited_tables(
-    blocks: Iterator[str], line: int, name: str, wanted: Wanted, options: ReadOptions, on_torn: Callable[[str], None]
+    blocks: Iterator[str],
+    line: int,
+    name: str,
+    wanted: Wanted,
+    options: ReadOptions,
+    on_torn: Callable[[str], None],
+    on_malformed: Callable[[DataError], None],
 ) -> Iterator[Table]:
     head = ["\n"] * min(line - 1, HEADER_ROWS)
     header = None
@@ -107,7 +132,7 @@ def _delimited_tables(
         raise wanted.not_found(name, candidates(head[:HEADER_ROWS]))
     reader = Reader(name, header, wanted, options)
     for block in itertools.chain(["".join(head[reader.line - 1 :])], blocks):
-        yield from _good_rows(reader, block)
+        yield from _good_rows(reader, block, on_malformed)
     if reader.unfinished:
         on_torn(_torn(name, reader.line, reader.unfinished))
 
@@ -117,33 +142,47 @@ def _has_begun(head: list[str]) -> bool:
     return len(head) > 5 and all(2 * sum(map(str.isdigit, line)) > sum(map(str.isalnum, line)) for line in head[-5:])
 
 
-def _good_rows(reader: Reader, block: str) -> Iterator[Table]:
+def _good_rows(reader: Reader, block: str, on_malformed: Callable[[DataError], None]) -> Iterator[Table]:
     """The rows before a malformed one are answered, as they would have been had they come more slowly."""
     before = vars(reader).copy()
     try:
         rows = reader.feed(block)
-    except DataError:
+    except DataError as error:
         middle = block.rfind("\n", 0, len(block) // 2) + 1 or block.find("\n") + 1
-        if middle == len(block):
-            raise
         vars(reader).update(before)
-        yield from _good_rows(reader, block[:middle])
-        yield from _good_rows(reader, block[middle:])
+        if middle < len(block):
+            yield from _good_rows(reader, block[:middle], on_malformed)
+            yield from _good_rows(reader, block[middle:], on_malformed)
+        elif reader.unfinished:  # inside quotes, there is no telling where the next row begins
+            raise
+        else:
+            on_malformed(error)
+            reader.feed("\n")
     else:
         yield reader.table(rows)
 
 
-def _json_tables(blocks: Iterator[str], line: int, name: str, wanted: Wanted, options: ReadOptions) -> Iterator[Table]:
+def _json_tables(
+    blocks: Iterator[str],
+    line: int,
+    name: str,
+    wanted: Wanted,
+    options: ReadOptions,
+    on_malformed: Callable[[DataError], None],
+) -> Iterator[Table]:
     """A row may leave a key out, so a needed one is missing only if a near match stands in, or it never comes."""
     asked = {folded(column) for column in (*wanted.needed, *wanted.optional)}
     unseen, known = list(wanted.needed), dict.fromkeys(wanted.needed)
     others: list[str] = []
     for block in blocks:
         lines = block.split("\n")[:-1]
-        rows, fault = [], None
+        rows, fault = list[Numbered](), None
         try:
-            for row in json_rows(lines, name, line):
-                rows.append(row)
+            for number, text in enumerate(lines, line):
+                try:
+                    rows += json_rows([text], name, number)
+                except DataError as error:
+                    on_malformed(error)
         except DataError as error:
             fault = error
         line += len(lines)

@@ -95,3 +95,45 @@ def test_a_reader_that_leaves_causes_no_traceback(start):
     process.stdin.write(second)
     process.stdin.flush()
     assert process.stderr.read() == ""
+
+
+@either_way
+@any_batches
+def test_dates_in_years_need_no_earlier_row(command, state, cut):
+    Path("model.toml").write_text(SENSORS + """unit = "year"\nwhere = "sensor != 's0'"\n""")
+    rows = [row | {"t": f"202{row['t']}-03-01"} for row in readings(6, sensors=2)]
+    Path("data.csv").write_text(csv_text(rows))
+    done = command(*STREAM, *state, stdin=cut(json_lines(rows)))
+    assert (done.code, len(done.rows)) == (0, 3)
+    assert_same(done.rows, command("--data", "data.csv").rows)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_whole_object_needs_no_line_break(command, count):
+    done = command(*STREAM, stdin="".join(json_lines(readings(count))).rstrip())
+    assert (len(done.rows), done.err) == (count, "")
+
+
+@either_way
+@any_batches
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_a_garbled_line_or_a_blank_id_can_be_skipped(command, state, cut, form):
+    Path("model.toml").write_text(SENSORS + 'on_bad = "skip"')
+    rows = readings(5)
+    rows[2]["id"], rows[4]["y"] = None, "oops"
+    lines = json_lines(rows) if form == "json" else csv_text(rows).splitlines(keepends=True)
+    lines.insert(2, '{"id": 9, "sen\n' if form == "json" else "9,s0,19,s0,1,0.5\n")
+    done = command(*STREAM, *state, stdin=cut(lines))
+    assert (done.code, [row["time"] for row in done.rows]) == (0, [0, 1, 3, 4])
+    assert "Skipped: standard input, line 3" in done.err
+    assert "the id is blank" in done.err
+    assert f"line {len(lines)}," in done.rows[-1]["warning"]
+
+
+@pytest.mark.parametrize("ending", ["csv", "parquet"])
+def test_rows_that_were_saved_before_a_bad_one_reach_the_file(command, ending):
+    rows = readings(4)
+    rows[3]["y"] = "oops"
+    done = command(*STREAM, "--state", "s.db", "--output", f"out.{ending}", stdin=json_lines(rows), form=None)
+    assert done.code == 2
+    assert getattr(pl, f"read_{ending}")(f"out.{ending}")["time"].to_list() == [0, 1, 2]

@@ -51,7 +51,7 @@ def test_a_row_is_answered_while_the_pipe_is_open(first):
         assert next(stream_tables(source, ["y"], ReadOptions()))["y"].numbers.tolist() == [1]
 
 
-@pytest.mark.parametrize("content", [b"t,y\n1,2\n2,3", b'\n{"t": 1, "y": 2}\n{"t": 2, "y": 3}', b't,y\n1,2\n2,"3\n'])
+@pytest.mark.parametrize("content", [b"t,y\n1,2\n2,3", b'\n{"t": 1, "y": 2}\n{"t": 2, "y": 3', b't,y\n1,2\n2,"3\n'])
 def test_a_torn_last_line_is_reported_and_is_no_row(content):
     messages = []
     assert sum(map(len, stream(content, on_torn=messages.append))) == 1
