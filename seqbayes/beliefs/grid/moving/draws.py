@@ -19,6 +19,7 @@ from seqbayes.beliefs.grid.moving.interpolation import Curves, blocks, subdivide
 from seqbayes.beliefs.grid.moving.placing import SMALL, Quality
 from seqbayes.beliefs.grid.moving.quadrature import RESOLVED, Operator, parts_for
 from seqbayes.beliefs.grid.moving.sheet import BentAxis, Box, Ruler, Sheet, points_of, resampled, shape_of, with_ruler
+from seqbayes.beliefs.grid.moving.shortcuts import forward_adding, forward_linear, has_long_tails, log_masses
 from seqbayes.beliefs.lattice import Axis
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import Law, zero_where_invalid
@@ -101,14 +102,14 @@ class Draw(Stage):
         return _axis_after(self, box)
 
     def depth_after(self, sheet: Sheet, quality: Quality) -> float:
-        return _TAIL_DEPTH * quality.share if _has_long_tails(self._added_noise(sheet.box)) else sheet.depth
+        return _TAIL_DEPTH * quality.share if has_long_tails(self._added_noise(sheet.box)) else sheet.depth
 
     def _bent_start(self, sheet: Sheet, quality: Quality) -> Ruler | None:
         """For a walk from bent cells, or one whose steps have long tails or very different sds."""
         ruler, (mean, sd), form = sheet.box[self.k], sheet.moments[self.k], self._normal_form(sheet.box)
         if form is None or not np.all((form[0] == 1) & (form[1] == 0)):
             noise = self._added_noise(sheet.box)
-            if noise is None or not _has_long_tails(noise):
+            if noise is None or not has_long_tails(noise):
                 return None
             z = math.sqrt(2 * self.depth_after(sheet, quality))
             down, step, up = noise.from_normal(np.array([-z, 0, z])).tolist()
@@ -228,15 +229,15 @@ class Draw(Stage):
         source, new = with_ruler(box, self.k, sheet.box[self.k]), box[self.k]
         old, logs = source[self.k], sheet.log_mass_on(source).swapaxes(self.k, -1)
         if new.support == old.support and (form := self._normal_form(source)):
-            return _forward_linear(logs, old, new, *form, quality).swapaxes(self.k, -1)
+            return forward_linear(logs, old, new, *form, quality).swapaxes(self.k, -1)
         if not np.all(self._law(source)[1]):
             self._bulk(sheet)
         widths = np.broadcast_to(self._widths(source), logs.shape)[logs >= logs.max() - _BULK]
         parts, edged = parts_for(widths.min() * quality.share), self._has_moving_edges(source)
-        if _has_long_tails(noise := self._added_noise(source)):
+        if has_long_tails(noise := self._added_noise(source)):
             parts = parts_for(widths.min() * quality.share / 2)  # its middle is sharper than its quantiles suggest
         if noise and (old.is_bent or edged or parts * old.size > 3000):
-            return _forward_adding(logs, old, new, noise, quality)
+            return forward_adding(logs, old, new, noise, quality)
         affordable = _MOST_TERMS * quality.share / logs.size / new.size
         if isinstance(self.distribution, Normal) and len(box) == 1 and widths.any():
             affordable = math.inf if parts * logs.size < _MOST_TERMS / 100 else affordable  # its sums are short
@@ -270,7 +271,7 @@ class Draw(Stage):
         if self.name not in self.distribution.names:
             logs = log_sum_exp(logs, -1)[..., None]
             if len(source) == 1:
-                return np.asarray(logs + _log_masses(law, new))
+                return np.asarray(logs + log_masses(law, new))
         pieces = [log_sum_exp(self._log_kernel(source, new.values[b]) + logs, -1) for b in blocks(new.size, logs.size)]
         return np.asarray(np.moveaxis(np.concatenate(pieces), 0, -1) + new.log_widths)
 
@@ -312,47 +313,6 @@ class Draw(Stage):
             for block in blocks(new.size, total.size):
                 total = np.logaddexp(total, log_sum_exp(self._log_kernel(box, new.values[block]) + weighted[block], 0))
         return total.swapaxes(self.k, -1)
-
-
-def _forward_linear(
-    logs: Array, old: Ruler, new: Ruler, slope: Array, offset: Array, sd: Array, quality: Quality
-) -> Array:
-    sd, log_widths = sd / np.abs(slope), new.log_widths - np.log(np.abs(slope))
-    if old.is_bent:
-        return quadrature.blur_bent(logs - old.log_widths, old, (new.values - offset) / slope, sd, quality) + log_widths
-    # The large terms cancel first, so that an offset of 1e9 leaves no rounding to roughen the cells.
-    gaps = new.values - new.values[0] if new.is_bent else new.step * np.arange(new.size)
-    centres = (new.values[0] - offset - slope * old.start + gaps) / (slope * old.step)
-    return quadrature.blur(logs, centres, sd / old.step, quality) + log_widths - math.log(old.step)
-
-
-def _log_masses(law: Law, ruler: Ruler) -> Array:
-    """A cell that holds an edge of the law counts in part, so the error falls as the square of the cells' width."""
-    low, high = map(float, law.support())
-    if low <= ruler.axis.low and high >= ruler.axis.high:
-        return np.asarray(law.log_pdf(ruler.values) + ruler.log_widths)
-    edges = ruler.position(np.clip([low, high], ruler.axis.low, ruler.axis.high))
-    starts, ends = (np.clip(np.arange(ruler.size) + side, *edges) for side in (-0.5, 0.5))
-    middles = ruler.axis.value(ruler.start + ruler.step * (starts + ends) / 2)
-    return np.asarray(np.fmax(law.log_pdf(middles) + np.log(ends - starts), -np.inf) + ruler.log_widths)
-
-
-def _has_long_tails(noise: Law | None) -> bool:
-    """Whether the noise reaches over five times as far as normal noise with the same middle would."""
-    if noise is None:
-        return False
-    far, near = (np.ptp(noise.from_normal(np.array([-z, z]))) / z for z in (6.0, 1.0))
-    return bool(far > 5 * near)
-
-
-def _forward_adding(logs: Array, old: Ruler, new: Ruler, noise: Law, quality: Quality) -> Array:
-    logs, ends = logs - old.log_widths, noise.from_normal(np.array([-6.0, 6.0]))
-    if old.is_bent or _has_long_tails(noise):
-        return quadrature.shifted(logs, old, noise, new.values, quality) + new.log_widths
-    z, log_weights = quadrature.noise_nodes(float(np.ptp(ends)) / 6 / old.step, quality)
-    curves, steps = Curves(logs), noise.from_normal(z)[:, None]
-    terms = (curves(old.position(new.values[b] - steps)) + log_weights[:, None] for b in blocks(new.size, len(z)))
-    return np.concatenate([log_sum_exp(each, 0) for each in terms]) + new.log_widths
 
 
 @functools.lru_cache(maxsize=64)
@@ -397,12 +357,12 @@ def _operator(draw: Draw, box: Box, quality: Quality) -> Operator | None:
         return None
     if draw._is_walk(box):
         return quadrature.walk_operator(width, ruler.size, quality)
-    if width < RESOLVED or _has_long_tails(draw._added_noise(box)):
+    if width < RESOLVED or has_long_tails(draw._added_noise(box)):
         return None
     if not np.all(draw._law(box)[1]) or draw._has_moving_edges(box):
         return None
     if draw.name not in draw.distribution.names:
-        fresh = np.exp(_log_masses(draw._law(box)[0], ruler))
+        fresh = np.exp(log_masses(draw._law(box)[0], ruler))
         return lambda mass: fresh * mass.sum()
     if ruler.size > 2 * SMALL:
         return None

@@ -37,7 +37,7 @@ _QUERY_DEPTH = 60.0
 DOUBT = (
     "the grid could not confirm its accuracy after the state moved: the data may hold an extreme outlier or shift, or "
     "the model a sharp edge or very long tails. Check the data, allow for it with StudentT errors or a Jump, "
-    "or compare with Particle."
+    "give a Jump's target the same bounds as the prior, or compare with Particle."
 )
 CAPPED = (
     "the grid reached its cap of {cells:,} cells and may be inaccurate. Use less vague priors, or Particle; "
