@@ -1,7 +1,7 @@
 """When a ruler should bend: fine at one place, and ever coarser away from it.
 
 Some densities have features on many scales about one point: the neck of a funnel, where a scatter may be near zero; a
-sharp peak on the wide floor that a jump leaves; long tails. That takes millions of even cells, or hundreds of bent ones.
+sharp peak on the wide floor that a jump leaves; long tails. That takes millions of even cells, but few bent ones.
 """
 
 import math
