@@ -117,7 +117,7 @@ class Moving:
 
     @quiet
     def summary(self) -> dict[str, float]:
-        columns = {}
+        columns: dict[str, float] = {}
         for name, (mean, sd) in zip(self.pair.unknowns, self.pair.main.sheet.moments, strict=True):
             columns |= {f"{name}_mean": float(mean), f"{name}_sd": float(sd)}
         return columns | {"log_evidence": self.log_evidence, "error": self.error}

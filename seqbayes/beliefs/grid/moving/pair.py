@@ -80,7 +80,7 @@ def _scouts(ruler: Ruler) -> Array:
         ruler = Ruler.spanning(ruler.support, *ruler.values[[0, -1]])
     reach = _SCOUT_DISTANCES * (ruler.end - ruler.start)
     values = ruler.axis.value(np.array([ruler.start - reach, ruler.end + reach]))
-    return np.where((values > ruler.axis.low) & (values < ruler.axis.high), values, values[:, :1])
+    return np.asarray(np.where((values > ruler.axis.low) & (values < ruler.axis.high), values, values[:, :1]))
 
 
 def scouted(likelihood: Likelihood, ruler: Ruler) -> Array:

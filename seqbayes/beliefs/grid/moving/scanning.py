@@ -53,7 +53,8 @@ class _Script:
     @classmethod
     def of(cls, steps: Steps, happens: Array, axis: Axis) -> "_Script":
         moves: list[Move | float] = []
-        likelihoods, columns = [], []
+        likelihoods: list[Likelihood] = []
+        columns = []
         for move, on in zip(steps.moves, happens.T, strict=False):
             distinct, codes = _distinct_moves(move, on, axis)
             columns.append(codes + len(moves))

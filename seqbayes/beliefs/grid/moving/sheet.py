@@ -68,7 +68,7 @@ class Ruler:
     @functools.cached_property
     def log_widths(self) -> Array:
         """The size of each cell, in the unknown's own units."""
-        return np.full(self.size, math.log(self.step)) + self.axis.log_stretch(self.coordinates)
+        return np.asarray(np.full(self.size, math.log(self.step)) + self.axis.log_stretch(self.coordinates))
 
     def position(self, values: Numbers) -> Array:
         """How many cells along these values lie: NaN beyond a bound."""
@@ -113,7 +113,7 @@ def resampled(logs: Array, source: Box, target: Box, masses: bool = True) -> Arr
             continue
         if old.axis == new.axis:
             positions = (new.start - old.start + new.step * np.arange(new.size)) / old.step
-            log_ratio = math.log(new.step / old.step)
+            log_ratio: Numbers = math.log(new.step / old.step)
         else:
             positions = old.position(new.values)
             stretch = old.axis.log_stretch(old.start + old.step * positions)

@@ -17,11 +17,13 @@ def forward_linear(
 ) -> Array:
     sd, log_widths = sd / np.abs(slope), new.log_widths - np.log(np.abs(slope))
     if old.is_bent:
-        return quadrature.blur_bent(logs - old.log_widths, old, (new.values - offset) / slope, sd, quality) + log_widths
+        return np.asarray(
+            quadrature.blur_bent(logs - old.log_widths, old, (new.values - offset) / slope, sd, quality) + log_widths
+        )
     # The large terms cancel first, so that an offset of 1e9 leaves no rounding to roughen the cells.
     gaps = new.values - new.values[0] if new.is_bent else new.step * np.arange(new.size)
     centres = (new.values[0] - offset - slope * old.start + gaps) / (slope * old.step)
-    return quadrature.blur(logs, centres, sd / old.step, quality) + log_widths - math.log(old.step)
+    return np.asarray(quadrature.blur(logs, centres, sd / old.step, quality) + log_widths - math.log(old.step))
 
 
 def log_masses(law: Law, ruler: Ruler) -> Array:
@@ -50,4 +52,4 @@ def forward_adding(logs: Array, old: Ruler, new: Ruler, noise: Law, quality: Qua
     z, log_weights = quadrature.noise_nodes(float(np.ptp(ends)) / 6 / old.step, quality)
     curves, steps = Curves(logs), noise.from_normal(z)[:, None]
     terms = (curves(old.position(new.values[b] - steps)) + log_weights[:, None] for b in blocks(new.size, len(z)))
-    return np.concatenate([log_sum_exp(each, 0) for each in terms]) + new.log_widths
+    return np.asarray(np.concatenate([log_sum_exp(each, 0) for each in terms]) + new.log_widths)

@@ -33,7 +33,7 @@ from seqbayes.beliefs.lattice import Axis
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
-from seqbayes.expr import Constant, Name, call
+from seqbayes.expr import Constant, Expr, Name, call
 from seqbayes.transitions import Jump, Linear, LinearStep, Move, Transition
 
 Constants = tuple[tuple[str, Any], ...]
@@ -73,7 +73,7 @@ class Leap(Stage):
         if both.size > 5 * SMALL and axis == Axis(axis.name):
             sharp = min(here, there, key=lambda ruler: ruler.step)
             axis = BentAxis(axis.name, centre=(sharp.start + sharp.end) / 2, scale=8 * sharp.step)
-            bent = Ruler.spanning(axis, *np.asarray(axis.coordinate(np.array([low, high]))), 1 / 8)
+            bent = Ruler.spanning(axis, float(axis.coordinate(low)), float(axis.coordinate(high)), 1 / 8)
             if max(here.step, there.step) > abs(here.start + here.end - there.start - there.end) / 16:
                 both = bent  # the wider part lies near enough to be resolved too
         return with_ruler(sheet.box, k, both)
@@ -303,10 +303,10 @@ def _linear_stages(step: LinearStep | None, unknowns: tuple[str, ...]) -> tuple[
         made = []
         for k, slopes, shift, sd in rows:
             if shift or sd or (slopes != np.eye(size)[k]).any():
-                terms = [
+                terms: list[Expr] = [
                     call("*", Constant(float(a)), Name(name)) for a, name in zip(slopes, unknowns, strict=True) if a
                 ]
-                mean = functools.reduce(functools.partial(call, "+"), terms, Constant(float(shift)))
+                mean = functools.reduce(functools.partial(call, "+"), [Constant(float(shift)), *terms])
                 made.append(Draw(k, unknowns[k], Normal(mean=mean, sd=float(sd)), ()))
         return made
 
