@@ -26,6 +26,7 @@ Keys: TypeAlias = tuple[tuple[int, int], Array, Array]
 
 MAX_UNROLLED = 12
 """Up to this many states or unknowns a kernel is compiled for the very size, so that its loops unroll."""
+_MARGIN = 16  # floats in two cache lines
 
 
 class TooLargeError(Exception):
@@ -35,6 +36,11 @@ class TooLargeError(Exception):
 def unrolled(size: int) -> tuple[int, ...]:
     """How a kernel is told a small size: the length of a tuple is part of its type, and so a constant to numba."""
     return (0,) * size if size <= MAX_UNROLLED else ()
+
+
+def scratch(size: int) -> Array:
+    """Working space with a margin each side: threads that write to one cache line slow each other down."""
+    return np.empty(size + 2 * _MARGIN)[_MARGIN:-_MARGIN]
 
 
 def scan_in_blocks(

@@ -15,9 +15,10 @@ def bundled() -> dict[str, Path]:
 
 def find(scenario: str | Path) -> Path:
     """A file, or failing that the bundled scenario of that name."""
-    path, names = Path(scenario), bundled()
+    path = Path(scenario)
     if path.exists() and not path.is_dir():
         return path
+    names = bundled()
     if str(scenario) in names:
         return names[str(scenario)]
     hint = "Check the path." if path.suffix or len(path.parts) > 1 else suggest(scenario, names)

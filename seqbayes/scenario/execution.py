@@ -163,9 +163,10 @@ class Job:
         return np.array([point.step if point else 0 for point in self.resumed] or 0)
 
     def _steps(self) -> Array:
-        steps = np.arange(1, len(self.rows) + 1)
-        steps += np.repeat(self._earlier - self.rows.starts[:-1], np.diff(self.rows.starts))
-        return steps
+        """The running sum of rises: 1 on each row but a key's first, where the count starts again."""
+        starts, rises = self.rows.starts, np.ones(len(self.rows), np.int64)
+        rises[starts[:-1]] += self._earlier - np.r_[0, (self._earlier + np.diff(starts))[:-1]]
+        return np.cumsum(rises, out=rises)
 
     def _leading(self, sparse: bool) -> list[pl.Series]:
         """The key's columns, `step` and `time`."""
@@ -173,9 +174,9 @@ class Job:
         if sparse:
             keys, steps, clock = rows.keys, counts + self._earlier, rows.clock and rows.clock.take(rows.starts[1:] - 1)
         else:
-            owners = pl.Series(np.repeat(np.arange(len(counts), dtype=np.uint32), counts)) if rows.keys else None
-            keys, clock = [column.gather(owners) for column in rows.keys if owners is not None], rows.clock
-            steps = self._steps()
+            keys, steps, clock = rows.keys, self._steps(), rows.clock
+            if keys:
+                keys = pl.DataFrame(keys)[np.repeat(np.arange(len(counts), dtype=np.uint32), counts)].get_columns()
         return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
 
     def _hand_over(

@@ -81,9 +81,9 @@ class Column:
         spelling = Spelling(written, options, separator, nearby)
         return cls(name, Cells(values, stored), origin, spelling)
 
-    def _take(self, rows: pl.Series, origin: Origin) -> "Column":
-        stored = None if self._stored is None else self._stored.gather(rows)
-        return Column(self.name, Cells(self._values.gather(rows), stored), origin, self._spelling)
+    def _take(self, rows: Array, origin: Origin) -> "Column":
+        stored = None if self._stored is None else _gather(self._stored, rows)
+        return Column(self.name, Cells(_gather(self._values, rows), stored), origin, self._spelling)
 
     def __len__(self) -> int:
         return len(self._values)
@@ -91,7 +91,7 @@ class Column:
     @cached_property
     def blank(self) -> Array:
         """Which cells hold nothing."""
-        return self._values.is_null().to_numpy()
+        return self._values.is_null().to_numpy() if self._values.has_nulls() else np.zeros(len(self), bool)
 
     @cached_property
     def numbers(self) -> Array:
@@ -221,6 +221,13 @@ class Column:
     def _error(self, faulty: Array, complaint: str) -> DataError:
         row = int(faulty.argmax())
         return DataError(f"{self._origin.place(row, self.name)}: {complaint}", row)
+
+
+def _gather(values: pl.Series, rows: Array) -> pl.Series:
+    """NumPy gathers plain numbers several times quicker than polars does."""
+    if values.dtype in (pl.Float64, pl.Int64) and not values.has_nulls():
+        return pl.Series(values.name, values.to_numpy()[rows])
+    return values.gather(rows)
 
 
 def _without_blanks(values: pl.Series, usual: list[str], missing: Sequence[str]) -> pl.Series:

@@ -57,10 +57,7 @@ class Table:
         rows = np.asarray(indices)
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64, copy=False)
         origin = attrs.evolve(self._origin, lines=self.lines[rows])
-        positions = pl.Series(rows)
-        return Table(
-            self.header, origin, {name: column._take(positions, origin) for name, column in self._columns.items()}
-        )
+        return Table(self.header, origin, {name: column._take(rows, origin) for name, column in self._columns.items()})
 
 
 def build_table(

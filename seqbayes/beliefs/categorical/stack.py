@@ -14,6 +14,7 @@ from seqbayes.beliefs.blocks import (
     refuse_smoothing_forgetfulness,
     rows_taken,
     scan_in_blocks,
+    scratch,
     unrolled,
 )
 from seqbayes.beliefs.categorical.blend import Blend
@@ -104,7 +105,7 @@ class CategoricalStack(Stack):
             return Plan.of(steps.take(rows), self.name, self.states, backward=backward)
 
         def advance(plan: Plan, rows: slice, keys: Keys) -> None:
-            work = np.empty(size), np.empty(size), np.empty(chain.padded(size))
+            work = scratch(size), scratch(size), scratch(chain.padded(size))
             forward(unrolled(size), *plan, rows.start, *keys, beliefs, trail, work)
 
         # A block may need a likelihood for each row and state, and must be long enough to repay its matrices.

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.blocks import Keys, refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, unrolled
+from seqbayes.beliefs.blocks import Keys, refuse_smoothing_forgetfulness, rows_taken, scan_in_blocks, scratch, unrolled
 from seqbayes.beliefs.gaussian.plan import Operation, flatten, plan_steps, read_conditionals, unit_inverse
 from seqbayes.beliefs.ranges import chance_of_range
 from seqbayes.beliefs.stack import Stack
@@ -126,7 +126,7 @@ class GaussianStack(Stack):
         forward = kalman.forward.choose(starts[-1] * (1e-5 + 2e-6 * size**2 * (1 + moves * size)), unrolled(size))
 
         def advance(block: tuple[Array, Array], rows: slice, keys: Keys) -> None:
-            work = np.empty(len(beliefs) - 1), np.empty(kalman.work_size(size))
+            work = scratch(len(beliefs) - 1), scratch(kalman.work_size(size))
             forward(unrolled(size), size, block[0], block[1], rows.start, rows.stop, *keys, beliefs, trail, *work)
 
         # A block may need two matrices for each row.
