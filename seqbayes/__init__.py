@@ -2,14 +2,6 @@
 
 from seqbayes import dist
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.categorical import Categorical
-from seqbayes.beliefs.choice import prior
-from seqbayes.beliefs.conjugate import Beta, Gamma, NormalInverseGamma
-from seqbayes.beliefs.gaussian import Gaussian
-from seqbayes.beliefs.grid import GaussianGrid, Grid
-from seqbayes.beliefs.marginals import Huber, Marginal
-from seqbayes.beliefs.mixture import Mixture
-from seqbayes.beliefs.particle import Particle
 from seqbayes.errors import (
     AccuracyWarning,
     DataError,
@@ -18,13 +10,21 @@ from seqbayes.errors import (
     ScenarioError,
     SeqbayesError,
 )
+from seqbayes.filters.exact.chain import Categorical
+from seqbayes.filters.exact.conjugate import Beta, Gamma, NormalInverseGamma
+from seqbayes.filters.exact.kalman import Gaussian
+from seqbayes.filters.grid import GaussianGrid, Grid
+from seqbayes.filters.mixture import Mixture
+from seqbayes.filters.particle import Particle
+from seqbayes.filters.planner import prior
 from seqbayes.inference.criteria import criteria
 from seqbayes.inference.fit import fit
 from seqbayes.inference.run import run
 from seqbayes.inference.timeline import Timeline
 from seqbayes.likelihoods import LogLikelihood, above, at_least, at_most, below, between
+from seqbayes.marginals import Huber, Marginal
 from seqbayes.monitor.monitor import Monitor
-from seqbayes.monitor.saving import dumps, loads
+from seqbayes.saving.text import dumps, loads
 from seqbayes.scenario.scenario import Scenario
 from seqbayes.transitions import Forget, Jump, Linear, LowerBound, Markov, RandomWalk, UpperBound
 

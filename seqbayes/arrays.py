@@ -11,6 +11,9 @@ Array: TypeAlias = NDArray[Any]
 Numbers: TypeAlias = Any
 """A float, an array of floats, or anything else that NumPy's ufuncs take. Shapes broadcast."""
 
+# Overflow and log(0) are how a formula reaches its limits, so they are no cause for a warning.
+quiet = np.errstate(all="ignore")
+
 
 def frozen_array(values: ArrayLike, dtype: Any = float) -> Array:
     """A read-only copy, so that neither the caller nor a later step can change it."""

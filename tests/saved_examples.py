@@ -8,7 +8,7 @@ from pathlib import Path
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.monitor.saving import VERSION
+from seqbayes.saving.text import VERSION
 
 FOLDER = Path(__file__).parent / "formats"
 READING = dist.Normal(mean="x", sd=1)

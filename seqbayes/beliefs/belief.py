@@ -10,9 +10,6 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.marginals import Marginal
-from seqbayes.beliefs.stack import Stack
-from seqbayes.beliefs.steps import Steps, Stretch
 from seqbayes.dist import Distribution
 from seqbayes.dist.distribution import require_distribution
 from seqbayes.dist.namesakes import belief_for, family_for, only_of_distributions
@@ -33,8 +30,11 @@ from seqbayes.expr import (
     label_text,
     pick,
 )
+from seqbayes.filters.protocol import Stack
+from seqbayes.filters.steps import Steps, Stretch
 from seqbayes.likelihoods import Likelihood
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
+from seqbayes.marginals import Marginal
 from seqbayes.transitions import Move, Transition
 
 if TYPE_CHECKING:
@@ -124,8 +124,8 @@ class Belief(ABC):
 
     def plot(self, prior: "Belief | None" = None) -> "Figure":
         """A matplotlib figure of each unknown and of pairs of them, set against an earlier belief if one is given."""
-        from seqbayes.beliefs.portrait import portrait
         from seqbayes.plots.figures import figure, require_extra
+        from seqbayes.views.belief_figure import portrait
 
         require_extra("matplotlib")
         if prior is not None and not (isinstance(prior, Belief) and set(prior.unknowns) & set(self.unknowns)):
@@ -134,7 +134,7 @@ class Belief(ABC):
         return figure(portrait(self, prior), warning=self.warning, stacked=False)
 
     def _repr_html_(self) -> str:
-        from seqbayes.beliefs.digest import as_html
+        from seqbayes.views.card import as_html
 
         return as_html(self)
 

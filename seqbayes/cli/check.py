@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.mixture import Mixture
 from seqbayes.cli import options
 from seqbayes.cli.terminal import tell, wrap
+from seqbayes.filters.mixture import Mixture
 from seqbayes.plots.text import counted
 
 if TYPE_CHECKING:

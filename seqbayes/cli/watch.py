@@ -15,8 +15,8 @@ from seqbayes.cli.options import STANDARD_INPUT
 from seqbayes.cli.output import Output
 from seqbayes.cli.terminal import tell
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.monitor.keeper import Keeper
 from seqbayes.monitor.stream import Batch, Follower, answers
+from seqbayes.monitor.synchroniser import Keeper
 from seqbayes.monitor.workers import Runner
 from seqbayes.report import ReportFile
 from seqbayes.scenario.execution import Job

@@ -12,7 +12,8 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain
 from seqbayes.dist.gamma import exposure_in
-from seqbayes.dist.law import Law, quiet
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law
 from seqbayes.dist.tails import log_beta_lower, log_beta_upper, log_gamma_lower, log_gamma_upper
 from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_numbers, call, evaluate_numbers
 from seqbayes.likelihoods import Counts, Events, Observations, Relation

@@ -11,7 +11,8 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.domains import REAL, Domain
-from seqbayes.dist.law import Law, quiet, zero_where_invalid
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law, zero_where_invalid
 from seqbayes.dist.namesakes import NamesakeError, belief_for, family_for, only_of_beliefs
 from seqbayes.dist.observed import Observed
 from seqbayes.errors import DataError, ModelError, shorten, suggest

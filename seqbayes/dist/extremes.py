@@ -11,7 +11,8 @@ from seqbayes.arrays import Numbers
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from seqbayes.dist.gamma import PositiveLaw
-from seqbayes.dist.law import Law, quiet, unless
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law, unless
 from seqbayes.expr import Parameter
 
 

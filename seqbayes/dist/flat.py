@@ -9,7 +9,8 @@ import numpy as np
 from seqbayes.arrays import Numbers
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import REAL, Domain
-from seqbayes.dist.law import Law, quiet
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError
 from seqbayes.expr import Parameter, Scope
 

@@ -10,7 +10,8 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, Domain
-from seqbayes.dist.law import Law, quiet
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
 from seqbayes.dist.tails import log_gamma_lower, log_gamma_upper
 from seqbayes.expr import Constant, Expr, Parameter, Scope, as_affine, as_numbers, evaluate_numbers

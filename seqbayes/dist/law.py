@@ -8,11 +8,9 @@ from typing import ClassVar
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Numbers
+from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.tails import log_difference
 
-# Overflow and log(0) are how a formula reaches its limits, so they are no cause for a warning.
-quiet = np.errstate(all="ignore")
 
 
 class Law(ABC):

@@ -12,7 +12,8 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers, side_by_side
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
-from seqbayes.dist.law import Law, quiet
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError
 from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_affine, as_numbers, evaluate_numbers
 from seqbayes.likelihoods import Observations, Reading, Readings, Relation, Sample

@@ -8,7 +8,8 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.dist.law import Law, quiet, zero_where_invalid
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law, zero_where_invalid
 from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest
 from seqbayes.expr import Expr, Labels, Scope, Value, as_labels, as_numbers, culprit, explain_nan, gaps, pick
 from seqbayes.likelihoods import Counts, Events, Likelihood, Observations, Reading, Readings, Relation, Sample, shape_of

@@ -9,7 +9,8 @@ from scipy import special
 from seqbayes.arrays import Numbers
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import POSITIVE, REAL, Domain
-from seqbayes.dist.law import Law, quiet
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law
 from seqbayes.dist.tails import log_beta_lower
 from seqbayes.expr import Parameter
 

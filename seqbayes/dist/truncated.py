@@ -11,7 +11,8 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.counts import CountLaw
 from seqbayes.dist.distribution import Distribution, Fault, require_distribution
-from seqbayes.dist.law import Law, quiet
+from seqbayes.arrays import quiet
+from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError
 from seqbayes.expr import Constant, Expr, Parameter, Scope, as_expr, check_functions, evaluate_numbers, substitute
 

@@ -10,13 +10,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, log_sum_exp
+from seqbayes.arrays import Array, log_sum_exp, quiet
 from seqbayes.beliefs.belief import Belief, require_belief
-from seqbayes.beliefs.mixture import Mixture
-from seqbayes.beliefs.rivals import MODEL, in_model
-from seqbayes.dist.law import quiet
 from seqbayes.errors import ModelError, SeqbayesError, UndefinedWarning, warn
 from seqbayes.expr import Name
+from seqbayes.filters.mixture import Mixture
+from seqbayes.filters.rivals import MODEL, in_model
 from seqbayes.inference.fit import read_observed
 from seqbayes.inference.pointwise import Pointwise, pointwise, saw_only
 from seqbayes.likelihoods import Likelihood

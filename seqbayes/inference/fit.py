@@ -11,18 +11,17 @@ from typing import Any
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.beliefs.belief import read_priors
-from seqbayes.beliefs.gaussian import Gaussian, GaussianStack
-from seqbayes.beliefs.lattice import Axis
 from seqbayes.dist import Distribution
-from seqbayes.dist.law import quiet
 from seqbayes.dist.normal import LOG_ROOT_TWO_PI
 from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest, warn
-from seqbayes.inference.climbing import Survey, climb
-from seqbayes.inference.landscape import Landscape
-from seqbayes.inference.summit import require_maximum
+from seqbayes.filters.exact.kalman import Gaussian, GaussianStack
+from seqbayes.inference.convergence import require_maximum
+from seqbayes.inference.objective import Landscape
 from seqbayes.likelihoods import Likelihood
+from seqbayes.numerics.lattice import Axis
+from seqbayes.numerics.newton import Survey, climb
 
 _MOST_CLIMBS = 6
 _SECOND_LOOKS = 8

@@ -13,21 +13,21 @@ import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.categorical import Categorical
-from seqbayes.beliefs.conjugate import Beta, Gamma
-from seqbayes.beliefs.conjugate.base import Conjugate
-from seqbayes.beliefs.gaussian import Gaussian
-from seqbayes.beliefs.grid import Grid
-from seqbayes.beliefs.grid.belief import MOST_UNKNOWNS
-from seqbayes.beliefs.grid.still import Still
-from seqbayes.beliefs.marginals.mixtures import flatten, take
-from seqbayes.beliefs.particle import Particle
 from seqbayes.dist.normal import NormalLaw
 from seqbayes.dist.observed import Observed
 from seqbayes.errors import ModelError
 from seqbayes.expr import Scope, pack
+from seqbayes.filters.exact.chain import Categorical
+from seqbayes.filters.exact.conjugate import Beta, Gamma
+from seqbayes.filters.exact.conjugate.filter import Conjugate
+from seqbayes.filters.exact.kalman import Gaussian
+from seqbayes.filters.grid import Grid
+from seqbayes.filters.grid.filter import MOST_UNKNOWNS
+from seqbayes.filters.grid.still.filter import Still
+from seqbayes.filters.particle import Particle
 from seqbayes.likelihoods import Likelihood, Readings
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
+from seqbayes.marginals.mixtures import flatten, take
 
 _BLOCK = 2**18
 _DRAWS = 2**15

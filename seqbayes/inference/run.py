@@ -8,17 +8,17 @@ from numpy.typing import ArrayLike
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import AnyTransition, Belief, require_belief
-from seqbayes.beliefs.mixture import Mixture
-from seqbayes.beliefs.rivals import in_model
-from seqbayes.beliefs.steps import Steps
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.inference import engine
-from seqbayes.inference.clock import Clock
-from seqbayes.inference.ledger import Ledger
-from seqbayes.inference.progress import with_progress
-from seqbayes.inference.series import Captions, RivalSteps, Series
+from seqbayes.filters.mixture import Mixture
+from seqbayes.filters.rivals import in_model
+from seqbayes.filters.steps import Steps
 from seqbayes.inference.timeline import Timeline
 from seqbayes.likelihoods import Likelihood
+from seqbayes.runner import engine
+from seqbayes.runner.builder import Ledger
+from seqbayes.runner.clock import Clock
+from seqbayes.runner.progress import with_progress
+from seqbayes.runner.series import Captions, RivalSteps, Series
 from seqbayes.transitions import Move
 
 

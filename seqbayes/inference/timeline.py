@@ -7,8 +7,8 @@ import attrs
 
 from seqbayes.beliefs.belief import Belief
 from seqbayes.errors import DataError, shorten, suggest, warn
-from seqbayes.inference.series import Series
 from seqbayes.plots.text import counted
+from seqbayes.runner.series import Series
 
 if TYPE_CHECKING:
     import polars as pl
@@ -41,8 +41,8 @@ class Timeline:
 
         The key is a value, or a tuple with one for each of the key's columns. It is the last key unless given.
         """
-        from seqbayes.inference.story import Story
         from seqbayes.plots.figures import figure, require_extra
+        from seqbayes.views.timeline_figure import Story
 
         require_extra("matplotlib")
         index, name = self._find(key)
@@ -81,7 +81,7 @@ class Timeline:
         return keys.index(wanted), ", ".join(f"{column} {part}" for column, part in zip(columns, wanted, strict=True))
 
     def _repr_html_(self) -> str:
-        from seqbayes.beliefs.digest import html_table
+        from seqbayes.views.card import html_table
 
         def cells(row: tuple[object, ...]) -> list[str]:
             return ["" if v is None else f"{v:.6g}" if isinstance(v, float) else shorten(v, 40) for v in row]

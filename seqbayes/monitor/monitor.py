@@ -29,7 +29,7 @@ class Monitor:
     """
 
     def __init__(self, scenario: Scenario | str | os.PathLike[str], state: str | os.PathLike[str]) -> None:
-        from seqbayes.monitor.keeper import Keeper  # it loads polars, which `import seqbayes` must not
+        from seqbayes.monitor.synchroniser import Keeper  # it loads polars, which `import seqbayes` must not
 
         plan = (scenario if isinstance(scenario, Scenario) else Scenario.load(scenario))._plan
         self._keeper = Keeper(plan, Path(state))

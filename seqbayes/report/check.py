@@ -7,16 +7,16 @@ import polars as pl
 from scipy import special
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.portrait import leaving_out_the_undefined
 from seqbayes.errors import shorten
 from seqbayes.expr import label_key
-from seqbayes.inference import replay
-from seqbayes.inference.predictions import Prediction, predictions
-from seqbayes.inference.story import Story, sensor_name
-from seqbayes.inference.surprise import MOST_FIRST_ROWS, Search, search
 from seqbayes.plots.text import counted, percent, rounded
 from seqbayes.report.parts import Picture, Section, Sheet, key_name, time_of
 from seqbayes.scenario.execution import Job
+from seqbayes.views import replay
+from seqbayes.views.belief_figure import leaving_out_the_undefined
+from seqbayes.views.predictions import Prediction, predictions
+from seqbayes.views.surprise import MOST_FIRST_ROWS, Search, search
+from seqbayes.views.timeline_figure import Story, sensor_name
 
 _HEADING = "Does the model fit?"
 _LEAST_LISTED, _MOST_LISTED = 3, 10

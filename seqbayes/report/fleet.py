@@ -10,13 +10,13 @@ import polars as pl
 from seqbayes.arrays import Array
 from seqbayes.errors import shorten
 from seqbayes.expr import label_text
-from seqbayes.inference.story import Story
 from seqbayes.plots.still import Histogram, Ranking
 from seqbayes.plots.style import Panel
 from seqbayes.plots.text import UNDEFINED, counted, percent
 from seqbayes.report.parts import Section, Sheet, Status, key_name, listing, pictures, time_of, word
 from seqbayes.report.single import definitions
 from seqbayes.scenario.execution import Job
+from seqbayes.views.timeline_figure import Story
 
 MOST_DRAWN, _MOST_BARS, _MOST_LISTED, _MOST_NAMED = 6, 12, 50, 5
 _MOST_COLUMNS, _MOST_PANELS = 6, 4

@@ -8,15 +8,15 @@ from importlib import resources
 import numpy as np
 import polars as pl
 
-from seqbayes.beliefs.digest import Digest
 from seqbayes.errors import AccuracyWarning, shorten
-from seqbayes.inference.story import Story
 from seqbayes.plots.text import counted
 from seqbayes.report import single
 from seqbayes.report.check import check
 from seqbayes.report.fleet import MOST_DRAWN, Fleet
 from seqbayes.report.parts import key_name, listing, time_of
 from seqbayes.scenario.execution import Job
+from seqbayes.views.card import Digest
+from seqbayes.views.timeline_figure import Story
 
 _MOST_WARNINGS = 6
 _LONGEST_SCENARIO = 100_000  # characters; rows written into a scenario can make it far longer than any reader wants

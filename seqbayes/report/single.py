@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from seqbayes.beliefs.digest import Digest
-from seqbayes.beliefs.portrait import portrait
 from seqbayes.errors import shorten
-from seqbayes.inference.story import Story
 from seqbayes.plots.text import UNDEFINED, counted, percent
 from seqbayes.report.parts import Picture, Section, Sheet, Status, listing, pictures, time_of, word
 from seqbayes.scenario.execution import Job
+from seqbayes.views.belief_figure import portrait
+from seqbayes.views.card import Digest
+from seqbayes.views.timeline_figure import Story
 
 _MOST_CLAUSES = 3
 

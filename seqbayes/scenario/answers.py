@@ -10,8 +10,6 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.mixture import Mixture
-from seqbayes.beliefs.stack import Stack
 from seqbayes.dist.domains import PROBABILITY
 from seqbayes.errors import AccuracyWarning, ImpossibleObservationError, ModelError, SeqbayesError, UndefinedWarning
 from seqbayes.expr import (
@@ -29,8 +27,10 @@ from seqbayes.expr import (
     pick,
     substitute,
 )
-from seqbayes.inference.engine import Piece
+from seqbayes.filters.mixture import Mixture
+from seqbayes.filters.protocol import Stack
 from seqbayes.likelihoods import LogLikelihood
+from seqbayes.runner.engine import Piece
 from seqbayes.scenario.cells import Cells
 from seqbayes.scenario.exceedance import Tails, chance
 from seqbayes.scenario.forecast import Forecaster

@@ -1,8 +1,8 @@
 """The words that pictures use for a scenario's times, events and sensors. No result depends on them."""
 
-from seqbayes.beliefs.steps import Steps
 from seqbayes.expr import Call, Constant, Expr, Name
-from seqbayes.inference.series import Captions
+from seqbayes.filters.steps import Steps
+from seqbayes.runner.series import Captions
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
 

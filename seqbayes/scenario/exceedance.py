@@ -10,9 +10,9 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Numbers
-from seqbayes.beliefs.marginals import Marginal
 from seqbayes.dist.law import Law
 from seqbayes.expr import Expr, Label, Scope, evaluate_numbers
+from seqbayes.marginals import Marginal
 from seqbayes.scenario.language import parts
 from seqbayes.scenario.reports import NEXT
 

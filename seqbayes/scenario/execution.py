@@ -11,15 +11,15 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.stack import Stack
 from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.expr import Label, Labels, Scope, evaluate, gaps, pick
-from seqbayes.inference import engine
-from seqbayes.inference.ledger import Ledger
-from seqbayes.inference.progress import with_progress
-from seqbayes.inference.series import RivalSteps, Series
+from seqbayes.filters.protocol import Stack
 from seqbayes.inference.timeline import Timeline
 from seqbayes.plots.text import counted
+from seqbayes.runner import engine
+from seqbayes.runner.builder import Ledger
+from seqbayes.runner.progress import with_progress
+from seqbayes.runner.series import RivalSteps, Series
 from seqbayes.scenario.answers import Answers
 from seqbayes.scenario.captions import captions_of
 from seqbayes.scenario.cells import Inspector

@@ -8,7 +8,7 @@ import polars as pl
 
 from seqbayes.errors import AccuracyWarning, ScenarioError, SeqbayesError
 from seqbayes.inference.fit import fit
-from seqbayes.inference.series import RivalSteps
+from seqbayes.runner.series import RivalSteps
 from seqbayes.scenario.execution import Job
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.priors import key_covariates, priors_of_key

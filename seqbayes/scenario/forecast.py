@@ -7,10 +7,10 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.mixture import Mixture
-from seqbayes.beliefs.stack import Stack
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE
 from seqbayes.errors import ModelError
+from seqbayes.filters.mixture import Mixture
+from seqbayes.filters.protocol import Stack
 from seqbayes.transitions import Jump, Markov, Move, RandomWalk
 
 MAX_STEPS_AHEAD = 10_000

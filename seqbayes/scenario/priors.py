@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from seqbayes.beliefs.belief import Belief
-from seqbayes.beliefs.choice import exact_stack, prior
-from seqbayes.beliefs.grid import Grid
-from seqbayes.beliefs.mixture import Mixture
-from seqbayes.beliefs.particle import Particle
-from seqbayes.beliefs.stack import Stack
 from seqbayes.dist import Distribution
 from seqbayes.errors import DataError, ScenarioError, SeqbayesError
 from seqbayes.expr import Call, Constant, Expr, Scope, evaluate, evaluate_numbers, pack, parse, pick
+from seqbayes.filters.grid import Grid
+from seqbayes.filters.mixture import Mixture
+from seqbayes.filters.particle import Particle
+from seqbayes.filters.planner import exact_stack, prior
+from seqbayes.filters.protocol import Stack
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.language import make_distribution

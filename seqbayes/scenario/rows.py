@@ -14,8 +14,8 @@ from seqbayes.arrays import Array
 from seqbayes.dist.domains import Domain
 from seqbayes.errors import DataError, ScenarioError, suggest
 from seqbayes.expr import Expr
-from seqbayes.inference.clock import Clock
 from seqbayes.plots.text import counted
+from seqbayes.runner.clock import Clock
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import Use

@@ -7,10 +7,10 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.steps import Steps
 from seqbayes.dist.domains import COUNT
 from seqbayes.dist.observed import Observed
 from seqbayes.expr import Call, Constant, Expr, Labels, Name, as_labels, evaluate, pack
+from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Observations, Relation, read_observations
 from seqbayes.plots.text import counted
 from seqbayes.scenario.cells import Inspector

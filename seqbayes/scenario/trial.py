@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from seqbayes.beliefs.stack import Stack
+from seqbayes.filters.protocol import Stack
 from seqbayes.scenario.execution import Job
 from seqbayes.scenario.rows import Rows
 

@@ -5,8 +5,7 @@ Leading axes hold many matrices at once. No term is ever negative, so small chan
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, log_sum_exp
-from seqbayes.dist.law import quiet
+from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.errors import ModelError
 
 _LOG_TRUSTED = -650.0  # a plain sum above this has lost nothing that matters to underflow, which starts at -708

@@ -7,10 +7,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, compact, side_by_side
+from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.distribution import require_distribution
-from seqbayes.dist.law import quiet
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Scope, Value, as_affine, evaluate_numbers, pick
 from seqbayes.transitions.base import Redraw, Transition

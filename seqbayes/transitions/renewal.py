@@ -6,11 +6,10 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.distribution import require_distribution
 from seqbayes.dist.domains import PROBABILITY
-from seqbayes.dist.law import quiet
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Label, Parameter, Scope, evaluate_numbers
 from seqbayes.transitions.base import Transition, from_each_state, log_chances_among

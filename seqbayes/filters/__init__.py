@@ -1,0 +1,1 @@
+"""Filters: the algorithms behind the beliefs."""

@@ -1,0 +1,187 @@
+"""Laws that arise as answers, though no model is written with them."""
+
+import math
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+from scipy import special
+
+from seqbayes.arrays import Numbers, quiet
+from seqbayes.dist.gamma import InverseChiLaw, PositiveLaw
+from seqbayes.dist.law import Law
+from seqbayes.dist.student import StudentLaw
+
+
+@attrs.frozen(eq=False)
+class LineLaw(Law):
+    """Of `offset + slope * x`, where `x` is continuous and the slope is not zero."""
+
+    inner: Law
+    offset: Numbers
+    slope: Numbers
+
+    def _forth(self, x: Numbers) -> Numbers:
+        return self.offset + self.slope * x
+
+    def _back(self, y: Numbers) -> Numbers:
+        return (y - self.offset) / self.slope
+
+    def support(self) -> tuple[Numbers, Numbers]:
+        ends = [self._forth(end) for end in self.inner.support()]
+        return np.minimum(*ends), np.maximum(*ends)
+
+    def _log_pdf(self, y: Numbers) -> Numbers:
+        return self.inner.log_pdf(self._back(y)) - np.log(np.abs(self.slope))
+
+    def _log_cdf(self, y: Numbers) -> Numbers:
+        return self._by_slope(self.inner.log_cdf, self.inner.log_sf, self._back(y))
+
+    def _log_sf(self, y: Numbers) -> Numbers:
+        return self._by_slope(self.inner.log_sf, self.inner.log_cdf, self._back(y))
+
+    def _quantile(self, p: Numbers) -> Numbers:
+        return self._forth(self._by_slope(self.inner.quantile, self.inner.upper_quantile, p))
+
+    def _upper_quantile(self, q: Numbers) -> Numbers:
+        return self._forth(self._by_slope(self.inner.upper_quantile, self.inner.quantile, q))
+
+    def _by_slope(self, rising: Numbers, falling: Numbers, at: Numbers) -> Numbers:
+        return rising(at) if np.all(self.slope > 0) else np.where(self.slope > 0, rising(at), falling(at))
+
+    def mean(self) -> Numbers:
+        return self._forth(self.inner.mean())
+
+    def var(self) -> Numbers:
+        return np.square(self.slope) * self.inner.var()
+
+    def mode(self) -> Numbers:
+        return self._forth(self.inner.mode())
+
+
+@attrs.frozen(eq=False)
+class LomaxLaw(PositiveLaw):
+    """The time to an event whose rate is gamma distributed: `P(Y > y) = (1 + y / scale)**-shape`."""
+
+    shape: Numbers
+    scale: Numbers
+
+    def _log_pdf(self, y: Numbers) -> Numbers:
+        return np.log(self.shape) - np.log(self.scale + y) + self._log_sf(y)
+
+    def _log_cdf(self, y: Numbers) -> Numbers:
+        return np.log(-np.expm1(self._log_sf(y)))
+
+    def _log_sf(self, y: Numbers) -> Numbers:
+        return -self.shape * np.log1p(y / self.scale)
+
+    def _quantile(self, p: Numbers) -> Numbers:
+        return self.scale * np.expm1(-np.log1p(-p) / self.shape)
+
+    def _upper_quantile(self, q: Numbers) -> Numbers:
+        return self.scale * np.expm1(-np.log(q) / self.shape)
+
+    @quiet
+    def mean(self) -> Numbers:
+        return np.divide(self.scale, np.maximum(self.shape - 1, 0))
+
+    @quiet
+    def var(self) -> Numbers:
+        return np.square(self.mean()) * self.shape / np.maximum(self.shape - 2, 0)
+
+    def mode(self) -> Numbers:
+        return 0.0 * self.scale
+
+
+@attrs.frozen(eq=False)
+class NoncentralLaw(Law):
+    """Noncentral t: of `(z + shift) * w`, with `z` standard normal and `w ~ ScaledInverseChi(df, 1)`."""
+
+    df: Numbers
+    shift: Numbers
+
+    def _log_cdf(self, y: Numbers) -> Numbers:
+        return np.log(_noncentral_cdf(self.df, self.shift, y))
+
+    def _log_sf(self, y: Numbers) -> Numbers:
+        return np.log(_noncentral_cdf(self.df, -self.shift, -y))
+
+    def _log_pdf(self, y: Numbers) -> Numbers:
+        """The density is a difference of two tails, taken on the side where they are small."""
+        df, side = self.df, np.where(y < self.shift, 1.0, -1.0)
+        shift, t = side * self.shift, side * y
+        slope = df / t * (_noncentral_cdf(df + 2, shift, t * np.sqrt(1 + 2 / df)) - _noncentral_cdf(df, shift, t))
+        at_zero = StudentLaw(df, 0.0, 1.0).log_pdf(0.0) - np.square(shift) / 2
+        return np.where(np.abs(t) < 1e-6, at_zero, np.log(np.maximum(slope, 0)))
+
+    def _quantile(self, p: Numbers) -> Numbers:
+        return special.nctdtrit(self.df, self.shift, p)
+
+    def _upper_quantile(self, q: Numbers) -> Numbers:
+        return -special.nctdtrit(self.df, -self.shift, q)
+
+    @quiet
+    def mean(self) -> Numbers:
+        return np.where(self.df > 1, self.shift * InverseChiLaw(self.df, 1.0).mean(), np.nan)
+
+    @quiet
+    def var(self) -> Numbers:
+        of_shift = np.square(self.shift) * InverseChiLaw(self.df, 1.0).var()
+        return StudentLaw(self.df, 0.0, 1.0).var() + np.where(self.df > 2, of_shift, 0.0)
+
+    def mode(self) -> Numbers:
+        # It is known to lie between these two.
+        return _first_peak(self.log_pdf, *(self.shift * np.sqrt(self.df / (self.df + k)) for k in (1, 2.5)))
+
+
+def _noncentral_cdf(df: Numbers, shift: Numbers, t: Numbers) -> Numbers:
+    chance = special.nctdtr(df, shift, t)  # NaN where a tail is too small to be worked out
+    return np.where(np.isnan(chance) & ~np.isnan(df + t), t > shift, chance)
+
+
+def _first_peak(height: Callable[[Numbers], Numbers], start: Numbers, end: Numbers) -> Numbers:
+    """Where the height first stops rising, on the way from `start` to `end`."""
+    start, end = np.broadcast_arrays(start, end)
+    for _ in range(7):
+        places = np.linspace(start, end, 17)
+        heights = height(places)
+        top = np.argmax(np.r_[heights[1:] < heights[:-1], np.ones_like(heights[:1], bool)], axis=0)
+        start, end = np.take_along_axis(places, np.clip([top - 1, top + 1], 0, 16), axis=0)
+    return (start + end) / 2
+
+
+@attrs.frozen(eq=False)
+class ExpLaw(PositiveLaw):
+    """Of a value whose log has the tails of Student's t. However many data there are, its mean is infinite."""
+
+    log: Law
+
+    includes_low = False
+
+    def _log_pdf(self, y: Numbers) -> Numbers:
+        return self.log.log_pdf(np.log(y)) - np.log(y)
+
+    def _log_cdf(self, y: Numbers) -> Numbers:
+        return self.log.log_cdf(np.log(y))
+
+    def _log_sf(self, y: Numbers) -> Numbers:
+        return self.log.log_sf(np.log(y))
+
+    def _quantile(self, p: Numbers) -> Numbers:
+        return np.exp(self.log.quantile(p))
+
+    def _upper_quantile(self, q: Numbers) -> Numbers:
+        return np.exp(self.log.upper_quantile(q))
+
+    def mean(self) -> Numbers:
+        return np.full_like(self.log.var(), math.inf)
+
+    def var(self) -> Numbers:
+        return self.mean()
+
+    @quiet
+    def mode(self) -> Numbers:
+        """The peak in the body; or if there is none, the pole that the density always has at 0."""
+        far = self.log.quantile(1e-3)
+        top = _first_peak(lambda u: self.log.log_pdf(u) - u, self.log.mode(), far)
+        return np.where(self.log.log_cdf(top) < math.log(1.001e-3), 0.0, np.exp(top))

@@ -1,0 +1,47 @@
+"""A query with no closed form depends on the unknowns through only a few linear combinations of them, as a rule.
+
+`exp(a + b + c) * d` uses four unknowns but two combinations. Written in that many standard normals, it fits a grid.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.expr import Call, Constant, Expr, Name, as_affine, call
+from seqbayes.filters.exact.kalman.factors import GaussianStack
+
+_INDEPENDENT = 1e-10  # a combination counts as new if this part of its sd is not explained by the others
+
+
+def reduce_to_normals(stack: GaussianStack, expressions: Sequence[Expr]) -> tuple[tuple[str, ...], dict[str, Expr]]:
+    """The names of the fewest standard normals that the expressions need, and each unknown in terms of those."""
+    basis = np.empty((0, len(stack.unknowns)))
+    for part in dict.fromkeys(part for expr in expressions for part in _affine_parts(expr, stack.unknowns)):
+        if combination := stack.combination(part, {}):
+            new = whole = combination[1][:, 0]
+            for _ in range(2):  # Gram-Schmidt is accurate if it is done twice
+                new = new - basis @ new @ basis
+            if np.linalg.norm(new) > _INDEPENDENT * np.linalg.norm(whole):
+                basis = np.vstack([basis, new / np.linalg.norm(new)])
+    names = tuple(f"z{i + 1}" for i in range(len(basis)))
+    slopes = stack.roots[0] @ basis.T
+    forms = zip(stack.unknowns, stack.means[:, 0], slopes, strict=True)
+    return names, {unknown: affine_expr(mean, row, names) for unknown, mean, row in forms}
+
+
+def _affine_parts(expr: Expr, unknowns: tuple[str, ...]) -> Iterator[Expr]:
+    """The largest parts that are affine in the unknowns."""
+    if expr.names and as_affine(expr, unknowns):
+        yield expr
+    elif isinstance(expr, Call):
+        for child in expr.children:
+            yield from _affine_parts(child, unknowns)
+
+
+def affine_expr(offset: float, slopes: Array, names: Sequence[str]) -> Expr:
+    total: Expr = Constant(float(offset))
+    for slope, name in zip(slopes.tolist(), names, strict=True):
+        if slope:
+            total = call("+", total, call("*", Constant(slope), Name(name)))
+    return total

@@ -1,0 +1,1 @@
+"""The grid for unknowns that stay still, whose posterior can be evaluated anywhere."""

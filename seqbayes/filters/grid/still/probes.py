@@ -1,0 +1,186 @@
+"""Looking for mass that a lattice has left out: a survey of the whole prior, and a climb up each rival mode."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.filters.grid.still.layout import THRIFT, Spacing, build, curvature
+from seqbayes.filters.grid.still.target import Target
+from seqbayes.numerics.lattice import Bend, Lattice
+
+SURVEY_CELLS = {1: 500, 2: 25, 3: 13}
+"""On each axis. They are updated with every row, so they cost about as much as a small lattice."""
+
+_SURVEY_REACH = 60.0  # prior widths
+_LAST_RESORT = 2**19  # cells
+_LINE_POINTS = 200
+_RIVALS = 12  # crests taken from each lattice
+_RIVAL_STEPS = 4, 6, 12, 24, 48  # most starts are on the slopes of the top, which a few steps show
+_LONGEST_CLIMB = 400  # from 1e100 down a funnel
+_TOWARD_THE_TOP = np.array([0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1])
+
+
+def survey(target: Target, cells: int, reach: float = _SURVEY_REACH) -> Lattice:
+    """A lattice that is finest where the priors are, and reaches far beyond; to the horizon if they are improper."""
+    spacings = []
+    for prior, (centre, width), ends in zip(target.priors, target.spans, target.horizon(target.support), strict=True):
+        far = width * reach if prior.proper else math.inf
+        low, high = np.clip([centre - far, centre + far], *ends).tolist()
+        # The odd factor keeps cells off the round numbers at which models have their special cases.
+        spacings.append(Spacing(low, high, cells, min(max(centre + 0.0137 * width, low), high), 2 * width))
+    size = len(spacings)
+    return build(target.support, np.zeros(size), np.eye(size), spacings)
+
+
+def heaviest(logs: Array) -> Array:
+    """The index of the heaviest cell, as a column."""
+    return np.array(np.unravel_index([np.argmax(logs)], logs.shape), float)
+
+
+def densest(lattice: Lattice, logs: Array) -> Array:
+    """The same for the densest cell, which is another one where a bend makes the cells differ in size."""
+    return heaviest(
+        logs - sum(bend.log_stretch(i) for bend, i in zip(lattice.bends, lattice.cells, strict=True) if bend)
+    )
+
+
+def values_at(lattice: Lattice, index: Array | tuple[Array, ...]) -> Array:
+    """A row of values for each unknown."""
+    return _rows(list(lattice.values(list(index)).values()))
+
+
+def index_of(lattice: Lattice, values: Array) -> Array:
+    return _rows(lattice.index(dict(zip(lattice.names, values, strict=True))))
+
+
+def _rows(columns: list[Numbers]) -> Array:
+    return np.array(columns if len(set(map(np.shape, columns))) == 1 else np.broadcast_arrays(*columns))
+
+
+def is_inside(lattice: Lattice, index: Array) -> Array:
+    return np.asarray(((index > -0.5) & (index < np.array(lattice.shape)[:, None] - 0.5)).all(axis=0))
+
+
+def crests(lattice: Lattice, logs: Array) -> Array:
+    """The values at the highest few cells that are above their neighbours along every axis."""
+    tops = functools.reduce(np.logical_and, (curvature(logs, axis)[1] for axis in range(logs.ndim)))
+    return values_at(lattice, np.nonzero(_highest_crests(logs, tops)))
+
+
+@quiet
+def crests_in_line(target: Target, survey: Lattice, lattice: Lattice, top: Array) -> Array:
+    """The crests on the lines through the top cell along each of a lattice's directions, as far as the survey goes.
+
+    Where one unknown is far sharper than the survey, this is how a second mode of another is seen.
+    """
+    chart, summit = Lattice.chart(lattice.axes), np.array(lattice.coordinates(list(top)))
+    spread = values_at(survey, np.linspace(0, np.array(survey.shape) - 1, _LINE_POINTS).T)
+    directions = lattice.basis / np.diag(lattice.basis)
+    lines = summit[..., None] + directions[..., None] * (index_of(chart, spread) - summit)
+    logs = target.log_mass(chart, list(lines))
+    return values_at(chart, lines[:, _highest_crests(logs, curvature(logs, 1)[1])])
+
+
+def _highest_crests(logs: Array, tops: Array) -> Array:
+    """The mask of crests, less all but the highest few."""
+    (found,) = np.nonzero(tops.ravel())
+    tops.flat[found[np.argsort(-logs.ravel()[found], kind="stable")[_RIVALS:]]] = False
+    return tops
+
+
+@quiet
+def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> tuple[Array, Array, Array]:
+    """The modes above those starts that a valley parts from the top: their values, log masses and widths.
+
+    They are climbed along the lattice's own directions, since a rival is likely to lie on the same ridge.
+    """
+    chart = attrs.evolve(Lattice.chart(lattice.axes), basis=lattice.basis / np.diag(lattice.basis))
+    u, summit = index_of(chart, starts), index_of(chart, top)
+    u = u[:, np.isfinite(u).all(axis=0)]
+    widths, logs = np.abs(u - summit) / 16 + 1e-9 * np.abs(u) + 1e-300, np.zeros(u.shape[1])
+    rival, hopeful = np.ones((2, len(logs)), bool)
+    for steps in _RIVAL_STEPS:
+        (active,) = np.nonzero(rival & hopeful)
+        if not len(active):
+            break
+        way = u[:, active, None] + (summit - u[:, active])[..., None] * _TOWARD_THE_TOP
+        path = np.fmax(target.log_mass(chart, list(way)), -np.inf)
+        rival[active] = parted = path.min(axis=1) < path[:, 0] - 0.01 - 1e-9 * np.abs(path[:, 0])
+        if not parted.any():
+            break
+        active, path = active[parted], path[parted]
+        u[:, active], logs[active], narrower = climb(target, chart, u[:, active], widths[:, active], steps)
+        # One that is neither closing in on a sharp peak nor catching up with the top is near enough to its own.
+        closing_in = (narrower < widths[:, active] / 30).any(axis=0)
+        hopeful[active] = closing_in | (4 * (logs[active] - path[:, 0]) > path[:, -1] - logs[active] - 50)
+        widths[:, active] = narrower
+    found = rival & np.isfinite(logs) & np.isfinite(u).all(axis=0)
+    return values_at(chart, u[:, found]), (logs + np.log(3 * widths).sum(axis=0))[found], widths[:, found]
+
+
+@quiet
+def climb(target: Target, chart: Lattice, u: Array, widths: Array, steps: int) -> tuple[Array, Array, Array]:
+    """A compass search from each column of coordinates: the peaks, their log densities, and about their sds."""
+    size, count = u.shape
+    u, widths, logs, climbing = u.copy(), widths.copy(), np.zeros(count), np.arange(count)
+    compass = np.hstack([np.zeros((size, 1)), np.eye(size), -np.eye(size)])
+    for _ in range(steps):
+        if not len(climbing):
+            break
+        trials = u[:, climbing, None] + widths[:, climbing, None] * compass[:, None, :]
+        heights = np.fmax(target.log_mass(chart, list(trials)), -np.inf)
+        here, ahead, behind = heights[:, 0], heights[:, 1 : 1 + size].T, heights[:, 1 + size :].T
+        rising, bent = np.maximum(ahead, behind) > here, 2 * here - ahead - behind
+        sharp, blunt = ~rising & ~(bent < 1), bent < 0.1
+        u[:, climbing], logs[climbing] = trials[:, np.arange(len(here)), heights.argmax(axis=1)], heights.max(axis=1)
+        widths[:, climbing] *= np.where(sharp, 0.3, np.where(blunt, 2.0, np.where(rising & (bent > 4), 1.2, 1.0)))
+        climbing = climbing[(sharp | blunt).any(axis=0) | (logs[climbing] > here + 0.1)]
+    return u, logs, widths
+
+
+@quiet
+def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
+    """A first lattice where improper priors give no scale: around the peak that is climbed to from the best cell."""
+    size, horizon = logs.ndim, target.horizon(lattice.axes)
+    best = heaviest(logs)
+    u, next_door = (np.array(lattice.coordinates(list(index))) for index in (best, best + 0.1))
+    chart = Lattice.chart(lattice.axes)
+    u, _, widths = climb(target, chart, u, next_door - u, _LONGEST_CLIMB)
+    if size > 1:  # a compass stalls on a slanting ridge, but a simplex turns to follow it
+        from scipy import optimize
+
+        def depth(point: Array) -> float:
+            return -float(np.fmax(target.log_mass(chart, list(point[:, None])), -np.inf)[0])
+
+        simplex = u.T + 3 * np.vstack([np.zeros(size), np.diag(widths[:, 0])])
+        options = {"initial_simplex": simplex, "xatol": np.inf, "fatol": 0.02, "maxfev": 1500}
+        u = optimize.minimize(depth, u[:, 0], method="Nelder-Mead", options=options).x[:, None]
+        u, _, widths = climb(target, chart, u, widths, _LONGEST_CLIMB)
+    ends = np.clip(u + widths * np.array([-12, 12]), horizon[:, :1], horizon[:, 1:])
+    ends = np.where(ends[:, :1] < ends[:, 1:], ends, horizon)
+    spacings = [Spacing(low, high, THRIFT[size].fewest) for low, high in ends]
+    return build(lattice.axes, np.zeros(size), np.eye(size), spacings)
+
+
+def around_cell(lattice: Lattice, index: Array) -> Lattice:
+    """A lattice from one neighbour of a cell to the other, with that cell in its middle."""
+    half = THRIFT[len(index)].fewest // 2
+    stretch = [math.exp(bend.log_stretch(i)) if bend else 1.0 for bend, (i,) in zip(lattice.bends, index, strict=True)]
+    basis = lattice.basis * stretch / half
+    origin = np.array(lattice.coordinates(list(index)))[:, 0] - basis.sum(axis=1) * half
+    return Lattice(lattice.axes, origin, basis, (2 * half + 1,) * len(index))
+
+
+def last_resorts(target: Target, last: Lattice | None) -> Iterator[Lattice]:
+    """Where to look before an observation is called impossible: the last window, the priors, and everywhere."""
+    cells = round(_LAST_RESORT ** (1 / len(target.support)))
+    if last:
+        factors = cells / np.array(last.shape)
+        pairs = zip(last.bends, factors.tolist(), strict=True)
+        bends = tuple(bend and Bend(bend.middle * factor, bend.length * factor) for bend, factor in pairs)
+        yield Lattice(last.axes, last.origin, last.basis / factors, (cells,) * len(bends), bends)
+    yield from (survey(target, cells, reach) for reach in (6.0, math.inf))

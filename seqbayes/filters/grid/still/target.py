@@ -1,0 +1,155 @@
+"""What a still grid approximates: priors times history, which can be evaluated exactly at any point."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist import Distribution, Flat
+from seqbayes.dist.law import zero_where_invalid
+from seqbayes.errors import ModelError, shorten
+from seqbayes.expr import Scope
+from seqbayes.filters.grid.still.tail import Tail
+from seqbayes.likelihoods import History, Likelihood
+from seqbayes.numerics.lattice import Axis, Lattice, least_margin
+from seqbayes.transitions import Move, RandomWalk
+
+Prior: TypeAlias = Distribution | Tail
+
+HORIZON = 1e100
+"""A tail that is still heavy this far out counts as infinite. Squares of such values do not overflow."""
+
+
+@attrs.frozen(eq=False)
+class Target:
+    support: tuple[Axis, ...]
+    priors: tuple[Prior, ...]
+    spans: tuple[tuple[float, float], ...]
+    """Where to start looking: a centre and a width in each coordinate."""
+    history: History = attrs.field(factory=History)
+
+    @classmethod
+    def of(cls, priors: Mapping[str, Distribution]) -> "Target":
+        axes, spans = [], []
+        medians: dict[str, Numbers] = {}
+        for name, prior in priors.items():
+            law = prior.law(medians)
+            axis = _support(name, prior, medians)
+            here = axis.given(medians)
+            centre, width = 0.0, 1.0
+            if prior.proper:
+                inside = np.clip(
+                    law.from_normal(np.array([-1.0, 0.0, 1.0])), *here.value(np.array([-HORIZON, HORIZON]))
+                )
+                low, centre, high = here.coordinate(np.clip(inside, -HORIZON, HORIZON)).tolist()
+                width = (high - low) / 2 or (1.0 if any(here.bounded) else float(least_margin(centre)))
+            axes.append(axis)
+            spans.append((centre, width))
+            medians[name] = np.float64(here.value(centre))
+        return cls(tuple(axes), tuple(priors.values()), tuple(spans))
+
+    @property
+    def proper(self) -> bool:
+        return all(prior.proper for prior in self.priors)
+
+    @property
+    def is_normalised(self) -> bool:
+        return not self.history.newest and not any(isinstance(prior, Tail) for prior in self.priors)
+
+    def given(self, likelihood: Likelihood) -> "Target":
+        return Target(self.support, self.priors, self.spans, self.history.add(likelihood))
+
+    def folded(self) -> "Target":
+        return attrs.evolve(self, history=self.history.folded())
+
+    def is_unchanged_by(self, move: Move) -> bool:
+        """Before any observation, a random walk leaves a flat prior flat."""
+        priors = {axis.name: prior for axis, prior in zip(self.support, self.priors, strict=True)}
+        return not self.history.newest and all(
+            isinstance(step, RandomWalk)
+            and isinstance(priors[name], Flat)
+            and not any(name in each.names for each in (step.sd, *priors.values()) if not isinstance(each, Tail))
+            for name, step in move.transitions.items()
+        )
+
+    def horizon(self, axes: tuple[Axis, ...]) -> Array:
+        """The least and the greatest coordinate that a lattice may reach on each of these axes."""
+        far, limits = math.log(HORIZON), []
+        for axis, own, prior in zip(axes, self.support, self.priors, strict=True):
+            # A proper prior has finite mass beside a bound, however many orders of magnitude that takes.
+            near = 1e8 if prior.proper else far
+            low, high = (own.given(_ones(own.within)) if own.within else axis).bounded
+            if axis.knee:
+                limits.append((-HORIZON, HORIZON))
+            elif low and high:
+                limits.append((-math.sqrt(2 * near), math.sqrt(2 * near)))
+            else:
+                limits.append((-near, far) if low else (-far, near) if high else (-HORIZON, HORIZON))
+        return np.array(limits)
+
+    @quiet
+    def log_density(self, values: Scope) -> Array:
+        """Not normalised. NaN where the model is undefined."""
+        total = self.history.log_value(values, or_nan=True)
+        for axis, prior in zip(self.support, self.priors, strict=True):
+            logs = _log_prior(prior, values[axis.name], values)
+            total = np.where(logs == -np.inf, -np.inf, total + logs)
+        return total
+
+    @quiet
+    def log_mass(self, lattice: Lattice, index: Sequence[Numbers] | None = None) -> Array:
+        """The density times the size of a cell: at every cell, or at an index."""
+        coordinates = lattice.coordinates(where := lattice.cells if index is None else index)
+        values = lattice.points if index is None else lattice.values_of(coordinates)
+        logs = self.log_density(values) + lattice.log_volume(where, coordinates)
+        for axis, prior, u in zip(lattice.axes, self.priors, coordinates, strict=True):
+            if any((here := axis.given(values)).bounded):
+                logs = logs + _lost_to_rounding(here, prior, u, values)
+        return np.where(logs == np.inf, np.nan, logs)
+
+    def refuse_undefined(self, point: Scope) -> None:
+        """Raise the error that names what is NaN at a point."""
+        for axis, prior in zip(self.support, self.priors, strict=True):
+            prior.log_density(point[axis.name], point)
+        self.history.log_value(point)
+        raise ModelError(f"the model has no finite density at {shorten(point, 200)}. Narrow the priors.")
+
+
+def _ones(prior: Distribution) -> dict[str, Numbers]:
+    return dict.fromkeys(prior.names, np.ones(1))
+
+
+@quiet
+def _support(name: str, prior: Distribution, medians: Scope) -> Axis:
+    """A bound that takes the shape of the earlier unknowns depends on them."""
+    ends = prior.bind({key: np.full(2, value) for key, value in medians.items()})[0].support()
+    low, high = (far if np.ndim(end) else float(end) for end, far in zip(ends, (-math.inf, math.inf), strict=True))
+    return Axis(name, low, high, prior if any(map(np.ndim, ends)) else None)
+
+
+def _log_prior(prior: Prior, y: Numbers, scope: Scope) -> Numbers:
+    if isinstance(prior, Tail):
+        return prior.log_density(y, scope)
+    if not prior.names:
+        return np.fmax(prior.constant_law.log_pdf(y), -np.inf)
+    law, valid = prior.bind(scope)
+    logs = zero_where_invalid(law.log_pdf(y), valid)
+    return logs if np.all(valid) else np.where(prior.undefined_at(scope), np.nan, logs)
+
+
+def _lost_to_rounding(axis: Axis, prior: Prior, u: Numbers, values: Scope) -> Numbers:
+    """A prior such as Gamma(0.01, 0.01) has real mass nearer to its bound than floats go. There it is a power law."""
+    total: Numbers = 0.0
+    for bound, side, finite in zip((axis.low, axis.high), (1, -1), axis.bounded, strict=True):
+        if not finite:
+            continue
+        margin, near = side * (values[axis.name] - bound), 16 * least_margin(bound)
+        if (rounded := np.less(margin, 1e8 * near)).any():
+            exact = axis.log_margin(side * u)
+            inner, outer = (_log_prior(prior, bound + side * near * factor, values) for factor in (1, 16))
+            power = (outer - inner) / math.log(16)
+            total = total + np.where(rounded & (power > -2) & (power < 0), power * (exact - np.log(margin)), 0.0)
+    return total

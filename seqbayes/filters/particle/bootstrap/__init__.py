@@ -1,0 +1,1 @@
+"""Particles for unknowns that move: the bootstrap filter."""

@@ -1,0 +1,148 @@
+"""Drive the compiled filter through a series, from one resampling to the next."""
+
+import contextlib
+import itertools
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.errors import SeqbayesError
+from seqbayes.filters.particle import doubts, sizes
+from seqbayes.filters.particle.bootstrap.program import Program
+from seqbayes.filters.particle.cloud import RESAMPLE_BELOW, Cloud
+from seqbayes.filters.steps import Steps
+from seqbayes.kernels.tape import BLOCK, run_passes
+
+if TYPE_CHECKING:
+    from seqbayes.filters.particle.filter import Particle
+
+BLOCKS_PER_THREAD = 24  # with fewer, waking a thread for each pass costs more than it saves
+MOST_WORK = 2**25  # particles times passes in one call, so that Ctrl-C is heard
+
+
+def thread_count() -> int:
+    """Every core that this process may use, unless NUMBA_NUM_THREADS says otherwise."""
+    import numba
+
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def _aligned(size: int) -> Array:
+    """Room for floats that begins on a cache line, so that no vector straddles two."""
+    room = np.empty(size + 8)
+    return room[-room.ctypes.data % 64 // 8 :][:size]
+
+
+class Runner:
+    """The kernel takes passes until the weights grow uneven. What it declines goes the plain way."""
+
+    def __init__(self, belief: "Particle", steps: Steps) -> None:
+        self.start, self.steps, self.program = belief, steps, Program.of(steps, belief._layout)
+        self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(belief.unknowns)))
+        self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(thread_count())
+        self._make_room(*belief._cloud.rows.shape)
+        # The timeline's numbers at the start, and after each pass.
+        self.names = list(summary := belief._summary())
+        self.table = np.empty((len(self.results), len(summary)))
+        self.table[0] = list(summary.values())
+
+    def _make_room(self, count: int, size: int) -> None:
+        self.blocks = -(-size // BLOCK)
+        self.threads = max(1, min(thread_count(), self.blocks // BLOCKS_PER_THREAD))
+        self.clouds = np.empty((2, count + 1, size))
+        self.registers = _aligned(self.threads * self.program.registers * BLOCK).reshape(self.threads, -1, BLOCK)
+        self.sums = np.empty((self.blocks, 2 + 2 * count))
+        self.limits = 1 / (size * RESAMPLE_BELOW), 1 / doubts.retry_below(size)
+
+    def pieces(self) -> Generator[tuple[dict[str, Array], "Particle"], None, None]:
+        """The rows before the first one that raises or changes the warning."""
+        with self.pool:
+            belief, done, trouble = self._follow(self.start, 0, len(self.program.rows))
+            rows = len(self.steps) if trouble is None else int(self.program.rows[trouble])
+            if done < (stop := int(np.searchsorted(self.program.rows, rows))):
+                belief, done, trouble = self._follow(belief, done, stop)  # the trouble lay partway through a call
+        if rows and done == stop:
+            latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
+            yield dict(zip(self.names, self.table[latest].T, strict=True)), belief
+
+    def _follow(self, belief: "Particle", index: int, stop: int) -> tuple["Particle", int, int | None]:
+        """The last sound belief at the end of a row, the passes that led to it, and the pass that was not sound."""
+        rows, warning, sound = self.program.rows, belief.warning, (belief, index)
+        while index < stop:
+            following, reached = self._in_bulk(belief, index, stop)
+            if reached == index:
+                reached += 1
+                following = None
+                with contextlib.suppress(SeqbayesError):
+                    following = self._plainly(belief, index)
+            if following is None or following.warning != warning:
+                return *sound, reached - 1
+            belief, index = following, reached
+            if index == stop or rows[index] != rows[index - 1]:
+                sound = belief, index
+        return belief, index, None
+
+    def _plainly(self, belief: Any, index: int) -> "Particle":
+        steps, row, passes = self.steps, int(self.program.rows[index]), self.program.tape.passes
+        for part in self.program.parts[passes[index] : passes[index + 1]]:
+            if part < len(steps.moves):
+                belief = belief._moved(steps.moves[part].row(row))
+            else:
+                belief = belief._updated(steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1)))
+        self.table[index + 1] = list(belief._summary().values())
+        following: Particle = belief
+        return following
+
+    def _in_bulk(self, belief: "Particle", index: int, stop: int) -> tuple["Particle | None", int]:
+        """As many passes as the kernel takes, which may be none."""
+        program, cloud, stream = self.program, belief._cloud, belief._stream()
+        stop = min(stop, int(program.plain[program.plain.searchsorted(index)]), index + 1 + MOST_WORK // len(cloud))
+        if stop == index:
+            return None, index
+        if cloud.is_uneven and program.moves[index]:
+            cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, belief._least, len(cloud)), compiled=True)
+        if len(cloud) != self.clouds.shape[2]:
+            self._make_room(*cloud.rows.shape)
+        self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
+        self.results[index, 0] = 0.0
+        if grown := len(cloud) > belief._least:  # a hard stretch is surveyed after every observation
+            stop = index + 1
+        counter = stream.counter - int(program.noises[index])
+        if (reached := self._run(index, stop, (np.uint64(stream.key), counter))) == index:
+            return None, index
+
+        results, table = self.results[index + 1 : reached + 1], self.table[index + 1 : reached + 1]
+        log_evidence = cloud.log_evidence + (results[:, 0] * program.weighs[index:reached]).cumsum()
+        rows, log_weights = self.clouds[reached % 2, :-1].copy(), self.clouds[reached % 2, -1] - results[-1, 0]
+        last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.lineage)
+        errors = cloud.error(results[:, 1])
+        if last.is_uneven or (grown and program.weighs[index]):
+            last = last.surveyed(belief._layout, doubts.collapse_below(len(last)), compiled=True)
+            errors[-1] = last.error(last.concentration)
+        table[:, :-2] = results[:, 2:]
+        table[:, -2], table[:, -1] = belief._evidence_columns(log_evidence, errors).values()
+        return belief._replace(_cloud=last, _before=None, _counter=counter + int(program.noises[reached])), reached
+
+    def _run(self, index: int, stop: int, noise: tuple[np.uint64, int]) -> int:
+        def call(thread: int, passes: tuple[int, int], blocks: tuple[int, int]) -> int:
+            arrays = self.clouds, self.registers[thread], self.sums, self.results
+            return self.kernel(self.program.tape, passes, blocks, self.limits, noise, *arrays)
+
+        if self.threads == 1:
+            return call(0, (index, stop), (0, self.blocks))
+        # The last block waits for all the others, since the call that takes it concludes the pass.
+        last = self.blocks - 1
+        mine, *others = itertools.pairwise(last * thread // self.threads for thread in range(self.threads + 1))
+        for each in range(index, stop):
+            jobs = [self.pool.submit(call, thread, (each, each + 1), part) for thread, part in enumerate(others, 1)]
+            call(0, (each, each + 1), mine)
+            for job in jobs:
+                job.result()
+            if (reached := call(0, (each, each + 1), (last, self.blocks))) == each or self.results[
+                reached, 1
+            ] > self.limits[0]:
+                return reached
+        return stop

@@ -1,0 +1,136 @@
+"""Turn random numbers into draws: from a law, and from a whole move.
+
+These functions call little but NumPy's ufuncs, so they serve arrays of particles and the symbols of a trace alike.
+"""
+
+from typing import Protocol
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist import Distribution
+from seqbayes.dist.categorical import TableLaw
+from seqbayes.dist.law import Law
+from seqbayes.errors import ModelError, shorten
+from seqbayes.expr import Scope, Value
+from seqbayes.filters.particle.layout import Layout
+from seqbayes.kernels.noise import PAIRS, normal_pair, random_bits, uniform
+from seqbayes.transitions import Jump, Linear, Markov, Move, Transition
+
+_MOST_ENTRIES = 2**20  # of the Markov matrices that are held at once, when each particle has its own
+
+
+class Noise(Protocol):
+    """Each call gives one fresh number for each particle."""
+
+    def normal(self) -> Numbers: ...
+
+    def uniform(self) -> Numbers: ...
+
+    def sample(self, law: Law) -> Value: ...
+
+
+@attrs.define
+class Stream:
+    """The random numbers of one step. Each call advances the counter by one, which the next belief keeps."""
+
+    key: int
+    counter: int
+    size: int
+
+    @quiet  # the hash overflows by design
+    def _next_key(self) -> Numbers:
+        self.counter += 1
+        return random_bits(np.uint64(self.key), np.uint64(self.counter))
+
+    def _bits(self, count: int) -> Array:
+        return np.asarray(random_bits(self._next_key(), np.arange(count, dtype=np.uint64)))
+
+    def normal(self) -> Array:
+        runs = -(-self.size // (2 * PAIRS))
+        return np.hstack(normal_pair(self._bits(runs * PAIRS).reshape(runs, PAIRS))).ravel()[: self.size]
+
+    def uniform(self) -> Array:
+        return np.asarray(uniform(self._bits(self.size)))
+
+    def fraction(self) -> float:
+        """One uniform number for the whole cloud."""
+        return float(uniform(self._next_key()))
+
+    def generator(self) -> np.random.Generator:
+        return np.random.default_rng(int(self._next_key()))
+
+    def sample(self, law: Law) -> Value:
+        return law.sample(self.generator(), self.size)
+
+
+def draw(law: Law, noise: Noise) -> Value:
+    """From one normal or uniform number where that is the law's own way, and otherwise by its sampler."""
+    if isinstance(law, TableLaw):
+        return law.draw(noise.uniform())
+    if type(law).from_normal is not Law.from_normal:
+        return law.from_normal(noise.normal())
+    if type(law).sample is Law.sample:
+        return law.quantile(noise.uniform())
+    return noise.sample(law)
+
+
+@quiet
+def moved(move: Move, layout: Layout, rows: Array, noise: Noise) -> list[Numbers]:
+    """The rows of the particles after a move."""
+    first = next(iter(move.transitions.values()))
+    if isinstance(first, Linear) and not (layout.states or layout.counts):
+        inputs = [*rows, *(noise.normal() for _ in rows)]
+        slopes = np.hstack([first.matrix, first.noise_root]).tolist()
+        return [sum((slope * x for slope, x in zip(line, inputs, strict=True) if slope), 0.0) for line in slopes]
+    scope = {**layout.scope(rows), **move.scope}
+    return [
+        _stepped(move, name, row, layout, scope, noise) if name in move.transitions else row
+        for name, row in zip(layout.names, rows, strict=True)
+    ]
+
+
+def _stepped(move: Move, name: str, row: Array, layout: Layout, scope: Scope, noise: Noise) -> Numbers:
+    step = move.transitions[name]
+    if isinstance(step, Markov) and name in layout.states:
+        return _next_states(step, name, row.astype(np.intp), layout, scope, noise.uniform())
+    distribution = step.to if isinstance(step, Jump) else step.as_distribution(name)
+    if distribution is None:
+        raise _refusal(move, name, step)
+    _require_same_kind(name, step, distribution, layout)
+    fresh = layout.row(name, draw(distribution.law(scope), noise))
+    return np.where(noise.uniform() < np.exp(step.log_stay(scope)), row, fresh) if isinstance(step, Jump) else fresh
+
+
+def _refusal(move: Move, name: str, step: Transition) -> ModelError:
+    if isinstance(step, Markov):
+        return ModelError(f"{shorten(step)} moves between listed states. Give {name} a dist.Categorical prior.")
+    if isinstance(step, Linear):
+        return ModelError(f"{step} moves continuous unknowns only. Give each unknown a transition of its own.")
+    return move.refusal("Particle")
+
+
+def _require_same_kind(name: str, step: Transition, distribution: Distribution, layout: Layout) -> None:
+    if layout.is_discrete(name) and not distribution.discrete:
+        raise ModelError(
+            f"{name} is discrete, but {shorten(step)} is continuous. Use Markov or a discrete distribution."
+        )
+
+
+def _next_states(step: Markov, name: str, codes: Array, layout: Layout, scope: Scope, uniforms: Array) -> Array:
+    states = layout.states[name]
+    own = {used for expr in step.expressions for used in expr.names}.intersection(layout.names)
+    shared = None if own else step.as_matrix(name, states, scope)
+    size = max(1, _MOST_ENTRIES // len(states) ** (2 if own else 1))
+    following = np.empty(len(codes))
+    for start in range(0, len(codes), size):
+        part = slice(start, start + size)
+        if shared is None:
+            matrices = step.as_matrix(name, states, {**scope, **{used: scope[used][part] for used in own}})
+            assert matrices is not None
+            chances = matrices[np.arange(len(matrices)), codes[part]]
+        else:
+            chances = shared[codes[part]]
+        following[part] = TableLaw(tuple(map(float, range(len(states)))), chances).draw(uniforms[part])
+    return following

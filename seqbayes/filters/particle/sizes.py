@@ -1,0 +1,35 @@
+"""How many particles a moving cloud holds: as many as were asked for, and more through a hard stretch of a series.
+
+Moves cannot part the copies that resampling makes, so the only cure for a cloud that is worth too few draws is a larger
+one. Someone who asks for fewer particles than the default has chosen speed, and gets no more than that.
+"""
+
+import math
+
+from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.transitions import Jump, Move
+
+DEFAULT = 4000
+ENOUGH, AMPLE = (
+    1000,
+    3000,
+)  # independent draws, under which a cloud grows (an error of 0.03 sd) and over which it halves
+MOST_GROWTH = 4  # at one resampling
+MOST_PARTICLES, MOST_NUMBERS = 64_000, 256_000  # growth stops here, where a row takes a few milliseconds
+FOR_JUMPS = 32_000  # only the few particles that jump can find a new regime, and by the time that shows it is too late
+
+
+def least_for(move: Move, least: int, unknowns: int) -> int:
+    """The least size from this move on."""
+    if least >= DEFAULT and any(isinstance(step, Jump) for step in move.transitions.values()):
+        return max(least, min(FOR_JUMPS, MOST_NUMBERS // unknowns))
+    return least
+
+
+def next_size(cloud: Cloud, least: int, size: int) -> int:
+    """The size to resample to, when this one has been in use. Nothing mends a collapse, so nothing is spent on one."""
+    worth = cloud.lineage.independent
+    if least < DEFAULT or cloud.lineage.collapsed:
+        return least
+    wanted = size // 2 if worth > AMPLE else size * min(MOST_GROWTH, math.ceil(ENOUGH / worth))
+    return max(least, min(wanted, MOST_PARTICLES, MOST_NUMBERS // len(cloud.rows)))

@@ -1,0 +1,1 @@
+"""Particles for unknowns that stay still: a sequential Monte Carlo sampler."""

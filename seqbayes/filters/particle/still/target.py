@@ -1,0 +1,142 @@
+"""The posterior of unknowns that stay still, as a density that can be evaluated anywhere: prior times history.
+
+A series often opens with a move, before anything has been observed. That need not end the stillness: the random numbers
+of the opening move become unknowns too, each a standard normal, in rows below those of the unknowns themselves.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+from scipy import special
+
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist import Distribution
+from seqbayes.dist.law import Law
+from seqbayes.dist.normal import NormalLaw
+from seqbayes.expr import Value
+from seqbayes.filters.particle.drawing import Stream, draw, moved
+from seqbayes.filters.particle.layout import Layout
+from seqbayes.likelihoods import History, Likelihood
+from seqbayes.transitions import Move
+
+Target: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
+"""As `Source.log_joint`: from points and spare points, the log density and the points at which it was taken."""
+
+_LARGEST = 1e150  # a draw from the vaguest prior is cut back to this, so that its square is finite
+
+
+class NeedsSampler(Exception):
+    """A move draws from a law whose values are not a quick function of one random number."""
+
+
+@attrs.define
+class Scores:
+    """Noise that is read from given rows of normal scores, and then, if there is a stream, drawn and recorded."""
+
+    rows: list[Array]
+    stream: Stream | None = None
+    used: int = 0
+
+    def normal(self) -> Array:
+        if self.stream and self.used == len(self.rows):
+            self.rows.append(self.stream.normal())
+        self.used += 1
+        return self.rows[self.used - 1]
+
+    def uniform(self) -> Numbers:
+        return special.ndtr(self.normal())
+
+    def sample(self, law: Law) -> Value:
+        raise NeedsSampler
+
+
+def stacked(rows: list[Numbers], size: int) -> Array:
+    """One array, from rows of which some may be constants."""
+    whole = np.empty((len(rows), size))
+    for index, row in enumerate(rows):
+        whole[index] = row
+    return whole
+
+
+@quiet
+def draw_jointly(distributions: Mapping[str, Distribution], layout: Layout, stream: Stream) -> Array:
+    """A row for each unknown, drawn given the earlier ones."""
+    rows: list[Array] = []
+    scope: dict[str, Value] = {}
+    for name, distribution in distributions.items():
+        law = distribution.law(scope)
+        row = layout.row(name, draw(law, stream))
+        if not law.discrete:  # rounding may put a draw on the very edge, where the density can be infinite
+            low, high = law.support()
+            row = np.clip(
+                row, np.maximum(np.nextafter(low, high), -_LARGEST), np.minimum(np.nextafter(high, low), _LARGEST)
+            )
+        rows.append(row)
+        scope[name] = layout.value(name, row)
+    return stacked(rows, stream.size)
+
+
+@attrs.frozen(eq=False)
+class Source:
+    layout: Layout
+    priors: dict[str, Distribution]
+    proposal: dict[str, Distribution] | None = None
+    """What the particles were drawn from in place of the priors, for as long as they are those first draws."""
+    opening: Move | None = None
+    history: History = attrs.field(factory=History)
+
+    def unknowns_at(self, rows: Array) -> Array:
+        """The rows of the unknowns as they are now."""
+        if self.opening is None:
+            return rows
+        count = len(self.layout.names)
+        return stacked(moved(self.opening, self.layout, rows[:count], Scores(list(rows[count:]))), rows.shape[1])
+
+    def scope(self, rows: Array) -> dict[str, Value]:
+        return self.layout.scope(self.unknowns_at(rows))
+
+    @quiet
+    def log_joint(self, distributions: Mapping[str, Distribution], rows: Array, spare: Array) -> tuple[Array, Array]:
+        """The log density at each point, and the points with the spare ones wherever that density is zero.
+
+        Nothing is evaluated at an impossible point, where the model need not make sense.
+        """
+        logs = np.zeros(rows.shape[1])
+        scope: dict[str, Value] = {}
+        for index, (name, distribution) in enumerate(distributions.items()):
+            scope[name] = self.layout.value(name, rows[index])
+            logs += distribution.log_density(scope[name], scope)
+            if not (possible := np.isfinite(logs)).all():
+                logs, rows = np.where(possible, logs, -np.inf), np.where(possible, rows, spare)
+                scope = {known: self.layout.value(known, row) for known, row in zip(scope, rows, strict=False)}
+        for scores in rows[len(distributions) :]:
+            logs += NormalLaw(0.0, 1.0).log_pdf(scores)
+        return logs, rows
+
+    def given(self, likelihood: Likelihood) -> "Source":
+        return attrs.evolve(self, history=self.history.add(likelihood))
+
+    def folded(self) -> "Source":
+        return attrs.evolve(self, history=self.history.folded())
+
+    def posterior(self) -> Target:
+        history = self.history.folded()
+
+        def target(rows: Array, spare: Array) -> tuple[Array, Array]:
+            logs, rows = self.log_joint(self.priors, rows, spare)
+            return logs + history.log_value(self.scope(rows)), rows
+
+        return target
+
+    def bounds(self, count: int) -> list[tuple[float, float]]:
+        """The fixed ends of each row's range."""
+        ends = [(-math.inf, math.inf)] * count
+        unset = dict.fromkeys(self.layout.names, np.full(1, np.nan))
+        for index, (name, prior) in enumerate(self.priors.items()):
+            if not self.layout.is_discrete(name):
+                low, high = prior.bind(unset)[0].support()
+                ends[index] = (-math.inf if np.ndim(low) else float(low), math.inf if np.ndim(high) else float(high))
+        return ends

@@ -1,0 +1,121 @@
+"""A sample always has a mean and an sd, even when the distribution has none. This keeps track of which exist.
+
+An unknown's order is how many of those two moments it has. Only an unknown whose prior lacks one is watched, and only
+until the data have cut its tails.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers, dot, quiet
+from seqbayes.dist import Distribution
+from seqbayes.errors import warn
+from seqbayes.expr import Call, Expr
+from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.layout import Layout
+from seqbayes.marginals.mixtures import MixedLaws
+from seqbayes.marginals.points import Points
+
+# A tail that falls as x**(-1 / heaviness) has no mean from 1 up and no variance from 0.5 up. Estimates are noisy.
+_HEAVINESS_LIMITS = 0.8, 0.42
+_TAIL_SHARE, _TAIL_POINTS = 0.02, 20
+_LONG_KURTOSIS = 10  # an exponential has 9; past that, the sd of plain draws rests on the farthest few
+
+
+@quiet
+def are_long(cloud: Cloud, layout: Layout) -> bool:
+    """Whether some sd exists but rests on a long tail."""
+    means, variances = cloud.moments()
+    kurtoses = dot(np.square(np.square(cloud.rows - means[:, None]) / variances[:, None]), cloud.weights)
+    return bool(np.any(layout.spreads(len(kurtoses)) & (kurtoses > _LONG_KURTOSIS)))
+
+
+@quiet
+def prior_orders(priors: Mapping[str, Distribution], layout: Layout, rows: Array) -> dict[str, int]:
+    """The unknowns whose priors lack a moment, or may inherit that lack."""
+    scope = layout.scope(rows[:, :8])
+    orders: dict[str, int] = {}
+    for name, prior in priors.items():
+        if not layout.is_discrete(name):
+            law, _ = prior.bind(scope)
+            order = 2 if np.isfinite(law.var()).all() else int(np.isfinite(law.mean()).all())
+            if not prior.names.isdisjoint(orders):
+                order = min(order, order_of(rows[layout.names.index(name)], np.full(rows.shape[1], 1 / rows.shape[1])))
+            if order < 2:
+                orders[name] = order
+    return orders
+
+
+@quiet
+def order_of(values: Array, weights: Array, centre: float | None = None) -> int:
+    """By Hill's estimate from the values farthest from a centre, which is the median unless it is given."""
+    if centre is None:
+        centre = float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    distances = np.abs(values - centre)
+    share = min(0.25, max(_TAIL_SHARE, _TAIL_POINTS / len(values)))
+    edge = np.quantile(distances, 1 - share, weights=weights, method="inverted_cdf")
+    far = distances > edge
+    heaviness = weights[far] @ np.log(distances[far] / edge) / weights[far].sum() if edge else 0.0
+    return sum(not heaviness > limit for limit in _HEAVINESS_LIMITS)
+
+
+def revised(orders: Mapping[str, int], layout: Layout, rows: Array, weights: Array) -> dict[str, int]:
+    found = {name: max(order, order_of(rows[layout.names.index(name)], weights)) for name, order in orders.items()}
+    return {name: order for name, order in found.items() if order < 2}
+
+
+def may_have_pole(expr: Expr) -> bool:
+    """Whether it divides by an unknown or takes a power of one, which can give heavy tails to any distribution."""
+    if not isinstance(expr, Call):
+        return False
+    divisor = {"/": expr.arguments[1:], "**": expr.arguments[:1]}.get(expr.function, ())
+    return any(part.names for part in divisor) or any(map(may_have_pole, expr.children))
+
+
+def _doubt_moment(order: int, values: Numbers, weights: Array, centre: float | None = None) -> None:
+    """Warn if the values, one for each particle, are so heavy-tailed that they may lack the moment of this order."""
+    if np.ndim(values) and np.isfinite(values).all() and order_of(values, weights, centre) < order:
+        what = "mean" if order == 1 else "sd"
+        warn(f"the {what} rests on a few far particles, and may be off or infinite. Use the median and an interval.")
+
+
+class WatchedPoints(Points):
+    """Draws of a quantity whose moments are checked when they are asked for."""
+
+    def _mean(self) -> float:
+        _doubt_moment(1, *self._given)
+        return super()._mean()
+
+    def _var(self) -> float:
+        _doubt_moment(2, *self._given)
+        return super()._var()
+
+
+class WatchedLaws(MixedLaws):
+    """A law at each particle, likewise."""
+
+    @quiet
+    def _mean(self) -> float:
+        _doubt_moment(1, self._law.mean(), self._weights)
+        return super()._mean()
+
+    @quiet
+    def _var(self) -> float:
+        _doubt_moment(2, np.hypot(self._law.mean() - super()._mean(), self._law.sd()), self._weights, centre=0.0)
+        return super()._var()
+
+
+class HeavyPoints(Points):
+    """Draws from a distribution with no variance, and perhaps no mean."""
+
+    def __init__(self, values: Array, weights: Array, order: int) -> None:
+        super().__init__(values, weights, discrete=False)
+        self._order = order
+
+    def _mean(self) -> float:
+        return super()._mean() if self._order else math.nan
+
+    def _var(self) -> float:
+        return math.inf if self._order else math.nan

@@ -1,0 +1,154 @@
+"""A field is a distribution of one to three unknowns, known both on the cells of a lattice and between them.
+
+A grid's masses make one by interpolation. So does a single law, exactly, with cells evenly spaced in normal score.
+"""
+
+import functools
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy import special
+
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist.law import Law
+from seqbayes.dist.normal import NormalLaw
+from seqbayes.expr import Scope
+from seqbayes.marginals.interpolation import Surface
+from seqbayes.numerics.lattice import Masses
+
+_STEP, _REACH = 0.25, 37.0  # a law's cells, in normal scores; beyond that reach a tail underflows
+_STANDARD = NormalLaw(0.0, 1.0)
+
+
+class Field(ABC):
+    mass: Array
+    points: Scope
+    """The unknowns at every cell, in arrays that broadcast to the shape of `mass`."""
+    bounds: dict[str, tuple[float, float]]
+    orders: dict[str, int]
+    """For an unknown that is known to have no variance: 1 if it has a mean, and 0 if not."""
+    floor: float
+    """A cell with no more mass than this plays no part."""
+
+    @abstractmethod
+    def values(self, index: Sequence[Numbers]) -> Scope: ...
+
+    @abstractmethod
+    def log_density(self, index: Sequence[Numbers]) -> Array:
+        """The log of the mass per cell."""
+
+    def exact_mass(self, low: Array, high: Array) -> Array | None:
+        """The probability between two indices, if there is a formula."""
+        return None
+
+    @abstractmethod
+    def beyond(self, terms: Array) -> float:
+        """How much a sum of these terms, one for each cell and none negative, may lack. Infinite if it diverges."""
+
+    @functools.cached_property
+    def unseen(self) -> float:
+        """The probability that lies beyond the cells."""
+        return self.beyond(self.mass)
+
+    @functools.cached_property
+    def sharpness(self) -> float:
+        """One over the density's shortest scale, in cells: the root of the largest Fisher information of an axis."""
+        root = np.sqrt(self.mass)
+        return max(2 * math.sqrt(np.square(np.diff(root, axis=axis)).sum()) for axis in range(root.ndim))
+
+    @functools.cached_property
+    def classes(self) -> Array:
+        """Which of the interleaved lattices of twice the spacing each cell is on."""
+        return np.tensordot(2 ** np.arange(self.mass.ndim), np.indices(self.mass.shape) % 2, 1)
+
+    def corners(self, names: frozenset[str]) -> Iterator[Scope]:
+        """Each combination of these unknowns' bounds."""
+        for corner in itertools.product(*(self.bounds[name] for name in names)):
+            yield dict(zip(names, corner, strict=True))
+
+
+class LatticeField(Field):
+    def __init__(self, masses: Masses) -> None:
+        self.masses, self.mass, self.points = masses, masses.mass, masses.lattice.points
+        self.bounds = {axis.name: (axis.low, axis.high) for axis in masses.lattice.axes}
+        self.orders = masses.orders
+        self.floor = 1e-22 * self.mass.max()  # deeper than any grid keeps its edges
+
+    @functools.cached_property
+    def surface(self) -> Surface:
+        return Surface(self.masses.log_mass)
+
+    def values(self, index: Sequence[Numbers]) -> Scope:
+        return self.masses.lattice.values(index)
+
+    def log_density(self, index: Sequence[Numbers]) -> Array:
+        return self.surface(index)
+
+    def beyond(self, terms: Array) -> float:
+        """Each face's layers go on shrinking at the rate of the last two, or else go on for the lattice's length."""
+        total = 0.0
+        for axis, length in enumerate(terms.shape):
+            for outer, inner in ((0, 1), (-1, -2)) if length > 1 else ():
+                last, before = float(terms.take(outer, axis).sum()), float(terms.take(inner, axis).sum())
+                total += last * (min(last / (before - last), length) if before > last else length)
+        return min(total, 1e300)
+
+
+class LawField(Field):
+    """Where floats can no longer tell the law's quantiles apart, the unknown stays at the last that they can."""
+
+    floor = 0.0
+
+    def __init__(self, law: Law, name: str) -> None:
+        self._law, self._name, self.orders = law, name, {}
+        scores = np.arange(-_REACH, _REACH + _STEP, _STEP)
+        values, (low, high) = self._at(scores), map(float, law.support())
+        sound = (
+            (values > low) & (values < high) & (np.abs(values) < 1e300) & ((values == 0) | (np.abs(values) > 1e-300))
+        )
+        sound[1:] &= ~(values[1:] < values[:-1])
+        middle = int(np.argmin(np.where(sound, np.abs(scores), np.inf)))
+        faults = np.r_[-1, np.flatnonzero(~sound), len(scores)]
+        self._first, self._last = faults[faults < middle].max() + 1, faults[faults > middle].min() - 1
+        self.mass = np.exp(_STANDARD.log_pdf(scores)) * _STEP
+        self.points = {name: values[np.clip(np.arange(len(scores)), self._first, self._last)]}
+        self.bounds = {name: (low, high)}
+
+    @quiet
+    def _at(self, scores: Array) -> Array:
+        if isinstance(self._law, NormalLaw):
+            return np.asarray(self._law.from_normal(scores))
+        values, tails, lower = np.empty(scores.shape), special.ndtr(-np.abs(scores)), scores < 0
+        values[lower], values[~lower] = self._law.quantile(tails[lower]), self._law.upper_quantile(tails[~lower])
+        return values
+
+    def values(self, index: Sequence[Numbers]) -> Scope:
+        return {self._name: self._at(np.clip(index[0], self._first, self._last) * _STEP - _REACH)}
+
+    def log_density(self, index: Sequence[Numbers]) -> Array:
+        return np.asarray(_STANDARD.log_pdf(index[0] * _STEP - _REACH) + math.log(_STEP))
+
+    def exact_mass(self, low: Array, high: Array) -> Array:
+        side = np.where(low * _STEP > _REACH, -1, 1)  # from the nearer tail
+        return np.asarray(np.abs(np.diff(special.ndtr(side * (np.array([low, high]) * _STEP - _REACH)), axis=0)[0]))
+
+    @functools.cached_property
+    def unseen(self) -> float:
+        return float(self.mass[: self._first].sum() + self.mass[self._last + 1 :].sum())
+
+    def beyond(self, terms: Array) -> float:
+        """A term that overflows ends the cells too. If the terms are not falling by then, their sum diverges."""
+        finite = np.flatnonzero(np.isfinite(terms[self._first : self._last + 1])) + self._first
+        if len(finite) < 10:
+            return math.inf
+        total = 0.0
+        for outer, inner in (finite[1], finite[9]), (finite[-2], finite[-10]):
+            rate = (terms[outer] / terms[inner]) ** (1 / 8) if terms[inner] else 0.0
+            matters = terms[outer - 1 : outer + 2].max() > 1e-9 * terms[finite].max()
+            if rate > 0.995 and self.mass[outer] < 1e-9 and matters:
+                return math.inf
+            total += terms[outer] * min(rate / (1 - rate) if rate < 1 else math.inf, len(terms))
+        return total

@@ -1,0 +1,324 @@
+"""Expectations and probabilities over a field. The expression's own tree says where its jumps and kinks can be."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.errors import ModelError, warn
+from seqbayes.expr import Call, Expr, Name, Scope, as_affine, as_labels, call, evaluate, evaluate_numbers, explain_nan
+from seqbayes.expr.tree import COMPARISONS
+from seqbayes.marginals.densities import Field
+from seqbayes.marginals.points import of_points, pooled_moments
+from seqbayes.marginals.segments import INSET, Function, Segments, lay_lines, quartic
+from seqbayes.marginals.univariate import NEGLIGIBLE, Marginal
+
+SETTLED = 2e-4
+"""Groups of lines that differ by this much are together right to a third of it, and usually to far less."""
+ROUGH = "this quantity has too fine a pattern to be worked out to the usual accuracy. Check it with belief.sample."
+EDGE = (
+    "comes partly from tails beyond the grid's reach, and may be far off or infinite. Use the median and an interval."
+)
+_ACCURACY = 1e-4  # of a mean or an sd, in sds
+_NO_POLE = 1e-9  # a division by zero with less probability than this nearby is not held against a moment
+_ERROR_PER_BEND = 1e-3  # about how far a quartic strays from a function, given its last coefficient
+_STRAIGHT = 0.03  # a quartic whose last coefficient is a smaller share of its rise than this is faithful
+
+T = TypeVar("T")
+
+
+def function_of(expr: Expr) -> Function:
+    return functools.partial(evaluate_numbers, expr)
+
+
+def switches(expr: Expr) -> Iterator[Expr]:
+    """The expressions at whose zeros this one may jump, bend sharply or blow up: the inner ones first."""
+    if not (isinstance(expr, Call) and expr.names):
+        return
+    for argument in expr.arguments:
+        yield from switches(argument)
+    found: Sequence[Expr] = ()
+    if expr.function in (*COMPARISONS, "min", "max"):
+        found = [call("-", a, b) for a, b in itertools.combinations(expr.arguments, 2)]
+    elif expr.function in ("abs", "sqrt", "log", "log10", "**"):
+        found = expr.arguments[:1]
+    elif expr.function == "/":
+        found = expr.arguments[1:]
+    yield from (switch for switch in found if switch.names)
+
+
+def _phases(expr: Expr) -> Iterator[Expr]:
+    """The arguments of sines and cosines."""
+    if isinstance(expr, Call) and expr.names:
+        for argument in expr.arguments:
+            yield from _phases(argument)
+        if expr.function in ("sin", "cos"):
+            yield expr.arguments[0]
+
+
+def is_stepwise(expr: Expr) -> bool:
+    """Whether the expression takes only a few values, whatever the unknowns are."""
+    if not isinstance(expr, Call):
+        return not expr.names
+    if expr.function in (*COMPARISONS, "and", "or", "not"):
+        return True
+    passed_on = {"if": expr.arguments[1:], "lookup": expr.arguments[:1]}.get(expr.function, expr.arguments)
+    return all(map(is_stepwise, passed_on))
+
+
+def refuse_nan(field: Field, expr: Expr) -> None:
+    blank = np.broadcast_to(np.isnan(evaluate_numbers(expr, field.points)), field.mass.shape)
+    if field.mass[blank].sum() > NEGLIGIBLE:
+        worst = np.unravel_index(np.argmax(field.mass * blank), blank.shape)
+        point = {name: np.broadcast_to(value, blank.shape)[worst] for name, value in field.points.items()}
+        raise ModelError(explain_nan(expr, point))
+
+
+class Cover:
+    """Ever more lines over a field, cut so that some expressions are smooth on each segment.
+
+    The lines cross the contours of a guide, which can be made monotone on each segment too.
+    """
+
+    def __init__(
+        self,
+        field: Field,
+        exprs: Sequence[Expr],
+        guide: Function | None = None,
+        *,
+        monotone: bool = False,
+        most: int = 300_000,
+    ) -> None:
+        self.field, self._guide, self._monotone, self._most = field, guide, monotone, most
+        self._names = frozenset[str]().union(*(expr.names for expr in exprs))
+        self._switches = list(dict.fromkeys(switch for expr in exprs for switch in switches(expr)))
+        self._made: dict[int, Segments] = {}
+        self._phases = list(dict.fromkeys(phase for expr in exprs for phase in _phases(expr)))
+        self._turned = False
+
+    @functools.cached_property
+    def crossed(self) -> list[Expr]:
+        """The switches that change sign between cells."""
+        live = self.field.mass > self.field.floor
+        return [switch for switch, sign in self._signs() if (live & (sign <= 0)).any() and (live & (sign >= 0)).any()]
+
+    def _signs(self) -> Iterator[tuple[Expr, Array]]:
+        for switch in self._switches:
+            yield switch, np.broadcast_to(np.sign(evaluate_numbers(switch, self.field.points)), self.field.mass.shape)
+
+    @property
+    def needed(self) -> bool:
+        """Whether a sum over cells could be wrong with no sign of it. A wave may keep step with the cells."""
+        return bool(self._phases or self.crossed)
+
+    @functools.cached_property
+    def _ways(self) -> list[Callable[[], Segments]]:
+        functions = [*map(function_of, self.crossed or self._switches[-1:]), *([self._guide] if self._guide else [])]
+        ways = list(lay_lines(self.field, functions, self._most))
+        if len(ways) > 1 and len(self._names) > 1:
+            # A corner or a turn can hide a small region between two lines, which no comparison of lines would show.
+            sides = (
+                min(self.field.mass[sign <= 0].sum(), self.field.mass[sign >= 0].sum()) for _, sign in self._signs()
+            )
+            cornered = sum(side > NEGLIGIBLE for side in sides) + self._monotone > 1
+            if not cornered:
+                self._made[0] = self._cut(ways[0]())
+            if cornered or self._turned:
+                self._made.clear()
+                return ways[min(2, len(ways) - 1) :]
+        return ways
+
+    def _cut(self, segments: Segments) -> Segments:
+        for phase in self._phases:
+            segments = self._split_waves(segments, function_of(phase))
+        for switch in self._switches:
+            if len(switch.names) > 1 or as_affine(switch, tuple(switch.names)) is None:
+                segments = self._cut_at_turns(segments, function_of(switch))
+            segments = segments.cut_at_zeros(function_of(switch))
+        return self._cut_at_turns(segments, self._guide) if self._guide and self._monotone else segments
+
+    @quiet
+    def _split_waves(self, segments: Segments, phase: Function) -> Segments:
+        """A radian to a segment, since only one turn can be found in each."""
+        radians = np.nan_to_num(np.ptp(segments.trace(phase), axis=0)).clip(1, self._most)
+        parts = np.where(segments.mass > 1e-15 * segments.mass.sum(), np.ceil(radians), 1).astype(int)
+        if parts.sum() > len(segments) + self._most / 4:
+            warn(ROUGH)
+            return segments
+        return segments.split(parts)
+
+    def _cut_at_turns(self, segments: Segments, function: Function) -> Segments:
+        cut = segments.cut_at_turns(function)
+        if len(cut) > len(segments) and not self._turned:
+            turns = cut.take(np.arange(len(segments), len(cut)))
+            self._turned = bool(
+                self.field.log_density(turns.index(turns.low)).max() > math.log(1e-4 * self.field.mass.max())
+            )
+        return cut
+
+    def __len__(self) -> int:
+        return len(self._ways)
+
+    def __getitem__(self, level: int) -> Segments:
+        way = self._ways[level]
+        if level not in self._made:
+            self._made[level] = self._cut(way())
+        return self._made[level]
+
+
+def settle(levels: int, attempt: Callable[[int], tuple[T, float]], *, loud: bool = True) -> T:
+    """The first attempt whose groups of lines agree, or else the last."""
+    for level in range(levels):
+        result, disagreement = attempt(level)
+        if disagreement <= SETTLED:
+            return result
+    if loud and disagreement > 10 * SETTLED:
+        warn(ROUGH)
+    return result
+
+
+@quiet
+def pool(sums: Array, totals: Array) -> tuple[Array, Array]:
+    """The ratios over all groups, which are in rows, and how far any one group strays from each."""
+    pooled = sums.sum(axis=0) / totals.sum()
+    return pooled, np.fmax.reduce(np.abs(sums / totals - pooled), axis=0, initial=0)
+
+
+@quiet
+def straighten(segments: Segments, function: Function, *, for_mean: bool = False) -> tuple[Segments, Array]:
+    """Segments short enough for a quartic to follow the function, and its trace on them.
+
+    A quantile needs each quartic to be faithful on its own scale; a mean, only on the scale of the whole spread.
+    """
+    trace, mass, spare = segments.trace(function), segments.mass, 2 * len(segments) + 4000
+    floor = for_mean * _NO_POLE * mass.max()  # closing in on a remote pole would let it swamp a moment
+    total, sound = mass.sum(), np.isfinite(trace[2])
+    spread = mass[sound] @ np.abs(trace[2, sound] - trace[2, np.argmax(mass * sound)]) / total
+    for rounds_left in range(8, -1, -1):
+        third, fourth = quartic(trace)[3:]
+        bend = np.maximum(np.abs(fourth), np.abs(third + 2 * fourth) / 5)  # the odd part counts too, from the middle
+        bend -= 1e-12 * np.abs(trace[2])  # what rounding alone could cause
+        rise = np.abs(trace[4] - trace[0])
+        rows = np.flatnonzero((bend > _STRAIGHT * rise) & (mass > floor))
+        errors = _ERROR_PER_BEND * bend[rows]
+        errors = mass[rows] / total * (errors / spread if for_mean else np.fmin(errors / rise[rows], 1))
+        rows = rows[np.argsort(-errors)[: min(np.count_nonzero(errors > (1e-9 if for_mean else 1e-30)), spare // 6)]]
+        if not (len(rows) and rounds_left):
+            break
+        parts = np.ones(len(segments), int)
+        parts[rows] = 4
+        segments, new = segments.split(parts), np.repeat(parts > 1, parts)
+        trace, mass, fresh = np.repeat(trace, parts, axis=1), np.repeat(mass, parts), segments.take(new)
+        trace[:, new], mass[new] = fresh.trace(function), fresh.mass
+        spare -= 3 * len(rows)
+    if errors.sum() > SETTLED:
+        warn(ROUGH)
+    return segments, trace
+
+
+def stepwise(field: Field, expr: Expr) -> Marginal:
+    """The distribution of an expression that takes only a few values, such as a condition."""
+    cover = Cover(field, [expr])
+
+    def attempt(level: int) -> tuple[Marginal, float]:
+        segments = cover[level]
+        labels = as_labels(evaluate(expr, field.values(segments.index(segments.at(0.5)))))
+        codes = np.broadcast_to(labels.codes, len(segments))
+        sums = segments.by_group(segments.mass, codes + 1, len(labels.levels) + 1)
+        chances, strays = pool(sums, sums.sum(axis=1, keepdims=True))
+        if chances[0] > NEGLIGIBLE:  # between cells, a little may lie beyond a cliff
+            refuse_nan(field, expr)
+        disagreement = max(strays.max(), SETTLED * min((strays / (0.02 * chances + 1e-9)).max(), 2))
+        return of_points(type(labels)(np.arange(len(labels.levels)), labels.levels), chances[1:], True), disagreement
+
+    return settle(len(cover), attempt) if expr.names else of_points(evaluate(expr, {}), np.ones(1), True)
+
+
+Conditional = Callable[[Scope], tuple[Numbers, Numbers]]
+"""The mean and the variance of a quantity, given the unknowns."""
+
+
+@quiet
+def moments(
+    cover: Cover, conditional: Conditional, *, plain: bool = False
+) -> tuple[float, float, str | None, str | None]:
+    """The mean and the variance, and any doubt about each. A plain quantity needs no more than the cells."""
+    field = cover.field
+    means, variances, mass = np.broadcast_arrays(*conditional(field.points), field.mass)
+    mean, var, disagreement = _pooled(mass, means, variances, None if plain else field.classes)
+    poles = _poles(cover[0], lambda scope: conditional(scope)[0]) if cover.crossed else (0.0, 0.0)
+    if poles[0] != 0:
+        return *poles, None, None
+    if cover.needed or disagreement > SETTLED:
+
+        def attempt(level: int) -> tuple[tuple[float, float], float]:
+            segments = straighten(cover[level], lambda scope: conditional(scope)[0], for_mean=True)[0]
+            found = conditional(field.values(segments.index(segments.nodes)))
+            mean, var, disagreement = _pooled(segments.weights, *found, segments.groups)
+            return (mean, var), disagreement
+
+        mean, var = settle(len(cover), attempt)
+    var += poles[1]
+    if not math.isfinite(mean):
+        return mean, var, None, None
+    # The edges are judged from a typical value, since they may have dragged the mean far away.
+    typical = means.flat[np.argmax(mass * np.isfinite(means))]
+    misses = np.where((mass > 0) & ~np.isnan(means), means - typical, 0.0)
+    if cover.crossed:  # a cell may sit exactly on a mild singularity
+        misses[np.isinf(misses) & (mass > 1e-12)] = 0
+    lacks_mean = field.beyond(mass * np.abs(misses))
+    lacks_var = field.beyond(np.square(np.sqrt(mass) * misses) + np.where(mass > 0, mass * np.fmax(variances, 0), 0.0))
+    if math.isinf(lacks_mean):
+        up, down = (math.isinf(field.beyond(mass * np.maximum(side * misses, 0))) for side in (1, -1))
+        return (math.nan if up == down else math.inf if up else -math.inf), math.inf, None, None
+    # Where the variance is itself in doubt, it is no yardstick for the mean.
+    scale = (
+        math.sqrt(var)
+        if lacks_var < var < math.inf
+        else 10 * float(np.nansum(np.where(np.isinf(misses), 0, mass * np.abs(misses))))
+    )
+    return (
+        mean,
+        math.inf if math.isinf(lacks_var) else var,
+        f"the mean {EDGE}" if lacks_mean > _ACCURACY * scale else None,
+        f"the sd {EDGE}" if 2 * _ACCURACY * var < lacks_var < math.inf else None,
+    )
+
+
+def _pooled(weights: Array, means: Numbers, variances: Numbers, groups: Array | None) -> tuple[float, float, float]:
+    """The mean and the variance, and how far interleaved groups of the points disagree on them, in sds."""
+    means, variances, weights = np.broadcast_arrays(means, variances, weights)
+    share = weights / weights.sum()
+    kept = (
+        (share > 0)
+        & (np.isfinite(means) & np.isfinite(variances) | (share > 1e-12))
+        & ~(np.isnan(means) & (variances == 0))
+    )
+    means, variances, share = means[kept], variances[kept], share[kept] / share[kept].sum()
+    mean, var = pooled_moments(share, means, variances)
+    if groups is None or not 0 < var < math.inf:
+        return mean, var, 0.0
+    groups, z = np.broadcast_to(groups, kept.shape)[kept], (means - mean) / math.sqrt(var)
+    sums = [np.bincount(groups, terms) for terms in (share * z, (share * z * z + share * variances / var) / 2)]
+    return mean, var, float(pool(np.transpose(sums), np.bincount(groups, share)[:, None])[1].max())
+
+
+def _poles(segments: Segments, function: Function) -> tuple[float, float]:
+    """What poles add to the two moments: nothing, or an infinity. Near one, the function grows as a power."""
+    trace, length = segments.trace(function), segments.high - segments.low
+    ends = trace[[0, 4]]
+    power = np.log(np.abs(ends) / np.abs(trace[1:4]).max(axis=0)) / np.log(0.1 * length / INSET)
+    power[:, (length < 1e-3) | ~trace[1:4].any(axis=0)] = 0
+    nearby = segments.mass / length / segments.mass.sum()
+    if ((steep := power > 0.9) @ nearby).sum() > _NO_POLE:
+        return float(np.sum(np.sign(ends[steep]) * np.inf)), math.inf
+    return 0.0, math.inf if ((power > 0.45) @ nearby).sum() > _NO_POLE else 0.0
+
+
+def is_plain(expr: Expr) -> bool:
+    """Whether it is affine, so that a lattice that was placed for the unknowns' moments serves for its own."""
+    return isinstance(expr, Name) or as_affine(expr, tuple(sorted(expr.names))) is not None

@@ -1,0 +1,100 @@
+"""The estimate with the least expected loss, for losses that have no formula.
+
+Both searches work on an outline of the distribution: many sorted values, each with its probability.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, quiet
+from seqbayes.errors import ModelError, shorten, warn
+from seqbayes.numerics.roots import peak
+
+_MISSES = 16_001  # enough to place a jump in the loss to about a thousandth of an sd
+_FAR = 1e-10  # the probability of the outermost values, which should add next to nothing to the expected loss
+
+
+def _check_delta(_: object, __: object, delta: Any) -> None:
+    if not (isinstance(delta, float | int | np.number) and 0 < delta < math.inf):
+        raise ModelError(f"Huber's delta is {shorten(repr(delta))}. Give a finite number, more than 0.")
+
+
+@attrs.frozen
+class Huber:
+    """A loss that is squared for a miss of up to `delta`, and grows in a straight line beyond.
+
+    >>> float(Huber(1)(3))
+    2.5
+    """
+
+    delta: float = attrs.field(validator=_check_delta)
+
+    def __call__(self, miss: Any) -> Any:
+        pull = np.clip(miss, -self.delta, self.delta)
+        return pull * (miss - pull / 2)
+
+
+def huber_estimate(delta: float, values: Array, weights: Array) -> float:
+    """Where the clipped misses balance."""
+    from scipy import optimize
+
+    def pull(estimate: float) -> float:
+        return float(weights @ np.clip(estimate - values, -delta, delta))
+
+    if values[0] == values[-1]:
+        return float(values[0])
+    return float(optimize.brentq(pull, values[0], values[-1], xtol=1e-12 * delta, maxiter=2000))
+
+
+@quiet
+def least_loss(loss: Callable[[Any], Any], values: Array, weights: Array, *, smooth: bool) -> float:
+    """The estimate that minimises the expectation of `loss(estimate - value)`."""
+    below = np.cumsum(weights) - weights / 2
+    places = np.unique(values[np.minimum(np.searchsorted(below, np.linspace(0, 1, 65)), len(values) - 1)])
+    width = values[-1] - values[0] or 1.0
+    places = np.unique(np.r_[values[0] - width, places, values if len(values) < 200 else [], values[-1] + width])
+    if smooth:
+        # The misses stay put and the distribution slides over them, so a jump in the loss leaves the risk smooth.
+        unit = np.diff(np.interp([0.45, 0.55], below, values))[0] or width * 1e-6
+        edges = unit * np.sinh(np.linspace(-1, 1, _MISSES) * np.arcsinh(2 * width / unit))
+        losses = _apply(loss, (edges[1:] + edges[:-1]) / 2)
+        if losses.min() == losses.max():
+            raise ModelError('the loss is the same for every miss, so no estimate is best. Use "hit-or-miss".')
+
+    def risk(estimate: float) -> float:
+        if smooth:
+            return _expect(losses, -np.diff(np.interp(estimate - edges, values, below)))
+        return _expect(_apply(loss, estimate - values), weights)
+
+    best = peak(lambda estimates: -np.array([risk(e) for e in estimates]), places, rounds=14)
+    if best in (places[0], places[-1]) or not math.isfinite(risk(best)):
+        raise ModelError(
+            "the expected loss has no minimum near the likely values. Give a loss that grows with the miss."
+        )
+    shares = weights * np.abs(_apply(loss, best - values))
+    if smooth and shares[(below < _FAR) | (below > 1 - _FAR)].sum() > 1e-3 * shares.sum():
+        warn("the expected loss comes from the farthest tails, and may be infinite. Use a loss that grows more slowly.")
+    return best + 0.0
+
+
+def _expect(losses: Array, weights: Array) -> float:
+    return float(np.where(weights > 0, losses, 0.0) @ weights)
+
+
+def _apply(loss: Callable[[Any], Any], misses: Array) -> Array:
+    try:
+        losses = np.asarray(loss(misses), float)
+    except (TypeError, ValueError):  # written for one number at a time
+        losses = np.empty(0)
+    if losses.shape != misses.shape:
+        try:
+            losses = np.array([float(loss(miss)) for miss in misses.tolist()])
+        except (TypeError, ValueError, ArithmeticError) as error:
+            raise ModelError(f"the loss failed ({shorten(error)}). Give a function from a miss to a number.") from error
+    if np.isnan(losses).any():
+        raise ModelError(f"the loss is NaN for a miss of {misses[np.isnan(losses)][0]:.6g}. Define it for every miss.")
+    return losses

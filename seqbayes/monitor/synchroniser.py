@@ -1,0 +1,282 @@
+"""Keep a state's beliefs true to its rows, computing as little as may be.
+
+Each key remembers how many rows it has taken, and a digest of them. If its rows still begin with just those, its
+belief goes on from there; otherwise it starts again from the prior. Appending, correcting, deleting, a late row and a
+changed join are all this one rule.
+"""
+
+import collections
+import hashlib
+import json
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import polars as pl
+
+from seqbayes.arrays import Array
+from seqbayes.errors import DataError
+from seqbayes.monitor import results
+from seqbayes.monitor.entries import (
+    compact,
+    entries_of,
+    joined_meanings,
+    key_names,
+    positions_in,
+    rebuild,
+    with_unread_times,
+)
+from seqbayes.monitor.store import Entry, Standing, Store
+from seqbayes.monitor.stream import Batch, check_same_clock
+from seqbayes.monitor.workers import Runner
+from seqbayes.saving.text import loads, write_belief
+from seqbayes.scenario.execution import Checkpoint, Job
+from seqbayes.scenario.plan import Plan
+from seqbayes.scenario.rows import Rows
+from seqbayes.tables import Table
+from seqbayes.tables.header import folded
+
+_WHERE_THE_DATA_IS = ("path", "rows", "join", "sheet", "encoding")
+
+
+class Keeper:
+    """Each public method is one transaction. With `sparse`, a batch has only the last row of each key computed."""
+
+    def __init__(self, plan: Plan, path: Path, run: Runner = Job.run, sparse: bool = False) -> None:
+        self.plan, self.run, self.sparse = plan, run, sparse
+        self.model = _fingerprint(plan)
+        self._join: tuple[Any, str] = ((), "")
+        self.store = Store(path)
+
+    def sync(self, data: Any = None) -> Batch:
+        """Make the state that of these rows and no others."""
+        with self.store.transaction():
+            notes = self._adopt_scenario(snapshot=True) or []
+            source = self.plan.source
+            table = source.read(data)
+            rows = source.arrange(table)
+            if not len(rows):
+                Job.prepare(self.plan, rows)  # refuses, so an empty export does not wipe the state
+            positions = positions_in(table, rows)
+            entries, before = entries_of(source, table, positions), self.store.entries()
+            unchanged = set(before).intersection(entries)
+            self.store.put_entries(
+                [entry for entry in entries if entry not in unchanged],
+                removing=(entry.position for entry in before if entry not in unchanged),
+            )
+            if gone := _count_gone(before, entries):
+                notes.append(f"{gone:,} rows of {self.store.path} are no longer in {table.name}, and were dropped.")
+            self.store.set(dated=rows.clock and rows.clock.dated)
+            batch = self._settle(rows, [entries[at] for at in positions.tolist()], self.store.standings())
+            return Batch(batch.table, (*notes, *rows.notes, *batch.notes))
+
+    def refresh(self) -> Batch:
+        """Catch up with a change to the scenario or to its join."""
+        with self.store.transaction():
+            return self._refresh()
+
+    def add(self, table: Table) -> Batch:
+        """Add rows. One whose id is known takes the place of the row that had it."""
+        with self.store.transaction():
+            caught_up, source = self._refresh(), self.plan.source
+            chosen = _last_of_each_id(table, source.data.id)
+            rows = source.arrange(table.take(chosen))
+            if (dated := check_same_clock(rows, self.store.settings().get("dated"))) is not None:
+                self.store.set(dated=dated)
+            positions = positions_in(table, rows)
+            entries = entries_of(source, table, positions)
+            added, disturbed = self._enter({at: entries[at] for at in chosen.tolist()})
+            fresh = np.flatnonzero([at in added for at in positions.tolist()])
+            batches = self._follow(rows.take(fresh), [added[at] for at in positions[fresh].tolist()], disturbed)
+            batches = [caught_up, *batches]
+            notes = (*rows.notes, *(note for batch in batches for note in batch.notes))
+            return Batch(results.stacked(self.plan, (batch.table for batch in batches)), notes)
+
+    def latest(self) -> pl.DataFrame:
+        with self.store.transaction():
+            saved = [json.loads(standing.latest) for standing in self.store.standings().values()]
+        return results.from_saved(self.plan, saved)
+
+    def checkpoint(self, key: Sequence[str]) -> Checkpoint | None:
+        with self.store.transaction():
+            standings = self.store.standings([compact(list(key))])
+            return next(iter(self._checkpoints(standings).values()), None)
+
+    def has_rows(self) -> bool:
+        with self.store.transaction():
+            return self.store.last_position() > 0
+
+    def close(self) -> None:
+        self.store.close()
+
+    def all_rows(self) -> Rows:
+        with self.store.transaction():
+            return self._stored_rows(None)[0]
+
+    def _adopt_scenario(self, snapshot: bool) -> list[str] | None:
+        """Note down today's scenario and drop the beliefs of any other. None if it and its join are as they were."""
+        data, saved = self.plan.source.data, self.store.settings()
+        roles = {"key": list(map(folded, data.key)), "time": folded(data.time or ""), "id": folded(data.id or "")}
+        settings = {"model": self.model, "join": self._look_at_join(), "roles": roles}
+        if all(saved.get(name) == value for name, value in settings.items()):
+            return None
+        self.store.set(**settings)
+        if saved.get("model") == self.model or not self.store.last_position():
+            return []
+        for role in (role for role in roles if roles[role] != saved["roles"][role] and not snapshot):
+            raise DataError(
+                f"{self.plan.source.file}, data.{role}: this has changed since the rows of {self.store.path} came, "
+                "and they were read by it. Run once with a file of all the rows, or undo the change."
+            )
+        self.store.forget(self.store.standings())
+        return [f"The model has changed since {self.store.path} was saved, so every row was recomputed."]
+
+    def _look_at_join(self) -> str:
+        """The join's checksum. It is read again whenever it has been saved, as a new key needs a new row there."""
+        source = self.plan.source
+        if source.data.join is not None:
+            path = source.folder / source.data.join
+            try:
+                status = path.stat()
+                if (stamp := (status.st_mtime_ns, status.st_ctime_ns, status.st_size)) != self._join[0]:
+                    self._join = stamp, hashlib.sha256(path.read_bytes()).hexdigest()
+                    self.plan = attrs.evolve(self.plan, source=attrs.evolve(source))
+            except OSError as error:
+                raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        return self._join[1]
+
+    def _refresh(self) -> Batch:
+        if (notes := self._adopt_scenario(snapshot=False)) is None:
+            return Batch(results.no_rows(self.plan))
+        batch = self._settle(*self._stored_rows(None), self.store.standings())
+        return Batch(batch.table, (*notes, *batch.notes))
+
+    def _enter(self, entries: dict[int, Entry]) -> tuple[dict[int, Entry], set[str]]:
+        """Store rows. This returns those that are new, and the keys in which a row was replaced."""
+        known = collections.defaultdict(list)
+        for entry in self.store.entries("id", (entry.id for entry in entries.values() if entry.id is not None)):
+            known[entry.id].append(entry)
+        added, replacing, replaced, last = dict[int, Entry](), [], list[Entry](), self.store.last_position()
+        for at, entry in entries.items():
+            if not (earlier := known.get(entry.id)):
+                added[at] = entry._replace(position=last + len(added) + 1)
+            elif all(entry.cells != each.cells for each in earlier):
+                replacing.append(entry._replace(position=earlier[0].position))
+                replaced += earlier
+        self.store.put_entries([*replacing, *added.values()], removing=(entry.position for entry in replaced))
+        return added, {entry.key for entry in (*replacing, *replaced)}
+
+    def _follow(self, rows: Rows, entries: list[Entry], disturbed: set[str]) -> list[Batch]:
+        """Go on with the keys whose new rows all come after their old ones, and read the others' rows back."""
+        keys = key_names(rows)
+        standings = self.store.standings(keys)
+        if rows.clock is not None:
+            for key, first in zip(keys, rows.clock.ticks[rows.starts[:-1]].tolist(), strict=True):
+                if key in standings and (tick := standings[key].tick) is not None and not first >= tick:
+                    disturbed.add(key)
+        onward = np.flatnonzero(np.repeat([key not in disturbed for key in keys], np.diff(rows.starts)))
+        batches = [self._compute(rows.take(onward), [entries[at] for at in onward.tolist()], standings, arriving=True)]
+        if disturbed:
+            batches.append(self._settle(*self._stored_rows(disturbed), self.store.standings(disturbed)))
+        return batches
+
+    def _stored_rows(self, keys: Iterable[str] | None) -> tuple[Rows, list[Entry]]:
+        source, entries = self.plan.source, self.store.entries("key", keys)
+        table = rebuild(source, entries, str(self.store.path))
+        rows = with_unread_times(source, source.arrange(table), entries)
+        return rows, [entries[at] for at in positions_in(table, rows).tolist()]
+
+    def _settle(self, rows: Rows, entries: list[Entry], standings: dict[str, Standing]) -> Batch:
+        """Given all the rows of some keys, and how those keys stood, compute the rows that have not been."""
+        keys, starts = key_names(rows), rows.starts.tolist()
+        self.store.forget(standings.keys() - set(keys))
+        sound, pending = {}, np.ones(len(rows), bool)
+        for key, joined, start, end in zip(
+            keys, joined_meanings(self.plan.source, rows), starts, starts[1:], strict=False
+        ):
+            if (standing := standings.get(key)) is None or (stop := start + standing.step) > end:
+                continue
+            if _digest(joined, entries[start:stop]) == standing.digest:
+                sound[key], pending[start:stop] = standing, False
+                if stop == end and standing.place != entries[end - 1].place:
+                    self.store.put_standings([_moved(standing, entries[end - 1].place)])
+        chosen = np.flatnonzero(pending)
+        return self._compute(rows.take(chosen), [entries[at] for at in chosen.tolist()], sound)
+
+    def _compute(
+        self, rows: Rows, entries: list[Entry], standings: dict[str, Standing], arriving: bool = False
+    ) -> Batch:
+        """Take each key through these rows, from where it stands or else from its prior, and save it."""
+        if not len(rows):
+            return Batch(results.no_rows(self.plan))
+        keys, starts = key_names(rows), rows.starts.tolist()
+        resumed = self._checkpoints({key: standings[key] for key in keys if key in standings})
+        job = Job.prepare(self.plan, attrs.evolve(rows, notes=()), [resumed.get(key) for key in keys])
+
+        def save(index: int, point: Checkpoint) -> None:
+            covariates = {name: value if value == value else None for name, value in point.covariates.items()}
+            carried = {"alerts": point.alerts, "covariates": covariates}
+            self.store.put_belief(keys[index], compact(carried), write_belief(point.belief, fold=True))
+
+        table = self.run(job, latest=self.sparse, on_checkpoint=save).table
+        lasts = (table if self.sparse else table[rows.starts[1:] - 1]).iter_rows(named=True)
+        ticks = [None] * len(keys) if rows.clock is None else rows.clock.ticks[rows.starts[1:] - 1].tolist()
+        joined, saved = joined_meanings(self.plan.source, rows), []
+        for index, (key, last) in enumerate(zip(keys, lasts, strict=True)):
+            own = entries[starts[index] : starts[index + 1]]
+            digest = _digest(standings[key].digest if key in standings else joined[index], own)
+            saved.append(Standing(key, last["step"], ticks[index], digest, own[-1].place, compact(last)))
+        self.store.put_standings(saved)
+        if arriving and not self.sparse:
+            table = results.as_they_arrived(table, rows.starts, np.array([entry.position for entry in entries]))
+        return Batch(table, job.notes)
+
+    def _checkpoints(self, standings: dict[str, Standing]) -> dict[str, Checkpoint]:
+        points = {}
+        for key, text, belief in self.store.beliefs(standings):
+            standing, carried = standings[key], json.loads(text)
+            tick = np.nan if standing.tick is None else standing.tick
+            try:
+                points[key] = Checkpoint(
+                    loads(belief), standing.step, tick, tuple(carried["alerts"]), carried["covariates"]
+                )
+            except DataError as error:
+                raise DataError(f"{self.store.path}, key {key}: {error}") from None
+        return points
+
+
+def _fingerprint(plan: Plan) -> str:
+    """The same for scenarios that differ only in layout, comments, the title, and where their data is."""
+    document = tomllib.loads(plan.text)
+    data = {name: value for name, value in document.get("data", {}).items() if name not in _WHERE_THE_DATA_IS}
+    document |= {"title": None, "data": sorted(data.items()), "belief": attrs.asdict(plan.method)}
+    return hashlib.sha256(json.dumps(sorted(document.items()), default=str).encode()).hexdigest()
+
+
+def _digest(digest: str, entries: Iterable[Entry]) -> str:
+    """A chain, so that more rows extend it without the earlier ones being read."""
+    for entry in entries:
+        digest = hashlib.blake2b((digest + entry.cells).encode(), digest_size=16).hexdigest()
+    return digest
+
+
+def _moved(standing: Standing, place: str) -> Standing:
+    """The key's last row is now on another line, which its warning may name."""
+    last = json.loads(standing.latest)
+    last["warning"] = last["warning"] and last["warning"].replace(standing.place, place)
+    return standing._replace(place=place, latest=compact(last))
+
+
+def _count_gone(before: list[Entry], after: list[Entry]) -> int:
+    """With no ids, a correction cannot be told from a deletion and an addition, so only the net loss is counted."""
+    ids = {entry.id for entry in after}
+    return max(len(before) - len(after), 0) if ids == {None} else len({entry.id for entry in before} - ids - {None})
+
+
+def _last_of_each_id(table: Table, name: str | None) -> Array:
+    """The last version of each row, in the place of its first."""
+    ids = [None] * len(table) if name is None else table[name].text().to_list()
+    return np.array(list({row if each is None else each: row for row, each in enumerate(ids)}.values()), np.int64)

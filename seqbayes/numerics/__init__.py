@@ -1,0 +1,1 @@
+"""Numerical tools that know nothing of models: lattices, roots and Newton's method."""

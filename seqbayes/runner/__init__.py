@@ -1,0 +1,1 @@
+"""Take filters through whole series, and gather the results into a timeline's table."""

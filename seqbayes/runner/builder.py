@@ -1,0 +1,117 @@
+"""Gather the pieces of a run into the columns of its timeline."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.expr import label_text
+from seqbayes.filters.protocol import Stack
+from seqbayes.runner.engine import Piece
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class _Texts:
+    """A column of text with few distinct values, held as codes. Code 0 is the text of every row that has no other."""
+
+    def __init__(self, height: int) -> None:
+        self.codes = np.zeros(height, np.uint32)
+        self.texts: list[str | None] = [None]
+        self.known: dict[str, int] = {}
+
+    def put(self, places: slice | Array | int, text: str | None) -> None:
+        if isinstance(places, slice) and places == slice(0, len(self.codes)):
+            self.texts[0] = text
+        elif text is not None:
+            if text not in self.known:
+                self.known[text] = len(self.texts)
+                self.texts.append(text)
+            self.codes[places] = self.known[text]
+
+    def add(self, place: int, text: str) -> None:
+        before = self.texts[self.codes[place]]
+        if before is None or text not in before:
+            self.put(place, text if before is None else f"{before} {text}")
+
+    def column(self, name: str) -> "pl.Expr | pl.Series":
+        import polars as pl
+
+        if len(self.texts) == 1:
+            return pl.lit(self.texts[0], pl.String).alias(name)
+        return pl.Series(name, self.texts, pl.String).gather(self.codes)
+
+
+class Ledger:
+    """Holds the results on the `shown` rows (all of them, if None), and lets each belief go once it is summarised."""
+
+    def __init__(self, rows: int, shown: Array | None = None) -> None:
+        self.shown = shown
+        self.height = rows if shown is None else len(shown)
+        self.columns: dict[str, Array] = {}
+        self._kinds = _Texts(self.height)
+        self._warnings = _Texts(self.height)
+
+    def trim(self, piece: Piece) -> Piece | None:
+        """The part of a piece that is shown."""
+        if self.shown is None:
+            return piece
+        rows = np.asarray(piece.rows)
+        kept = np.flatnonzero(self.shown[np.minimum(np.searchsorted(self.shown, rows), self.height - 1)] == rows)
+        if len(kept) in (0, len(rows)):
+            return piece if len(kept) else None
+        beliefs = piece.beliefs.take(kept) if isinstance(piece.beliefs, Stack) else piece.beliefs
+        return Piece(rows[kept], {name: column[kept] for name, column in piece.columns.items()}, beliefs)
+
+    def record(self, piece: Piece, more: Mapping[str, Any] | None = None) -> None:
+        """Write down a trimmed piece, with any more columns for the same rows."""
+        places, last = self._places(piece.rows), piece.belief(-1)
+        self._kinds.put(places, last.kind)
+        self._warnings.put(places, last.warning)
+        for name, values in {**piece.columns, **(more or {})}.items():
+            if len(piece.rows) == self.height and np.shape(values) == (self.height,):
+                self.columns[name] = values
+                continue
+            if name not in self.columns:
+                self.columns[name] = np.full(self.height, np.nan)
+            if getattr(values, "dtype", None) == np.object_:
+                self.columns[name] = self.columns[name].astype(object, copy=False)
+            self.columns[name][places] = values
+
+    def _places(self, rows: range | Array) -> slice | Array:
+        if self.shown is not None:
+            return np.searchsorted(self.shown, np.asarray(rows))
+        return slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+    def flag(self, row: int, warning: str) -> None:
+        """Add to the warning of one row, after it has been recorded."""
+        place = row if self.shown is None else int(np.searchsorted(self.shown, row))
+        if self.shown is None or self.shown[min(place, self.height - 1)] == row:
+            self._warnings.add(place, warning)
+
+    def frame(self, leading: "list[pl.Series]", flags: frozenset[str] = frozenset()) -> "pl.DataFrame":
+        """The table. The columns named in `flags` hold 1 or 0, and become true or false."""
+        import polars as pl
+
+        names = [name for name in self.columns if name not in _CLOSING] + list(_CLOSING)
+        results = [_series(name, self.columns[name], name in flags) for name in names]
+        frame = pl.DataFrame([*leading, *results])
+        frame = frame.with_columns(self._kinds.column("belief"), self._warnings.column("warning"))
+        return frame[[*(series.name for series in leading), "belief", *names, "warning"]]
+
+
+_CLOSING = ("log_evidence", "error")
+
+
+def _series(name: str, values: Array, flag: bool) -> "pl.Series":
+    import polars as pl
+
+    if values.dtype == np.object_:
+        return pl.Series(name, [None if value != value else label_text(value) for value in values], pl.String)
+    series = pl.Series(name, values, pl.Float64)
+    if not math.isfinite(series.sum()):  # one quick pass clears nearly every column
+        series = series.set(~series.is_finite(), None)
+    return series.cast(pl.Boolean) if flag else series

@@ -1,0 +1,1 @@
+"""Beliefs as text."""

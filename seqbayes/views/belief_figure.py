@@ -1,0 +1,160 @@
+"""A belief as the arrays of its picture. Only marginals and draws are asked for, so every kind of belief has one."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.errors import UndefinedWarning
+from seqbayes.expr import Label, Name, as_numbers, label_text
+from seqbayes.marginals import Marginal, of_law
+from seqbayes.marginals.univariate import Undefined
+from seqbayes.plots.still import Absent, Chances, Density, Joint, Side
+from seqbayes.plots.style import STATES, Panel
+from seqbayes.plots.timed import is_skewed
+
+if TYPE_CHECKING:
+    from seqbayes.beliefs.belief import Belief
+
+MOST_UNKNOWNS = 12
+_MOST_PAIRS = 3
+_MOST_BARS = 12
+_OUTLINE = np.array([0.002, 0.05, 0.5, 0.95, 0.998])
+_WIDEST = 12  # a picture widens to take in the prior, up to this many times the posterior's own width
+_POINTS = 160
+_DRAWS, _CELLS = 200_000, 90
+
+
+@contextlib.contextmanager
+def leaving_out_the_undefined() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore", category=UndefinedWarning), np.errstate(all="ignore"):
+        yield
+
+
+def portrait(belief: "Belief", prior: "Belief | None" = None) -> list[Panel]:
+    """A panel for each unknown, and then for the pairs that are most strongly correlated."""
+    with leaving_out_the_undefined():
+        panels = [_one(belief, prior, name) for name in belief.unknowns[:MOST_UNKNOWNS]]
+        smooth = [panel for panel in panels if isinstance(panel, Density) and not panel.discrete]
+        return [*panels, *(_pairs(belief, smooth) if len(smooth) > 1 else ())]
+
+
+def listed_states(belief: "Belief", name: str) -> tuple[Label, ...]:
+    """The states of an unknown, unless it has none or they are many numbers, which are better seen along an axis."""
+    states = belief._states.get(name, ())
+    numeric = len(states) > len(STATES) and np.isfinite([as_numbers(state) for state in states]).all()
+    return () if numeric else states
+
+
+def likeliest(labels: Sequence[Label], chances: Array, most: int) -> tuple[tuple[str, ...], Array]:
+    """The states that matter, in their own order, and then the others as one. `chances` has a row for each state."""
+    texts = tuple(map(label_text, labels))
+    if len(labels) <= most:
+        return texts, chances
+    kept = np.sort(np.argsort(-np.nansum(chances, axis=1), kind="stable")[: most - 1])
+    others = np.delete(chances, kept, axis=0).sum(axis=0)
+    return (*(texts[i] for i in kept), f"{len(labels) - len(kept):,} others"), np.vstack([chances[kept], others])
+
+
+def chances_of(belief: "Belief", name: str, states: Sequence[Label]) -> Array:
+    summary = belief._summary()
+    if all(f"{name}_{label_text(state)}" in summary for state in belief._states[name]):
+        return np.array([summary.get(f"{name}_{label_text(state)}", 0.0) for state in states])
+    return np.asarray(belief._marginal(Name(name)).pmf(list(states)))
+
+
+def _one(belief: "Belief", prior: "Belief | None", name: str) -> Panel:
+    if states := listed_states(belief, name):
+        beliefs = [belief, *([prior] if prior is not None and name in prior._states else [])]
+        labels, chances = likeliest(states, np.array([chances_of(b, name, states) for b in beliefs]).T, _MOST_BARS)
+        if np.isfinite(chances[:, 0]).all():
+            return Chances(name, labels, chances[:, 0], chances[:, 1] if np.isfinite(chances[:, 1:]).any() else None)
+    after = belief._marginal(Name(name))
+    if isinstance(after, Undefined) or not np.isfinite(outline := after._quantile(_OUTLINE)).all():
+        return Absent(name, "no probabilities yet")
+    if outline[0] == outline[-1]:
+        return Chances(name, (label_text(float(outline[0])),), np.array([after._chance(outline[0]) or 1.0]), None)
+    return _density(name, after, outline, _prior_marginal(belief if prior is None else prior, name, prior is not None))
+
+
+def _prior_marginal(belief: "Belief", name: str, is_prior: bool) -> Marginal | None:
+    """A prior's own formula is smoother than the particles that were drawn from it."""
+    written = belief._priors.get(name)
+    if written is not None and not written.names and (belief.log_evidence == 0) == is_prior:
+        marginal = of_law(written.law())
+    elif is_prior and name in belief.unknowns:
+        marginal = belief._marginal(Name(name))
+    else:
+        return None
+    return None if isinstance(marginal, Undefined) else marginal
+
+
+def _density(name: str, after: Marginal, outline: Array, before: Marginal | None) -> Density:
+    before = before if before is not None and before._discrete == after._discrete else None
+    earlier = outline if before is None else before._quantile(_OUTLINE)
+    positive = not after._discrete and after._support()[0] >= 0 and outline[1] > 0
+    log = positive and is_skewed(*outline[1:4])
+    if positive and outline[0] > 0 and earlier[0] > 0 and abs(np.log(earlier[2] / outline[2])) > np.log(100):
+        log = log or np.ptp(np.log(np.r_[outline, earlier])) < _WIDEST * np.ptp(np.log(outline))
+    own, other = (np.log(outline), np.log(earlier)) if log else (outline, earlier)
+    # A heavy tail is cut short, or else it would leave no room for the body.
+    reach = 1.5 * (own[3] - own[1]) or np.inf
+    low, high = max(own[0], own[1] - reach), min(own[4], own[3] + reach)
+    ends = np.array([np.fmin(low, other[1]), np.fmax(high, other[3])])
+    ends = ends if np.ptp(ends) < _WIDEST * (high - low) else np.array([low, high])
+    ends += np.array([-0.12, 0.12]) * np.ptp(ends)
+    x = np.r_[np.linspace(ends[0], ends[1], _POINTS), np.linspace(low, high, _POINTS)]
+    supports = np.array([marginal._support() for marginal in (after, before or after)])
+    x = np.clip(np.exp(x) if log else x, supports[:, 0].min(), supports[:, 1].max())
+    x = np.unique(np.r_[x, outline[[1, 3]]])
+    if after._discrete:
+        x = np.unique(np.round(x)) if after._whole else after._outline()[0]
+
+    def heights(marginal: Marginal) -> Array:
+        density = marginal._density(x) * (x if log else 1)
+        return np.asarray(np.nan_to_num(density, posinf=density[np.isfinite(density)].max(initial=0)))
+
+    curves, interval = (heights(after), None if before is None else heights(before)), (outline[1], outline[3])
+    return Density(name, x, *curves, interval, after._support(), bool(log), after._discrete)
+
+
+def _pairs(belief: "Belief", panels: list[Density]) -> list[Joint]:
+    draws = belief._sample(_DRAWS, np.random.default_rng(0))
+    values = np.array([np.log(draws[p.name]) if p.log else draws[p.name] for p in panels], float)
+    ends = np.nanquantile(values, [0.004, 0.996], axis=1, method="nearest")[..., None]
+    body = np.isfinite(values) & (values >= ends[0]) & (values <= ends[1])
+    strengths = np.abs(np.corrcoef(values[:, body.all(axis=0)]))
+    pairs = [pair for pair in itertools.combinations(range(len(panels)), 2) if strengths[pair] < 1 - 1e-12]
+    strongest = sorted(sorted(pairs, key=lambda pair: -strengths[pair])[:_MOST_PAIRS])
+    return [_joint((panels[i], panels[j]), values[[i, j]][:, body[i] & body[j]]) for i, j in strongest]
+
+
+def _joint(panels: tuple[Density, Density], draws: Array) -> Joint:
+    """A smoothed histogram, in coordinates that take out the correlation, so that a thin ridge stays thin."""
+    from scipy.ndimage import gaussian_filter
+
+    centre, sds = draws.mean(axis=1, keepdims=True), draws.std(axis=1, keepdims=True)
+    root = np.linalg.cholesky(np.corrcoef(draws))
+    scores = np.linalg.solve(root, (draws - centre) / sds)
+    width = 1.6 * len(np.unique(draws[0])) ** (-1 / 6)  # as in Scott's rule; copies of a particle count once
+    edges = [np.linspace(row.min() - 3 * width, row.max() + 3 * width, _CELLS + 1) for row in scores]
+    counts = np.histogram2d(scores[0], scores[1], edges)[0]
+    smooth = gaussian_filter(counts, [width / (edge[1] - edge[0]) for edge in edges], mode="constant")
+    order, share = np.argsort(-smooth, axis=None), np.empty(counts.size)
+    share[order] = np.cumsum(counts.ravel()[order]) / _DRAWS
+    middles = np.array(np.meshgrid(*((edge[1:] + edge[:-1]) / 2 for edge in edges), indexing="ij"))
+    mesh = centre[..., None] + sds[..., None] * np.einsum("ij,j...->i...", root, middles)
+    share = share.reshape(counts.shape)
+    sides = []
+    for panel, part in zip(panels, mesh, strict=True):
+        region = part[share <= max(0.9, share.min())]
+        limits = np.array([region.min(), region.max()]) + np.array([-0.15, 0.15]) * np.ptp(
+            region if len(region) > 1 else part
+        )
+        part, limits = (np.exp(part), np.exp(limits)) if panel.log else (part, limits)
+        sides.append(Side(panel.name, part, np.clip(limits, *panel.support), panel.log))
+    return Joint(sides[0], sides[1], share)

@@ -1,0 +1,113 @@
+"""Check a model against its data: set each observation beside what the belief predicted just before seeing it.
+
+The surprise of a number is its two-sided tail probability. That of a label is the probability of all the labels that
+were no likelier. A bound is given the benefit of the doubt: it is as surprising as its least surprising value.
+"""
+
+import math
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.dist import Bernoulli, Distribution
+from seqbayes.dist.observed import Observed
+from seqbayes.errors import SeqbayesError
+from seqbayes.expr import Constant, Label, as_numbers, label_key, label_text, pick
+from seqbayes.filters.steps import Steps
+from seqbayes.likelihoods import Observations, Relation
+from seqbayes.marginals import Marginal
+from seqbayes.marginals.univariate import Undefined
+from seqbayes.runner.series import Series
+from seqbayes.views.replay import Moment
+
+_LEVELS = np.array([0.05, 0.5, 0.95])
+
+
+@attrs.frozen
+class Prediction:
+    row: int
+    sensor: int
+    """The position of the update."""
+    observed: str
+    tail: float
+    """The probability of an observation at least as surprising."""
+    quantiles: tuple[float, ...] = ()
+    """For a number: 5%, 50% and 95%."""
+    chance: float = math.nan
+    """For a label: its own probability."""
+    expected: str = ""
+    """For a label: the likeliest one."""
+
+
+def predictions(series: Series, moment: Moment) -> Iterator[Prediction]:
+    """One for each of the row's observations, except those that the belief cannot yet predict."""
+    row, steps = moment.row, series.steps
+    models = {"": steps} if isinstance(steps, Steps) else steps.by_model
+    for readings in zip(*(_readings(each, row) for each in models.values()), strict=False):
+        sensor, observed = readings[0]
+        if len({each.checksum() for _, each in readings}) > 1:  # rival models that read the row in different orders
+            continue
+        by_model = dict(zip(models, (_distribution(each) for _, each in readings), strict=True))
+        try:
+            predictive = moment.expecting._predictive(by_model.get("", by_model))  # type: ignore[arg-type]
+            if isinstance(predictive, Undefined):
+                continue
+            labels = outcomes(observed.distribution)
+            found = _of_label(predictive, observed, labels) if labels else _of_number(predictive, observed)
+        except SeqbayesError:  # a row that the run skipped, or a belief with no predictive of this form
+            continue
+        if math.isfinite(found.tail):
+            yield attrs.evolve(found, row=row, sensor=sensor)
+
+
+def outcomes(distribution: Distribution) -> tuple[Label, ...]:
+    """The values of a distribution that is better seen as labels than along an axis."""
+    return (0.0, 1.0) if isinstance(distribution, Bernoulli) else distribution.labels
+
+
+def ends(seen: Observations, *, whole: bool = False) -> tuple[Array, Array]:
+    """The least and the greatest that each value can have been. If `whole`, "below 3" is "at most 2"."""
+    y = np.where(seen.present, as_numbers(seen.values), np.nan)
+    if (relations := seen.relations) is None:
+        return y, y
+    low = np.where(np.isin(relations, [Relation.BELOW, Relation.AT_MOST]), -np.inf, y)
+    high = np.where(np.isin(relations, [Relation.ABOVE, Relation.AT_LEAST]), np.inf, y)
+    if seen.uppers is not None:
+        high = np.where(relations == Relation.BETWEEN, seen.uppers, high)
+    if whole:
+        low = np.where(relations == Relation.ABOVE, np.floor(low) + 1, np.ceil(low))
+        high = np.where(relations == Relation.BELOW, np.ceil(high) - 1, np.floor(high))
+    return low, high
+
+
+def _readings(steps: Steps, row: int) -> list[tuple[int, Observed]]:
+    taken = enumerate(each.take(slice(row, row + 1)) for each in steps.likelihoods)
+    return [(sensor, each) for sensor, each in taken if isinstance(each, Observed) and not each.is_empty]
+
+
+def _distribution(observed: Observed) -> Distribution:
+    constants = {name: Constant(pick(values, (1,), 0)) for name, values in observed.covariates.items()}
+    return observed.distribution.substitute(constants) if constants else observed.distribution
+
+
+def _of_number(predictive: Marginal, observed: Observed) -> Prediction:
+    whole = observed.distribution.discrete
+    low, high = ends(observed.observations, whole=whole)
+    under = predictive._tail(high, upper=False)[0] if high[0] < np.inf else 1.0
+    over = predictive._tail(low - whole, upper=True)[0] if low[0] > -np.inf else 1.0
+    tail = min(2 * float(np.minimum(under, over + (0 if whole else predictive._chance(low[0])))), 1.0)
+    return Prediction(0, 0, observed.observations.describe(0), tail, tuple(predictive._quantile(_LEVELS).tolist()))
+
+
+def _of_label(predictive: Marginal, observed: Observed, labels: tuple[Label, ...]) -> Prediction:
+    seen, chances = observed.observations, np.asarray(predictive.pmf(list(labels)))
+    if seen.having(Relation.EXACT)[0]:
+        fits = np.array([label_key(label) == label_key(pick(seen.values, (1,), 0)) for label in labels])
+    else:
+        (low, high), numbers = ends(seen, whole=True), np.array([as_numbers(label) for label in labels])
+        fits = (numbers >= low) & (numbers <= high)
+    tail = min(float(chances[chances <= chances[fits].max(initial=0) * (1 + 1e-9)].sum()), 1.0)
+    text = label_text(labels[fits.argmax()]) if fits.sum() == 1 else seen.describe(0)
+    return Prediction(0, 0, text, tail, (), float(chances[fits].sum()), label_text(labels[chances.argmax()]))

@@ -1,0 +1,71 @@
+"""A timeline keeps no beliefs, only the steps. To look at some rows closely, take the steps again and stop there."""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.belief import Belief
+from seqbayes.filters.steps import Steps
+from seqbayes.runner import engine
+from seqbayes.runner.series import RivalSteps, Series, in_parts
+
+# A run that got to its end either met no bad row or skipped it, so skipping repeats both kinds.
+AS_BEFORE = engine.Needs(skip_bad=True)
+_MOST_ROWS = 400  # about what a picture can show
+_MOST_DEAR_ROWS = (150, 100, 40)  # what a grid of one, two or three unknowns answers in some seconds
+_MOST_EVENTS = 20
+
+
+@attrs.frozen(eq=False)
+class Moment:
+    row: int
+    expecting: Belief
+    """The belief after the row's moves, which predicts its observations."""
+    belief: Belief
+
+
+def spread(series: Series, key: int, kind: str) -> Array:
+    """All of a key's rows or else an even sample, with more at the start, where a belief changes fastest."""
+    rows = series.rows_of(key)
+    count, most = rows.stop - rows.start, _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
+    if kind in ("grid", "mixture"):
+        most = _MOST_DEAR_ROWS[min(len(series.prior(key).unknowns), len(_MOST_DEAR_ROWS)) - 1]
+    if count <= most:
+        return np.arange(rows.start, rows.stop)
+    chosen = [np.linspace(0, count - 1, most - 10), np.geomspace(1, count / most * 4, 10) - 1]
+    for happens in series.captions.events.values():
+        if len(events := np.flatnonzero(happens[rows])) <= _MOST_EVENTS:
+            chosen += [events, np.maximum(events - 1, 0)]
+    return np.asarray(rows.start + np.unique(np.round(np.concatenate(chosen)).astype(int)))
+
+
+def revisit(series: Series, key: int, rows: Array) -> Iterator[Moment]:
+    """The filtered beliefs on some of a key's rows, which rise."""
+    belief, done, moves = series.prior(key), series.rows_of(key).start, in_parts(series.steps)[0]
+    for row in rows.tolist():
+        belief = _advanced(belief, series.steps.take(slice(done, row)))
+        expecting = moves.apply(belief, row)
+        belief, done = _advanced(belief, series.steps.take(slice(row, row + 1))), row + 1
+        yield Moment(row, expecting, belief)
+
+
+def smoothed(series: Series, key: int, rows: Array) -> Iterator[Belief]:
+    """The beliefs on some of a key's rows, given all of them."""
+    wanted = rows - series.rows_of(key).start
+    for piece in engine.smooth(_alone(series.prior(key), series.steps.take(series.rows_of(key))), AS_BEFORE):
+        first, last = np.searchsorted(wanted, [piece.rows[0], piece.rows[-1] + 1])
+        yield from (piece.belief(int(row - piece.rows[0])) for row in wanted[first:last])
+
+
+def _advanced(belief: Belief, steps: Steps | RivalSteps) -> Belief:
+    if len(steps):
+        for piece in engine.follow(_alone(belief, steps), attrs.evolve(AS_BEFORE, latest=True)):
+            last = piece
+        return last.belief(-1)
+    return belief
+
+
+def _alone(belief: Belief, steps: Steps | RivalSteps) -> Series:
+    return Series(steps, np.array([0, len(steps)]), belief._stack() or (lambda _: belief))

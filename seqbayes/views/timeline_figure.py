@@ -1,0 +1,199 @@
+"""One key's timeline as the arrays of its pictures."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.beliefs.belief import Belief
+from seqbayes.dist import Binomial
+from seqbayes.dist.observed import Observed
+from seqbayes.expr import Label, Name, as_affine, as_numbers, evaluate_numbers, label_text
+from seqbayes.plots.still import Absent
+from seqbayes.plots.style import STATES, Panel
+from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares, Times, Trace
+from seqbayes.runner.clock import Clock
+from seqbayes.runner.series import Series
+from seqbayes.views import replay
+from seqbayes.views.belief_figure import MOST_UNKNOWNS, chances_of, leaving_out_the_undefined, likeliest, listed_states
+from seqbayes.views.predictions import Prediction, ends, outcomes, predictions
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_MOST_MARKS, _MOST_TICKS = 1000, 200
+_MOST_COLUMNS, _MOST_SENSORS = 8, 6
+_DRAWS = 20_000
+_CENTRES = ("mean", "loc", "p", "log_mean")  # the parameters that an observation is a noisy reading of
+
+
+@attrs.frozen(eq=False)
+class Story:
+    series: Series
+    key: int
+    table: "pl.DataFrame | None"
+    """The key's own rows of the timeline, if all of them were kept."""
+    rows: Array
+    """The rows that were looked at closely: all of the key's, or a sample."""
+    beliefs: list[Panel]
+    predictions: list[Prediction]
+    final: Belief
+
+    @classmethod
+    def of(cls, series: Series, key: int, table: "pl.DataFrame", *, smooth: bool) -> "Story":
+        """The table has the key's own rows of the timeline, or only its last."""
+        rows, prior = replay.spread(series, key, table["belief"][-1]), series.prior(key)
+        complete = table.height == series.starts[key + 1] - series.starts[key]
+        states = {name: listed_states(prior, name) for name in prior.unknowns[:MOST_UNKNOWNS]}
+        columns: dict[str, list[Array]] = {name: [] for name in states}
+        predicted: list[Prediction] = []
+        with leaving_out_the_undefined():
+            later = replay.smoothed(series, key, rows)
+            for moment in replay.revisit(series, key, rows):
+                predicted += predictions(series, moment)
+                belief = next(later) if smooth else moment.belief
+                for name, column in _profile(belief, states).items():
+                    columns[name].append(column)
+            story = cls(series, key, table if complete else None, rows, [], predicted, moment.belief)
+            times, x = story._times(), story._x(rows)
+            for name, listed in states.items():
+                values = np.array(columns[name]).T
+                if listed:
+                    story.beliefs.append(Shares(name, times, x, *likeliest(listed, values, len(STATES))))
+                elif not np.isfinite(values).any():
+                    story.beliefs.append(Absent(name, "no probabilities yet"))
+                else:
+                    values[:, ~np.isfinite(values).all(axis=0)] = np.nan
+                    marks = tuple(marks for _, marks in story._readings(name))
+                    story.beliefs.append(
+                        Band(name, times, x, values, belief._marginal(Name(name))._support()[0] >= 0, marks)
+                    )
+        return story
+
+    @property
+    def length(self) -> int:
+        return len(self._all_rows)
+
+    @property
+    def sampled(self) -> bool:
+        return len(self.rows) < self.length
+
+    def checks(self, *, unless_shown: bool = False) -> list[Panel]:
+        """The observations against their predictions; if `unless_shown`, only those that no band has drawn on it."""
+        with leaving_out_the_undefined():
+            bands = [panel.name for panel in self.beliefs if isinstance(panel, Band) and unless_shown]
+            shown = {sensor for name in bands for sensor, _ in self._readings(name)}
+        panels: list[Panel] = []
+        for sensor in sorted({each.sensor for each in self.predictions} - shown)[:_MOST_SENSORS]:
+            own = [each for each in self.predictions if each.sensor == sensor]
+            name, rows = sensor_name(self.series, sensor), np.array([each.row for each in own])
+            observed = self.series.first_steps.likelihoods[sensor].take(rows)
+            assert isinstance(observed, Observed)
+            if own[0].quantiles:
+                marks = Marks(name, self._x(rows), *ends(observed.observations))
+                panels.append(Forecast(name, self._times(), marks, np.array([each.quantiles for each in own]).T))
+            else:
+                labels, chances = np.array([each.observed for each in own]), np.array([each.chance for each in own])
+                known = tuple(map(label_text, outcomes(observed.distribution)))
+                panels.append(Outcomes(name, self._times(), self._x(rows), labels, chances, known))
+        return panels
+
+    def columns(self) -> list[Panel]:
+        """The reports, with the alerts marked on the first; with no report to carry them, the alerts themselves."""
+        import polars as pl
+
+        if (table := self.table) is None:
+            return []
+        summaries = self.final._summary()
+        names = [name for name in table.columns[table.columns.index("belief") + 1 : -1] if name not in summaries]
+        names = [name for name in names if table[name].dtype != pl.String and table[name].is_not_null().any()]
+        alerts = {
+            name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.captions.alerts
+        }
+        names = [name for name in names if name not in alerts] or names
+        x, times = self._x(self._all_rows), self._times()
+        panels: list[Panel] = []
+        for name in names[:_MOST_COLUMNS]:
+            values, marked = table[name].cast(pl.Float64).to_numpy(), {} if panels or name in alerts else alerts
+            panels.append(Trace(name, times, x, values, marked, table[name].dtype == pl.Boolean))
+        return panels
+
+    @property
+    def _all_rows(self) -> Array:
+        return np.arange(self.series.starts[self.key], self.series.starts[self.key + 1])
+
+    @property
+    def _clock(self) -> Clock | None:
+        clock = self.series.captions.clock
+        return None if clock is None or np.isnan(clock.ticks[self.series.rows_of(self.key)]).all() else clock
+
+    def _x(self, rows: Array) -> Array:
+        if (clock := self._clock) is None:
+            return np.asarray(rows - self.series.starts[self.key] + 1.0)
+        return clock.ticks[rows].astype("datetime64[us]") if clock.dated else np.asarray(clock.ticks[rows])
+
+    def _times(self) -> Times:
+        rows = self._all_rows
+        x = self._x(rows)
+        events = {
+            label: _thinned(x[happens[rows] != 0], _MOST_TICKS)
+            for label, happens in self.series.captions.events.items()
+            if happens[rows].any()
+        }
+        doubts = x[:0] if self.table is None else x[self.table["warning"].is_not_null().to_numpy()]
+        known = x[~np.isnan(x)]
+        return Times(
+            self.series.captions.time if self._clock else "step", known[[0, -1]], events, _thinned(doubts, _MOST_TICKS)
+        )
+
+    def _readings(self, name: str) -> Iterator[tuple[int, Marks]]:
+        """Observations that measure this unknown alone, in its own units: a count is divided by its exposure."""
+        for sensor, likelihood in enumerate(self.series.first_steps.likelihoods):
+            if not isinstance(likelihood, Observed) or likelihood.distribution.labels:
+                continue
+            parameters = getattr(likelihood.distribution, "parameters", {})
+            centre = next((key for key in _CENTRES if key in parameters), None)
+            if centre is None or parameters[centre].names - likelihood.covariates.keys() != {name}:
+                continue
+            trials = parameters["n"] if isinstance(likelihood.distribution, Binomial) else None
+            form = as_affine(parameters[centre], (name,))
+            if form is None or (trials is not None and not trials.names <= likelihood.covariates.keys()):
+                continue
+            rows = _thinned(self._all_rows[likelihood.take(self.series.rows_of(self.key)).weights > 0], _MOST_MARKS)
+            observed = likelihood.take(rows)
+            low, high = ends(observed.observations)
+            if centre == "log_mean":
+                low, high = (np.where(end == -np.inf, end, np.log(end)) for end in (low, high))
+            size = 1.0 if trials is None else evaluate_numbers(trials, observed.covariates)
+            offset, slope = (evaluate_numbers(part, observed.covariates) for part in (form.offset, form.slopes[0]))
+            if len(rows) and np.all(slope >= 0):
+                plain = centre != "log_mean" and np.all((slope * size == 1) & (offset == 0))
+                label = sensor_name(self.series, sensor) + (
+                    "" if plain else " (log)" if centre == "log_mean" else " (scaled)"
+                )
+                marks = Marks(label, self._x(rows), (low / size - offset) / slope, (high / size - offset) / slope)
+                yield sensor, marks.take(np.isfinite(marks.low) | np.isfinite(marks.high))
+
+
+def _profile(belief: Belief, states: Mapping[str, tuple[Label, ...]]) -> dict[str, Array]:
+    """The chances of each unknown's states, or else the quantiles of its band."""
+    if belief.kind == "grid" and len(states) > 2 and np.isfinite(belief._summary()["error"]):
+        # Exact quantiles in three dimensions are dear, and those of draws differ by less than a line's width.
+        draws = belief._sample(_DRAWS, np.random.default_rng(0))
+        return {name: np.quantile(as_numbers(draws[name]), LEVELS) for name in states}
+    return {
+        name: chances_of(belief, name, listed) if listed else belief._marginal(Name(name))._quantile(LEVELS)
+        for name, listed in states.items()
+    }
+
+
+def sensor_name(series: Series, sensor: int) -> str:
+    if series.captions.sensors:
+        return series.captions.sensors[sensor]
+    return "observed" if len(series.first_steps.likelihoods) == 1 else f"sensor {sensor + 1}"
+
+
+def _thinned(values: Array, most: int) -> Array:
+    return values if len(values) <= most else values[np.linspace(0, len(values) - 1, most).astype(int)]
