@@ -2,6 +2,10 @@
 
 from seqbayes import dist
 from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.exact import Beta, Categorical, Gamma, Gaussian, NormalInverseGamma
+from seqbayes.beliefs.marginal import Marginal
+from seqbayes.beliefs.mixture import Mixture
+from seqbayes.beliefs.numerical import GaussianGrid, Grid, Particle, prior
 from seqbayes.errors import (
     AccuracyWarning,
     DataError,
@@ -10,19 +14,12 @@ from seqbayes.errors import (
     ScenarioError,
     SeqbayesError,
 )
-from seqbayes.filters.exact.chain import Categorical
-from seqbayes.filters.exact.conjugate import Beta, Gamma, NormalInverseGamma
-from seqbayes.filters.exact.kalman import Gaussian
-from seqbayes.filters.grid import GaussianGrid, Grid
-from seqbayes.filters.mixture import Mixture
-from seqbayes.filters.particle import Particle
-from seqbayes.filters.planner import prior
 from seqbayes.inference.criteria import criteria
 from seqbayes.inference.fit import fit
 from seqbayes.inference.run import run
 from seqbayes.inference.timeline import Timeline
 from seqbayes.likelihoods import LogLikelihood, above, at_least, at_most, below, between
-from seqbayes.marginals import Huber, Marginal
+from seqbayes.marginals.losses import Huber
 from seqbayes.monitor.monitor import Monitor
 from seqbayes.saving.text import dumps, loads
 from seqbayes.scenario.scenario import Scenario

@@ -15,6 +15,10 @@ Numbers: TypeAlias = Any
 quiet = np.errstate(all="ignore")
 
 
+def is_whole(value: Any) -> bool:
+    return isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
+
+
 def frozen_array(values: ArrayLike, dtype: Any = float) -> Array:
     """A read-only copy, so that neither the caller nor a later step can change it."""
     array = np.array(values, dtype)

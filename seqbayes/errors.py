@@ -1,10 +1,12 @@
 """The errors and warnings that seqbayes raises. A message says where, what, and what to do."""
 
 import difflib
-import sys
+import inspect
+import math
+import traceback
 import warnings
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 
 class SeqbayesError(Exception):
@@ -40,13 +42,31 @@ class UndefinedWarning(AccuracyWarning):
     """An answer does not exist, so it is NaN or infinite. A timeline shows null instead."""
 
 
-def warn(message: str, category: type[AccuracyWarning] = AccuracyWarning) -> None:
-    """Warn at the user's own line, however deep in the package the doubt arose."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith("seqbayes."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+class Answer(NamedTuple):
+    """A number, and the warnings that go with it."""
+
+    value: float
+    warnings: Sequence[AccuracyWarning] = ()
+
+    @classmethod
+    def undefined(cls, reason: str) -> "Answer":
+        return cls(math.nan, [UndefinedWarning(reason)])
+
+
+def inaccuracies(found: Iterable[AccuracyWarning]) -> list[AccuracyWarning]:
+    """The warnings that a table or a figure must pass on. What is undefined, it simply leaves out."""
+    return [each for each in found if not isinstance(each, UndefinedWarning)]
+
+
+def raise_warnings(found: Iterable[AccuracyWarning]) -> None:
+    """Warn at the user's own line. Only public functions call this: inside the package, warnings are values."""
+    for warning in {str(each): each for each in found}.values():
+        level = 1
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            if not frame.f_globals.get("__name__", "").startswith("seqbayes."):
+                break
+            level += 1
+        warnings.warn(warning, stacklevel=level)
 
 
 def shorten(text: object, width: int = 60) -> str:

@@ -1,1 +1,1 @@
-"""Beliefs: immutable distributions over named unknowns, each with its own algorithm for `predict` and `update`."""
+"""The public beliefs. Each checks what users pass in, holds a filter, and raises the warnings of its answers."""

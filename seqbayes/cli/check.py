@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from seqbayes.beliefs.belief import Belief
 from seqbayes.cli import options
 from seqbayes.cli.terminal import tell, wrap
-from seqbayes.filters.mixture import Mixture
+from seqbayes.filters.planner import Planner
 from seqbayes.plots.text import counted
 
 if TYPE_CHECKING:
-    from seqbayes.scenario.plan import Plan
+    from seqbayes.scenario.execution import Job
 
 
 def check(
@@ -32,7 +31,7 @@ def check(
     prior, (tried, table) = job.series.prior(0), try_out(job)
     keys = f" of {counted(len(rows.starts) - 1, 'key')}" * bool(rows.keys)
     lines = [f"{plan.title}: the model and {counted(len(rows), 'row')}{keys} from {rows.cells.table.name} are valid."]
-    lines += [f"Unknowns: {', '.join(prior.unknowns)}.", *_choice(plan, prior)]
+    lines += [f"Unknowns: {', '.join(prior.unknowns)}.", *_choices(job)]
     kinds = table["belief"].to_numpy()
     for row in np.flatnonzero(kinds != prior.kind)[:1]:
         lines.append(f"It hands over to a {kinds[row]} at {tried.cells.table.place(row)}: that row has no closed form.")
@@ -43,19 +42,16 @@ def check(
         tell(f"Warning: found {counted(len(job.flags), 'bad row')}. {next(iter(job.flags.values()))}")
 
 
-def _choice(plan: "Plan", prior: Belief, subject: str = "Belief") -> Iterator[str]:
-    count = len(prior.unknowns)
-    if isinstance(prior, Mixture):
-        yield f"Belief: mixture, because there are {len(prior._members)} rival models."
-        for name, member in prior._members.items():
-            yield from _choice(plan, member, f"Model {name}")
-        return
-    if plan.method.kind != "auto":
-        reason = "it was asked for"
-    elif prior.kind == "grid":
-        reason = "the priors have no closed form, and a grid holds up to three continuous unknowns"
-    elif prior.kind == "particle":
-        reason = f"a grid cannot hold {f'{count} unknowns' if count > 3 else 'a discrete unknown'}"
-    else:
-        reason = "the priors have that closed form, which is exact"
-    yield f"{subject}: {prior.kind}, because {reason}."
+def _choices(job: "Job") -> Iterator[str]:
+    """The planner's reasons, for the first key."""
+    from seqbayes.scenario.priors import priors_of_key
+
+    plan = job.plan
+    if plan.models[0].name:
+        yield f"Belief: mixture, because there are {len(plan.models)} rival models."
+    for model in plan.models:
+        steps = job.series.steps.by_model[model.name]
+        planner = Planner(priors_of_key(model, job.covariates, 0), steps, plan.method.kind)
+        kind, reason = planner.choice
+        yield f"{f'Model {model.name}' if model.name else 'Belief'}: {kind}, because {reason}."
+        yield from planner.remarks()

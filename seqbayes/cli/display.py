@@ -1,14 +1,15 @@
 """A timeline as people read it: a table, and then the final belief in words."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from seqbayes.beliefs.belief import Belief
+import numpy as np
+
+from seqbayes.beliefs.belief import Belief, filter_of
 from seqbayes.cli.terminal import number, tabulate, tell, wrap
-from seqbayes.errors import AccuracyWarning, SeqbayesError, shorten
-from seqbayes.expr import label_text
+from seqbayes.errors import SeqbayesError, shorten
+from seqbayes.expr import Name, label_text
 from seqbayes.inference.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def _word(value: object) -> str:
 
 
 def _about(belief: Belief, name: str, last: dict[str, Any]) -> str:
-    if states := belief._states.get(name):
+    if states := filter_of(belief).states.get(name):
         chances: dict[str, Any] = {label: last.get(f"{name}_{label}") for label in map(label_text, states)}
         likeliest = sorted(
             (label for label in chances if chances[label] is not None), key=lambda label: -chances[label]
@@ -75,13 +76,12 @@ def _about(belief: Belief, name: str, last: dict[str, Any]) -> str:
         return ""
     mean, sd = last[f"{name}_mean"], last[f"{name}_sd"]
     parts = [f"{word} {'undefined' if v is None else number(v, sd)}" for word, v in (("mean", mean), ("sd", sd))]
-    # An interval that is in doubt is left out, rather than shown without its warning.
-    with (
-        contextlib.suppress(AccuracyWarning, SeqbayesError),
-        warnings.catch_warnings(action="error", category=AccuracyWarning),
-    ):
-        low, high = belief.marginal(name).interval(0.9)
-        parts.append(f"90% between {number(low, sd)} and {number(high, sd)}")
+    with contextlib.suppress(SeqbayesError):
+        marginal = filter_of(belief).marginal(Name(name))
+        marginal.check_levels(levels := np.array([0.05, 0.95]))
+        low, high = marginal.quantile(levels)
+        if not marginal.take_warnings():  # an interval that is in doubt is left out, rather than shown without them
+            parts.append(f"90% between {number(low, sd)} and {number(high, sd)}")
     return ", ".join(parts)
 
 

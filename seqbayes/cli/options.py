@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import attrs
 import typer
 
-from seqbayes.scenario.scenario import Scenario
+from seqbayes.scenario.scenario import plan_of
 
 if TYPE_CHECKING:
     from seqbayes.scenario.plan import Plan
@@ -36,7 +36,7 @@ SeedOption = Annotated[int | None, typer.Option(metavar="N", min=0, help="The se
 
 def load(scenario: str, kind: Kind | None = None, particles: int | None = None, seed: int | None = None) -> "Plan":
     """The scenario, with options in place of its `[belief]`."""
-    plan = Scenario.load(scenario)._plan
+    plan = plan_of(scenario)
     given = {"kind": kind and kind.value, "particles": particles, "seed": seed}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     return attrs.evolve(plan, method=attrs.evolve(plan.method, **changes))

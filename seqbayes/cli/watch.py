@@ -15,8 +15,8 @@ from seqbayes.cli.options import STANDARD_INPUT
 from seqbayes.cli.output import Output
 from seqbayes.cli.terminal import tell
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.monitor.stream import Batch, Follower, answers
-from seqbayes.monitor.synchroniser import Keeper
+from seqbayes.monitor.stream import Computed, Follower, answers
+from seqbayes.monitor.synchroniser import Synchroniser
 from seqbayes.monitor.workers import Runner
 from seqbayes.report import ReportFile
 from seqbayes.scenario.execution import Job
@@ -30,65 +30,67 @@ def watch(
     plan: Plan, data: str | None, state: Path | None, run: Runner, output: Output, page: ReportFile | None, latest: bool
 ) -> pl.DataFrame:
     """Take the rows and show those computed. This returns the last row of every key, computed now or not."""
-    keeper = Follower(plan, run) if state is None else Keeper(plan, state, run, sparse=latest)
-    with contextlib.closing(keeper):
-        if isinstance(keeper, Keeper) and data != STANDARD_INPUT:
-            return _snapshot(keeper, data, output, page, latest)
-        return _stream(keeper, output, latest)
+    synchroniser = Follower(plan, run) if state is None else Synchroniser(plan, state, run, sparse=latest)
+    with contextlib.closing(synchroniser):
+        if isinstance(synchroniser, Synchroniser) and data != STANDARD_INPUT:
+            return _snapshot(synchroniser, data, output, page, latest)
+        return _stream(synchroniser, output, latest)
 
 
-def _snapshot(keeper: Keeper, data: str | None, output: Output, page: ReportFile | None, latest: bool) -> pl.DataFrame:
+def _snapshot(
+    synchroniser: Synchroniser, data: str | None, output: Output, page: ReportFile | None, latest: bool
+) -> pl.DataFrame:
     """Bring the state up to date with a file. If none is named, the state's own rows are all there are."""
-    own = keeper.plan.source.data
+    own = synchroniser.plan.source.data
     has_data = data is not None or own.path is not None or own.rows is not None
-    batch = keeper.sync(data) if has_data or not keeper.has_rows() else keeper.refresh()
-    lasts = keeper.latest()
+    batch = synchroniser.sync(data) if has_data or not synchroniser.has_rows() else synchroniser.refresh()
+    lasts = synchroniser.latest()
     table = lasts if latest else batch.table
-    output.write(table, lambda: describe_rows(keeper.plan, table) + _standing(keeper, lasts))
+    output.write(table, lambda: describe_rows(synchroniser.plan, table) + _standing(synchroniser, lasts))
     for note in batch.notes:
         tell(f"Note: {note}")
-    tell_doubts(keeper.plan, table)
+    tell_doubts(synchroniser.plan, table)
     if page is not None:
-        page.write(Job.prepare(keeper.plan, keeper.all_rows()), lasts if own.key else None, smooth=False)
+        page.write(Job.prepare(synchroniser.plan, synchroniser.all_rows()), lasts if own.key else None, smooth=False)
     return lasts
 
 
-def _stream(keeper: Keeper | Follower, output: Output, latest: bool) -> pl.DataFrame:
+def _stream(synchroniser: Synchroniser | Follower, output: Output, latest: bool) -> pl.DataFrame:
     """Answer standard input until it ends, or a signal comes."""
     with _StoppableInput() as given:
-        tables = _telling(keeper.plan, _batches(keeper, given))
+        tables = _telling(synchroniser.plan, _batches(synchroniser, given))
         if latest:
             collections.deque(tables, maxlen=0)
-            lasts = keeper.latest()
-            output.write(lasts, lambda: describe_rows(keeper.plan, lasts) + _standing(keeper, lasts))
+            lasts = synchroniser.latest()
+            output.write(lasts, lambda: describe_rows(synchroniser.plan, lasts) + _standing(synchroniser, lasts))
         else:
             refusal, saved = None, False
-            with output.flowing(keeper.plan, lambda: "\n" + _standing(keeper, lasts)) as write:
+            with output.flowing(synchroniser.plan, lambda: "\n" + _standing(synchroniser, lasts)) as write:
                 try:
                     for table in tables:
                         write(table)
-                        saved |= isinstance(keeper, Keeper) and table.height > 0
+                        saved |= isinstance(synchroniser, Synchroniser) and table.height > 0
                 except SeqbayesError as error:
                     if not (saved and output.path):
                         raise
                     refusal = error  # no later run computes the saved rows again, so their file must be finished
-                lasts = keeper.latest()
+                lasts = synchroniser.latest()
             if refusal:
                 raise refusal
     return lasts
 
 
-def _standing(keeper: Keeper | Follower, lasts: pl.DataFrame) -> str:
-    point = None if keeper.plan.source.data.key else keeper.checkpoint(())
-    return describe_standing(keeper.plan, lasts, None if point is None else point.belief)
+def _standing(synchroniser: Synchroniser | Follower, lasts: pl.DataFrame) -> str:
+    point = None if synchroniser.plan.source.data.key else synchroniser.checkpoint(())
+    return describe_standing(synchroniser.plan, lasts, None if point is None else point.belief)
 
 
-def _batches(keeper: Keeper | Follower, given: Any) -> Iterator[Batch]:
-    if isinstance(keeper, Keeper):
-        if keeper.plan.source.data.id is None and keeper.has_rows():
+def _batches(synchroniser: Synchroniser | Follower, given: Any) -> Iterator[Computed]:
+    if isinstance(synchroniser, Synchroniser):
+        if synchroniser.plan.source.data.id is None and synchroniser.has_rows():
             tell("Note: the scenario has no data.id, so every row that is sent counts, even if it was sent before.")
-        yield keeper.refresh()
-    source = keeper.plan.source
+        yield synchroniser.refresh()
+    source = synchroniser.plan.source
 
     def warn(message: str) -> None:
         tell(f"Warning: {message}")
@@ -102,12 +104,12 @@ def _batches(keeper: Keeper | Follower, given: Any) -> Iterator[Batch]:
     try:
         with contextlib.suppress(_Stopped):
             for table in tables:
-                yield from answers(keeper.add, table)
+                yield from answers(synchroniser.add, table)
     except MissingColumnError as error:
         raise source.explain(error) from None
 
 
-def _telling(plan: Plan, batches: Iterator[Batch]) -> Iterator[pl.DataFrame]:
+def _telling(plan: Plan, batches: Iterator[Computed]) -> Iterator[pl.DataFrame]:
     """The batches' rows. Each note and warning goes to standard error when it first appears."""
     said: set[str] = set()
     for batch in batches:

@@ -9,7 +9,8 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.chances import ChanceTable, entries_of, is_table, sums_to_one
-from seqbayes.dist.distribution import Distribution, Fault
+from seqbayes.dist.base import Distribution
+from seqbayes.dist.base import Fault
 from seqbayes.arrays import quiet
 from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError, shorten, suggest

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Numbers
-from seqbayes.dist.distribution import Distribution
+from seqbayes.dist.base import Distribution
 from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Scope

@@ -12,6 +12,10 @@ class NamesakeError(ModelError, AttributeError, TypeError):
     """Also what Python itself would raise for a missing method or a wrong argument, so that `hasattr` works."""
 
 
+def is_belief(value: object) -> bool:
+    return hasattr(value, "unknowns")
+
+
 def belief_for(kind: type) -> str:
     """The call that makes a belief in place of this family."""
     name = _BELIEF_OF.get(kind.__name__)

@@ -10,7 +10,9 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.counts import CountLaw
-from seqbayes.dist.distribution import Distribution, Fault, require_distribution
+from seqbayes.dist.base import Distribution
+from seqbayes.dist.base import Fault
+from seqbayes.dist.base import require_distribution
 from seqbayes.arrays import quiet
 from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError

@@ -12,6 +12,7 @@ import attrs
 from seqbayes.expr.labels import label_text
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+CONDITIONS = (*COMPARISONS, "and", "or", "not")
 PRECEDENCE = {"if": 1, "or": 2, "and": 3, "not": 4, **dict.fromkeys(COMPARISONS, 5)}
 PRECEDENCE |= {"+": 6, "-": 6, "*": 7, "/": 7, "negate": 8, "**": 9, "lookup": 10}
 

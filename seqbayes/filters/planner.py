@@ -1,39 +1,184 @@
-"""Which belief runs a model: an exact one if the priors have its shape, else a Grid, else particles."""
+"""The one place that picks a filter: at the start, from the whole model, and again whenever one declines a step."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeAlias, cast
 
-from seqbayes.beliefs.belief import Belief, read_priors
+import attrs
+import numpy as np
+
 from seqbayes.dist import Distribution
-from seqbayes.expr import Scope
-from seqbayes.filters.exact.chain import CategoricalStack
-from seqbayes.filters.exact.conjugate import Beta, Gamma, NormalInverseGamma
-from seqbayes.filters.exact.kalman import GaussianStack
-from seqbayes.filters.grid import Grid
-from seqbayes.filters.grid.filter import MOST_UNKNOWNS
-from seqbayes.filters.particle import Particle
-from seqbayes.filters.protocol import Stack
+from seqbayes.errors import ModelError, SeqbayesError, shorten
+from seqbayes.expr import Constant, Scope
+from seqbayes.filters.exact.chain.filter import ChainBatch
+from seqbayes.filters.exact.conjugate.beta import BetaFilter
+from seqbayes.filters.exact.conjugate.gamma import GammaFilter
+from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
+from seqbayes.filters.exact.filter import ContinuousFilter
+from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.grid.bounds import after_bound
+from seqbayes.filters.grid.filter import MOST_UNKNOWNS, GridFilter
+from seqbayes.filters.grid.moving.filter import MovingGrid
+from seqbayes.filters.grid.still.filter import StillGrid
+from seqbayes.filters.particle import sizes
+from seqbayes.filters.particle.bootstrap.filter import Bootstrap
+from seqbayes.filters.particle.still.filter import StillParticles
+from seqbayes.filters.protocol import Batch, Declined, Filter, Reason
+from seqbayes.filters.steps import Step, Steps
+from seqbayes.likelihoods import Likelihood
+from seqbayes.transitions import Move
+
+Asked: TypeAlias = Literal["auto", "grid", "particle"]
+
+# Each gives a batch if the priors have its shape. The first that does is taken.
+_CLOSED_FORMS = (
+    ChainBatch.from_priors,
+    KalmanBatch.from_priors,
+    BetaFilter.batch_of,
+    GammaFilter.batch_of,
+    NormalInverseGammaFilter.batch_of,
+)
 
 
-def prior(priors: Mapping[str, Distribution]) -> Belief:
-    """The best belief for `{name: distribution}`. A prior may use the unknowns listed before it.
+@attrs.frozen(eq=False, slots=False)
+class Planner:
+    """A model, and the filter to start it on."""
 
-    >>> from seqbayes import dist
-    >>> prior({"p": dist.Uniform(low=0, high=1)}).kind
-    'beta'
-    >>> prior({"mu": dist.Flat(), "sigma": dist.LogFlat()}).kind
-    'normal-inverse-gamma'
-    """
-    priors = read_priors(priors)
-    if (stack := exact_stack(priors, {}, 1)) is not None:
-        return stack.belief(0)
-    fits_a_grid = len(priors) <= MOST_UNKNOWNS and not any(each.discrete for each in priors.values())
-    return Grid(priors) if fits_a_grid else Particle(priors)
+    priors: dict[str, Distribution]
+    steps: Steps = attrs.Factory(lambda: Steps(0))
+    """Its transitions and likelihoods, where they are known beforehand."""
+    asked: Asked = "auto"
+
+    def batch(self, covariates: Scope, count: int) -> Batch | None:
+        """An exact filter for each entry of the covariates that the priors use, if there is a closed form."""
+        batches = (form(self.priors, covariates, count) for form in _CLOSED_FORMS if self.asked == "auto")
+        return next((batch for batch in batches if batch is not None), None)
+
+    @functools.cached_property
+    def choice(self) -> tuple[str, str]:
+        """The kind of belief, and why."""
+        if self.asked != "auto":
+            return self.asked, "it was asked for"
+        if self._exact is not None:
+            return self._exact.kind, "the priors have that closed form, which is exact"
+        if len(self.priors) > MOST_UNKNOWNS:
+            return "particle", f"a grid cannot hold {len(self.priors)} unknowns"
+        if any(prior.discrete for prior in self.priors.values()):
+            return "particle", "a grid cannot hold a discrete unknown"
+        return "grid", "the priors have no closed form, and a grid holds up to three continuous unknowns"
+
+    def start(self, particles: int = sizes.DEFAULT, seed: int = 0) -> Filter:
+        if self.choice[0] == "particle":
+            return StillParticles.start(self.priors, particles, seed)
+        return self._unseeded
+
+    def remarks(self) -> Iterator[str]:
+        """What the transitions and the likelihoods mean for that choice."""
+        if self._exact is not None:
+            for step in _first_of_each(self.steps):
+                if _has_no_closed_form(self._exact, step):
+                    yield f"That form does not hold for {_describe(step)}."
+        elif moving := dict.fromkeys(name for move in self.steps.acting_moves for name in move.transitions):
+            yield f"The state moves ({shorten(', '.join(moving))}), so it is carried from row to row."
+        else:
+            yield "Nothing moves, so the posterior is kept true to the priors and all the rows."
+
+    @functools.cached_property
+    def _exact(self) -> Filter | None:
+        return None if (batch := self.batch({}, 1)) is None else batch[0]
+
+    @functools.cached_property
+    def _unseeded(self) -> Filter:
+        """It draws no random numbers, so any number of keys can share it."""
+        return self._exact or StillGrid.of(self.priors)
 
 
-def exact_stack(priors: dict[str, Distribution], covariates: Scope, count: int) -> Stack | None:
-    """A closed-form belief for each of `count` keys, if the priors allow it. Covariates have an entry for each key."""
-    conjugates = (family._stack_of for family in (Beta, Gamma, NormalInverseGamma))
-    for recognise in CategoricalStack.from_priors, GaussianStack.from_priors, *conjugates:
-        if (stack := recognise(priors, covariates, count)) is not None:
-            return stack
-    return None
+def take(current: Filter, step: Step) -> Filter:
+    """The filter after a step, which is another one if this one declines it."""
+    try:
+        return current.after(step)
+    except Declined as declined:
+        reason, rest = declined.reason, cast(Any, step)
+        current, rest = declined.progress or (current, rest)
+    if reason is Reason.BOUND:
+        assert isinstance(current, GridFilter)
+        return after_bound(current, rest)
+    if reason is Reason.MOVES:
+        return take(_moving(current), rest)
+    assert isinstance(current, ContinuousFilter)
+    if isinstance(rest, Move):
+        for each in (each for each in rest.transitions.values() if each.between_states):
+            raise each.refusal(current.kind.title().replace("-", ""))
+        if priors := _drawn_from_a_point(current, rest):
+            return StillGrid.of(priors, (), current.log_evidence)
+    return take(as_grid(current, _describe(rest)), rest)
+
+
+def take_all(current: Filter, steps: Sequence[Step]) -> Filter:
+    return functools.reduce(take, steps, current)
+
+
+def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
+    """The filter on each row given all the rows, by this filter or by one that takes over from it."""
+    try:
+        return current.smooth(steps)
+    except Declined as declined:
+        reason, (current, steps) = declined.reason, declined.progress or (current, steps)
+    if isinstance(current, ContinuousFilter):
+        return smooth(as_grid(current, "this series"), steps)
+    assert reason is Reason.MOVES
+    return smooth(_moving(current) if steps.acting_moves else current, steps)
+
+
+def as_grid(exact: ContinuousFilter, what: str) -> StillGrid:
+    """The same belief on a grid, for something that has no closed form."""
+    priors, history = exact.as_priors()
+    lack = f"a {exact.kind.title()} belief has no closed form for {what}"
+    if len(priors) > MOST_UNKNOWNS:
+        raise ModelError(
+            f"{lack}, and its {len(priors)} unknowns are more than a Grid's {MOST_UNKNOWNS}. Use Particle."
+        )
+    for name in (name for name, prior in priors.items() if prior.lacks_density({})):
+        raise ModelError(f'{lack}, and a Grid cannot hold "{name}", which is known exactly. Give it an sd above 0.')
+    return StillGrid.of(priors, history, exact.log_evidence)
+
+
+def _moving(still: Filter) -> Filter:
+    if isinstance(still, StillGrid):
+        return MovingGrid.start(still)
+    assert isinstance(still, StillParticles)
+    return Bootstrap.start(still)
+
+
+def _drawn_from_a_point(exact: Filter, move: Move) -> dict[str, Distribution] | None:
+    """From a state that is known exactly, which no grid can hold, the transitions themselves are the new priors."""
+    names, summary = exact.unknowns, exact.summary()
+    if any(summary[f"{name}_sd"] for name in names) or not len(move.transitions) == len(names) <= MOST_UNKNOWNS:
+        return None
+    known = move.scope | {name: summary[f"{name}_mean"] for name in names}
+    priors = {}
+    for name in names:
+        if (draw := move.transitions[name].as_distribution(name)) is None or draw.discrete:
+            return None
+        priors[name] = draw.substitute({key: Constant(value) for key, value in known.items()})
+    return priors
+
+
+def _first_of_each(steps: Steps) -> Iterator[Move | Likelihood]:
+    """Each transition and each likelihood, on the first row where it acts."""
+    yield from (move.row(int(np.argmax(move.dt != 0))) for move in steps.acting_moves)
+    yield from (each.take(np.flatnonzero(each.weights)[:1]) for each in steps.likelihoods if not each.is_empty)
+
+
+def _has_no_closed_form(exact: Filter, step: Step) -> bool:
+    try:
+        exact.after(step)
+    except (Declined, SeqbayesError) as trouble:  # an error is for the run to report, on its own row
+        return isinstance(trouble, Declined)
+    return False
+
+
+def _describe(step: Move | Likelihood) -> str:
+    if isinstance(step, Move):
+        return shorten(", ".join(map(str, step.transitions.values())), 100)
+    return shorten(step.describe(int(np.argmax(step.weights > 0))), 100)

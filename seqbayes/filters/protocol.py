@@ -1,67 +1,254 @@
-"""Many closed-form beliefs of one kind, held in arrays: the keys of a fleet, or the rows of a timeline."""
+"""What a filter provides. The beliefs, the runner and the views know nothing else about one.
 
+A filter is one algorithm together with its state, and is immutable. Its arguments have been checked. It raises no
+warning: one about its state is in `warning`, and one about an answer comes with that answer.
+"""
+
+import contextlib
+import enum
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import Law
-from seqbayes.expr import Expr, Scope
-from seqbayes.filters.steps import Steps
+from seqbayes.errors import Answer, ModelError, SeqbayesError
+from seqbayes.expr import Expr, Label, Scope, Value
+from seqbayes.filters.steps import ALONE, Step, Steps
+from seqbayes.likelihoods import Likelihood
+from seqbayes.marginals import Univariate
 from seqbayes.transitions import Move
 
-if TYPE_CHECKING:
-    from seqbayes.beliefs.belief import Belief
+Record: TypeAlias = Mapping[str, Any]
+"""A filter in the manual's terms: numbers, text, lists, arrays, distributions, transitions and observations."""
 
 
-class Stack(ABC):
-    """A method returns None where it has no closed form, and the caller then works a belief at a time.
+class Reason(enum.Enum):
+    """Why a filter declines a step. The planner has a remedy for each."""
 
-    Covariates, and the `dt` of a move, have an entry for each belief.
+    NO_CLOSED_FORM = enum.auto()
+    MOVES = enum.auto()
+    """The filter is for unknowns that stay still."""
+    BOUND = enum.auto()
+    """`UpperBound` or `LowerBound`, which makes a prior of the belief."""
+
+
+class Declined(Exception):
+    """The step is sound, but is for another filter. A step that no filter could take is a `ModelError` instead."""
+
+    def __init__(self, reason: Reason, progress: "tuple[Filter, Any] | None" = None) -> None:
+        self.reason, self.progress = reason, progress
+        """If it took a part of the step or steps: the filter after that part, and the rest."""
+
+
+class Filter(ABC):
+    __slots__ = ()
+
+    kind: ClassVar[str]
+    """Its name in a timeline's `belief` column, and so the public class that holds it."""
+    form: ClassVar[str]
+    """The name of its record in a saved belief."""
+
+    # What it believes.
+
+    @property
+    @abstractmethod
+    def unknowns(self) -> tuple[str, ...]: ...
+
+    @property
+    @abstractmethod
+    def log_evidence(self) -> float:
+        """NaN after an improper prior."""
+
+    @abstractmethod
+    def summary(self) -> dict[str, float]:
+        """A timeline's numbers: `NAME_mean` and `NAME_sd`, or `NAME_STATE`; then `log_evidence` and `error`.
+
+        What is undefined is NaN or infinite.
+        """
+
+    @property
+    def error(self) -> float:
+        """The estimated numerical error of `log_evidence`, in nats."""
+        return 0.0
+
+    @property
+    def warning(self) -> str | None:
+        """Why it may be less accurate than promised, and what to do."""
+        return None
+
+    @property
+    def states(self) -> Mapping[str, tuple[Label, ...]]:
+        """The states of each discrete unknown."""
+        return {}
+
+    @property
+    def priors(self) -> Mapping[str, Distribution]:
+        """The priors, if it still holds them, for a figure to draw."""
+        return {}
+
+    @property
+    def models(self) -> Mapping[str, tuple["Filter", float]]:
+        """The filter and the log probability of each model that it runs: only itself, unless it weighs rivals."""
+        return {ALONE: (self, 0.0)}
+
+    # One step. These define every result, and may raise `Declined`.
+
+    @abstractmethod
+    def update(self, likelihood: Likelihood) -> "Filter":
+        """Given any number of rows, of which at least one is not missing."""
+
+    @abstractmethod
+    def predict(self, move: Move) -> "Filter":
+        """After a move over one `dt`, which is more than 0."""
+
+    def after(self, step: Step) -> "Filter":
+        if isinstance(step, Move):
+            return self.predict(step)
+        assert isinstance(step, Likelihood)
+        step.refuse_impossible()
+        return self.update(step)
+
+    # Many rows.
+
+    def scan(self, steps: Steps) -> "Scan | None":
+        """A quicker way through the first rows, as many as is easy. It stops short of one that would raise."""
+        return None
+
+    def smooth(self, steps: Steps) -> "Batch | Sequence[Filter]":
+        """Starting from here, the filter on each row given all the rows. It may raise `Declined`."""
+        raise ModelError(f"a {self.kind} belief cannot be smoothed. Categorical, Gaussian and Grid can.")
+
+    def batch(self) -> "Batch | None":
+        """Itself as a batch of one, if it has a closed form."""
+        return None
+
+    # Queries.
+
+    @abstractmethod
+    def marginal(self, quantity: Expr) -> Univariate: ...
+
+    @abstractmethod
+    def predictive(self, distribution: Distribution) -> Univariate:
+        """The next observation. The distribution uses no names but the unknowns."""
+
+    @abstractmethod
+    def prob(self, condition: Expr) -> Answer: ...
+
+    @abstractmethod
+    def corr(self, a: Expr, b: Expr) -> Answer: ...
+
+    @abstractmethod
+    def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]: ...
+
+    # Saving.
+
+    @abstractmethod
+    def record(self) -> Record:
+        """Its keys are the saved format, so every later release must read them."""
+
+    @classmethod
+    @abstractmethod
+    def from_record(cls, record: Record) -> Self:
+        """The same belief, within its promised accuracy. Arrays come back as lists, and whole numbers as floats."""
+
+
+class Batch(ABC):
+    """Many exact filters of one kind, in arrays: one for each key, row of a timeline or value of a parameter.
+
+    Covariates, and the `dt` of a move, have an entry for each filter. A method returns None where it has no closed
+    form, and the caller then works a filter at a time.
     """
+
+    @classmethod
+    @abstractmethod
+    def of(cls, filters: Sequence[Any]) -> Self:
+        """From filters of this batch's kind, with the same unknowns and states."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def belief(self, index: int) -> "Belief": ...
+    def __getitem__(self, index: int) -> Filter: ...
 
     @abstractmethod
     def take(self, indices: slice | Array) -> Self: ...
 
-    @classmethod
-    @abstractmethod
-    def of(cls, beliefs: Sequence["Belief"]) -> Self:
-        """From beliefs of this stack's kind, with the same unknowns and states."""
-
     @abstractmethod
     def summaries(self) -> dict[str, Array]:
-        """As `Belief._summary`, with an entry for each belief."""
+        """As `Filter.summary`, with an entry for each filter."""
 
     @abstractmethod
-    def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array] | None:
-        """Take belief `k` through the rows from `starts[k]` up to `starts[k + 1]`.
+    def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
+        """Take filter `k` through the rows from `starts[k]` up to `starts[k + 1]`.
 
-        A key stops short of a row that has no closed form or would raise. This returns how many rows each key took,
-        after a stack with the belief that follows each of those rows; or, if `latest`, with one belief for each key.
+        It stops short of a row that has no closed form or would raise. This returns how many rows each took, after a
+        batch with the filter that follows each of those rows; or, if `latest`, with only the last of each.
         """
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
-        """The belief on each row given all the rows of its key, if every key can take all of them."""
+        """The filter on each row given all the rows of its key, if every key can take all of them."""
         return None
 
     def predict(self, move: Move) -> Self | None:
         move = attrs.evolve(move, dt=np.broadcast_to(move.dt, len(self)))
-        scanned = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
-        return scanned[0] if scanned is not None and scanned[1].all() else None
+        later, taken = self.scan(Steps(len(self), (move,)), np.arange(len(self) + 1), latest=True)
+        return later if taken.all() else None
 
+    @abstractmethod
     def law(self, target: Expr | Distribution, covariates: Scope) -> Law | None:
-        """The law of a quantity, or of the next observation from a distribution, with an entry for each belief."""
-        return None
+        """The law of a quantity, or of the next observation from a distribution, with an entry for each filter."""
 
-    def prob(self, condition: Expr, covariates: Scope) -> Array | None:
-        return None
+    @abstractmethod
+    def prob(self, condition: Expr, covariates: Scope) -> Array | None: ...
+
+
+@attrs.frozen(eq=False)
+class Scan:
+    """What a filter made of one or more rows. All of them share the last one's kind and warning."""
+
+    columns: Mapping[str, Numbers]
+    """As `Filter.summary`, with an entry for each row."""
+    filters: Batch | Filter
+    """The filter after each row, or only after the last."""
+
+    @classmethod
+    def of_row(cls, start: Filter, steps: Steps, row: int) -> "Scan":
+        """One row, the plain way, by a filter that need not hand over."""
+        final = functools.reduce(Filter.after, steps.own_on(row), start)
+        return cls({name: np.array([value]) for name, value in final.summary().items()}, final)
+
+    @classmethod
+    def joined(cls, scans: Generator["Scan", None, None]) -> "Scan | None":
+        """Successive scans as one, up to the first that fails or has another warning. The runner meets that again."""
+        taken, warning = list[Scan](), None
+        with contextlib.suppress(SeqbayesError, Declined), contextlib.closing(scans):
+            for scan in scans:
+                warning = warning if taken else scan.final.warning
+                if scan.final.warning != warning:
+                    break
+                taken.append(scan)
+        if not taken:
+            return None
+        return cls(
+            {name: np.concatenate([s.columns[name] for s in taken]) for name in taken[0].columns}, taken[-1].final
+        )
+
+    def __len__(self) -> int:
+        return len(self.columns["log_evidence"])
+
+    @property
+    def final(self) -> Any:
+        return self.filters[len(self) - 1] if isinstance(self.filters, Batch) else self.filters
+
+
+def smooth_still(start: Filter, steps: Steps) -> Batch | Sequence[Filter]:
+    """Where nothing moves, every row is about the same unknowns, so each gets the last posterior."""
+    final = functools.reduce(Filter.after, (each for each in steps.likelihoods if not each.is_empty), start)
+    batch = final.batch()
+    return [final] * len(steps) if batch is None else batch.take(np.zeros(len(steps), int))

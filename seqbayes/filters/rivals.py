@@ -1,17 +1,18 @@
 """What it takes to compare models: checking them, speaking each one's own terms, and averaging their numbers."""
 
+import contextlib
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Numbers, log_sum_exp, quiet
-from seqbayes.beliefs.belief import Belief, require_belief
 from seqbayes.dist import Distribution
-from seqbayes.dist.observed import Observed
-from seqbayes.errors import ModelError, shorten, suggest
+from seqbayes.dist.base import Observed
+from seqbayes.errors import ModelError, SeqbayesError, suggest
 from seqbayes.expr import (
     Call,
     Constant,
@@ -25,66 +26,57 @@ from seqbayes.expr import (
     substitute,
     table_entries,
 )
+from seqbayes.expr.tree import COMPARISONS
+from seqbayes.filters.protocol import Filter
+from seqbayes.filters.steps import ALONE
+from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
 
 MODEL = "model"
 
 
-def read_models(models: Any) -> dict[str, Belief]:
-    if not (isinstance(models, Mapping) and models):
-        raise ModelError(f"the models are {shorten(repr(models))}. Give {{name: belief}} for each.")
-    if len(set(map(label_key, models))) < len(models):
-        raise ModelError("two models have the same name (case and outer spaces do not count). Rename one.")
-    for name, member in models.items():
-        require_belief(member, f'the model "{name}"')
-        if MODEL in member.unknowns:
-            raise ModelError(f'the model "{name}" has an unknown called "{MODEL}", which names the rivals. Rename it.')
-    return {label_text(name).strip(): member for name, member in models.items()}
+@contextlib.contextmanager
+def blaming(model: str) -> Iterator[None]:
+    """Name the model in any error, if it has rivals."""
+    try:
+        yield
+    except SeqbayesError as error:
+        if model == ALONE:
+            raise
+        raise type(error)(f'in the model "{model}", {error}', error.row) from None
 
 
-def read_log_weights(weights: Any, models: tuple[str, ...]) -> dict[str, float]:
-    """The logs of the prior weights, scaled to sum to 1."""
-    if weights is None:
-        weights = [1.0] * len(models)
-    if isinstance(weights, Mapping):
-        by_key = {label_key(name): weight for name, weight in weights.items()}
-        for stray in (name for name in weights if label_key(name) not in map(label_key, models)):
-            raise ModelError(f'there is a weight for "{stray}", which is not a model. {suggest(stray, models)}')
-        weights = [by_key.get(label_key(name), "missing") for name in models]
-    if not isinstance(weights, list | tuple | np.ndarray) or np.ndim(weights) != 1 or len(weights) != len(models):
-        raise ModelError(f"the weights are {shorten(repr(weights))}. Give one for each of {', '.join(models)}.")
-    numbers = list(map(label_key, weights))
-    for name, number in zip(models, numbers, strict=True):
-        if isinstance(number, str) or not 0 <= number < math.inf:
-            raise ModelError(f'the weight of the model "{name}" is {label_text(number)}. Give a number, 0 or more.')
-    if not any(numbers):
-        raise ModelError("every model has a weight of 0. Give at least one of them more.")
-    with np.errstate(divide="ignore"):
-        logs = np.log(numbers)
-    return dict(zip(models, (logs - log_sum_exp(logs)).tolist(), strict=True))
+def live_models(current: Filter) -> dict[str, Filter]:
+    """Those that no observation has ruled out."""
+    return {name: member for name, (member, log_weight) in current.models.items() if log_weight > -math.inf}
 
 
-def require_comparable(members: Mapping[str, Belief]) -> int:
-    """The checksum of the observations that they all saw."""
-    first = next(iter(members))
-    for name, member in members.items():
-        if math.isnan(member.log_evidence):
-            raise ModelError(
-                f'the model "{name}" has an improper prior, so its evidence is arbitrary and cannot be compared. '
-                "Give proper priors, or compare the models by sb.criteria."
-            )
-        if member._seen != members[first]._seen:
+def for_each(current: Filter, given: Any) -> dict[str, Any]:
+    """`{model: target}`, from that or from one target for all."""
+    if not isinstance(given, Mapping) or ALONE in (models := current.models):
+        return dict.fromkeys(current.models, given)
+    names = {label_key(name): name for name in models}
+    for stray in (key for key in given if label_key(key) not in names):
+        raise ModelError(f'"{stray}" is not one of the models. {suggest(stray, models)}')
+    targets = {names[label_key(key)]: target for key, target in given.items()}
+    for name in (name for name in live_models(current) if name not in targets):
+        raise ModelError(f'the model "{name}" is left out. Rivals must all answer for the same data: give it one.')
+    return targets
+
+
+def require_same_observations(checksums: Mapping[str, int]) -> None:
+    for (first, seen), (name, other) in itertools.pairwise(checksums.items()):
+        if (seen - other) % CHECKSUM_MODULUS:
             raise ModelError(
                 f'the models "{first}" and "{name}" saw different observations, so their evidence cannot be compared. '
                 "Give every model the same values, and put any change of scale into its distribution."
             )
-    return members[first]._seen
 
 
-def pooled_states(members: Mapping[str, Belief]) -> dict[str, tuple[Label, ...]]:
+def pooled_states(members: Mapping[str, Filter]) -> dict[str, tuple[Label, ...]]:
     """The states that each discrete unknown has in any model, spelt as the first to have them does."""
     pooled: dict[str, dict[Label, Label]] = {}
     for member in members.values():
-        for name, states in member._states.items():
+        for name, states in member.states.items():
             for state in states:
                 pooled.setdefault(name, {}).setdefault(label_key(state), state)
     return {name: tuple(states.values()) for name, states in pooled.items()}
@@ -92,6 +84,8 @@ def pooled_states(members: Mapping[str, Belief]) -> dict[str, tuple[Label, ...]]
 
 def in_model(target: Any, name: str) -> Any:
     """An expression, a distribution or a likelihood, as it reads when `model` has this name."""
+    if name == ALONE:
+        return target
     if isinstance(target, Observed):
         uses_it = MODEL in target.distribution.names and MODEL not in target.covariates
         return attrs.evolve(target, distribution=in_model(target.distribution, name)) if uses_it else target
@@ -114,7 +108,7 @@ def _settled(expr: Expr) -> Expr:
             return Constant(float(expr.function == "or"))
         case "and" | "or", (a, b) if (_truth(a) is None) != (_truth(b) is None):
             rest = a if _truth(a) is None else b
-            is_condition = isinstance(rest, Call) and rest.function in ("<", "<=", ">", ">=", "==", "!=", "and", "or")
+            is_condition = isinstance(rest, Call) and rest.function in (*COMPARISONS, "and", "or")
             return rest if is_condition else Call(expr.function, parts)
         case "lookup", (table, key) if not key.names and (entries := table_entries(table)):
             wanted = label_key(pick(evaluate(key, {}), (), ()))
@@ -129,7 +123,7 @@ def _truth(expr: Expr) -> bool | None:
 @quiet
 def averaged_columns(
     shared: tuple[str, ...],
-    members: Mapping[str, Belief],
+    members: Mapping[str, Filter],
     log_priors: Mapping[str, float],
     summaries: Mapping[str, Mapping[str, Numbers]],
 ) -> dict[str, Numbers]:
@@ -144,12 +138,12 @@ def averaged_columns(
     chances = dict(zip(summaries, weights, strict=True))
     columns = {f"{MODEL}_{name}": chances.get(name, 0.0 * weights[0]) for name in members}
     for name in shared:
-        discrete = [name in member._states for member in members.values()]
+        discrete = [name in member.states for member in members.values()]
         if all(discrete):
             spelt = {label_key(state): f"{name}_{label_text(state)}" for state in pooled_states(members)[name]}
             columns |= dict.fromkeys(spelt.values(), 0.0 * weights[0])
             for model, summary in summaries.items():
-                for state in members[model]._states[name]:
+                for state in members[model].states[name]:
                     column = spelt[label_key(state)]
                     columns[column] = columns[column] + chances[model] * summary[f"{name}_{label_text(state)}"]
         elif not any(discrete):

@@ -1,1 +1,1 @@
-"""Whole series: running, smoothing, fitting and scoring."""
+"""The public functions of whole series: `run`, `fit` and `criteria`."""

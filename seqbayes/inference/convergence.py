@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.errors import ModelError, warn
-from seqbayes.inference.objective import Landscape
+from seqbayes.errors import AccuracyWarning, ModelError
+from seqbayes.inference.objective import Objective
 from seqbayes.numerics.newton import Survey
 
 _THINNEST_RIDGE = 1e-12  # breadth over length: past this, only rounding tells one end from the other
@@ -14,25 +14,27 @@ _HAIR = 1e-3
 _REACH = 10.0 ** np.arange(-1, 13)
 
 
-def require_maximum(land: Landscape, top: Survey) -> None:
-    """Raise, with the reason, unless the density falls away on every side."""
+def check_maximum(objective: Objective, top: Survey) -> list[AccuracyWarning]:
+    """Raise, with the reason, unless the density falls away on every side. A corner is only worth a warning."""
     _, breadths, directions = np.linalg.svd(np.nan_to_num(top.root / np.linalg.norm(top.root, axis=0)))
     is_thin = breadths[-1] < _THINNEST_RIDGE
-    limits = [land.is_at_limit(index, top.point) for index in range(len(land.axes))]
+    limits = [objective.is_at_limit(index, top.point) for index in range(len(objective.axes))]
     if top.is_peak and not is_thin and not any(limits):
-        return
-    what = "the posterior" if land.with_priors else "the likelihood"
-    remedy = "Add data, or give proper priors" + ("." if land.with_priors else ' and use method="map".')
-    _refuse_one_unknown(land, top, limits, what, remedy)
+        return []
+    what = "the posterior" if objective.with_priors else "the likelihood"
+    remedy = "Add data, or give proper priors" + ("." if objective.with_priors else ' and use method="map".')
+    _refuse_one_unknown(objective, top, limits, what, remedy)
     loadings = np.abs(directions[0])
-    names = " and ".join(f'"{a.name}"' for a, w in zip(land.axes, loadings, strict=True) if w > loadings.max() / 5)
-    near, beyond = (top.height - land.height(top.point + k * np.r_[top.frame, -top.frame]) for k in (1, 4))
+    names = " and ".join(f'"{a.name}"' for a, w in zip(objective.axes, loadings, strict=True) if w > loadings.max() / 5)
+    near, beyond = (top.height - objective.height(top.point + k * np.r_[top.frame, -top.frame]) for k in (1, 4))
     # Far enough along any ridge the arithmetic overflows too. A real cliff is within a hair of the top.
-    units = np.where([math.isinf(axis.low) and math.isinf(axis.high) for axis in land.axes], np.abs(top.point), 1.0)
+    units = np.where(
+        [math.isinf(axis.low) and math.isinf(axis.high) for axis in objective.axes], np.abs(top.point), 1.0
+    )
     is_short = (np.abs(top.frame) <= _HAIR * units).all(axis=1)
     drops, has_cliff = near.reshape(2, -1), (np.isinf(beyond).reshape(2, -1) & is_short).any()
     is_lopsided = (drops.min(axis=0) < drops.max(axis=0) / 100).any() and not has_cliff
-    is_endless = top.point.any() and _holds_up(land, top, np.outer([1, 10], top.point))
+    is_endless = top.point.any() and _holds_up(objective, top, np.outer([1, 10], top.point))
     if any(limits) or (not is_thin and (is_lopsided or is_endless)):
         raise ModelError(f"{what} has no maximum: it never falls, however far {names} may go. {remedy}")
     if has_cliff and not is_thin:
@@ -46,20 +48,24 @@ def require_maximum(land: Landscape, top: Survey) -> None:
     )
     if not is_corner or is_thin:
         raise ModelError(f"{what} has a flat ridge along {names}, so no one maximum. {remedy} Or fix an unknown.")
-    warn(f"{what} has a corner at its maximum, so its curvature means little. Take the sds from a Grid.")
+    return [
+        AccuracyWarning(f"{what} has a corner at its maximum, so its curvature means little. Take the sds from a Grid.")
+    ]
 
 
-def _holds_up(land: Landscape, top: Survey, steps: Array) -> bool:
+def _holds_up(objective: Objective, top: Survey, steps: Array) -> bool:
     """Whether the density is as high after each of the steps that stays in range."""
     points = top.point + steps
-    return bool((land.height(points[land.allows(points)]) > top.height - 1e-7 - 1e-11 * abs(top.height)).all())
+    return bool(
+        (objective.height(points[objective.allows(points)]) > top.height - 1e-7 - 1e-11 * abs(top.height)).all()
+    )
 
 
-def _refuse_one_unknown(land: Landscape, top: Survey, limits: list[int], what: str, remedy: str) -> None:
+def _refuse_one_unknown(objective: Objective, top: Survey, limits: list[int], what: str, remedy: str) -> None:
     """Raise if a single unknown can go all the way to one end of its range, or to both, at no cost."""
-    lines = np.eye(len(land.axes))
-    ends = [[_holds_up(land, top, np.outer(sign * _REACH, line)) for sign in (-1, 1)] for line in lines]
-    for axis, (down, up), limit in zip(land.axes, ends, limits, strict=True):
+    lines = np.eye(len(objective.axes))
+    ends = [[_holds_up(objective, top, np.outer(sign * _REACH, line)) for sign in (-1, 1)] for line in lines]
+    for axis, (down, up), limit in zip(objective.axes, ends, limits, strict=True):
         if down and up and not any(limits):
             raise ModelError(f'{what} is flat in "{axis.name}", so it has no maximum: nothing settles it. {remedy}')
         bound = axis.low if limit < 0 or (down and not limit) else axis.high if limit or up else math.inf

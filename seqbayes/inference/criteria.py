@@ -11,14 +11,19 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp, quiet
-from seqbayes.beliefs.belief import Belief, require_belief
-from seqbayes.errors import ModelError, SeqbayesError, UndefinedWarning, warn
+from seqbayes.beliefs.arguments import as_list, read_likelihood
+from seqbayes.beliefs.belief import Belief, checksum_of, filter_of, require_belief
+from seqbayes.errors import AccuracyWarning, ModelError, SeqbayesError, UndefinedWarning, raise_warnings
 from seqbayes.expr import Name
-from seqbayes.filters.mixture import Mixture
-from seqbayes.filters.rivals import MODEL, in_model
+from seqbayes.filters.protocol import Filter
+from seqbayes.filters.rivals import MODEL, for_each, in_model, live_models
+from seqbayes.filters.steps import ALONE
 from seqbayes.inference.fit import read_observed
 from seqbayes.inference.pointwise import Pointwise, pointwise, saw_only
 from seqbayes.likelihoods import Likelihood
+
+_OTHERS = "these are not just the observations that the belief has seen. The criteria hold only if it saw them all."
+_NO_DIC = "DIC is undefined: the likelihood has no value at a posterior mean. Use waic or loo."
 
 
 @attrs.frozen
@@ -40,49 +45,39 @@ def criteria(posterior: Belief, observed: Likelihood | Sequence[Likelihood] | Ma
     >>> round(criteria(sb.Beta(1, 1).update(tosses), tosses).loo, 3)  # -2 log(1/2 * 1/2 * 1/4)
     5.545
     """
-    require_belief(posterior, "the first argument of criteria")
-    if isinstance(posterior, Mixture):
-        each = posterior._for_each(observed)
-        likelihoods = {name: _read(_in_model(each[name], name), member) for name, member in posterior._live.items()}
-        scores = _averaged(posterior, [pointwise(posterior._members[name], own) for name, own in likelihoods.items()])
-        first, *others = likelihoods.values()
-        common = first if all(own == first for own in others) else None
-    else:
-        common = _read(observed, posterior)
-        scores = pointwise(posterior, common)
+    held, checksum = filter_of(require_belief(posterior, "the first argument of criteria")), checksum_of(posterior)
+    each, members = for_each(held, observed), live_models(held)
+    likelihoods = {name: _read(each[name], member, name, checksum) for name, member in members.items()}
+    if any(saw_only(checksum, own) is False for own in likelihoods.values()):
+        raise_warnings([AccuracyWarning(_OTHERS)])
+    scores = _averaged(held, [pointwise(members[name], own, checksum) for name, own in likelihoods.items()])
+    first, *others = likelihoods.values()
+    common = first if all(own == first for own in others) else None
     counts = scores.counts
-    dic = 2 * _log_likelihood_at_mean(posterior, common) - 4 * counts @ scores.mean
+    dic = 2 * _log_likelihood_at_mean(held, common) - 4 * counts @ scores.mean
     waic, loo = -2 * counts @ (scores.log_fit - scores.variance), -2 * counts @ scores.log_left_out
-    if scores.doubt:
-        warn(scores.doubt)
-    elif math.isnan(dic):
-        warn("DIC is undefined: the likelihood has no value at a posterior mean. Use waic or loo.", UndefinedWarning)
+    if scores.doubt or math.isnan(dic):
+        raise_warnings([AccuracyWarning(scores.doubt) if scores.doubt else UndefinedWarning(_NO_DIC)])
     return Criteria(float(dic), float(waic), float(loo))
 
 
-def _read(observed: Any, belief: Belief) -> list[Likelihood]:
-    listed = observed if isinstance(observed, list | tuple) else [observed]
-    read = [belief._read_likelihood(each) if isinstance(each, Mapping) else each for each in listed]
-    likelihoods = read_observed(read, belief.unknowns)
-    if not belief._seen and any(each.checksum() for each in likelihoods):
+def _read(observed: Any, member: Filter, model: str, checksum: int) -> list[Likelihood]:
+    read = [
+        read_likelihood(one, member) if isinstance(one, Mapping) else in_model(one, model) for one in as_list(observed)
+    ]
+    likelihoods = read_observed(read, member.unknowns)
+    if not checksum and any(each.checksum() for each in likelihoods):
         raise ModelError("this belief has seen no observations. Give the posterior: prior.update(observed).")
-    if saw_only(belief, likelihoods) is False:
-        warn("these are not just the observations that the belief has seen. The criteria hold only if it saw them all.")
     return likelihoods
 
 
-def _in_model(observed: Any, model: str) -> list[Any]:
-    listed = observed if isinstance(observed, list | tuple) else [observed]
-    return [in_model(each, model) for each in listed]
-
-
-def _log_likelihood_at_mean(posterior: Belief, likelihoods: list[Likelihood] | None) -> float:
+def _log_likelihood_at_mean(posterior: Filter, likelihoods: list[Likelihood] | None) -> float:
     """NaN if there is no such point: the mean is infinite, the states are text, or the models differ."""
-    names = [name for name in posterior.unknowns if name != MODEL or not isinstance(posterior, Mixture)]
+    names = [name for name in posterior.unknowns if name != MODEL or ALONE in posterior.models]
     try:
-        summary = posterior._summary()
+        summary = posterior.summary()
         means = {
-            n: summary[f"{n}_mean"] if f"{n}_mean" in summary else posterior._marginal(Name(n))._mean() for n in names
+            n: summary[f"{n}_mean"] if f"{n}_mean" in summary else posterior.marginal(Name(n)).mean() for n in names
         }
         at = {name: np.array([mean]) for name, mean in means.items()}
         for each in likelihoods or ():
@@ -93,7 +88,7 @@ def _log_likelihood_at_mean(posterior: Belief, likelihoods: list[Likelihood] | N
     return total if math.isfinite(total) else math.nan
 
 
-def _averaged(mixture: Mixture, parts: list[Pointwise]) -> Pointwise:
+def _averaged(posterior: Filter, parts: list[Pointwise]) -> Pointwise:
     """Each score is an average over the posterior, so the models' own scores combine by their probabilities."""
     if any(not np.array_equal(part.counts, parts[0].counts) for part in parts):
         raise ModelError("the models were given different observations. Give each the same rows, in the same order.")
@@ -101,12 +96,13 @@ def _averaged(mixture: Mixture, parts: list[Pointwise]) -> Pointwise:
     def across(score: str) -> Array:
         return np.array([getattr(part, score) for part in parts])
 
-    weights, log_weights = mixture._weights, (mixture._log_joint - mixture.log_evidence)[:, None]
+    log_weights = np.array([[log] for _, log in posterior.models.values() if log > -math.inf])
+    weights = np.exp(log_weights[:, 0])
     mean = weights @ across("mean")
     variance = weights @ (across("variance") + np.square(across("mean") - mean))
     log_fit = log_sum_exp(log_weights + across("log_fit"), axis=0)
     log_left_out = -log_sum_exp(log_weights - across("log_left_out"), axis=0)
     doubt = next((part.doubt for part in parts if part.doubt), None)
-    if len(parts) < len(mixture._members):
+    if len(parts) < len(posterior.models):
         doubt = "a model has dropped out, and might return without one observation, so loo may be too low. Use waic."
     return Pointwise(parts[0].counts, mean, variance, log_fit, log_left_out, doubt)

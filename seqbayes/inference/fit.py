@@ -6,19 +6,29 @@ Jacobian. It climbs from the best of many scattered points, and then from each t
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.beliefs.belief import read_priors
+from seqbayes.beliefs.arguments import as_list, read_priors
+from seqbayes.beliefs.belief import belief_of
+from seqbayes.beliefs.exact import Gaussian
 from seqbayes.dist import Distribution
 from seqbayes.dist.normal import LOG_ROOT_TWO_PI
-from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest, warn
-from seqbayes.filters.exact.kalman import Gaussian, GaussianStack
-from seqbayes.inference.convergence import require_maximum
-from seqbayes.inference.objective import Landscape
+from seqbayes.errors import (
+    AccuracyWarning,
+    DataError,
+    ImpossibleObservationError,
+    ModelError,
+    raise_warnings,
+    shorten,
+    suggest,
+)
+from seqbayes.filters.exact.kalman.filter import KalmanBatch, KalmanFilter
+from seqbayes.inference.convergence import check_maximum
+from seqbayes.inference.objective import Objective
 from seqbayes.likelihoods import Likelihood
 from seqbayes.numerics.lattice import Axis
 from seqbayes.numerics.newton import Survey, climb
@@ -44,7 +54,6 @@ class Fit:
     """
 
 
-@quiet
 def fit(priors: Mapping[str, Distribution], observed: Likelihood | Sequence[Likelihood], method: str = "map") -> Fit:
     """The mode of the posterior ("map"), or of the likelihood ("mle"), for which the priors give only the ranges.
 
@@ -53,26 +62,35 @@ def fit(priors: Mapping[str, Distribution], observed: Likelihood | Sequence[Like
     >>> round(best.values["p"], 6), round(best.laplace.sd(), 4)
     (0.3, 0.0458)
     """
+    best = best_fit(priors, observed, method, found := list[AccuracyWarning]())
+    raise_warnings(found)
+    return best
+
+
+@quiet
+def best_fit(priors: Any, observed: Any, method: str, warnings: list[AccuracyWarning]) -> Fit:
     priors = read_priors(priors)
     if method not in ("map", "mle"):
         raise ModelError(f'there is no method "{shorten(method)}". {suggest(method, ["map", "mle"])}')
     for name in (name for name, prior in priors.items() if prior.discrete):
         raise ModelError(f'"{name}" is discrete, and a fit needs slopes. Make each of its values a model of a Mixture.')
     likelihoods = read_observed(observed, tuple(priors))
-    land = Landscape.of(priors, likelihoods, with_priors=method == "map")
-    top = _highest(land)
-    values = {name: float(value) for name, value in land.values(top.point).items()}
-    log_likelihood, size = float(land.log_likelihood(top.point[None])[0]), len(priors)
+    objective = Objective.of(priors, likelihoods, with_priors=method == "map")
+    top = _highest(objective, warnings)
+    values = {name: float(value) for name, value in objective.values(top.point).items()}
+    log_likelihood, size = float(objective.log_likelihood(top.point[None])[0]), len(priors)
     count = sum(float(likelihood.weights.sum()) for likelihood in likelihoods)
     has_evidence = method == "map" and all(prior.proper for prior in priors.values())
-    laplace = _laplace(land.axes, top, has_evidence)._having_seen(sum(each.checksum() for each in likelihoods))
+    laplace = cast(
+        Gaussian, belief_of(_laplace(objective.axes, top, has_evidence), sum(each.checksum() for each in likelihoods))
+    )
     deviance = -2 * log_likelihood
     return Fit(values, log_likelihood, deviance + 2 * size, deviance + size * math.log(count), laplace)
 
 
 def read_observed(observed: Any, unknowns: tuple[str, ...]) -> list[Likelihood]:
     """One likelihood or a list of them, checked, without those that hold no observation."""
-    likelihoods = list(observed) if isinstance(observed, list | tuple) else [observed]
+    likelihoods = as_list(observed)
     for each in likelihoods:
         if not isinstance(each, Likelihood):
             raise ModelError(f"{shorten(repr(each))} is not a likelihood. Give distribution.observe(values).")
@@ -83,34 +101,33 @@ def read_observed(observed: Any, unknowns: tuple[str, ...]) -> list[Likelihood]:
     return [each for each in likelihoods if not each.is_empty]
 
 
-def _highest(land: Landscape) -> Survey:
+def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> Survey:
     rng = np.random.default_rng(0)
-    scouting = land.thinned(_SCOUTING_ROWS, rng)
-    starts = land.scattered(rng)
+    scouting = objective.thinned(_SCOUTING_ROWS, rng)
+    starts = objective.scattered(rng)
     tops = _climbs(scouting, starts, [])
     if tops:  # vague priors say nothing of where other hills may be, but the first one's breadth does
-        size = len(land.axes)
+        size = len(objective.axes)
         reach = rng.standard_normal((128 * size, size)) * 10 ** rng.uniform(0.5, 3.5, (128 * size, 1))
         tops = _climbs(scouting, np.r_[tops[0].point + reach @ tops[0].root, -tops[0].point[None]], tops)
     if not tops or not tops[0].is_peak:  # look harder before refusing: this may be a plateau beside the true hill
-        starts = np.concatenate([land.scattered(rng) for _ in range(_SECOND_LOOKS)])
+        starts = np.concatenate([objective.scattered(rng) for _ in range(_SECOND_LOOKS)])
         mixed = np.where(rng.random(starts.shape) < 0.4, tops[0].point, starts) if tops else starts
         tops = _climbs(scouting, mixed, tops[:1])
-    if scouting is not land:
-        tops = _climbs(land, np.array([top.point for top in tops] or starts), []) or _climbs(land, starts, [])
+    if scouting is not objective:
+        tops = _climbs(objective, np.array([top.point for top in tops] or starts), []) or _climbs(objective, starts, [])
     if not tops:
         raise ImpossibleObservationError(
             "the observations are impossible at every value of the unknowns that was tried. "
             "Check them, and the ranges of the priors."
         )
     best, *others = tops
-    require_maximum(land, best)
+    warnings += check_maximum(objective, best)
     for other in others:
         if other.height > best.height - _RIVAL_NATS and other.is_peak and _apart(best, other.point):
-            where = ", ".join(f"{name} = {value:.6g}" for name, value in land.values(other.point).items())
-            warn(
-                f"there is another peak about as high, at {where}. A fit describes one; a Grid or Particle holds both."
-            )
+            where = ", ".join(f"{name} = {value:.6g}" for name, value in objective.values(other.point).items())
+            remedy = "A fit describes one; a Grid or Particle holds both."
+            warnings.append(AccuracyWarning(f"there is another peak about as high, at {where}. {remedy}"))
             break
     return best
 
@@ -121,31 +138,31 @@ def _apart(top: Survey, points: Array) -> Numbers:
     return np.linalg.norm((points - top.point) / scales @ np.linalg.pinv(top.root / scales), axis=-1) > 1
 
 
-def _climbs(land: Landscape, starts: Array, known: list[Survey]) -> list[Survey]:
+def _climbs(objective: Objective, starts: Array, known: list[Survey]) -> list[Survey]:
     """The known tops and those of the other hills that the starts are on, highest first."""
-    heights = land.height(starts)
+    heights = objective.height(starts)
     order = np.argsort(-heights)[: min(np.isfinite(heights).sum(), 32 * starts.shape[1])]
     starts, tops = starts[order], list(known)
     for index in range(_MOST_CLIMBS):
         if index == len(tops):
             if not len(starts) or sum(not top.is_peak for top in tops) > _MOST_CLIMBS // 2:
                 break
-            tops.append(climb(land.height, starts[0]))
+            tops.append(climb(objective.height, starts[0]))
             starts = starts[1:]
         # A start from which the way to this top never leads down is on the same hill.
         way = starts + np.linspace(0, 1, 6)[:, None, None] * (tops[index].point - starts)
-        profile = land.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
+        profile = objective.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
         starts = starts[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
     # Between equals, prefer a true peak, and then the place nearer home: it shows best what is wrong.
     return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max()))
 
 
-def _laplace(axes: Sequence[Axis], top: Survey, has_evidence: bool) -> Gaussian:
+def _laplace(axes: Sequence[Axis], top: Survey, has_evidence: bool) -> KalmanFilter:
     """At a maximum the slope is zero, so the curvature changes coordinates by the stretch alone."""
     stretches = np.exp([axis.log_stretch(u) for axis, u in zip(axes, top.point, strict=True)])
     lower = np.linalg.qr(top.root * stretches).R.T  # never form the covariance: it would square the rounding
     sds, means = np.diag(lower), np.array([axis.value(u) for axis, u in zip(axes, top.point, strict=True)])
     names = tuple(axis.name for axis in axes)
-    belief = GaussianStack.from_factors(names, means[:, None], sds[:, None] ** 2, lower / sds).belief(0)
+    normal = KalmanBatch.from_factors(names, means[:, None], sds[:, None] ** 2, lower / sds)[0]
     log_evidence = top.height + float(np.sum(np.log(np.abs(sds)) + LOG_ROOT_TWO_PI))
-    return belief._replace(_log_evidence=log_evidence if has_evidence else math.nan)
+    return attrs.evolve(normal, log_evidence=log_evidence if has_evidence else math.nan)

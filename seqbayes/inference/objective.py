@@ -10,7 +10,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
-from seqbayes.dist.observed import Observed
+from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Axis
@@ -20,7 +20,7 @@ _DECADES = 13  # starts reach from 1e-13 to 1e13, and a climb goes on from there
 
 
 @attrs.frozen(eq=False)
-class Landscape:
+class Objective:
     priors: dict[str, Distribution]
     axes: tuple[Axis, ...]
     batches: tuple[Likelihood, ...]
@@ -38,14 +38,13 @@ class Landscape:
         return cls(priors, tuple(axes), functools.reduce(History.add, likelihoods, History()).batches, with_priors)
 
     def thinned(self, rows: int, rng: np.random.Generator) -> Self:
-        """Much the same landscape from a sample of the rows, each standing for many; or this one, if it is small."""
+        """Much the same objective from a sample of the rows, each standing for many; or this one, if it is small."""
 
         def thin(batch: Likelihood) -> Likelihood:
             if len(batch) <= 2 * rows or not isinstance(batch, Observed):
                 return batch
             part = batch.take(np.sort(rng.choice(len(batch), rows, p=batch.weights / batch.weights.sum())))
-            counts = np.full(rows, batch.weights.sum() / rows)
-            return attrs.evolve(part, observations=attrs.evolve(part.observations, counts=counts))
+            return part.counting(np.full(rows, batch.weights.sum() / rows))
 
         batches = tuple(map(thin, self.batches))
         return self if batches == self.batches else attrs.evolve(self, batches=batches)

@@ -12,19 +12,20 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp
-from seqbayes.beliefs.belief import Belief
+from seqbayes.dist.base import Observed
 from seqbayes.dist.normal import NormalLaw
-from seqbayes.dist.observed import Observed
 from seqbayes.errors import ModelError
 from seqbayes.expr import Scope, pack
-from seqbayes.filters.exact.chain import Categorical
-from seqbayes.filters.exact.conjugate import Beta, Gamma
-from seqbayes.filters.exact.conjugate.filter import Conjugate
-from seqbayes.filters.exact.kalman import Gaussian
-from seqbayes.filters.grid import Grid
+from seqbayes.filters import planner
+from seqbayes.filters.exact.chain.filter import ChainFilter
+from seqbayes.filters.exact.conjugate.beta import BetaFilter
+from seqbayes.filters.exact.conjugate.gamma import GammaFilter
+from seqbayes.filters.exact.filter import ContinuousFilter
+from seqbayes.filters.exact.kalman.filter import KalmanFilter
 from seqbayes.filters.grid.filter import MOST_UNKNOWNS
-from seqbayes.filters.grid.still.filter import Still
-from seqbayes.filters.particle import Particle
+from seqbayes.filters.grid.still.filter import StillGrid
+from seqbayes.filters.particle.still.filter import StillParticles
+from seqbayes.filters.protocol import Filter
 from seqbayes.likelihoods import Likelihood, Readings
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
 from seqbayes.marginals.mixtures import flatten, take
@@ -60,28 +61,27 @@ class Pointwise:
     doubt: str | None
 
 
-def pointwise(belief: Belief, likelihoods: Sequence[Likelihood]) -> Pointwise:
+def pointwise(belief: Filter, likelihoods: Sequence[Likelihood], checksum: int) -> Pointwise:
     counts = np.concatenate([each.weights[each.weights > 0] for each in likelihoods])
     singles = [_single(each) for each in likelihoods]
-    if _has_forgotten(belief, likelihoods):
+    if _has_forgotten(belief, likelihoods, checksum):
         raise ModelError(f"this belief knows less than these observations say, as if it had moved: {_MOVED}")
-    if isinstance(belief, Gaussian):
+    if isinstance(belief, KalmanFilter):
         readings = [each.as_readings(belief.unknowns) for each in singles]
         if all(each and each.fits.all() and each.sd.all() for each in readings):
             mean, variance, log_fit, log_left_out = np.hstack([_of_readings(belief, r) for r in readings if r])
             doubt = _UNSURE if np.isnan(log_left_out).any() else None
             return Pointwise(counts, mean, variance, log_fit, log_left_out, doubt)
-        belief = belief._as_grid("these observations") if len(belief.unknowns) <= MOST_UNKNOWNS else belief
-    if isinstance(belief, Conjugate):
-        belief = belief._as_grid()
+    if isinstance(belief, ContinuousFilter) and len(belief.unknowns) <= MOST_UNKNOWNS:
+        belief = planner.as_grid(belief, "these observations")
     scope, log_weights, faces = _points(belief)
     mean, variance, log_fit, log_left_out, at_faces, share = np.hstack([*_scores(singles, scope, log_weights, faces)])
     if not np.isfinite(mean).all():
         raise ModelError("this belief allows values that an observation rules out. Give the posterior after them all.")
-    doubt = _DRAWN if isinstance(belief, Gaussian) else belief.warning
-    if isinstance(belief, Grid | Particle):
-        suspects = share < _LEAST_SHARE if isinstance(belief, Particle) else at_faces > _HEAVY_FACE
-        suspects[np.argsort(-variance)[: _ALWAYS_REFITTED * isinstance(belief, Grid)]] = True
+    doubt = _DRAWN if isinstance(belief, KalmanFilter) else belief.warning
+    if isinstance(belief, StillGrid | StillParticles):
+        suspects = share < _LEAST_SHARE if isinstance(belief, StillParticles) else at_faces > _HEAVY_FACE
+        suspects[np.argsort(-variance)[: _ALWAYS_REFITTED * isinstance(belief, StillGrid)]] = True
         firsts = np.cumsum([0, *map(len, singles)])
         for row in np.flatnonzero(suspects):
             part = np.searchsorted(firsts, row, side="right") - 1
@@ -92,32 +92,32 @@ def pointwise(belief: Belief, likelihoods: Sequence[Likelihood]) -> Pointwise:
     return Pointwise(counts, mean, variance, log_fit, log_left_out, doubt)
 
 
-def saw_only(belief: Belief, likelihoods: Sequence[Likelihood]) -> bool | None:
-    """Whether these are all the observations that it saw, and no others; None if a function hides its values."""
+def saw_only(checksum: int, likelihoods: Sequence[Likelihood]) -> bool | None:
+    """Whether the checksum is of these observations and no others; None if a function hides its values."""
     if not all(isinstance(each, Observed) for each in likelihoods):
         return None
-    return sum(each.checksum() for each in likelihoods) % CHECKSUM_MODULUS == belief._seen
+    return sum(each.checksum() for each in likelihoods) % CHECKSUM_MODULUS == checksum
 
 
-def _has_forgotten(belief: Belief, likelihoods: Sequence[Likelihood]) -> bool:
+def _has_forgotten(belief: Filter, likelihoods: Sequence[Likelihood], checksum: int) -> bool:
     """A closed-form belief keeps no record of its moves. But dividing the observations out must leave a prior."""
-    if isinstance(belief, Gaussian):
-        size, root = len(belief.unknowns), belief._stack().roots[0]
+    if isinstance(belief, KalmanFilter):
+        size, root = len(belief.unknowns), belief.batch().roots[0]
         explained = np.zeros((size, size))  # the share of the belief's precision that the readings account for
         for readings in filter(None, (each.as_readings(belief.unknowns) for each in likelihoods)):
             rows = readings.fits & ~np.isnan(readings.value) & (readings.sd > 0)
             scaled = readings.slopes[rows] @ root / readings.sd[rows, None]
             explained += scaled.T @ scaled
         return bool(np.linalg.eigvalsh(explained)[-1] > 1 + _SLACK)
-    if isinstance(belief, Categorical) and saw_only(belief, likelihoods):
-        logs = belief._stack().log_chances.ravel()
-        states = {belief.unknowns[0]: pack(belief._labels)[logs > -np.inf]}
+    if isinstance(belief, ChainFilter) and saw_only(checksum, likelihoods):
+        logs = belief.batch().log_chances.ravel()
+        states = {belief.unknowns[0]: pack(belief.labels)[logs > -np.inf]}
         log_prior = logs[logs > -np.inf] + belief.log_evidence - sum(each.log_value(states) for each in likelihoods)
         return bool(log_sum_exp(log_prior) > _SLACK)
-    if isinstance(belief, Beta | Gamma):
-        shapes = filter(None, map(belief._rows, likelihoods))
+    if isinstance(belief, BetaFilter | GammaFilter):
+        shapes = filter(None, map(belief.rows, likelihoods))
         added = sum((np.array([u[fits].sum(), v[fits].sum()]) for fits, _, u, v in shapes), np.zeros(2))
-        return bool((added > (1 + _SLACK) * np.array(belief._state[1:])).any())
+        return bool((added > (1 + _SLACK) * np.array(belief.state[1:])).any())
     return False
 
 
@@ -125,15 +125,14 @@ def _single(likelihood: Likelihood) -> Likelihood:
     """The rows that hold observations, each standing for one."""
     if not isinstance(likelihood, Observed):
         return likelihood
-    present = likelihood.take(np.flatnonzero(likelihood.weights))
-    return attrs.evolve(present, observations=attrs.evolve(present.observations, counts=None))
+    return likelihood.take(np.flatnonzero(likelihood.weights)).counting(None)
 
 
-def _of_readings(belief: Gaussian, readings: Readings) -> Array:
+def _of_readings(belief: KalmanFilter, readings: Readings) -> Array:
     """The scores in closed form, for linear readings of normal unknowns."""
-    stack, sd = belief._stack(), readings.sd
-    residual = readings.value - readings.slopes @ stack.means[:, 0]
-    leverage = np.square(readings.slopes @ stack.lower[..., 0]) @ stack.variances[:, 0] / np.square(sd)
+    batch, sd = belief.batch(), readings.sd
+    residual = readings.value - readings.slopes @ batch.means[:, 0]
+    leverage = np.square(readings.slopes @ batch.lower[..., 0]) @ batch.variances[:, 0] / np.square(sd)
     rest = np.where(leverage < 1 - 1e-10, 1 - leverage, np.nan)
     mean = NormalLaw(0.0, sd).log_pdf(residual) - leverage / 2
     log_fit = NormalLaw(0.0, sd * np.sqrt(1 + leverage)).log_pdf(residual)
@@ -142,25 +141,21 @@ def _of_readings(belief: Gaussian, readings: Readings) -> Array:
     return np.array([mean + constant, variance, log_fit + constant, log_left_out + constant])
 
 
-def _points(belief: Belief) -> tuple[Scope, Array, Array]:
+def _points(belief: Filter) -> tuple[Scope, Array, Array]:
     """Points that stand for the belief, their log weights, and which of them are on the face of a lattice."""
     scope: Scope
     faces = None
-    if isinstance(belief, Grid):
-        if not isinstance(belief._engine, Still):
-            raise ModelError(_MOVED)
-        masses = belief._proper("be scored")
+    if isinstance(belief, StillGrid):
+        masses = belief.proper_masses("be scored")
         scope = flatten(masses.lattice.points, frozenset(belief.unknowns), masses.mass.shape)
         weights = masses.mass.ravel()
         faces = np.pad(np.zeros(np.subtract(masses.mass.shape, 2), bool), 1, constant_values=True).ravel()
-    elif isinstance(belief, Particle):
-        if belief._source is None:
-            raise ModelError(_MOVED)
-        scope, weights = belief._weighted_scope()
-    elif isinstance(belief, Categorical):
-        scope, weights = belief._possible
+    elif isinstance(belief, StillParticles | ChainFilter):
+        scope, weights = belief.points()
+    elif isinstance(belief, KalmanFilter):
+        scope, weights = belief.sample(_DRAWS, np.random.default_rng(0)), np.ones(_DRAWS)
     else:
-        scope, weights = belief._sample(_DRAWS, np.random.default_rng(0)), np.ones(_DRAWS)
+        raise ModelError(_MOVED)
     kept = weights > 0
     return take(scope, kept), np.log(weights[kept] / weights.sum()), (~kept if faces is None else faces)[kept]
 
@@ -192,29 +187,25 @@ class Without(Likelihood):
         return np.where(logs > -_LARGEST_LOG, -logs, -np.inf)
 
 
-def _left_out(belief: Grid | Particle, row: Likelihood) -> tuple[float, str | None]:
+def _left_out(belief: StillGrid | StillParticles, row: Likelihood) -> tuple[float, str | None]:
     """The log density of one row given the others, and any doubt about it."""
-    rest = belief._update(Without(row))
-    if isinstance(rest, Grid) and rest._masses is None:
+    rest = belief.update(Without(row))
+    if isinstance(rest, StillGrid) and rest.improper:
         return math.nan, _IMPROPER
-    assert isinstance(rest, Grid | Particle)
     scope, log_weights, _ = _points(rest)
     was_cut_short = np.exp(log_weights) @ (row.log_value(scope) < -_LARGEST_LOG / 10) > _HEAVY_FACE
     return _log_total(belief) - _log_total(rest), _UNSURE if was_cut_short or rest.warning else None
 
 
-def _log_total(belief: Grid | Particle) -> float:
+def _log_total(belief: StillGrid | StillParticles) -> float:
     """The log evidence but for a constant, which improper priors have too."""
-    if isinstance(belief, Particle):
-        return belief._cloud.log_evidence
-    assert isinstance(belief._engine, Still)
-    return belief._engine.log_total
+    return belief.log_total if isinstance(belief, StillGrid) else belief.cloud.log_evidence
 
 
-def _hides_values(belief: Belief, singles: Sequence[Likelihood], scope: Scope, counts: Array) -> bool:
+def _hides_values(belief: Filter, singles: Sequence[Likelihood], scope: Scope, counts: Array) -> bool:
     """Whether one observation alone may have made some values impossible, which no reweighting can bring back."""
-    if isinstance(belief, Categorical):
-        states = {belief.unknowns[0]: pack(belief._labels)}
+    if isinstance(belief, ChainFilter):
+        states = {belief.unknowns[0]: pack(belief.labels)}
         return bool((counts @ np.concatenate([np.isinf(each.log_rows(states)) for each in singles]) == 1).any())
     for each in singles:
         if isinstance(each, Observed) and not each.distribution.labels:

@@ -7,18 +7,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.belief import AnyTransition, Belief, require_belief
+from seqbayes.beliefs.arguments import as_list, read_likelihood, transitions_by_model
+from seqbayes.beliefs.belief import AnyTransition, Belief, checksum_of, filter_of, require_belief
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.filters.mixture import Mixture
-from seqbayes.filters.rivals import in_model
+from seqbayes.filters.rivals import for_each, live_models
 from seqbayes.filters.steps import Steps
-from seqbayes.inference.timeline import Timeline
+from seqbayes.inference.timeline import Timeline, announce
 from seqbayes.likelihoods import Likelihood
 from seqbayes.runner import engine
-from seqbayes.runner.builder import Ledger
+from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.clock import Clock
 from seqbayes.runner.progress import with_progress
-from seqbayes.runner.series import Captions, RivalSteps, Series
+from seqbayes.runner.series import Captions, Series
 from seqbayes.transitions import Move
 
 
@@ -42,11 +42,13 @@ def run(
     """
     import polars as pl
 
-    require_belief(belief, "the first argument of run")
-    members = belief._members if isinstance(belief, Mixture) else {"": belief}
-    observed_in = belief._for_each(observed) if isinstance(belief, Mixture) else {"": observed}
-    moving_in = belief._transitions(transition) if isinstance(belief, Mixture) else {"": transition}
-    sensors = {name: _read_sensors(observed_in.get(name), each, name) for name, each in members.items()}
+    start = filter_of(require_belief(belief, "the first argument of run"))
+    members, observed_in, moving_in = (
+        live_models(start),
+        for_each(start, observed),
+        transitions_by_model(start, transition),
+    )
+    sensors = {k: [read_likelihood(one, each, k) for one in as_list(observed_in[k])] for k, each in members.items()}
     rows = _count_rows([each for listed in sensors.values() for each in listed])
     starts = np.array([0, rows])
     order, leading, gaps = None, [pl.int_range(1, rows + 1, eager=True).alias("step")], np.broadcast_to(1.0, rows)
@@ -61,28 +63,20 @@ def run(
         moving = moving_in[name]
         moves = () if moving is None else (Move.read(moving, member.unknowns, gaps),)
         by_model[name] = Steps(rows, moves, tuple(s if order is None else s.take(order) for s in sensors[name]))
-    steps = RivalSteps(by_model) if isinstance(belief, Mixture) else by_model[""]
-    series = Series(steps, starts, belief._stack() or (lambda _: belief), Captions(clock))
+    series = Series.alone(start, Steps.of_models(by_model), Captions(clock))
     pieces = (engine.smooth if smooth else engine.follow)(series, engine.Needs())
-    ledger = Ledger(rows)
+    builder = TimelineBuilder(rows)
     try:
         for piece in with_progress(pieces, rows) if progress else pieces:
-            ledger.record(piece)
+            builder.record(piece)
     except SeqbayesError as error:
         if error.row is None:
             raise
         row = error.row if order is None else int(order[error.row])
         raise type(error)(f"observation {row + 1}: {error}", row) from None
-    return Timeline(ledger.frame(leading), piece.belief(-1), series, smooth)._announce()
-
-
-def _read_sensors(observed: Any, belief: Belief, model: str) -> list[Likelihood]:
-    listed = observed if isinstance(observed, list | tuple) else [observed]
-    sensors = [each if isinstance(each, Likelihood) else belief._read_likelihood(each) for each in listed]
-    sensors = [in_model(sensor, model) for sensor in sensors] if model else sensors
-    for sensor in sensors:
-        sensor.check(belief.unknowns)
-    return sensors
+    timeline = Timeline(builder.frame(leading), piece.filter(-1), series, smooth, checksum=checksum_of(belief))
+    announce(timeline.table)
+    return timeline
 
 
 def _count_rows(sensors: list[Likelihood]) -> int:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from seqbayes.beliefs.belief import Belief
-from seqbayes.errors import DataError, shorten, suggest, warn
+from seqbayes.beliefs.belief import Belief, belief_of
+from seqbayes.errors import AccuracyWarning, DataError, inaccuracies, raise_warnings, shorten, suggest
+from seqbayes.filters.protocol import Filter
 from seqbayes.plots.text import counted
 from seqbayes.runner.series import Series
 
@@ -22,19 +23,19 @@ class Timeline:
     """A belief's summary after every row."""
 
     table: "pl.DataFrame"
-    _last: Belief
+    _last: Filter
     _series: Series
     smoothed: bool = False
     """Whether each row's summary rests on the later rows too."""
     notes: tuple[str, ...] = ()
     """What was left out of the data, such as how many blank values."""
+    _checksum: int = 0
+    """Of the observations that the prior had seen."""
 
     @functools.cached_property
     def final(self) -> Belief:
         """The belief after the last row; in a fleet, that of the last key."""
-        key = len(self._series.starts) - 2
-        steps = self._series.first_steps.take(self._series.rows_of(key))
-        return self._last._having_seen(self._series.prior(key)._seen + steps.checksum())
+        return belief_of(self._last, self._checksum + self._series.checksum(len(self._series.starts) - 2))
 
     def plot(self, key: object = None) -> "Figure":
         """A matplotlib figure of the belief over time, the observations and the reports. A fleet shows one key.
@@ -42,18 +43,19 @@ class Timeline:
         The key is a value, or a tuple with one for each of the key's columns. It is the last key unless given.
         """
         from seqbayes.plots.figures import figure, require_extra
-        from seqbayes.views.timeline_figure import Story
+        from seqbayes.views.timeline_figure import TimelineFigure
 
         require_extra("matplotlib")
         index, name = self._find(key)
         rows = self._series.rows_of(index)
         table = self.table[rows] if self._complete else self.table[index]
-        story = Story.of(self._series, index, table, smooth=self.smoothed)
-        drawn = f" ({len(story.rows):,} of {story.length:,} rows drawn)" if story.sampled else ""
+        content = TimelineFigure.of(self._series, index, table, found := list[AccuracyWarning](), smooth=self.smoothed)
+        raise_warnings(inaccuracies(found))
+        drawn = f" ({len(content.rows):,} of {content.length:,} rows drawn)" if content.sampled else ""
         heading = (f"{name}: {self._view}" if name else self._view.capitalize()) + drawn
-        doubts = table["warning"].drop_nulls()
-        panels = [*story.beliefs, *story.checks(unless_shown=True), *story.columns()]
-        return figure(panels, heading, doubts[0] if len(doubts) else None, stacked=True)
+        warnings = table["warning"].drop_nulls()
+        panels = [*content.beliefs, *content.checks(unless_shown=True), *content.columns()]
+        return figure(panels, heading, warnings[0] if len(warnings) else None, stacked=True)
 
     @property
     def _complete(self) -> bool:
@@ -94,17 +96,14 @@ class Timeline:
         heading = f"<p><b>Timeline</b> of {counted(self.table.height, 'row')}, {self._view}{doubt}</p>"
         return f"<div>{heading}{html_table(table.columns, rows)}</div>"
 
-    def _announce(self) -> "Timeline":
-        announce(self.table)
-        return self
-
     def __repr__(self) -> str:
         kind = "smoothed" if self.smoothed else "filtered"
-        return f"Timeline({self.table.height:,} rows, {kind}, final={self._last!r})"
+        return f"Timeline({self.table.height:,} rows, {kind}, final={belief_of(self._last)!r})"
 
 
 def announce(table: "pl.DataFrame") -> None:
     """Raise the first warning in Python too, so that it cannot go unread in a column."""
     flagged = table["warning"].drop_nulls()
     if len(flagged):
-        warn(f"{len(flagged):,} of {table.height:,} rows carry a warning. The first: {flagged[0]}")
+        message = f"{len(flagged):,} of {table.height:,} rows carry a warning. The first: {flagged[0]}"
+        raise_warnings([AccuracyWarning(message)])

@@ -1,14 +1,15 @@
 """The likelihoods that a belief has absorbed, kept so that they can be evaluated again at new points."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.expr import Scope
+from seqbayes.expr import Labels, Scope, Value, as_labels
 from seqbayes.likelihoods.base import Likelihood, shape_of
+from seqbayes.likelihoods.observations import Observations
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -52,3 +53,35 @@ class History:
 
     def __repr__(self) -> str:
         return f"History({self.loose_rows + self.folded_rows} rows)"
+
+
+def distinct_rows(parts: Sequence[Observations], covariates: Sequence[Scope]) -> tuple[list[Value], Array]:
+    """One row of each set of identical rows that have any weight, and the set's total weight.
+
+    The columns are the values, the relations, the upper limits and then the covariates.
+    """
+    weights = np.concatenate([part.weights for part in parts])
+    columns = [
+        _join([part.values for part in parts]),
+        np.concatenate([_filled(part.relations, len(part)) for part in parts]),
+        np.concatenate([_filled(part.uppers, len(part)) for part in parts]),
+        *(_join([each[name] for each in covariates]) for name in covariates[0]),
+    ]
+    keys = np.array([column.codes if isinstance(column, Labels) else column for column in columns], float)
+    order = np.flatnonzero(weights)
+    order = order[np.lexsort(keys[:, order])]
+    starts = np.flatnonzero(np.diff(keys[:, order], prepend=np.nan).any(axis=0))
+    return [column[order[starts]] for column in columns], np.add.reduceat(weights[order], starts)
+
+
+def _filled(values: Array | None, rows: int) -> Array:
+    return np.zeros(rows) if values is None else np.nan_to_num(values)
+
+
+def _join(columns: list[Value]) -> Value:
+    if not any(isinstance(column, Labels) for column in columns):
+        return np.concatenate(columns)
+    parts = [as_labels(column) for column in columns]
+    positions = {level: i for i, level in enumerate(dict.fromkeys(level for part in parts for level in part.levels))}
+    codes = [np.array([*(positions[level] for level in part.levels), -1])[part.codes] for part in parts]
+    return Labels(np.concatenate(codes), tuple(positions))

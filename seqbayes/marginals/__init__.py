@@ -1,16 +1,16 @@
-"""The distribution of one quantity, and the estimates that follow from it."""
+"""Answers about one quantity: from a law, a lattice, weighted points or a mixture."""
 
 from seqbayes.marginals import on_lattice
 from seqbayes.marginals.laws import of_law
-from seqbayes.marginals.losses import Huber
 from seqbayes.marginals.mixtures import of_mixed_laws, of_mixture
 from seqbayes.marginals.points import of_points
 from seqbayes.marginals.transformed import of_transformed, prob_of
-from seqbayes.marginals.univariate import Marginal, undefined
+from seqbayes.marginals.univariate import Heavy, Undefined, Univariate
 
 __all__ = [
-    "Huber",
-    "Marginal",
+    "Heavy",
+    "Undefined",
+    "Univariate",
     "of_law",
     "of_mixed_laws",
     "of_mixture",
@@ -18,5 +18,4 @@ __all__ = [
     "of_transformed",
     "on_lattice",
     "prob_of",
-    "undefined",
 ]

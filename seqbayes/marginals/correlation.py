@@ -1,19 +1,42 @@
-"""A correlation is the cosine of the angle between two vectors of deviations."""
+"""The correlation of two quantities."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.errors import UndefinedWarning, shorten, warn
-from seqbayes.expr import Expr
+from seqbayes.errors import AccuracyWarning, Answer, shorten
+from seqbayes.expr import Constant, Expr, call
+from seqbayes.marginals.univariate import Univariate
 
 
-def correlation(deviations: Array, a: Expr, b: Expr) -> float:
-    """From a row for each quantity, scaled so that the sum of its squares is the variance."""
+def no_correlation(quantity: Expr, sd: float) -> Answer:
+    return Answer.undefined(f'the sd of "{shorten(quantity)}" is {sd:g}, so it has no correlation.')
+
+
+def corr_of_deviations(deviations: Array, a: Expr, b: Expr) -> Answer:
+    """The cosine between two rows, each scaled so that the sum of its squares is its quantity's variance."""
     sds = np.linalg.norm(deviations, axis=1)
     for quantity, sd in zip((a, b), sds, strict=True):
         if not 0 < sd < math.inf:
-            warn(f'the sd of "{shorten(quantity)}" is {sd:g}, so it has no correlation.', UndefinedWarning)
-            return math.nan
-    return float(np.clip((deviations[0] / sds[0]) @ (deviations[1] / sds[1]), -1, 1))
+            return no_correlation(quantity, sd)
+    return Answer(float(np.clip((deviations[0] / sds[0]) @ (deviations[1] / sds[1]), -1, 1)))
+
+
+def corr_of_marginals(marginal_of: Callable[[Expr], Univariate], a: Expr, b: Expr) -> Answer:
+    """From the variances of the sum and the difference, so that it is as accurate as they are."""
+    warnings: list[AccuracyWarning] = []
+
+    def var(quantity: Expr) -> float:
+        found = (marginal := marginal_of(quantity)).var()
+        warnings.extend(marginal.take_warnings())
+        return found
+
+    scaled = []
+    for quantity in a, b:
+        if not 0 < (sd := math.sqrt(var(quantity))) < math.inf:
+            return Answer(math.nan, [*warnings, *no_correlation(quantity, sd).warnings])
+        scaled.append(call("/", quantity, Constant(sd)))
+    together, apart = (var(call(sign, *scaled)) for sign in "+-")
+    return Answer((together - apart) / (together + apart), warnings)

@@ -1,4 +1,4 @@
-"""A field is a distribution of one to three unknowns, known both on the cells of a lattice and between them.
+"""The joint density of one to three unknowns, known both on the cells of a lattice and between them.
 
 A grid's masses make one by interpolation. So does a single law, exactly, with cells evenly spaced in normal score.
 """
@@ -23,7 +23,7 @@ _STEP, _REACH = 0.25, 37.0  # a law's cells, in normal scores; beyond that reach
 _STANDARD = NormalLaw(0.0, 1.0)
 
 
-class Field(ABC):
+class Density(ABC):
     mass: Array
     points: Scope
     """The unknowns at every cell, in arrays that broadcast to the shape of `mass`."""
@@ -70,7 +70,7 @@ class Field(ABC):
             yield dict(zip(names, corner, strict=True))
 
 
-class LatticeField(Field):
+class LatticeDensity(Density):
     def __init__(self, masses: Masses) -> None:
         self.masses, self.mass, self.points = masses, masses.mass, masses.lattice.points
         self.bounds = {axis.name: (axis.low, axis.high) for axis in masses.lattice.axes}
@@ -97,7 +97,7 @@ class LatticeField(Field):
         return min(total, 1e300)
 
 
-class LawField(Field):
+class LawDensity(Density):
     """Where floats can no longer tell the law's quantiles apart, the unknown stays at the last that they can."""
 
     floor = 0.0

@@ -1,6 +1,6 @@
-"""The distribution of an expression of the unknowns in a field.
+"""The distribution of an expression of the unknowns under a joint density.
 
-The field is cut into pieces on which the expression is monotone. A tail is then the mass of the pieces that lie wholly
+It is cut into pieces on which the expression is monotone. A tail is then the mass of the pieces that lie wholly
 in it, and of a part of each piece that straddles its limit.
 """
 
@@ -11,14 +11,13 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
-from seqbayes.errors import warn
 from seqbayes.expr import Expr
 from seqbayes.marginals import integrals
-from seqbayes.marginals.densities import Field
-from seqbayes.marginals.integrals import SETTLED, Cover, function_of, pool, settle
+from seqbayes.marginals.densities import Density
+from seqbayes.marginals.integrals import SETTLED, Cover, function_of, pool
 from seqbayes.marginals.points import in_blocks, pick_evenly
 from seqbayes.marginals.segments import Function, Segments, find_zeros, quartic, rise_of, slope_of
-from seqbayes.marginals.univariate import NEGLIGIBLE, SKETCH_LEVELS, Marginal
+from seqbayes.marginals.univariate import NEGLIGIBLE, SKETCH_LEVELS, Univariate
 
 FAR_QUANTILE = (
     "a quantile so far out lies near the edge of what was computed, and may be off. Ask for a less extreme one."
@@ -34,8 +33,8 @@ class Pieces:
     """Segments on each of which a function is monotone. Sums come with a row for each group of lines."""
 
     @quiet
-    def __init__(self, segments: Segments, function: Function) -> None:
-        segments, trace = integrals.straighten(segments, function)
+    def __init__(self, cover: Cover, level: int, function: Function) -> None:
+        segments, trace = integrals.straighten(cover, level, function)
         self._function, mass = function, segments.mass
         rows = np.flatnonzero((mass > 0) & ~np.isnan(trace[2]))
         rows = rows[np.lexsort((segments.low[rows], segments.line[rows]))]
@@ -50,8 +49,8 @@ class Pieces:
         """Pieces are read just inside their ends. Close the hairline gaps, in which the density would be zero."""
         before, after, rise = self.trace[4, :-1], self.trace[0, 1:], np.abs(self.trace[4] - self.trace[0])
         touching = (np.diff(self.segments.line) == 0) & (np.abs(after - before) < 1e-6 * (rise[1:] + rise[:-1]))
-        joint = np.where(self.flat[:-1], before, np.where(self.flat[1:], after, (before + after) / 2))[touching]
-        before[touching] = after[touching] = joint
+        meeting = np.where(self.flat[:-1], before, np.where(self.flat[1:], after, (before + after) / 2))[touching]
+        before[touching] = after[touching] = meeting
 
     def _crossings(self, x: Array) -> tuple[Segments, Array, Array, Array]:
         """For sorted limits: the pieces that straddle one, which one, at what fraction, and their quartics."""
@@ -86,68 +85,70 @@ class Pieces:
     @quiet
     def density(self, x: Array) -> Array:
         crossed, columns, fraction, curve = self._crossings(x)
-        heights = np.exp(crossed.field.log_density(crossed.index(crossed.at(fraction))))
+        heights = np.exp(crossed.joint.log_density(crossed.index(crossed.at(fraction))))
         return crossed.by_group(
             heights * (crossed.high - crossed.low) / np.abs(slope_of(curve, fraction)), columns, len(x)
         )
 
 
-class Derived(Marginal):
-    def __init__(self, field: Field, expr: Expr) -> None:
-        integrals.refuse_nan(field, expr)
-        self._field, self._expr, self._function = field, expr, function_of(expr)
-        self._cover = Cover(field, [expr], self._function, monotone=True)
+class Derived(Univariate):
+    def __init__(self, joint: Density, expr: Expr) -> None:
+        integrals.refuse_nan(joint, expr)
+        self._joint, self._expr, self._function = joint, expr, function_of(expr)
+        self._cover = Cover(joint, [expr], self.warnings, self._function, monotone=True)
         self._levels: dict[int, Pieces] = {}
 
     @functools.cached_property
     def _moments(self) -> tuple[float, float, str | None, str | None]:
-        cover, plain = Cover(self._field, [self._expr], self._function), integrals.is_plain(self._expr)
+        cover, plain = Cover(self._joint, [self._expr], self.warnings, self._function), integrals.is_plain(self._expr)
         found = integrals.moments(cover, lambda scope: (self._function(scope), 0.0), plain=plain)
-        order = self._field.orders.get(min(self._expr.names), 2) if plain and len(self._expr.names) == 1 else 2
+        order = self._joint.orders.get(min(self._expr.names), 2) if plain and len(self._expr.names) == 1 else 2
         if order == 0:  # infinite towards an open end, and undefined between two
-            return sum(self._support()), math.inf, None, None
+            return sum(self.support()), math.inf, None, None
         return found if order == 2 else (found[0], math.inf, found[2], None)
 
-    def _mean(self) -> float:
-        return doubted(*self._moments[::2])
+    def mean(self) -> float:
+        self.warn(self._moments[2])
+        return self._moments[0]
 
-    def _var(self) -> float:
-        return doubted(*self._moments[1::2])
+    def var(self) -> float:
+        self.warn(self._moments[3])
+        return self._moments[1]
 
     def _level(self, level: int) -> Pieces:
         if level not in self._levels:
-            self._levels[level] = Pieces(self._cover[level], self._function)
+            self._levels[level] = Pieces(self._cover, level, self._function)
         return self._levels[level]
 
     @functools.cached_property
     def _pieces(self) -> Pieces:
         def attempt(level: int) -> tuple[Pieces, float]:
             pieces = self._level(level)
-            return pieces, pool(pieces.tail(np.unique(self._sketch()[_PROBES]), upper=False), pieces.totals)[1].max()
+            return pieces, pool(pieces.tail(np.unique(self.sketch()[_PROBES]), upper=False), pieces.totals)[1].max()
 
-        return settle(len(self._cover), attempt)
+        return self._cover.settle(attempt)
 
     @functools.cached_property
     def _smooth_pieces(self) -> Pieces | None:
         """Pieces whose densities add up smoothly. Lines that graze a contour, or meet it at a corner, never do."""
         for level in range(len(self._cover)):
             pieces = self._level(level)
-            density, strays = pool(pieces.density(np.unique(self._sketch()[_PROBES])), pieces.totals)
+            density, strays = pool(pieces.density(np.unique(self.sketch()[_PROBES])), pieces.totals)
             if strays.max() <= SETTLED * density.max():
                 return pieces
         return None
 
-    def _tail(self, x: Array, *, upper: bool) -> Array:
+    def tail(self, x: Array, *, upper: bool) -> Array:
         pieces, (limits, order) = self._pieces, np.unique(x, return_inverse=True)
         sums = in_blocks(lambda block: pieces.tail(block, upper=upper).sum(axis=0), limits, 256)
         return np.asarray(sums[order] / pieces.totals.sum()).clip(0, 1)
 
     @quiet
-    def _density(self, x: Array) -> Array:
+    def density(self, x: Array) -> Array:
         """Cells crowd toward a bound but never reach it. In that last sliver, the density goes on as a power law."""
-        density, sketch, pieces = self._inner_density(x), self._sketch(), self._level(0)
+        density, sketch, pieces = self._inner_density(x), self.sketch(), self._level(0)
         spread = sketch[48] - sketch[16]
-        for end, last, inward in zip(self._support(), (pieces.least.min(), pieces.most.max()), (1, -1), strict=True):
+        for end, last, inward in zip(self.support(), (pieces.least.min(), pieces.most.max()), (1, -1), strict=True):
             near = max(_SLIVER_GAPS * abs(last - end), _THINNEST_SLIVER * spread)
             depth = inward * (x - end)
             if near < _THICKEST_SLIVER * spread and (sliver := (depth >= 0) & (depth < near)).any():
@@ -167,17 +168,17 @@ class Derived(Marginal):
 
     def _differenced(self, x: Array) -> Array:
         """The mean density over a short interval, which is shorter near the end of the range."""
-        sketch, low, high = self._sketch(), self._pieces.least.min(), self._pieces.most.max()
+        sketch, low, high = self.sketch(), self._pieces.least.min(), self._pieces.most.max()
         reach = np.minimum((sketch[48] - sketch[16] or high - low) / 50, np.minimum(x - low, high - x) / 8)
-        above = self._tail(np.r_[x - reach, x + reach].clip(low, high), upper=True).reshape(2, -1)
+        above = self.tail(np.r_[x - reach, x + reach].clip(low, high), upper=True).reshape(2, -1)
         return np.where(reach > 0, (above[0] - above[1]) / (2 * reach), 0.0)
 
-    def _support(self) -> tuple[float, float]:
-        corners = [self._function(corner) for corner in self._field.corners(self._expr.names)]
+    def support(self) -> tuple[float, float]:
+        corners = [self._function(corner) for corner in self._joint.corners(self._expr.names)]
         values = np.r_[corners, self._level(0).least.min(), self._level(0).most.max()]
         return float(np.nanmin(values)), float(np.nanmax(values))
 
-    def _sketch(self) -> Array:
+    def sketch(self) -> Array:
         return self._sketched
 
     @functools.cached_property
@@ -186,31 +187,25 @@ class Derived(Marginal):
         values = pieces.trace[2, pick_evenly(pieces.mass, (np.arange(1024) + 0.5) / 1024)]
         return np.asarray(np.sort(values)[(SKETCH_LEVELS * 1024).astype(int)])
 
-    def _chance(self, x: float) -> float:
+    def chance(self, x: float) -> float:
         pieces = self._pieces
         return float(pieces.mass[pieces.flat & (pieces.least == x)].sum() / pieces.totals.sum())
 
-    def _mode(self) -> float:
+    def mode(self) -> float:
         pieces = self._pieces
         if pieces.flat.any():  # a value with a probability of its own beats any density
             values, positions = np.unique(pieces.least[pieces.flat], return_inverse=True)
-            if self._chance(atom := values[np.bincount(positions, pieces.mass[pieces.flat]).argmax()]) > NEGLIGIBLE:
+            if self.chance(atom := values[np.bincount(positions, pieces.mass[pieces.flat]).argmax()]) > NEGLIGIBLE:
                 return float(atom)
         if self._smooth_pieces is None:
-            warn("the density of this quantity is known only roughly, and so is its mode. Use the median.")
-        return float(super()._mode())
+            self.warn("the density of this quantity is known only roughly, and so is its mode. Use the median.")
+        return float(super().mode())
 
-    def _check_levels(self, levels: Array) -> None:
+    def check_levels(self, levels: Array) -> None:
         tails = np.minimum(levels, 1 - levels)
-        if tails[tails > 0].min(initial=math.inf) < QUANTILE_MARGIN * self._field.unseen:
-            warn(FAR_QUANTILE)
+        if tails[tails > 0].min(initial=math.inf) < QUANTILE_MARGIN * self._joint.unseen:
+            self.warn(FAR_QUANTILE)
 
 
-def doubted(value: float, doubt: str | None) -> float:
-    if doubt:
-        warn(doubt)
-    return value
-
-
-def of_expression(field: Field, expr: Expr) -> Marginal:
-    return integrals.stepwise(field, expr) if integrals.is_stepwise(expr) else Derived(field, expr)
+def of_expression(joint: Density, expr: Expr) -> Univariate:
+    return integrals.stepwise(joint, expr) if integrals.is_stepwise(expr) else Derived(joint, expr)

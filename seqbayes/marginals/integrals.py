@@ -1,4 +1,4 @@
-"""Expectations and probabilities over a field. The expression's own tree says where its jumps and kinks can be."""
+"""Means and probabilities over a joint density. The expression's own tree says where its jumps and kinks can be."""
 
 import functools
 import itertools
@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.errors import ModelError, warn
+from seqbayes.errors import AccuracyWarning, ModelError
 from seqbayes.expr import Call, Expr, Name, Scope, as_affine, as_labels, call, evaluate, evaluate_numbers, explain_nan
 from seqbayes.expr.tree import COMPARISONS
-from seqbayes.marginals.densities import Field
+from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import of_points, pooled_moments
 from seqbayes.marginals.segments import INSET, Function, Segments, lay_lines, quartic
-from seqbayes.marginals.univariate import NEGLIGIBLE, Marginal
+from seqbayes.marginals.univariate import NEGLIGIBLE, Univariate
 
 SETTLED = 2e-4
 """Groups of lines that differ by this much are together right to a third of it, and usually to far less."""
@@ -70,45 +70,47 @@ def is_stepwise(expr: Expr) -> bool:
     return all(map(is_stepwise, passed_on))
 
 
-def refuse_nan(field: Field, expr: Expr) -> None:
-    blank = np.broadcast_to(np.isnan(evaluate_numbers(expr, field.points)), field.mass.shape)
-    if field.mass[blank].sum() > NEGLIGIBLE:
-        worst = np.unravel_index(np.argmax(field.mass * blank), blank.shape)
-        point = {name: np.broadcast_to(value, blank.shape)[worst] for name, value in field.points.items()}
+def refuse_nan(joint: Density, expr: Expr) -> None:
+    blank = np.broadcast_to(np.isnan(evaluate_numbers(expr, joint.points)), joint.mass.shape)
+    if joint.mass[blank].sum() > NEGLIGIBLE:
+        worst = np.unravel_index(np.argmax(joint.mass * blank), blank.shape)
+        point = {name: np.broadcast_to(value, blank.shape)[worst] for name, value in joint.points.items()}
         raise ModelError(explain_nan(expr, point))
 
 
 class Cover:
-    """Ever more lines over a field, cut so that some expressions are smooth on each segment.
+    """Ever more lines over a joint density, cut so that some expressions are smooth on each segment.
 
-    The lines cross the contours of a guide, which can be made monotone on each segment too.
+    The lines cross the contours of a guide, which can be made monotone on each segment too. What cannot be
+    integrated well enough is noted in `warnings`.
     """
 
     def __init__(
         self,
-        field: Field,
+        joint: Density,
         exprs: Sequence[Expr],
+        warnings: list[AccuracyWarning],
         guide: Function | None = None,
         *,
         monotone: bool = False,
         most: int = 300_000,
     ) -> None:
-        self.field, self._guide, self._monotone, self._most = field, guide, monotone, most
+        self.joint, self._guide, self._monotone, self._most = joint, guide, monotone, most
         self._names = frozenset[str]().union(*(expr.names for expr in exprs))
         self._switches = list(dict.fromkeys(switch for expr in exprs for switch in switches(expr)))
         self._made: dict[int, Segments] = {}
         self._phases = list(dict.fromkeys(phase for expr in exprs for phase in _phases(expr)))
-        self._turned = False
+        self._turned, self.warnings = False, warnings
 
     @functools.cached_property
     def crossed(self) -> list[Expr]:
         """The switches that change sign between cells."""
-        live = self.field.mass > self.field.floor
+        live = self.joint.mass > self.joint.floor
         return [switch for switch, sign in self._signs() if (live & (sign <= 0)).any() and (live & (sign >= 0)).any()]
 
     def _signs(self) -> Iterator[tuple[Expr, Array]]:
         for switch in self._switches:
-            yield switch, np.broadcast_to(np.sign(evaluate_numbers(switch, self.field.points)), self.field.mass.shape)
+            yield switch, np.broadcast_to(np.sign(evaluate_numbers(switch, self.joint.points)), self.joint.mass.shape)
 
     @property
     def needed(self) -> bool:
@@ -118,11 +120,11 @@ class Cover:
     @functools.cached_property
     def _ways(self) -> list[Callable[[], Segments]]:
         functions = [*map(function_of, self.crossed or self._switches[-1:]), *([self._guide] if self._guide else [])]
-        ways = list(lay_lines(self.field, functions, self._most))
+        ways = list(lay_lines(self.joint, functions, self._most))
         if len(ways) > 1 and len(self._names) > 1:
             # A corner or a turn can hide a small region between two lines, which no comparison of lines would show.
             sides = (
-                min(self.field.mass[sign <= 0].sum(), self.field.mass[sign >= 0].sum()) for _, sign in self._signs()
+                min(self.joint.mass[sign <= 0].sum(), self.joint.mass[sign >= 0].sum()) for _, sign in self._signs()
             )
             cornered = sum(side > NEGLIGIBLE for side in sides) + self._monotone > 1
             if not cornered:
@@ -147,7 +149,7 @@ class Cover:
         radians = np.nan_to_num(np.ptp(segments.trace(phase), axis=0)).clip(1, self._most)
         parts = np.where(segments.mass > 1e-15 * segments.mass.sum(), np.ceil(radians), 1).astype(int)
         if parts.sum() > len(segments) + self._most / 4:
-            warn(ROUGH)
+            self.warnings.append(AccuracyWarning(ROUGH))
             return segments
         return segments.split(parts)
 
@@ -156,7 +158,7 @@ class Cover:
         if len(cut) > len(segments) and not self._turned:
             turns = cut.take(np.arange(len(segments), len(cut)))
             self._turned = bool(
-                self.field.log_density(turns.index(turns.low)).max() > math.log(1e-4 * self.field.mass.max())
+                self.joint.log_density(turns.index(turns.low)).max() > math.log(1e-4 * self.joint.mass.max())
             )
         return cut
 
@@ -169,16 +171,15 @@ class Cover:
             self._made[level] = self._cut(way())
         return self._made[level]
 
-
-def settle(levels: int, attempt: Callable[[int], tuple[T, float]], *, loud: bool = True) -> T:
-    """The first attempt whose groups of lines agree, or else the last."""
-    for level in range(levels):
-        result, disagreement = attempt(level)
-        if disagreement <= SETTLED:
-            return result
-    if loud and disagreement > 10 * SETTLED:
-        warn(ROUGH)
-    return result
+    def settle(self, attempt: Callable[[int], tuple[T, float]]) -> T:
+        """The first level's attempt whose groups of lines agree, or else the last."""
+        for level in range(len(self)):
+            result, disagreement = attempt(level)
+            if disagreement <= SETTLED:
+                return result
+        if disagreement > 10 * SETTLED:
+            self.warnings.append(AccuracyWarning(ROUGH))
+        return result
 
 
 @quiet
@@ -189,11 +190,12 @@ def pool(sums: Array, totals: Array) -> tuple[Array, Array]:
 
 
 @quiet
-def straighten(segments: Segments, function: Function, *, for_mean: bool = False) -> tuple[Segments, Array]:
-    """Segments short enough for a quartic to follow the function, and its trace on them.
+def straighten(cover: Cover, level: int, function: Function, *, for_mean: bool = False) -> tuple[Segments, Array]:
+    """A level's segments, cut short enough for a quartic to follow the function, and its trace on them.
 
     A quantile needs each quartic to be faithful on its own scale; a mean, only on the scale of the whole spread.
     """
+    segments = cover[level]
     trace, mass, spare = segments.trace(function), segments.mass, 2 * len(segments) + 4000
     floor = for_mean * _NO_POLE * mass.max()  # closing in on a remote pole would let it swamp a moment
     total, sound = mass.sum(), np.isfinite(trace[2])
@@ -216,26 +218,28 @@ def straighten(segments: Segments, function: Function, *, for_mean: bool = False
         trace[:, new], mass[new] = fresh.trace(function), fresh.mass
         spare -= 3 * len(rows)
     if errors.sum() > SETTLED:
-        warn(ROUGH)
+        cover.warnings.append(AccuracyWarning(ROUGH))
     return segments, trace
 
 
-def stepwise(field: Field, expr: Expr) -> Marginal:
+def stepwise(joint: Density, expr: Expr) -> Univariate:
     """The distribution of an expression that takes only a few values, such as a condition."""
-    cover = Cover(field, [expr])
+    cover = Cover(joint, [expr], [])
 
-    def attempt(level: int) -> tuple[Marginal, float]:
+    def attempt(level: int) -> tuple[Univariate, float]:
         segments = cover[level]
-        labels = as_labels(evaluate(expr, field.values(segments.index(segments.at(0.5)))))
+        labels = as_labels(evaluate(expr, joint.values(segments.index(segments.at(0.5)))))
         codes = np.broadcast_to(labels.codes, len(segments))
         sums = segments.by_group(segments.mass, codes + 1, len(labels.levels) + 1)
         chances, strays = pool(sums, sums.sum(axis=1, keepdims=True))
         if chances[0] > NEGLIGIBLE:  # between cells, a little may lie beyond a cliff
-            refuse_nan(field, expr)
+            refuse_nan(joint, expr)
         disagreement = max(strays.max(), SETTLED * min((strays / (0.02 * chances + 1e-9)).max(), 2))
         return of_points(type(labels)(np.arange(len(labels.levels)), labels.levels), chances[1:], True), disagreement
 
-    return settle(len(cover), attempt) if expr.names else of_points(evaluate(expr, {}), np.ones(1), True)
+    if not expr.names:
+        return of_points(evaluate(expr, {}), np.ones(1), True)
+    return cover.settle(attempt).with_warnings(cover.warnings)
 
 
 Conditional = Callable[[Scope], tuple[Numbers, Numbers]]
@@ -247,21 +251,21 @@ def moments(
     cover: Cover, conditional: Conditional, *, plain: bool = False
 ) -> tuple[float, float, str | None, str | None]:
     """The mean and the variance, and any doubt about each. A plain quantity needs no more than the cells."""
-    field = cover.field
-    means, variances, mass = np.broadcast_arrays(*conditional(field.points), field.mass)
-    mean, var, disagreement = _pooled(mass, means, variances, None if plain else field.classes)
+    joint = cover.joint
+    means, variances, mass = np.broadcast_arrays(*conditional(joint.points), joint.mass)
+    mean, var, disagreement = _pooled(mass, means, variances, None if plain else joint.classes)
     poles = _poles(cover[0], lambda scope: conditional(scope)[0]) if cover.crossed else (0.0, 0.0)
     if poles[0] != 0:
         return *poles, None, None
     if cover.needed or disagreement > SETTLED:
 
         def attempt(level: int) -> tuple[tuple[float, float], float]:
-            segments = straighten(cover[level], lambda scope: conditional(scope)[0], for_mean=True)[0]
-            found = conditional(field.values(segments.index(segments.nodes)))
+            segments = straighten(cover, level, lambda scope: conditional(scope)[0], for_mean=True)[0]
+            found = conditional(joint.values(segments.index(segments.nodes)))
             mean, var, disagreement = _pooled(segments.weights, *found, segments.groups)
             return (mean, var), disagreement
 
-        mean, var = settle(len(cover), attempt)
+        mean, var = cover.settle(attempt)
     var += poles[1]
     if not math.isfinite(mean):
         return mean, var, None, None
@@ -270,10 +274,10 @@ def moments(
     misses = np.where((mass > 0) & ~np.isnan(means), means - typical, 0.0)
     if cover.crossed:  # a cell may sit exactly on a mild singularity
         misses[np.isinf(misses) & (mass > 1e-12)] = 0
-    lacks_mean = field.beyond(mass * np.abs(misses))
-    lacks_var = field.beyond(np.square(np.sqrt(mass) * misses) + np.where(mass > 0, mass * np.fmax(variances, 0), 0.0))
+    lacks_mean = joint.beyond(mass * np.abs(misses))
+    lacks_var = joint.beyond(np.square(np.sqrt(mass) * misses) + np.where(mass > 0, mass * np.fmax(variances, 0), 0.0))
     if math.isinf(lacks_mean):
-        up, down = (math.isinf(field.beyond(mass * np.maximum(side * misses, 0))) for side in (1, -1))
+        up, down = (math.isinf(joint.beyond(mass * np.maximum(side * misses, 0))) for side in (1, -1))
         return (math.nan if up == down else math.inf if up else -math.inf), math.inf, None, None
     # Where the variance is itself in doubt, it is no yardstick for the mean.
     scale = (

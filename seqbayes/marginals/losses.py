@@ -11,11 +11,12 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
-from seqbayes.errors import ModelError, shorten, warn
+from seqbayes.errors import AccuracyWarning, ModelError, shorten
 from seqbayes.numerics.roots import peak
 
 _MISSES = 16_001  # enough to place a jump in the loss to about a thousandth of an sd
 _FAR = 1e-10  # the probability of the outermost values, which should add next to nothing to the expected loss
+_FAR_LOSS = "the expected loss comes from the farthest tails, and may be infinite. Use a loss that grows more slowly."
 
 
 def _check_delta(_: object, __: object, delta: Any) -> None:
@@ -51,7 +52,9 @@ def huber_estimate(delta: float, values: Array, weights: Array) -> float:
 
 
 @quiet
-def least_loss(loss: Callable[[Any], Any], values: Array, weights: Array, *, smooth: bool) -> float:
+def least_loss(
+    loss: Callable[[Any], Any], values: Array, weights: Array, warnings: list[AccuracyWarning], *, smooth: bool
+) -> float:
     """The estimate that minimises the expectation of `loss(estimate - value)`."""
     below = np.cumsum(weights) - weights / 2
     places = np.unique(values[np.minimum(np.searchsorted(below, np.linspace(0, 1, 65)), len(values) - 1)])
@@ -77,7 +80,7 @@ def least_loss(loss: Callable[[Any], Any], values: Array, weights: Array, *, smo
         )
     shares = weights * np.abs(_apply(loss, best - values))
     if smooth and shares[(below < _FAR) | (below > 1 - _FAR)].sum() > 1e-3 * shares.sum():
-        warn("the expected loss comes from the farthest tails, and may be infinite. Use a loss that grows more slowly.")
+        warnings.append(AccuracyWarning(_FAR_LOSS))
     return best + 0.0
 
 

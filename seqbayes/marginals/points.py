@@ -9,7 +9,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Label, Labels, Value, as_labels, as_numbers, label_key, label_text
-from seqbayes.marginals.univariate import NEGLIGIBLE, SKETCH_LEVELS, Marginal
+from seqbayes.marginals.univariate import NEGLIGIBLE, SKETCH_LEVELS, Univariate
 from seqbayes.numerics.roots import peak
 
 _MOST_KERNELS = 4096
@@ -38,55 +38,55 @@ def pooled_moments(weights: Array, means: Numbers, variances: Numbers = 0.0) -> 
     return mean, math.inf if math.isinf(mean) else float(spread.sum())
 
 
-class Points(Marginal):
+class Points(Univariate):
     """Numbers with weights. If they stand for a continuum, the density is a smoothed one."""
 
     def __init__(self, values: Array, weights: Array, *, discrete: bool) -> None:
-        self._given = values, weights
-        self._discrete = discrete
-        self._whole = discrete and bool((np.floor(values) == values).all())
+        self.given = values, weights
+        self.discrete = discrete
+        self.whole = discrete and bool((np.floor(values) == values).all())
 
     @functools.cached_property
-    def _table(self) -> tuple[Array, Array]:
-        values, positions = np.unique(self._given[0], return_inverse=True)
-        return values, np.bincount(positions, self._given[1])
+    def table(self) -> tuple[Array, Array]:
+        values, positions = np.unique(self.given[0], return_inverse=True)
+        return values, np.bincount(positions, self.given[1])
 
-    def _mean(self) -> float:
-        return pooled_moments(*self._given[::-1])[0]
+    def mean(self) -> float:
+        return pooled_moments(*self.given[::-1])[0]
 
-    def _var(self) -> float:
-        return pooled_moments(*self._given[::-1])[1]
+    def var(self) -> float:
+        return pooled_moments(*self.given[::-1])[1]
 
-    def _tail(self, x: Array, *, upper: bool) -> Array:
-        values, weights = self._table
+    def tail(self, x: Array, *, upper: bool) -> Array:
+        values, weights = self.table
         totals = np.r_[np.cumsum(weights[::-1])[::-1], 0] if upper else np.r_[0, np.cumsum(weights)]
         return np.asarray(totals[np.searchsorted(values, x, "right")] / totals.max())
 
-    def _quantile(self, p: Array) -> Array:
-        values, weights = self._table
+    def quantile(self, p: Array) -> Array:
+        values, weights = self.table
         return np.where(p == 1, values[-1], values[pick_evenly(weights, p * (1 - 1e-14))])
 
-    def _support(self) -> tuple[float, float]:
-        return self._table[0][0], self._table[0][-1]
+    def support(self) -> tuple[float, float]:
+        return self.table[0][0], self.table[0][-1]
 
-    def _sketch(self) -> Array:
-        return self._quantile(SKETCH_LEVELS)
+    def sketch(self) -> Array:
+        return self.quantile(SKETCH_LEVELS)
 
-    def _outline(self) -> tuple[Array, Array, bool]:
-        return *self._table, False
+    def outline(self) -> tuple[Array, Array, bool]:
+        return *self.table, False
 
-    def _mode(self) -> float:
-        values, weights = self._table
-        if self._discrete or len(values) == 1:
+    def mode(self) -> float:
+        values, weights = self.table
+        if self.discrete or len(values) == 1:
             return float(values[weights.argmax()])
-        return peak(self._density, np.unique(np.r_[self._support(), self._sketch()]), rounds=4)
+        return peak(self.density, np.unique(np.r_[self.support(), self.sketch()]), rounds=4)
 
     @quiet
-    def _density(self, x: Array) -> Array:
-        values, weights = self._table
-        if self._discrete or len(values) == 1:
+    def density(self, x: Array) -> Array:
+        values, weights = self.table
+        if self.discrete or len(values) == 1:
             at = np.minimum(np.searchsorted(values, x), len(values) - 1)
-            return np.where(values[at] == x, weights[at] if self._discrete else np.inf, 0.0)
+            return np.where(values[at] == x, weights[at] if self.discrete else np.inf, 0.0)
         centres, weights, width = self._kernels
 
         def smoothed(x: Array) -> Array:
@@ -98,9 +98,9 @@ class Points(Marginal):
     @functools.cached_property
     def _kernels(self) -> tuple[Array, Array, float]:
         """Silverman's rule, on the scale of the densest quarter, so that separate modes are not run together."""
-        values, weights = self._table
-        quarters = self._sketch()[16:] - self._sketch()[:-16]
-        scale = min(math.sqrt(self._var()), 1.2 * quarters.min() / _NORMAL_QUARTER or math.inf)
+        values, weights = self.table
+        quarters = self.sketch()[16:] - self.sketch()[:-16]
+        scale = min(math.sqrt(self.var()), 1.2 * quarters.min() / _NORMAL_QUARTER or math.inf)
         width = 0.9 * scale * float(weights @ weights) ** 0.2
         bins = np.floor((values - values[0]) / (width / 8))
         if len(values) > _MOST_KERNELS:
@@ -108,19 +108,19 @@ class Points(Marginal):
             sums, weights = np.add.reduceat(weights * values, starts), np.add.reduceat(weights, starts)
             values = sums / weights
         # Mirror images at both ends keep the density from sagging at a bound.
-        low, high = self._support()
+        low, high = self.support()
         left, right = values < low + 6 * width, values > high - 6 * width
         centres = np.r_[values, 2 * low - values[left], 2 * high - values[right]]
         return centres, np.r_[weights, weights[left], weights[right]], width
 
 
-class Labelled(Marginal):
+class Labelled(Univariate):
     """States that are not all numbers. They have probabilities and a mode, but no order and no moments."""
 
-    _discrete = True
+    discrete = True
 
     def __init__(self, labels: tuple[Label, ...], chances: Array) -> None:
-        self._labels, self._chances = self._table = labels, chances
+        self._labels, self._chances = self.table = labels, chances
 
     def pmf(self, x: Any) -> Numbers:
         chances = dict(zip(map(label_key, self._labels), self._chances.tolist(), strict=True))
@@ -131,23 +131,23 @@ class Labelled(Marginal):
         found = [chances[label_key(label)] for label in asked.flat]
         return np.reshape(found, asked.shape) if asked.ndim else found[0]
 
-    def _mode(self) -> Label:
+    def mode(self) -> Label:
         return self._labels[self._chances.argmax()]
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         listed = shorten(", ".join(map(label_text, self._labels)))
         raise ModelError(f"the states {listed} are not all numbers. Ask for a state's probability, or for the mode.")
 
-    _mean = _var = _tail = _density = _support = _sketch = _refuse
+    mean = var = tail = density = support = sketch = _refuse
 
-    def __repr__(self) -> str:
+    def describe(self) -> str:
         pairs = (
             f"{label_text(label)}: {chance:.6g}" for label, chance in zip(self._labels, self._chances, strict=True)
         )
-        return f"Marginal({shorten(', '.join(pairs), 400)})"
+        return shorten(", ".join(pairs), 400)
 
 
-def of_points(values: Value, weights: Array, discrete: bool) -> Marginal:
+def of_points(values: Value, weights: Array, discrete: bool) -> Univariate:
     """The distribution of weighted values, which may be `Labels`, or one value for all the weights."""
     shape, weights = np.shape(weights), np.ravel(weights) / np.sum(weights)
     if isinstance(values, Labels | str):
@@ -159,7 +159,7 @@ def of_points(values: Value, weights: Array, discrete: bool) -> Marginal:
     return Points(numbers[kept], weights[kept] / weights[kept].sum(), discrete=discrete)
 
 
-def _of_labels(levels: tuple[Label, ...], codes: Array, weights: Array) -> Marginal:
+def _of_labels(levels: tuple[Label, ...], codes: Array, weights: Array) -> Univariate:
     kept = _without(codes < 0, weights)
     spellings: dict[Label, Label] = {}
     for level in levels:

@@ -15,12 +15,11 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import Law
-from seqbayes.errors import warn
 from seqbayes.expr import Scope
 from seqbayes.marginals import integrals
-from seqbayes.marginals.densities import LatticeField
-from seqbayes.marginals.derived import FAR_QUANTILE, QUANTILE_MARGIN, doubted
-from seqbayes.marginals.integrals import SETTLED, Cover, pool, settle
+from seqbayes.marginals.densities import LatticeDensity
+from seqbayes.marginals.derived import FAR_QUANTILE, QUANTILE_MARGIN
+from seqbayes.marginals.integrals import SETTLED, Cover, pool
 from seqbayes.marginals.mixtures import MixedLaws, flatten, take
 from seqbayes.marginals.points import in_blocks
 from seqbayes.marginals.segments import Segments
@@ -37,12 +36,14 @@ _CERTAIN = 1e-8
 
 
 class Predictive(MixedLaws):
-    def __init__(self, field: LatticeField, distribution: Distribution, kept: Array) -> None:
-        scope, mass = flatten(field.points, distribution.names, field.mass.shape), field.mass.ravel()[kept]
+    def __init__(self, joint: LatticeDensity, distribution: Distribution, kept: Array) -> None:
+        scope, mass = flatten(joint.points, distribution.names, joint.mass.shape), joint.mass.ravel()[kept]
         super().__init__(distribution, take(scope, kept), mass / mass.sum())
-        self._field = field
-        self._cover = Cover(field, distribution.expressions, self._centre, monotone=True, most=_MOST_SEGMENTS)
-        self._cells = Cells(distribution, field.points, field.mass)
+        self._joint = joint
+        self._cover = Cover(
+            joint, distribution.expressions, self.warnings, self._centre, monotone=True, most=_MOST_SEGMENTS
+        )
+        self._cells = Cells(distribution, joint.points, joint.mass)
 
     @quiet
     def _centre(self, scope: Scope) -> Numbers:
@@ -56,27 +57,31 @@ class Predictive(MixedLaws):
         return np.where(valid, law.mean(), np.nan), np.where(valid, law.var(), 0.0)
 
     @functools.cached_property
-    def _doubted_moments(self) -> tuple[float, float, str | None, str | None]:
-        return integrals.moments(Cover(self._field, self._distribution.expressions, self._centre), self._conditional)
+    def _checked_moments(self) -> tuple[float, float, str | None, str | None]:
+        return integrals.moments(
+            Cover(self._joint, self._distribution.expressions, self.warnings, self._centre), self._conditional
+        )
 
-    def _mean(self) -> float:
-        return doubted(*self._doubted_moments[::2])
+    def mean(self) -> float:
+        self.warn(self._checked_moments[2])
+        return self._checked_moments[0]
 
-    def _var(self) -> float:
-        return doubted(*self._doubted_moments[1::2])
+    def var(self) -> float:
+        self.warn(self._checked_moments[3])
+        return self._checked_moments[1]
 
-    def _tail(self, x: Array, *, upper: bool) -> Array:
+    def tail(self, x: Array, *, upper: bool) -> Array:
         return np.minimum(self._mixed(_log_sf if upper else _log_cdf, x), 1)
 
-    def _density(self, x: Array) -> Array:
+    def density(self, x: Array) -> Array:
         return self._mixed(_log_pdf, x)
 
-    def _check_levels(self, levels: Array) -> None:
+    def check_levels(self, levels: Array) -> None:
         tails = np.minimum(levels, 1 - levels)
-        for level in levels[(tails > 0) & (tails < QUANTILE_MARGIN * self._field.unseen)]:
-            terms = self._cells.terms(_log_cdf if level < 0.5 else _log_sf, self._quantile(np.array([level])))[0]
-            if QUANTILE_MARGIN * self._field.beyond(terms * self._cells.weights) > min(level, 1 - level):
-                return warn(FAR_QUANTILE)
+        for level in levels[(tails > 0) & (tails < QUANTILE_MARGIN * self._joint.unseen)]:
+            terms = self._cells.terms(_log_cdf if level < 0.5 else _log_sf, self.quantile(np.array([level])))[0]
+            if QUANTILE_MARGIN * self._joint.beyond(terms * self._cells.weights) > min(level, 1 - level):
+                return self.warn(FAR_QUANTILE)
         return None
 
     def _mixed(self, formula: Formula, x: Array) -> Array:
@@ -84,18 +89,18 @@ class Predictive(MixedLaws):
         if (rough := np.isnan(answers)).any() and self._finer_cells:
             answers[rough] = self._finer_cells.average(formula, x[rough])
         for row in np.flatnonzero(np.isnan(answers)):
-            answers[row] = settle(len(self._cover), functools.partial(self._along_lines, formula, x[row]))
+            answers[row] = self._cover.settle(functools.partial(self._along_lines, formula, x[row]))
         return answers
 
     @functools.cached_property
     def _finer_cells(self) -> "Cells | None":
-        field = self._field
-        fineness = 8 if field.mass.ndim == 1 else 2
-        if field.mass.size * fineness**field.mass.ndim > _MOST_CELLS:
+        joint = self._joint
+        fineness = 8 if joint.mass.ndim == 1 else 2
+        if joint.mass.size * fineness**joint.mass.ndim > _MOST_CELLS:
             return None
-        cells = np.indices([fineness * size for size in field.mass.shape], float, sparse=True)
+        cells = np.indices([fineness * size for size in joint.mass.shape], float, sparse=True)
         index = [(i + 0.5) / fineness - 0.5 for i in cells]
-        return Cells(self._distribution, field.values(index), np.exp(field.log_density(index)))
+        return Cells(self._distribution, joint.values(index), np.exp(joint.log_density(index)))
 
     @quiet
     def _along_lines(self, formula: Formula, x: float, level: int) -> tuple[float, float]:
@@ -104,7 +109,7 @@ class Predictive(MixedLaws):
             return np.where(valid, special.logit(np.clip(np.exp(law.log_cdf(x)), _CERTAIN, 1 - _CERTAIN)), np.nan)
 
         def sums(segments: Segments) -> Array:
-            law, valid = self._distribution.bind(self._field.values(segments.index(segments.nodes)))
+            law, valid = self._distribution.bind(self._joint.values(segments.index(segments.nodes)))
             weights = np.where(valid, segments.weights, 0.0)
             terms = np.where(weights > 0, weights * np.fmax(np.exp(formula(law, x)), 0), 0.0)
             return np.hstack([segments.by_group(part.sum(axis=0)) for part in (terms, weights)])
@@ -119,8 +124,8 @@ class Predictive(MixedLaws):
                 break
         total = sums(segments.joined(done))
         answer, stray = (float(part[0]) for part in pool(total[:, :1], total[:, 1:]))
-        if formula is _log_pdf and not self._discrete:
-            stray *= np.ptp(self._sketch()[[16, 48]]) / 10
+        if formula is _log_pdf and not self.discrete:
+            stray *= np.ptp(self.sketch()[[16, 48]]) / 10
         return answer, max(
             stray, SETTLED * min(stray / (0.02 * answer + 1e-9), 2) * (formula is not _log_pdf and level == 0)
         )

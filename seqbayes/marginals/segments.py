@@ -1,4 +1,4 @@
-"""Integrals over a field, of functions with jumps and kinks.
+"""Integrals over a joint density, of functions with jumps and kinks.
 
 Counting the cells on each side of a boundary is crude. Instead, parallel lines are laid across the boundary and cut
 exactly where they meet it. Gauss's rule is accurate on each piece, and a line's total varies smoothly from one line to
@@ -15,7 +15,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Scope
-from seqbayes.marginals.densities import Field
+from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import pick_evenly
 
 Function: TypeAlias = Callable[[Scope], Numbers]
@@ -31,7 +31,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 class Segments:
     """Segment `k` holds the indices `origins[:, line[k]] + direction * s`, for `s` from `low[k]` to `high[k]`."""
 
-    field: Field
+    joint: Density
     origins: Array
     direction: Array
     line_groups: Array
@@ -58,7 +58,7 @@ class Segments:
         return np.asarray(self.low + (self.high - self.low) * fractions)
 
     def read(self, function: Function, s: Array) -> Array:
-        return np.broadcast_to(function(self.field.values(self.index(s))), s.shape)
+        return np.broadcast_to(function(self.joint.values(self.index(s))), s.shape)
 
     @property
     def ends(self) -> Array:
@@ -79,12 +79,12 @@ class Segments:
     def weights(self) -> Array:
         """One for each node. They are in proportion to probability."""
         return np.asarray(
-            np.exp(self.field.log_density(self.index(self.nodes))) * _GAUSS_WEIGHTS * (self.high - self.low)
+            np.exp(self.joint.log_density(self.index(self.nodes))) * _GAUSS_WEIGHTS * (self.high - self.low)
         )
 
     @functools.cached_property
     def mass(self) -> Array:
-        exact = self.field.exact_mass(self.low, self.high)
+        exact = self.joint.exact_mass(self.low, self.high)
         return self.weights.sum(axis=0) if exact is None else exact
 
     @property
@@ -165,34 +165,34 @@ def find_zeros(function: Callable[[Array], Array], ends: Array, values: Array) -
     return np.asarray(x)
 
 
-def lay_lines(field: Field, functions: Sequence[Function], most: int) -> Iterator[Callable[[], Segments]]:
-    """Ways to cover the field with lines that cross these functions' contours, each with more lines than the last.
+def lay_lines(joint: Density, functions: Sequence[Function], most: int) -> Iterator[Callable[[], Segments]]:
+    """Ways to cover the density with lines that cross these functions' contours, each with more lines than the last.
 
     The last has at most about `most` segments, which bounds the time that any answer takes.
     """
-    dimensions = field.mass.ndim
+    dimensions = joint.mass.ndim
     if dimensions == 1:
-        yield lambda: _cover(field, np.ones(1), 1 / math.ceil(4 * field.sharpness - 1e-9 or 1), 1)
+        yield lambda: _cover(joint, np.ones(1), 1 / math.ceil(4 * joint.sharpness - 1e-9 or 1), 1)
         return
-    direction = _direction(field, functions)
-    cells = np.count_nonzero(field.mass > field.floor)
-    length = max(min(0.7 / field.sharpness, 2.0), (4 * cells / most) ** (1 / dimensions))
+    direction = _direction(joint, functions)
+    cells = np.count_nonzero(joint.mass > joint.floor)
+    length = max(min(0.7 / joint.sharpness, 2.0), (4 * cells / most) ** (1 / dimensions))
     segments = cells / length**dimensions
     crowds = [2, 8, 32, 128] if dimensions == 2 else [1, 2, 4, 8]
     crowds = [c for c in crowds if segments * c ** (dimensions - 1) <= 1.01 * most]
     for crowd in crowds:
-        yield functools.partial(_cover, field, direction, length, crowd)
+        yield functools.partial(_cover, joint, direction, length, crowd)
 
 
-def _cover(field: Field, direction: Array, length: float, crowd: int) -> Segments:
+def _cover(joint: Density, direction: Array, length: float, crowd: int) -> Segments:
     """Segments of this length, on lines that are `crowd` times closer together than that."""
-    shape, main = np.array(field.mass.shape), int(np.abs(direction).argmax())
+    shape, main = np.array(joint.mass.shape), int(np.abs(direction).argmax())
     across = np.arange(len(shape)) != main
     offsets, groups = _offsets((shape + np.abs(direction) * shape[main])[across] / 2, length / crowd)
     origins = np.zeros((len(shape), len(groups)))
     origins[across] = (shape - 1 - direction * (shape[main] - 1))[across, None] / 2 + offsets
     starts = np.arange(math.ceil(shape[main] / length)) * length - 0.5
-    near = field.mass > field.floor
+    near = joint.mass > joint.floor
     for axis in range(len(shape)):  # a segment whose middle is just outside may still reach in
         near = np.pad(near, [(2, 2) if other == axis else (0, 0) for other in range(len(shape))])
         near = near | np.roll(near, 1, axis) | np.roll(near, -1, axis)
@@ -201,7 +201,7 @@ def _cover(field: Field, direction: Array, length: float, crowd: int) -> Segment
         np.clip(middle + 2.5, 0, size + 3).astype(np.intp) for middle, size in zip(middles, shape, strict=True)
     )
     line, place = np.nonzero(near[cells])
-    return Segments(field, origins, direction, groups, line, starts[place], starts[place] + length)
+    return Segments(joint, origins, direction, groups, line, starts[place], starts[place] + length)
 
 
 def _offsets(reach: Array, spacing: float) -> tuple[Array, Array]:
@@ -218,12 +218,12 @@ def _offsets(reach: Array, spacing: float) -> tuple[Array, Array]:
 
 
 @quiet
-def _direction(field: Field, functions: Sequence[Function]) -> Array:
+def _direction(joint: Density, functions: Sequence[Function]) -> Array:
     """The direction that least often runs along a contour, scaled so that its largest component is 1."""
-    dimensions = field.mass.ndim
-    cells = np.unravel_index(pick_evenly(np.sqrt(field.mass).ravel(), (np.arange(96) + 0.5) / 96), field.mass.shape)
+    dimensions = joint.mass.ndim
+    cells = np.unravel_index(pick_evenly(np.sqrt(joint.mass).ravel(), (np.arange(96) + 0.5) / 96), joint.mass.shape)
     shifts = np.concatenate([np.eye(dimensions), -np.eye(dimensions)], axis=1)[:, :, None] * 0.01
-    scope = field.values(list(np.array(cells)[:, None] + shifts))
+    scope = joint.values(list(np.array(cells)[:, None] + shifts))
     values = np.hstack([np.broadcast_to(function(scope), (2 * dimensions, 96)) for function in functions])
     normals = values[:dimensions] - values[dimensions:]
     normals = normals / np.abs(normals).max(axis=0)

@@ -7,19 +7,19 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.law import Law
-from seqbayes.errors import ModelError
+from seqbayes.errors import Answer, ModelError
 from seqbayes.expr import Call, Expr, Name, Value, as_affine, call, evaluate, evaluate_numbers
-from seqbayes.marginals.densities import LawField
+from seqbayes.marginals.densities import LawDensity
 from seqbayes.marginals.derived import of_expression
 from seqbayes.marginals.laws import OfLaw, is_improper, lacks_scatter, of_law
 from seqbayes.marginals.points import of_points
-from seqbayes.marginals.univariate import Marginal
+from seqbayes.marginals.univariate import Univariate
 
 _MOST_COUNTS = 5_000_000
 _LEAST_CHANCE = 1e-30
 
 
-def of_transformed(law: Law, name: str, expr: Expr) -> Marginal:
+def of_transformed(law: Law, name: str, expr: Expr) -> Univariate:
     """The distribution of an expression, when the unknown `name` has this law."""
     if expr == Name(name) or is_improper(law):
         return of_law(law)
@@ -28,16 +28,16 @@ def of_transformed(law: Law, name: str, expr: Expr) -> Marginal:
         return of_points(evaluate(expr, {name: values}), chances, discrete=True)
     if line := _line(expr, name):
         return OfLaw(law, *line)
-    return of_expression(LawField(law, name), expr)
+    return of_expression(LawDensity(law, name), expr)
 
 
-def prob_of(law: Law, name: str, condition: Expr) -> float:
+def prob_of(law: Law, name: str, condition: Expr) -> Answer:
     """The probability of a condition, when the unknown `name` has this law."""
     continuous = not (law.discrete or lacks_scatter(law) or is_improper(law))
     match condition:
         case Call("<" | "<=" | ">" | ">=" as sign, sides) if continuous and (line := _line(call("-", *sides), name)):
-            return float(OfLaw(law, *line)._tail(np.zeros(1), upper=">" in sign)[0])
-    return float(of_transformed(law, name, condition).pmf(1))
+            return Answer(float(OfLaw(law, *line).tail(np.zeros(1), upper=">" in sign)[0]))
+    return of_transformed(law, name, condition).truth()
 
 
 def _line(expr: Expr, name: str) -> tuple[float, float] | None:

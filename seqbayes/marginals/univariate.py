@@ -1,19 +1,20 @@
-"""The distribution of one quantity. This class checks what users pass in, and derives what a subclass leaves out.
+"""The distribution of one quantity, as a filter gives it. The public `Marginal` wraps one.
 
 A subclass gives two moments, the two tails, the density and a rough sketch. Quantiles, the mode and the estimate for
 any loss follow from those.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.errors import ModelError, UndefinedWarning, shorten, suggest, warn
+from seqbayes.errors import AccuracyWarning, Answer, ModelError, UndefinedWarning, shorten
 from seqbayes.marginals.losses import Huber, huber_estimate, least_loss
 from seqbayes.numerics.roots import invert, peak
 
@@ -26,160 +27,126 @@ _OUTLINE_TOLERANCE = 1e-5
 _MOST_COUNTS = 500  # whole numbers that spread wider than this are outlined as if they were continuous
 
 
-class Marginal(ABC):
-    """The distribution of one quantity, in its own units. Get one from `belief.marginal` or `belief.predictive`."""
+class Univariate(ABC):
+    """An answer that is in doubt adds to `warnings`, and whoever asked for it takes them."""
 
-    _discrete = False
-    _whole = False
+    discrete = False
+    whole = False
     """Whether every value is a whole number."""
 
-    def mean(self) -> float:
-        return self._defined("mean", self._mean())
+    @functools.cached_property
+    def warnings(self) -> list[AccuracyWarning]:
+        """Those that its answers have called for, and that nobody has taken yet."""
+        return []
 
-    def var(self) -> float:
-        return self._defined("variance", self._var())
+    def warn(self, message: str | None) -> None:
+        if message:
+            self.warnings.append(AccuracyWarning(message))
+
+    def take_warnings(self) -> list[AccuracyWarning]:
+        taken = self.warnings.copy()
+        self.warnings.clear()  # in place, since its integrators add to the same list
+        return taken
+
+    def with_warnings(self, found: Iterable[AccuracyWarning]) -> Self:
+        self.warnings += found
+        return self
 
     def sd(self) -> float:
-        return math.sqrt(self._defined("sd", self._var()))
-
-    def median(self) -> float:
-        return float(self.quantile(0.5))
-
-    def mode(self) -> Any:
-        """The value with the highest density, or the most probable one."""
-        return self._mode()
-
-    def quantile(self, p: Numbers) -> Numbers:
-        """The least value with a probability of at least `p` at or below it."""
-        levels = _read("the quantile's level", p)
-        if not ((levels >= 0) & (levels <= 1)).all():
-            raise ModelError(f"the quantile's level is {shorten(p)}. Give a fraction from 0 to 1, such as 0.05.")
-        self._check_levels(levels)
-        return _shaped(self._quantile(levels.ravel()), levels)
-
-    def interval(self, level: float = 0.95) -> tuple[float, float]:
-        """The central interval that holds this much of the probability."""
-        if not (isinstance(level, float | int | np.number) and 0 <= level <= 1):
-            raise ModelError(f"the interval's level is {shorten(level)}. Give a fraction from 0 to 1, such as 0.95.")
-        low, high = self.quantile([(1 - level) / 2, (1 + level) / 2])
-        return float(low), float(high)
+        return math.sqrt(self.var())
 
     def cdf(self, x: Numbers) -> Numbers:
-        """The probability of `x` or less."""
-        values = _read("the argument of cdf", x)
-        return _shaped(self._tail(values.ravel(), upper=False), values)
+        return at_each(functools.partial(self.tail, upper=False), x, "the argument of cdf")
 
-    def pdf(self, x: Numbers) -> Numbers:
-        """The density of a continuous quantity."""
-        if self._discrete:
-            raise ModelError("this quantity is discrete, so it has no density. Use pmf.")
-        values = _read("the argument of pdf", x)
-        return _shaped(self._density(values.ravel()), values)
+    def sf(self, x: Numbers) -> Numbers:
+        """The probability of more than `x`, accurate where `1 - cdf(x)` would round to 0."""
+        return at_each(functools.partial(self.tail, upper=True), x, "the limit")
 
     def pmf(self, x: Any) -> Numbers:
-        """The probability of one value of a discrete quantity."""
-        if not self._discrete:
+        if not self.discrete:
             raise ModelError("this quantity is continuous, so no one value has a probability. Use pdf or cdf.")
-        values = _read("the argument of pmf", x)
-        return _shaped(self._density(values.ravel()), values)
+        return at_each(self.density, x, "the argument of pmf")
 
-    def estimate(self, loss: str | Callable[[Any], Any] = "squared") -> Any:
-        """The number to report if a miss costs `loss(estimate - truth)`.
+    def truth(self) -> Answer:
+        """The probability that a condition holds, if this is its distribution."""
+        return Answer(float(self.pmf(1)), self.take_warnings())
 
-        "squared" gives the mean, "absolute" the median and "hit-or-miss" the mode. `Huber(delta)` lies between the
-        first two. Any other function should take an array of misses.
-        """
-        named = {"squared": self.mean, "absolute": self.median, "hit-or-miss": self.mode}
-        if isinstance(loss, str) and loss in named:
-            return named[loss]()
-        if not callable(loss) or loss is Huber:
-            raise ModelError(
-                f"{shorten(repr(loss))} is not a loss. {suggest(loss, named)} "
-                "Or give sb.Huber(delta), or a function of estimate - truth."
-            )
-        return self._least_loss(loss)
-
-    def __repr__(self) -> str:
-        low, median, high = self._quantile(np.array([0.025, 0.5, 0.975]))
-        return f"Marginal(median={median:.6g}, 95% from {low:.6g} to {high:.6g})"
-
-    def _sf(self, x: Numbers) -> Numbers:
-        """The probability of more than `x`, accurate where `1 - cdf(x)` would round to 0."""
-        values = _read("the limit", x)
-        return _shaped(self._tail(values.ravel(), upper=True), values)
+    def describe(self) -> str:
+        low, median, high = self.quantile(np.array([0.025, 0.5, 0.975]))
+        return f"median={median:.6g}, 95% from {low:.6g} to {high:.6g}"
 
     # What a subclass supplies. Arrays have one dimension.
 
     @abstractmethod
-    def _mean(self) -> float: ...
+    def mean(self) -> float: ...
 
     @abstractmethod
-    def _var(self) -> float: ...
+    def var(self) -> float: ...
 
     @abstractmethod
-    def _tail(self, x: Array, *, upper: bool) -> Array:
+    def tail(self, x: Array, *, upper: bool) -> Array:
         """`P(X > x)` if `upper`, or else `P(X <= x)`."""
 
     @abstractmethod
-    def _density(self, x: Array) -> Array:
+    def density(self, x: Array) -> Array:
         """The density, or for a discrete quantity the probability."""
 
     @abstractmethod
-    def _support(self) -> tuple[float, float]: ...
+    def support(self) -> tuple[float, float]: ...
 
     @abstractmethod
-    def _sketch(self) -> Array:
+    def sketch(self) -> Array:
         """Roughly the quantiles at `SKETCH_LEVELS`, at little cost: where searches begin."""
 
     # What a subclass may know better.
 
-    def _check_levels(self, levels: Array) -> None:
+    def check_levels(self, levels: Array) -> None:
         """Warn of quantiles that lie too far out to be trusted."""
         return
 
-    def _chance(self, x: float) -> float:
+    def chance(self, x: float) -> float:
         """The probability of exactly this value."""
-        return float(self._density(np.array([x]))[0]) if self._discrete else 0.0
+        return float(self.density(np.array([x]))[0]) if self.discrete else 0.0
 
-    def _quantile(self, p: Array) -> Array:
-        low, high = self._support()
+    def quantile(self, p: Array) -> Array:
+        low, high = self.support()
         values, inside = np.where(p < 0.5, low, high), (p > 0) & (p < 1) & (low < high)
         if inside.any():
             near = np.clip(p[inside] * len(SKETCH_LEVELS), 2, len(SKETCH_LEVELS) - 3).astype(int)
-            starts = np.unique(self._sketch()[np.r_[near - 2, near + 2]])
+            starts = np.unique(self.sketch()[np.r_[near - 2, near + 2]])
             known = starts, self._score(starts)
-            values[inside] = invert(self._score, special.ndtri(p[inside]), known, whole=self._whole)
+            values[inside] = invert(self._score, special.ndtri(p[inside]), known, whole=self.whole)
         return values
 
-    def _mode(self) -> Any:
-        ends = self._quantile(np.array([NEGLIGIBLE, 1 - NEGLIGIBLE]))
-        places = np.unique(np.r_[ends, self._sketch()])
-        return peak(self._density, places, whole=self._whole, rounds=30 if self._whole else 7)
+    def mode(self) -> Any:
+        ends = self.quantile(np.array([NEGLIGIBLE, 1 - NEGLIGIBLE]))
+        places = np.unique(np.r_[ends, self.sketch()])
+        return peak(self.density, places, whole=self.whole, rounds=30 if self.whole else 7)
 
-    def _least_loss(self, loss: Callable[[Any], Any]) -> float:
-        values, weights, smooth = self._outline()
+    def least_loss(self, loss: Callable[[Any], Any]) -> float:
+        values, weights, smooth = self.outline()
         if isinstance(loss, Huber):
             return huber_estimate(loss.delta, values, weights)
-        return least_loss(loss, values, weights, smooth=smooth)
+        return least_loss(loss, values, weights, self.warnings, smooth=smooth)
 
-    def _outline(self) -> tuple[Array, Array, bool]:
+    def outline(self) -> tuple[Array, Array, bool]:
         """Sorted values with their probabilities, and whether they stand for a continuum."""
         from scipy.interpolate import PchipInterpolator
 
-        low, high = self._quantile(np.array([_OUTLINE_TAIL, 1 - _OUTLINE_TAIL]))
+        low, high = self.quantile(np.array([_OUTLINE_TAIL, 1 - _OUTLINE_TAIL]))
         if low == high:
             return np.array([low]), np.ones(1), False
-        if self._whole and np.ptp(self._sketch()) < _MOST_COUNTS:
+        if self.whole and np.ptp(self.sketch()) < _MOST_COUNTS:
             # Every count in the body; further out, one count stands for each short run of them.
-            middle, reach = np.round(self._sketch()[32]), np.geomspace(_MOST_COUNTS, high - low + _MOST_COUNTS, 1000)
+            middle, reach = np.round(self.sketch()[32]), np.geomspace(_MOST_COUNTS, high - low + _MOST_COUNTS, 1000)
             steps = np.r_[np.arange(_MOST_COUNTS), np.round(reach)]
             edges = np.unique(np.clip(np.r_[middle - steps, middle + steps], low - 1, high))
-            return np.ceil((edges[1:] + edges[:-1]) / 2), np.maximum(-np.diff(self._tail(edges, upper=True)), 0), False
+            return np.ceil((edges[1:] + edges[:-1]) / 2), np.maximum(-np.diff(self.tail(edges, upper=True)), 0), False
 
         def score(x: Array) -> Array:
             return self._score(x).clip(special.ndtri(_OUTLINE_TAIL), -special.ndtri(_OUTLINE_TAIL))
 
-        knots = np.unique(np.r_[low - 1e-9 * (high - low), low, self._sketch()[1::4], high])
+        knots = np.unique(np.r_[low - 1e-9 * (high - low), low, self.sketch()[1::4], high])
         scores, doubtful = score(knots), np.arange(len(knots) - 1)
         for _ in range(40):  # halve each interval until the curve through the knots foretells its middle
             middles = (knots[doubtful] + knots[doubtful + 1]) / 2
@@ -198,70 +165,99 @@ class Marginal(ABC):
 
     def _score(self, x: Array) -> Array:
         """The standard normal value with the same tail as `x`."""
-        below = self._tail(x, upper=False)
+        below = self.tail(x, upper=False)
         scores = special.ndtri(below)
         if (far := below > 0.999).any():
-            scores[far] = -special.ndtri(self._tail(x[far], upper=True))
+            scores[far] = -special.ndtri(self.tail(x[far], upper=True))
         return np.asarray(scores)
 
-    def _defined(self, what: str, value: float) -> float:
-        if not math.isfinite(value):
-            state = "does not exist" if math.isnan(value) else "is infinite"
-            warn(f"the {what} {state}: the tails are too heavy. Use the median and an interval.", UndefinedWarning)
-        return float(value)
 
-
-def _read(what: str, given: Any) -> Array:
+def at_each(function: Callable[[Array], Array], given: Any, what: str) -> Numbers:
+    """A function of a flat array, applied to a number or to an array of any shape."""
     try:
         values = np.asarray(given, float)
     except (TypeError, ValueError):
         values = np.array(math.nan)
     if np.isnan(values).any():
         raise ModelError(f"{what} is {shorten(repr(given))}. Give a number, or an array of numbers.")
-    return values
+    answers = function(values.ravel())
+    return answers.reshape(values.shape) if values.ndim else float(answers[0])
 
 
-def _shaped(answers: Array, like: Array) -> Numbers:
-    return answers.reshape(like.shape) if like.ndim else float(answers[0])
-
-
-class Undefined(Marginal):
+class Undefined(Univariate):
     """Every answer is NaN, and comes with the reason."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
     def _nan(self, *_: Any, **__: Any) -> float:
-        warn(self._reason, UndefinedWarning)
+        self.warnings.append(UndefinedWarning(self._reason))
         return math.nan
 
-    _mean = _var = _mode = _least_loss = _nan
+    mean = var = mode = least_loss = _nan
 
-    def _density(self, x: Array) -> Array:
+    def density(self, x: Array) -> Array:
         return np.full(x.shape, self._nan())
 
-    def _quantile(self, p: Array) -> Array:
-        return self._density(p)
+    def quantile(self, p: Array) -> Array:
+        return self.density(p)
 
-    def _tail(self, x: Array, *, upper: bool) -> Array:
-        return self._density(x)
+    def tail(self, x: Array, *, upper: bool) -> Array:
+        return self.density(x)
 
-    def _support(self) -> tuple[float, float]:
+    def support(self) -> tuple[float, float]:
         return -math.inf, math.inf
 
-    def _sketch(self) -> Array:
-        return self._density(SKETCH_LEVELS)
-
-    def _defined(self, what: str, value: float) -> float:
-        return value
+    def sketch(self) -> Array:
+        return self.density(SKETCH_LEVELS)
 
     def pmf(self, x: Any) -> Numbers:
         return np.full(np.shape(x), self._nan())[()]
 
-    def __repr__(self) -> str:
-        return f"Marginal(undefined: {self._reason})"
+    def describe(self) -> str:
+        return f"undefined: {self._reason}"
 
 
-def undefined(reason: str) -> Marginal:
-    """The marginal of a quantity that has no distribution, as under an improper belief."""
-    return Undefined(reason)
+class Heavy(Univariate):
+    """A marginal whose tails are known to be too heavy for a variance, whatever its cells or its draws suggest."""
+
+    def __init__(self, inner: Univariate, mean: float | None, var: float = math.inf) -> None:
+        """`mean` is None if there is a finite one."""
+        self._inner, self._infinite_mean, self._infinite_var = inner, mean, var
+        self.discrete, self.whole = inner.discrete, inner.whole
+
+    def mean(self) -> float:
+        return self._inner.mean() if self._infinite_mean is None else self._infinite_mean
+
+    def var(self) -> float:
+        return self._infinite_var
+
+    def tail(self, x: Array, *, upper: bool) -> Array:
+        return self._inner.tail(x, upper=upper)
+
+    def density(self, x: Array) -> Array:
+        return self._inner.density(x)
+
+    def quantile(self, p: Array) -> Array:
+        return self._inner.quantile(p)
+
+    def check_levels(self, levels: Array) -> None:
+        self._inner.check_levels(levels)
+
+    def chance(self, x: float) -> float:
+        return self._inner.chance(x)
+
+    def mode(self) -> Any:
+        return self._inner.mode()
+
+    def support(self) -> tuple[float, float]:
+        return self._inner.support()
+
+    def sketch(self) -> Array:
+        return self._inner.sketch()
+
+    def outline(self) -> tuple[Array, Array, bool]:
+        return self._inner.outline()
+
+    def take_warnings(self) -> list[AccuracyWarning]:
+        return super().take_warnings() + self._inner.take_warnings()

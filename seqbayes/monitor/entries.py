@@ -136,7 +136,7 @@ def rebuild(source: Source, entries: Sequence[Entry], name: str) -> Table:
             cells, options = _time_cells(values), attrs.evolve(options, decimal=".", date_format=None, missing=())
         else:
             cells = _cells(values, unread=None if options.decimal or header in _labels(source) else np.nan)
-        columns[header] = Column._read(header, cells, origin, options, None, None)
+        columns[header] = Column.read(header, cells, origin, options, None, None)
     return Table(tuple(columns), origin, columns)
 
 

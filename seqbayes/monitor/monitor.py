@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 from seqbayes.beliefs.belief import Belief
 from seqbayes.errors import DataError, shorten
 from seqbayes.inference.timeline import announce
-from seqbayes.scenario.scenario import Scenario
+from seqbayes.scenario.scenario import Scenario, plan_of
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from seqbayes.monitor.stream import Batch
+    from seqbayes.monitor.stream import Computed
 
 
 class Monitor:
@@ -29,10 +29,9 @@ class Monitor:
     """
 
     def __init__(self, scenario: Scenario | str | os.PathLike[str], state: str | os.PathLike[str]) -> None:
-        from seqbayes.monitor.synchroniser import Keeper  # it loads polars, which `import seqbayes` must not
+        from seqbayes.monitor.synchroniser import Synchroniser  # it loads polars, which `import seqbayes` must not
 
-        plan = (scenario if isinstance(scenario, Scenario) else Scenario.load(scenario))._plan
-        self._keeper = Keeper(plan, Path(state))
+        self._synchroniser = Synchroniser(plan_of(scenario), Path(state))
         self.notes: tuple[str, ...] = ()
         """What the last call had to say besides its rows: that the model has changed, say."""
 
@@ -40,29 +39,29 @@ class Monitor:
         """Add rows, or replace them by `id`: a dict, a list of dicts, a frame or a path. Gives the rows computed."""
         if rows is None:
             raise DataError("add needs rows. To read the scenario's own data, call sync().")
-        table = self._keeper.plan.source.read([rows] if isinstance(rows, Mapping) else rows)
-        return self._announce(self._keeper.add(table))
+        table = self._synchroniser.plan.source.read([rows] if isinstance(rows, Mapping) else rows)
+        return self._announce(self._synchroniser.add(table))
 
     def sync(self, data: Any = None) -> "pl.DataFrame":
         """Take a snapshot of all rows, by default the scenario's own data. Others vanish. Gives the rows computed."""
-        return self._announce(self._keeper.sync(data))
+        return self._announce(self._synchroniser.sync(data))
 
     def latest(self) -> "pl.DataFrame":
         """Each key's last row."""
-        self.notes = self._keeper.refresh().notes
-        return self._keeper.latest()
+        self.notes = self._synchroniser.refresh().notes
+        return self._synchroniser.latest()
 
     def belief(self, *key: object) -> Belief:
         """A key's belief after its last row. Give a value for each column of `data.key`."""
-        self.notes = self._keeper.refresh().notes
-        if (point := self._keeper.checkpoint([str(part) for part in key])) is None:
+        self.notes = self._synchroniser.refresh().notes
+        if (point := self._synchroniser.checkpoint([str(part) for part in key])) is None:
             raise DataError(
-                f"{self._keeper.store.path} has no rows of the key {shorten(key)}. latest() lists the keys."
+                f"{self._synchroniser.store.path} has no rows of the key {shorten(key)}. latest() lists the keys."
             )
         return point.belief
 
     def close(self) -> None:
-        self._keeper.close()
+        self._synchroniser.close()
 
     def __enter__(self) -> Self:
         return self
@@ -71,9 +70,9 @@ class Monitor:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Monitor({self._keeper.plan.title!r}, {str(self._keeper.store.path)!r})"
+        return f"Monitor({self._synchroniser.plan.title!r}, {str(self._synchroniser.store.path)!r})"
 
-    def _announce(self, batch: "Batch") -> "pl.DataFrame":
+    def _announce(self, batch: "Computed") -> "pl.DataFrame":
         self.notes = batch.notes
         announce(batch.table)
         return batch.table

@@ -1,28 +1,33 @@
 """The state file: one SQLite database that holds every row, and where each key stands after its rows.
 
 It is locked for as long as it is open, and it changes only in whole transactions, so a kill at any moment leaves it
-as it was after some batch of rows.
+as it was after some batch of rows. SQLite checks its own structure but not the values, so each line has a checksum.
 """
 
 import contextlib
 import json
 import sqlite3
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seqbayes.errors import DataError
+from seqbayes.errors import DataError, shorten
 
-APPLICATION_ID, VERSION = int.from_bytes(b"seqb"), 1
+APPLICATION_ID, VERSION = int.from_bytes(b"seqb"), 2
 _WAIT_SECONDS = 1.0  # for a run that is just closing the file
+
+_TABLES = {
+    "settings": "name TEXT PRIMARY KEY, value TEXT NOT NULL",
+    "rows": "position INTEGER PRIMARY KEY, key TEXT NOT NULL, id TEXT, cells TEXT NOT NULL, place TEXT",
+    "keys": "key TEXT PRIMARY KEY, step INTEGER, tick REAL, digest TEXT, place TEXT, latest TEXT",
+    "beliefs": "key TEXT PRIMARY KEY, carried TEXT, belief TEXT",
+}
 _SCHEMA = (
-    "CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    "CREATE TABLE rows (position INTEGER PRIMARY KEY, key TEXT NOT NULL, id TEXT, cells TEXT NOT NULL, place TEXT)",
+    *(f"CREATE TABLE {table} ({columns}, checksum INTEGER)" for table, columns in _TABLES.items()),
     "CREATE INDEX rows_by_key ON rows (key)",
     "CREATE INDEX rows_by_id ON rows (id) WHERE id IS NOT NULL",
-    "CREATE TABLE keys (key TEXT PRIMARY KEY, step INTEGER, tick REAL, digest TEXT, place TEXT, latest TEXT)",
-    "CREATE TABLE beliefs (key TEXT PRIMARY KEY, carried TEXT, belief TEXT)",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {VERSION}",
 )
@@ -76,6 +81,19 @@ class Store:
             raise self._not_a_state()
         elif version > VERSION:
             raise DataError(f"{self.path} is a state in format {version}, newer than {VERSION}. Upgrade seqbayes.")
+        # A lookup by a damaged key or index would find nothing, and so meet no checksum.
+        elif (verdict := self._database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise self.damaged(shorten(" ".join(verdict.split())))
+
+    def upgrade(self) -> None:
+        """Format 1 had the same tables with no checksums. This is undone if the rest of its transaction fails."""
+        if self._database.execute("PRAGMA user_version").fetchone()[0] == VERSION:
+            return
+        self._database.execute("DELETE FROM beliefs")
+        for table in _TABLES:
+            self._database.execute(f"ALTER TABLE {table} ADD COLUMN checksum INTEGER")
+            self._put(table, [line[:-1] for line in self._database.execute(f"SELECT * FROM {table}")])
+        self._database.execute(f"PRAGMA user_version = {VERSION}")
 
     def close(self) -> None:
         with self._turn:
@@ -103,8 +121,11 @@ class Store:
     def _not_a_state(self) -> DataError:
         return DataError(f"{self.path} is not a seqbayes state, so it was left alone. Give the state another name.")
 
+    def damaged(self, how: str) -> DataError:
+        return DataError(f"{self.path} {_FAULTS[sqlite3.SQLITE_CORRUPT].format(how)}")
+
     def settings(self) -> dict[str, Any]:
-        return {name: json.loads(value) for name, value in self._database.execute("SELECT * FROM settings")}
+        return {name: json.loads(value) for name, value in self._select("settings", "name", None)}
 
     def set(self, **settings: Any) -> None:
         self._put("settings", [(name, json.dumps(value)) for name, value in settings.items()])
@@ -139,14 +160,22 @@ class Store:
         for table in "keys", "beliefs":
             self._database.execute(f"DELETE FROM {table} WHERE key {_AMONG}", [listed])
 
-    def _select(self, table: str, column: str, among: Iterable[str] | None) -> sqlite3.Cursor:
-        if among is None:
-            return self._database.execute(f"SELECT * FROM {table}")
-        return self._database.execute(f"SELECT * FROM {table} WHERE {column} {_AMONG}", [json.dumps(list(among))])
+    def _select(self, table: str, column: str, among: Iterable[str] | None) -> Iterator[Any]:
+        where, given = ("", []) if among is None else (f"WHERE {column} {_AMONG}", [json.dumps(list(among))])
+        for line in self._database.execute(f"SELECT * FROM {table} {where}", given):
+            if line[-1] != _checksum(values := line[:-1]):
+                raise self.damaged(f"one of its {table} does not match its checksum")
+            yield values
 
-    def _put(self, table: str, rows: Sequence[Sequence[Any]]) -> None:
-        if rows:
-            self._database.executemany(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+    def _put(self, table: str, lines: Sequence[tuple[Any, ...]]) -> None:
+        if lines:
+            places = ", ".join("?" * (len(lines[0]) + 1))
+            self._database.executemany(f"REPLACE INTO {table} VALUES ({places})", ((*v, _checksum(v)) for v in lines))
+
+
+def _checksum(values: tuple[Any, ...]) -> int:
+    """A CRC, which no single flipped bit escapes."""
+    return zlib.crc32(ascii(tuple(values)).encode())
 
 
 _UNWRITTEN = "could not be written ({}), and is as it was before these rows. Free some disk space, and send them again."

@@ -20,14 +20,14 @@ from seqbayes.tables import Table
 
 
 @attrs.frozen(eq=False)
-class Batch:
+class Computed:
     """The rows of the timeline that were computed, and what else there is to say."""
 
     table: pl.DataFrame
     notes: tuple[str, ...] = ()
 
 
-def answers(add: Callable[[Table], Batch], table: Table) -> Iterator[Batch]:
+def answers(add: Callable[[Table], Computed], table: Table) -> Iterator[Computed]:
     """Add the rows. Those before one that is refused are still answered, as if they had come more slowly."""
     try:
         batch = add(table)
@@ -66,21 +66,21 @@ class Follower:
     def close(self) -> None:
         self._seen.close()
 
-    def add(self, table: Table) -> Batch:
+    def add(self, table: Table) -> Computed:
         """Take the rows in the order given, or none of them."""
         with self._seen:
             rows = self.plan.source.arrange(table)
             dated = check_same_clock(rows, self._dated)
             notes, rows = rows.notes, self._in_order(self._not_seen(table, rows))
             if not len(rows):
-                return Batch(results.no_rows(self.plan), notes)
+                return Computed(results.no_rows(self.plan), notes)
             keys, points = key_names(rows), dict[int, Checkpoint]()
             job = Job.prepare(self.plan, rows, [self._points.get(key) for key in keys])
             answered = self.run(job, on_checkpoint=points.__setitem__).table
         self._dated = self._dated if dated is None else dated
         self._points |= {keys[index]: point for index, point in points.items()}
         self._lasts |= zip(keys, answered[rows.starts[1:] - 1].iter_rows(named=True), strict=True)
-        return Batch(results.as_they_arrived(answered, rows.starts, rows.cells.table.lines), (*notes, *job.notes))
+        return Computed(results.as_they_arrived(answered, rows.starts, rows.cells.table.lines), (*notes, *job.notes))
 
     def latest(self) -> pl.DataFrame:
         return results.from_saved(self.plan, list(self._lasts.values()))

@@ -3,6 +3,8 @@
 Each key remembers how many rows it has taken, and a digest of them. If its rows still begin with just those, its
 belief goes on from there; otherwise it starts again from the prior. Appending, correcting, deleting, a late row and a
 changed join are all this one rule.
+
+The rows are the record, and the beliefs only a cache. Other code than wrote them recomputes them from the rows.
 """
 
 import collections
@@ -18,6 +20,7 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
+from seqbayes.beliefs.belief import belief_of, checksum_of, filter_of
 from seqbayes.errors import DataError
 from seqbayes.monitor import results
 from seqbayes.monitor.entries import (
@@ -30,9 +33,9 @@ from seqbayes.monitor.entries import (
     with_unread_times,
 )
 from seqbayes.monitor.store import Entry, Standing, Store
-from seqbayes.monitor.stream import Batch, check_same_clock
+from seqbayes.monitor.stream import Computed, check_same_clock
 from seqbayes.monitor.workers import Runner
-from seqbayes.saving.text import loads, write_belief
+from seqbayes.saving.cache import read_cache, stamp, write_cache
 from seqbayes.scenario.execution import Checkpoint, Job
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
@@ -42,7 +45,7 @@ from seqbayes.tables.header import folded
 _WHERE_THE_DATA_IS = ("path", "rows", "join", "sheet", "encoding")
 
 
-class Keeper:
+class Synchroniser:
     """Each public method is one transaction. With `sparse`, a batch has only the last row of each key computed."""
 
     def __init__(self, plan: Plan, path: Path, run: Runner = Job.run, sparse: bool = False) -> None:
@@ -51,10 +54,10 @@ class Keeper:
         self._join: tuple[Any, str] = ((), "")
         self.store = Store(path)
 
-    def sync(self, data: Any = None) -> Batch:
+    def sync(self, data: Any = None) -> Computed:
         """Make the state that of these rows and no others."""
         with self.store.transaction():
-            notes = self._adopt_scenario(snapshot=True) or []
+            notes, stale = self._adopt_scenario(snapshot=True) or ([], False)
             source = self.plan.source
             table = source.read(data)
             rows = source.arrange(table)
@@ -70,15 +73,15 @@ class Keeper:
             if gone := _count_gone(before, entries):
                 notes.append(f"{gone:,} rows of {self.store.path} are no longer in {table.name}, and were dropped.")
             self.store.set(dated=rows.clock and rows.clock.dated)
-            batch = self._settle(rows, [entries[at] for at in positions.tolist()], self.store.standings())
-            return Batch(batch.table, (*notes, *rows.notes, *batch.notes))
+            batch = self._settle(rows, [entries[at] for at in positions.tolist()], self.store.standings(), stale)
+            return Computed(batch.table, (*notes, *rows.notes, *batch.notes))
 
-    def refresh(self) -> Batch:
+    def refresh(self) -> Computed:
         """Catch up with a change to the scenario or to its join."""
         with self.store.transaction():
             return self._refresh()
 
-    def add(self, table: Table) -> Batch:
+    def add(self, table: Table) -> Computed:
         """Add rows. One whose id is known takes the place of the row that had it."""
         with self.store.transaction():
             caught_up, source = self._refresh(), self.plan.source
@@ -93,7 +96,7 @@ class Keeper:
             batches = self._follow(rows.take(fresh), [added[at] for at in positions[fresh].tolist()], disturbed)
             batches = [caught_up, *batches]
             notes = (*rows.notes, *(note for batch in batches for note in batch.notes))
-            return Batch(results.stacked(self.plan, (batch.table for batch in batches)), notes)
+            return Computed(results.stacked(self.plan, (batch.table for batch in batches)), notes)
 
     def latest(self) -> pl.DataFrame:
         with self.store.transaction():
@@ -116,23 +119,32 @@ class Keeper:
         with self.store.transaction():
             return self._stored_rows(None)[0]
 
-    def _adopt_scenario(self, snapshot: bool) -> list[str] | None:
-        """Note down today's scenario and drop the beliefs of any other. None if it and its join are as they were."""
+    def _adopt_scenario(self, snapshot: bool) -> tuple[list[str], bool] | None:
+        """Note down today's scenario and code, and drop the beliefs of any other model.
+
+        This returns notes, and whether the beliefs are of other code; or None if all is as it was, the join too.
+        """
+        self.store.upgrade()
         data, saved = self.plan.source.data, self.store.settings()
         roles = {"key": list(map(folded, data.key)), "time": folded(data.time or ""), "id": folded(data.id or "")}
-        settings = {"model": self.model, "join": self._look_at_join(), "roles": roles}
+        settings = {"model": self.model, "join": self._look_at_join(), "roles": roles, "code": stamp()}
         if all(saved.get(name) == value for name, value in settings.items()):
             return None
         self.store.set(**settings)
-        if saved.get("model") == self.model or not self.store.last_position():
-            return []
+        if not self.store.last_position():
+            return [], False
+        if saved["model"] == self.model:
+            stale = saved.get("code") != stamp()
+            return [
+                f"Another release of seqbayes saved {self.store.path}, so its beliefs were recomputed."
+            ] * stale, stale
         for role in (role for role in roles if roles[role] != saved["roles"][role] and not snapshot):
             raise DataError(
                 f"{self.plan.source.file}, data.{role}: this has changed since the rows of {self.store.path} came, "
                 "and they were read by it. Run once with a file of all the rows, or undo the change."
             )
         self.store.forget(self.store.standings())
-        return [f"The model has changed since {self.store.path} was saved, so every row was recomputed."]
+        return [f"The model has changed since {self.store.path} was saved, so every row was recomputed."], False
 
     def _look_at_join(self) -> str:
         """The join's checksum. It is read again whenever it has been saved, as a new key needs a new row there."""
@@ -141,18 +153,19 @@ class Keeper:
             path = source.folder / source.data.join
             try:
                 status = path.stat()
-                if (stamp := (status.st_mtime_ns, status.st_ctime_ns, status.st_size)) != self._join[0]:
-                    self._join = stamp, hashlib.sha256(path.read_bytes()).hexdigest()
+                if (saved := (status.st_mtime_ns, status.st_ctime_ns, status.st_size)) != self._join[0]:
+                    self._join = saved, hashlib.sha256(path.read_bytes()).hexdigest()
                     self.plan = attrs.evolve(self.plan, source=attrs.evolve(source))
             except OSError as error:
                 raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
         return self._join[1]
 
-    def _refresh(self) -> Batch:
-        if (notes := self._adopt_scenario(snapshot=False)) is None:
-            return Batch(results.no_rows(self.plan))
-        batch = self._settle(*self._stored_rows(None), self.store.standings())
-        return Batch(batch.table, (*notes, *batch.notes))
+    def _refresh(self) -> Computed:
+        if (changes := self._adopt_scenario(snapshot=False)) is None:
+            return Computed(results.no_rows(self.plan))
+        notes, stale = changes
+        batch = self._settle(*self._stored_rows(None), self.store.standings(), stale)
+        return Computed(batch.table, (*notes, *batch.notes))
 
     def _enter(self, entries: dict[int, Entry]) -> tuple[dict[int, Entry], set[str]]:
         """Store rows. This returns those that are new, and the keys in which a row was replaced."""
@@ -169,7 +182,7 @@ class Keeper:
         self.store.put_entries([*replacing, *added.values()], removing=(entry.position for entry in replaced))
         return added, {entry.key for entry in (*replacing, *replaced)}
 
-    def _follow(self, rows: Rows, entries: list[Entry], disturbed: set[str]) -> list[Batch]:
+    def _follow(self, rows: Rows, entries: list[Entry], disturbed: set[str]) -> list[Computed]:
         """Go on with the keys whose new rows all come after their old ones, and read the others' rows back."""
         keys = key_names(rows)
         standings = self.store.standings(keys)
@@ -189,8 +202,13 @@ class Keeper:
         rows = with_unread_times(source, source.arrange(table), entries)
         return rows, [entries[at] for at in positions_in(table, rows).tolist()]
 
-    def _settle(self, rows: Rows, entries: list[Entry], standings: dict[str, Standing]) -> Batch:
-        """Given all the rows of some keys, and how those keys stood, compute the rows that have not been."""
+    def _settle(
+        self, rows: Rows, entries: list[Entry], standings: dict[str, Standing], stale: bool = False
+    ) -> Computed:
+        """Given all the rows of some keys, and how those keys stood, compute the rows that have not been.
+
+        `stale` beliefs are worked out again first. Their rows have been given out before, and so are not now.
+        """
         keys, starts = key_names(rows), rows.starts.tolist()
         self.store.forget(standings.keys() - set(keys))
         sound, pending = {}, np.ones(len(rows), bool)
@@ -203,48 +221,55 @@ class Keeper:
                 sound[key], pending[start:stop] = standing, False
                 if stop == end and standing.place != entries[end - 1].place:
                     self.store.put_standings([_moved(standing, entries[end - 1].place)])
+        if stale:
+            done = np.flatnonzero(~pending)
+            self._compute(rows.take(done), [entries[at] for at in done.tolist()], {}, sparse=True)
         chosen = np.flatnonzero(pending)
         return self._compute(rows.take(chosen), [entries[at] for at in chosen.tolist()], sound)
 
     def _compute(
-        self, rows: Rows, entries: list[Entry], standings: dict[str, Standing], arriving: bool = False
-    ) -> Batch:
+        self,
+        rows: Rows,
+        entries: list[Entry],
+        standings: dict[str, Standing],
+        arriving: bool = False,
+        sparse: bool = False,
+    ) -> Computed:
         """Take each key through these rows, from where it stands or else from its prior, and save it."""
         if not len(rows):
-            return Batch(results.no_rows(self.plan))
-        keys, starts = key_names(rows), rows.starts.tolist()
+            return Computed(results.no_rows(self.plan))
+        keys, starts, sparse = key_names(rows), rows.starts.tolist(), sparse or self.sparse
         resumed = self._checkpoints({key: standings[key] for key in keys if key in standings})
         job = Job.prepare(self.plan, attrs.evolve(rows, notes=()), [resumed.get(key) for key in keys])
 
         def save(index: int, point: Checkpoint) -> None:
             covariates = {name: value if value == value else None for name, value in point.covariates.items()}
-            carried = {"alerts": point.alerts, "covariates": covariates}
-            self.store.put_belief(keys[index], compact(carried), write_belief(point.belief, fold=True))
+            carried = {"alerts": point.alerts, "covariates": covariates, "seen": checksum_of(point.belief)}
+            self.store.put_belief(keys[index], compact(carried), write_cache(filter_of(point.belief), fold=True))
 
-        table = self.run(job, latest=self.sparse, on_checkpoint=save).table
-        lasts = (table if self.sparse else table[rows.starts[1:] - 1]).iter_rows(named=True)
+        table = self.run(job, latest=sparse, on_checkpoint=save).table
+        lasts = (table if sparse else table[rows.starts[1:] - 1]).iter_rows(named=True)
         ticks = [None] * len(keys) if rows.clock is None else rows.clock.ticks[rows.starts[1:] - 1].tolist()
+        ticks = [tick + 0.0 if tick is not None and tick == tick else None for tick in ticks]  # as SQLite returns them
         joined, saved = joined_meanings(self.plan.source, rows), []
         for index, (key, last) in enumerate(zip(keys, lasts, strict=True)):
             own = entries[starts[index] : starts[index + 1]]
             digest = _digest(standings[key].digest if key in standings else joined[index], own)
             saved.append(Standing(key, last["step"], ticks[index], digest, own[-1].place, compact(last)))
         self.store.put_standings(saved)
-        if arriving and not self.sparse:
+        if arriving and not sparse:
             table = results.as_they_arrived(table, rows.starts, np.array([entry.position for entry in entries]))
-        return Batch(table, job.notes)
+        return Computed(table, job.notes)
 
     def _checkpoints(self, standings: dict[str, Standing]) -> dict[str, Checkpoint]:
         points = {}
         for key, text, belief in self.store.beliefs(standings):
             standing, carried = standings[key], json.loads(text)
             tick = np.nan if standing.tick is None else standing.tick
-            try:
-                points[key] = Checkpoint(
-                    loads(belief), standing.step, tick, tuple(carried["alerts"]), carried["covariates"]
-                )
-            except DataError as error:
-                raise DataError(f"{self.store.path}, key {key}: {error}") from None
+            held = belief_of(read_cache(belief), carried["seen"])
+            points[key] = Checkpoint(held, standing.step, tick, tuple(carried["alerts"]), carried["covariates"])
+        if len(points) < len(standings):
+            raise self.store.damaged("a key has no belief")
         return points
 
 

@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 import polars as pl
 
+from seqbayes.beliefs.belief import filter_of
 from seqbayes.errors import DataError, SeqbayesError, shorten
 from seqbayes.inference.timeline import Timeline
 from seqbayes.monitor.results import stacked
@@ -118,7 +119,7 @@ def _work(share: bytes, latest: bool, smooth: bool, keep: bool) -> bytes:
         )
     except SeqbayesError as error:
         return pickle.dumps(error)
-    return pickle.dumps((timeline.table, checkpoints, timeline._last))
+    return pickle.dumps((timeline.table, checkpoints, filter_of(timeline.final)))
 
 
 def _result(future: Any) -> tuple[pl.DataFrame, list[tuple[int, Checkpoint]], Any]:

@@ -6,17 +6,16 @@ import numpy as np
 import polars as pl
 from scipy import special
 
-from seqbayes.arrays import Array
-from seqbayes.errors import shorten
+from seqbayes.arrays import Array, quiet
+from seqbayes.errors import AccuracyWarning, shorten
 from seqbayes.expr import label_key
 from seqbayes.plots.text import counted, percent, rounded
-from seqbayes.report.parts import Picture, Section, Sheet, key_name, time_of
+from seqbayes.report.parts import Picture, Section, Table, key_name, time_of
 from seqbayes.scenario.execution import Job
 from seqbayes.views import replay
-from seqbayes.views.belief_figure import leaving_out_the_undefined
 from seqbayes.views.predictions import Prediction, predictions
 from seqbayes.views.surprise import MOST_FIRST_ROWS, Search, search
-from seqbayes.views.timeline_figure import Story, sensor_name
+from seqbayes.views.timeline_figure import TimelineFigure, sensor_name
 
 _HEADING = "Does the model fit?"
 _LEAST_LISTED, _MOST_LISTED = 3, 10
@@ -25,19 +24,23 @@ _TOLERABLE = 0.12  # a long series can prove a share just over 10%, which matter
 _FALSE_ALARM = 0.01  # how often each of the two verdicts would condemn a model that is right
 
 
-def check(job: Job, table: pl.DataFrame, stories: Mapping[int, Story]) -> Section:
-    """`stories` are those of the keys that were drawn, by the key's position in the job."""
-    found = [each for story in stories.values() for each in story.predictions]
-    total = sum(int(np.count_nonzero(each.weights)) for each in job.series.first_steps.likelihoods)
+@quiet
+def check(
+    job: Job, table: pl.DataFrame, figures: Mapping[int, TimelineFigure], warnings: list[AccuracyWarning]
+) -> Section:
+    """`figures` are those of the keys that were drawn, by the key's position in the job."""
+    found = [each for figure in figures.values() for each in figure.predictions]
+    total = sum(int(np.count_nonzero(each.weights)) for each in job.series.steps.likelihoods)
     tails, among, scope = np.array([each.tail for each in found]), "", ""
-    if sum(len(story.rows) for story in stories.values()) < len(job.rows):
-        with leaving_out_the_undefined():
-            searched = search(job.series, table["log_evidence"].to_numpy() if table.height == len(job.rows) else None)
-            found = list({(each.row, each.sensor): each for each in [*found, *_examine(job, searched.rows)]}.values())
+    if sum(len(figure.rows) for figure in figures.values()) < len(job.rows):
+        searched = search(job.series, table["log_evidence"].to_numpy() if table.height == len(job.rows) else None)
+        found = list(
+            {(each.row, each.sensor): each for each in [*found, *_examine(job, searched.rows, warnings)]}.values()
+        )
         scope = _scope(searched, len(job.rows))
         if searched.tails is not None and len(searched.tails) == total:
             tails = searched.tails
-        elif len(stories) == len(job.rows.starts) - 1:
+        elif len(figures) == len(job.rows.starts) - 1:
             among = " in the rows that are drawn"
         else:  # the keys that are drawn were chosen for being extreme, so they are no fair sample
             tails = tails[:0]
@@ -46,10 +49,10 @@ def check(job: Job, table: pl.DataFrame, stories: Mapping[int, Story]) -> Sectio
     worst = _worst(found, job.rows.starts)
     wild = [i for i, (each, first) in enumerate(worst) if each.tail * total < _FALSE_ALARM and not first]
     text = " ".join(_verdict(tails, among, wild=bool(wild)))
-    shown = [] if job.rows.keys else [Picture.of(panel, wide=True) for panel in stories[0].checks()]
+    shown = [] if job.rows.keys else [Picture.of(panel, wide=True) for panel in figures[0].checks()]
     footnote = "The chance is that of an observation at least this surprising, if the model is right."
     footnote += " A row marked * was predicted from the prior alone." * any(first for _, first in worst)
-    return Section(_HEADING, [text], shown, [_sheet(job, worst, wild)], f"{footnote} {scope}")
+    return Section(_HEADING, [text], shown, [_table(job, worst, wild)], f"{footnote} {scope}")
 
 
 def _scope(searched: Search, rows: int) -> str:
@@ -67,11 +70,11 @@ def _worst(found: Sequence[Prediction], starts: Array) -> list[tuple[Prediction,
     return [(ordered[i], bool(first[i])) for n, i in enumerate(kept) if n < _LEAST_LISTED or ordered[i].tail < _OUTSIDE]
 
 
-def _examine(job: Job, rows: Array) -> Iterator[Prediction]:
+def _examine(job: Job, rows: Array, warnings: list[AccuracyWarning]) -> Iterator[Prediction]:
     keys = np.searchsorted(job.rows.starts, rows, "right") - 1
     for key in np.unique(keys).tolist():
         for moment in replay.revisit(job.series, key, rows[keys == key]):
-            yield from predictions(job.series, moment)
+            yield from predictions(job.series, moment, warnings)
 
 
 def _verdict(tails: Array, among: str, *, wild: bool) -> Iterator[str]:
@@ -90,9 +93,9 @@ def _verdict(tails: Array, among: str, *, wild: bool) -> Iterator[str]:
         yield "Nothing here speaks against the model." if count >= 10 else "So few rows can say little about the model."
 
 
-def _sheet(job: Job, worst: Sequence[tuple[Prediction, bool]], wild: list[int]) -> Sheet:
+def _table(job: Job, worst: Sequence[tuple[Prediction, bool]], wild: list[int]) -> Table:
     rows, data, table = job.rows, job.plan.source.data, job.rows.cells.table
-    several = len(job.series.first_steps.likelihoods) > 1
+    several = len(job.series.steps.likelihoods) > 1
     header = ["Most surprising", *[" / ".join(data.key)] * bool(data.key), *filter(None, [data.time])]
     header += ["Of"] * several
     lines = []
@@ -101,7 +104,7 @@ def _sheet(job: Job, worst: Sequence[tuple[Prediction, bool]], wild: list[int]) 
         line += [key_name(rows, int(np.searchsorted(rows.starts, each.row, "right")) - 1)] if data.key else []
         line += [time_of(rows, each.row)] * bool(data.time) + [shorten(sensor_name(job.series, each.sensor))] * several
         lines.append([*line, _observed(each), _expected(each), _odds(each.tail)])
-    return Sheet([*header, "Observed", "Predicted", "Chance"], lines, len(header), wild)
+    return Table([*header, "Observed", "Predicted", "Chance"], lines, len(header), wild)
 
 
 def _observed(prediction: Prediction) -> str:

@@ -13,10 +13,10 @@ from seqbayes.expr import label_text
 from seqbayes.plots.still import Histogram, Ranking
 from seqbayes.plots.style import Panel
 from seqbayes.plots.text import UNDEFINED, counted, percent
-from seqbayes.report.parts import Section, Sheet, Status, key_name, listing, pictures, time_of, word
+from seqbayes.report.parts import Section, Status, Table, key_name, listing, pictures, time_of, word
 from seqbayes.report.single import definitions
 from seqbayes.scenario.execution import Job
-from seqbayes.views.timeline_figure import Story
+from seqbayes.views.timeline_figure import TimelineFigure
 
 MOST_DRAWN, _MOST_BARS, _MOST_LISTED, _MOST_NAMED = 6, 12, 50, 5
 _MOST_COLUMNS, _MOST_PANELS = 6, 4
@@ -87,7 +87,7 @@ class Fleet:
             [str(rank), self._name(key), *(self._cell(name, key) for name in names)]
             for rank, key in enumerate(listed, 1)
         ]
-        sheet = Sheet(
+        table = Table(
             ["#", " / ".join(plan.source.data.key), *names], rows, 2, np.flatnonzero(self.alerted[listed]).tolist()
         )
         meaning = definitions(self.job).get(self.measure)
@@ -96,26 +96,26 @@ class Fleet:
             meaning
         )
         cut = f"These are the first {len(listed)} of {self.latest.height:,} keys. For all, use --latest --output FILE."
-        return Section("Ranking", [text], pictures(panels), [sheet], cut * (len(listed) < self.latest.height))
+        return Section("Ranking", [text], pictures(panels), [table], cut * (len(listed) < self.latest.height))
 
-    def close_ups(self, keys: Sequence[int], stories: Sequence[Story], view: str) -> Iterator[Section]:
+    def close_ups(self, keys: Sequence[int], figures: Sequence[TimelineFigure], view: str) -> Iterator[Section]:
         every = len(keys) == self.latest.height
         yield Section("Each key" if every else f"The first {len(keys)} keys", [view])
         rows = self.job.rows
-        for rank, (key, story) in enumerate(zip(keys, stories, strict=True), 1):
-            facts = counted(story.length, "row")
+        for rank, (key, figure) in enumerate(zip(keys, figures, strict=True), 1):
+            facts = counted(figure.length, "row")
             if time := time_of(rows, rows.starts[key + 1] - 1):
                 facts += f", up to {time}"
-            facts += f"; {len(story.rows):,} are drawn" * story.sampled
+            facts += f"; {len(figure.rows):,} are drawn" * figure.sampled
             raised = [alert.name for alert in self.job.plan.alerts if self.latest[alert.name][key]]
             facts += f". Alert raised: {listing(raised)}." if raised else "."
-            others = [*story.columns()[:1], *story.checks(unless_shown=True)[:1]]
-            panels = [*story.beliefs[: _MOST_PANELS - len(others)], *others]
+            others = [*figure.columns()[:1], *figure.checks(unless_shown=True)[:1]]
+            panels = [*figure.beliefs[: _MOST_PANELS - len(others)], *others]
             yield Section(f"{rank}. {self._title(key)}", [facts], pictures(panels), minor=True)
 
     @functools.cached_property
     def _chances(self) -> set[str]:
-        states = self.job.series.prior(0)._states
+        states = self.job.series.prior(0).states
         return {f"{name}_{label_text(state)}" for name in states for state in states[name]}
 
     def _title(self, key: int) -> str:
@@ -137,9 +137,9 @@ class Fleet:
 def _summaries(job: Job, latest: pl.DataFrame, *, every: bool = False) -> list[str]:
     """The columns about the unknowns. Unless `every`, a discrete unknown's is its last state, usually the worst."""
     prior = job.series.prior(0)
-    names = [name for name in prior._summary() if name in latest.columns and name not in ("log_evidence", "error")]
+    names = [name for name in prior.summary() if name in latest.columns and name not in ("log_evidence", "error")]
     if every:
         return names
     unknowns = sorted(prior.unknowns, key=lambda name: name == "model")
-    chosen = (f"{u}_{label_text(prior._states[u][-1])}" if u in prior._states else f"{u}_mean" for u in unknowns)
+    chosen = (f"{u}_{label_text(prior.states[u][-1])}" if u in prior.states else f"{u}_mean" for u in unknowns)
     return [name for name in chosen if name in names]

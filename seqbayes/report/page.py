@@ -1,22 +1,21 @@
 """Put the page together: warnings, the answer, alerts, pictures, the check of the model, and what an audit needs."""
 
 import importlib.metadata
-import warnings
 from collections.abc import Iterator
 from importlib import resources
 
 import numpy as np
 import polars as pl
 
-from seqbayes.errors import AccuracyWarning, shorten
+from seqbayes.errors import AccuracyWarning, inaccuracies, shorten
 from seqbayes.plots.text import counted
 from seqbayes.report import single
 from seqbayes.report.check import check
 from seqbayes.report.fleet import MOST_DRAWN, Fleet
 from seqbayes.report.parts import key_name, listing, time_of
 from seqbayes.scenario.execution import Job
-from seqbayes.views.card import Digest
-from seqbayes.views.timeline_figure import Story
+from seqbayes.views.card import Card
+from seqbayes.views.timeline_figure import TimelineFigure
 
 _MOST_WARNINGS = 6
 _LONGEST_SCENARIO = 100_000  # characters; rows written into a scenario can make it far longer than any reader wants
@@ -30,20 +29,20 @@ def render(job: Job, table: pl.DataFrame, smooth: bool, checksums: list[tuple[st
     plan, rows, view = job.plan, job.rows, _SMOOTHED if smooth else _FILTERED
     complete, ends = table.height == len(rows), rows.starts[1:] - 1
     latest = table[ends] if complete else table
-    with warnings.catch_warnings(record=True, action="always", category=AccuracyWarning) as caught:
-        if rows.keys:
-            fleet = Fleet.rank(job, latest)
-            stories = {key: _story(job, table, key, smooth) for key in fleet.order[:MOST_DRAWN].tolist()}
-            answer, alerts = fleet.answer(), list(fleet.alerts())
-            sections = [fleet.ranking(), *fleet.close_ups(list(stories), list(stories.values()), view)]
-        else:
-            stories = {0: (story := _story(job, table, 0, smooth))}
-            assert story.table is not None
-            table, last, digest = story.table, latest.row(0, named=True), Digest.of(story.final)
-            answer, alerts = single.answer(job, last, digest), list(single.alerts(job, table))
-            sections = list(single.sections(job, last, story, digest, view))
-        sections.append(check(job, table, stories))
-    doubts = dict.fromkeys(str(each.message) for each in caught if each.category is AccuracyWarning)
+    found: list[AccuracyWarning] = []
+    if rows.keys:
+        fleet = Fleet.rank(job, latest)
+        figures = {key: _figure(job, table, key, smooth, found) for key in fleet.order[:MOST_DRAWN].tolist()}
+        answer, alerts = fleet.answer(), list(fleet.alerts())
+        sections = [fleet.ranking(), *fleet.close_ups(list(figures), list(figures.values()), view)]
+    else:
+        figures = {0: (figure := _figure(job, table, 0, smooth, found))}
+        assert figure.table is not None
+        table, last, card = figure.table, latest.row(0, named=True), Card.of(figure.final, found)
+        answer, alerts = single.answer(job, last, card), list(single.alerts(job, table))
+        sections = list(single.sections(job, last, figure, card, view, found))
+    sections.append(check(job, table, figures, found))
+    doubts = dict.fromkeys(map(str, inaccuracies(found)))
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -64,13 +63,13 @@ def render(job: Job, table: pl.DataFrame, smooth: bool, checksums: list[tuple[st
     )
 
 
-def _story(job: Job, table: pl.DataFrame, key: int, smooth: bool) -> Story:
+def _figure(job: Job, table: pl.DataFrame, key: int, smooth: bool, warnings: list[AccuracyWarning]) -> TimelineFigure:
     """Where only the last rows were kept, the key is run again by itself, which gives the same result."""
     rows = job.series.rows_of(key)
     if table.height == len(job.rows):
-        return Story.of(job.series, key, table[rows], smooth=smooth)
+        return TimelineFigure.of(job.series, key, table[rows], warnings, smooth=smooth)
     alone = Job.prepare(job.plan, job.rows.take(np.arange(rows.start, rows.stop))) if job.rows.keys else job
-    return Story.of(job.series, key, alone.run(smooth=smooth).table, smooth=smooth)
+    return TimelineFigure.of(job.series, key, alone.run(smooth=smooth).table, warnings, smooth=smooth)
 
 
 def _subtitle(job: Job, smooth: bool) -> str:

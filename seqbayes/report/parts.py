@@ -45,7 +45,7 @@ def _address(image: str) -> str:
 
 
 @attrs.frozen
-class Sheet:
+class Table:
     """A table. The first `texts` columns are set left, and the rows at the `marked` positions stand out."""
 
     header: Sequence[str]
@@ -77,7 +77,7 @@ class Section:
     heading: str
     paragraphs: Sequence[str] = ()
     pictures: Sequence[Picture] = ()
-    sheets: Sequence[Sheet] = ()
+    tables: Sequence[Table] = ()
     footnote: str = ""
     minor: bool = False
 

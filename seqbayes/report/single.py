@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from seqbayes.errors import shorten
+from seqbayes.errors import AccuracyWarning, shorten
 from seqbayes.plots.text import UNDEFINED, counted, percent
-from seqbayes.report.parts import Picture, Section, Sheet, Status, listing, pictures, time_of, word
+from seqbayes.report.parts import Picture, Section, Status, Table, listing, pictures, time_of, word
 from seqbayes.scenario.execution import Job
-from seqbayes.views.belief_figure import portrait
-from seqbayes.views.card import Digest
-from seqbayes.views.timeline_figure import Story
+from seqbayes.views.belief_figure import belief_panels
+from seqbayes.views.card import Card
+from seqbayes.views.timeline_figure import TimelineFigure
 
 _MOST_CLAUSES = 3
 
 
-def answer(job: Job, last: dict[str, Any], digest: Digest) -> str:
+def answer(job: Job, last: dict[str, Any], card: Card) -> str:
     """The final belief and the reports, in a sentence each."""
     clauses = []
-    for name, states in digest.states.items():
+    for name, states in card.states.items():
         label, chance = max(states, key=lambda state: state[1])
         clauses.append(f"{name} is most likely “{label}” (probability {percent(chance)})")
-    for each in digest.estimates:
+    for each in card.estimates:
         known = each.interval != UNDEFINED
         clauses.append(
             f"{each.name} is about {each.median} (90% interval {each.interval})"
@@ -54,25 +54,27 @@ def _moment(job: Job, row: int) -> str:
     return time_of(job.rows, row) or f"step {row + 1:,}"
 
 
-def sections(job: Job, last: dict[str, Any], story: Story, digest: Digest, view: str) -> Iterator[Section]:
-    more = f"{counted(digest.left_out, 'more unknown')} can be found in the timeline." if digest.left_out else ""
-    panels = portrait(story.final, job.series.prior(0))
-    yield Section("The final belief", (), pictures(panels), list(_sheets(job, last, digest)), more)
-    if story.length > 1:
-        drawn = f" The belief is drawn at {len(story.rows):,} of the {story.length:,} rows." * story.sampled
-        shown = [Picture.of(panel, wide=True) for panel in story.beliefs] + pictures(story.columns())
+def sections(
+    job: Job, last: dict[str, Any], figure: TimelineFigure, card: Card, view: str, warnings: list[AccuracyWarning]
+) -> Iterator[Section]:
+    more = f"{counted(card.left_out, 'more unknown')} can be found in the timeline." if card.left_out else ""
+    panels = belief_panels(figure.final, job.series.prior(0), warnings)
+    yield Section("The final belief", (), pictures(panels), list(_tables(job, last, card)), more)
+    if figure.length > 1:
+        drawn = f" The belief is drawn at {len(figure.rows):,} of the {figure.length:,} rows." * figure.sampled
+        shown = [Picture.of(panel, wide=True) for panel in figure.beliefs] + pictures(figure.columns())
         yield Section("How it developed", [view + drawn], shown)
 
 
-def _sheets(job: Job, last: dict[str, Any], digest: Digest) -> Iterator[Sheet]:
-    if digest.estimates:
-        rows = [(each.name, each.median, each.interval, each.mean, each.sd) for each in digest.estimates]
-        yield Sheet(["Unknown", "Median", "90% interval", "Mean", "SD"], rows)
-    for name, states in digest.states.items():
-        yield Sheet([name, "Probability"], [(label, percent(chance)) for label, chance in states])
+def _tables(job: Job, last: dict[str, Any], card: Card) -> Iterator[Table]:
+    if card.estimates:
+        rows = [(each.name, each.median, each.interval, each.mean, each.sd) for each in card.estimates]
+        yield Table(["Unknown", "Median", "90% interval", "Mean", "SD"], rows)
+    for name, states in card.states.items():
+        yield Table([name, "Probability"], [(label, percent(chance)) for label, chance in states])
     if job.plan.reports:
         written = definitions(job)
-        yield Sheet(
+        yield Table(
             ["Report", "Defined as", "Value"], [(name, text, word(last[name])) for name, text in written.items()], 2
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.expr import label_text
-from seqbayes.filters.protocol import Stack
+from seqbayes.filters.protocol import Batch
 from seqbayes.runner.engine import Piece
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ class _Texts:
         return pl.Series(name, self.texts, pl.String).gather(self.codes)
 
 
-class Ledger:
-    """Holds the results on the `shown` rows (all of them, if None), and lets each belief go once it is summarised."""
+class TimelineBuilder:
+    """Holds the results on the `shown` rows (all of them, if None), and lets each filter go once it is summarised."""
 
     def __init__(self, rows: int, shown: Array | None = None) -> None:
         self.shown = shown
@@ -63,12 +63,12 @@ class Ledger:
         kept = np.flatnonzero(self.shown[np.minimum(np.searchsorted(self.shown, rows), self.height - 1)] == rows)
         if len(kept) in (0, len(rows)):
             return piece if len(kept) else None
-        beliefs = piece.beliefs.take(kept) if isinstance(piece.beliefs, Stack) else piece.beliefs
-        return Piece(rows[kept], {name: column[kept] for name, column in piece.columns.items()}, beliefs)
+        filters = piece.filters.take(kept) if isinstance(piece.filters, Batch) else piece.filters
+        return Piece(rows[kept], {name: column[kept] for name, column in piece.columns.items()}, filters)
 
     def record(self, piece: Piece, more: Mapping[str, Any] | None = None) -> None:
         """Write down a trimmed piece, with any more columns for the same rows."""
-        places, last = self._places(piece.rows), piece.belief(-1)
+        places, last = self._places(piece.rows), piece.filter(-1)
         self._kinds.put(places, last.kind)
         self._warnings.put(places, last.warning)
         for name, values in {**piece.columns, **(more or {})}.items():

@@ -1,7 +1,7 @@
-"""Take each key's belief through its rows, by the quickest way that it offers.
+"""Take each key's filter through its rows, by the quickest way that it offers.
 
-A closed-form fleet goes through its kernel all at once. Any other belief takes as many rows at a time as it can,
-and a row that no quick way will take goes through plain `predict` and `update`. No mathematics happens here.
+A closed-form fleet goes through its kernel as one batch. Any other filter scans as many rows at a time as it can, and a
+row that no quick way will take goes through the planner, step by step. No mathematics happens here.
 """
 
 import itertools
@@ -11,14 +11,12 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.belief import Belief
 from seqbayes.errors import DataError, SeqbayesError
+from seqbayes.filters import planner
 from seqbayes.filters.exact.blocks import rows_taken
-from seqbayes.filters.mixture import Mixture
-from seqbayes.filters.protocol import Stack
-from seqbayes.filters.rivals import averaged_columns
+from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
-from seqbayes.runner.series import RivalSteps, Series, in_parts, leaving_out
+from seqbayes.runner.series import Series
 
 _FLEET_ROWS = 2**21  # rows of a fleet taken at once, which bounds the working memory
 _LEAST_WINDOW, _MOST_WINDOW = 64, 2**16
@@ -30,13 +28,13 @@ class Piece:
 
     rows: range | Array
     columns: Mapping[str, Numbers]
-    beliefs: Stack | Belief
-    """A stack with the belief on each of the rows, or the belief on the last of them."""
+    filters: Batch | Filter
+    """The filter on each of the rows, or only on the last of them."""
     skipped: tuple[tuple[int, str], ...] = ()
     """For a single row: the position of each update that was left out, and why."""
 
-    def belief(self, position: int) -> Belief:
-        return self.beliefs.belief(position % len(self.rows)) if isinstance(self.beliefs, Stack) else self.beliefs
+    def filter(self, position: int) -> Filter:
+        return self.filters[position % len(self.rows)] if isinstance(self.filters, Batch) else self.filters
 
 
 @attrs.frozen
@@ -45,119 +43,86 @@ class Needs:
 
     latest: bool = False
     """Only each key's last row matters, so pieces for the others may be left out."""
-    beliefs: bool = False
-    """The belief itself is wanted on each row that matters, not just its summary."""
+    filters: bool = False
+    """The filter itself is wanted on each row that matters, not just its summary."""
     skip_bad: bool = False
     """An observation that cannot be taken is left out, not an error."""
 
 
 def follow(series: Series, needs: Needs) -> Iterator[Piece]:
     """The filtered beliefs. An error carries the row on which it arose."""
-    for first, last in _batches(series.starts):
-        yield from _follow_keys(series, first, last, needs)
-
-
-def _batches(starts: Array) -> Iterator[tuple[int, int]]:
-    """Ranges of keys to take at once."""
-    cuts = np.unique(np.r_[np.searchsorted(starts, np.arange(0, starts[-1], _FLEET_ROWS)), len(starts) - 1])
-    return itertools.pairwise(cuts.tolist())
-
-
-def _follow_keys(series: Series, first: int, last: int, needs: Needs) -> Iterator[Piece]:
-    starts, scanned = series.starts[first : last + 1], None
-    if isinstance(series.priors, Stack) and isinstance(series.steps, Steps):
-        steps = series.steps.take(slice(int(starts[0]), int(starts[-1])))
-        scanned = series.priors.take(slice(first, last)).scan(steps, starts - starts[0], latest=needs.latest)
-    if scanned is None:
-        for key in range(first, last):
+    if not isinstance(series.priors, Batch):
+        for key in range(len(series.starts) - 1):
             yield from _follow_key(series.prior(key), series.steps, series.rows_of(key), needs)
         return
-    stack, taken = scanned
+    for keys, steps, starts in _blocks(series):
+        yield from _follow_batch(series, series.priors.take(keys), steps, starts, needs)
+
+
+def _blocks(series: Series) -> Iterator[tuple[slice, Steps, Array]]:
+    """Ranges of keys to take at once, with their own steps, and the rows of the series at which they start."""
+    starts = series.starts
+    cuts = np.unique(np.r_[np.searchsorted(starts, np.arange(0, starts[-1], _FLEET_ROWS)), len(starts) - 1])
+    for first, last in itertools.pairwise(cuts.tolist()):
+        yield slice(first, last), series.steps.take(slice(*starts[[first, last]].tolist())), starts[first : last + 1]
+
+
+def _follow_batch(series: Series, priors: Batch, steps: Steps, starts: Array, needs: Needs) -> Iterator[Piece]:
+    batch, taken = priors.scan(steps, starts - starts[0], latest=needs.latest)
     finished = taken == np.diff(starts)
     if needs.latest:
         ends, rows = np.arange(len(taken)), starts[1:][finished] - 1
-        done = stack if finished.all() else stack.take(np.flatnonzero(finished))
+        done = batch if finished.all() else batch.take(np.flatnonzero(finished))
     else:
-        ends, span, done = np.cumsum(taken) - 1, rows_taken(starts, taken), stack
+        ends, span, done = np.cumsum(taken) - 1, rows_taken(starts, taken), batch
         rows = range(span.start, span.stop) if isinstance(span, slice) else span
     if len(rows):
         yield Piece(rows, done.summaries(), done)
     for k in np.flatnonzero(~finished).tolist():
-        belief = stack.belief(int(ends[k])) if taken[k] else series.prior(first + k)
-        yield from _follow_key(belief, series.steps, slice(int(starts[k] + taken[k]), int(starts[k + 1])), needs)
+        reached = batch[int(ends[k])] if taken[k] else priors[k]
+        yield from _follow_key(reached, series.steps, slice(int(starts[k] + taken[k]), int(starts[k + 1])), needs)
 
 
-def _follow_key(belief: Belief, steps: Steps | RivalSteps, rows: slice, needs: Needs) -> Iterator[Piece]:
+def _follow_key(current: Filter, steps: Steps, rows: slice, needs: Needs) -> Iterator[Piece]:
     row, window = rows.start, _MOST_WINDOW
     while row < rows.stop:
-        # A window that follows the recent progress keeps the cost linear, however often a quick way stops short.
-        ahead = steps.take(slice(row, min(row + window, rows.stop)))
-        piece = _many_rows(belief, ahead, row, needs) or _one_row(belief, steps, row, needs)
-        row, belief = row + len(piece.rows), piece.belief(-1)
+        # A scan that is not a batch's keeps only its last filter.
+        may_scan = needs.latest or not needs.filters or current.batch() is not None
+        # A window that follows the recent progress keeps the cost linear, however often a scan stops short.
+        if may_scan and (scan := current.scan(steps.take(slice(row, min(row + window, rows.stop))))):
+            piece = Piece(range(row, row + len(scan)), scan.columns, scan.filters)
+        else:
+            piece = _one_row(current, steps, row, needs)
+        row, current = row + len(piece.rows), piece.filter(-1)
         window = min(max(_LEAST_WINDOW, window // 2, 2 * len(piece.rows)), _MOST_WINDOW)
         yield piece
 
 
-def _many_rows(belief: Belief, steps: Steps | RivalSteps, row: int, needs: Needs) -> Piece | None:
-    if isinstance(steps, RivalSteps):
-        assert isinstance(belief, Mixture)
-        return None if needs.beliefs and not needs.latest else _many_rival_rows(belief, steps, row, needs)
-    if (prior := belief._stack()) is not None:
-        scanned = prior.scan(steps, np.array([0, len(steps)]), latest=False)
-        if scanned is None or not len(stack := scanned[0]):
-            return None
-        return Piece(range(row, row + len(stack)), stack.summaries(), stack)
-    stretch = None if needs.beliefs and not needs.latest else belief._scan(steps)
-    return None if stretch is None else Piece(range(row, row + len(stretch)), stretch.columns, stretch.final)
-
-
-def _many_rival_rows(mixture: Mixture, steps: RivalSteps, row: int, needs: Needs) -> Piece | None:
-    """As many rows as every model can take at once. A model's warning counts by its weight, which varies by row."""
-    pieces: dict[str, Piece] = {}
-    for name, member in mixture._live.items():
-        piece = _many_rows(member, steps.by_model[name], row, needs)
-        if piece is None or piece.belief(-1).warning:
-            return None
-        if len(piece.rows) < len(steps):
-            return _many_rival_rows(mixture, steps.take(slice(len(piece.rows))), row, needs)
-        pieces[name] = piece
-    seen = {name: mixture._seen + steps.by_model[name].checksum() for name in pieces}
-    final = mixture._each(lambda name, _: pieces[name].belief(-1)._having_seen(seen[name]))
-    summaries = {name: piece.columns for name, piece in pieces.items()}
-    columns = averaged_columns(final.unknowns[1:], final._members, final._log_priors, summaries)
-    return Piece(range(row, row + len(steps)), columns, final)
-
-
-def _one_row(belief: Belief, steps: Steps | RivalSteps, row: int, needs: Needs) -> Piece:
+def _one_row(current: Filter, steps: Steps, row: int, needs: Needs) -> Piece:
+    """The plain way. Every quicker way must agree with this one, wherever a series is split."""
+    first, *updates = steps.in_parts() if needs.skip_bad else [steps]
     skipped = []
     try:
-        if not needs.skip_bad:
-            belief = steps.apply(belief, row)
-        else:
-            moves, *updates = in_parts(steps)
-            belief = moves.apply(belief, row)
-            for position, update in enumerate(updates):
-                try:
-                    belief = update.apply(belief, row)
-                except DataError as error:
-                    skipped.append((position, str(error)))
+        current = planner.take_all(current, first.on(row))
+        for position, update in enumerate(updates):
+            try:
+                current = planner.take_all(current, update.on(row))
+            except DataError as error:
+                skipped.append((position, str(error)))
     except SeqbayesError as error:
         error.row = row
         raise
-    return Piece(range(row, row + 1), belief._summary(), belief, tuple(skipped))
+    return Piece(range(row, row + 1), current.summary(), current, tuple(skipped))
 
 
 def smooth(series: Series, needs: Needs) -> Iterator[Piece]:
     """The belief on each row given all the rows of its key. The evidence stays as filtered."""
-    for first, last in _batches(series.starts):
-        starts, stack = series.starts[first : last + 1], None
-        if isinstance(series.priors, Stack) and isinstance(series.steps, Steps):
-            steps = series.steps.take(slice(int(starts[0]), int(starts[-1])))
-            stack = series.priors.take(np.arange(first, last)).smooth(steps, starts - starts[0])
-        if stack is None:
-            yield from _smooth_each(series, range(first, last), needs)
+    for keys, steps, starts in _blocks(series):
+        priors = series.priors.take(np.arange(keys.start, keys.stop)) if isinstance(series.priors, Batch) else None
+        if priors is None or (batch := priors.smooth(steps, starts - starts[0])) is None:
+            yield from _smooth_each(series, range(keys.start, keys.stop), needs)
         else:
-            yield Piece(range(starts[0], starts[-1]), stack.summaries(), stack)
+            yield Piece(range(starts[0], starts[-1]), batch.summaries(), batch)
 
 
 def _smooth_each(series: Series, keys: range, needs: Needs) -> Iterator[Piece]:
@@ -171,11 +136,10 @@ def _smooth_each(series: Series, keys: range, needs: Needs) -> Iterator[Piece]:
             if piece.skipped:
                 skipped[int(piece.rows[0]) - rows.start] = piece.skipped
         left_out = [(row, position) for row, updates in skipped.items() for position, _ in updates]
-        smoothed = prior._smooth(leaving_out(series.first_steps.take(rows), left_out))
-        if isinstance(smoothed, Stack) and not skipped:
+        smoothed = planner.smooth(prior, series.steps.take(rows).leaving_out(left_out))
+        if isinstance(smoothed, Batch) and not skipped:
             yield Piece(range(rows.start, rows.stop), smoothed.summaries() | filtered, smoothed)
             continue
         for i, row in enumerate(range(rows.start, rows.stop)):
-            belief = smoothed.belief(i) if isinstance(smoothed, Stack) else smoothed[i]
-            columns = belief._summary() | {name: column[i] for name, column in filtered.items()}
-            yield Piece(range(row, row + 1), columns, belief, skipped.get(i, ()))
+            columns = (current := smoothed[i]).summary() | {name: column[i] for name, column in filtered.items()}
+            yield Piece(range(row, row + 1), columns, current, skipped.get(i, ()))

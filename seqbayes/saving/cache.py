@@ -1,4 +1,4 @@
-"""Objects of the catalogue's classes to strict JSON, and back, bit for bit.
+"""The cache of a saved belief: a filter's objects as they are, for the very code that wrote them.
 
 They become a list in which each object appears once, after its parts, and is referred to by its position. What JSON
 has no spelling for (a tuple aside, which is a JSON list) is an object with one key that says what it is.
@@ -6,41 +6,71 @@ has no spelling for (a tuple aside, which is a JSON list) is an object with one 
 
 import base64
 import functools
+import hashlib
+import json
 import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.errors import ModelError
+from seqbayes.filters.protocol import Filter
 from seqbayes.likelihoods import LogLikelihood
 from seqbayes.likelihoods.history import History
-from seqbayes.saving.catalogue import CLASSES, TAGS
+from seqbayes.saving.records import from_scipy_recipe, scipy_recipe, unsaveable
 
-_EXACT_INTEGERS = 2**53  # past this, other programs' JSON readers round
+_DATA_FOLDERS = tuple(
+    f"seqbayes.{each}." for each in ("filters", "transitions", "dist", "likelihoods", "expr", "numerics")
+)
 
 
-def encode(root: object, *, fold: bool) -> list[Any]:
-    """The root comes last. `fold` merges each history first, which is shorter but may change the rounding."""
+@functools.cache
+def stamp() -> str:
+    """A checksum of the package's source. Any change to the code changes it, so no field of a class is a format."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def write_cache(held: Filter, *, fold: bool) -> str:
+    """`fold` merges each history first, which is shorter but may change the rounding."""
     writer = _Writer(fold)
-    writer.value(root)
-    return writer.objects
+    writer.value(held)
+    return json.dumps(writer.objects, allow_nan=False, separators=(",", ":"), check_circular=False)
 
 
-def decode(objects: list[Any]) -> Any:
-    """The root. Malformed input raises one of Python's own errors."""
+def read_cache(text: str) -> Filter:
+    if not isinstance(held := read_objects(json.loads(text), _instance), Filter):
+        raise TypeError("its cache holds no filter")
+    return held
+
+
+def read_objects(objects: list[Any], make: Callable[[str, dict[str, Any]], Any]) -> Any:
+    """The last object, with each made from its tag and its fields. Malformed input raises one of Python's own errors.
+
+    Format 1 was such a list too, so this must go on reading what it does.
+    """
     made: list[Any] = []
     for entry in objects:
         ((tag, content),) = entry.items()
-        made.append(_read_array(**content) if tag == "array" else _read_object(CLASSES[tag], content, made))
+        if tag == "array":
+            made.append(_read_array(**content))
+        else:
+            made.append(make(tag, {name: _read_value(value, made) for name, value in content.items()}))
     return made[-1]
 
 
 @functools.cache
-def _fields(kind: type) -> dict[str, str]:
-    """Each stored field's name in the text, and in the class."""
-    return {field.name.lstrip("_"): field.name for field in attrs.fields(kind) if field.init}
+def _fields(kind: type) -> tuple[str, ...] | None:
+    """None unless it is one of the package's own classes of plain data, which are all that text can build."""
+    if not (attrs.has(kind) and kind.__module__.startswith(_DATA_FOLDERS)):
+        return None
+    return tuple(field.name for field in attrs.fields(kind) if field.init)
 
 
 class _Writer:
@@ -50,16 +80,14 @@ class _Writer:
         self.written: dict[int, tuple[int, object]] = {}  # holding the object keeps its id from being used again
 
     def value(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in TAGS or kind is np.ndarray:
+        kind: type = type(value)
+        if kind is np.ndarray or (_fields(kind) is not None and kind is not LogLikelihood):
             return {"ref": self.position(value)}
         match value:
             case np.number() | np.bool_():
                 return {"scalar": [value.dtype.name, self.value(value.item())]}
-            case None | bool() | str():
+            case None | int() | str():
                 return value
-            case int():
-                return int(value) if abs(value) < _EXACT_INTEGERS else {"int": str(value)}
             case float():
                 return value if math.isfinite(value) else {"float": str(value)}
             case tuple() if kind is tuple:
@@ -68,15 +96,9 @@ class _Writer:
                 return {"list": [self.value(each) for each in value]}
             case dict():
                 return {"dict": [[self.value(key), self.value(each)] for key, each in value.items()]}
-            case LogLikelihood():
-                raise ModelError(
-                    "this belief cannot be saved: it holds the Python function of a LogLikelihood, which it must be "
-                    "able to call again, and text cannot hold a function. Write the likelihood as "
-                    "distribution.observe(...), or pickle the belief."
-                )
         if kind.__module__.startswith("scipy.") and hasattr(value, "dist"):
-            return {"scipy": self.value(_scipy_recipe(value))}
-        raise ModelError(f"this belief cannot be saved: it holds a {kind.__name__}, which has no form as text.")
+            return {"scipy": self.value(scipy_recipe(value))}
+        raise unsaveable(value)
 
     def position(self, value: Any) -> int:
         if id(value) not in self.written:
@@ -85,7 +107,8 @@ class _Writer:
                 entry = {"array": _write_array(source)}
             else:
                 kind: type = type(source)
-                entry = {TAGS[kind]: {name: self.value(getattr(source, own)) for name, own in _fields(kind).items()}}
+                fields = {name: self.value(getattr(source, name)) for name in _fields(kind) or ()}
+                entry = {f"{kind.__module__}:{kind.__name__}": fields}
             self.written[id(value)] = len(self.objects), value
             self.objects.append(entry)
         return self.written[id(value)][0]
@@ -103,16 +126,16 @@ class _Writer:
         return history
 
 
-def _read_object(kind: type, content: dict[str, Any], made: list[Any]) -> Any:
-    if content.keys() != (fields := _fields(kind)).keys():
-        raise KeyError(*sorted(content.keys() ^ fields.keys()))
-    values = {name: _read_value(value, made) for name, value in content.items()}
+def _instance(tag: str, values: dict[str, Any]) -> Any:
+    module, name = tag.split(":")
+    kind = vars(sys.modules[module])[name]  # nothing is imported
+    if _fields(kind) != tuple(values):
+        raise TypeError(f"its cache holds a {tag}")
     if not hasattr(kind, "__attrs_init__"):
         return kind(**values)
-    # Its constructor was written by hand, and takes something else than its fields: a prior, say.
-    new: Any = object.__new__(kind)
-    for name, own in fields.items():
-        object.__setattr__(new, own, values[name])
+    # Its constructor was written by hand, and takes something else than its fields: a table, say.
+    new = object.__new__(kind)
+    new.__attrs_init__(**values)
     return new
 
 
@@ -147,33 +170,11 @@ def _read_array(type: str, shape: list[int], order: Any, writable: bool, data: s
     return array
 
 
-def _scipy_recipe(frozen: Any) -> tuple[Any, ...]:
-    from scipy import stats
-
-    name = frozen.dist.name
-    if type(getattr(stats, name, None)) is not type(frozen.dist):
-        raise ModelError(
-            "this belief cannot be saved: from_scipy was given a family that is not one of those named in scipy.stats, "
-            "so it is Python code, which text cannot hold. Use a named family, or pickle the belief."
-        )
-    return name, frozen.args, frozen.kwds
-
-
-def _from_scipy_recipe(recipe: tuple[Any, ...]) -> Any:
-    from scipy import stats
-
-    name, arguments, keywords = recipe
-    families = {
-        key: each for key, each in vars(stats).items() if isinstance(each, stats.rv_continuous | stats.rv_discrete)
-    }
-    return families[name](*arguments, **keywords)
-
-
 _READERS: dict[str, Any] = {
     "int": int,
     "float": float,
     "list": list,
     "dict": dict,
     "scalar": lambda pair: _plain_type(pair[0]).type(pair[1]),
-    "scipy": _from_scipy_recipe,
+    "scipy": from_scipy_recipe,
 }

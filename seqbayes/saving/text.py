@@ -1,14 +1,22 @@
-"""Beliefs as text: versioned JSON, with a checksum, from which a belief goes on exactly as the original would."""
+"""A belief as versioned JSON: a record, which every later release reads, and a cache for the code that wrote it."""
 
+import contextlib
 import hashlib
 import json
 from typing import Any
 
-from seqbayes.beliefs.belief import Belief, require_belief
-from seqbayes.errors import DataError, shorten
+from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, filter_of, require_belief
+from seqbayes.errors import DataError, SeqbayesError, shorten
+from seqbayes.filters.protocol import Filter
+from seqbayes.saving.cache import read_cache, stamp, write_cache
+from seqbayes.saving.format1 import read_format_1
+from seqbayes.saving.records import from_plain, to_plain
 
-FORMAT, VERSION = "seqbayes belief", 1
-_compact = json.JSONEncoder(allow_nan=False, sort_keys=True, separators=(",", ":"), check_circular=False).encode
+FORMAT, VERSION = "seqbayes belief", 2
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, SeqbayesError)
+"""What reading text that is not as it was written can raise."""
+
+_canonical = json.JSONEncoder(allow_nan=False, sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
 def dumps(belief: Belief) -> str:
@@ -18,44 +26,62 @@ def dumps(belief: Belief) -> str:
     >>> loads(dumps(Beta(2, 6))).mean()
     0.25
     """
-    return write_belief(require_belief(belief, "what is saved"), fold=False)
-
-
-def write_belief(belief: Belief, *, fold: bool) -> str:
-    from seqbayes.saving.cache import encode
-
-    objects = _compact(encode(belief, fold=fold))
-    head = {"format": FORMAT, "version": VERSION, "kind": belief.kind, "checksum": _checksum(objects)}
-    return f'{json.dumps(head, separators=(",", ":"))[:-1]},"objects":{objects}}}'
+    held = filter_of(require_belief(belief, "what is saved"))
+    record = _canonical(to_plain(held) | {"seen": str(checksum_of(belief))})
+    head = {"format": FORMAT, "version": VERSION, "kind": held.kind, "checksum": (checksum := _checksum(record))}
+    text = f'{json.dumps(head, separators=(",", ":"))[:-1]},"record":{record}'
+    if held.batch() is not None:  # the record of an exact filter is all there is to it
+        return text + "}"
+    objects = write_cache(held, fold=False)
+    cache = {"stamp": stamp(), "checksum": _checksum(checksum + objects), "objects": objects}
+    return f'{text},"cache":{_canonical(cache)}}}'
 
 
 def loads(text: str | bytes) -> Belief:
     """The belief that `dumps` wrote. The text is only ever data: nothing in it is imported or run."""
-    from seqbayes.saving.cache import decode
-
     document = _read_document(text)
     try:
-        if document["version"] != VERSION or _checksum(_compact(document["objects"])) != document["checksum"]:
-            raise ValueError("it does not match its checksum")
-        if not isinstance(belief := decode(document["objects"]), Belief):
+        if document["version"] == 1:
+            _verify(objects := json.loads(text)["objects"], document["checksum"])
+            held, checksum = read_format_1(objects)
+        elif document["version"] == VERSION:
+            _verify(record := document["record"], document["checksum"])
+            held, checksum = _cached(document) or from_plain(record), int(record["seen"])
+        else:
+            raise ValueError("it has no known version")
+        if not isinstance(held, Filter):
             raise TypeError("it holds no belief")
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+    except _MALFORMED as error:
         raise DataError(f"the saved belief is damaged ({shorten(error, 100)}). Load an unedited copy.") from None
-    return belief
+    return belief_of(held, checksum)
 
 
 def _read_document(text: str | bytes) -> dict[str, Any]:
     remedy = "Give the whole text that sb.dumps returned."
     try:
-        document = json.loads(text)
+        document = json.loads(text, parse_int=float)  # another program may have written 2.0 as 2
     except (ValueError, TypeError, RecursionError) as error:
         raise DataError(f"the saved belief is not JSON ({shorten(error, 100)}). {remedy}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise DataError(f"{shorten(repr(text))} is not a saved belief. {remedy}")
-    if isinstance(version := document.get("version"), int) and version > VERSION:
-        raise DataError(f"the belief was saved in format {version}, which is newer than {VERSION}. Upgrade seqbayes.")
+    if isinstance(version := document.get("version"), float) and version > VERSION:
+        raise DataError(f"the belief was saved in format {version:g}, which is newer than {VERSION}. Upgrade seqbayes.")
     return document
 
 
-def _checksum(objects: str) -> str:
-    return hashlib.sha256(objects.encode()).hexdigest()
+def _cached(document: dict[str, Any]) -> Filter | None:
+    """None unless the cache is whole, of this record and by this code. Nothing is lost without it."""
+    with contextlib.suppress(*_MALFORMED):
+        cache = document["cache"]
+        if cache["stamp"] == stamp() and cache["checksum"] == _checksum(document["checksum"] + cache["objects"]):
+            return read_cache(cache["objects"])
+    return None
+
+
+def _verify(content: Any, checksum: Any) -> None:
+    if _checksum(_canonical(content)) != checksum:
+        raise ValueError("it does not match its checksum")
+
+
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

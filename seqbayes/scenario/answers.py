@@ -1,7 +1,7 @@
-"""Put a scenario's queries to the beliefs: to a whole stack at once if it can answer, or else to one at a time."""
+"""Put a scenario's queries to the beliefs: to a whole batch at once if it can answer, or else to one at a time."""
 
+import functools
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,9 +9,15 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.beliefs.belief import Belief
 from seqbayes.dist.domains import PROBABILITY
-from seqbayes.errors import AccuracyWarning, ImpossibleObservationError, ModelError, SeqbayesError, UndefinedWarning
+from seqbayes.errors import (
+    AccuracyWarning,
+    Answer,
+    ImpossibleObservationError,
+    ModelError,
+    SeqbayesError,
+    inaccuracies,
+)
 from seqbayes.expr import (
     Call,
     Constant,
@@ -27,14 +33,17 @@ from seqbayes.expr import (
     pick,
     substitute,
 )
-from seqbayes.filters.mixture import Mixture
-from seqbayes.filters.protocol import Stack
+from seqbayes.filters import planner
+from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.steps import steps_of_models
 from seqbayes.likelihoods import LogLikelihood
 from seqbayes.runner.engine import Piece
 from seqbayes.scenario.cells import Cells
 from seqbayes.scenario.exceedance import Tails, chance
 from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.reports import NEXT, Query, Report, Target
+
+_QUANTILES = ("quantile", "median")  # the level of a median is one half
 
 
 @attrs.define(eq=False)
@@ -48,7 +57,7 @@ class Answers:
     """The rows' `step`, if a report uses it."""
     values: dict[str, Value] = attrs.field(factory=dict)
     doubts: list[tuple[int, str]] = attrs.field(factory=list)
-    _forecasts: dict[tuple[int, float], Belief] = attrs.field(factory=dict)
+    _forecasts: dict[tuple[int, float], Filter] = attrs.field(factory=dict)
 
     def add(self, report: Report) -> None:
         rows = np.asarray(self.piece.rows)
@@ -76,11 +85,11 @@ class Answers:
         for expr in (expr for _, target in query.targets for expr in target.expressions) if covariates else ():
             for _, lacking in gaps(expr, covariates):
                 asked &= ~lacking
-        if isinstance(stack := self.piece.beliefs, Stack) and asked.any():
+        if isinstance(batch := self.piece.filters, Batch) and asked.any():
             some = slice(None) if asked.all() else np.flatnonzero(asked)
-            later = self.forecaster.of_stack(stack.take(some), rows[some], ahead[some])
+            later = self.forecaster.of_batch(batch.take(some), rows[some], ahead[some])
             if later is not None:
-                answer = _ask_stack(later, query, level[some], {name: v[some] for name, v in covariates.items()})
+                answer = _ask_batch(later, query, level[some], {name: v[some] for name, v in covariates.items()})
                 if answer is not None:
                     return _scatter(answer, asked)
         answers: list[Any] = [None] * len(rows)
@@ -91,22 +100,19 @@ class Answers:
 
     def _ask_one(self, query: Query, i: int, level: float, ahead: float, constants: Mapping[str, Constant]) -> Any:
         row = int(self.piece.rows[i])
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", AccuracyWarning)
-            try:
-                belief = self.piece.belief(i)
-                if ahead:
-                    if (i, ahead) not in self._forecasts:
-                        self._forecasts = {(i, ahead): self.forecaster.of_belief(belief, row, ahead)}
-                    belief = self._forecasts[i, ahead]
-                    self.doubts += [(row, belief.warning)] if belief.warning else []
-                answer = _ask_belief(belief, query, level, constants)
-            except SeqbayesError as error:
-                error.row = row
-                raise
-        doubts = (each for each in caught if issubclass(each.category, AccuracyWarning))
-        self.doubts += [(row, str(each.message)) for each in doubts if each.category is not UndefinedWarning]
-        return answer
+        try:
+            belief = self.piece.filter(i)
+            if ahead:
+                if (i, ahead) not in self._forecasts:
+                    self._forecasts = {(i, ahead): self.forecaster.of_filter(belief, row, ahead)}
+                belief = self._forecasts[i, ahead]
+                self.doubts += [(row, belief.warning)] if belief.warning else []
+            answer = _ask_filter(belief, query, level, constants)
+        except SeqbayesError as error:
+            error.row = row
+            raise
+        self.doubts += [(row, str(each)) for each in inaccuracies(answer.warnings)]
+        return answer.value
 
 
 def _needed(query: str, expr: Expr, scope: Scope) -> Numbers:
@@ -139,29 +145,24 @@ def _as_column(value: Value, rows: int) -> Array:
     return np.array([*value.levels, math.nan], object)[value.codes] if isinstance(value, Labels) else np.asarray(value)
 
 
-def _statistic(source: Any, statistic: str, level: Numbers) -> Value:
-    """Laws and marginals name these alike. The median is the quantile at a level of one half."""
-    return source.quantile(level) if statistic in ("quantile", "median") else getattr(source, statistic)()
-
-
-def _ask_stack(stack: Stack, query: Query, level: Array, covariates: Scope) -> Value | None:
+def _ask_batch(batch: Batch, query: Query, level: Array, covariates: Scope) -> Value | None:
     _, target = query.targets[0]
     quantity, distribution = target.quantities[0], target.distribution
     if query.statistic == "corr":
         return None
     if query.statistic == "prob" and distribution is None:
-        return stack.prob(quantity, covariates)
+        return batch.prob(quantity, covariates)
     if distribution is not None and not quantity.names <= {NEXT.name, *covariates}:
         return None
-    law = stack.law(quantity if distribution is None else distribution, covariates)
+    law = batch.law(quantity if distribution is None else distribution, covariates)
     if law is None:
         return None
     if query.statistic == "prob" and distribution is not None:
         return chance(quantity, Tails.of(law), distribution.labels, covariates)
-    return _statistic(law, query.statistic, level)
+    return law.quantile(level) if query.statistic in _QUANTILES else getattr(law, query.statistic)()
 
 
-def _ask_belief(belief: Belief, query: Query, level: float, constants: Mapping[str, Constant]) -> Any:
+def _ask_filter(belief: Filter, query: Query, level: float, constants: Mapping[str, Constant]) -> Answer:
     targets = {model: _with(target, constants) for model, target in query.targets}
 
     def each(part: Callable[[Target], Any]) -> Any:
@@ -172,19 +173,23 @@ def _ask_belief(belief: Belief, query: Query, level: float, constants: Mapping[s
     first = next(iter(targets.values()))
     quantity = each(lambda target: target.quantities[0])
     if query.statistic == "corr":
-        return belief._corr(*first.quantities)
+        return belief.corr(*first.quantities)
     if first.distribution is None:
-        return (
-            belief._prob(quantity)
-            if query.statistic == "prob"
-            else _statistic(belief._marginal(quantity), query.statistic, level)
-        )
-    if query.statistic == "prob" and (isinstance(quantity, dict) or quantity.names != NEXT.names):
+        if query.statistic == "prob":
+            return belief.prob(quantity)
+        marginal = belief.marginal(quantity)
+    elif query.statistic == "prob" and (isinstance(quantity, dict) or quantity.names != NEXT.names):
         return _joint_chance(belief, targets)
-    predictive = belief._predictive(each(lambda target: target.distribution))
-    if query.statistic == "prob":
-        return chance(quantity, Tails.of(predictive), first.distribution.labels, {})
-    return _statistic(predictive, query.statistic, level)
+    else:
+        marginal = belief.predictive(each(lambda target: target.distribution))
+    if query.statistic == "prob" and first.distribution is not None:
+        value = chance(quantity, Tails.of(marginal), first.distribution.labels, {})
+    elif query.statistic in _QUANTILES:
+        marginal.check_levels(levels := np.array([level]))
+        value = float(marginal.quantile(levels)[0])
+    else:
+        value = getattr(marginal, query.statistic)()
+    return Answer(value, marginal.take_warnings())
 
 
 def _with(target: Target, constants: Mapping[str, Constant]) -> Target:
@@ -194,23 +199,21 @@ def _with(target: Target, constants: Mapping[str, Constant]) -> Target:
     return Target(tuple(substitute(quantity, constants) for quantity in target.quantities), distribution)
 
 
-def _joint_chance(belief: Belief, targets: Mapping[str, Target]) -> float:
+def _joint_chance(belief: Filter, targets: Mapping[str, Target]) -> Answer:
     """A condition on both the next observation and the unknowns: its probability is the evidence for it."""
 
-    def observe(model: str, member: Belief) -> Belief:
+    def log_chance(model: str, /, **unknowns: Array) -> Array:
         condition, distribution = targets[model].quantities[0], targets[model].distribution
         assert distribution is not None
+        scope = {name: pack(v.tolist()) if v.dtype.kind == "U" else v for name, v in unknowns.items()}
+        law, valid = distribution.at(scope)
+        chances = chance(condition, Tails.of(law), distribution.labels, scope | {"model": model})
+        return np.log(np.where(valid, chances, 0.0) + np.zeros(len(next(iter(unknowns.values())))))
 
-        def log_chance(**unknowns: Array) -> Array:
-            scope = {name: pack(v.tolist()) if v.dtype.kind == "U" else v for name, v in unknowns.items()}
-            law, valid = distribution.at(scope)
-            chances = chance(condition, Tails.of(law), distribution.labels, scope | {"model": model})
-            return np.log(np.where(valid, chances, 0.0) + np.zeros(len(next(iter(unknowns.values())))))
-
-        return member._updated(LogLikelihood(log_chance))
-
+    steps = steps_of_models({model: [LogLikelihood(functools.partial(log_chance, model))] for model in targets})
     try:
-        given = belief._each(observe) if isinstance(belief, Mixture) else observe("", belief)
+        given = planner.take_all(belief, steps)
     except ImpossibleObservationError:
-        return 0.0
-    return min(math.exp(belief._announce(given).log_evidence - belief.log_evidence), 1.0)
+        return Answer(0.0)
+    warnings = [AccuracyWarning(given.warning)] if given.warning and given.warning != belief.warning else []
+    return Answer(min(math.exp(given.log_evidence - belief.log_evidence), 1.0), warnings)

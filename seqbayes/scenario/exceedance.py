@@ -12,7 +12,7 @@ import numpy as np
 from seqbayes.arrays import Numbers
 from seqbayes.dist.law import Law
 from seqbayes.expr import Expr, Label, Scope, evaluate_numbers
-from seqbayes.marginals import Marginal
+from seqbayes.marginals import Univariate
 from seqbayes.scenario.language import parts
 from seqbayes.scenario.reports import NEXT
 
@@ -27,9 +27,9 @@ class Tails:
     """None if it is continuous."""
 
     @classmethod
-    def of(cls, source: Law | Marginal) -> "Tails":
-        if isinstance(source, Marginal):
-            return cls(source.cdf, source._sf, source.pmf if source._discrete else None)
+    def of(cls, source: Law | Univariate) -> "Tails":
+        if isinstance(source, Univariate):
+            return cls(source.cdf, source.sf, source.pmf if source.discrete else None)
         return cls(
             lambda y: np.exp(source.log_cdf(y)),
             lambda y: np.exp(source.log_sf(y)),

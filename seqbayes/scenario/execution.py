@@ -10,16 +10,17 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, filter_of
 from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.expr import Label, Labels, Scope, evaluate, gaps, pick
-from seqbayes.filters.protocol import Stack
+from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.steps import Steps
 from seqbayes.inference.timeline import Timeline
 from seqbayes.plots.text import counted
 from seqbayes.runner import engine
-from seqbayes.runner.builder import Ledger
+from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.progress import with_progress
-from seqbayes.runner.series import RivalSteps, Series
+from seqbayes.runner.series import Series
 from seqbayes.scenario.answers import Answers
 from seqbayes.scenario.captions import captions_of
 from seqbayes.scenario.cells import Inspector
@@ -76,10 +77,9 @@ class Job:
             _inspect(report, inspector)
         evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
         covariates = key_covariates(plan.models, rows, [point.covariates if point else None for point in resumed])
-        priors = _resume(make_priors(plan.models, plan.method, rows, covariates), resumed)
-        series = Series(
-            by_model.get("") or RivalSteps(by_model), rows.starts, priors, captions_of(plan, rows, by_model)
-        )
+        steps = Steps.of_models(by_model)
+        priors = _resume(make_priors(plan.models, plan.method, rows, covariates, steps), resumed)
+        series = Series(steps, rows.starts, priors, captions_of(plan, rows, by_model))
         forecaster = Forecaster(evolution, rows.clock is not None)
         return cls(plan, rows, series, forecaster, inspector.flags, (*rows.notes, *notes), resumed, covariates)
 
@@ -97,20 +97,20 @@ class Job:
         sparse = latest and not any(alert.clear for alert in plan.alerts)
         needs = engine.Needs(sparse, any(r.queries for r in plan.all_reports), plan.source.data.on_bad == "skip")
         pieces = (engine.smooth if smooth else engine.follow)(self.series, needs)
-        ledger, finals = Ledger(len(rows), ends if sparse else None), dict[int, Belief]()
+        builder, finals = TimelineBuilder(len(rows), ends if sparse else None), dict[int, Filter]()
         bad_rows = list(self.flags.items())
         with self.placing_errors():
-            for piece in self._recorded(with_progress(pieces, len(rows)) if progress else pieces, ledger, bad_rows):
+            for piece in self._recorded(with_progress(pieces, len(rows)) if progress else pieces, builder, bad_rows):
                 if on_checkpoint:
                     closing = np.flatnonzero(np.isin(piece.rows, ends)).tolist()
-                    finals |= {int(piece.rows[i]): piece.belief(i) for i in closing}
+                    finals |= {int(piece.rows[i]): piece.filter(i) for i in closing}
                 elif piece.rows[-1] == ends[-1]:
-                    finals[int(ends[-1])] = piece.belief(-1)
+                    finals[int(ends[-1])] = piece.filter(-1)
         for row, flag in bad_rows:
-            ledger.flag(row, flag)
-        self._raise_alerts(ledger, np.arange(len(ends) + 1) if sparse else rows.starts)
+            builder.flag(row, flag)
+        self._raise_alerts(builder, np.arange(len(ends) + 1) if sparse else rows.starts)
         flags = {alert.name for alert in plan.alerts} | {report.name for report in plan.reports if report.is_condition}
-        table = ledger.frame(self._leading(sparse), frozenset(flags))
+        table = builder.frame(self._leading(sparse), frozenset(flags))
         if on_checkpoint:
             self._hand_over(table if sparse else table[ends], finals, on_checkpoint)
         table = table[ends] if latest and not sparse else table
@@ -130,32 +130,32 @@ class Job:
             raise type(error)(f"{self.rows.cells.table.place(error.row)}: {error}") from None
 
     def _recorded(
-        self, pieces: Iterator[engine.Piece], ledger: Ledger, bad_rows: list[tuple[int, str]]
+        self, pieces: Iterator[engine.Piece], builder: TimelineBuilder, bad_rows: list[tuple[int, str]]
     ) -> Iterator[engine.Piece]:
-        """The pieces that are shown, once their reports are in the ledger. Skipped updates join `bad_rows`."""
+        """The pieces that are shown, once their reports are in the builder. Skipped updates join `bad_rows`."""
         counts_steps = any("step" in report.written.names for report in self.plan.all_reports)
         steps = self._steps().astype(float) if counts_steps else None
         for whole in pieces:
             first = int(whole.rows[0])
             bad_rows += [(first, f"Skipped: {self.rows.cells.table.place(first)}: {why}") for _, why in whole.skipped]
-            if (piece := ledger.trim(whole)) is None:
+            if (piece := builder.trim(whole)) is None:
                 continue
             position = {} if steps is None else {"step": steps[np.asarray(piece.rows)]}
             answers = Answers(piece, self.rows.cells, self.forecaster, position)
             for report in self.plan.all_reports:
                 answers.add(report)
-            ledger.record(piece, answers.columns())
+            builder.record(piece, answers.columns())
             for row, doubt in answers.doubts:
-                ledger.flag(row, doubt)
+                builder.flag(row, doubt)
             yield piece
 
-    def _raise_alerts(self, ledger: Ledger, starts: Array) -> None:
+    def _raise_alerts(self, builder: TimelineBuilder, starts: Array) -> None:
         for position, alert in enumerate(self.plan.alerts):
-            raised = ledger.columns.pop(alert.when.name)
+            raised = builder.columns.pop(alert.when.name)
             if alert.clear is not None:
                 before = [bool(point and point.alerts[position]) for point in self.resumed]
-                raised = _latched(raised, ledger.columns.pop(alert.clear.name), starts, np.array(before or False))
-            ledger.columns[alert.name] = raised
+                raised = _latched(raised, builder.columns.pop(alert.clear.name), starts, np.array(before or False))
+            builder.columns[alert.name] = raised
 
     @property
     def _earlier(self) -> Array:
@@ -180,16 +180,17 @@ class Job:
         return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
 
     def _hand_over(
-        self, last: pl.DataFrame, finals: dict[int, Belief], receive: Callable[[int, Checkpoint], None]
+        self, last: pl.DataFrame, finals: dict[int, Filter], receive: Callable[[int, Checkpoint], None]
     ) -> None:
         names, clock = [alert.name for alert in self.plan.alerts], self.rows.clock
         for key, (step, *alerts) in enumerate(last[["step", *names]].iter_rows()):
             row = int(self.rows.starts[key + 1]) - 1
             tick = float(clock.ticks[row]) if clock else np.nan
-            if math.isnan(tick) and self.resumed and (before := self.resumed[key]):
-                tick = before.tick
+            checksum = self.series.checksum(key)
+            if self.resumed and (before := self.resumed[key]):
+                tick, checksum = before.tick if math.isnan(tick) else tick, checksum + checksum_of(before.belief)
             covariates = {name: pick(values, values.shape, key) for name, values in self.covariates.items()}
-            receive(key, Checkpoint(finals[row], step, tick, tuple(map(bool, alerts)), covariates))
+            receive(key, Checkpoint(belief_of(finals[row], checksum), step, tick, tuple(map(bool, alerts)), covariates))
 
 
 def _inspect(report: Report, inspector: Inspector) -> None:
@@ -205,21 +206,21 @@ def _inspect(report: Report, inspector: Inspector) -> None:
 
 
 def _resume(
-    priors: Stack | Callable[[int], Belief], resumed: Sequence[Checkpoint | None]
-) -> Stack | Callable[[int], Belief]:
+    priors: Batch | Callable[[int], Filter], resumed: Sequence[Checkpoint | None]
+) -> Batch | Callable[[int], Filter]:
     if not any(resumed):
         return priors
 
-    def belief_of(key: int) -> Belief:
+    def start_of(key: int) -> Filter:
         if point := resumed[key]:
-            return point.belief
-        return priors.belief(key) if isinstance(priors, Stack) else priors(key)
+            return filter_of(point.belief)
+        return priors[key] if isinstance(priors, Batch) else priors(key)
 
-    if isinstance(priors, Stack):
-        beliefs, kind = [belief_of(key) for key in range(len(resumed))], priors.belief(0).kind
-        if all(belief.kind == kind for belief in beliefs):
-            return priors.of(beliefs)
-    return belief_of
+    if isinstance(priors, Batch):
+        starts, kind = [start_of(key) for key in range(len(resumed))], priors[0].kind
+        if all(start.kind == kind for start in starts):
+            return priors.of(starts)
+    return start_of
 
 
 def _latched(raised: Array, cleared: Array, starts: Array, before: Array) -> Array:

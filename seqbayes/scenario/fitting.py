@@ -1,14 +1,12 @@
 """Fit each model of a scenario to its rows, and each key apart."""
 
 import itertools
-import warnings
 from typing import Any
 
 import polars as pl
 
 from seqbayes.errors import AccuracyWarning, ScenarioError, SeqbayesError
-from seqbayes.inference.fit import fit
-from seqbayes.runner.series import RivalSteps
+from seqbayes.inference.fit import best_fit
 from seqbayes.scenario.execution import Job
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.priors import key_covariates, priors_of_key
@@ -30,24 +28,25 @@ def fit_table(plan: Plan, rows: Rows) -> tuple[pl.DataFrame, list[str]]:
             "Remove it, or use seqbayes run."
         )
     job, covariates = Job.prepare(plan, rows), key_covariates(plan.models, rows)
-    steps, records = job.series.steps, list[dict[str, Any]]()
-    by_model = steps.by_model if isinstance(steps, RivalSteps) else {"": steps}
+    by_model, records, found = job.series.steps.by_model, list[dict[str, Any]](), list[AccuracyWarning]()
     for likelihood in (each for model in by_model.values() for each in model.likelihoods):
         with job.placing_errors():
             likelihood.refuse_impossible()
-    with warnings.catch_warnings(record=True, action="always", category=AccuracyWarning) as caught:
-        for key, model, method in itertools.product(range(len(rows.starts) - 1), plan.models, ("mle", "map")):
-            observed = by_model[model.name].take(job.series.rows_of(key)).likelihoods
-            try:
-                best = fit(priors_of_key(model, covariates, key), list(observed), method=method)
-            except SeqbayesError as error:
-                raise type(error)(
-                    f"{', '.join(filter(None, [file, *rows.key(key), model.name, method]))}: {error}"
-                ) from None
-            record: dict[str, Any] = dict(zip(texts, [*rows.key(key), method, model.name or None], strict=True))
-            record |= {**best.values, **{f"{name}_sd": best.laplace.sd(name) for name in model.priors}}
-            scores = best.log_likelihood, best.laplace.log_evidence, best.aic, best.bic
-            records.append(record | dict(zip(_SCORES, scores, strict=True)))
+    for key, model, method in itertools.product(range(len(rows.starts) - 1), plan.models, ("mle", "map")):
+        observed = by_model[model.name].take(job.series.rows_of(key)).likelihoods
+        try:
+            best = best_fit(priors_of_key(model, covariates, key), observed, method, found)
+        except SeqbayesError as error:
+            raise type(error)(
+                f"{', '.join(filter(None, [file, *rows.key(key), model.name, method]))}: {error}"
+            ) from None
+        record: dict[str, Any] = dict(zip(texts, [*rows.key(key), method, model.name or None], strict=True))
+        record |= {**best.values, **{f"{name}_sd": best.laplace.sd(name) for name in model.priors}}
+        scores = best.log_likelihood, best.laplace.log_evidence, best.aic, best.bic
+        records.append(record | dict(zip(_SCORES, scores, strict=True)))
     schema = dict.fromkeys(texts, pl.String) | dict.fromkeys(numbers, pl.Float64)
-    doubts = [str(each.message) for each in caught if each.category is AccuracyWarning]
-    return pl.DataFrame(records, schema).fill_nan(None), [*job.notes, *job.flags.values(), *dict.fromkeys(doubts)]
+    return pl.DataFrame(records, schema).fill_nan(None), [
+        *job.notes,
+        *job.flags.values(),
+        *dict.fromkeys(map(str, found)),
+    ]

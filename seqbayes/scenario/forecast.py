@@ -6,11 +6,12 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.belief import Belief
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE
 from seqbayes.errors import ModelError
-from seqbayes.filters.mixture import Mixture
-from seqbayes.filters.protocol import Stack
+from seqbayes.filters import planner
+from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.rivals import live_models
+from seqbayes.filters.steps import ALONE, steps_of_models
 from seqbayes.transitions import Jump, Markov, Move, RandomWalk
 
 MAX_STEPS_AHEAD = 10_000
@@ -22,20 +23,17 @@ class Forecaster:
     """By model: the moves that happen with the passing of time."""
     timed: bool
 
-    def of_stack(self, stack: Stack, rows: Array, ahead: Array) -> Stack | None:
-        for move in self._moves("", rows, ahead):
-            if (later := stack.predict(move)) is None:
+    def of_batch(self, batch: Batch, rows: Array, ahead: Array) -> Batch | None:
+        for move in self._moves(ALONE, rows, ahead):
+            if (later := batch.predict(move)) is None:
                 return None
-            stack = later
-        return stack
+            batch = later
+        return batch
 
-    def of_belief(self, belief: Belief, row: int, ahead: float) -> Belief:
-        def advance(model: str, member: Belief) -> Belief:
-            for move in self._moves(model, np.array([row]), np.array([ahead])):
-                member = member._moved(move.row(0))
-            return member
-
-        return belief._each(advance) if isinstance(belief, Mixture) else advance("", belief)
+    def of_filter(self, current: Filter, row: int, ahead: float) -> Filter:
+        moves = {model: self._moves(model, np.array([row]), np.array([ahead])) for model in live_models(current)}
+        acting = {model: [m.row(0) for m in each if m.transitions and m.dt[0]] for model, each in moves.items()}
+        return planner.take_all(current, steps_of_models(acting))
 
     def _moves(self, model: str, rows: Array, ahead: Array) -> Iterator[Move]:
         if not ahead.any():

@@ -4,7 +4,7 @@ import math
 
 import attrs
 
-from seqbayes.beliefs.belief import check_states
+from seqbayes.beliefs.arguments import check_states
 from seqbayes.dist import Bernoulli, Distribution
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Call, Expr, Label, check_name

@@ -1,4 +1,4 @@
-"""The belief that each key starts from."""
+"""The filter that each key starts from."""
 
 import functools
 import hashlib
@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.belief import belief_of, filter_of
+from seqbayes.beliefs.mixture import Mixture
 from seqbayes.dist import Distribution
 from seqbayes.errors import DataError, ScenarioError, SeqbayesError
 from seqbayes.expr import Call, Constant, Expr, Scope, evaluate, evaluate_numbers, pack, parse, pick
-from seqbayes.filters.grid import Grid
-from seqbayes.filters.mixture import Mixture
-from seqbayes.filters.particle import Particle
-from seqbayes.filters.planner import exact_stack, prior
-from seqbayes.filters.protocol import Stack
+from seqbayes.filters.planner import Planner
+from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.steps import Steps
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.language import make_distribution
@@ -24,34 +23,34 @@ from seqbayes.scenario.rows import Rows
 
 
 def make_priors(
-    models: tuple[Model, ...], method: schema.Method, rows: Rows, covariates: Scope
-) -> Stack | Callable[[int], Belief]:
-    count = len(rows.starts) - 1
-    alike = method.kind == "auto" and not models[0].name and not models[0].choices
-    if alike and (stack := exact_stack(models[0].priors, covariates, count)):
-        return stack
+    models: tuple[Model, ...], method: schema.Method, rows: Rows, covariates: Scope, steps: Steps
+) -> Batch | Callable[[int], Filter]:
+    first, count = models[0], len(rows.starts) - 1
+    if not (first.name or first.choices) and (
+        batch := Planner(first.priors, steps, method.kind).batch(covariates, count)
+    ):
+        return batch
 
     @functools.lru_cache(maxsize=256)
-    def shared(priors: tuple[tuple[str, Distribution], ...]) -> Belief:
-        """Keys with the same prior share one belief, unless it draws random numbers."""
-        return Grid(dict(priors)) if method.kind == "grid" else prior(dict(priors))
+    def planner(model: str, priors: tuple[tuple[str, Distribution], ...]) -> Planner:
+        """Keys with the same priors share one, and so share a grid."""
+        return Planner(dict(priors), steps.by_model[model], method.kind)
 
-    def member(model: Model, key: int) -> Belief:
-        priors = priors_of_key(model, covariates, key)
-        if method.kind != "particle" and not isinstance(belief := shared(tuple(priors.items())), Particle):
-            return belief
-        return Particle(priors, n=method.particles, seed=_seed(method.seed, rows.key(key)))
+    def member(model: Model, key: int) -> Filter:
+        priors = tuple(priors_of_key(model, covariates, key).items())
+        return planner(model.name, priors).start(method.particles, _seed(method.seed, rows.key(key)))
 
-    def belief_of(key: int) -> Belief:
+    def prior_of(key: int) -> Filter:
         try:
-            if not models[0].name:
-                return member(models[0], key)
-            return Mixture({m.name: member(m, key) for m in models}, {m.name: m.weight for m in models})
+            if not first.name:
+                return member(first, key)
+            members = {model.name: belief_of(member(model, key)) for model in models}
+            return filter_of(Mixture(members, {model.name: model.weight for model in models}))
         except SeqbayesError as error:
             place = f" for {rows.cells.table.place(int(rows.starts[key]))}" if covariates else ""
-            raise ScenarioError(f"{models[0].reader.file}, prior{place}: {error}") from None
+            raise ScenarioError(f"{first.reader.file}, prior{place}: {error}") from None
 
-    return belief_of
+    return prior_of
 
 
 def priors_of_key(model: Model, covariates: Scope, key: int) -> dict[str, Distribution]:

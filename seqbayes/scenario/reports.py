@@ -4,11 +4,11 @@ from typing import Any
 
 import attrs
 
-from seqbayes.beliefs.belief import check_states, require_condition
+from seqbayes.beliefs.arguments import check_states, require_condition
 from seqbayes.dist import Distribution
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, label_text, substitute
-from seqbayes.expr.tree import COMPARISONS
+from seqbayes.expr.tree import CONDITIONS
 from seqbayes.scenario import schema
 from seqbayes.scenario.language import (
     blaming,
@@ -22,7 +22,6 @@ from seqbayes.scenario.model import Model, states_of
 
 QUERIES = {"mean": "q", "sd": "q", "median": "q", "mode": "q", "quantile": "q, p", "prob": "condition", "corr": "a, b"}
 NEXT = Name("the next observation")
-_CONDITIONS = (*COMPARISONS, "and", "or", "not")
 
 
 @attrs.frozen
@@ -67,7 +66,7 @@ class Report:
     def is_condition(self) -> bool:
         match self.expr:
             case Call(function):
-                return function in _CONDITIONS
+                return function in CONDITIONS
         return False
 
 
@@ -215,6 +214,6 @@ def _compares_next(expr: Expr) -> bool:
     match expr:
         case Call("and" | "or" | "not", arguments):
             return all(map(_compares_next, arguments))
-        case Call(comparison, (a, b)) if comparison in _CONDITIONS and NEXT in (a, b):
+        case Call(comparison, (a, b)) if comparison in CONDITIONS and NEXT in (a, b):
             return NEXT.name not in (b if a == NEXT else a).names
     return NEXT.name not in expr.names

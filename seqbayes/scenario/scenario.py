@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from seqbayes.inference.timeline import Timeline
+from seqbayes.inference.timeline import Timeline, announce
 from seqbayes.scenario.bundle import find
 
 if TYPE_CHECKING:
@@ -36,7 +36,15 @@ class Scenario:
 
         source = self._plan.source
         job = Job.prepare(self._plan, source.arrange(source.read(data)))
-        return job.run(latest=latest, smooth=smooth, progress=progress)._announce()
+        timeline = job.run(latest=latest, smooth=smooth, progress=progress)
+        announce(timeline.table)
+        return timeline
 
     def __repr__(self) -> str:
         return f"Scenario({self._plan.title!r})"
+
+
+def plan_of(scenario: Scenario | str | os.PathLike[str]) -> "Plan":
+    """What a scenario holds, for the rest of the package."""
+    loaded = scenario if isinstance(scenario, Scenario) else Scenario.load(scenario)
+    return loaded._plan  # noqa: SLF001 (in its own module)

@@ -14,6 +14,7 @@ import cattrs
 from cattrs.cols import list_structure_factory
 
 from seqbayes.errors import ScenarioError, shorten, suggest
+from seqbayes.filters.planner import Asked
 from seqbayes.tables.reading import decode
 
 MAX_BYTES = 5_000_000
@@ -27,7 +28,6 @@ Moment = NewType("Moment", object)
 """A number, or a `datetime` in UTC."""
 Sheet = NewType("Sheet", str)
 """A title. A number counts from 1."""
-Kind = Literal["auto", "grid", "particle"]
 
 
 @attrs.frozen
@@ -80,7 +80,7 @@ class Rival:
 
 @attrs.frozen
 class Method:
-    kind: Kind = "auto"
+    kind: Asked = "auto"
     particles: int = 4000
     seed: int = 0
 

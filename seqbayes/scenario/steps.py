@@ -7,8 +7,8 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
+from seqbayes.dist.base import Observed
 from seqbayes.dist.domains import COUNT
-from seqbayes.dist.observed import Observed
 from seqbayes.expr import Call, Constant, Expr, Labels, Name, as_labels, evaluate, pack
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Observations, Relation, read_observations

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from seqbayes.filters.protocol import Stack
+from seqbayes.filters.protocol import Batch
 from seqbayes.scenario.execution import Job
 from seqbayes.scenario.rows import Rows
 
@@ -13,14 +13,15 @@ _FIRST_ROWS = 20
 def try_out(job: Job) -> tuple[Rows, pl.DataFrame]:
     """The rows that were tried, and their timeline. Any error is one that a full run would meet too."""
     rows, series = job.rows, job.series
-    steps = series.first_steps
-    for likelihood in steps.likelihoods if job.plan.source.data.on_bad == "stop" and steps is series.steps else ():
+    steps = series.steps
+    for likelihood in steps.likelihoods if job.plan.source.data.on_bad == "stop" and not steps.rivals else ():
         with job.placing_errors():
             likelihood.refuse_impossible()
     counts = np.minimum(np.diff(rows.starts), _FIRST_ROWS) * (np.arange(len(rows.starts) - 1) == 0)
-    if isinstance(series.priors, Stack) and (scanned := series.priors.scan(steps, rows.starts, latest=True)):
+    if isinstance(series.priors, Batch):
         # A closed form is cheap to run, so go on to the first row on which a key leaves it.
-        for key in np.flatnonzero(scanned[1] < np.diff(rows.starts))[:1]:
-            counts[key] = max(counts[key], scanned[1][key] + 1)
+        _, taken = series.priors.scan(steps, rows.starts, latest=True)
+        for key in np.flatnonzero(taken < np.diff(rows.starts))[:1]:
+            counts[key] = max(counts[key], taken[key] + 1)
     tried = rows.take(np.concatenate([rows.starts[key] + np.arange(counts[key]) for key in np.flatnonzero(counts)]))
     return tried, Job.prepare(job.plan, tried).run().table

@@ -62,10 +62,10 @@ class Column:
     def __init__(self, name: str, cells: Cells, origin: Origin, spelling: Spelling) -> None:
         self.name = name
         self._values, self._stored = cells.values, cells.stored
-        self._origin, self._spelling = origin, spelling
+        self._origin, self.spelling = origin, spelling
 
     @classmethod
-    def _read(
+    def read(
         cls,
         name: str,
         cells: Cells,
@@ -81,9 +81,9 @@ class Column:
         spelling = Spelling(written, options, separator, nearby)
         return cls(name, Cells(values, stored), origin, spelling)
 
-    def _take(self, rows: Array, origin: Origin) -> "Column":
+    def take(self, rows: Array, origin: Origin) -> "Column":
         stored = None if self._stored is None else _gather(self._stored, rows)
-        return Column(self.name, Cells(_gather(self._values, rows), stored), origin, self._spelling)
+        return Column(self.name, Cells(_gather(self._values, rows), stored), origin, self.spelling)
 
     def __len__(self) -> int:
         return len(self._values)
@@ -98,7 +98,7 @@ class Column:
         """Each cell's number, or its bound's limit. NaN for a blank, and for anything that is not a finite number."""
         values = self._values
         if values.dtype == pl.String:
-            values = parse_numbers(values, self._spelling.marks, self._spelling.options.decimal)
+            values = parse_numbers(values, self.spelling.marks, self.spelling.options.decimal)
         elif values.dtype.is_temporal():
             return np.full(len(self), np.nan)
         if self._stored is not None:
@@ -146,16 +146,16 @@ class Column:
             return "the cell is blank, but a number is needed. Fill it in, or leave the row out with data.where."
         if self.relations is not None and self.relations[row]:
             return f'"{shorten(self.cell(row))}" {_ONLY_A_VALUE}'
-        return why_not_a_number(self.cell(row), self._spelling.options.decimal)
+        return why_not_a_number(self.cell(row), self.spelling.options.decimal)
 
     @property
     def assumption(self) -> str | None:
         """How numbers like 1,234 were read, if the column has some and none of its own cells settles it."""
-        if self._values.dtype != pl.String or self._spelling.options.decimal:
+        if self._values.dtype != pl.String or self.spelling.options.decimal:
             return None
-        if not patterns_in(self._values, {"either": r",[0-9]{3}$"}) or self._spelling.number_clues & {".", ","}:
+        if not patterns_in(self._values, {"either": r",[0-9]{3}$"}) or self.spelling.number_clues & {".", ","}:
             return None
-        if (mark := self._spelling.marks.get(",")) is None:
+        if (mark := self.spelling.marks.get(",")) is None:
             return None
         meaning, other = ("thousands", ",") if mark == "." else ("decimals", ".")
         return f'Commas in "{shorten(self.name)}" were taken to mark {meaning}. If not, set data.decimal = "{other}".'
@@ -171,10 +171,10 @@ class Column:
         """As `times`, with NaN or NaT for a bad cell. A doubt about the whole column is still an error."""
         if self._values.dtype in (pl.Date, pl.Datetime):
             return self._values.cast(MOMENT).to_numpy()
-        form = self._spelling.options.date_format
+        form = self.spelling.options.date_format
         if form is None and self._holds_numbers:
             return self._numeric_times()
-        clues = self._spelling.date_clues
+        clues = self.spelling.date_clues
         moments = parse_dates(self._text, clues, form).to_numpy()
         unread = np.isnat(moments) & ~self.blank
         if form is None and unread.any():
@@ -192,9 +192,9 @@ class Column:
         if self.readable_times.dtype.kind == "f":
             return self.complaint(row)
         shown = f'"{shorten(self.cell(row))}"'
-        if OFFSETS in self._spelling.date_clues and re.search(NO_OFFSET, self.cell(row)):
+        if OFFSETS in self.spelling.date_clues and re.search(NO_OFFSET, self.cell(row)):
             return f"{shown} has no time zone, though other times do. Add its offset, as in +01:00."
-        if form := self._spelling.options.date_format:
+        if form := self.spelling.options.date_format:
             return f'{shown} is not a date of the form "{shorten(form)}". Correct it, or data.date_format.'
         return f"{shown} is not a date that can be read in one way. Write it like 2024-02-13, or set data.date_format."
 
@@ -209,8 +209,8 @@ class Column:
 
     def _numeric_times(self) -> Array:
         times = self.numbers if self.relations is None else np.where(self.relations, np.nan, self.numbers)
-        forms = [form for form in LIKE_NUMBERS if form not in self._spelling.date_clues]
-        if forms and not self._spelling.options.decimal and (read := ~np.isnan(times)).any():
+        forms = [form for form in LIKE_NUMBERS if form not in self.spelling.date_clues]
+        if forms and not self.spelling.options.decimal and (read := ~np.isnan(times)).any():
             raise self._error(
                 read,
                 f'"{self.cell(int(read.argmax()))}" could be a date or a number, like every time in this column. '

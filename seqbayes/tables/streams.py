@@ -59,9 +59,9 @@ def stream_tables(
         tables = _delimited_tables(rest, line, name, wanted, options, on_torn, on_malformed)
     spellings: dict[str, Spelling] = {}
     for table in filter(len, tables):
-        for asked, column in table._columns.items():
-            column._spelling.follow(spellings.get(asked, column._spelling))
-            spellings[asked] = column._spelling
+        for asked, column in table.columns.items():
+            column.spelling.follow(spellings.get(asked, column.spelling))
+            spellings[asked] = column.spelling
         yield table
 
 

@@ -19,7 +19,7 @@ class Table:
 
     header: tuple[str, ...]
     _origin: Origin
-    _columns: Mapping[str, Column]
+    columns: Mapping[str, Column]
 
     @property
     def name(self) -> str:
@@ -43,9 +43,9 @@ class Table:
         return column
 
     def _find(self, name: str) -> Column | None:
-        if name in self._columns:
-            return self._columns[name]
-        return next((column for asked, column in self._columns.items() if folded(asked) == folded(name)), None)
+        if name in self.columns:
+            return self.columns[name]
+        return next((column for asked, column in self.columns.items() if folded(asked) == folded(name)), None)
 
     def place(self, row: int, column: str | None = None) -> str:
         """Where a row or a cell is, for a message: `breaks.csv, line 14, column "strength"`."""
@@ -57,7 +57,7 @@ class Table:
         rows = np.asarray(indices)
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64, copy=False)
         origin = attrs.evolve(self._origin, lines=self.lines[rows])
-        return Table(self.header, origin, {name: column._take(rows, origin) for name, column in self._columns.items()})
+        return Table(self.header, origin, {name: column.take(rows, origin) for name, column in self.columns.items()})
 
 
 def build_table(
@@ -70,5 +70,5 @@ def build_table(
     nearby: pl.Series | None = None,
 ) -> Table:
     """A table from the position of each name asked for, and the cells found at those positions."""
-    columns = {at: Column._read(header[at], found, origin, options, separator, nearby) for at, found in cells.items()}
+    columns = {at: Column.read(header[at], found, origin, options, separator, nearby) for at, found in cells.items()}
     return Table(tuple(header), origin, {name: columns[at] for name, at in positions.items()})

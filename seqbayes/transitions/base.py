@@ -14,8 +14,10 @@ from seqbayes.expr import Expr, Label, Scope, label_text, pack
 class Transition:
     __slots__ = ()
 
-    takers: ClassVar[str]
+    takers: ClassVar[str] = "Gaussian, Grid or Particle"
     """The beliefs that can take it, for the message of one that cannot."""
+    between_states: ClassVar[bool] = False
+    """Whether only an unknown with listed states can take it."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -35,6 +37,10 @@ class Transition:
     def as_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
         logs = self.as_log_matrix(name, states, scope)
         return None if logs is None else np.exp(logs)
+
+    def refusal(self, belief: str) -> ModelError:
+        """The error for a belief that cannot take it."""
+        return ModelError(f"a {belief} belief cannot take {shorten(self)}. It needs {self.takers}.")
 
 
 def from_each_state(name: str, states: tuple[Label, ...], scope: Scope) -> Scope:

@@ -1,7 +1,7 @@
 """Transitions of continuous unknowns."""
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -20,8 +20,6 @@ class RandomWalk(Transition):
     """Drift: over a time `dt`, add normal noise of variance `sd**2 * dt`."""
 
     sd: Expr
-
-    takers = "Gaussian, Grid or Particle"
 
     def __init__(self, sd: Parameter) -> None:
         object.__setattr__(self, "sd", NON_NEGATIVE.read("RandomWalk's sd", sd))
@@ -75,14 +73,19 @@ class Linear(Transition):
     matrix: Array
     noise_root: Array
 
-    takers = "Gaussian, Grid or Particle"
-
     def __init__(self, matrix: ArrayLike, cov: ArrayLike) -> None:
         matrix, cov = square_matrix(matrix, "Linear's matrix"), square_matrix(cov, "Linear's cov")
         if matrix.shape != cov.shape:
             raise ModelError(f"Linear's matrix has {len(matrix)} rows and its cov {len(cov)}. Make them the same size.")
         object.__setattr__(self, "matrix", matrix)
         object.__setattr__(self, "noise_root", covariance_root(cov, "Linear's cov"))
+
+    @classmethod
+    def from_root(cls, matrix: ArrayLike, noise_root: ArrayLike) -> Self:
+        """With this very root of the covariance. Another would turn the same random numbers into other noise."""
+        linear = object.__new__(cls)
+        linear.__attrs_init__(frozen_array(matrix), frozen_array(noise_root))
+        return linear
 
     def __repr__(self) -> str:
         return f"Linear({len(self.matrix)} x {len(self.matrix)})"

@@ -22,6 +22,7 @@ class Markov(Transition):
     continuous: bool
 
     takers = "Categorical, or Particle with a discrete unknown"
+    between_states = True
 
     def __init__(self, table: Mapping[Any, Any] | Expr | None = None, *, rates: Mapping[Any, Any] | Expr | None = None):
         if (table is None) == (rates is None):

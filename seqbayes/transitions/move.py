@@ -9,7 +9,8 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Normal
-from seqbayes.dist.distribution import require_distribution
+from seqbayes.dist.base import require_distribution
+from seqbayes.dist.namesakes import is_belief
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Scope, Value, as_affine, evaluate_numbers, pick
 from seqbayes.transitions.base import Redraw, Transition
@@ -108,12 +109,6 @@ class Move:
         covariates = {name: pick(values, values.shape, row) for name, values in self.covariates.items()}
         return Move(self.transitions, float(self.dt[row]), covariates)
 
-    def refusal(self, belief: str) -> ModelError:
-        """The error for a belief that cannot take this move."""
-        steps = list(self.transitions.values())
-        step = next((step for step in steps if belief not in step.takers), steps[0])
-        return ModelError(f"a {belief} belief cannot take {shorten(step)}. It needs {step.takers}.")
-
     def as_forgetting(self) -> tuple[Numbers, dict[str, Distribution]] | None:
         """The power that is kept, and the prior that the belief fades toward."""
         steps = {name: step for name, step in self.transitions.items() if isinstance(step, Forget)}
@@ -162,7 +157,7 @@ def _is_step(step: Any) -> bool:
 def _read_transition(step: Any) -> Transition:
     if isinstance(step, Transition):
         return step
-    if isinstance(step, Distribution) or hasattr(step, "unknowns"):
+    if isinstance(step, Distribution) or is_belief(step):
         return Redraw(require_distribution(step, "a transition"))
     raise ModelError(
         f"{shorten(repr(step))} is not a transition. Give one such as RandomWalk(sd), Markov(table) or a distribution."

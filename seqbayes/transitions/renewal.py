@@ -8,7 +8,7 @@ from scipy import special
 
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
-from seqbayes.dist.distribution import require_distribution
+from seqbayes.dist.base import require_distribution
 from seqbayes.dist.domains import PROBABILITY
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Label, Parameter, Scope, evaluate_numbers

@@ -1,24 +1,19 @@
 """A belief as the arrays of its picture. Only marginals and draws are asked for, so every kind of belief has one."""
 
-import contextlib
 import itertools
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
 
-from seqbayes.arrays import Array
-from seqbayes.errors import UndefinedWarning
+from seqbayes.arrays import Array, quiet
+from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Label, Name, as_numbers, label_text
-from seqbayes.marginals import Marginal, of_law
+from seqbayes.filters.protocol import Filter
+from seqbayes.marginals import Univariate, of_law
 from seqbayes.marginals.univariate import Undefined
 from seqbayes.plots.still import Absent, Chances, Density, Joint, Side
 from seqbayes.plots.style import STATES, Panel
 from seqbayes.plots.timed import is_skewed
-
-if TYPE_CHECKING:
-    from seqbayes.beliefs.belief import Belief
 
 MOST_UNKNOWNS = 12
 _MOST_PAIRS = 3
@@ -29,23 +24,17 @@ _POINTS = 160
 _DRAWS, _CELLS = 200_000, 90
 
 
-@contextlib.contextmanager
-def leaving_out_the_undefined() -> Iterator[None]:
-    with warnings.catch_warnings(action="ignore", category=UndefinedWarning), np.errstate(all="ignore"):
-        yield
-
-
-def portrait(belief: "Belief", prior: "Belief | None" = None) -> list[Panel]:
+@quiet
+def belief_panels(belief: Filter, prior: Filter | None, warnings: list[AccuracyWarning]) -> list[Panel]:
     """A panel for each unknown, and then for the pairs that are most strongly correlated."""
-    with leaving_out_the_undefined():
-        panels = [_one(belief, prior, name) for name in belief.unknowns[:MOST_UNKNOWNS]]
-        smooth = [panel for panel in panels if isinstance(panel, Density) and not panel.discrete]
-        return [*panels, *(_pairs(belief, smooth) if len(smooth) > 1 else ())]
+    panels = [_one(belief, prior, name, warnings) for name in belief.unknowns[:MOST_UNKNOWNS]]
+    smooth = [panel for panel in panels if isinstance(panel, Density) and not panel.discrete]
+    return [*panels, *(_pairs(belief, smooth) if len(smooth) > 1 else ())]
 
 
-def listed_states(belief: "Belief", name: str) -> tuple[Label, ...]:
+def listed_states(belief: Filter, name: str) -> tuple[Label, ...]:
     """The states of an unknown, unless it has none or they are many numbers, which are better seen along an axis."""
-    states = belief._states.get(name, ())
+    states = belief.states.get(name, ())
     numeric = len(states) > len(STATES) and np.isfinite([as_numbers(state) for state in states]).all()
     return () if numeric else states
 
@@ -60,43 +49,49 @@ def likeliest(labels: Sequence[Label], chances: Array, most: int) -> tuple[tuple
     return (*(texts[i] for i in kept), f"{len(labels) - len(kept):,} others"), np.vstack([chances[kept], others])
 
 
-def chances_of(belief: "Belief", name: str, states: Sequence[Label]) -> Array:
-    summary = belief._summary()
-    if all(f"{name}_{label_text(state)}" in summary for state in belief._states[name]):
+def chances_of(belief: Filter, name: str, states: Sequence[Label]) -> Array:
+    summary = belief.summary()
+    if all(f"{name}_{label_text(state)}" in summary for state in belief.states[name]):
         return np.array([summary.get(f"{name}_{label_text(state)}", 0.0) for state in states])
-    return np.asarray(belief._marginal(Name(name)).pmf(list(states)))
+    return np.asarray(belief.marginal(Name(name)).pmf(list(states)))
 
 
-def _one(belief: "Belief", prior: "Belief | None", name: str) -> Panel:
+def _one(belief: Filter, prior: Filter | None, name: str, warnings: list[AccuracyWarning]) -> Panel:
     if states := listed_states(belief, name):
-        beliefs = [belief, *([prior] if prior is not None and name in prior._states else [])]
+        beliefs = [belief, *([prior] if prior is not None and name in prior.states else [])]
         labels, chances = likeliest(states, np.array([chances_of(b, name, states) for b in beliefs]).T, _MOST_BARS)
         if np.isfinite(chances[:, 0]).all():
             return Chances(name, labels, chances[:, 0], chances[:, 1] if np.isfinite(chances[:, 1:]).any() else None)
-    after = belief._marginal(Name(name))
-    if isinstance(after, Undefined) or not np.isfinite(outline := after._quantile(_OUTLINE)).all():
+    after, before = belief.marginal(Name(name)), _prior_marginal(prior or belief, name, prior is not None)
+    panel = _of_marginal(name, after, before)
+    warnings += after.take_warnings() + (before.take_warnings() if before else [])
+    return panel
+
+
+def _of_marginal(name: str, after: Univariate, before: Univariate | None) -> Panel:
+    if isinstance(after, Undefined) or not np.isfinite(outline := after.quantile(_OUTLINE)).all():
         return Absent(name, "no probabilities yet")
     if outline[0] == outline[-1]:
-        return Chances(name, (label_text(float(outline[0])),), np.array([after._chance(outline[0]) or 1.0]), None)
-    return _density(name, after, outline, _prior_marginal(belief if prior is None else prior, name, prior is not None))
+        return Chances(name, (label_text(float(outline[0])),), np.array([after.chance(outline[0]) or 1.0]), None)
+    return _density(name, after, outline, before)
 
 
-def _prior_marginal(belief: "Belief", name: str, is_prior: bool) -> Marginal | None:
+def _prior_marginal(belief: Filter, name: str, is_prior: bool) -> Univariate | None:
     """A prior's own formula is smoother than the particles that were drawn from it."""
-    written = belief._priors.get(name)
+    written = belief.priors.get(name)
     if written is not None and not written.names and (belief.log_evidence == 0) == is_prior:
         marginal = of_law(written.law())
     elif is_prior and name in belief.unknowns:
-        marginal = belief._marginal(Name(name))
+        marginal = belief.marginal(Name(name))
     else:
         return None
     return None if isinstance(marginal, Undefined) else marginal
 
 
-def _density(name: str, after: Marginal, outline: Array, before: Marginal | None) -> Density:
-    before = before if before is not None and before._discrete == after._discrete else None
-    earlier = outline if before is None else before._quantile(_OUTLINE)
-    positive = not after._discrete and after._support()[0] >= 0 and outline[1] > 0
+def _density(name: str, after: Univariate, outline: Array, before: Univariate | None) -> Density:
+    before = before if before is not None and before.discrete == after.discrete else None
+    earlier = outline if before is None else before.quantile(_OUTLINE)
+    positive = not after.discrete and after.support()[0] >= 0 and outline[1] > 0
     log = positive and is_skewed(*outline[1:4])
     if positive and outline[0] > 0 and earlier[0] > 0 and abs(np.log(earlier[2] / outline[2])) > np.log(100):
         log = log or np.ptp(np.log(np.r_[outline, earlier])) < _WIDEST * np.ptp(np.log(outline))
@@ -108,22 +103,22 @@ def _density(name: str, after: Marginal, outline: Array, before: Marginal | None
     ends = ends if np.ptp(ends) < _WIDEST * (high - low) else np.array([low, high])
     ends += np.array([-0.12, 0.12]) * np.ptp(ends)
     x = np.r_[np.linspace(ends[0], ends[1], _POINTS), np.linspace(low, high, _POINTS)]
-    supports = np.array([marginal._support() for marginal in (after, before or after)])
+    supports = np.array([marginal.support() for marginal in (after, before or after)])
     x = np.clip(np.exp(x) if log else x, supports[:, 0].min(), supports[:, 1].max())
     x = np.unique(np.r_[x, outline[[1, 3]]])
-    if after._discrete:
-        x = np.unique(np.round(x)) if after._whole else after._outline()[0]
+    if after.discrete:
+        x = np.unique(np.round(x)) if after.whole else after.outline()[0]
 
-    def heights(marginal: Marginal) -> Array:
-        density = marginal._density(x) * (x if log else 1)
+    def heights(marginal: Univariate) -> Array:
+        density = marginal.density(x) * (x if log else 1)
         return np.asarray(np.nan_to_num(density, posinf=density[np.isfinite(density)].max(initial=0)))
 
     curves, interval = (heights(after), None if before is None else heights(before)), (outline[1], outline[3])
-    return Density(name, x, *curves, interval, after._support(), bool(log), after._discrete)
+    return Density(name, x, *curves, interval, after.support(), bool(log), after.discrete)
 
 
-def _pairs(belief: "Belief", panels: list[Density]) -> list[Joint]:
-    draws = belief._sample(_DRAWS, np.random.default_rng(0))
+def _pairs(belief: Filter, panels: list[Density]) -> list[Joint]:
+    draws = belief.sample(_DRAWS, np.random.default_rng(0))
     values = np.array([np.log(draws[p.name]) if p.log else draws[p.name] for p in panels], float)
     ends = np.nanquantile(values, [0.004, 0.996], axis=1, method="nearest")[..., None]
     body = np.isfinite(values) & (values >= ends[0]) & (values <= ends[1])

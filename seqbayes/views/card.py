@@ -3,17 +3,17 @@
 import html
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
 
+from seqbayes.arrays import quiet
+from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Name
+from seqbayes.filters.protocol import Filter
+from seqbayes.marginals import Univariate
 from seqbayes.plots.text import UNDEFINED, percent, rounded
-from seqbayes.views.belief_figure import chances_of, leaving_out_the_undefined, likeliest, listed_states
-
-if TYPE_CHECKING:
-    from seqbayes.beliefs.belief import Belief
+from seqbayes.views.belief_figure import chances_of, likeliest, listed_states
 
 _MOST_UNKNOWNS, _MOST_STATES = 30, 10
 
@@ -29,7 +29,7 @@ class Estimate:
 
 
 @attrs.frozen
-class Digest:
+class Card:
     estimates: list[Estimate]
     states: dict[str, list[tuple[str, float]]]
     """For each discrete unknown, its states and their probabilities."""
@@ -37,38 +37,38 @@ class Digest:
     """How many more unknowns there are."""
 
     @classmethod
-    def of(cls, belief: "Belief") -> "Digest":
+    @quiet
+    def of(cls, belief: Filter, warnings: list[AccuracyWarning]) -> "Card":
         estimates, states = [], {}
-        with leaving_out_the_undefined():
-            for name in belief.unknowns[:_MOST_UNKNOWNS]:
-                if listed := listed_states(belief, name):
-                    labels, chances = likeliest(listed, chances_of(belief, name, listed)[:, None], _MOST_STATES)
-                    states[name] = list(zip(labels, chances[:, 0].tolist(), strict=True))
-                else:
-                    estimates.append(_estimate(belief, name))
+        for name in belief.unknowns[:_MOST_UNKNOWNS]:
+            if listed := listed_states(belief, name):
+                labels, chances = likeliest(listed, chances_of(belief, name, listed)[:, None], _MOST_STATES)
+                states[name] = list(zip(labels, chances[:, 0].tolist(), strict=True))
+            else:
+                estimates.append(_estimate(marginal := belief.marginal(Name(name)), name))
+                warnings += marginal.take_warnings()
         return cls(estimates, states, max(len(belief.unknowns) - _MOST_UNKNOWNS, 0))
 
 
-def _estimate(belief: "Belief", name: str) -> Estimate:
-    marginal = belief._marginal(Name(name))
+def _estimate(marginal: Univariate, name: str) -> Estimate:
     low, median, high = marginal.quantile(np.array([0.05, 0.5, 0.95]))
     scale = (high - low) / 3  # about one sd, where there is one
     interval = f"{rounded(low, scale)} to {rounded(high, scale)}" if math.isfinite(scale) else UNDEFINED
     return Estimate(name, rounded(marginal.mean(), scale), rounded(marginal.sd()), rounded(median, scale), interval)
 
 
-def as_html(belief: "Belief") -> str:
-    digest = Digest.of(belief)
+def as_html(belief: Filter, title: str, warnings: list[AccuracyWarning]) -> str:
+    card = Card.of(belief, warnings)
     evidence = f", log evidence {belief.log_evidence:.4f}" if math.isfinite(belief.log_evidence) else ""
-    parts = [f"<p><b>{type(belief).__name__}</b>{evidence}</p>"]
+    parts = [f"<p><b>{title}</b>{evidence}</p>"]
     if belief.warning:
         parts.append(f"<p><b>Warning:</b> {html.escape(belief.warning)}</p>")
-    if digest.estimates:
-        parts.append(html_table(["", "mean", "sd", "median", "90% interval"], map(attrs.astuple, digest.estimates)))
-    for name, states in digest.states.items():
+    if card.estimates:
+        parts.append(html_table(["", "mean", "sd", "median", "90% interval"], map(attrs.astuple, card.estimates)))
+    for name, states in card.states.items():
         parts.append(html_table([name, "probability"], ((label, percent(chance)) for label, chance in states)))
-    if digest.left_out:
-        parts.append(f"<p>and {digest.left_out:,} more unknowns</p>")
+    if card.left_out:
+        parts.append(f"<p>and {card.left_out:,} more unknowns</p>")
     return f"<div>{''.join(parts)}</div>"
 
 

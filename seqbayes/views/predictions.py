@@ -12,12 +12,12 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.dist import Bernoulli, Distribution
-from seqbayes.dist.observed import Observed
-from seqbayes.errors import SeqbayesError
+from seqbayes.dist.base import Observed
+from seqbayes.errors import AccuracyWarning, SeqbayesError
 from seqbayes.expr import Constant, Label, as_numbers, label_key, label_text, pick
-from seqbayes.filters.steps import Steps
+from seqbayes.filters.steps import ALONE, Steps
 from seqbayes.likelihoods import Observations, Relation
-from seqbayes.marginals import Marginal
+from seqbayes.marginals import Univariate
 from seqbayes.marginals.univariate import Undefined
 from seqbayes.runner.series import Series
 from seqbayes.views.replay import Moment
@@ -41,21 +41,21 @@ class Prediction:
     """For a label: the likeliest one."""
 
 
-def predictions(series: Series, moment: Moment) -> Iterator[Prediction]:
+def predictions(series: Series, moment: Moment, warnings: list[AccuracyWarning]) -> Iterator[Prediction]:
     """One for each of the row's observations, except those that the belief cannot yet predict."""
-    row, steps = moment.row, series.steps
-    models = {"": steps} if isinstance(steps, Steps) else steps.by_model
+    row, models = moment.row, series.steps.by_model
     for readings in zip(*(_readings(each, row) for each in models.values()), strict=False):
         sensor, observed = readings[0]
         if len({each.checksum() for _, each in readings}) > 1:  # rival models that read the row in different orders
             continue
         by_model = dict(zip(models, (_distribution(each) for _, each in readings), strict=True))
         try:
-            predictive = moment.expecting._predictive(by_model.get("", by_model))  # type: ignore[arg-type]
+            predictive = moment.expecting.predictive(by_model.get(ALONE, by_model))  # type: ignore[arg-type]
             if isinstance(predictive, Undefined):
                 continue
             labels = outcomes(observed.distribution)
             found = _of_label(predictive, observed, labels) if labels else _of_number(predictive, observed)
+            warnings += predictive.take_warnings()
         except SeqbayesError:  # a row that the run skipped, or a belief with no predictive of this form
             continue
         if math.isfinite(found.tail):
@@ -92,16 +92,16 @@ def _distribution(observed: Observed) -> Distribution:
     return observed.distribution.substitute(constants) if constants else observed.distribution
 
 
-def _of_number(predictive: Marginal, observed: Observed) -> Prediction:
+def _of_number(predictive: Univariate, observed: Observed) -> Prediction:
     whole = observed.distribution.discrete
     low, high = ends(observed.observations, whole=whole)
-    under = predictive._tail(high, upper=False)[0] if high[0] < np.inf else 1.0
-    over = predictive._tail(low - whole, upper=True)[0] if low[0] > -np.inf else 1.0
-    tail = min(2 * float(np.minimum(under, over + (0 if whole else predictive._chance(low[0])))), 1.0)
-    return Prediction(0, 0, observed.observations.describe(0), tail, tuple(predictive._quantile(_LEVELS).tolist()))
+    under = predictive.tail(high, upper=False)[0] if high[0] < np.inf else 1.0
+    over = predictive.tail(low - whole, upper=True)[0] if low[0] > -np.inf else 1.0
+    tail = min(2 * float(np.minimum(under, over + (0 if whole else predictive.chance(low[0])))), 1.0)
+    return Prediction(0, 0, observed.observations.describe(0), tail, tuple(predictive.quantile(_LEVELS).tolist()))
 
 
-def _of_label(predictive: Marginal, observed: Observed, labels: tuple[Label, ...]) -> Prediction:
+def _of_label(predictive: Univariate, observed: Observed, labels: tuple[Label, ...]) -> Prediction:
     seen, chances = observed.observations, np.asarray(predictive.pmf(list(labels)))
     if seen.having(Relation.EXACT)[0]:
         fits = np.array([label_key(label) == label_key(pick(seen.values, (1,), 0)) for label in labels])

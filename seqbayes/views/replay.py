@@ -6,10 +6,11 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.belief import Belief
+from seqbayes.filters import planner
+from seqbayes.filters.protocol import Filter
 from seqbayes.filters.steps import Steps
 from seqbayes.runner import engine
-from seqbayes.runner.series import RivalSteps, Series, in_parts
+from seqbayes.runner.series import Series
 
 # A run that got to its end either met no bad row or skipped it, so skipping repeats both kinds.
 AS_BEFORE = engine.Needs(skip_bad=True)
@@ -21,9 +22,9 @@ _MOST_EVENTS = 20
 @attrs.frozen(eq=False)
 class Moment:
     row: int
-    expecting: Belief
+    expecting: Filter
     """The belief after the row's moves, which predicts its observations."""
-    belief: Belief
+    belief: Filter
 
 
 def spread(series: Series, key: int, kind: str) -> Array:
@@ -43,29 +44,25 @@ def spread(series: Series, key: int, kind: str) -> Array:
 
 def revisit(series: Series, key: int, rows: Array) -> Iterator[Moment]:
     """The filtered beliefs on some of a key's rows, which rise."""
-    belief, done, moves = series.prior(key), series.rows_of(key).start, in_parts(series.steps)[0]
+    belief, done, moves = series.prior(key), series.rows_of(key).start, series.steps.in_parts()[0]
     for row in rows.tolist():
         belief = _advanced(belief, series.steps.take(slice(done, row)))
-        expecting = moves.apply(belief, row)
+        expecting = planner.take_all(belief, moves.on(row))
         belief, done = _advanced(belief, series.steps.take(slice(row, row + 1))), row + 1
         yield Moment(row, expecting, belief)
 
 
-def smoothed(series: Series, key: int, rows: Array) -> Iterator[Belief]:
+def smoothed(series: Series, key: int, rows: Array) -> Iterator[Filter]:
     """The beliefs on some of a key's rows, given all of them."""
     wanted = rows - series.rows_of(key).start
-    for piece in engine.smooth(_alone(series.prior(key), series.steps.take(series.rows_of(key))), AS_BEFORE):
+    for piece in engine.smooth(Series.alone(series.prior(key), series.steps.take(series.rows_of(key))), AS_BEFORE):
         first, last = np.searchsorted(wanted, [piece.rows[0], piece.rows[-1] + 1])
-        yield from (piece.belief(int(row - piece.rows[0])) for row in wanted[first:last])
+        yield from (piece.filter(int(row - piece.rows[0])) for row in wanted[first:last])
 
 
-def _advanced(belief: Belief, steps: Steps | RivalSteps) -> Belief:
+def _advanced(belief: Filter, steps: Steps) -> Filter:
     if len(steps):
-        for piece in engine.follow(_alone(belief, steps), attrs.evolve(AS_BEFORE, latest=True)):
+        for piece in engine.follow(Series.alone(belief, steps), attrs.evolve(AS_BEFORE, latest=True)):
             last = piece
-        return last.belief(-1)
+        return last.filter(-1)
     return belief
-
-
-def _alone(belief: Belief, steps: Steps | RivalSteps) -> Series:
-    return Series(steps, np.array([0, len(steps)]), belief._stack() or (lambda _: belief))

@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.dist.observed import Observed
+from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
-from seqbayes.filters.protocol import Stack
+from seqbayes.filters.protocol import Batch
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Relation
 from seqbayes.runner import engine
@@ -32,10 +32,10 @@ class Search:
 
 
 def search(series: Series, log_evidence: Array | None) -> Search:
-    tails = _log_tails(series) if isinstance(series.priors, Stack) and isinstance(series.steps, Steps) else None
+    tails = _log_tails(series) if isinstance(series.priors, Batch) else None
     if (scores := _gains(series, log_evidence) if tails is None else tails) is None:
         return Search(np.empty(0, int), None)
-    observed = np.any([each.weights > 0 for each in series.first_steps.likelihoods], axis=0) & ~np.isnan(scores)
+    observed = np.any([each.weights > 0 for each in series.steps.likelihoods], axis=0) & ~np.isnan(scores)
     # A vague prior makes every key's first row look odd, and those must not crowd out the others.
     first = np.zeros(len(scores), bool)
     first[series.starts[:-1]] = True
@@ -50,7 +50,7 @@ def _lowest(scores: Array, among: Array, most: int) -> Array:
 
 def _gains(series: Series, log_evidence: Array | None) -> Array | None:
     if log_evidence is None:
-        if not isinstance(series.priors, Stack) and len(series.steps) > _CHEAP_ROWS:
+        if not isinstance(series.priors, Batch) and len(series.steps) > _CHEAP_ROWS:
             return None
         log_evidence = np.empty(len(series.steps))
         for piece in engine.follow(series, AS_BEFORE):
@@ -62,9 +62,9 @@ def _gains(series: Series, log_evidence: Array | None) -> Array | None:
 
 def _log_tails(series: Series) -> Array | None:
     """The least log tail probability among each row's observations, if every row has a closed form."""
-    assert isinstance(series.priors, Stack)
-    steps, starts, scores = series.first_steps, series.starts, np.zeros(len(series.steps))
-    carried: Stack | None = None  # the belief of a key that goes on from the block before
+    assert isinstance(series.priors, Batch)
+    steps, starts, scores = series.steps, series.starts, np.zeros(len(series.steps))
+    carried: Batch | None = None  # the belief of a key that goes on from the block before
     for begin in range(0, len(steps), _BLOCK):
         stop = min(begin + _BLOCK, len(steps))
         first, last = np.searchsorted(starts, [begin, stop - 1], "right") - 1
@@ -74,8 +74,8 @@ def _log_tails(series: Series) -> Array | None:
             cuts = np.clip(starts[keys[0] : keys[-1] + 2], begin, stop)
             priors = carried if carried and starts[keys[0]] < begin else series.priors.take(np.asarray(keys))
             block = steps.take(slice(int(cuts[0]), int(cuts[-1])))
-            scanned = priors.scan(block, cuts - cuts[0], latest=False)
-            if scanned is None or len(after := scanned[0]) < len(block):
+            after, _ = priors.scan(block, cuts - cuts[0], latest=False)
+            if len(after) < len(block):
                 return None
             heads = cuts[:-1] - cuts[0]
             rest = np.delete(np.arange(len(block)), heads)
@@ -88,10 +88,10 @@ def _log_tails(series: Series) -> Array | None:
     return scores
 
 
-def _against(before: Stack, steps: Steps) -> Array | None:
+def _against(before: Batch, steps: Steps) -> Array | None:
     """`before` has the belief that meets each row."""
-    scanned = before.scan(Steps(len(steps), steps.moves), np.arange(len(steps) + 1), latest=True)
-    if scanned is None or not scanned[1].all():
+    moved, taken = before.scan(Steps(len(steps), steps.moves), np.arange(len(steps) + 1), latest=True)
+    if not taken.all():
         return None
     scores = np.zeros(len(steps))
     for likelihood in steps.likelihoods:
@@ -101,7 +101,7 @@ def _against(before: Stack, steps: Steps) -> Array | None:
             continue
         observed = likelihood.take(rows)
         try:
-            law = scanned[0].take(rows).law(observed.distribution, observed.covariates)
+            law = moved.take(rows).law(observed.distribution, observed.covariates)
         except SeqbayesError:
             return None
         if law is None:

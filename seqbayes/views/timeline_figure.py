@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
-from seqbayes.beliefs.belief import Belief
+from seqbayes.arrays import Array, quiet
 from seqbayes.dist import Binomial
-from seqbayes.dist.observed import Observed
+from seqbayes.dist.base import Observed
+from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Label, Name, as_affine, as_numbers, evaluate_numbers, label_text
+from seqbayes.filters.protocol import Filter
 from seqbayes.plots.still import Absent
 from seqbayes.plots.style import STATES, Panel
 from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares, Times, Trace
 from seqbayes.runner.clock import Clock
 from seqbayes.runner.series import Series
 from seqbayes.views import replay
-from seqbayes.views.belief_figure import MOST_UNKNOWNS, chances_of, leaving_out_the_undefined, likeliest, listed_states
+from seqbayes.views.belief_figure import MOST_UNKNOWNS, chances_of, likeliest, listed_states
 from seqbayes.views.predictions import Prediction, ends, outcomes, predictions
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ _CENTRES = ("mean", "loc", "p", "log_mean")  # the parameters that an observatio
 
 
 @attrs.frozen(eq=False)
-class Story:
+class TimelineFigure:
     series: Series
     key: int
     table: "pl.DataFrame | None"
@@ -39,38 +40,40 @@ class Story:
     """The rows that were looked at closely: all of the key's, or a sample."""
     beliefs: list[Panel]
     predictions: list[Prediction]
-    final: Belief
+    final: Filter
 
     @classmethod
-    def of(cls, series: Series, key: int, table: "pl.DataFrame", *, smooth: bool) -> "Story":
+    @quiet
+    def of(
+        cls, series: Series, key: int, table: "pl.DataFrame", warnings: list[AccuracyWarning], *, smooth: bool
+    ) -> "TimelineFigure":
         """The table has the key's own rows of the timeline, or only its last."""
         rows, prior = replay.spread(series, key, table["belief"][-1]), series.prior(key)
         complete = table.height == series.starts[key + 1] - series.starts[key]
         states = {name: listed_states(prior, name) for name in prior.unknowns[:MOST_UNKNOWNS]}
         columns: dict[str, list[Array]] = {name: [] for name in states}
         predicted: list[Prediction] = []
-        with leaving_out_the_undefined():
-            later = replay.smoothed(series, key, rows)
-            for moment in replay.revisit(series, key, rows):
-                predicted += predictions(series, moment)
-                belief = next(later) if smooth else moment.belief
-                for name, column in _profile(belief, states).items():
-                    columns[name].append(column)
-            story = cls(series, key, table if complete else None, rows, [], predicted, moment.belief)
-            times, x = story._times(), story._x(rows)
-            for name, listed in states.items():
-                values = np.array(columns[name]).T
-                if listed:
-                    story.beliefs.append(Shares(name, times, x, *likeliest(listed, values, len(STATES))))
-                elif not np.isfinite(values).any():
-                    story.beliefs.append(Absent(name, "no probabilities yet"))
-                else:
-                    values[:, ~np.isfinite(values).all(axis=0)] = np.nan
-                    marks = tuple(marks for _, marks in story._readings(name))
-                    story.beliefs.append(
-                        Band(name, times, x, values, belief._marginal(Name(name))._support()[0] >= 0, marks)
-                    )
-        return story
+        later = replay.smoothed(series, key, rows)
+        for moment in replay.revisit(series, key, rows):
+            predicted += predictions(series, moment, warnings)
+            belief = next(later) if smooth else moment.belief
+            for name, column in _profile(belief, states, warnings).items():
+                columns[name].append(column)
+        figure = cls(series, key, table if complete else None, rows, [], predicted, moment.belief)
+        times, x = figure._times(), figure._x(rows)
+        for name, listed in states.items():
+            values = np.array(columns[name]).T
+            if listed:
+                figure.beliefs.append(Shares(name, times, x, *likeliest(listed, values, len(STATES))))
+            elif not np.isfinite(values).any():
+                figure.beliefs.append(Absent(name, "no probabilities yet"))
+            else:
+                values[:, ~np.isfinite(values).all(axis=0)] = np.nan
+                marks = tuple(marks for _, marks in figure._readings(name))
+                figure.beliefs.append(
+                    Band(name, times, x, values, belief.marginal(Name(name)).support()[0] >= 0, marks)
+                )
+        return figure
 
     @property
     def length(self) -> int:
@@ -80,16 +83,16 @@ class Story:
     def sampled(self) -> bool:
         return len(self.rows) < self.length
 
+    @quiet
     def checks(self, *, unless_shown: bool = False) -> list[Panel]:
         """The observations against their predictions; if `unless_shown`, only those that no band has drawn on it."""
-        with leaving_out_the_undefined():
-            bands = [panel.name for panel in self.beliefs if isinstance(panel, Band) and unless_shown]
-            shown = {sensor for name in bands for sensor, _ in self._readings(name)}
+        bands = [panel.name for panel in self.beliefs if isinstance(panel, Band) and unless_shown]
+        shown = {sensor for name in bands for sensor, _ in self._readings(name)}
         panels: list[Panel] = []
         for sensor in sorted({each.sensor for each in self.predictions} - shown)[:_MOST_SENSORS]:
             own = [each for each in self.predictions if each.sensor == sensor]
             name, rows = sensor_name(self.series, sensor), np.array([each.row for each in own])
-            observed = self.series.first_steps.likelihoods[sensor].take(rows)
+            observed = self.series.steps.likelihoods[sensor].take(rows)
             assert isinstance(observed, Observed)
             if own[0].quantiles:
                 marks = Marks(name, self._x(rows), *ends(observed.observations))
@@ -106,7 +109,7 @@ class Story:
 
         if (table := self.table) is None:
             return []
-        summaries = self.final._summary()
+        summaries = self.final.summary()
         names = [name for name in table.columns[table.columns.index("belief") + 1 : -1] if name not in summaries]
         names = [name for name in names if table[name].dtype != pl.String and table[name].is_not_null().any()]
         alerts = {
@@ -150,7 +153,7 @@ class Story:
 
     def _readings(self, name: str) -> Iterator[tuple[int, Marks]]:
         """Observations that measure this unknown alone, in its own units: a count is divided by its exposure."""
-        for sensor, likelihood in enumerate(self.series.first_steps.likelihoods):
+        for sensor, likelihood in enumerate(self.series.steps.likelihoods):
             if not isinstance(likelihood, Observed) or likelihood.distribution.labels:
                 continue
             parameters = getattr(likelihood.distribution, "parameters", {})
@@ -177,22 +180,28 @@ class Story:
                 yield sensor, marks.take(np.isfinite(marks.low) | np.isfinite(marks.high))
 
 
-def _profile(belief: Belief, states: Mapping[str, tuple[Label, ...]]) -> dict[str, Array]:
+def _profile(
+    belief: Filter, states: Mapping[str, tuple[Label, ...]], warnings: list[AccuracyWarning]
+) -> dict[str, Array]:
     """The chances of each unknown's states, or else the quantiles of its band."""
-    if belief.kind == "grid" and len(states) > 2 and np.isfinite(belief._summary()["error"]):
+    if belief.kind == "grid" and len(states) > 2 and np.isfinite(belief.summary()["error"]):
         # Exact quantiles in three dimensions are dear, and those of draws differ by less than a line's width.
-        draws = belief._sample(_DRAWS, np.random.default_rng(0))
+        draws = belief.sample(_DRAWS, np.random.default_rng(0))
         return {name: np.quantile(as_numbers(draws[name]), LEVELS) for name in states}
-    return {
-        name: chances_of(belief, name, listed) if listed else belief._marginal(Name(name))._quantile(LEVELS)
-        for name, listed in states.items()
-    }
+    profile = {}
+    for name, listed in states.items():
+        if listed:
+            profile[name] = chances_of(belief, name, listed)
+        else:
+            profile[name] = (marginal := belief.marginal(Name(name))).quantile(LEVELS)
+            warnings += marginal.take_warnings()
+    return profile
 
 
 def sensor_name(series: Series, sensor: int) -> str:
     if series.captions.sensors:
         return series.captions.sensors[sensor]
-    return "observed" if len(series.first_steps.likelihoods) == 1 else f"sensor {sensor + 1}"
+    return "observed" if len(series.steps.likelihoods) == 1 else f"sensor {sensor + 1}"
 
 
 def _thinned(values: Array, most: int) -> Array:

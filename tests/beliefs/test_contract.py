@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from inside import summary
 from pytest import approx
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.beliefs.belief import checksum_of
 
 # Tolerances: in nats for the evidence, and in sds for means and sds. Two grids may each be off by their promise.
 EXACT, GRID, PARTICLE = (1e-9, 1e-8), (2e-4, 2e-4), (0.5, 0.3)
@@ -120,12 +122,12 @@ def test_it_stays_normalised_and_non_negative(kind, data):
 def test_steps_and_queries_leave_the_old_belief_unchanged(kind, data):
     case = case_of(kind)
     belief, observed = case.draw_belief(data), case.model.observe(data.draw(case.values))
-    before, after = belief._summary(), belief.update(observed)._summary()
+    before, after = summary(belief), summary(belief.update(observed))
     belief.predict(case.transition).sample(3)
     belief.sample(3)[case.quantity][:] = 0
     with pytest.raises(sb.ModelError):
         belief.update(dist.Normal(mean="nobody", sd=1).observe(0))
-    assert (belief._summary(), belief.update(observed)._summary()) == (before, after)
+    assert (summary(belief), summary(belief.update(observed))) == (before, after)
 
 
 @every_belief
@@ -135,10 +137,10 @@ def test_a_missing_value_and_no_time_change_nothing(kind, data):
     case = case_of(kind)
     belief, value = case.draw_belief(data), data.draw(case.values)
     for blank in None, math.nan, [], [None, ""]:
-        assert belief.update(case.model.observe(blank))._summary() == belief._summary()
-    assert belief.predict(case.transition, dt=0)._summary() == belief._summary()
+        assert summary(belief.update(case.model.observe(blank))) == summary(belief)
+    assert summary(belief.predict(case.transition, dt=0)) == summary(belief)
     padded, bare = (belief.update(case.model.observe(values)) for values in ([None, value, None], value))
-    agree(padded._summary(), bare._summary(), case.tolerance)
+    agree(summary(padded), summary(bare), case.tolerance)
 
 
 @every_belief
@@ -149,8 +151,8 @@ def test_one_at_a_time_equals_all_at_once_in_any_order(kind, data):
     values = case.draw_values(data, 2)
     at_once = case.prior.update(case.model.observe(values))
     stepwise = case.prior.update([case.model.observe(value) for value in data.draw(st.permutations(values))])
-    agree(stepwise._summary(), at_once._summary(), case.tolerance)
-    assert stepwise._seen == at_once._seen
+    agree(summary(stepwise), summary(at_once), case.tolerance)
+    assert checksum_of(stepwise) == checksum_of(at_once)
 
 
 @every_belief
@@ -160,7 +162,7 @@ def test_predicting_a_then_b_equals_a_plus_b(kind, data, a, b):
     case = case_of(kind)
     belief = case.draw_belief(data)
     twice, once = belief.predict(case.transition, a).predict(case.transition, b), belief.predict(case.transition, a + b)
-    agree(twice._summary(), once._summary(), case.tolerance)
+    agree(summary(twice), summary(once), case.tolerance)
     assert once.log_evidence == approx(belief.log_evidence, abs=case.tolerance[0])
 
 
@@ -176,7 +178,7 @@ def test_exact_and_grid_agree(kind, data):
             b.predict(case.transition, dt=int(moves)).update(case.model.observe(value)) for b in (exact, grid)
         )
     assert (exact.kind, grid.kind) == (case.prior.kind, "grid")
-    agree(grid._summary(), exact._summary(), (1e-4, 1e-4))
+    agree(summary(grid), summary(exact), (1e-4, 1e-4))
     truth, found = exact.marginal(case.quantity), grid.marginal(case.quantity)
     assert found.quantile([0.05, 0.5]) == approx(truth.quantile([0.05, 0.5]), abs=2e-3 * truth.sd())
     assert grid.predictive(case.model).cdf(1) == approx(exact.predictive(case.model).cdf(1), abs=1e-3)
@@ -193,9 +195,9 @@ def test_run_equals_the_loop(kind, data, moves):
     timeline = sb.run(belief, case.model.observe(values), transition=transition, times=np.cumsum(gaps))
     for row, value, gap in zip(timeline.table.iter_rows(named=True), values, gaps, strict=True):
         belief = belief.predict(case.transition, gap * moves).update(case.model.observe(value))
-        agree(row, belief._summary(), case.tolerance)
-    agree(timeline.final._summary(), belief._summary(), case.tolerance)
-    assert timeline.final._seen == belief._seen
+        agree(row, summary(belief), case.tolerance)
+    agree(summary(timeline.final), summary(belief), case.tolerance)
+    assert checksum_of(timeline.final) == checksum_of(belief)
 
 
 @every_belief
@@ -205,7 +207,7 @@ def test_a_pickled_belief_goes_on_as_the_original(kind, data):
     case = case_of(kind)
     belief, observed = case.draw_belief(data), case.model.observe(data.draw(case.values))
     copy = pickle.loads(pickle.dumps(belief))
-    ahead = [each.predict(case.transition).update(observed)._summary() for each in (copy, belief)]
+    ahead = [summary(each.predict(case.transition).update(observed)) for each in (copy, belief)]
     agree(*ahead, EXACT)
 
 

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from scipy import stats
 
@@ -22,7 +23,7 @@ def test_models_are_weighted_by_their_evidence_and_answers_are_averaged():
     mean = weights @ means
     sd = math.sqrt(weights @ (variances + (means - mean) ** 2))
     columns = {"model_low": weights[0], "model_high": weights[1], "x_mean": mean, "x_sd": sd}
-    assert belief._summary() == approx(columns | {"log_evidence": math.log(joint.sum()), "error": 0})
+    assert summary(belief) == approx(columns | {"log_evidence": math.log(joint.sum()), "error": 0})
     assert (belief.mean(), belief.sd("x"), belief.marginal("model").pmf("low")) == approx((mean, sd, weights[0]))
     assert belief.predictive(READING).cdf(2) == approx(weights @ stats.norm.cdf(2, means, np.sqrt(variances + 1)))
     above = stats.norm.sf(1, means, np.sqrt(variances))
@@ -48,7 +49,7 @@ def test_members_may_differ_in_their_unknowns_and_their_steps():
     chances = np.array([stats.nbinom.pmf(3, 2, 0.5), stats.betabinom.pmf(3, 5, 2, 3)])
     assert belief.predictive(models, n=5).pmf(3) == approx(chances.mean())
     belief = belief.update({name: model.observe(3, n=5) for name, model in models.items()})
-    assert (belief.unknowns, list(belief._summary())[:3]) == (
+    assert (belief.unknowns, list(summary(belief))[:3]) == (
         ("model",),
         ["model_events", "model_trials", "log_evidence"],
     )
@@ -71,13 +72,13 @@ def test_a_step_for_one_model_or_for_all():
 
 def test_a_run_reads_the_model_s_name_as_the_loop_does():
     observed = dist.Normal(mean="x", sd="1 if model == 'low' else 2").observe([0.5, 2])
-    assert sb.run(rivals(), observed).final._summary() == approx(rivals().update(observed)._summary())
+    assert summary(sb.run(rivals(), observed).final) == approx(summary(rivals().update(observed)))
 
 
 def test_a_model_that_cannot_explain_an_observation_drops_out():
     models = {"low": dist.LogNormal(log_mean="x", log_sd=1), "high": READING}
     belief = rivals().update({name: model.observe(-1) for name, model in models.items()})
-    assert (belief.prob("model == 'low'"), belief._summary()["model_high"]) == (0, 1)
+    assert (belief.prob("model == 'low'"), summary(belief)["model_high"]) == (0, 1)
     assert belief.log_evidence == approx(math.log(0.5) + stats.norm.logpdf(-1, 3, 5**0.5))
     assert belief.update(READING.observe(0)).mean() == approx(sb.Gaussian(3, 2).update(READING.observe([-1, 0])).mean())
     with pytest.raises(sb.ImpossibleObservationError):
@@ -87,7 +88,7 @@ def test_a_model_that_cannot_explain_an_observation_drops_out():
 def test_members_that_have_seen_the_same_data_bring_their_evidence():
     low, high = sb.Gaussian(0, 1).update(READING.observe([1, 2])), sb.Gaussian(3, 2).update(READING.observe(2))
     late = sb.Mixture({"low": low, "high": high.update(READING.observe(1))})
-    assert late._summary() == approx(rivals().update(READING.observe([1, 2]))._summary())
+    assert summary(late) == approx(summary(rivals().update(READING.observe([1, 2]))))
     with pytest.raises(sb.ModelError, match="different observations"):
         sb.Mixture({"low": low, "high": high})
 
@@ -95,13 +96,13 @@ def test_members_that_have_seen_the_same_data_bring_their_evidence():
 def test_a_function_may_stand_for_what_the_others_observe():
     function = sb.LogLikelihood(lambda x: stats.norm.logpdf(1, x))
     belief = rivals().update({"low": READING.observe(1), "high": function}).update(READING.observe(2))
-    assert belief._summary() == approx(rivals().update(READING.observe([1, 2]))._summary(), abs=1e-4)
+    assert summary(belief) == approx(summary(rivals().update(READING.observe([1, 2]))), abs=1e-4)
 
 
 def test_discrete_members_share_their_states():
     belief = sb.Mixture({"a": sb.Categorical({"ok": 0.9, "bad": 0.1}), "b": sb.Categorical({"OK": 0.5, "bad": 0.5})})
     belief = belief.update({"ok": 0.2, "bad": 0.8})
-    assert [belief._summary()["x_ok"], belief.prob("x == 'ok'")] == approx([0.28 / 0.76] * 2)
+    assert [summary(belief)["x_ok"], belief.prob("x == 'ok'")] == approx([0.28 / 0.76] * 2)
     assert belief.marginal("x").mode() == "bad"
 
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.filters.planner import exact_stack
+from seqbayes.filters.planner import Planner
 
 SCATTER = dist.ScaledInverseChi(df=10, scale=2)
 SKEWED = dist.Gumbel(loc=0, scale=1)
@@ -38,8 +39,8 @@ def test_the_priors_shape_picks_the_belief(priors, kind):
 @pytest.mark.parametrize("sd", ["sigma / sqrt(4)", "0.5 * sigma", "sigma * 2 / 4"])
 def test_any_multiple_of_sigma_is_recognised(sd):
     belief = sb.prior({"sigma": SCATTER, "mu": dist.Normal(mean=3, sd=sd)})
-    assert belief._summary() == approx(sb.NormalInverseGamma(3, 4, 2, 10)._summary())
+    assert summary(belief) == approx(summary(sb.NormalInverseGamma(3, 4, 2, 10)))
 
 
 def test_a_key_whose_prior_is_invalid_is_left_to_the_plain_way():
-    assert exact_stack({"x": dist.Gamma(shape=2, rate="c")}, {"c": np.array([1.0, np.nan])}, 2) is None
+    assert Planner({"x": dist.Gamma(shape=2, rate="c")}).batch({"c": np.array([1.0, np.nan])}, 2) is None

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from public_marginals import of_law, of_transformed, prob_of, undefined
 from pytest import approx
 from scipy import integrate, optimize, special, stats
 
@@ -11,7 +12,6 @@ import seqbayes as sb
 from seqbayes import dist
 from seqbayes.errors import UndefinedWarning
 from seqbayes.expr import parse
-from seqbayes.marginals import of_law, of_transformed, prob_of, undefined
 
 STANDARD = dist.Normal(mean=0, sd=1)
 LEVELS = np.array([1e-9, 0.01, 0.3, 0.5, 0.9, 1 - 1e-6])
@@ -41,7 +41,7 @@ def test_an_expression_follows_the_change_of_variable(distribution, text, truth,
     assert marginal.quantile(LEVELS) == approx(truth.ppf(LEVELS), rel=1e-6, abs=1e-8)
     assert marginal.interval(0.9) == approx(truth.interval(0.9))
     assert marginal.cdf(x) == approx(LEVELS[1:], rel=1e-6)
-    assert marginal._sf(x) == approx(1 - LEVELS[1:], rel=1e-5)
+    assert marginal._source.sf(x) == approx(1 - LEVELS[1:], rel=1e-5)
     assert marginal.pdf(x) == approx(truth.pdf(x), rel=1e-4)
     assert marginal.mode() == approx(mode, abs=1e-4)
     assert marginal.quantile([0, 1]) == approx(truth.support(), abs=1e-8)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from public_marginals import of_law, of_mixed_laws, of_mixture, of_points, undefined
 from pytest import approx
 from scipy import optimize, stats
 
@@ -11,7 +12,6 @@ import seqbayes as sb
 from seqbayes import dist
 from seqbayes.errors import UndefinedWarning
 from seqbayes.expr import pack
-from seqbayes.marginals import of_law, of_mixed_laws, of_mixture, of_points, undefined
 
 Z = np.linspace(-10, 10, 201)
 
@@ -30,7 +30,7 @@ def test_states_in_any_order_with_repeats():
 
 
 def test_a_tiny_upper_tail_survives():
-    assert of_points(np.array([0.0, 1]), np.array([1, 1e-200]), True)._sf(0) == approx(1e-200, abs=0)
+    assert of_points(np.array([0.0, 1]), np.array([1, 1e-200]), True)._source.sf(0) == approx(1e-200, abs=0)
 
 
 def test_a_large_offset_costs_no_precision():

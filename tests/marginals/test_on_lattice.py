@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from public_marginals import corr_on, marginal_on, predictive_on, prob_on
 from pytest import approx
 from scipy import integrate, special, stats
 
@@ -38,11 +39,11 @@ JOINT = pytest.mark.parametrize("masses", [PLANE, TURNED, SPACE], ids=["plane", 
 
 
 def marginal(masses, text):
-    return on_lattice.marginal(masses, parse(text))
+    return marginal_on(masses, parse(text))
 
 
 def prob(masses, text):
-    return on_lattice.prob(masses, parse(text))
+    return prob_on(masses, parse(text))
 
 
 def assert_matches(found, truth, mode=None):
@@ -97,10 +98,10 @@ def test_quantities_of_two_unknowns():
     assert_matches(marginal(TURNED, "max(a, b)"), stats.skewnorm(1))
     assert marginal(PLANE, "max(a, b)").pdf(1) == approx(stats.skewnorm.pdf(1, 1), rel=1e-3)
     assert marginal(TURNED, "a / b").quantile(0.75) == approx(1, abs=1e-3)
-    assert on_lattice.corr(TURNED, parse("a"), parse("a + b")) == approx(math.sqrt(0.5))
-    assert on_lattice.corr(TURNED, parse("a"), parse("a > 0")) == approx(math.sqrt(2 / math.pi), abs=1e-5)
+    assert corr_on(TURNED, parse("a"), parse("a + b")) == approx(math.sqrt(0.5))
+    assert corr_on(TURNED, parse("a"), parse("a > 0")) == approx(math.sqrt(2 / math.pi), abs=1e-5)
     with pytest.warns(UndefinedWarning, match="no correlation"):
-        assert math.isnan(on_lattice.corr(TURNED, parse("a"), parse("3")))
+        assert math.isnan(corr_on(TURNED, parse("a"), parse("3")))
 
 
 def test_densities_are_in_the_unknowns_own_units():
@@ -143,7 +144,7 @@ def test_what_comes_from_the_edge_is_loud():
     for ask in marginal(TURNED, "exp(6 * a)").mean, marginal(LINE, "exp(3 * a)").sd:
         with pytest.warns(sb.AccuracyWarning, match="beyond"):
             ask()
-    for far in marginal(LINE, "a"), on_lattice.predictive(LINE, dist.Normal(mean="a", sd=0.1)):
+    for far in marginal(LINE, "a"), predictive_on(LINE, dist.Normal(mean="a", sd=0.1)):
         with pytest.warns(sb.AccuracyWarning, match="far out"):
             far.quantile(1e-14)
     with pytest.warns(UndefinedWarning):
@@ -166,9 +167,11 @@ def test_a_grid_with_heavy_tails_has_quantiles_but_no_moments():
 @pytest.mark.parametrize("masses", [LINE, TURNED], ids=["line", "turned"])
 @pytest.mark.parametrize("sd", [3, 1, 0.3, 1e-3, 1e-8, 0])
 def test_a_prediction_of_any_width(masses, sd):
-    found, truth = on_lattice.predictive(masses, dist.Normal(mean="a", sd=sd)), stats.norm(0, math.hypot(1, sd))
+    found, truth = predictive_on(masses, dist.Normal(mean="a", sd=sd)), stats.norm(0, math.hypot(1, sd))
     assert found.quantile([1e-4, 0.3]) == approx(truth.ppf([1e-4, 0.3]), abs=1e-4)
-    assert [found.sd(), found.pdf(0.4), found._sf(4)] == approx([truth.std(), truth.pdf(0.4), truth.sf(4)], rel=5e-4)
+    assert [found.sd(), found.pdf(0.4), found._source.sf(4)] == approx(
+        [truth.std(), truth.pdf(0.4), truth.sf(4)], rel=5e-4
+    )
 
 
 def test_predictions_with_edges_heavy_tails_and_kinks():
@@ -182,7 +185,7 @@ def test_predictions_with_edges_heavy_tails_and_kinks():
         (dist.StudentT(df=1, loc="a", scale=0.01), lambda a: stats.cauchy(a, 0.01)),
         (dist.Normal(mean="max(a, 0)", sd=1), lambda a: stats.norm(max(a, 0))),
     ]:
-        found = on_lattice.predictive(TURNED, distribution)
+        found = predictive_on(TURNED, distribution)
         expected = [mixed(lambda a, truth=truth, f=f: getattr(truth(a), f)(0.7)) for f in ("cdf", "pdf")]
         assert [found.cdf(0.7), found.pdf(0.7)] == approx(expected, abs=1e-4)
     assert found.mean() == approx(stats.norm.pdf(0), abs=1e-5)
@@ -191,7 +194,7 @@ def test_predictions_with_edges_heavy_tails_and_kinks():
 @pytest.mark.parametrize("trials", [5, 100_000])
 def test_a_predicted_count(trials):
     share = masses_of(lambda x: stats.beta.logpdf(x, 3, 9), [Axis("x", 0.0, 1.0)], -5, 3, 0.25)
-    found, truth = on_lattice.predictive(share, dist.Binomial(n=trials, p="x")), stats.betabinom(trials, 3, 9)
+    found, truth = predictive_on(share, dist.Binomial(n=trials, p="x")), stats.betabinom(trials, 3, 9)
     cdf = np.cumsum(truth.pmf(np.arange(trials + 1)))
     assert found.quantile([0.05, 0.9]) == approx(np.searchsorted(cdf, [0.05, 0.9]), rel=1e-4)
     assert [found.pmf(trials // 5), found.sd()] == approx([truth.pmf(trials // 5), truth.std()], rel=1e-4)
@@ -199,14 +202,14 @@ def test_a_predicted_count(trials):
 
 def test_a_predicted_label():
     sensor = dist.Categorical({1: {"wet": 0.9, "dry": 0.1}, 0: {"dry": 1}}, given="a > 0.4")
-    assert on_lattice.predictive(TURNED, sensor).pmf("wet") == approx(0.9 * stats.norm.sf(0.4), abs=1e-5)
+    assert predictive_on(TURNED, sensor).pmf("wet") == approx(0.9 * stats.norm.sf(0.4), abs=1e-5)
     smooth = dist.Categorical({"wet": "logistic(a - 1)", "dry": "logistic(1 - a)"})
-    assert on_lattice.predictive(LINE, smooth).pmf("wet") == approx(stats.norm(-1).expect(special.expit), abs=1e-5)
+    assert predictive_on(LINE, smooth).pmf("wet") == approx(stats.norm(-1).expect(special.expit), abs=1e-5)
 
 
 def test_a_prediction_outside_its_domain_is_loud():
     with pytest.warns(sb.AccuracyWarning, match="outside its domain"):
-        on_lattice.predictive(LINE, dist.Poisson(mean="a + 2"))
+        predictive_on(LINE, dist.Poisson(mean="a + 2"))
 
 
 @ALL

@@ -36,13 +36,13 @@ def command(tmp_path, monkeypatch):
 def start(tmp_path, monkeypatch):
     """`seqbayes run model.toml ...` as a process of its own, with pipes."""
     monkeypatch.setenv("PYTHONPATH", str(Path(sb.__file__).parent.parent))
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as batch:
 
         def launch(*options, **more):
             pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
             line = [sys.executable, "-m", "seqbayes", "run", "model.toml", *options]
-            process = stack.enter_context(subprocess.Popen(line, cwd=tmp_path, text=True, **pipes, **more))
-            stack.callback(process.kill)
+            process = batch.enter_context(subprocess.Popen(line, cwd=tmp_path, text=True, **pipes, **more))
+            batch.callback(process.kill)
             return process
 
         yield launch

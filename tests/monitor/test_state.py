@@ -170,7 +170,7 @@ def test_an_appended_row_costs_no_more_after_a_long_history(scenario, tmp_path):
         rows, work = readings(history + 1, sensors=1), []
         with sb.Monitor(scenario(SENSORS), tmp_path / f"{history}.db") as monitor:
             monitor.add(rows[:-1])
-            monitor._keeper.store._database.set_progress_handler(lambda: work.append(1), 1)
+            monitor._synchroniser.store._database.set_progress_handler(lambda: work.append(1), 1)
             monitor.add(rows[-2:])
         return len(work)
 
@@ -197,7 +197,7 @@ def test_a_file_that_cannot_be_used_is_left_as_it_was(command, content):
         Path("s.db").write_text("my notes\n" * 100 if content == "text" else "x")
     else:
         with contextlib.closing(sqlite3.connect("s.db")) as database:
-            database.execute("PRAGMA user_version = 2" if content == "newer" else "CREATE TABLE rows (a)")
+            database.execute("PRAGMA user_version = 3" if content == "newer" else "CREATE TABLE rows (a)")
     before, done = Path("s.db").read_bytes(), command(*FILE, *STATE)
     assert (done.code, Path("s.db").read_bytes()) == (2, before)
     assert ("Upgrade" if content == "newer" else "s.db is not a seqbayes state") in done.err

@@ -1,19 +1,18 @@
-import inspect
 import json
 import math
 import shutil
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from saved_examples import FOLDER, READING, SIGNAL, beliefs
 from scipy import stats
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.likelihoods import Likelihood
-from seqbayes.saving.catalogue import TAGS
-from seqbayes.transitions import Transition
+from seqbayes.filters.protocol import Filter
+from seqbayes.saving.records import FORMS
 
 NORMAL = {"x": dist.Normal(mean=0, sd=2)}
 POSITIVE = {"x": dist.LogNormal(mean=3, sd=1)}
@@ -58,7 +57,7 @@ def test_a_belief_saved_at_every_step_goes_on_bit_for_bit(name):
         original, copy = (each.update(model.observe(value)) for each in (original, through_other_hands(copy)))
         if transition:
             original, copy = (each.predict(transition) for each in (original, through_other_hands(copy)))
-        np.testing.assert_equal(copy._summary(), original._summary())
+        np.testing.assert_equal(summary(copy), summary(original))
     assert type(copy) is type(original)
     assert (copy.marginal("x").quantile(0.1), copy.warning) == (original.marginal("x").quantile(0.1), original.warning)
 
@@ -76,15 +75,12 @@ def test_a_long_chain_of_likelihoods_does_not_overflow_the_stack():
     assert sb.loads(sb.dumps(belief)).update(READING.observe(50)).mean() == belief.update(READING.observe(50)).mean()
 
 
-def test_every_class_that_a_model_can_put_in_a_belief_is_listed():
+def test_every_filter_is_listed():
     def leaves(kind):
-        below = [leaf for child in kind.__subclasses__() for leaf in leaves(child)]
-        concrete = not inspect.isabstract(kind) and not kind.__name__.startswith("_")
-        layers = tuple(f"seqbayes.{layer}." for layer in ("beliefs", "transitions", "dist", "likelihoods"))
-        return below + [kind] * (concrete and kind.__module__.startswith(layers))
+        return [leaf for child in kind.__subclasses__() for leaf in leaves(child)] or [kind]
 
-    kinds = {leaf for base in (sb.Belief, dist.Distribution, Transition, Likelihood) for leaf in leaves(base)}
-    assert kinds - TAGS.keys() == {sb.LogLikelihood, Transition}
+    own = {leaf.form for leaf in leaves(Filter) if leaf.__module__.startswith("seqbayes.") and hasattr(leaf, "form")}
+    assert own == FORMS.keys()
 
 
 def test_code_says_why_it_cannot_be_saved():
@@ -101,9 +97,9 @@ def test_code_says_why_it_cannot_be_saved():
         (lambda text: text[:-9], "not JSON"),
         (lambda text: "[1]", "not a saved belief"),
         (lambda text: None, "not JSON"),
-        (lambda text: text.replace('"version":1', '"version":2'), "Upgrade"),
+        (lambda text: text.replace('"version":2', '"version":3'), "Upgrade"),
         (lambda text: text.replace("6.0", "7.0"), "damaged"),
-        (lambda text: text.replace("objects", "things"), "damaged"),
+        (lambda text: text.replace("record", "things"), "damaged"),
     ],
 )
 def test_spoilt_text_is_refused(spoil, complaint):
@@ -137,7 +133,7 @@ def test_beliefs_of_format_1_go_on_to_the_right_answer(name, likelihood, quantit
 
 
 def test_every_kind_of_belief_has_a_saved_example():
-    assert {belief.kind for belief in beliefs().values()} == {kind.kind for kind in TAGS if issubclass(kind, sb.Belief)}
+    assert {belief.kind for belief in beliefs().values()} == {kind.kind for kind in FORMS.values()}
 
 
 def test_a_state_of_format_1_goes_on_to_the_right_answer(tmp_path):

@@ -9,9 +9,10 @@ from scipy import stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.beliefs.belief import filter_of
 from seqbayes.plots.figures import svg
 from seqbayes.plots.text import rounded, tick
-from seqbayes.views.belief_figure import portrait
+from seqbayes.views.belief_figure import belief_panels
 
 READING = dist.Normal(mean="x", sd=1)
 PAIR = {"mean": {"a": 1, "b": -2}, "cov": [[4, 1.98], [1.98, 1]]}
@@ -29,6 +30,10 @@ BELIEFS = {
     "particles": lambda: sb.Particle({"k": dist.Poisson(mean=5), "x": dist.Normal(mean="k", sd=1)}, n=500),
     "rivals": lambda: sb.Mixture({"a": sb.Beta(1, 1), "b": sb.Beta(20, 20)}),
 }
+
+
+def panels_of(belief, prior=None):
+    return belief_panels(filter_of(belief), prior and filter_of(prior), [])
 
 
 @pytest.mark.parametrize("name", BELIEFS)
@@ -51,18 +56,18 @@ def test_the_curves_are_the_prior_and_posterior_densities():
 
 @pytest.mark.parametrize("kind", [sb.Grid, sb.Particle])
 def test_a_belief_that_holds_its_priors_shows_them(kind):
-    (panel,) = portrait(kind({"x": dist.Normal(mean=0, sd=2)}).update(READING.observe(1)))
+    (panel,) = panels_of(kind({"x": dist.Normal(mean=0, sd=2)}).update(READING.observe(1)))
     assert panel.prior == approx(stats.norm(0, 2).pdf(panel.x))
 
 
 def test_areas_on_a_log_axis_are_probabilities():
-    (panel,) = portrait(sb.Beta(21, 1_500_001), sb.Beta(1, 1))
+    (panel,) = panels_of(sb.Beta(21, 1_500_001), sb.Beta(1, 1))
     assert panel.log
     assert np.trapezoid(panel.posterior, np.log(panel.x)) == approx(1, abs=0.005)
 
 
 def test_the_regions_of_a_thin_ridge_hold_their_probability():
-    joint = portrait(sb.Gaussian(**PAIR))[-1]
+    joint = panels_of(sb.Gaussian(**PAIR))[-1]
     offsets = np.stack([joint.x.mesh - 1, joint.y.mesh + 2], axis=-1)
     within = stats.chi2(2).cdf(np.einsum("...i,ij,...j->...", offsets, np.linalg.inv(PAIR["cov"]), offsets))
     assert joint.share[within < 0.92] == approx(within[within < 0.92], abs=0.03)
@@ -71,7 +76,7 @@ def test_the_regions_of_a_thin_ridge_hold_their_probability():
 def test_text_stays_text():
     name = r"_$\nosuch$ <b>"
     belief = sb.Categorical({name: 0.5, "漢\x07": 0.5})
-    image = svg(portrait(belief)[0], 4, 3)
+    image = svg(panels_of(belief)[0], 4, 3)
     assert r"_$\nosuch$ &lt;b&gt;" in image
     assert "\x07" not in image
     assert "&lt;b&gt;" in belief._repr_html_()

@@ -8,14 +8,14 @@ from scipy import stats
 import seqbayes as sb
 from seqbayes import dist
 from seqbayes.views import surprise
-from seqbayes.views.timeline_figure import Story
+from seqbayes.views.timeline_figure import TimelineFigure
 
 READING = dist.Normal(mean="x", sd=1)
 LEVELS = np.array([[0.05], [0.25], [0.5], [0.75], [0.95]])
 
 
-def story_of(timeline):
-    return Story.of(timeline._series, 0, timeline.table, smooth=timeline.smoothed)
+def content_of(timeline):
+    return TimelineFigure.of(timeline._series, 0, timeline.table, [], smooth=timeline.smoothed)
 
 
 def lines(axes):
@@ -25,7 +25,7 @@ def lines(axes):
 def test_the_band_of_a_rate_is_its_quantiles_and_counts_are_divided_by_exposure():
     counts, km = np.array([0, 0, 1, 3]), np.array([1, 100, 1e3, 1e4])
     timeline = sb.run(sb.Gamma(0.5, 1), dist.Poisson(mean="x * km").observe(counts, km=km))
-    (band,) = story_of(timeline).beliefs
+    (band,) = content_of(timeline).beliefs
     assert band.quantiles == approx(stats.gamma(0.5 + counts.cumsum(), scale=1 / (1 + km.cumsum())).ppf(LEVELS))
     assert band.marks[0].low == approx(counts / km)
     axes = timeline.plot().axes[0]
@@ -47,7 +47,7 @@ def test_a_sample_of_a_long_series_agrees_with_the_table_and_says_what_it_is(smo
 def test_particles_are_replayed_with_the_same_random_numbers():
     start = sb.Particle({"x": dist.Normal(mean=0, sd=1)}, n=500)
     timeline = sb.run(start, READING.observe([0.3, 1, 0.2, -0.5]), transition=sb.RandomWalk(0.5))
-    assert story_of(timeline).final.mean() == approx(timeline.final.mean(), rel=1e-9)
+    assert content_of(timeline).final.summary()["x_mean"] == approx(timeline.final.mean(), rel=1e-9)
 
 
 def test_bounds_are_open_triangles_and_times_are_dates():
@@ -60,17 +60,17 @@ def test_bounds_are_open_triangles_and_times_are_dates():
 
 def test_improper_rows_are_left_out():
     start = sb.prior({"mu": dist.Flat(), "sigma": dist.LogFlat()})
-    story = story_of(sb.run(start, dist.Normal(mean="mu", sd="sigma").observe([1, 2, 4])))
-    assert np.isnan(story.beliefs[0].quantiles).any(axis=0).tolist() == [True, False, False]
-    assert [each.row for each in story.predictions] == [2]
+    content = content_of(sb.run(start, dist.Normal(mean="mu", sd="sigma").observe([1, 2, 4])))
+    assert np.isnan(content.beliefs[0].quantiles).any(axis=0).tolist() == [True, False, False]
+    assert [each.row for each in content.predictions] == [2]
 
 
 def test_rival_models_have_their_probabilities_drawn():
     rivals = sb.Mixture({"bent": sb.Beta(1, 1), "fair": sb.Beta(20, 20)})
     timeline = sb.run(rivals, dist.Bernoulli(p="x").observe([1, 1, 0, 1]))
-    story = story_of(timeline)
-    assert story.beliefs[0].chances[0] == approx(timeline.table["model_bent"].to_numpy())
-    chances = [each.chance for each in story.predictions]
+    content = content_of(timeline)
+    assert content.beliefs[0].chances[0] == approx(timeline.table["model_bent"].to_numpy())
+    chances = [each.chance for each in content.predictions]
     assert np.log(chances).cumsum() == approx(timeline.table["log_evidence"].to_numpy())
 
 
@@ -111,7 +111,7 @@ def test_a_notebook_shows_the_ends_of_a_long_timeline():
     ],
 )
 def test_the_surprise_of_a_count_is_twice_its_nearer_tail(value, tail):
-    (found,) = story_of(sb.run(sb.Gamma(8, 2), dist.Poisson(mean="x").observe([value]))).predictions
+    (found,) = content_of(sb.run(sb.Gamma(8, 2), dist.Poisson(mean="x").observe([value]))).predictions
     assert found.tail == approx(2 * tail(stats.nbinom(8, 2 / 3)))
 
 

@@ -7,17 +7,13 @@ import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.errors import ModelError, SeqbayesError
-from seqbayes.filters.protocol import Stack
 from seqbayes.filters.steps import Steps
-
-if TYPE_CHECKING:
-    from seqbayes.beliefs.belief import Belief
 
 Block = TypeVar("Block")
 
@@ -99,20 +95,8 @@ def later_rows(starts: Array) -> Array:
     return np.flatnonzero(later)
 
 
-def past_first_stop(prior: Stack, steps: Steps) -> "Belief":
-    """The belief after the row that a scan of one key stops short of. Or the error that it raises, naming that row."""
-    scanned = prior.scan(steps, np.array([0, len(steps)]), latest=True)
-    assert scanned is not None
-    before, (row,) = scanned
-    try:
-        return steps.apply(before.belief(0), row)
-    except SeqbayesError as error:
-        error.row = int(row)
-        raise
-
-
 def refuse_smoothing_forgetfulness(steps: Steps) -> None:
-    if any(np.any(move.dt) and move.as_forgetting() for move in steps.moves):
+    if any(move.as_forgetting() for move in steps.acting_moves):
         raise ModelError(
             "Forget does not say how the old state leads to the new one, so no belief can smooth over it. "
             "Use a transition such as RandomWalk, Markov or Jump."

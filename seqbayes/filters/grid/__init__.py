@@ -1,5 +1,1 @@
-"""A grid that places itself."""
-
-from seqbayes.filters.grid.filter import MOST_UNKNOWNS, GaussianGrid, Grid
-
-__all__ = ["MOST_UNKNOWNS", "GaussianGrid", "Grid"]
+"""Grids that place themselves: one for unknowns that stay still, and one for those that move."""

@@ -13,8 +13,6 @@ from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.sizes import DEFAULT
 from seqbayes.likelihoods import Likelihood
 
-IMPROPER = "the belief is still improper, so it has no probabilities. Observe more first, or give proper priors."
-
 
 def retry_below(size: int) -> float:
     """Effective particles, under which the latest move is made again with more."""

@@ -3,12 +3,12 @@
 These functions call little but NumPy's ufuncs, so they serve arrays of particles and the symbols of a trace alike.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, Numbers, is_whole, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.law import Law
@@ -65,6 +65,13 @@ class Stream:
         return law.sample(self.generator(), self.size)
 
 
+def key_of(seed: Any) -> int:
+    """A key in which near seeds have nothing in common."""
+    if not is_whole(seed) or seed < 0:
+        raise ModelError(f"the seed is {shorten(seed)}. Give a whole number, 0 or more.")
+    return int(np.random.SeedSequence(int(seed)).generate_state(1, np.uint64)[0])
+
+
 def draw(law: Law, noise: Noise) -> Value:
     """From one normal or uniform number where that is the law's own way, and otherwise by its sampler."""
     if isinstance(law, TableLaw):
@@ -74,6 +81,14 @@ def draw(law: Law, noise: Noise) -> Value:
     if type(law).sample is Law.sample:
         return law.quantile(noise.uniform())
     return noise.sample(law)
+
+
+def moved_rows(move: Move, layout: Layout, rows: Array, noise: Noise) -> Array:
+    """As `moved`, in one array, every number of which is finite."""
+    if not np.isfinite(rows := stacked(moved(move, layout, rows, noise), rows.shape[1])).all():
+        steps = shorten(", ".join(map(str, dict.fromkeys(move.transitions.values()))))
+        raise ModelError(f"{steps} takes an unknown to infinity, or to what is not a number. Check its parameters.")
+    return rows
 
 
 @quiet
@@ -97,18 +112,18 @@ def _stepped(move: Move, name: str, row: Array, layout: Layout, scope: Scope, no
         return _next_states(step, name, row.astype(np.intp), layout, scope, noise.uniform())
     distribution = step.to if isinstance(step, Jump) else step.as_distribution(name)
     if distribution is None:
-        raise _refusal(move, name, step)
+        raise _refusal(name, step)
     _require_same_kind(name, step, distribution, layout)
     fresh = layout.row(name, draw(distribution.law(scope), noise))
     return np.where(noise.uniform() < np.exp(step.log_stay(scope)), row, fresh) if isinstance(step, Jump) else fresh
 
 
-def _refusal(move: Move, name: str, step: Transition) -> ModelError:
+def _refusal(name: str, step: Transition) -> ModelError:
     if isinstance(step, Markov):
         return ModelError(f"{shorten(step)} moves between listed states. Give {name} a dist.Categorical prior.")
     if isinstance(step, Linear):
         return ModelError(f"{step} moves continuous unknowns only. Give each unknown a transition of its own.")
-    return move.refusal("Particle")
+    return step.refusal("Particle")
 
 
 def _require_same_kind(name: str, step: Transition, distribution: Distribution, layout: Layout) -> None:
@@ -134,3 +149,11 @@ def _next_states(step: Markov, name: str, codes: Array, layout: Layout, scope: S
             chances = shared[codes[part]]
         following[part] = TableLaw(tuple(map(float, range(len(states)))), chances).draw(uniforms[part])
     return following
+
+
+def stacked(rows: list[Numbers], size: int) -> Array:
+    """One array, from rows of which some may be constants."""
+    whole = np.empty((len(rows), size))
+    for index, row in enumerate(rows):
+        whole[index] = row
+    return whole

@@ -5,11 +5,16 @@ one. Someone who asks for fewer particles than the default has chosen speed, and
 """
 
 import math
+from typing import Any
 
+from seqbayes.arrays import is_whole
+from seqbayes.errors import ModelError, shorten
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.transitions import Jump, Move
 
 DEFAULT = 4000
+MAX_PARTICLES = 10_000_000
+MAX_NUMBERS = 50_000_000  # particles times unknowns: 400 MB for one copy of the cloud
 ENOUGH, AMPLE = (
     1000,
     3000,
@@ -17,6 +22,14 @@ ENOUGH, AMPLE = (
 MOST_GROWTH = 4  # at one resampling
 MOST_PARTICLES, MOST_NUMBERS = 64_000, 256_000  # growth stops here, where a row takes a few milliseconds
 FOR_JUMPS = 32_000  # only the few particles that jump can find a new regime, and by the time that shows it is too late
+
+
+def checked(n: Any, unknowns: int) -> int:
+    if not is_whole(n) or n < 2:
+        raise ModelError(f"the number of particles is {shorten(n)}. Give a whole number, 2 or more, such as 4000.")
+    if n > (most := min(MAX_PARTICLES, MAX_NUMBERS // unknowns)):
+        raise ModelError(f"the number of particles is {shorten(n)}; the limit for this model is {most:,}. Use fewer.")
+    return int(n)
 
 
 def least_for(move: Move, least: int, unknowns: int) -> int:

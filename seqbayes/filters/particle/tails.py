@@ -4,14 +4,12 @@ An unknown's order is how many of those two moments it has. Only an unknown whos
 until the data have cut its tails.
 """
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
-from seqbayes.errors import warn
 from seqbayes.expr import Call, Expr
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.layout import Layout
@@ -74,48 +72,35 @@ def may_have_pole(expr: Expr) -> bool:
     return any(part.names for part in divisor) or any(map(may_have_pole, expr.children))
 
 
-def _doubt_moment(order: int, values: Numbers, weights: Array, centre: float | None = None) -> None:
-    """Warn if the values, one for each particle, are so heavy-tailed that they may lack the moment of this order."""
-    if np.ndim(values) and np.isfinite(values).all() and order_of(values, weights, centre) < order:
-        what = "mean" if order == 1 else "sd"
-        warn(f"the {what} rests on a few far particles, and may be off or infinite. Use the median and an interval.")
+def _moment_warning(order: int, values: Numbers, weights: Array, centre: float | None = None) -> str | None:
+    """If the values, one for each particle, are so heavy-tailed that they may lack the moment of this order."""
+    if not (np.ndim(values) and np.isfinite(values).all() and order_of(values, weights, centre) < order):
+        return None
+    what = "mean" if order == 1 else "sd"
+    return f"the {what} rests on a few far particles, and may be off or infinite. Use the median and an interval."
 
 
 class WatchedPoints(Points):
     """Draws of a quantity whose moments are checked when they are asked for."""
 
-    def _mean(self) -> float:
-        _doubt_moment(1, *self._given)
-        return super()._mean()
+    def mean(self) -> float:
+        self.warn(_moment_warning(1, *self.given))
+        return super().mean()
 
-    def _var(self) -> float:
-        _doubt_moment(2, *self._given)
-        return super()._var()
+    def var(self) -> float:
+        self.warn(_moment_warning(2, *self.given))
+        return super().var()
 
 
 class WatchedLaws(MixedLaws):
     """A law at each particle, likewise."""
 
     @quiet
-    def _mean(self) -> float:
-        _doubt_moment(1, self._law.mean(), self._weights)
-        return super()._mean()
+    def mean(self) -> float:
+        self.warn(_moment_warning(1, self.law.mean(), self._weights))
+        return super().mean()
 
     @quiet
-    def _var(self) -> float:
-        _doubt_moment(2, np.hypot(self._law.mean() - super()._mean(), self._law.sd()), self._weights, centre=0.0)
-        return super()._var()
-
-
-class HeavyPoints(Points):
-    """Draws from a distribution with no variance, and perhaps no mean."""
-
-    def __init__(self, values: Array, weights: Array, order: int) -> None:
-        super().__init__(values, weights, discrete=False)
-        self._order = order
-
-    def _mean(self) -> float:
-        return super()._mean() if self._order else math.nan
-
-    def _var(self) -> float:
-        return math.inf if self._order else math.nan
+    def var(self) -> float:
+        self.warn(_moment_warning(2, np.hypot(self.law.mean() - super().mean(), self.law.sd()), self._weights, 0.0))
+        return super().var()

@@ -3,14 +3,16 @@ import math
 import mpmath
 import numpy as np
 import pytest
+from inside import after_row, batch_of, summary
 from pytest import approx
 from scipy import integrate, special, stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.beliefs.belief import belief_of
 from seqbayes.errors import UndefinedWarning
 from seqbayes.expr import parse
-from seqbayes.filters.planner import exact_stack
+from seqbayes.filters.planner import Planner
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import conjugate as kernels
 from seqbayes.transitions import Move
@@ -116,14 +118,14 @@ def test_log_normal_data_have_no_predictive_mean():
 
 def test_vague_priors_go_on_through_an_improper_posterior():
     belief = sb.prior(VAGUE).update(NORMAL.observe([SAMPLE[0], SAMPLE[0]]))
-    assert all(math.isnan(value) for name, value in belief._summary().items() if name != "error")
+    assert all(math.isnan(value) for name, value in summary(belief).items() if name != "error")
     for query in lambda: belief.mean("mu"), lambda: belief.prob("mu > 3"), lambda: belief.predictive(NORMAL).median():
         with pytest.warns(UndefinedWarning, match="improper"):
             assert math.isnan(query())
     with pytest.raises(sb.ModelError, match="improper"):
         belief.sample(3)
     for condition in "1 < sigma < 2", "mu > 3", "mu - sigma < 0":
-        assert np.isnan(belief._stack().prob(parse(condition), {})).all()
+        assert np.isnan(batch_of(belief).prob(parse(condition), {})).all()
     belief, values = belief.update(NORMAL.observe(SAMPLE[1:])), np.r_[SAMPLE[0], SAMPLE]
     same_law(belief.predictive(NORMAL), stats.t(6, values.mean(), values.std(ddof=1) * math.sqrt(8 / 7)))
     assert math.isnan(belief.log_evidence)
@@ -234,7 +236,7 @@ def test_an_improper_belief_hands_over_without_losing_what_it_saw(priors, seen):
     grid = belief.update(dist.Normal(mean="mu", sd="sigma", noise=1e-9).observe(values[seen:]))
     exact = belief.update(NORMAL.observe(values[seen:]))
     assert (grid.kind, grid.unknowns, grid.warning) == ("grid", tuple(priors), None)
-    assert grid._summary() == approx(exact._summary(), abs=1e-4, nan_ok=True)
+    assert summary(grid) == approx(summary(exact), abs=1e-4, nan_ok=True)
 
 
 FLEETS = {
@@ -253,20 +255,20 @@ FLEETS = {
 def test_a_fleet_equals_each_key_s_own_loop(kind, compiled, monkeypatch):
     monkeypatch.setattr(kernels.scan, "choose", lambda _: kernels.scan.compiled if compiled else kernels.scan.plain)
     priors, model, condition = FLEETS[kind]
-    stack, starts = exact_stack(priors, {"c": np.array([1.0, 2.0, 3.0, 4.0])}, 4), np.array([0, 4, 4, 7, 9])
+    batch, starts = Planner(priors).batch({"c": np.array([1.0, 2.0, 3.0, 4.0])}, 4), np.array([0, 4, 4, 7, 9])
     covariates = {"c": np.repeat([1.0, 2.0, 3.0, 4.0], np.diff(starts))}
     gaps = np.array([1, 0, 2.5, 1, 1, 1, 1, 0, 3])
     move = Move.read(sb.Forget(0.8, priors), tuple(priors), gaps, covariates)
     steps = Steps(9, (move,), (model.observe([1, 3, None, 0, 2, "<3", 4, 5, 1]), model.observe([None, 2] * 4 + [0])))
-    rows, taken = stack.scan(steps, starts, latest=False)
+    rows, taken = batch.scan(steps, starts, latest=False)
     assert taken.tolist() == [4, 0, 1, 2]
     expected = []
     for key in range(4):
-        belief = stack.belief(key)
-        expected += [belief := steps.apply(belief, row) for row in range(starts[key], starts[key] + taken[key])]
+        belief = belief_of(batch[key])
+        expected += [belief := after_row(steps, belief, row) for row in range(starts[key], starts[key] + taken[key])]
     for name, column in rows.summaries().items():
-        assert column == approx([belief._summary()[name] for belief in expected], rel=1e-12)
-    assert stack.scan(steps, starts, latest=True)[0].belief(3)._summary() == rows.belief(6)._summary()
+        assert column == approx([summary(belief)[name] for belief in expected], rel=1e-12)
+    assert summary(batch.scan(steps, starts, latest=True)[0][3]) == summary(rows[6])
     km = np.linspace(1, 2, 7)
     chances = [belief.prob(condition.replace("km", str(k))) for belief, k in zip(expected, km, strict=True)]
     assert rows.prob(parse(condition), {"km": km}) == approx(chances)

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from scipy import integrate, stats
 
@@ -40,7 +41,7 @@ def test_a_bound_that_is_far_sharper_than_its_distance_from_zero():
 
 def test_a_bound_with_no_end_beyond_it_is_improper_until_the_next_reading():
     belief = sb.GaussianGrid(0, 1).predict(sb.UpperBound())
-    assert math.isnan(belief._summary()["x_mean"])
+    assert math.isnan(summary(belief)["x_mean"])
     belief = belief.update(dist.Normal(mean="x", sd=1).observe(0.0))
     assert belief.mean() == approx(stats.skewnorm.mean(-1), abs=1e-4)
     assert math.isnan(belief.log_evidence)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from scipy import stats
 
@@ -57,7 +58,7 @@ def test_a_flat_prior_is_unchanged_by_a_random_walk():
 @pytest.mark.parametrize(("df", "mean"), [(2, 5.0), (1, math.nan)])
 def test_an_infinite_moment_is_not_a_number(df, mean):
     belief = sb.Grid({"x": dist.StudentT(df=df, loc=5, scale=2)})
-    assert belief._summary()["x_mean"] == approx(mean, abs=1e-4, nan_ok=True)
+    assert summary(belief)["x_mean"] == approx(mean, abs=1e-4, nan_ok=True)
     with pytest.warns(sb.AccuracyWarning):
         assert not math.isfinite(belief.sd())
     assert belief.marginal().quantile(0.9) == approx(stats.t.ppf(0.9, df, 5, 2), abs=4e-3)

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from scipy import integrate, special, stats
 
@@ -19,8 +20,8 @@ def normal(mean, sd):
 
 
 def assert_moments(belief, name, mean, sd):
-    summary = belief._summary()
-    assert (summary[f"{name}_mean"] - mean, summary[f"{name}_sd"] - sd) == approx((0, 0), abs=1e-4 * sd)
+    numbers = summary(belief)
+    assert (numbers[f"{name}_mean"] - mean, numbers[f"{name}_sd"] - sd) == approx((0, 0), abs=1e-4 * sd)
 
 
 def assert_matches(belief, density, *edges):
@@ -86,8 +87,8 @@ def test_a_mode_that_was_left_behind_comes_back(beside):
     belief = sb.Grid({"x": normal(0, 2), **beside}).update(normal("x**2", 0.01).observe(4.0))
     for reading in [2.0] * 30 + [-2.0] * 30:
         belief = belief.update(normal("x", 1).observe(reading))
-    assert belief._summary()["x_mean"] == approx(0, abs=1e-4)
-    assert belief._summary()["x_sd"] == approx(2, abs=1e-3)
+    assert summary(belief)["x_mean"] == approx(0, abs=1e-4)
+    assert summary(belief)["x_sd"] == approx(2, abs=1e-3)
 
 
 @pytest.mark.parametrize("ever_likely", [True, False])
@@ -97,7 +98,7 @@ def test_a_mode_comes_back_though_another_unknown_is_far_sharper_than_the_scouts
     steps = [normal(f"y + {slope} * x", 0.002).observe(0.0), normal("x**2", 0.04).observe(4.0)]
     steps.insert(2 * ever_likely, normal("x", 1).observe([2.0] * 10))
     belief = belief.update(steps).update(normal("x", 1).observe([-2.0] * 10))
-    assert belief._summary()["x_mean"] == approx(0, abs=1e-4)
+    assert summary(belief)["x_mean"] == approx(0, abs=1e-4)
 
 
 @pytest.mark.parametrize("names", ["ab", "abc"])
@@ -195,7 +196,7 @@ def test_a_grid_stops_at_its_cap_and_recovers_when_it_can(monkeypatch):
     assert ring.error > 1e-4
     spot = ring.update(normal("a", 1e-3).observe(math.sqrt(2)))
     assert spot.warning is None
-    assert spot._summary()["b_mean"] == approx(0, abs=1e-5)
+    assert summary(spot)["b_mean"] == approx(0, abs=1e-5)
 
 
 def test_a_posterior_narrower_than_floats_is_loud():

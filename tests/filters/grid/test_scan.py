@@ -4,11 +4,13 @@ import pickle
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from scipy import special, stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.beliefs.belief import filter_of
 
 NOISE = np.random.default_rng(1).normal(size=150)
 PAIR = {"m": dist.LogNormal(mean=45, sd=7), "s": dist.LogNormal(mean=5, sd=2)}
@@ -44,9 +46,9 @@ def test_a_run_equals_the_loop_and_a_run_in_two_parts(case):
     second = sb.run(pickle.loads(pickle.dumps(first.final)), rows_of(observed, slice(37, None)))
     for row in range(len(NOISE)):
         belief = belief.update(rows_of(observed, slice(row, row + 1)))
-        summaries.append(belief._summary())
+        summaries.append(summary(belief))
     for name in summaries[0]:
-        expected = approx([summary[name] for summary in summaries], rel=1e-9, abs=1e-12, nan_ok=True)
+        expected = approx([each[name] for each in summaries], rel=1e-9, abs=1e-12, nan_ok=True)
         assert whole.table[name].to_numpy() == expected
         assert np.r_[first.table[name].to_numpy(), second.table[name].to_numpy()] == expected
 
@@ -89,4 +91,4 @@ def test_a_lattice_that_the_first_rows_needed_is_not_kept_for_ever():
     lives = 1000 * np.random.default_rng(3).weibull(2, 400)
     priors = {"k": dist.LogNormal(mean=2, sd=1), "life": dist.LogNormal(mean=1200, sd=600)}
     final = sb.run(sb.Grid(priors), dist.Weibull(shape="k", scale="life").observe(lives)).final
-    assert len(final._engine.logs) < 3000
+    assert len(filter_of(final).logs) < 3000

@@ -10,8 +10,8 @@ from scipy import stats
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.filters.particle import scan
 from seqbayes.filters.particle.bootstrap import compiled
+from seqbayes.filters.particle.bootstrap import filter as bootstrap
 from seqbayes.filters.particle.drawing import Stream
 from seqbayes.kernels import elementary
 
@@ -70,7 +70,7 @@ GROWING = "jumps", "a shift", "sharp"  # only a cloud of the default size or mor
 
 @pytest.fixture(autouse=True)
 def always_compiled(monkeypatch):
-    monkeypatch.setattr(scan, "_is_short", lambda *_: False)
+    monkeypatch.setattr(bootstrap, "ROW_SECONDS", 1e9)
 
 
 def looped(belief, observed, transition, gaps):

@@ -1,176 +1,226 @@
-"""The belief about one discrete unknown. It takes any likelihood, since it can evaluate that at every state."""
+"""One discrete unknown, alone or in a batch. It takes any likelihood, since it can evaluate that at every state."""
 
 import math
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import attrs
 import numpy as np
 
-from seqbayes import dist, marginals
-from seqbayes.arrays import Array, frozen_array, quiet
-from seqbayes.beliefs.belief import Belief
-from seqbayes.dist.chances import is_table
-from seqbayes.errors import ImpossibleObservationError, ModelError, shorten
-from seqbayes.expr import (
-    Expr,
-    Label,
-    Scope,
-    Value,
-    as_labels,
-    check_name,
-    evaluate,
-    evaluate_numbers,
-    explain_nan,
-    pack,
-)
-from seqbayes.filters.exact.blocks import past_first_stop
-from seqbayes.filters.exact.chain.batch import CategoricalStack
-from seqbayes.filters.exact.chain.plan import log_matrix, read_fading, scaled
+from seqbayes import dist
+from seqbayes.arrays import Array, frozen_array, log_sum_exp, quiet
+from seqbayes.dist.categorical import TableLaw
+from seqbayes.dist.law import Law
+from seqbayes.errors import ImpossibleObservationError, ModelError
+from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
+from seqbayes.filters.exact import blocks
+from seqbayes.filters.exact.chain.blend import Blend
+from seqbayes.filters.exact.chain.plan import Plan, across_states, log_matrix, read_fading, scaled
+from seqbayes.filters.exact.filter import ExactFilter
+from seqbayes.filters.points import PointFilter
+from seqbayes.filters.protocol import Batch, Record
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain
-from seqbayes.likelihoods import Likelihood, StateLikelihood
-from seqbayes.marginals.correlation import correlation
+from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
 
-@attrs.frozen(init=False, eq=False, repr=False)
-class Categorical(Belief):
-    """A probability for each state of one discrete unknown. However small one gets, it can come back.
+@attrs.frozen(eq=False)
+class ChainFilter(ExactFilter, PointFilter):
+    kind = form = "categorical"
 
-    >>> building = Categorical({"fire": 0.01, "safe": 0.99}).update({"fire": 0.95, "safe": 0.05})
-    >>> round(building.probabilities["fire"], 4)
-    0.161
-    """
-
-    kind = "categorical"
-
-    _name: str
-    _labels: tuple[Label, ...]
-    _weights: Array
-    """The probabilities, or their logs if `_in_logs`, as the chain kernel holds them."""
-    _in_logs: bool
-    _log_evidence: float
-
-    def __init__(self, probabilities: Mapping[Any, float], *, name: str = "x") -> None:
-        if isinstance(probabilities, dist.Distribution):
-            raise ModelError(
-                f"sb.Categorical takes a table, but dist.{shorten(probabilities)} is a distribution. "
-                "Give {state: probability}, or use sb.prior({name: distribution})."
-            )
-        if not isinstance(probabilities, Mapping) or any(map(is_table, probabilities.values())):
-            raise ModelError(f"sb.Categorical takes {{state: probability}}, not {shorten(repr(probabilities))}.")
-        prior = dist.Categorical(probabilities)
-        for text in sorted(prior.names):
-            raise ModelError(f'"{shorten(text)}" is not a probability. Give a number for each state.')
-        stack = CategoricalStack.from_priors({check_name(name): prior}, {}, 1)
-        assert stack is not None
-        self._set(**attrs.asdict(stack.belief(0), recurse=False))
-
-    @property
-    def probabilities(self) -> Mapping[Label, float]:
-        """The probability of each state."""
-        return MappingProxyType(dict(zip(self._labels, self._chances.tolist(), strict=True)))
+    name: str
+    labels: tuple[Label, ...]
+    weights: Array
+    """The probabilities, or their logs if `in_logs`, as the chain kernel holds them."""
+    in_logs: bool
+    log_evidence: float
 
     @property
     def unknowns(self) -> tuple[str, ...]:
-        return (self._name,)
+        return (self.name,)
 
     @property
-    def log_evidence(self) -> float:
-        return self._log_evidence
+    def states(self) -> dict[str, tuple[Label, ...]]:
+        return {self.name: self.labels}
 
     @property
-    def _states(self) -> dict[str, tuple[Label, ...]]:
-        return {self._name: self._labels}
+    def chances(self) -> Array:
+        return np.exp(self.weights) if self.in_logs else self.weights
 
-    @property
-    def _chances(self) -> Array:
-        return np.exp(self._weights) if self._in_logs else self._weights
-
-    @property
-    def _possible(self) -> tuple[Scope, Array]:
-        """The states that are not ruled out, and their probabilities. A query need make no sense at the others."""
-        kept = self._weights > (-np.inf if self._in_logs else 0.0)
-        return {self._name: pack(self._labels)[kept]}, self._chances[kept]
-
-    def _read_likelihood(self, given: Any) -> Likelihood:
-        return (
-            StateLikelihood.read(self._name, given) if isinstance(given, Mapping) else super()._read_likelihood(given)
-        )
+    def points(self) -> tuple[Scope, Array]:
+        """A query need make no sense at the states that are ruled out."""
+        kept = self.weights > (-np.inf if self.in_logs else 0.0)
+        return {self.name: pack(self.labels)[kept]}, self.chances[kept]
 
     @quiet
-    def _update(self, likelihood: Likelihood) -> Self:
-        at, weights = {self._name: pack(self._labels)}, self._weights.copy()
+    def update(self, likelihood: Likelihood) -> Self:
+        at, weights = {self.name: pack(self.labels)}, self.weights.copy()
         peaks, logs = scaled(likelihood.log_value(at)[None])
-        in_logs, gain = chain.weigh(weights, self._in_logs, chain.as_table(logs), 0, len(weights))
+        in_logs, gain = chain.weigh(weights, self.in_logs, chain.as_table(logs), 0, len(weights))
         if gain == -math.inf:
-            ruled_out = (np.cumsum(likelihood.log_rows(at), axis=0) + self._stack().log_chances.T).max(axis=1) == gain
+            ruled_out = (np.cumsum(likelihood.log_rows(at), axis=0) + self.batch().log_chances.T).max(axis=1) == gain
             row = int(np.argmax(ruled_out))
             raise ImpossibleObservationError(
-                f"observing {likelihood.describe(row)} is impossible in every state that {self._name} can be in. "
+                f"observing {likelihood.describe(row)} is impossible in every state that {self.name} can be in. "
                 "Correct the value, or give the model a small chance of it.",
                 row,
             )
         return self._with(weights, in_logs, float(gain + peaks[0]))
 
     @quiet
-    def _predict(self, move: Move) -> Self:
-        weights, size = self._weights.copy(), len(self._labels)
-        if fading := read_fading(move, self._name, self._labels):
-            in_logs, log_total = chain.fade(weights, self._in_logs, fading[0][0], fading[1], 0, size)
+    def predict(self, move: Move) -> Self:
+        weights, size = self.weights.copy(), len(self.labels)
+        if fading := read_fading(move, self.name, self.labels):
+            in_logs, log_total = chain.fade(weights, self.in_logs, fading[0][0], fading[1], 0, size)
             if log_total == -math.inf:
                 raise ModelError("Forget's toward rules out every state that is still possible. Give those a chance.")
             return self._with(weights, in_logs)
-        table = chain.as_table(log_matrix(move, self._name, self._labels))
+        table = chain.as_table(log_matrix(move, self.name, self.labels))
         work = np.empty(size), np.empty(chain.padded(size))
-        return self._with(weights, chain.move(weights, self._in_logs, table, 0, *work, size))
+        return self._with(weights, chain.move(weights, self.in_logs, table, 0, *work, size))
 
     def _with(self, weights: Array, in_logs: bool, gain: float = 0.0) -> Self:
-        log_evidence = self._log_evidence + gain
-        return self._replace(_weights=frozen_array(weights), _in_logs=bool(in_logs), _log_evidence=log_evidence)
+        return type(self)(self.name, self.labels, frozen_array(weights), bool(in_logs), self.log_evidence + gain)
 
-    def _stack(self) -> CategoricalStack:
-        return CategoricalStack.of([self])
+    def batch(self) -> "ChainBatch":
+        return ChainBatch.of([self])
 
-    def _smooth(self, steps: Steps) -> CategoricalStack:
-        if (smoothed := self._stack().smooth(steps, np.array([0, len(steps)]))) is None:
-            past_first_stop(self._stack(), steps)
+    def smooth(self, steps: Steps) -> "ChainBatch":
+        if (smoothed := self.batch().smooth(steps, np.array([0, len(steps)]))) is None:
             raise ModelError("a Categorical belief cannot smooth this series. Run without smoothing.")
         return smoothed
 
-    def _summary(self) -> dict[str, float]:
-        return {name: float(column[0]) for name, column in self._stack().summaries().items()}
+    def record(self) -> Record:
+        chances = {"log_probabilities" if self.in_logs else "probabilities": self.weights}
+        return {"unknown": self.name, "states": self.labels, **chances, "log_evidence": self.log_evidence}
 
-    def _numbers(self, quantity: Expr) -> Array:
-        """The quantity in each possible state."""
-        scope, chances = self._possible
-        values = np.broadcast_to(evaluate_numbers(quantity, scope), chances.shape)
-        if np.isnan(values).any():
-            raise ModelError(explain_nan(quantity, scope))
-        return values
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        in_logs = "log_probabilities" in record
+        weights = frozen_array(record["log_probabilities" if in_logs else "probabilities"])
+        return cls(record["unknown"], tuple(record["states"]), weights, in_logs, record["log_evidence"])
 
-    def _marginal(self, quantity: Expr) -> marginals.Marginal:
-        scope, chances = self._possible
-        values = as_labels(evaluate(quantity, scope))
+
+@attrs.frozen(eq=False)
+class ChainBatch(Batch):
+    name: str
+    states: tuple[Label, ...]
+    weights: Array
+    """A row for each state and a column for each filter: probabilities, or their logs where `in_logs`."""
+    in_logs: Array
+    log_evidence: Array
+
+    @classmethod
+    @quiet
+    def from_priors(cls, priors: dict[str, dist.Distribution], covariates: Scope, count: int) -> Self | None:
+        """A filter for each key, if there is one prior and it lists its states. Covariates have an entry for each."""
+        (name, prior), *others = priors.items()
+        if others or not isinstance(prior, dist.Categorical | dist.Bernoulli):
+            return None
+        law, states = prior.law(covariates), prior.labels or (0.0, 1.0)
+        chances = law.chances if isinstance(law, TableLaw) else np.exp(law.log_pdf(np.array(states)[:, None])).T
+        weights = np.atleast_2d(chances / chances.sum(axis=-1, keepdims=True)).T
+        in_logs = ((weights > 0) & (weights < chain.FAINT)).any(axis=0)
+        weights = np.broadcast_to(np.where(in_logs, np.log(weights), weights), (len(states), count))
+        return cls(name, states, weights, np.broadcast_to(in_logs, count), np.zeros(count))
+
+    @classmethod
+    def of(cls, filters: Sequence[ChainFilter]) -> Self:
+        weights, in_logs = np.stack([f.weights for f in filters], axis=1), np.array([f.in_logs for f in filters])
+        return cls(filters[0].name, filters[0].labels, weights, in_logs, np.array([f.log_evidence for f in filters]))
+
+    def __len__(self) -> int:
+        return len(self.in_logs)
+
+    def __getitem__(self, index: int) -> ChainFilter:
+        weights, in_logs = frozen_array(self.weights[:, index]), bool(self.in_logs[index])
+        return ChainFilter(self.name, self.states, weights, in_logs, float(self.log_evidence[index]))
+
+    def take(self, indices: slice | Array) -> Self:
+        parts = self.weights[:, indices], self.in_logs[indices], self.log_evidence[indices]
+        return type(self)(self.name, self.states, *parts)
+
+    @property
+    def chances(self) -> Array:
+        return np.where(self.in_logs, np.exp(self.weights), self.weights) if self.in_logs.any() else self.weights
+
+    @property
+    @quiet
+    def log_chances(self) -> Array:
+        return np.where(self.in_logs, self.weights, np.log(self.weights))
+
+    def summaries(self) -> dict[str, Array]:
+        columns = {f"{self.name}_{label_text(s)}": row for s, row in zip(self.states, self.chances, strict=True)}
+        return columns | {"log_evidence": self.log_evidence, "error": np.zeros(len(self))}
+
+    def scan(self, steps: Steps, starts: Array, *, latest: bool, backward: bool = False) -> tuple[Self, Array]:
+        size, length = len(self.states), 0 if latest else len(steps)
+        filters = np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence)
+        trail = np.empty((size, length)), np.empty(length, bool), np.empty(length)
+        operations = len(steps) * (1 + len(steps.moves) + len(steps.likelihoods))
+        forward = chain.forward.choose(operations * (2e-6 + 6e-7 * size), blocks.unrolled(size))
+
+        def prepare(rows: slice) -> Plan:
+            return Plan.of(steps.take(rows), self.name, self.states, backward=backward)
+
+        def advance(plan: Plan, rows: slice, keys: blocks.Keys) -> None:
+            work = blocks.scratch(size), blocks.scratch(size), blocks.scratch(chain.padded(size))
+            forward(blocks.unrolled(size), *plan, rows.start, *keys, filters, trail, work)
+
+        # A block may need a likelihood for each row and state, and must be long enough to repay its matrices.
+        taken = blocks.scan_in_blocks(starts, max(2**20 // max(size, 8), 2**12), prepare, advance)
+        if latest:
+            return type(self)(self.name, self.states, *filters), taken
+        return type(self)(self.name, self.states, *trail).take(blocks.rows_taken(starts, taken)), taken
+
+    def smooth(self, steps: Steps, starts: Array) -> Self | None:
+        """The likelihood of the later rows obeys the forward recursion too, with everything reversed."""
+        blocks.refuse_smoothing_forgetfulness(steps)
+        filtered, _ = self.scan(steps, starts, latest=False)
+        if len(filtered) < len(steps):
+            return None
+        flat = attrs.evolve(self, weights=np.ones(self.weights.shape), in_logs=np.zeros(len(self), bool))
+        backward, _ = flat.scan(
+            steps.take(slice(None, None, -1)), len(steps) - starts[::-1], latest=False, backward=True
+        )
+        logs, later = filtered.log_chances, blocks.later_rows(starts)
+        logs[:, later - 1] += backward.take(len(steps) - 1 - later).log_chances
+        logs -= logs.max(axis=0)
+        return attrs.evolve(filtered, weights=logs - log_sum_exp(logs, axis=0), in_logs=np.ones(len(steps), bool))
+
+    def _scope(self, covariates: Scope) -> Scope:
+        return {**across_states(covariates), self.name: pack(self.states)}
+
+    def prob(self, condition: Expr, covariates: Scope) -> Array | None:
+        holds = evaluate_numbers(condition, self._scope(covariates))
+        if np.isnan(holds).any():
+            return None
+        holds = np.broadcast_to(np.asarray(holds != 0, float), (len(self), len(self.states)))
+        return np.asarray(np.einsum("sb,bs->b", self.chances, holds).clip(max=1.0))
+
+    def law(self, target: Expr | dist.Distribution, covariates: Scope) -> Law | None:
+        if isinstance(target, dist.Distribution):
+            return self._predictive(target, covariates)
+        if not target.names <= {self.name}:
+            return None
+        values = as_labels(evaluate(target, self._scope({})))
         if (values.codes < 0).any():
-            raise ModelError(explain_nan(quantity, scope))
-        codes = np.broadcast_to(values.codes, chances.shape)
-        return marginals.of_points(pack(values.levels)[codes], chances, True)
+            return None
+        labels = {label_key(level): level for level in values.levels}
+        positions = values.positions({key: position for position, key in enumerate(labels)})
+        chances = np.zeros((len(labels), len(self)))
+        for position, row in zip(np.broadcast_to(positions, len(self.states)), self.chances, strict=True):
+            chances[position] += row
+        return TableLaw(tuple(labels.values()), chances.T)
 
-    def _predictive(self, distribution: dist.Distribution) -> marginals.Marginal:
-        return marginals.of_mixed_laws(distribution, *self._possible)
-
-    def _prob(self, condition: Expr) -> float:
-        return min(1.0, float(self._possible[1] @ self._numbers(condition)))
-
-    def _corr(self, a: Expr, b: Expr) -> float:
-        chances = self._possible[1]
-        parts = np.array([self._numbers(a), self._numbers(b)])
-        parts -= parts[:, [np.argmax(chances)]]  # so that a constant has no spread at all
-        parts -= (parts @ chances)[:, None]
-        return correlation(parts * np.sqrt(chances), a, b)
-
-    def _sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
-        return {self._name: pack(self._labels)[rng.choice(len(self._labels), n, p=self._chances)]}
+    def _predictive(self, distribution: dist.Distribution, covariates: Scope) -> Law | None:
+        scope = self._scope(covariates)
+        try:
+            parts = distribution.law(scope)
+        except ModelError:  # perhaps only in a state that is ruled out, which a single filter can tell
+            return None
+        if not isinstance(parts, TableLaw):
+            return Blend(distribution, scope, parts, self.log_chances.T)
+        table = np.broadcast_to(parts.chances, (len(self), len(self.states), len(parts.labels)))
+        return TableLaw(parts.labels, np.einsum("sb,bsl->bl", self.chances, table))

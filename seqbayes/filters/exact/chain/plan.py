@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from seqbayes.arrays import Array, compact, quiet
-from seqbayes.dist.observed import Observed
+from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Scope, Value, pack
 from seqbayes.filters.exact.blocks import TooLargeError
@@ -102,7 +102,7 @@ def log_matrix(move: Move, name: str, states: tuple[Label, ...]) -> Array:
     """A matrix for each of the move's rows."""
     logs = move.transitions[name].as_log_matrix(name, states, move.scope)
     if logs is None:
-        raise move.refusal("Categorical")
+        raise move.transitions[name].refusal("Categorical")
     return np.broadcast_to(logs, (np.size(move.dt), len(states), len(states)))
 
 

@@ -8,16 +8,17 @@ only if `k * g < df`, which no lattice can see: it is read from two points far b
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
+from seqbayes.arrays import Numbers, log_sum_exp, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.gamma import InverseChiLaw
+from seqbayes.errors import Answer
 from seqbayes.expr import Constant, Expr, Name, Scope, call, evaluate_numbers, substitute
-from seqbayes.marginals import Marginal, on_lattice
+from seqbayes.marginals import Heavy, Univariate, on_lattice
+from seqbayes.marginals.correlation import corr_of_marginals
 from seqbayes.numerics.lattice import Axis, Lattice, Masses
 
 _SCORES = np.arange(-7.5, 8, 0.5)
@@ -45,13 +46,13 @@ class Joint:
         error = call("*", Name(self.z), call("/", Name(self.sigma), Constant(math.sqrt(self.n))))
         return {self.mu: call("+", Constant(self.mean), error)}
 
-    def marginal(self, quantity: Expr, known: Marginal | None = None) -> Marginal:
+    def marginal(self, quantity: Expr, known: Univariate | None = None) -> Univariate:
         """The marginal, with infinite moments where they are. A `known` one needs only that."""
         quantity = substitute(quantity, self._standardised)
         growth, sign = self._growth(lambda scope: evaluate_numbers(quantity, scope))
         return self._guarded(known or on_lattice.marginal(self._masses(growth), quantity), growth, growth, sign)
 
-    def predictive(self, distribution: Distribution) -> Marginal:
+    def predictive(self, distribution: Distribution) -> Univariate:
         distribution = distribution.substitute(self._standardised)
 
         def moment(name: str, scope: Scope) -> Numbers:
@@ -64,13 +65,13 @@ class Joint:
         reach = max(growth, scatter)
         return self._guarded(on_lattice.predictive(self._masses(reach), distribution), growth, reach, sign)
 
-    def prob(self, condition: Expr) -> float:
-        return on_lattice.prob(self._masses(0), substitute(condition, self._standardised))
+    def prob(self, condition: Expr) -> Answer:
+        return on_lattice.marginal(self._masses(0), substitute(condition, self._standardised)).truth()
 
-    def corr(self, a: Expr, b: Expr) -> float:
+    def corr(self, a: Expr, b: Expr) -> Answer:
         a, b = (substitute(quantity, self._standardised) for quantity in (a, b))
         growth = max(self._growth(functools.partial(evaluate_numbers, quantity))[0] for quantity in (a, b))
-        return on_lattice.corr(self._masses(growth), a, b)
+        return corr_of_marginals(functools.partial(on_lattice.marginal, self._masses(growth)), a, b)
 
     @quiet
     def _growth(self, function: Callable[[Scope], Numbers]) -> tuple[float, float]:
@@ -86,7 +87,7 @@ class Joint:
         """The power at which a moment's integrand falls away; 0 if it does not, to within rounding."""
         return max(round(self.df - growth, 6), 0.0)
 
-    def _guarded(self, marginal: Marginal, mean_growth: float, sd_growth: float, sign: float) -> Marginal:
+    def _guarded(self, marginal: Univariate, mean_growth: float, sd_growth: float, sign: float) -> Univariate:
         if self._margin(2 * sd_growth):
             return marginal
         return Heavy(marginal, None if self._margin(mean_growth) else sign * math.inf)
@@ -109,41 +110,3 @@ def _masses(joint: Joint, fall: float) -> Masses:
     axes = Axis(joint.sigma, 0.0), Axis(joint.z)
     lattice = Lattice(axes, np.array([low, _SCORES[0]]), np.diag([step, _SCORES[1] - _SCORES[0]]), logs.shape)
     return Masses(lattice, logs - log_sum_exp(logs))
-
-
-class Heavy(Marginal):
-    """A marginal whose variance is infinite, and perhaps its mean too."""
-
-    def __init__(self, inner: Marginal, mean: float | None) -> None:
-        self._inner, self._infinite_mean = inner, mean
-        self._discrete, self._whole = inner._discrete, inner._whole
-
-    def _mean(self) -> float:
-        return self._inner._mean() if self._infinite_mean is None else self._infinite_mean
-
-    def _var(self) -> float:
-        return math.inf
-
-    def _tail(self, x: Array, *, upper: bool) -> Array:
-        return self._inner._tail(x, upper=upper)
-
-    def _density(self, x: Array) -> Array:
-        return self._inner._density(x)
-
-    def _quantile(self, p: Array) -> Array:
-        return self._inner._quantile(p)
-
-    def _check_levels(self, levels: Array) -> None:
-        self._inner._check_levels(levels)
-
-    def _chance(self, x: float) -> float:
-        return self._inner._chance(x)
-
-    def _mode(self) -> Any:
-        return self._inner._mode()
-
-    def _support(self) -> tuple[float, float]:
-        return self._inner._support()
-
-    def _sketch(self) -> Array:
-        return self._inner._sketch()

@@ -1,4 +1,4 @@
-"""A belief about the mean and the scatter of normal data, or of the logs of log-normal data.
+"""A filter for the mean and the scatter of normal data, or of the logs of log-normal data.
 
 The prior acts as an imagined sample: `n` results that averaged `mean`, and `df` that scattered by `scale`. Real results
 are pooled with it. With no imagined results at all it is the vague prior, `Flat` with `LogFlat`, and the belief is
@@ -6,61 +6,40 @@ improper until two results differ.
 """
 
 import math
-from collections.abc import Sequence
-from typing import ClassVar
 
-import attrs
 import numpy as np
 
 from seqbayes import dist, marginals
 from seqbayes.arrays import Array, quiet
-from seqbayes.beliefs.belief import Belief
 from seqbayes.dist.domains import POSITIVE, REAL
 from seqbayes.dist.gamma import InverseChiLaw, exposure_in
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import ZERO
 from seqbayes.dist.student import StudentLaw
-from seqbayes.errors import ModelError, UndefinedWarning, shorten, warn
-from seqbayes.expr import Constant, Expr, Name, Scope, Value, as_affine, check_name, evaluate_numbers
-from seqbayes.filters.exact.conjugate.filter import Conjugate, Parameters, Priors, Rows, known_law, read_number
+from seqbayes.errors import Answer, ModelError
+from seqbayes.expr import Constant, Expr, Name, Scope, Value, as_affine, evaluate_numbers
+from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, Rows, known_law
 from seqbayes.filters.exact.conjugate.joint import Joint
-from seqbayes.filters.exact.conjugate.laws import ExpLaw
-from seqbayes.filters.exact.conjugate.queries import chance_of, law_of
+from seqbayes.filters.exact.conjugate.laws import ExpLaw, chance_of, law_of
 from seqbayes.kernels.conjugate import NORMAL, is_proper
 from seqbayes.likelihoods import Likelihood, above
-from seqbayes.marginals import Marginal
+from seqbayes.marginals import Univariate
+from seqbayes.marginals.correlation import no_correlation
 
 IMPROPER = (
     "the belief is still improper: vague priors need at least two different results. Add data, or give proper priors."
 )
 
 
-@attrs.frozen(init=False, eq=False, repr=False)
-class NormalInverseGamma(Conjugate):
-    """`sigma ~ ScaledInverseChi(df, scale)`, and given that, `mu ~ Normal(mean, sigma / sqrt(n))`.
-
-    Exact for `Normal(mean=mu, sd=sigma)` and `LogNormal(log_mean=mu, log_sd=sigma)`.
-
-    >>> belief = NormalInverseGamma(mean=40, n=1, scale=3, df=4)
-    >>> belief.update(dist.Normal(mean="mu", sd="sigma").observe([42, 44, 46])).mean("mu")
-    43.0
-    """
-
-    kind: ClassVar[str] = "normal-inverse-gamma"
-    _family: ClassVar[int] = NORMAL
-
-    def __init__(self, mean: float, n: float, scale: float, df: float, names: Sequence[str] = ("mu", "sigma")) -> None:
-        if not isinstance(names, tuple | list) or len(names) != 2 or names[0] == names[1]:
-            raise ModelError(f"names is {shorten(repr(names))}. Give two names: of the mean, and of the sd.")
-        mean = read_number(REAL, "NormalInverseGamma's mean", mean)
-        given = {"n": n, "scale": scale, "df": df}
-        n, scale, df = (read_number(POSITIVE, f"NormalInverseGamma's {key}", value) for key, value in given.items())
-        roles = tuple(map(check_name, names))
-        self._set(_unknowns=roles, _roles=roles, _state=(0.0, n, df, mean, df * scale * scale))
+class NormalInverseGammaFilter(ConjugateFilter):
+    __slots__ = ()
+    kind = form = "normal-inverse-gamma"
+    family = NORMAL
+    parameter_names = "n", "df", "mean", "sum_of_squares"
 
     @classmethod
     @quiet
-    def _recognise(cls, priors: Priors, covariates: Scope) -> tuple[tuple[str, ...], Parameters] | None:
+    def recognise(cls, priors: Priors, covariates: Scope) -> tuple[tuple[str, ...], Parameters] | None:
         if len(priors) != 2:
             return None
         mu, sigma = sorted(priors, key=lambda name: isinstance(priors[name], dist.ScaledInverseChi | dist.LogFlat))
@@ -83,8 +62,8 @@ class NormalInverseGamma(Conjugate):
             return None
         return (mu, sigma), (1 / np.square(factor), df, mean, squares)
 
-    def _rows(self, likelihood: Likelihood) -> Rows | None:
-        sample = likelihood.as_sample(*self._roles)
+    def rows(self, likelihood: Likelihood) -> Rows | None:
+        sample = likelihood.as_sample(*self.roles)
         return (sample.fits, sample.log_constant, sample.count, sample.value) if sample else None
 
     @quiet
@@ -102,14 +81,14 @@ class NormalInverseGamma(Conjugate):
         scale = np.sqrt(squares / df)
         return StudentLaw(df, mean + 0 * df, scale / np.sqrt(n)), InverseChiLaw(df, scale)
 
-    def _laws(self, parameters: Parameters) -> dict[str, Law]:
-        return dict(zip(self._roles, self._pair(parameters), strict=True))
+    def laws(self, parameters: Parameters) -> dict[str, Law]:
+        return dict(zip(self.roles, self._pair(parameters), strict=True))
 
-    def _next(self, parameters: Parameters, distribution: dist.Distribution, covariates: Scope) -> Law | None:
+    def next_law(self, parameters: Parameters, distribution: dist.Distribution, covariates: Scope) -> Law | None:
         if not isinstance(distribution, dist.Normal | dist.LogNormal) or distribution.parameters["noise"] != ZERO:
             return None
         parts = distribution.location_and_scatter
-        location = parts and parts[1] == Name(self._roles[1]) and as_affine(parts[0], self._roles)
+        location = parts and parts[1] == Name(self.roles[1]) and as_affine(parts[0], self.roles)
         if not location or location.slopes != (Constant(1.0), ZERO):
             return None
         if not np.all(np.isfinite(offset := evaluate_numbers(location.offset, covariates))):
@@ -120,25 +99,25 @@ class NormalInverseGamma(Conjugate):
 
     @property
     def _proper(self) -> bool:
-        return is_proper(NORMAL, self._state)
+        return is_proper(NORMAL, self.state)
 
-    def _as_grid(self) -> Belief:
-        (mu, sigma), (_, n, df, mean, squares) = self._roles, self._state
+    def as_priors(self) -> tuple[dict[str, dist.Distribution], list[Likelihood]]:
+        (mu, sigma), (_, n, df, mean, squares) = self.roles, self.state
         given_sigma = dist.Normal(mean=mean, sd=f"{sigma} / {math.sqrt(n) or 1!r}")
         if not self._proper:
             vague = {mu: dist.Flat(), sigma: dist.LogFlat()}
-            return self._handing_over({name: vague[name] for name in self._unknowns}, self._imagined_data())
-        if self._unknowns[0] == sigma:
+            return {name: vague[name] for name in self.unknowns}, self._imagined_data()
+        if self.unknowns[0] == sigma:
             scatter = dist.ScaledInverseChi(df=df, scale=math.sqrt(squares / df))
-            return self._handing_over({sigma: scatter, mu: given_sigma})
+            return {sigma: scatter, mu: given_sigma}, []
         # The same density, factored the other way, so that the unknowns keep their order.
         location = dist.StudentT(df=df, loc=mean, scale=math.sqrt(squares / df / n))
         scale = f"sqrt(({squares!r} + {n!r} * ({mu} - {mean!r})**2) / {df + 1!r})"
-        return self._handing_over({mu: location, sigma: dist.ScaledInverseChi(df=df + 1, scale=scale)})
+        return {mu: location, sigma: dist.ScaledInverseChi(df=df + 1, scale=scale)}, []
 
     def _imagined_data(self) -> list[Likelihood]:
         """Observations that turn the vague prior into this belief: one for each factor of the density."""
-        (mu, sigma), (_, n, df, mean, squares) = self._roles, self._state
+        (mu, sigma), (_, n, df, mean, squares) = self.roles, self.state
         data: list[Likelihood] = []
         if n:
             data.append(dist.Normal(mean=mu, sd=f"{sigma} / {math.sqrt(n)!r}").observe(mean))
@@ -150,46 +129,41 @@ class NormalInverseGamma(Conjugate):
 
     @property
     def _joint(self) -> Joint:
-        (mu, sigma), (_, n, df, mean, squares) = self._roles, self._state
+        (mu, sigma), (_, n, df, mean, squares) = self.roles, self.state
         return Joint(mu, sigma, n, df, mean, math.sqrt(squares / df))
 
-    def _marginal(self, quantity: Expr) -> Marginal:
+    def marginal(self, quantity: Expr) -> Univariate:
         if not self._proper:
-            return marginals.undefined(IMPROPER)
-        if law := law_of(self._laws(self._state[1:]), quantity, {}):
+            return marginals.Undefined(IMPROPER)
+        if law := law_of(self.laws(self.state[1:]), quantity, {}):
             return marginals.of_law(law)
-        return self._joint.marginal(quantity, super()._marginal(quantity) if len(quantity.names) < 2 else None)
+        return self._joint.marginal(quantity, super().marginal(quantity) if len(quantity.names) < 2 else None)
 
-    def _predictive(self, distribution: dist.Distribution) -> Marginal:
+    def predictive(self, distribution: dist.Distribution) -> Univariate:
         if not self._proper:
-            return marginals.undefined(IMPROPER)
-        law = self._next(self._state[1:], distribution, {})
+            return marginals.Undefined(IMPROPER)
+        law = self.next_law(self.state[1:], distribution, {})
         return marginals.of_law(law) if law else self._joint.predictive(distribution)
 
-    def _prob(self, condition: Expr) -> float:
+    def prob(self, condition: Expr) -> Answer:
         if not self._proper:
-            return _undefined(IMPROPER)
+            return Answer.undefined(IMPROPER)
         if len(condition.names) < 2:
-            return super()._prob(condition)
-        chance = chance_of(self._laws(self._state[1:]), condition, {})
-        return self._joint.prob(condition) if chance is None else float(chance)
+            return super().prob(condition)
+        chance = chance_of(self.laws(self.state[1:]), condition, {})
+        return self._joint.prob(condition) if chance is None else Answer(float(chance))
 
-    def _corr(self, a: Expr, b: Expr) -> float:
+    def corr(self, a: Expr, b: Expr) -> Answer:
         for quantity in a, b:
-            if not 0 < (variance := self._marginal(quantity)._var()) < math.inf:
-                return _undefined(f'the sd of "{shorten(quantity)}" is {variance**0.5:g}, so it has no correlation.')
+            if not 0 < (sd := self.marginal(quantity).sd()) < math.inf:
+                return no_correlation(quantity, sd)
         return self._joint.corr(a, b)
 
-    def _sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+    def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
         if not self._proper:
             raise ModelError(f"nothing can be drawn, because {IMPROPER}")
-        location, scatter = self._pair(self._state[1:])
+        location, scatter = self._pair(self.state[1:])
         sigma = scatter.sample(rng, n)
-        mu = location.loc + sigma / math.sqrt(self._state[1]) * rng.standard_normal(n)
-        draws = dict(zip(self._roles, (mu, sigma), strict=True))
-        return {name: draws[name] for name in self._unknowns}
-
-
-def _undefined(reason: str) -> float:
-    warn(reason, UndefinedWarning)
-    return math.nan
+        mu = location.loc + sigma / math.sqrt(self.state[1]) * rng.standard_normal(n)
+        draws = dict(zip(self.roles, (mu, sigma), strict=True))
+        return {name: draws[name] for name in self.unknowns}

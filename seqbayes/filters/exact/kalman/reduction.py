@@ -8,25 +8,29 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from seqbayes.arrays import Array
+from seqbayes.dist import Normal
+from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Call, Constant, Expr, Name, as_affine, call
-from seqbayes.filters.exact.kalman.factors import GaussianStack
+from seqbayes.filters.exact.kalman.factors import Normals
+from seqbayes.filters.grid.filter import MOST_UNKNOWNS
+from seqbayes.filters.grid.still.filter import StillGrid
 
 _INDEPENDENT = 1e-10  # a combination counts as new if this part of its sd is not explained by the others
 
 
-def reduce_to_normals(stack: GaussianStack, expressions: Sequence[Expr]) -> tuple[tuple[str, ...], dict[str, Expr]]:
+def reduce_to_normals(normals: Normals, expressions: Sequence[Expr]) -> tuple[tuple[str, ...], dict[str, Expr]]:
     """The names of the fewest standard normals that the expressions need, and each unknown in terms of those."""
-    basis = np.empty((0, len(stack.unknowns)))
-    for part in dict.fromkeys(part for expr in expressions for part in _affine_parts(expr, stack.unknowns)):
-        if combination := stack.combination(part, {}):
+    basis = np.empty((0, len(normals.unknowns)))
+    for part in dict.fromkeys(part for expr in expressions for part in _affine_parts(expr, normals.unknowns)):
+        if combination := normals.combination(part, {}):
             new = whole = combination[1][:, 0]
             for _ in range(2):  # Gram-Schmidt is accurate if it is done twice
                 new = new - basis @ new @ basis
             if np.linalg.norm(new) > _INDEPENDENT * np.linalg.norm(whole):
                 basis = np.vstack([basis, new / np.linalg.norm(new)])
     names = tuple(f"z{i + 1}" for i in range(len(basis)))
-    slopes = stack.roots[0] @ basis.T
-    forms = zip(stack.unknowns, stack.means[:, 0], slopes, strict=True)
+    slopes = normals.roots[0] @ basis.T
+    forms = zip(normals.unknowns, normals.means[:, 0], slopes, strict=True)
     return names, {unknown: affine_expr(mean, row, names) for unknown, mean, row in forms}
 
 
@@ -45,3 +49,14 @@ def affine_expr(offset: float, slopes: Array, names: Sequence[str]) -> Expr:
         if slope:
             total = call("+", total, call("*", Constant(slope), Name(name)))
     return total
+
+
+def standard_normals(names: tuple[str, ...], query: object) -> StillGrid:
+    """A grid that can answer any query about these independent standard normals."""
+    priors = dict.fromkeys(names or ("z1",), Normal(mean=0, sd=1))
+    if len(priors) <= MOST_UNKNOWNS:
+        return StillGrid.of(priors)
+    raise ModelError(
+        f'"{shorten(query)}" depends on {len(names)} combinations of the unknowns, and a Gaussian belief can '
+        f"integrate over {MOST_UNKNOWNS}. Work it out from the draws of sample(n), or use Particle."
+    )

@@ -11,14 +11,14 @@ import numpy as np
 from seqbayes.arrays import Array, compact
 from seqbayes.errors import ModelError
 from seqbayes.filters.exact.blocks import later_rows
-from seqbayes.filters.exact.kalman.factors import GaussianStack
+from seqbayes.filters.exact.kalman.factors import Normals
 from seqbayes.filters.exact.kalman.plan import Operation, moving, plan_steps
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
 from seqbayes.transitions import LinearStep
 
 
-def smooth_back(filtered: GaussianStack, steps: Steps, starts: Array) -> GaussianStack:
+def smooth_back(filtered: Normals, steps: Steps, starts: Array) -> Normals:
     """From the filtered belief on each row, the belief on each row given all the rows of its key."""
     unknowns, later, counts = filtered.unknowns, later_rows(starts)[::-1], np.diff(starts)[::-1]
     size, backward_starts = len(unknowns), np.r_[0, np.cumsum(counts[counts > 0] - 1)]
@@ -27,7 +27,7 @@ def smooth_back(filtered: GaussianStack, steps: Steps, starts: Array) -> Gaussia
         rows = later[block]
         return [moving(_step_back(filtered.take(rows - 1), plan_steps(steps.take(rows), unknowns)), True)]
 
-    standard = GaussianStack.from_factors(unknowns, np.zeros((size, 1)), np.ones((size, 1)), np.eye(size))
+    standard = Normals.from_factors(unknowns, np.zeros((size, 1)), np.ones((size, 1)), np.eye(size))
     finals = standard.take(np.zeros(len(backward_starts) - 1, int))
     earlier, _ = finals.follow(plan, backward_starts, latest=False, moves=1)
     if len(earlier) < len(later):
@@ -38,14 +38,14 @@ def smooth_back(filtered: GaussianStack, steps: Steps, starts: Array) -> Gaussia
     return z.apply([moving(LinearStep(filtered.roots, filtered.means.T, np.zeros((size, size))), True)])[0]
 
 
-def _step_back(old: GaussianStack, operations: list[Operation]) -> LinearStep:
+def _step_back(old: Normals, operations: list[Operation]) -> LinearStep:
     """For each belief, its `z` given the `z` of the belief that follows the operations."""
     size, known, diagonal = len(old.unknowns), old.variances == 0, np.arange(len(old.unknowns))
     lower = np.zeros((2 * size, 2 * size, len(old)))
     lower[:size, :size], lower[size + diagonal, size + diagonal] = old.lower, 1.0
     lower[size + diagonal, diagonal] = 1 / np.sqrt(np.where(known, np.inf, old.variances))
     means, variances = np.vstack([old.means, np.zeros(known.shape)]), np.vstack([old.variances, known])
-    pair = GaussianStack.from_factors(old.unknowns * 2, means, variances, lower)
+    pair = Normals.from_factors(old.unknowns * 2, means, variances, lower)
     pair, taken = pair.apply([_on_first_half(operation, size) for operation in operations])
     roots = pair.roots[:, size:]
     return LinearStep(roots[..., :size], np.where(taken, pair.means[size:], np.inf).T, roots[..., size:])

@@ -89,7 +89,7 @@ class Draw(Stage):
     def _turned(self, values: Array, box: Box) -> Array:
         return values.reshape((1,) * (len(box) - values.ndim) + values.shape).swapaxes(self.k, -1)
 
-    def _law(self, box: Box) -> tuple[Law, Numbers]:
+    def law(self, box: Box) -> tuple[Law, Numbers]:
         return self.distribution.bind(self.scope(box))
 
     def _bulk(self, sheet: Sheet) -> tuple[Law, Array]:
@@ -102,13 +102,13 @@ class Draw(Stage):
         return _axis_after(self, box)
 
     def depth_after(self, sheet: Sheet, quality: Quality) -> float:
-        return _TAIL_DEPTH * quality.share if has_long_tails(self._added_noise(sheet.box)) else sheet.depth
+        return _TAIL_DEPTH * quality.share if has_long_tails(self.added_noise(sheet.box)) else sheet.depth
 
     def _bent_start(self, sheet: Sheet, quality: Quality) -> Ruler | None:
         """For a walk from bent cells, or one whose steps have long tails or very different sds."""
         ruler, (mean, sd), form = sheet.box[self.k], sheet.moments[self.k], self._normal_form(sheet.box)
         if form is None or not np.all((form[0] == 1) & (form[1] == 0)):
-            noise = self._added_noise(sheet.box)
+            noise = self.added_noise(sheet.box)
             if noise is None or not has_long_tails(noise):
                 return None
             z = math.sqrt(2 * self.depth_after(sheet, quality))
@@ -132,10 +132,10 @@ class Draw(Stage):
     def start(self, sheet: Sheet, quality: Quality) -> Box:
         if ruler := self._bent_start(sheet, quality):
             return with_ruler(sheet.box, self.k, ruler)
-        stays = self.axis_after(sheet.box) == sheet.box[self.k].support and not self._outgrows(sheet.box)
+        stays = self.axis_after(sheet.box) == sheet.box[self.k].support and not self.outgrows(sheet.box)
         return sheet.box if stays else self.guess(sheet, quality)
 
-    def _outgrows(self, box: Box) -> bool:
+    def outgrows(self, box: Box) -> bool:
         form = self._normal_form(box)
         return (
             form is not None
@@ -175,12 +175,12 @@ class Draw(Stage):
             return None
         return np.asarray(slope), np.asarray(offset), np.asarray(np.hypot(sd, noise))
 
-    def _is_walk(self, box: Box) -> bool:
+    def is_walk(self, box: Box) -> bool:
         form = self._normal_form(box) if len(box) == 1 else None
         return form is not None and bool(form[0] == 1 and form[1] == 0)
 
     @functools.lru_cache(maxsize=16)  # noqa: B019
-    def _added_noise(self, box: Box) -> Law | None:
+    def added_noise(self, box: Box) -> Law | None:
         """The law of the step, if a lone unbounded unknown takes the same one from every value."""
         if (
             len(box) > 1
@@ -198,10 +198,10 @@ class Draw(Stage):
         return law if np.all(np.abs(self._images(box, z) - values - steps) <= slack) and np.ptp(steps) else None
 
     def _images(self, box: Box, z: Numbers) -> Array:
-        law, valid = self._law(box)
+        law, valid = self.law(box)
         return np.asarray(np.where(valid, law.from_normal(z), np.nan) + np.zeros(box[self.k].size))
 
-    def _widths(self, box: Box) -> Array:
+    def widths(self, box: Box) -> Array:
         """The kernel's sd, in old cells."""
         if form := self._normal_form(box):
             return np.asarray(form[2] / np.abs(form[0]) / box[self.k].step)
@@ -213,8 +213,8 @@ class Draw(Stage):
         widths = np.nan_to_num(np.abs(high - low) / 2 / slope, nan=np.inf)
         return np.asarray(widths / (1 if isinstance(self.distribution, Normal) else 1.5))  # few are as smooth
 
-    def _has_moving_edges(self, box: Box) -> bool:
-        return any(np.ndim(end) and np.shape(end)[-1] > 1 for end in self._law(box)[0].support())
+    def has_moving_edges(self, box: Box) -> bool:
+        return any(np.ndim(end) and np.shape(end)[-1] > 1 for end in self.law(box)[0].support())
 
     def is_dense(self, box: Box) -> bool:
         return self.name in self.distribution.names and not self._normal_form(box)
@@ -230,11 +230,11 @@ class Draw(Stage):
         old, logs = source[self.k], sheet.log_mass_on(source).swapaxes(self.k, -1)
         if new.support == old.support and (form := self._normal_form(source)):
             return forward_linear(logs, old, new, *form, quality).swapaxes(self.k, -1)
-        if not np.all(self._law(source)[1]):
+        if not np.all(self.law(source)[1]):
             self._bulk(sheet)
-        widths = np.broadcast_to(self._widths(source), logs.shape)[logs >= logs.max() - _BULK]
-        parts, edged = parts_for(widths.min() * quality.share), self._has_moving_edges(source)
-        if has_long_tails(noise := self._added_noise(source)):
+        widths = np.broadcast_to(self.widths(source), logs.shape)[logs >= logs.max() - _BULK]
+        parts, edged = parts_for(widths.min() * quality.share), self.has_moving_edges(source)
+        if has_long_tails(noise := self.added_noise(source)):
             parts = parts_for(widths.min() * quality.share / 2)  # its middle is sharper than its quantiles suggest
         if noise and (old.is_bent or edged or parts * old.size > 3000):
             return forward_adding(logs, old, new, noise, quality)
@@ -257,14 +257,14 @@ class Draw(Stage):
         rises = np.diff(self._images(box, 0.0))
         return bool(np.all((rises > 0).any(-1) != (rises < 0).any(-1)))
 
-    def _log_kernel(self, box: Box, values: Array) -> Array:
+    def log_kernel(self, box: Box, values: Array) -> Array:
         """The log density of each of the values, along a new first axis, from each cell."""
-        law, valid = self._law(box)
+        law, valid = self.law(box)
         return np.asarray(zero_where_invalid(law.log_pdf(values.reshape(-1, *[1] * len(box))), valid))
 
     def _forward_over_cells(self, logs: Array, source: Box, new: Ruler, parts: int, quality: Quality) -> Array:
         source = with_ruler(source, self.k, source[self.k].subdivided(parts))
-        logs, (law, valid) = subdivided(logs, parts) - math.log(parts), self._law(source)
+        logs, (law, valid) = subdivided(logs, parts) - math.log(parts), self.law(source)
         if isinstance(law, NormalLaw) and len(source) == 1 and self.name in self.distribution.names:
             sums = quadrature.normal_mixture(zero_where_invalid(logs, valid), law, new.values, quality)
             return np.asarray(sums + new.log_widths)
@@ -272,7 +272,7 @@ class Draw(Stage):
             logs = log_sum_exp(logs, -1)[..., None]
             if len(source) == 1:
                 return np.asarray(logs + log_masses(law, new))
-        pieces = [log_sum_exp(self._log_kernel(source, new.values[b]) + logs, -1) for b in blocks(new.size, logs.size)]
+        pieces = [log_sum_exp(self.log_kernel(source, new.values[b]) + logs, -1) for b in blocks(new.size, logs.size)]
         return np.asarray(np.moveaxis(np.concatenate(pieces), 0, -1) + new.log_widths)
 
     def _forward_over_noise(self, logs: Array, source: Box, new: Ruler, width: float, quality: Quality) -> Array:
@@ -288,7 +288,7 @@ class Draw(Stage):
         new = later.box[self.k]
         logs = resampled(logs, later.box, with_ruler(box, self.k, new), masses=False).swapaxes(self.k, -1)
         held = later.log_mass > later.log_mass.max() - _BULK
-        operator = self.operator(box, quality) if box == later.box and self._is_walk(box) else None
+        operator = self.operator(box, quality) if box == later.box and self.is_walk(box) else None
         if operator and (peak := logs.max()) - logs[held].min() < 300:  # a walk is its own reverse, short of underflow
             return np.asarray(np.log(operator(np.exp(logs - peak))) + peak)
         centres, bulk = new.position(self._images(box, 0.0)), np.nonzero(held)[self.k]
@@ -301,7 +301,7 @@ class Draw(Stage):
         widths = widths[np.isfinite(widths) & (centres > bulk.min()) & (centres < bulk.max())]
         width = float(widths.min()) if widths.size else math.inf
         total = np.full(np.empty(shape_of(box), bool).swapaxes(self.k, -1).shape, -np.inf)
-        if (parts := parts_for(width * quality.share / 1.5)) > 16 or self._has_moving_edges(box):
+        if (parts := parts_for(width * quality.share / 1.5)) > 16 or self.has_moving_edges(box):
             z, log_weights = (a.reshape(-1, *[1] * logs.ndim) for a in quadrature.noise_nodes(min(width, 1e3), quality))
             curves = Curves(logs)
             for block in blocks(len(z), total.size):
@@ -311,14 +311,14 @@ class Draw(Stage):
             new = new.subdivided(parts)
             weighted = np.moveaxis(subdivided(logs, parts) + new.log_widths, -1, 0)[..., None]
             for block in blocks(new.size, total.size):
-                total = np.logaddexp(total, log_sum_exp(self._log_kernel(box, new.values[block]) + weighted[block], 0))
+                total = np.logaddexp(total, log_sum_exp(self.log_kernel(box, new.values[block]) + weighted[block], 0))
         return total.swapaxes(self.k, -1)
 
 
 @functools.lru_cache(maxsize=64)
 def _axis_after(draw: Draw, box: Box) -> Axis:
     """A bound that is the same from every old state is the new value's bound."""
-    law, _ = draw._law(box)
+    law, _ = draw.law(box)
     if isinstance(draw.distribution, Normal) and not np.any(law.var()):  # a plain map carries the old bounds along
         old = box[draw.k].axis
         ends = draw.distribution.bind({**draw.scope(box), draw.name: np.array([old.low, old.high])})[0].mean()
@@ -343,7 +343,7 @@ def is_worth_resolving(ruler: Ruler, width: float) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _prepared(draw: Draw, box: Box) -> Box:
-    (ruler,), width = box, float(draw._widths(box).min())
+    (ruler,), width = box, float(draw.widths(box).min())
     if not is_worth_resolving(ruler, width) or draw.axis_after(box) != ruler.axis:
         return box
     step = ruler.step * 2 ** (math.floor(4 * math.log2(width / RESOLVED / 1.01)) / 4)
@@ -352,18 +352,18 @@ def _prepared(draw: Draw, box: Box) -> Box:
 
 @functools.lru_cache(maxsize=8)
 def _operator(draw: Draw, box: Box, quality: Quality) -> Operator | None:
-    (ruler,), width = box, float(draw._widths(box).min())
-    if draw.axis_after(box) != ruler.axis or draw._outgrows(box):
+    (ruler,), width = box, float(draw.widths(box).min())
+    if draw.axis_after(box) != ruler.axis or draw.outgrows(box):
         return None
-    if draw._is_walk(box):
+    if draw.is_walk(box):
         return quadrature.walk_operator(width, ruler.size, quality)
-    if width < RESOLVED or has_long_tails(draw._added_noise(box)):
+    if width < RESOLVED or has_long_tails(draw.added_noise(box)):
         return None
-    if not np.all(draw._law(box)[1]) or draw._has_moving_edges(box):
+    if not np.all(draw.law(box)[1]) or draw.has_moving_edges(box):
         return None
     if draw.name not in draw.distribution.names:
-        fresh = np.exp(log_masses(draw._law(box)[0], ruler))
+        fresh = np.exp(log_masses(draw.law(box)[0], ruler))
         return lambda mass: fresh * mass.sum()
     if ruler.size > 2 * SMALL:
         return None
-    return quadrature.plain_weights(draw._log_kernel(box, ruler.values) + ruler.log_widths[:, None]).dot
+    return quadrature.plain_weights(draw.log_kernel(box, ruler.values) + ruler.log_widths[:, None]).dot

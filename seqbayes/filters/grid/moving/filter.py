@@ -2,18 +2,22 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, quiet
+from seqbayes.arrays import quiet
 from seqbayes.errors import ImpossibleObservationError, SeqbayesError
+from seqbayes.filters.grid.filter import GridFilter, side_of
 from seqbayes.filters.grid.moving.pair import Pair
 from seqbayes.filters.grid.moving.placing import MOST_CELLS, Quality
 from seqbayes.filters.grid.moving.scanning import glide
-from seqbayes.filters.grid.moving.sheet import cells_in
-from seqbayes.filters.grid.moving.track import Exact, Track
+from seqbayes.filters.grid.moving.sheet import Ruler, Sheet, cells_in
+from seqbayes.filters.grid.moving.smoothing import smoothed_tracks
+from seqbayes.filters.grid.moving.track import Track
+from seqbayes.filters.grid.still.filter import StillGrid
+from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.numerics.lattice import Axis, Masses
@@ -30,6 +34,7 @@ ALARMING = PROMISE / 2
 
 _CHAPTER = 400  # moves and updates; two chapters are kept, so a replay reaches back 200 to 400 rows
 _PREFACE = 24  # moves and updates, after which most cells that the prior needed can go
+_SMOOTHING_STRIDE = 200  # rows filtered at once: too few for the depth that an outlier called for to be let go unseen
 _GROSS = 5e-3
 _QUERY_DEPTH = 60.0
 
@@ -61,19 +66,15 @@ class Chapter:
     def steps(self) -> Iterator[Step]:
         for entry in self.entries:
             if isinstance(entry, Steps):
-                yield from (step for row in range(len(entry)) for step in steps_on(entry, row))
+                yield from (step for row in range(len(entry)) for step in entry.own_on(row))
             else:
                 yield entry
 
 
-def steps_on(steps: Steps, row: int) -> Iterator[Step]:
-    """What happens on one row."""
-    yield from (move.row(row) for move in steps.moves if move.dt[row] and move.transitions)
-    yield from (seen for each in steps.likelihoods if not (seen := each.take(np.array([row]))).is_empty)
-
-
 @attrs.frozen(eq=False)
-class Moving:
+class MovingGrid(GridFilter):
+    form = "moving-grid"
+
     pair: Pair
     quality: Quality
     chapters: tuple[Chapter, ...]
@@ -84,7 +85,7 @@ class Moving:
 
     @classmethod
     @quiet
-    def start(cls, still: Exact) -> "Moving":
+    def start(cls, still: StillGrid) -> "MovingGrid":
         quality = Quality(len(still.masses.lattice.axes))
         pair = Pair(Track.start(still, quality), Track.start(still, quality.twin), still.log_evidence)
         return cls(pair, quality, (Chapter(pair),), 0.0, still.error, still.warning)
@@ -95,7 +96,7 @@ class Moving:
 
     @property
     def support(self) -> tuple[Axis, ...]:
-        """The values that each unknown can take. They follow the moves: a walk leaves its prior's bounds behind."""
+        """They follow the moves: a walk leaves its prior's bounds behind."""
         return tuple(ruler.support for ruler in self.pair.main.sheet.box)
 
     @property
@@ -121,36 +122,38 @@ class Moving:
             columns |= {f"{name}_mean": float(mean), f"{name}_sd": float(sd)}
         return columns | {"log_evidence": self.log_evidence, "error": self.error}
 
-    def predict(self, move: Move) -> "Moving":
-        return self.after(move)
+    def predict(self, move: Move) -> "MovingGrid":
+        if side_of(move, self.unknowns):
+            raise Declined(Reason.BOUND)
+        return self._taking(move)
 
-    def update(self, likelihood: Likelihood) -> "Moving":
-        return self.after(likelihood)
+    def update(self, likelihood: Likelihood) -> "MovingGrid":
+        return self._taking(likelihood)
 
     @quiet
-    def after(self, step: Step) -> "Moving":
-        engine = self._with_room()
+    def _taking(self, step: Step) -> "MovingGrid":
+        grid = self.with_room()
         try:
-            pair = engine.pair.after(step, engine.quality)
+            pair = grid.pair.after(step, grid.quality)
         except ImpossibleObservationError:  # it may only lie deeper than the cells reach
-            engine = engine._replayed(engine.quality.deepened(2))
-            pair = engine.pair.after(step, engine.quality)
-        engine = engine._having(pair, step)
-        if engine._doubt <= engine._tolerated:
-            return engine
-        if isinstance(step, Move) and pair.twin.sheet.depth < engine.quality.twin.depth and pair.main.flaw <= SUSPECT:
-            return engine  # tails too long to hold: the warning lasts until a reading shortens them
-        return engine._settled()
+            grid = grid.replayed(grid.quality.deepened(2))
+            pair = grid.pair.after(step, grid.quality)
+        grid = grid.having(pair, step)
+        if grid.doubt <= grid.tolerated:
+            return grid
+        if isinstance(step, Move) and pair.twin.sheet.depth < grid.quality.twin.depth and pair.main.flaw <= SUSPECT:
+            return grid  # tails too long to hold: the warning lasts until a reading shortens them
+        return grid.settled()
 
-    def _having(self, pair: Pair, entry: Step | Steps, length: int = 1) -> "Moving":
+    def having(self, pair: Pair, entry: Step | Steps, length: int = 1) -> "MovingGrid":
         chapters = (*self.chapters[:-1], self.chapters[-1].adding(entry, length))
-        return Moving(pair, self.quality, chapters, self.unsettled, self.earlier_error, self.earlier_warning)
+        return MovingGrid(pair, self.quality, chapters, self.unsettled, self.earlier_error, self.earlier_warning)
 
     @property
     def _is_young(self) -> bool:
         return len(self.chapters) == 1
 
-    def _with_room(self) -> "Moving":
+    def with_room(self) -> "MovingGrid":
         """When a chapter is full, let go of the one before. After two quiet ones, ease back toward the usual depth."""
         if (length := self.chapters[-1].length) < _CHAPTER:
             return attrs.evolve(self, pair=self.pair.cropped()) if length == _PREFACE and self._is_young else self
@@ -160,29 +163,29 @@ class Moving:
         return attrs.evolve(self, pair=pair, quality=quality, chapters=(self.chapters[-1], Chapter(pair)))
 
     @property
-    def _discord(self) -> float:
+    def discord(self) -> float:
         """How far apart the tracks are, as far as a replay might mend it."""
         return max(self.pair.disagreement, abs(self.pair.drift - self.chapters[0].opening.drift))
 
     @property
-    def _doubt(self) -> float:
-        return max(self._discord, self.pair.main.flaw, self.pair.revival)
+    def doubt(self) -> float:
+        return max(self.discord, self.pair.main.flaw, self.pair.revival)
 
     @property
-    def _tolerated(self) -> float:
+    def tolerated(self) -> float:
         return math.inf if self.unsettled > ALARMING else min(max(SUSPECT, 2 * self.unsettled), ALARMING)
 
-    def _settled(self) -> "Moving":
+    def settled(self) -> "MovingGrid":
         """Replay on deeper or finer cells, for as long as either helps."""
         best = latest = self
-        while latest._doubt > SUSPECT and (better := latest._bettered()):
+        while latest.doubt > SUSPECT and (better := latest.bettered()):
             latest = better
-            best = latest if latest._doubt <= best._doubt or best._doubt > _GROSS else best
-        if best._doubt > _GROSS:  # nothing helped, so do not go on paying for it
+            best = latest if latest.doubt <= best.doubt or best.doubt > _GROSS else best
+        if best.doubt > _GROSS:  # nothing helped, so do not go on paying for it
             best = attrs.evolve(best, quality=self.quality)
-        return attrs.evolve(best, unsettled=max(self.unsettled, best._doubt if best._doubt > SUSPECT else 0.0))
+        return attrs.evolve(best, unsettled=max(self.unsettled, best.doubt if best.doubt > SUSPECT else 0.0))
 
-    def _bettered(self) -> "Moving | None":
+    def bettered(self) -> "MovingGrid | None":
         """A peak that came up from far down needs depth, and the doubt may not shrink at all until there is enough."""
         quality, pair, trials = self.quality, self.pair, []
         from_below = pair.main.lift > quality.twin.depth / 2 or pair.revival > SUSPECT
@@ -192,20 +195,20 @@ class Moving:
         for candidate in dict.fromkeys(candidates):
             if candidate == quality or self._is_capped:
                 continue
-            trial = self._replayed(candidate)
+            trial = self.replayed(candidate)
             deepened = trial.pair.main.sheet.depth > 1.5 * pair.main.sheet.depth and trial.pair.main.flaw < 1
-            converging = trial._discord < self._discord / 4 and self._discord > SUSPECT
-            if converging or trial._doubt < self._doubt / 4 or (from_below and deepened):
+            converging = trial.discord < self.discord / 4 and self.discord > SUSPECT
+            if converging or trial.doubt < self.doubt / 4 or (from_below and deepened):
                 return trial
             trials.append(trial)
-        return min((t for t in trials if t._doubt < self._doubt / 1.5), key=lambda t: t._doubt, default=None)
+        return min((t for t in trials if t.doubt < self.doubt / 1.5), key=lambda t: t.doubt, default=None)
 
     @property
     def _is_capped(self) -> bool:
         """Whether a replay would be both dear and hopeless."""
         return cells_in(self.pair.main.sheet.box) > self.quality.most_cells / 4
 
-    def _replayed(self, quality: Quality) -> "Moving":
+    def replayed(self, quality: Quality) -> "MovingGrid":
         pair, chapters = self.chapters[0].opening.at(quality), []
         for chapter in self.chapters:
             chapters.append(attrs.evolve(chapter, opening=pair, troubled=True))
@@ -214,45 +217,71 @@ class Moving:
         return attrs.evolve(self, pair=pair, quality=quality, chapters=tuple(chapters))
 
     @quiet
-    def scan(self, steps: Steps) -> tuple[dict[str, Array], "Moving"] | None:
+    def scan(self, steps: Steps) -> Scan | None:
+        return Scan.joined(self._scans(steps)) if self.quality.unknowns == 1 else None
+
+    def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         """Glide over the rows on which the cells can stay as they are, and take the others one by one."""
-        if self.quality.unknowns > 1:
-            return None
-        engine, warning, row, stride, misses = self, self.warning, 0, 16, 0
-        parts: list[dict[str, Array]] = []
+        grid, row, stride, misses = self, 0, 16, 0
         while row < len(steps):
             due = misses % 64 in (0, 1, 2, 4, 8, 16, 32)  # where gliding keeps failing, it is tried more seldom
             try:
-                glided = engine._with_room()._glided(steps.take(slice(row, row + stride))) if due else None
+                glided = grid.with_room().glided(steps.take(slice(row, row + stride))) if due else None
             except SeqbayesError:
                 glided = None
-            try:
-                columns, later = glided or engine._stepped(steps, row)
-            except SeqbayesError:
-                break
-            if parts and later.warning != warning:
-                break
-            taken = len(columns["error"])
-            stride, misses = max(16, 2 * taken, stride * 3 // 4), 0 if glided else misses + 1
-            engine, warning, row = later, later.warning, row + taken
-            parts.append(columns)
-        return ({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, engine) if parts else None
+            yield (scan := glided or Scan.of_row(grid, steps, row))
+            stride, misses = max(16, 2 * len(scan), stride * 3 // 4), 0 if glided else misses + 1
+            grid, row = scan.final, row + len(scan)
 
-    def _stepped(self, steps: Steps, row: int) -> tuple[dict[str, Array], "Moving"]:
-        engine = self
-        for step in steps_on(steps, row):
-            if isinstance(step, Likelihood):
-                step.refuse_impossible()
-            engine = engine.after(step)
-        return {name: np.array([value]) for name, value in engine.summary().items()}, engine
-
-    def _glided(self, steps: Steps) -> tuple[dict[str, Array], "Moving"] | None:
+    def glided(self, steps: Steps) -> Scan | None:
         opening, length = self.chapters[0].opening, self.chapters[-1].length
         room = (_PREFACE if self._is_young and length < _PREFACE else _CHAPTER) - length
-        if not (run := glide(self.pair, steps, self.quality, room, self._tolerated, opening.drift)):
+        if not (run := glide(self.pair, steps, self.quality, room, self.tolerated, opening.drift)):
             return None
         (name,), error = self.pair.unknowns, self.earlier_error + np.maximum(np.abs(run.drifts), self.unsettled)
         if np.any((np.abs(run.drifts) > PROMISE) != (abs(self.pair.drift) > PROMISE)):  # the warning would change
             return None
         columns = {f"{name}_mean": run.means, f"{name}_sd": run.sds, "log_evidence": run.log_evidences, "error": error}
-        return columns, self._having(run.pair, steps.take(np.arange(len(error))), run.length)
+        return Scan(columns, self.having(run.pair, steps.take(np.arange(len(error))), run.length))
+
+    @quiet
+    def smooth_over_moves(self, steps: Steps) -> Sequence["MovingGrid"]:
+        """Each row's density is smoothed, and its log evidence is as filtered."""
+        grid, rows, deeper = self, [list(steps.own_on(row)) for row in range(len(steps))], self.quality.deeper
+        evidences: list[float] = []
+        while (done := len(evidences)) < len(rows):
+            scan = grid.scan(steps.take(slice(done, done + _SMOOTHING_STRIDE))) or Scan.of_row(grid, steps, done)
+            evidences += scan.columns["log_evidence"].tolist()
+            grid, deeper = scan.final, max(deeper, scan.final.quality.deeper)
+        quality = attrs.evolve(grid.quality, deeper=deeper)
+        for deeper, finer in (1, 1), (2, 1.5), (4, 2.2):
+            better = attrs.evolve(quality, deeper=quality.deeper * deeper, finer=quality.finer * finer)
+            opening = self.pair.at(better)
+            mains = smoothed_tracks(opening.main, rows, self.unknowns, better)
+            twins = smoothed_tracks(opening.twin, rows, self.unknowns, better.twin)
+            pairs = [Pair(*each, grid.pair.drift) for each in zip(mains, twins, evidences, strict=True)]
+            if grid.warning or all(pair.disagreement <= SUSPECT for pair in pairs):
+                break
+        return [attrs.evolve(grid, pair=pair, chapters=(Chapter(pair),)) for pair in pairs]
+
+    def record(self) -> Record:
+        sheet = self.pair.main.sheet
+        return {
+            "axes": [ruler.record() for ruler in sheet.box],
+            "log_masses": sheet.log_mass,
+            "log_evidence": self.log_evidence,
+            "error": self.error,
+            "warning": self.warning,
+        }
+
+    @classmethod
+    @quiet
+    def from_record(cls, record: Record) -> "MovingGrid":
+        """The twin keeps only its own shallower cells, so a reading that lies beyond the record's makes them differ."""
+        box, quality = tuple(map(Ruler.from_record, record["axes"])), Quality(len(record["axes"]))
+        logs = np.array(record["log_masses"])
+        faces = max(np.take(logs, end, axis).max() for axis in range(logs.ndim) for end in (0, -1))
+        sheet = Sheet(box, logs, min(quality.depth, float(logs.max() - faces)))
+        twin = Track(sheet, sheet).coarsened(quality.twin)
+        pair = Pair(Track(sheet, sheet), twin, record["log_evidence"])
+        return cls(pair, quality, (Chapter(pair),), 0.0, record["error"], record["warning"])

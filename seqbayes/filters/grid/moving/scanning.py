@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.dist.observed import Observed
+from seqbayes.dist.base import Observed
 from seqbayes.filters.grid.moving.draws import is_outgrown, is_worth_resolving
 from seqbayes.filters.grid.moving.pair import Pair, apart, revival, scouted
 from seqbayes.filters.grid.moving.placing import EIGHTH_DIFFERENCE, SMALL, Quality, line_fits

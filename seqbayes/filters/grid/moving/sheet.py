@@ -8,6 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.filters.grid.moving.interpolation import interpolated
+from seqbayes.filters.protocol import Record
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses
 
 FEWEST_CELLS = 24
@@ -73,6 +74,19 @@ class Ruler:
     def position(self, values: Numbers) -> Array:
         """How many cells along these values lie: NaN beyond a bound."""
         return np.asarray((self.axis.coordinate(values) - self.start) / self.step)
+
+    def record(self) -> Record:
+        axis = self.axis
+        bend = {"centre": axis.centre, "scale": axis.scale} if isinstance(axis, BentAxis) else {}
+        cells = {"start": self.start, "step": self.step, "count": self.size}
+        return {"unknown": axis.name, "low": axis.low, "high": axis.high, **bend, **cells}
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Ruler":
+        axis = Axis(record["unknown"], record["low"], record["high"])
+        if "centre" in record:
+            axis = BentAxis(axis.name, centre=record["centre"], scale=record["scale"])
+        return cls(axis, record["start"], record["step"], int(record["count"]))
 
     def subdivided(self, parts: int) -> "Ruler":
         return self if parts == 1 else Ruler(self.axis, self.start, self.step / parts, (self.size - 1) * parts + 1)
@@ -153,29 +167,31 @@ class Sheet:
 
     def cropped(self) -> "Sheet":
         """Without the cells that the mass has left well behind."""
+        sheet = self.within(self.depth, roomy=True)
+        return self if sheet.log_mass.size > 0.7 * self.log_mass.size else sheet
+
+    def within(self, depth: float, *, roomy: bool) -> "Sheet":
+        """The cells down to a depth, and a margin."""
         window = []
-        for cells in np.nonzero(self.log_mass > self.log_mass.max() - self.depth):
-            margin = FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3
+        for cells in np.nonzero(self.log_mass > self.log_mass.max() - depth):
+            margin = FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3 if roomy else 3
             window.append(slice(max(int(cells.min()) - margin, 0), int(cells.max()) + margin + 1))
         logs = self.log_mass[tuple(window)]
-        if logs.size > 0.7 * self.log_mass.size:
-            return self
         cuts = zip(self.box, window, logs.shape, strict=True)
         box = tuple(Ruler(r.axis, float(r.coordinates[cut.start]), r.step, size) for r, cut, size in cuts)
-        return Sheet(box, logs.copy(), self.depth)
+        return Sheet(box, logs.copy(), depth)
 
     def as_masses(self, depth: float) -> Masses:
         """The cells down to this depth."""
-        heavy = np.nonzero(self.log_mass > self.log_mass.max() - depth)
-        window = tuple(slice(max(int(cells.min()) - 3, 0), int(cells.max()) + 4) for cells in heavy)
-        origin, steps, bends = zip(*map(_as_lattice_side, self.box, window), strict=True)
-        axes, logs = tuple(ruler.support for ruler in self.box), self.log_mass[window]
+        sheet = self.within(depth, roomy=False)
+        origin, steps, bends = zip(*map(_as_lattice_side, sheet.box), strict=True)
+        axes, logs = tuple(ruler.support for ruler in sheet.box), sheet.log_mass
         return Masses(Lattice(axes, np.array(origin), np.diag(steps), logs.shape, bends), logs)
 
 
-def _as_lattice_side(ruler: Ruler, cut: slice) -> tuple[float, float, Bend | None]:
+def _as_lattice_side(ruler: Ruler) -> tuple[float, float, Bend | None]:
     """The origin, step and bend of these cells."""
-    axis, start = ruler.axis, float(ruler.coordinates[cut.start])
+    axis, start = ruler.axis, ruler.start
     if isinstance(axis, BentAxis):
         return axis.centre, axis.scale * ruler.step, Bend(-start / ruler.step, 1 / ruler.step)
     return start, ruler.step, None

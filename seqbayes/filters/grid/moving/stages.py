@@ -46,7 +46,7 @@ class Leap(Stage):
     jump: Jump
     draw: Draw
 
-    def _log_chances(self, box: Box) -> tuple[Numbers, Numbers]:
+    def log_chances(self, box: Box) -> tuple[Numbers, Numbers]:
         log_stay = self.jump.log_stay({**dict(self.draw.constants), **points_of(box)})
         return log_stay, np.log(-np.expm1(log_stay))
 
@@ -85,12 +85,12 @@ class Leap(Stage):
         return _leap_operator(self, box, quality)
 
     def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        leaving = attrs.evolve(sheet, log_mass=sheet.log_mass + self._log_chances(sheet.box)[1])
-        staying = sheet.log_mass_on(box) + self._log_chances(box)[0]
+        leaving = attrs.evolve(sheet, log_mass=sheet.log_mass + self.log_chances(sheet.box)[1])
+        staying = sheet.log_mass_on(box) + self.log_chances(box)[0]
         return np.asarray(np.logaddexp(staying, self.draw.forward(leaving, box, quality)))
 
     def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
-        log_stay, log_leave = self._log_chances(box)
+        log_stay, log_leave = self.log_chances(box)
         staying = log_stay + resampled(logs, later.box, box, masses=False)
         return np.asarray(np.logaddexp(staying, log_leave + self.draw.backward(logs, later, box, quality)))
 
@@ -99,7 +99,7 @@ class Leap(Stage):
 def _leap_operator(leap: Leap, box: Box, quality: Quality) -> Operator | None:
     if (redraw := leap.draw.operator(box, quality)) is None:
         return None
-    stay, leave = map(np.exp, leap._log_chances(box))
+    stay, leave = map(np.exp, leap.log_chances(box))
     return lambda mass: stay * mass + redraw(leave * mass)
 
 
@@ -240,7 +240,7 @@ def _stages(
 
     def draw(name: str, distribution: Distribution | None) -> Draw:
         if distribution is None or distribution.discrete:
-            raise move.refusal("Grid") if distribution is None else _discrete(name, distribution)
+            raise move.transitions[name].refusal("Grid") if distribution is None else _discrete(name, distribution)
         return Draw(unknowns.index(name), name, distribution, constants)
 
     if forgetting := move.as_forgetting():

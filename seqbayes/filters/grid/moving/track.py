@@ -1,19 +1,27 @@
 """One filter, at one quality, on cells that follow the mass."""
 
 import math
-from typing import Protocol
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, log_sum_exp
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Scope
 from seqbayes.filters.grid.moving.draws import Stage
 from seqbayes.filters.grid.moving.placing import Placed, Quality, place, thinned
-from seqbayes.filters.grid.moving.sheet import Box, Ruler, Sheet, box_around, log_volumes, points_of, with_ruler
+from seqbayes.filters.grid.moving.sheet import (
+    Box,
+    Ruler,
+    Sheet,
+    box_around,
+    log_volumes,
+    points_of,
+    with_ruler,
+)
+from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.likelihoods import Likelihood
-from seqbayes.numerics.lattice import Axis, Masses
+from seqbayes.numerics.lattice import Axis
 
 MOST_LEAK = 1e-6
 """The share of the mass that a move may lose or gain before its cells are in doubt."""
@@ -25,20 +33,6 @@ NEGLIGIBLE = 1e-9
 """A cell with less mass may lie at a cliff, or where a likelihood is undefined."""
 
 _DENSE = (64, 6, 2)  # how much lower the cap is for a step in which every cell reaches every other
-
-
-class Exact(Protocol):
-    """A belief in which nothing has moved yet, so that its density is known everywhere."""
-
-    @property
-    def masses(self) -> Masses: ...
-    @property
-    def log_evidence(self) -> float: ...
-    @property
-    def error(self) -> float: ...
-    @property
-    def warning(self) -> str | None: ...
-    def log_density(self, values: Scope) -> Array: ...
 
 
 @attrs.frozen(eq=False)
@@ -56,7 +50,7 @@ class Moved:
 @attrs.frozen(eq=False)
 class Track:
     sheet: Sheet
-    base: Sheet | Moved | Exact
+    base: Sheet | Moved | StillGrid
     """The sheet is this times the likelihoods, divided by `exp(log_scale)`."""
     likelihoods: tuple[Likelihood, ...] = ()
     log_scale: float = 0.0
@@ -64,14 +58,22 @@ class Track:
     """The worst sign of trouble that it has seen by itself, as a share of the mass."""
 
     @classmethod
-    def start(cls, exact: Exact, quality: Quality) -> "Track":
-        box = thinned(box_around(exact.masses), quality.ample_cells * 4)
-        return cls(Sheet(box, np.zeros(0), 0.0), exact).at(quality)
+    def start(cls, still: StillGrid, quality: Quality) -> "Track":
+        box = thinned(box_around(still.masses), quality.ample_cells * 4)
+        return cls(Sheet(box, np.zeros(0), 0.0), still).at(quality)
 
     def at(self, quality: Quality) -> "Track":
         """The same density, on cells of another quality."""
         placed = _found(place(self.log_mass_on, self.sheet.box, quality.depth, quality))
         return attrs.evolve(self, sheet=placed.sheet, flaw=self._flaw_after(placed))
+
+    def coarsened(self, quality: Quality) -> "Track":
+        """The same density at a lower quality, with nothing kept of it beyond that depth or between those cells."""
+        kept = self.sheet.within(self.sheet.depth * quality.deeper, roomy=False)
+        box = tuple(Ruler.spanning(r.axis, r.start, r.end, r.step / quality.finer) for r in kept.box)
+        logs = kept.log_mass_on(box)
+        sheet = Sheet(box, logs - log_sum_exp(logs), kept.depth)
+        return Track(sheet, sheet)
 
     @property
     def lift(self) -> float:

@@ -7,30 +7,38 @@ from the priors and the history. Since a posterior narrows as the root of the ro
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, log_sum_exp, quiet
 from seqbayes.dist import Distribution
-from seqbayes.errors import ImpossibleObservationError, ModelError, SeqbayesError
+from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Scope
+from seqbayes.filters.grid.filter import MOST_UNKNOWNS, GridFilter, side_of
 from seqbayes.filters.grid.still.error import Gauge, Reading, stirring
 from seqbayes.filters.grid.still.layout import next_review
 from seqbayes.filters.grid.still.placing import Doubt, Impossible, Placement, place
+from seqbayes.filters.grid.still.probes import around_cell, index_of
 from seqbayes.filters.grid.still.target import Target
+from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
-from seqbayes.numerics.lattice import Axis, Masses
+from seqbayes.numerics.lattice import Axis, Lattice, Masses
+from seqbayes.transitions import Move
 
 _BLOCK = 2**17  # log masses handled at once: few enough to stay in the processor's cache
 _NEGLIGIBLE = math.log(1e-9)  # where there is less mass than this, it does not matter that a model is undefined
+_MOST_LOST = 2e-4  # nats of the integral that two placements may differ by, when both keep the promise
+_LOST = "the grid was rebuilt from its record, and did not find all of the posterior again. Run the rows anew."
 _PATIENCE = 1.25  # after a placement has failed, the rows grow by this factor before it is tried again
 
 
 @attrs.frozen(eq=False)
-class Still:
+class StillGrid(GridFilter):
+    form = "still-grid"
+
     target: Target
     gauge: Gauge
     logs: Array
@@ -50,7 +58,7 @@ class Still:
     """The lowest log mass that each scout has had."""
 
     @classmethod
-    def start(cls, target: Target, log_evidence: float = 0.0) -> "Still":
+    def start(cls, target: Target, log_evidence: float = 0.0) -> "StillGrid":
         try:
             still = cls._placed(target, place(target), 0)
         except Impossible:
@@ -63,11 +71,15 @@ class Still:
         return attrs.evolve(still, log_offset=log_evidence - still.log_total, inherited_warning=still.doubt)
 
     @classmethod
-    def of(cls, priors: Mapping[str, Distribution], log_evidence: float, history: Sequence[Likelihood]) -> "Still":
+    def of(
+        cls, priors: Mapping[str, Distribution], history: Sequence[Likelihood] = (), log_evidence: float = 0.0
+    ) -> "StillGrid":
+        """The priors times the history, with the log evidence so far."""
+        _require_room(priors)
         return cls.start(functools.reduce(Target.given, history, Target.of(priors)).folded(), log_evidence)
 
     @classmethod
-    def _placed(cls, target: Target, placement: Placement, rows: int) -> "Still":
+    def _placed(cls, target: Target, placement: Placement, rows: int) -> "StillGrid":
         lattice, doubt = placement.gauge.lattice, placement.doubt and placement.doubt.value
         log_total = float(log_sum_exp(placement.logs[: lattice.size]))
         review_at = _PATIENCE * rows if doubt else next_review(lattice, rows)
@@ -83,7 +95,6 @@ class Still:
 
     @functools.cached_property
     def masses(self) -> Masses:
-        """They mean nothing while the posterior is improper."""
         lattice = self.gauge.lattice
         orders = {name: order for name, order in zip(lattice.names, self.gauge.orders, strict=True) if order < 2}
         return Masses(lattice, self.logs[: lattice.size].reshape(lattice.shape), orders)
@@ -120,8 +131,31 @@ class Still:
         """The log density of the posterior in the unknowns' own units, exact at any points."""
         return np.fmax(self.target.log_density(values), -np.inf) - self.log_total
 
+    def log_mass(self, lattice: Lattice, index: Sequence[Array]) -> Array:
+        return self.target.log_mass(lattice, index)
+
+    @property
+    def priors(self) -> Mapping[str, Distribution]:
+        pairs = zip(self.unknowns, self.target.priors, strict=True)
+        return {name: prior for name, prior in pairs if isinstance(prior, Distribution)}
+
+    def predict(self, move: Move) -> "StillGrid":
+        if self.target.is_unchanged_by(move):
+            return self
+        reason = Reason.BOUND if side_of(move, self.unknowns) else Reason.MOVES
+        self.proper_masses("move")
+        raise Declined(reason)
+
+    def smooth_over_moves(self, steps: Steps) -> Batch | Sequence[Filter]:
+        if self.improper and (rest := steps.with_first_row_idle()):  # the first row may settle a vague prior
+            first = Scan.of_row(self, steps, 0).final
+            if not first.improper:
+                raise Declined(Reason.MOVES, (first, rest))
+        self.proper_masses("smooth over moves")
+        raise Declined(Reason.MOVES)
+
     @quiet
-    def update(self, likelihood: Likelihood) -> "Still":
+    def update(self, likelihood: Likelihood) -> "StillGrid":
         logs = self.logs + likelihood.log_value(self.gauge.points, or_nan=True)
         target, rows = self.target.given(likelihood), self.rows + int(np.count_nonzero(likelihood.weights))
         if (undefined := np.isnan(logs)).any():
@@ -149,10 +183,10 @@ class Still:
         content = self.gauge.scouts.content(scouted, reading.log_total)
         return content if self.improper else content & ~reading.fine & (rows < self.review_at), troughs
 
-    def _advanced(self, target: Target, logs: Array, gain: float, rows: int, troughs: Array) -> "Still":
+    def _advanced(self, target: Target, logs: Array, gain: float, rows: int, troughs: Array) -> "StillGrid":
         return attrs.evolve(self, target=target, logs=logs, log_total=self.log_total + gain, rows=rows, troughs=troughs)
 
-    def _replaced(self, target: Target, logs: Array, rows: int) -> "Still":
+    def _replaced(self, target: Target, logs: Array, rows: int) -> "StillGrid":
         lattice = self.gauge.lattice
         start = None if self.improper else (self.gauge, logs[: lattice.size].reshape(lattice.shape) + self.log_total)
         scouts = self.gauge.scouts
@@ -176,38 +210,24 @@ class Still:
             row,
         )
 
-    def scan(self, steps: Steps) -> tuple[dict[str, Array], "Still"] | None:
+    def scan(self, steps: Steps) -> Scan | None:
         """The first rows on which nothing moves, a block at a time, with the decisions that `update` would make."""
-        for move in steps.moves:
-            if move.transitions and np.any(move.dt):
-                steps = steps.take(slice(int(np.argmax(np.not_equal(move.dt, 0)))))
         # Once it has freed this much in one piece, glibc stops returning each block's arrays to the system.
         np.empty(16 * _BLOCK)
+        return Scan.joined(self._scans(steps.before(steps.moves)))
+
+    def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         still, done = self, 0
-        parts: list[dict[str, Array]] = []
-        try:
-            while done < len(steps):
-                columns, after = still._run(steps, done)
-                if not columns:
-                    for likelihood in steps.likelihoods:
-                        if not (row := likelihood.take(slice(done, done + 1))).is_empty:
-                            row.refuse_impossible()
-                            after = after.update(row)
-                    columns = {name: np.array([value]) for name, value in after.summary().items()}
-                if parts and after.warning != still.warning:
-                    break
-                still, done = after, done + len(columns["error"])
-                parts.append(columns)
-        except SeqbayesError:
-            pass  # the caller meets it again on that row, and knows where the row came from
-        return ({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, still) if parts else None
+        while done < len(steps):
+            yield (scan := still.rows_held(steps, done) or Scan.of_row(still, steps, done))
+            still, done = scan.final, done + len(scan)
 
     @quiet
-    def _run(self, steps: Steps, first: int) -> tuple[dict[str, Array], "Still"]:
+    def rows_held(self, steps: Steps, first: int) -> Scan | None:
         """The rows from `first` on that this lattice holds."""
         each, logs, gain, rows, end = len(steps.likelihoods), self.logs, 0.0, self.rows, first
         if not each:
-            return {name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self
+            return Scan({name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self)
         parts: list[dict[str, Array]] = []
         (dead,), troughs = np.nonzero(logs == -np.inf), self.troughs
         while end < len(steps):
@@ -232,10 +252,64 @@ class Still:
             if not holds.all():
                 break
         if not parts:
-            return {}, self
+            return None
         target = self.target
         for likelihood in steps.likelihoods:
             if not (seen := likelihood.take(slice(first, end))).is_empty:
                 target = target.given(seen)
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return columns, self._advanced(target, logs, gain, rows, troughs)
+        return Scan(columns, self._advanced(target, logs, gain, rows, troughs))
+
+    def record(self) -> Record:
+        return {
+            "priors": self.target.recorded_priors(),
+            "observations": self.target.history.batches,
+            "near": np.transpose([self.gauge.centres, self.gauge.scales]),
+            "log_integral": self.log_total,
+            "log_evidence": self.log_evidence,
+            "error": self.inherited_error,
+            "warning": self.inherited_warning,
+        }
+
+    @classmethod
+    def from_record(cls, record: Record) -> "StillGrid":
+        """Placed afresh, starting where the posterior was. It must find as much mass as was found then."""
+        target = functools.reduce(Target.given, record["observations"], Target.from_priors(record["priors"])).folded()
+        rows = int(sum(each.weights.sum() for each in record["observations"]))
+        start = _first_lattice(target, *np.transpose(record["near"])) if rows else None
+        still = cls._placed(target, place(target, rows, start), rows)
+        lost = _LOST if still.log_total < record["log_integral"] - _MOST_LOST and not still.doubt else None
+        return attrs.evolve(
+            still,
+            log_offset=record["log_evidence"] - still.log_total,
+            inherited_error=record["error"],
+            inherited_warning=record["warning"] or lost,
+        )
+
+
+@quiet
+def _first_lattice(target: Target, centres: Array, scales: Array) -> tuple[Gauge, Array] | None:
+    """Cells about some values of the unknowns, each a fraction of a scale wide."""
+    chart, size = Lattice.chart(target.support), len(centres)
+    middle = index_of(chart, centres[:, None])[:, 0]
+    sides = [np.diag(index_of(chart, centres[:, None] + side * np.diag(scales))) for side in (-1, 1)]
+    steps = np.fmin.reduce([*np.abs(sides - middle), np.where(middle == centres, np.inf, 1.0)])
+    if not np.all(np.isfinite(middle + steps) & (steps > 0)):
+        return None
+    lattice = around_cell(Lattice(target.support, middle, np.diag(6 * steps), (1,) * size), np.zeros((size, 1)))
+    logs = np.fmax(target.log_mass(lattice), -np.inf)
+    return Gauge.around(lattice, logs, (2,) * size), logs
+
+
+def _require_room(priors: Mapping[str, Distribution]) -> None:
+    if len(priors) > MOST_UNKNOWNS:
+        raise ModelError(f"a Grid holds at most {MOST_UNKNOWNS} unknowns, and this has {len(priors)}. Use Particle.")
+    for name, prior in priors.items():
+        if prior.discrete:
+            raise ModelError(
+                f'a Grid holds continuous unknowns, but "{name}" is discrete. Use Categorical or Particle.'
+            )
+        if np.any(prior.lacks_density({})):
+            raise ModelError(
+                f'the prior of "{name}" has no spread. Give it an sd above 0, or write the number instead.'
+            )

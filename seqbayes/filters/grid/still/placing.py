@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
+from seqbayes.filters.grid.filter import IMPROPER
 from seqbayes.filters.grid.still.divergence import Horizon
 from seqbayes.filters.grid.still.edges import between_cliffs
 from seqbayes.filters.grid.still.error import FACE_LIMIT, Gauge, Reading, Scouts
@@ -44,7 +45,7 @@ _BESIDE_NAN = 10.0  # a cell within this many nats of the peak must not have a n
 
 
 class Doubt(enum.StrEnum):
-    IMPROPER = "the posterior is improper so far, so it has no answers. Add observations, or use proper priors."
+    IMPROPER = IMPROPER
     CAP = (
         f"the grid cannot resolve this posterior within its cap of {MAX_CELLS:,} cells. If identical readings let a "
         "scatter shrink to zero, give their distribution some noise=. If the data fix only a product or a ratio, make "

@@ -7,6 +7,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.expr import Scope
+from seqbayes.filters.protocol import Record
 from seqbayes.numerics.lattice import Axis, Lattice
 
 _NODES = 600  # across the lattice, at the least: cubic interpolation between them is then good to about 1e-8
@@ -43,6 +44,17 @@ class Tail:
         secants = np.diff(logs) / np.diff(nodes)
         gentlest = np.maximum(np.r_[secants[0], secants], np.r_[secants, secants[-1]])
         return cls(lattice.axes[0], side, nodes, logs - logs[0], np.maximum(slopes, 3 * gentlest), proper)
+
+    def record(self) -> Record:
+        table = {"coordinates": self.nodes, "log_densities": self.logs, "slopes": self.slopes}
+        return {"low": self.axis.low, "high": self.axis.high, "side": self.side, **table, "proper": self.proper}
+
+    @classmethod
+    def from_record(cls, name: str, record: Record) -> "Tail":
+        nodes, logs, slopes = (np.array(record[key]) for key in ("coordinates", "log_densities", "slopes"))
+        return cls(
+            Axis(name, record["low"], record["high"]), int(record["side"]), nodes, logs, slopes, record["proper"]
+        )
 
     @quiet
     def log_density(self, y: Numbers, scope: Scope) -> Numbers:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -13,6 +13,7 @@ from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope
 from seqbayes.filters.grid.still.tail import Tail
+from seqbayes.filters.protocol import Record
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Axis, Lattice, least_margin
 from seqbayes.transitions import Move, RandomWalk
@@ -50,6 +51,20 @@ class Target:
             spans.append((centre, width))
             medians[name] = np.float64(here.value(centre))
         return cls(tuple(axes), tuple(priors.values()), tuple(spans))
+
+    def recorded_priors(self) -> list[tuple[str, Distribution | Record]]:
+        """For a record. After a bound the one prior is a table, which needs its support and its span beside it."""
+        (axis, *_), (prior, *_) = self.support, self.priors
+        if isinstance(prior, Tail):
+            return [(axis.name, {"support": (axis.low, axis.high), "span": self.spans[0], **prior.record()})]
+        return [(a.name, p) for a, p in zip(self.support, self.priors, strict=True) if isinstance(p, Distribution)]
+
+    @classmethod
+    def from_priors(cls, recorded: Sequence[tuple[str, Any]]) -> "Target":
+        name, first = recorded[0]
+        if isinstance(first, Distribution):
+            return cls.of(dict(recorded))
+        return cls((Axis(name, *first["support"]),), (Tail.from_record(name, first),), (tuple(first["span"]),))
 
     @property
     def proper(self) -> bool:

@@ -2,9 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +12,10 @@ from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle import doubts, sizes
 from seqbayes.filters.particle.bootstrap.program import Program
 from seqbayes.filters.particle.cloud import RESAMPLE_BELOW, Cloud
+from seqbayes.filters.particle.filter import ParticleFilter
+from seqbayes.filters.protocol import Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import BLOCK, run_passes
-
-if TYPE_CHECKING:
-    from seqbayes.filters.particle.filter import Particle
 
 BLOCKS_PER_THREAD = 24  # with fewer, waking a thread for each pass costs more than it saves
 MOST_WORK = 2**25  # particles times passes in one call, so that Ctrl-C is heard
@@ -39,13 +37,14 @@ def _aligned(size: int) -> Array:
 class Runner:
     """The kernel takes passes until the weights grow uneven. What it declines goes the plain way."""
 
-    def __init__(self, belief: "Particle", steps: Steps) -> None:
-        self.start, self.steps, self.program = belief, steps, Program.of(steps, belief._layout)
-        self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(belief.unknowns)))
+    def __init__(self, particles: ParticleFilter, steps: Steps, least: int) -> None:
+        self.least = least
+        self.start, self.steps, self.program = particles, steps, Program.of(steps, particles.layout)
+        self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(particles.unknowns)))
         self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(thread_count())
-        self._make_room(*belief._cloud.rows.shape)
+        self._make_room(*particles.cloud.rows.shape)
         # The timeline's numbers at the start, and after each pass.
-        self.names = list(summary := belief._summary())
+        self.names = list(summary := particles.summary())
         self.table = np.empty((len(self.results), len(summary)))
         self.table[0] = list(summary.values())
 
@@ -57,58 +56,58 @@ class Runner:
         self.sums = np.empty((self.blocks, 2 + 2 * count))
         self.limits = 1 / (size * RESAMPLE_BELOW), 1 / doubts.retry_below(size)
 
-    def pieces(self) -> Generator[tuple[dict[str, Array], "Particle"], None, None]:
+    def scan(self) -> Scan | None:
         """The rows before the first one that raises or changes the warning."""
         with self.pool:
-            belief, done, trouble = self._follow(self.start, 0, len(self.program.rows))
+            particles, done, trouble = self._follow(self.start, 0, len(self.program.rows))
             rows = len(self.steps) if trouble is None else int(self.program.rows[trouble])
             if done < (stop := int(np.searchsorted(self.program.rows, rows))):
-                belief, done, trouble = self._follow(belief, done, stop)  # the trouble lay partway through a call
-        if rows and done == stop:
-            latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
-            yield dict(zip(self.names, self.table[latest].T, strict=True)), belief
+                particles, done, trouble = self._follow(particles, done, stop)  # the trouble lay partway through a call
+        if not rows or done != stop:
+            return None
+        latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
+        return Scan(dict(zip(self.names, self.table[latest].T, strict=True)), particles)
 
-    def _follow(self, belief: "Particle", index: int, stop: int) -> tuple["Particle", int, int | None]:
-        """The last sound belief at the end of a row, the passes that led to it, and the pass that was not sound."""
-        rows, warning, sound = self.program.rows, belief.warning, (belief, index)
+    def _follow(self, particles: ParticleFilter, index: int, stop: int) -> tuple[ParticleFilter, int, int | None]:
+        """The last sound filter at the end of a row, the passes that led to it, and the pass that was not sound."""
+        rows, warning, sound = self.program.rows, particles.warning, (particles, index)
         while index < stop:
-            following, reached = self._in_bulk(belief, index, stop)
+            following, reached = self._in_bulk(particles, index, stop)
             if reached == index:
                 reached += 1
                 following = None
                 with contextlib.suppress(SeqbayesError):
-                    following = self._plainly(belief, index)
+                    following = self._plainly(particles, index)
             if following is None or following.warning != warning:
                 return *sound, reached - 1
-            belief, index = following, reached
+            particles, index = following, reached
             if index == stop or rows[index] != rows[index - 1]:
-                sound = belief, index
-        return belief, index, None
+                sound = particles, index
+        return particles, index, None
 
-    def _plainly(self, belief: Any, index: int) -> "Particle":
+    def _plainly(self, particles: Any, index: int) -> Any:
         steps, row, passes = self.steps, int(self.program.rows[index]), self.program.tape.passes
         for part in self.program.parts[passes[index] : passes[index + 1]]:
             if part < len(steps.moves):
-                belief = belief._moved(steps.moves[part].row(row))
+                particles = particles.after(steps.moves[part].row(row))
             else:
-                belief = belief._updated(steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1)))
-        self.table[index + 1] = list(belief._summary().values())
-        following: Particle = belief
-        return following
+                particles = particles.after(steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1)))
+        self.table[index + 1] = list(particles.summary().values())
+        return particles
 
-    def _in_bulk(self, belief: "Particle", index: int, stop: int) -> tuple["Particle | None", int]:
+    def _in_bulk(self, particles: ParticleFilter, index: int, stop: int) -> tuple[ParticleFilter | None, int]:
         """As many passes as the kernel takes, which may be none."""
-        program, cloud, stream = self.program, belief._cloud, belief._stream()
+        program, cloud, stream = self.program, particles.cloud, particles.stream()
         stop = min(stop, int(program.plain[program.plain.searchsorted(index)]), index + 1 + MOST_WORK // len(cloud))
         if stop == index:
             return None, index
         if cloud.is_uneven and program.moves[index]:
-            cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, belief._least, len(cloud)), compiled=True)
+            cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, self.least, len(cloud)), compiled=True)
         if len(cloud) != self.clouds.shape[2]:
             self._make_room(*cloud.rows.shape)
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
-        if grown := len(cloud) > belief._least:  # a hard stretch is surveyed after every observation
+        if grown := len(cloud) > self.least:  # a hard stretch is surveyed after every observation
             stop = index + 1
         counter = stream.counter - int(program.noises[index])
         if (reached := self._run(index, stop, (np.uint64(stream.key), counter))) == index:
@@ -120,11 +119,12 @@ class Runner:
         last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.lineage)
         errors = cloud.error(results[:, 1])
         if last.is_uneven or (grown and program.weighs[index]):
-            last = last.surveyed(belief._layout, doubts.collapse_below(len(last)), compiled=True)
+            last = last.surveyed(particles.layout, doubts.collapse_below(len(last)), compiled=True)
             errors[-1] = last.error(last.concentration)
+        stream.counter = counter + int(program.noises[reached])
         table[:, :-2] = results[:, 2:]
-        table[:, -2], table[:, -1] = belief._evidence_columns(log_evidence, errors).values()
-        return belief._replace(_cloud=last, _before=None, _counter=counter + int(program.noises[reached])), reached
+        table[:, -2], table[:, -1] = particles.evidence_columns(log_evidence, errors).values()
+        return particles.following(stream, cloud=last, before=None), reached
 
     def _run(self, index: int, stop: int, noise: tuple[np.uint64, int]) -> int:
         def call(thread: int, passes: tuple[int, int], blocks: tuple[int, int]) -> int:

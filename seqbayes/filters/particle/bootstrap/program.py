@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.dist.observed import Observed
+from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
 from seqbayes.expr import evaluate_numbers
 from seqbayes.filters.particle.bootstrap.tracing import Symbol, Trace, Untraceable

@@ -16,8 +16,10 @@ from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
+from seqbayes.errors import ModelError
 from seqbayes.expr import Value
-from seqbayes.filters.particle.drawing import Stream, draw, moved
+from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.drawing import Stream, draw, moved, stacked
 from seqbayes.filters.particle.layout import Layout
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.transitions import Move
@@ -51,14 +53,6 @@ class Scores:
 
     def sample(self, law: Law) -> Value:
         raise NeedsSampler
-
-
-def stacked(rows: list[Numbers], size: int) -> Array:
-    """One array, from rows of which some may be constants."""
-    whole = np.empty((len(rows), size))
-    for index, row in enumerate(rows):
-        whole[index] = row
-    return whole
 
 
 @quiet
@@ -140,3 +134,22 @@ class Source:
                 low, high = prior.bind(unset)[0].support()
                 ends[index] = (-math.inf if np.ndim(low) else float(low), math.inf if np.ndim(high) else float(high))
         return ends
+
+
+def importance_weighted(source: Source, proposal: dict[str, Distribution], cloud: Cloud) -> Cloud:
+    """Draws from the proposal, weighted to stand for the priors. An impossible draw becomes a weightless copy."""
+    possible = np.ones(len(cloud), bool)
+    for count, (name, prior) in enumerate(source.priors.items(), 1):
+        alive = np.flatnonzero(possible)
+        scope = {
+            known: source.layout.value(known, row[alive])
+            for known, row in zip(source.priors, cloud.rows[:count], strict=False)
+        }
+        possible[alive] = np.isfinite(prior.log_density(scope[name], scope))
+        if not possible.any():
+            raise ModelError(f'no draw from the proposal is possible under the prior of "{name}". Make them overlap.')
+    spare = cloud.rows[:, [np.argmax(possible)]]
+    log_prior, rows = source.log_joint(source.priors, cloud.rows, spare)
+    weighed = attrs.evolve(cloud, rows=rows).weighed(log_prior - source.log_joint(proposal, rows, rows)[0])
+    assert weighed is not None
+    return weighed

@@ -2,14 +2,17 @@ import itertools
 
 import numpy as np
 import pytest
+from inside import after_row, batch_of, scanned, smoothed_batch, summary
 from pytest import approx
 from scipy import linalg, special, stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.beliefs.belief import belief_of
 from seqbayes.expr import parse
 from seqbayes.filters.exact import blocks
-from seqbayes.filters.exact.chain import CategoricalStack, plan
+from seqbayes.filters.exact.chain import plan
+from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.steps import Steps
 from seqbayes.transitions import Move
 
@@ -27,12 +30,8 @@ def moving(step, dt, **covariates):
     return Move.read(step, ("x",), np.asarray(dt, float), {k: np.asarray(v, float) for k, v in covariates.items()})
 
 
-def scanned(belief, steps):
-    return belief._stack().scan(steps, np.array([0, len(steps)]), latest=False)[0]
-
-
 def fleet_of(count):
-    return PRIOR._stack().take(np.zeros(count, int))
+    return batch_of(PRIOR).take(np.zeros(count, int))
 
 
 @np.errstate(divide="ignore")
@@ -45,18 +44,18 @@ def reference(prior, matrices, log_likelihoods):
     return np.array(rows)
 
 
-def assert_follows(stack, joint):
+def assert_follows(batch, joint):
     evidence = special.logsumexp(joint, axis=1)
-    assert stack.log_evidence == approx(evidence, rel=1e-10)
-    assert approx(joint - evidence[:, None], rel=1e-9, abs=1e-9) == stack.log_chances.T
+    assert batch.log_evidence == approx(evidence, rel=1e-10)
+    assert approx(joint - evidence[:, None], rel=1e-9, abs=1e-9) == batch.log_chances.T
 
 
 def test_a_series_passes_in_and_out_of_log_space(either_way):
     y, gaps = [0, 1, 400, np.nan, 2, -400, 0, 2, 0.5], [0, 1, 2, 1, 3, 1, 0, 5, 1]
-    stack = scanned(PRIOR, Steps(9, (moving(sb.Markov(written(DECAY)), gaps),), (READING.observe(y),)))
+    batch = scanned(PRIOR, Steps(9, (moving(sb.Markov(written(DECAY)), gaps),), (READING.observe(y),)))
     logs = np.nan_to_num(stats.norm.logpdf(np.array(y)[:, None], [0, 1, 2], 0.5))
-    assert_follows(stack, reference([0.7, 0.3, 0], [np.linalg.matrix_power(DECAY, gap) for gap in gaps], logs))
-    assert not stack.in_logs[1] and stack.in_logs[2] and not stack.in_logs[-1]
+    assert_follows(batch, reference([0.7, 0.3, 0], [np.linalg.matrix_power(DECAY, gap) for gap in gaps], logs))
+    assert not batch.in_logs[1] and batch.in_logs[2] and not batch.in_logs[-1]
 
 
 @pytest.mark.parametrize("size", [13, 45])
@@ -73,9 +72,9 @@ def test_rates_over_gaps_that_all_differ(monkeypatch, room):
     monkeypatch.setattr(plan, "MAX_ENTRIES", room)
     rng = np.random.default_rng(0)
     gaps, y = rng.lognormal(0, 2, 400) * (rng.random(400) > 0.1), rng.uniform(0, 2, 400)
-    stack = scanned(PRIOR, Steps(400, (moving(sb.Markov(rates=written(RATES)), gaps),), (READING.observe(y),)))
+    batch = scanned(PRIOR, Steps(400, (moving(sb.Markov(rates=written(RATES)), gaps),), (READING.observe(y),)))
     matrices = linalg.expm((RATES - np.diag(RATES.sum(axis=1))) * gaps[:, None, None])
-    assert_follows(stack, reference([0.7, 0.3, 0], matrices, stats.norm.logpdf(y[:, None], [0, 1, 2], 0.5)))
+    assert_follows(batch, reference([0.7, 0.3, 0], matrices, stats.norm.logpdf(y[:, None], [0, 1, 2], 0.5)))
 
 
 def test_distinct_gaps_share_a_few_matrices():
@@ -103,8 +102,8 @@ def test_a_series_equals_the_loop(either_way):
     steps, belief = mixed_steps(25), PRIOR
     columns = scanned(PRIOR, steps).summaries()
     for row in range(25):
-        belief = steps.apply(belief, row)
-        assert {name: column[row] for name, column in columns.items()} == approx(belief._summary(), rel=1e-9)
+        belief = after_row(steps, belief, row)
+        assert {name: column[row] for name, column in columns.items()} == approx(summary(belief), rel=1e-9)
 
 
 def test_a_key_has_the_same_answer_alone_and_in_a_fleet(either_way):
@@ -114,7 +113,7 @@ def test_a_key_has_the_same_answer_alone_and_in_a_fleet(either_way):
     assert list(taken) == [0, 7, 1, 0, 22, 0]
     assert every.chances[:, 8:] == approx(scanned(PRIOR, steps.take(slice(8, 30))).chances, rel=1e-9)
     assert np.array_equal(latest.chances[:, [1, 2, 4]], every.chances[:, [6, 7, 29]])
-    assert latest.belief(3).probabilities == PRIOR.probabilities
+    assert belief_of(latest[3]).probabilities == PRIOR.probabilities
 
 
 def test_threads_change_nothing(monkeypatch):
@@ -139,24 +138,26 @@ def test_threads_change_nothing(monkeypatch):
 def test_a_key_stops_short_of_an_impossible_row(either_way, latest):
     sure = dist.Bernoulli(p="x == 0").observe([0, 0, 1, 0, 1, 1])
     steps = Steps(6, (moving(sb.Markov(written(DECAY)), np.ones(6)),), (sure,))
-    stack, taken = fleet_of(2).scan(steps, np.array([0, 4, 6]), latest=latest)
-    assert (list(taken), len(stack)) == ([2, 2], 2 if latest else 4)
-    assert stack.belief(0 if latest else 1)._summary() == approx(steps.apply(steps.apply(PRIOR, 0), 1)._summary())
+    batch, taken = fleet_of(2).scan(steps, np.array([0, 4, 6]), latest=latest)
+    assert (list(taken), len(batch)) == ([2, 2], 2 if latest else 4)
+    assert summary(belief_of(batch[0 if latest else 1])) == approx(
+        summary(after_row(steps, after_row(steps, PRIOR, 0), 1))
+    )
 
 
 def test_a_long_series_stops_short_of_a_bad_row_in_a_later_block():
     gaps = np.ones(500_000)
     gaps[400_001] = 0.5
-    stack = scanned(PRIOR, Steps(len(gaps), (moving(sb.Markov(written(DECAY)), gaps),)))
-    assert len(stack) == 400_001
-    assert stack.log_chances[0, -1] == approx(np.log(0.7) + 400_001 * np.log(0.9), rel=1e-9)
+    batch = scanned(PRIOR, Steps(len(gaps), (moving(sb.Markov(written(DECAY)), gaps),)))
+    assert len(batch) == 400_001
+    assert batch.log_chances[0, -1] == approx(np.log(0.7) + 400_001 * np.log(0.9), rel=1e-9)
 
 
 def test_a_key_stops_short_of_a_row_that_would_raise():
     steps = Steps(7, (moving(sb.Markov(written(DECAY)), [1, 1, 2, 1, 1, 0.5, 1]),))
     assert len(scanned(PRIOR, steps)) == 5
     with pytest.raises(sb.ModelError, match="whole steps") as caught:
-        PRIOR._smooth(steps)
+        smoothed_batch(PRIOR, steps)
     assert caught.value.row == 5
 
 
@@ -172,55 +173,55 @@ def test_smoothing_equals_a_sum_over_all_paths(either_way, y):
         for row in range(5):
             logs += np.log(power(DECAY, gaps[row]) @ power(repair, repaired[row]))[paths[:, row], paths[:, row + 1]]
     expected = [[special.logsumexp(logs[paths[:, row + 1] == state]) for row in range(5)] for state in range(3)]
-    smoothed = PRIOR._smooth(Steps(5, moves, (READING.observe(y),)))
+    smoothed = smoothed_batch(PRIOR, Steps(5, moves, (READING.observe(y),)))
     assert smoothed.log_chances == approx(np.array(expected) - special.logsumexp(logs), abs=1e-8)
 
 
 def test_one_row_is_smoothed_as_it_is_filtered():
     steps = Steps(1, (), (READING.observe([1]),))
-    assert PRIOR._smooth(steps).chances == approx(scanned(PRIOR, steps).chances)
+    assert smoothed_batch(PRIOR, steps).chances == approx(scanned(PRIOR, steps).chances)
 
 
 def test_forgetting_cannot_be_smoothed():
     with pytest.raises(sb.ModelError, match="Forget"):
-        PRIOR._smooth(mixed_steps(10))
+        smoothed_batch(PRIOR, mixed_steps(10))
 
 
 def test_a_key_is_smoothed_alike_alone_and_in_a_fleet():
     mixed, starts = mixed_steps(20), [0, 7, 7, 8, 17, 20]
     steps = Steps(20, mixed.moves[:-1], mixed.likelihoods)
-    alone = [PRIOR._smooth(steps.take(slice(a, b))).chances for a, b in itertools.pairwise(starts) if a < b]
+    alone = [smoothed_batch(PRIOR, steps.take(slice(a, b))).chances for a, b in itertools.pairwise(starts) if a < b]
     assert fleet_of(5).smooth(steps, np.array(starts)).chances == approx(np.hstack(alone), rel=1e-9)
 
 
 def test_each_key_has_its_own_prior():
     shares = {"share": np.array([0.1, 1e-200, 1])}
     for prior in dist.Bernoulli(p="share"), dist.Categorical({0: "1 - share", 1: "share"}):
-        stack = CategoricalStack.from_priors({"on": prior}, shares, 3)
-        assert stack.summaries()["on_1"] == approx(shares["share"], rel=1e-12, abs=0)
-    assert CategoricalStack.from_priors({"x": READING}, {}, 1) is None
-    assert CategoricalStack.from_priors(dict.fromkeys("ab", dist.Bernoulli(p=0.5)), {}, 1) is None
+        batch = ChainBatch.from_priors({"on": prior}, shares, 3)
+        assert batch.summaries()["on_1"] == approx(shares["share"], rel=1e-12, abs=0)
+    assert ChainBatch.from_priors({"x": READING}, {}, 1) is None
+    assert ChainBatch.from_priors(dict.fromkeys("ab", dist.Bernoulli(p=0.5)), {}, 1) is None
 
 
 def test_columns_of_queries_equal_single_queries():
-    stack, limits = scanned(PRIOR, mixed_steps(4)), np.array([0.0, 1, 2, 1])
+    batch, limits = scanned(PRIOR, mixed_steps(4)), np.array([0.0, 1, 2, 1])
     decay, flag = sb.Markov(written(DECAY)), dist.Bernoulli(p="x / (limit + 2)")
-    later = stack.predict(moving(decay, [1, 0, 10, 3]))
+    later = batch.predict(moving(decay, [1, 0, 10, 3]))
     for row, dt in enumerate([1, 0, 10, 3]):
-        belief = stack.belief(row).predict(decay, dt)
+        belief = belief_of(batch[row]).predict(decay, dt)
         assert later.prob(parse("x >= limit"), {"limit": limits})[row] == approx(belief.prob(f"x >= {limits[row]}"))
         assert later.law(parse("abs(x - 1)"), {}).sd()[row] == approx(belief.sd("abs(x - 1)"))
         assert later.law(parse("x"), {}).quantile(0.5)[row] == belief.marginal().median()
         assert later.law(flag, {"limit": limits}).mean()[row] == approx(belief.mean() / (limits[row] + 2))
-    assert stack.predict(moving(decay, [1, 1, 1.5, 1])) is None
+    assert batch.predict(moving(decay, [1, 1, 1.5, 1])) is None
 
 
 @pytest.mark.parametrize("model", [dist.Normal(mean="k * x", sd="1 + x"), dist.Poisson(mean="k * x")])
 def test_columns_of_predictions_equal_single_predictions(model):
-    stack, k = scanned(PRIOR, Steps(3, (), (READING.observe([0, 1, 3]),))), np.array([3.0, 5, 7])
-    law = stack.law(model, {"k": k})
+    batch, k = scanned(PRIOR, Steps(3, (), (READING.observe([0, 1, 3]),))), np.array([3.0, 5, 7])
+    law = batch.law(model, {"k": k})
     for row in range(3):
-        one = stack.belief(row).predictive(model, k=k[row])
+        one = belief_of(batch[row]).predictive(model, k=k[row])
         expected = [one.mean(), one.sd(), one.mode(), one.quantile(0.9), one.cdf(2), 1 - one.cdf(2)]
         columns = [law.mean(), law.sd(), law.mode(), law.quantile(0.9), np.exp(law.log_cdf(2)), np.exp(law.log_sf(2))]
         assert [column[row] for column in columns] == approx(expected)

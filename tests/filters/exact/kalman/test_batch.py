@@ -3,12 +3,14 @@ import itertools
 import mpmath
 import numpy as np
 import pytest
+from inside import after_row, batch_of, scanned, smoothed_batch, summary
 from pytest import approx
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.beliefs.belief import belief_of, filter_of
 from seqbayes.expr import parse
-from seqbayes.filters.exact.kalman import GaussianStack
+from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.steps import Steps
 from seqbayes.transitions import Move
 
@@ -19,10 +21,6 @@ POSITION = dist.Normal(mean="p", sd=0.5)
 
 def moving(step, dt, unknowns=PAIR, **covariates):
     return Move.read(step, unknowns, np.asarray(dt, float), {k: np.asarray(v, float) for k, v in covariates.items()})
-
-
-def scanned(belief, steps):
-    return belief._stack().scan(steps, np.array([0, len(steps)]), latest=False)[0]
 
 
 def mixed_steps(rows, seed=0):
@@ -45,17 +43,17 @@ def test_a_series_equals_the_loop(either_way):
     steps, belief = mixed_steps(25), PRIOR
     columns = scanned(PRIOR, steps).summaries()
     for row in range(25):
-        belief = steps.apply(belief, row)
-        assert {name: column[row] for name, column in columns.items()} == approx(belief._summary(), rel=1e-9)
+        belief = after_row(steps, belief, row)
+        assert {name: column[row] for name, column in columns.items()} == approx(summary(belief), rel=1e-9)
 
 
 def test_a_key_has_the_same_answer_alone_and_in_a_fleet(either_way):
-    steps, starts, fleet = mixed_steps(30), np.array([0, 0, 7, 8, 30]), GaussianStack.of([PRIOR] * 4)
+    steps, starts, fleet = mixed_steps(30), np.array([0, 0, 7, 8, 30]), KalmanBatch.of([filter_of(PRIOR)] * 4)
     every, taken = fleet.scan(steps, starts, latest=False)
     latest, _ = fleet.scan(steps, starts, latest=True)
     assert list(taken) == [0, 7, 1, 22]
     assert every.columns[:, 8:] == approx(scanned(PRIOR, steps.take(slice(8, 30))).columns, rel=1e-9)
-    assert np.array_equal(latest.columns, np.hstack([PRIOR._stack().columns, every.columns[:, [6, 7, 29]]]))
+    assert np.array_equal(latest.columns, np.hstack([batch_of(PRIOR).columns, every.columns[:, [6, 7, 29]]]))
 
 
 @pytest.mark.parametrize("latest", [False, True])
@@ -63,9 +61,11 @@ def test_a_key_stops_short_of_a_bound_a_contradiction_or_a_jump(either_way, late
     values, known = [1, 2, "<3", 1, 1, 1, 1, 1, 1], [None] * 3 + [2, 2, 3] + [None] * 3
     moves = moving({"p": sb.RandomWalk(1)}, np.ones(9)), moving({"p": sb.Jump(0.1, POSITION)}, np.arange(9) == 7)
     steps = Steps(9, moves, (POSITION.observe(values), dist.Normal(mean="v", sd=0).observe(known)))
-    stack, taken = GaussianStack.of([PRIOR] * 3).scan(steps, np.array([0, 3, 6, 9]), latest=latest)
-    assert (list(taken), len(stack)) == ([2, 2, 1], 3 if latest else 5)
-    assert stack.belief(1 if latest else 3)._summary() == approx(steps.apply(steps.apply(PRIOR, 3), 4)._summary())
+    batch, taken = KalmanBatch.of([filter_of(PRIOR)] * 3).scan(steps, np.array([0, 3, 6, 9]), latest=latest)
+    assert (list(taken), len(batch)) == ([2, 2, 1], 3 if latest else 5)
+    assert summary(belief_of(batch[1 if latest else 3])) == approx(
+        summary(after_row(steps, after_row(steps, PRIOR, 3), 4))
+    )
 
 
 def test_many_unknowns_make_a_regression(either_way):
@@ -116,7 +116,7 @@ def test_smoothing_equals_conditioning_on_everything(either_way, prior_sds, walk
     )
     observed = dist.Normal(mean="p", sd=noise_sd).observe([value and value + offset for value in y])
     prior = sb.Gaussian(mean={"p": offset, "v": 0}, cov=np.diag(np.square(prior_sds, dtype=float)))
-    columns = prior._smooth(Steps(7, moves, (observed,))).summaries()
+    columns = smoothed_batch(prior, Steps(7, moves, (observed,))).summaries()
     means, sds = conditioned(prior_sds, gaps, kicks, walk_sd, noise_sd, y)
     assert np.array([columns["p_mean"] - offset, columns["v_mean"]]) == approx(means, abs=1e-6 if offset else 1e-9)
     assert np.array([columns["p_sd"], columns["v_sd"]]) == approx(sds, rel=1e-8, abs=1e-14)
@@ -128,14 +128,14 @@ def test_smoothing_recovers_the_start_of_a_mode_that_died_out():
     design = np.array([np.linalg.matrix_power(exchange, row + 1)[0] for row in range(4000)])
     cov = np.linalg.inv(np.linalg.inv(PRIOR.cov) + design.T @ design / 0.25)
     mean = cov @ (np.linalg.solve(PRIOR.cov, [1, -1]) + design.T @ y / 0.25)
-    first = PRIOR._smooth(steps).belief(0)
+    first = belief_of(smoothed_batch(PRIOR, steps)[0])
     assert [first.mean("p"), first.mean("v")] == approx(exchange @ mean, rel=1e-9)
     assert first.cov == approx(exchange @ cov @ exchange.T, rel=1e-9)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 140_000])
 def test_what_stays_still_is_smoothed_to_its_last_belief(rows):
-    smoothed = PRIOR._smooth(Steps(rows, (), (POSITION.observe(np.sin(np.arange(rows))),)))
+    smoothed = smoothed_batch(PRIOR, Steps(rows, (), (POSITION.observe(np.sin(np.arange(rows))),)))
     assert smoothed.columns[:-1, 0] == approx(smoothed.columns[:-1, -1], rel=1e-9)
 
 
@@ -147,15 +147,17 @@ def test_a_series_with_a_bound_is_smoothed_on_a_grid():
 
 def test_smoothing_names_the_row_that_is_impossible():
     with pytest.raises(sb.ImpossibleObservationError) as caught:
-        PRIOR._smooth(Steps(3, (), (dist.Normal(mean="p", sd=0).observe([1, 1, 2]),)))
+        smoothed_batch(PRIOR, Steps(3, (), (dist.Normal(mean="p", sd=0).observe([1, 1, 2]),)))
     assert caught.value.row == 2
 
 
 def test_a_key_is_smoothed_alike_alone_and_in_a_fleet():
     mixed, starts = mixed_steps(20), [0, 7, 7, 8, 17, 20]
     steps = Steps(20, mixed.moves[:-1], mixed.likelihoods)
-    alone = [PRIOR._smooth(steps.take(slice(a, b))).columns for a, b in itertools.pairwise(starts) if a < b]
-    assert GaussianStack.of([PRIOR] * 5).smooth(steps, np.array(starts)).columns == approx(np.hstack(alone), rel=1e-9)
+    alone = [smoothed_batch(PRIOR, steps.take(slice(a, b))).columns for a, b in itertools.pairwise(starts) if a < b]
+    assert KalmanBatch.of([filter_of(PRIOR)] * 5).smooth(steps, np.array(starts)).columns == approx(
+        np.hstack(alone), rel=1e-9
+    )
 
 
 def test_each_key_has_its_own_prior():
@@ -164,7 +166,7 @@ def test_each_key_has_its_own_prior():
         "b": dist.Normal(mean="3 * a + 1", sd="m"),
         "c": dist.Normal(mean="b", sd=1),
     }
-    belief = GaussianStack.from_priors(priors, {"m": np.array([1.0, 5.0])}, 2).belief(1)
+    belief = belief_of(KalmanBatch.from_priors(priors, {"m": np.array([1.0, 5.0])}, 2)[1])
     assert [belief.mean(name) for name in "abc"] == approx([5, 16, 16])
     assert belief.cov == approx(np.array([[4, 12, 12], [12, 61, 61], [12, 61, 62]]))
 
@@ -173,19 +175,19 @@ def test_each_key_has_its_own_prior():
     "prior", [dist.Normal(mean="a * a", sd=1), dist.Normal(mean=0, sd="abs(a)"), dist.Flat(), dist.HalfNormal(sd=1)]
 )
 def test_other_priors_are_declined(prior):
-    assert GaussianStack.from_priors({"a": dist.Normal(mean=0, sd=1), "b": prior}, {}, 1) is None
+    assert KalmanBatch.from_priors({"a": dist.Normal(mean=0, sd=1), "b": prior}, {}, 1) is None
 
 
 def test_columns_of_queries_equal_single_queries():
-    stack, k = scanned(PRIOR, mixed_steps(3)), np.array([1.0, 2, 3])
+    batch, k = scanned(PRIOR, mixed_steps(3)), np.array([1.0, 2, 3])
     walk, sensor = {"p": sb.RandomWalk(1)}, dist.LogNormal(log_mean="p", log_sd="k")
-    later = stack.predict(moving(walk, [1, 0, 10]))
+    later = batch.predict(moving(walk, [1, 0, 10]))
     for row, dt in enumerate([1, 0, 10]):
-        belief = stack.belief(row).predict(walk, dt)
+        belief = belief_of(batch[row]).predict(walk, dt)
         assert later.prob(parse("k * v >= p"), {"k": k})[row] == approx(belief.prob(f"{k[row]} * v >= p"))
         assert later.law(parse("p - k * v"), {"k": k}).sd()[row] ** 2 == approx(
             [1, -k[row]] @ belief.cov @ [1, -k[row]]
         )
         assert later.law(sensor, {"k": k}).mean()[row] == approx(belief.predictive(sensor, k=k[row]).mean())
-    assert stack.law(parse("p * v"), {}) is None
-    assert stack.law(sensor, {"k": -k}) is None
+    assert batch.law(parse("p * v"), {}) is None
+    assert batch.law(sensor, {"k": -k}) is None

@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from scipy import stats
 
@@ -116,7 +117,7 @@ def test_exact_observations_can_be_repeated_but_not_contradicted(seed):
         belief = belief.update(exactly(sums[known - 1], values[known - 1]))
         for quantity, value in zip(sums[:known], values, strict=False):
             assert belief.sd(quantity) == 0
-            assert belief.update(exactly(quantity, value))._summary() == approx(belief._summary(), rel=1e-12)
+            assert summary(belief.update(exactly(quantity, value))) == approx(summary(belief), rel=1e-12)
             with pytest.raises(sb.ImpossibleObservationError):
                 belief.update(exactly(quantity, value + 1e-8))
 

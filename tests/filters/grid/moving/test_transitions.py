@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from scipy import special, stats
 
@@ -188,7 +189,7 @@ def test_forgetting_on_a_grid_equals_the_closed_form(keep):
 def test_forgetting_acts_on_the_joint_density():
     observed, forget = dist.Normal(mean="x + v", sd=0.5).observe(WIGGLES), sb.Forget(0.7, PAIR)
     grid, exact = (sb.run(belief, observed, transition=forget).final for belief in (sb.Grid(PAIR), sb.prior(PAIR)))
-    assert grid._summary() == approx(exact._summary(), abs=2e-5)
+    assert summary(grid) == approx(summary(exact), abs=2e-5)
 
 
 @pytest.mark.parametrize(

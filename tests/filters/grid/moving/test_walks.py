@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from inside import summary
 from pytest import approx
 from scipy import integrate, stats
 
@@ -141,7 +142,7 @@ def test_a_series_at_once_equals_row_by_row_with_a_save_between(transition, monk
     for row, count in enumerate(counts):
         belief = belief.predict(transition).update(model.observe(count))
         belief = sb.loads(sb.dumps(belief)) if row % 37 == 0 else belief
-        rows.append(list(belief._summary().values()))
+        rows.append(list(summary(belief).values()))
     assert table.select("x_mean", "x_sd", "log_evidence", "error").to_numpy() == approx(np.array(rows), 1e-9, 1e-12)
 
 

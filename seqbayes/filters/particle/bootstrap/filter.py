@@ -1,0 +1,102 @@
+"""The bootstrap filter: particles move by the transition's own noise, and are weighed by the likelihood.
+
+After a move the posterior can no longer be evaluated, so nothing can part the copies that resampling makes. The cures
+are more particles: for one move that an observation leaves too few of, or through a hard stretch of the series.
+"""
+
+import math
+from typing import Self
+
+import attrs
+
+from seqbayes.filters.particle import doubts, sizes
+from seqbayes.filters.particle.bootstrap.compiled import Runner
+from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.drawing import Stream, moved_rows
+from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
+from seqbayes.filters.protocol import Record, Scan
+from seqbayes.filters.steps import Steps
+from seqbayes.kernels.tape import run_passes
+from seqbayes.likelihoods import Likelihood
+from seqbayes.transitions import Move
+
+MOST_RETRIES = 256
+"""How many times as many particles a move may be redrawn with, when an observation leaves too few."""
+
+RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, which takes a fraction of a second
+TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth a survey overrates
+
+ROW_SECONDS, PARTICLE_SECONDS = 3e-4, 4e-8  # about what NumPy needs for a row, and for each particle in it
+
+
+@attrs.frozen(eq=False)
+class Bootstrap(ParticleFilter):
+    form = "moving-particles"
+
+    least: int = attrs.Factory(lambda self: self.asked, takes_self=True)
+    """The size that the cloud never falls under: the one asked for, or more once it has met a `Jump`."""
+    before: tuple[Cloud, Move] | None = None
+    """The latest move and the cloud that it started from, until something is observed."""
+
+    @classmethod
+    def start(cls, still: ParticleFilter) -> Self:
+        cloud, random = attrs.evolve(still.cloud, rows=still.rows), (still.key, still.counter)
+        return cls(still.layout, cloud, still.asked, *random, still.has_evidence, still.orders, still.first_warning)
+
+    @property
+    def warning(self) -> str | None:
+        return self.first_warning or doubts.about_lineage(self.cloud, self.unknowns, self.least, still=False)
+
+    def predict(self, move: Move) -> Self:
+        stream, start = self.stream(), self.cloud.without_dead()
+        cloud, least = start, sizes.least_for(move, self.least, len(self.unknowns))
+        if start.is_uneven or least > len(start):
+            cloud = start.resampled(stream.fraction(), sizes.next_size(start, least, len(start)))
+        return self.following(stream, cloud=self._moved(cloud, move, stream), least=least, before=(start, move))
+
+    def _moved(self, cloud: Cloud, move: Move, stream: Stream) -> Cloud:
+        stream.size = len(cloud)
+        return attrs.evolve(cloud, rows=moved_rows(move, self.layout, cloud.rows, stream))
+
+    def update(self, likelihood: Likelihood) -> Self:
+        stream, start = self.stream(), self.cloud.without_dead()
+        cloud = start.weighed(likelihood.log_value(scope := self.layout.scope(start.rows)))
+        if self.before and (cloud is None or cloud.concentration * doubts.retry_below(len(start)) > 1):
+            cloud = self._retried(*self.before, likelihood, cloud, stream)
+        elif cloud and (cloud.is_uneven or len(cloud) > self.least):
+            cloud = cloud.surveyed(self.layout, doubts.collapse_below(len(cloud)))
+        if cloud is None:
+            raise doubts.impossible(likelihood, scope)
+        return self.following(stream, cloud=cloud, before=None)
+
+    def _retried(
+        self, start: Cloud, move: Move, likelihood: Likelihood, failed: Cloud | None, stream: Stream
+    ) -> Cloud | None:
+        """Make the latest move again with many more particles, and keep some of those that fit."""
+        size = len(start)
+        wanted = 2 * doubts.retry_below(size) * failed.concentration * len(failed) / size if failed else math.inf
+        most = 4 if start.lineage.collapsed else min(MOST_RETRIES, RETRY_NUMBERS // start.rows.size)
+        many = start.resampled(stream.fraction(), size * max(1, math.ceil(min(wanted, most))))
+        many = self._moved(many, move, stream)
+        cloud = many.weighed(likelihood.log_value(self.layout.scope(many.rows))) or failed
+        if cloud is None:
+            return None
+        cloud = cloud.surveyed(self.layout, doubts.collapse_below(size))
+        lineage = attrs.evolve(cloud.lineage, independent=cloud.lineage.independent * TAIL_DISCOUNT)
+        cloud = attrs.evolve(cloud, lineage=lineage)
+        return cloud.resampled(stream.fraction(), sizes.next_size(cloud, self.least, size))
+
+    def scan(self, steps: Steps) -> Scan | None:
+        steps = steps.before(
+            [m for m in steps.moves if sizes.least_for(m, self.least, len(self.unknowns)) > self.least]
+        )
+        if self.orders or not len(steps):
+            return None
+        seconds = len(steps) * (ROW_SECONDS + PARTICLE_SECONDS * self.cloud.rows.size)
+        if self.layout.states or run_passes.choose(seconds) is run_passes.plain:
+            return Scan.joined(self.row_by_row(steps))
+        return Runner(self, steps, self.least).scan()
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        return cls(*recorded_fields(record))
