@@ -3,16 +3,20 @@
 Run `python tests/saved_examples.py` to write the files of the current format. Those of a released format never change.
 """
 
+import json
 import shutil
 from pathlib import Path
 
+from scipy import stats
+
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.saving.text import VERSION
 
 FOLDER = Path(__file__).parent / "formats"
 READING = dist.Normal(mean="x", sd=1)
 SIGNAL = dist.Categorical({"wet": {"rain": 0.8, "sun": 0.2}, "dry": {"rain": 0.1, "sun": 0.9}}, given="x")
+SWITCHED = {"x": dist.Normal(mean=0, sd=2), "k": dist.Categorical({"on": 0.5, "off": 0.5})}
+SWITCHING = {"x": sb.Jump(0.5, SWITCHED["x"]), "k": sb.Markov(rates={"on": {"off": 1}})}
 STATE_SCENARIO = """
 [data]
 key = "gauge"
@@ -36,7 +40,7 @@ STATE_ROWS = [
 
 
 def beliefs():
-    """Those about `x` alone, categorical, beta and gamma aside, began as Normal(0, 2) and have read 1 and 2."""
+    """Most of those about `x` began as Normal(0, 2), and have read 1 and 2."""
     prior, readings = {"x": dist.Normal(mean=0, sd=2)}, READING.observe([1, 2])
     return {
         "categorical": sb.Categorical({"wet": 0.5, "dry": 0.5}).update(SIGNAL.observe("rain")),
@@ -48,11 +52,21 @@ def beliefs():
         "moving-grid": sb.Grid(prior).update(readings).predict(sb.RandomWalk(1)),
         "particle": sb.Particle(prior, n=1000, seed=1).update(readings),
         "mixture": sb.Mixture({"exact": sb.Gaussian(0, 2), "grid": sb.Grid(prior)}).update(readings),
+        "moving-particle": sb.Particle(prior, n=1000, seed=2).update(readings).predict(sb.RandomWalk(1)),
+        "proposal": sb.Particle(prior, n=1000, proposal={"x": dist.Normal(mean=1, sd=3)}),
+        "opened-particle": sb.Particle(SWITCHED, n=1000).predict(SWITCHING).update(readings),
+        "linear-particle": sb.Particle({"x": dist.Normal(mean=0, sd=1)}, n=1000).predict(sb.Linear([[1]], [[3]])),
+        "bounded-grid": sb.Beta(1, 1).predict(sb.UpperBound()),
+        "bent-grid": sb.Grid(prior).update(readings).predict(sb.Jump(0.01, dist.Normal(mean=4 / 3, sd=1e5))),
+        "improper-grid": sb.Grid({"x": dist.Flat()}),
+        "scipy-grid": sb.Grid({"x": dist.Truncated(dist.from_scipy(stats.norm(0, scale=2)), high=50)}).update(
+            dist.Normal(mean="x", sd="1 if lab == 'a' else 1e6").observe([1, 2, "<5", sb.between(0, 9)], lab=[*"aabb"])
+        ),
     }
 
 
 def write():
-    folder = FOLDER / str(VERSION)
+    folder = FOLDER / str(json.loads(sb.dumps(sb.Beta(1, 1)))["version"])
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for name, belief in beliefs().items():

@@ -3,7 +3,7 @@
 With values for its names, a distribution is a `Law`.
 """
 
-from seqbayes.likelihoods.history import distinct_rows
+from seqbayes.likelihoods.history import merged_rows
 import functools
 import math
 from abc import ABC, abstractmethod
@@ -381,7 +381,7 @@ class Observed(Likelihood):
 
     def merged(self, others: Sequence[Any]) -> list[Likelihood]:
         parts: list[Observed] = [self, *others]
-        columns, counts = distinct_rows([part.observations for part in parts], [part.covariates for part in parts])
+        columns, counts = merged_rows([part.observations for part in parts], [part.covariates for part in parts])
         values, relations, uppers, *covariates = columns
         exact = relations == Relation.EXACT
         if not covariates and exact.sum() > 2:

@@ -55,7 +55,7 @@ class History:
         return f"History({self.loose_rows + self.folded_rows} rows)"
 
 
-def distinct_rows(parts: Sequence[Observations], covariates: Sequence[Scope]) -> tuple[list[Value], Array]:
+def merged_rows(parts: Sequence[Observations], covariates: Sequence[Scope]) -> tuple[list[Value], Array]:
     """One row of each set of identical rows that have any weight, and the set's total weight.
 
     The columns are the values, the relations, the upper limits and then the covariates.

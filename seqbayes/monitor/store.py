@@ -111,6 +111,8 @@ class Store:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
+        except UnicodeDecodeError:
+            raise self.damaged("its schema is not text") from None
         except sqlite3.Error as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code == sqlite3.SQLITE_NOTADB:

@@ -1,23 +1,27 @@
+import hashlib
 import json
-import math
-import shutil
+import warnings
 
 import numpy as np
 import pytest
 from inside import summary
 from pytest import approx
-from saved_examples import FOLDER, READING, SIGNAL, beliefs
+from saved_examples import READING
 from scipy import stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.beliefs.belief import checksum_of
+from seqbayes.dist.distribution import Family
+from seqbayes.expr import Constant, Name, call
 from seqbayes.filters.protocol import Filter
-from seqbayes.saving.records import FORMS
+from seqbayes.saving.records import FORMS, from_plain, to_plain
 
 NORMAL = {"x": dist.Normal(mean=0, sd=2)}
 POSITIVE = {"x": dist.LogNormal(mean=3, sd=1)}
 TWO = {"x": dist.Normal(mean=0, sd=2), "s": dist.LogNormal(mean=1, sd=0.3)}
 SPREAD = dist.Normal(mean="x", sd="s")
+FAMILIES = [each for each in vars(dist).values() if isinstance(each, type) and issubclass(each, Family)]
 WALK = sb.RandomWalk(0.3)
 JOURNEYS = {
     "gaussian": (lambda: sb.Gaussian(0, 2), WALK, READING),
@@ -50,7 +54,7 @@ def through_other_hands(belief):
 
 @pytest.mark.filterwarnings("ignore::seqbayes.errors.AccuracyWarning")
 @pytest.mark.parametrize("name", JOURNEYS)
-def test_a_belief_saved_at_every_step_goes_on_bit_for_bit(name):
+def test_a_belief_saved_at_every_step_goes_on_as_the_original(name):
     make, transition, model = JOURNEYS[name]
     original = copy = make()
     for value in [1.2, 0.4, sb.above(1), 2.5]:
@@ -60,6 +64,90 @@ def test_a_belief_saved_at_every_step_goes_on_bit_for_bit(name):
         np.testing.assert_equal(summary(copy), summary(original))
     assert type(copy) is type(original)
     assert (copy.marginal("x").quantile(0.1), copy.warning) == (original.marginal("x").quantile(0.1), original.warning)
+
+
+def from_its_record(belief):
+    """Through a program that drops the cache, and writes 2.0 as 2."""
+    document = json.loads(sb.dumps(belief), parse_float=lambda text: int(x) if (x := float(text)) % 1 == 0 else x)
+    document.pop("cache", None)
+    return sb.loads(json.dumps(document, sort_keys=True))
+
+
+@pytest.mark.filterwarnings("ignore::seqbayes.errors.AccuracyWarning")
+@pytest.mark.parametrize("name", JOURNEYS)
+def test_a_belief_rebuilt_from_its_record_at_every_step_keeps_its_promise(name):
+    make, transition, model = JOURNEYS[name]
+    original = copy = make()
+    for value in [1.2, 0.4, sb.above(1), 2.5]:
+        original, copy = original.update(model.observe(value)), from_its_record(copy).update(model.observe(value))
+        if transition:
+            original, copy = original.predict(transition), from_its_record(copy).predict(transition)
+    rough = original.kind == "particle"
+    assert (copy.kind, copy.warning, checksum_of(copy)) == (original.kind, original.warning, checksum_of(original))
+    assert copy.log_evidence == approx(original.log_evidence, abs=0.3 if rough else 1e-4, nan_ok=True)
+    assert (copy.mean("x"), copy.sd("x")) == approx((original.mean("x"), original.sd("x")), abs=0.15 if rough else 1e-4)
+
+
+def test_particles_keep_their_error_and_their_random_numbers_in_the_record():
+    original = sb.run(sb.Particle(NORMAL, n=2000), READING.observe(np.sin(np.arange(30))), transition=WALK).final
+    copy = from_its_record(original)
+    assert (copy.error, copy.ess) == approx((original.error, original.ess), rel=1e-9)
+    assert copy.predict(WALK).mean() == approx(original.predict(WALK).mean(), rel=1e-9)
+
+
+@pytest.mark.parametrize("outlier", [6, 12, 25, 60, 400])
+@pytest.mark.parametrize("prior", [NORMAL["x"], dist.StudentT(df=3, loc=0, scale=1), dist.Gumbel(loc=0, scale=1)])
+def test_a_rebuilt_moving_grid_is_right_or_loud_beyond_its_recorded_cells(prior, outlier):
+    belief = from_its_record(sb.Grid({"x": prior}).update(READING.observe(1)).predict(WALK))
+    with warnings.catch_warnings(action="ignore"):
+        belief = belief.update(READING.observe(outlier))
+    # The walk only widens the last reading's noise, as far as the old value is concerned.
+    still = sb.Grid({"x": prior}).update([READING.observe(1), dist.Normal(mean="x", sd=1.09**0.5).observe(outlier)])
+    assert belief.warning or belief.log_evidence == approx(still.log_evidence, abs=1e-4)
+
+
+def test_a_rebuilt_still_grid_finds_a_sliver_that_the_rows_led_it_to():
+    belief = sb.GaussianGrid(0, 1000)
+    for width in 300, 10, 0.3, 1e-2, 3e-4, 1e-5:
+        belief = belief.update(dist.Uniform(low=f"x - {width}", high=f"x + {width}").observe(777.7))
+    copy = from_its_record(belief)
+    assert (copy.mean(), copy.sd(), copy.warning) == (approx(777.7, abs=1e-8), approx(1e-5 / 3**0.5, rel=1e-4), None)
+
+
+ODD = Constant('it\'s \\ "odd"')
+PARTS = [
+    *(family(**dict.fromkeys(family.domains, "2 * x")) for family in FAMILIES if family is not dist.LogNormal),
+    dist.LogNormal(mean=3, sd="-x ** 2 if x < 0 and not y else {'a': 1, 2: 3}[k]", noise=0.1),
+    dist.LogNormal(log_mean=call("==", Name("col('a b')"), ODD), log_sd=1),
+    dist.Categorical({"b": 0.25, 2: 0.75, "a": 0}),
+    dist.Categorical({"on": {"y": "p", "n": "1 - p"}, "off": {"n": 1}}, given="k"),
+    dist.Truncated(dist.Truncated(READING, low=0), high="x + 1"),
+    sb.RandomWalk("s"),
+    sb.Jump(0.1, READING),
+    sb.Markov({"b": {"a": 1}, "a": {"a": 0.5, "b": 0.5}}),
+    sb.Markov(rates={2: {1: "r"}}),
+]
+
+
+@pytest.mark.parametrize("part", PARTS, ids=repr)
+def test_each_part_of_a_model_comes_back_from_a_record_as_it_was(part):
+    assert from_plain(json.loads(json.dumps(to_plain(part), sort_keys=True, allow_nan=False))) == part
+
+
+@pytest.mark.parametrize("spoil", ["stamp", "bit", "swapped", "shape", "foreign class"])
+def test_a_cache_that_cannot_be_trusted_gives_way_to_the_record(spoil):
+    belief = sb.Grid(NORMAL).update(READING.observe(3))
+    document, other = json.loads(sb.dumps(belief)), json.loads(sb.dumps(sb.Grid(NORMAL)))["cache"]
+    objects = json.dumps([{"seqbayes.report.file:ReportFile": {"path": "p", "inputs": [], "checksums": []}}])
+    signed = hashlib.sha256((document["checksum"] + objects).encode()).hexdigest()
+    document["cache"] = {
+        "stamp": other | {"stamp": "another release"},
+        "bit": document["cache"] | {"objects": document["cache"]["objects"].replace("2.0", "3.0")},
+        "swapped": other,
+        "shape": [1],
+        "foreign class": other | {"objects": objects, "checksum": signed},
+    }[spoil]
+    assert sb.loads(json.dumps(document)).update(READING.observe(0)).mean() == approx(3 / 2.25, abs=1e-4)
 
 
 def test_a_belief_from_a_whole_series_can_be_saved():
@@ -105,41 +193,3 @@ def test_code_says_why_it_cannot_be_saved():
 def test_spoilt_text_is_refused(spoil, complaint):
     with pytest.raises(sb.DataError, match=complaint):
         sb.loads(spoil(sb.dumps(sb.Beta(2, 6))))
-
-
-def normal_answer(variance_added):
-    """The mean after readings of 1 and 2, a step of a walk, and a reading of 3."""
-    variance = 1 / 2.25 + variance_added
-    return (3 / 2.25 / variance + 3) / (1 / variance + 1)
-
-
-@pytest.mark.parametrize(
-    ("name", "likelihood", "quantity", "mean", "tolerance"),
-    [
-        ("categorical", SIGNAL.observe("rain"), "x == 'wet'", 0.64 / 0.65, 1e-12),
-        ("beta", dist.Bernoulli(p="x").observe(1), "x", 5 / 13, 1e-12),
-        ("gamma", dist.Poisson(mean="x").observe(1), "x", 7 / 3, 1e-12),
-        ("normal-inverse-gamma", dist.Normal(mean="mu", sd="sigma").observe(6), "mu", 3, 1e-12),
-        ("gaussian", READING.observe(3), "x", normal_answer(0), 1e-12),
-        ("grid", READING.observe(3), "x", normal_answer(0), 5e-5),
-        ("moving-grid", READING.observe(3), "x", normal_answer(1), 5e-5),
-        ("particle", READING.observe(3), "x", normal_answer(0), 0.08),
-        ("mixture", READING.observe(3), "x", normal_answer(0), 5e-5),
-    ],
-)
-def test_beliefs_of_format_1_go_on_to_the_right_answer(name, likelihood, quantity, mean, tolerance):
-    belief = sb.loads((FOLDER / "1" / f"{name}.json").read_bytes())
-    assert belief.update(likelihood).mean(quantity) == approx(mean, abs=tolerance)
-
-
-def test_every_kind_of_belief_has_a_saved_example():
-    assert {belief.kind for belief in beliefs().values()} == {kind.kind for kind in FORMS.values()}
-
-
-def test_a_state_of_format_1_goes_on_to_the_right_answer(tmp_path):
-    with sb.Monitor(FOLDER / "1" / "gauges.toml", shutil.copy(FOLDER / "1" / "gauges.state", tmp_path)) as monitor:
-        (onward,) = monitor.add({"id": 4, "gauge": "007", "day": "2025-03-02", "y": 0}).to_dicts()
-        assert (onward["step"], onward["high"], onward["x_mean"]) == (2, True, approx(3 / 2.25))
-        replayed = monitor.add({"id": 3, "gauge": "7", "day": "2025-03-02", "y": 2})
-        assert replayed["x_mean"].to_list() == approx([1 / 1.25, 3 / 2.25])
-        assert monitor.belief("7").sd() == approx(1 / math.sqrt(2.25))

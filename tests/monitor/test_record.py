@@ -1,0 +1,66 @@
+"""In a state the rows are the record and the beliefs are a cache, and both carry checks."""
+
+import random
+
+import pytest
+from polars.testing import assert_frame_equal
+from saved_examples import READING, STATE_SCENARIO
+
+import seqbayes as sb
+from seqbayes.monitor import synchroniser
+
+ROWS = [{"id": i, "gauge": "abc"[i % 3], "day": f"2025-03-{i + 1:02}", "y": i / 4} for i in range(15)]
+LATE = {"id": 99, "gauge": "a", "day": "2025-02-01", "y": 1.5}
+
+
+@pytest.fixture
+def gauges(scenario):
+    return scenario(STATE_SCENARIO)
+
+
+@pytest.mark.parametrize("way", ["add", "sync"])
+def test_another_release_recomputes_the_beliefs_and_gives_out_only_new_rows(gauges, tmp_path, monkeypatch, way):
+    with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
+        monitor.add(ROWS[:12])
+    monkeypatch.setattr(synchroniser, "stamp", lambda: "another")
+    read, reader = [], synchroniser.read_cache
+    monkeypatch.setattr(
+        synchroniser, "write_cache", lambda held, fold, write=synchroniser.write_cache: " " + write(held, fold=fold)
+    )
+    monkeypatch.setattr(synchroniser, "read_cache", lambda text: read.append(text) or reader(text))
+    with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
+        assert getattr(monitor, way)(ROWS)["step"].to_list() == [5, 5, 5]
+        assert any("recomputed" in note for note in monitor.notes)
+        assert_frame_equal(monitor.latest(), gauges.run(ROWS, latest=True).table)
+    assert {text[0] for text in read} == {" "}  # nothing that the old code wrote was read
+
+
+def test_a_belief_remembers_what_it_has_seen_across_runs(gauges, tmp_path):
+    for rows in ROWS[:6], ROWS[6:]:
+        with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
+            monitor.add(rows)
+            belief = monitor.belief("a")
+    rival = sb.Gaussian(0, 2).update(READING.observe([row["y"] for row in ROWS[::3]]))
+    assert sb.Mixture({"saved": belief, "fresh": rival}).prob("model == 'saved'") == pytest.approx(0.5)
+
+
+def test_a_flipped_bit_gives_the_right_rows_or_a_refusal(gauges, tmp_path):
+    def go_on(path):
+        with sb.Monitor(gauges, path) as monitor:
+            monitor.add([*ROWS[10:], LATE])
+            return monitor.latest()
+
+    with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
+        monitor.add(ROWS[:12])
+    whole, refusals = (tmp_path / "s.db").read_bytes(), 0
+    expected, rng = go_on(tmp_path / "s.db"), random.Random(0)
+    for count, place in enumerate(rng.sample([at for at, byte in enumerate(whole) if byte], 300)):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << rng.randrange(8)
+        (path := tmp_path / f"{count}.db").write_bytes(damaged)
+        try:
+            assert_frame_equal(go_on(path), expected)
+        except sb.DataError as error:
+            assert path.name in str(error)
+            refusals += 1
+    assert refusals > 100
