@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 
 import seqbayes as sb
+from seqbayes.filters.particle.bootstrap.program import Program
+from seqbayes.filters.particle.layout import Layout
+from seqbayes.filters.steps import Steps
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,3 +58,11 @@ def test_links_lead_somewhere(page):
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
     assert [name for name in (*sb.__all__, *sb.dist.__all__) if not re.search(rf"\b{name}\b", reference)] == []
+
+
+def test_the_example_family_is_traced_by_the_particle_kernel():
+    scope, page = {"__name__": "example"}, (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    exec(next(text for _, _, text in BLOCK.findall(page) if "class Logistic(" in text), scope)
+    observed = scope["Logistic"](loc="x", scale=1).observe([1, sb.above(0), sb.below(2)])
+    program = Program.of(Steps(3, (), (observed,)), Layout.of({"x": sb.dist.Normal(mean=0, sd=1)}))
+    assert program.plain.tolist() == [3]  # only the mark of the end: no pass is left to NumPy

@@ -22,8 +22,7 @@ def check(
     seed: options.SeedOption = None,
 ) -> None:
     """Validate a scenario and its data, and say which belief will run, and why."""
-    from seqbayes.scenario.execution import Job
-    from seqbayes.scenario.trial import try_out
+    from seqbayes.scenario.execution import Job, try_out
 
     plan = options.load(scenario, belief, particles, seed)
     rows = plan.source.arrange(plan.source.read(data))

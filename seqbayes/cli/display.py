@@ -99,7 +99,7 @@ def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
         )
 
 
-def tell_doubts(plan: "Plan", table: "pl.DataFrame") -> None:
+def tell_warnings(plan: "Plan", table: "pl.DataFrame") -> None:
     """Each distinct warning once, with where it begins."""
     flagged = table.filter(table["warning"].is_not_null())
     firsts = flagged.filter(flagged["warning"].is_first_distinct())

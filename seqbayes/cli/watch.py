@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from seqbayes.cli.display import describe_rows, describe_standing, tell_doubts
+from seqbayes.cli.display import describe_rows, describe_standing, tell_warnings
 from seqbayes.cli.options import STANDARD_INPUT
 from seqbayes.cli.output import Output
 from seqbayes.cli.terminal import tell
@@ -49,7 +49,7 @@ def _snapshot(
     output.write(table, lambda: describe_rows(synchroniser.plan, table) + _standing(synchroniser, lasts))
     for note in batch.notes:
         tell(f"Note: {note}")
-    tell_doubts(synchroniser.plan, table)
+    tell_warnings(synchroniser.plan, table)
     if page is not None:
         page.write(Job.prepare(synchroniser.plan, synchroniser.all_rows()), lasts if own.key else None, smooth=False)
     return lasts
@@ -118,7 +118,7 @@ def _telling(plan: Plan, batches: Iterator[Computed]) -> Iterator[pl.DataFrame]:
             tell(f"Note: {note}")
         said.update(batch.notes)
         if warnings := set(batch.table["warning"].drop_nulls()) - said:
-            tell_doubts(plan, batch.table.filter(batch.table["warning"].is_in(list(warnings))))
+            tell_warnings(plan, batch.table.filter(batch.table["warning"].is_in(list(warnings))))
         said = (said if len(said) < _MOST_REMEMBERED else set()) | warnings
 
 

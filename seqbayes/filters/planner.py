@@ -14,7 +14,6 @@ from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.conjugate.beta import BetaFilter
 from seqbayes.filters.exact.conjugate.gamma import GammaFilter
 from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
-from seqbayes.filters.exact.filter import ContinuousFilter
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.grid.bounds import after_bound
 from seqbayes.filters.grid.filter import MOST_UNKNOWNS, GridFilter
@@ -105,7 +104,6 @@ def take(current: Filter, step: Step) -> Filter:
         return after_bound(current, rest)
     if reason is Reason.MOVES:
         return take(_moving(current), rest)
-    assert isinstance(current, ContinuousFilter)
     if isinstance(rest, Move):
         for each in (each for each in rest.transitions.values() if each.between_states):
             raise each.refusal(current.kind.title().replace("-", ""))
@@ -124,13 +122,12 @@ def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
         return current.smooth(steps)
     except Declined as declined:
         reason, (current, steps) = declined.reason, declined.progress or (current, steps)
-    if isinstance(current, ContinuousFilter):
+    if reason is Reason.NO_CLOSED_FORM:
         return smooth(as_grid(current, "this series"), steps)
-    assert reason is Reason.MOVES
     return smooth(_moving(current) if steps.acting_moves else current, steps)
 
 
-def as_grid(exact: ContinuousFilter, what: str) -> StillGrid:
+def as_grid(exact: Filter, what: str) -> StillGrid:
     """The same belief on a grid, for something that has no closed form."""
     priors, history = exact.as_priors()
     lack = f"a {exact.kind.title()} belief has no closed form for {what}"

@@ -32,6 +32,7 @@ class Reason(enum.Enum):
     """Why a filter declines a step. The planner has a remedy for each."""
 
     NO_CLOSED_FORM = enum.auto()
+    """The step has not the shape that the filter needs."""
     MOVES = enum.auto()
     """The filter is for unknowns that stay still."""
     BOUND = enum.auto()
@@ -113,6 +114,10 @@ class Filter(ABC):
         assert isinstance(step, Likelihood)
         step.refuse_impossible()
         return self.update(step)
+
+    def as_priors(self) -> tuple[dict[str, Distribution], list[Likelihood]]:
+        """Priors, and any likelihoods, whose product is this belief. A grid takes over from them."""
+        raise ModelError(f"a {self.kind} belief cannot hand over to another.")
 
     # Many rows.
 
@@ -242,9 +247,14 @@ class Scan:
     def __len__(self) -> int:
         return len(self.columns["log_evidence"])
 
+    def filter_at(self, position: int) -> Filter:
+        """A filter that is not in a batch is the last row's."""
+        return self.filters[position] if isinstance(self.filters, Batch) else self.filters
+
     @property
     def final(self) -> Any:
-        return self.filters[len(self) - 1] if isinstance(self.filters, Batch) else self.filters
+        """The last filter, which is of the class that made the scan."""
+        return self.filter_at(len(self) - 1)
 
 
 def smooth_still(start: Filter, steps: Steps) -> Batch | Sequence[Filter]:

@@ -56,8 +56,8 @@ def criteria(posterior: Belief, observed: Likelihood | Sequence[Likelihood] | Ma
     counts = scores.counts
     dic = 2 * _log_likelihood_at_mean(held, common) - 4 * counts @ scores.mean
     waic, loo = -2 * counts @ (scores.log_fit - scores.variance), -2 * counts @ scores.log_left_out
-    if scores.doubt or math.isnan(dic):
-        raise_warnings([AccuracyWarning(scores.doubt) if scores.doubt else UndefinedWarning(_NO_DIC)])
+    if scores.warning or math.isnan(dic):
+        raise_warnings([AccuracyWarning(scores.warning) if scores.warning else UndefinedWarning(_NO_DIC)])
     return Criteria(float(dic), float(waic), float(loo))
 
 
@@ -102,7 +102,7 @@ def _averaged(posterior: Filter, parts: list[Pointwise]) -> Pointwise:
     variance = weights @ (across("variance") + np.square(across("mean") - mean))
     log_fit = log_sum_exp(log_weights + across("log_fit"), axis=0)
     log_left_out = -log_sum_exp(log_weights - across("log_left_out"), axis=0)
-    doubt = next((part.doubt for part in parts if part.doubt), None)
+    warning = next((part.warning for part in parts if part.warning), None)
     if len(parts) < len(posterior.models):
-        doubt = "a model has dropped out, and might return without one observation, so loo may be too low. Use waic."
-    return Pointwise(parts[0].counts, mean, variance, log_fit, log_left_out, doubt)
+        warning = "a model has dropped out, and might return without one observation, so loo may be too low. Use waic."
+    return Pointwise(parts[0].counts, mean, variance, log_fit, log_left_out, warning)

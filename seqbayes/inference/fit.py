@@ -1,7 +1,7 @@
 """The most likely values of the unknowns, and the normal approximation around them.
 
 The search runs in coordinates that have no bounds, but maximises the density in the unknowns' own coordinates, with no
-Jacobian. It climbs from the best of many scattered points, and then from each that seems to lie on another hill.
+Jacobian. It starts from the best of many scattered points, and then from each that seems to lie under another mode.
 """
 
 import math
@@ -31,11 +31,11 @@ from seqbayes.inference.convergence import check_maximum
 from seqbayes.inference.objective import Objective
 from seqbayes.likelihoods import Likelihood
 from seqbayes.numerics.lattice import Axis
-from seqbayes.numerics.newton import Survey, climb
+from seqbayes.numerics.newton import Quadratic, maximise
 
-_MOST_CLIMBS = 6
+_MOST_STARTS = 6
 _SECOND_LOOKS = 8
-_SCOUTING_ROWS = 2000  # enough to show where the hills are; only the last climbs see every row
+_SEARCH_ROWS = 2000  # enough to show where the modes are; only the last searches see every row
 _RIVAL_NATS = 3.0  # a second peak this near the first holds a share of the probability that matters
 
 
@@ -101,21 +101,21 @@ def read_observed(observed: Any, unknowns: tuple[str, ...]) -> list[Likelihood]:
     return [each for each in likelihoods if not each.is_empty]
 
 
-def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> Survey:
+def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> Quadratic:
     rng = np.random.default_rng(0)
-    scouting = objective.thinned(_SCOUTING_ROWS, rng)
+    thinned = objective.thinned(_SEARCH_ROWS, rng)
     starts = objective.scattered(rng)
-    tops = _climbs(scouting, starts, [])
-    if tops:  # vague priors say nothing of where other hills may be, but the first one's breadth does
+    tops = _maxima(thinned, starts, [])
+    if tops:  # vague priors say nothing of where other modes may be, but the first one's breadth does
         size = len(objective.axes)
         reach = rng.standard_normal((128 * size, size)) * 10 ** rng.uniform(0.5, 3.5, (128 * size, 1))
-        tops = _climbs(scouting, np.r_[tops[0].point + reach @ tops[0].root, -tops[0].point[None]], tops)
-    if not tops or not tops[0].is_peak:  # look harder before refusing: this may be a plateau beside the true hill
+        tops = _maxima(thinned, np.r_[tops[0].point + reach @ tops[0].root, -tops[0].point[None]], tops)
+    if not tops or not tops[0].is_peak:  # look harder before refusing: this may be a plateau beside the true mode
         starts = np.concatenate([objective.scattered(rng) for _ in range(_SECOND_LOOKS)])
         mixed = np.where(rng.random(starts.shape) < 0.4, tops[0].point, starts) if tops else starts
-        tops = _climbs(scouting, mixed, tops[:1])
-    if scouting is not objective:
-        tops = _climbs(objective, np.array([top.point for top in tops] or starts), []) or _climbs(objective, starts, [])
+        tops = _maxima(thinned, mixed, tops[:1])
+    if thinned is not objective:
+        tops = _maxima(objective, np.array([top.point for top in tops] or starts), []) or _maxima(objective, starts, [])
     if not tops:
         raise ImpossibleObservationError(
             "the observations are impossible at every value of the unknowns that was tried. "
@@ -132,24 +132,24 @@ def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> Survey:
     return best
 
 
-def _apart(top: Survey, points: Array) -> Numbers:
+def _apart(top: Quadratic, points: Array) -> Numbers:
     """Whether the points are more than an sd from the top."""
     scales = np.abs(top.root).max(axis=0)
     return np.linalg.norm((points - top.point) / scales @ np.linalg.pinv(top.root / scales), axis=-1) > 1
 
 
-def _climbs(objective: Objective, starts: Array, known: list[Survey]) -> list[Survey]:
-    """The known tops and those of the other hills that the starts are on, highest first."""
+def _maxima(objective: Objective, starts: Array, known: list[Quadratic]) -> list[Quadratic]:
+    """The known tops and those of the other modes that the starts lie under, highest first."""
     heights = objective.height(starts)
     order = np.argsort(-heights)[: min(np.isfinite(heights).sum(), 32 * starts.shape[1])]
     starts, tops = starts[order], list(known)
-    for index in range(_MOST_CLIMBS):
+    for index in range(_MOST_STARTS):
         if index == len(tops):
-            if not len(starts) or sum(not top.is_peak for top in tops) > _MOST_CLIMBS // 2:
+            if not len(starts) or sum(not top.is_peak for top in tops) > _MOST_STARTS // 2:
                 break
-            tops.append(climb(objective.height, starts[0]))
+            tops.append(maximise(objective.height, starts[0]))
             starts = starts[1:]
-        # A start from which the way to this top never leads down is on the same hill.
+        # A start from which the way to this top never leads down is under the same mode.
         way = starts + np.linspace(0, 1, 6)[:, None, None] * (tops[index].point - starts)
         profile = objective.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
         starts = starts[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
@@ -157,7 +157,7 @@ def _climbs(objective: Objective, starts: Array, known: list[Survey]) -> list[Su
     return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max()))
 
 
-def _laplace(axes: Sequence[Axis], top: Survey, has_evidence: bool) -> KalmanFilter:
+def _laplace(axes: Sequence[Axis], top: Quadratic, has_evidence: bool) -> KalmanFilter:
     """At a maximum the slope is zero, so the curvature changes coordinates by the stretch alone."""
     stretches = np.exp([axis.log_stretch(u) for axis, u in zip(axes, top.point, strict=True)])
     lower = np.linalg.qr(top.root * stretches).R.T  # never form the covariance: it would square the rounding

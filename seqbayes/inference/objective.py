@@ -1,4 +1,4 @@
-"""What a fit climbs: the log likelihood, with or without the log prior, over coordinates that have no bounds."""
+"""What a fit maximises: the log likelihood, with or without the log prior, over coordinates that have no bounds."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Axis
 
 _DRAWS_PER_UNKNOWN = 128
-_DECADES = 13  # starts reach from 1e-13 to 1e13, and a climb goes on from there
+_DECADES = 13  # starts reach from 1e-13 to 1e13, and Newton's method goes on from there
 
 
 @attrs.frozen(eq=False)

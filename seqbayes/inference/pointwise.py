@@ -19,8 +19,8 @@ from seqbayes.expr import Scope, pack
 from seqbayes.filters import planner
 from seqbayes.filters.exact.chain.filter import ChainFilter
 from seqbayes.filters.exact.conjugate.beta import BetaFilter
+from seqbayes.filters.exact.conjugate.filter import ConjugateFilter
 from seqbayes.filters.exact.conjugate.gamma import GammaFilter
-from seqbayes.filters.exact.filter import ContinuousFilter
 from seqbayes.filters.exact.kalman.filter import KalmanFilter
 from seqbayes.filters.grid.filter import MOST_UNKNOWNS
 from seqbayes.filters.grid.still.filter import StillGrid
@@ -58,7 +58,7 @@ class Pointwise:
     log_fit: Array
     """The log of the mean likelihood."""
     log_left_out: Array
-    doubt: str | None
+    warning: str | None
 
 
 def pointwise(belief: Filter, likelihoods: Sequence[Likelihood], checksum: int) -> Pointwise:
@@ -70,15 +70,15 @@ def pointwise(belief: Filter, likelihoods: Sequence[Likelihood], checksum: int) 
         readings = [each.as_readings(belief.unknowns) for each in singles]
         if all(each and each.fits.all() and each.sd.all() for each in readings):
             mean, variance, log_fit, log_left_out = np.hstack([_of_readings(belief, r) for r in readings if r])
-            doubt = _UNSURE if np.isnan(log_left_out).any() else None
-            return Pointwise(counts, mean, variance, log_fit, log_left_out, doubt)
-    if isinstance(belief, ContinuousFilter) and len(belief.unknowns) <= MOST_UNKNOWNS:
+            warning = _UNSURE if np.isnan(log_left_out).any() else None
+            return Pointwise(counts, mean, variance, log_fit, log_left_out, warning)
+    if isinstance(belief, KalmanFilter | ConjugateFilter) and len(belief.unknowns) <= MOST_UNKNOWNS:
         belief = planner.as_grid(belief, "these observations")
     scope, log_weights, faces = _points(belief)
     mean, variance, log_fit, log_left_out, at_faces, share = np.hstack([*_scores(singles, scope, log_weights, faces)])
     if not np.isfinite(mean).all():
         raise ModelError("this belief allows values that an observation rules out. Give the posterior after them all.")
-    doubt = _DRAWN if isinstance(belief, KalmanFilter) else belief.warning
+    warning = _DRAWN if isinstance(belief, KalmanFilter) else belief.warning
     if isinstance(belief, StillGrid | StillParticles):
         suspects = share < _LEAST_SHARE if isinstance(belief, StillParticles) else at_faces > _HEAVY_FACE
         suspects[np.argsort(-variance)[: _ALWAYS_REFITTED * isinstance(belief, StillGrid)]] = True
@@ -86,10 +86,10 @@ def pointwise(belief: Filter, likelihoods: Sequence[Likelihood], checksum: int) 
         for row in np.flatnonzero(suspects):
             part = np.searchsorted(firsts, row, side="right") - 1
             log_left_out[row], trouble = _left_out(belief, singles[part].take(np.array([row - firsts[part]])))
-            doubt = doubt or trouble
+            warning = warning or trouble
     if _hides_values(belief, singles, scope, counts):
-        doubt = doubt or _NARROWED
-    return Pointwise(counts, mean, variance, log_fit, log_left_out, doubt)
+        warning = warning or _NARROWED
+    return Pointwise(counts, mean, variance, log_fit, log_left_out, warning)
 
 
 def saw_only(checksum: int, likelihoods: Sequence[Likelihood]) -> bool | None:
@@ -188,7 +188,7 @@ class Without(Likelihood):
 
 
 def _left_out(belief: StillGrid | StillParticles, row: Likelihood) -> tuple[float, str | None]:
-    """The log density of one row given the others, and any doubt about it."""
+    """The log density of one row given the others, and any warning about it."""
     rest = belief.update(Without(row))
     if isinstance(rest, StillGrid) and rest.improper:
         return math.nan, _IMPROPER

@@ -16,9 +16,8 @@ from seqbayes.inference.timeline import Timeline, announce
 from seqbayes.likelihoods import Likelihood
 from seqbayes.runner import engine
 from seqbayes.runner.builder import TimelineBuilder
-from seqbayes.runner.clock import Clock
 from seqbayes.runner.progress import with_progress
-from seqbayes.runner.series import Captions, Series
+from seqbayes.runner.series import Captions, Clock, Series
 from seqbayes.transitions import Move
 
 
@@ -74,7 +73,7 @@ def run(
             raise
         row = error.row if order is None else int(order[error.row])
         raise type(error)(f"observation {row + 1}: {error}", row) from None
-    timeline = Timeline(builder.frame(leading), piece.filter(-1), series, smooth, checksum=checksum_of(belief))
+    timeline = Timeline(builder.frame(leading), piece.final, series, smooth, checksum=checksum_of(belief))
     announce(timeline.table)
     return timeline
 

@@ -92,8 +92,8 @@ class Timeline:
         rows = list(map(cells, (table.head(_END_ROWS).vstack(table.tail(_END_ROWS)) if cut else table).rows()))
         rows[_END_ROWS:_END_ROWS] = [["\N{VERTICAL ELLIPSIS}"] * table.width] * cut
         flagged = self.table["warning"].count()
-        doubt = f"; <b>a warning on {counted(flagged, 'row')}</b>" * bool(flagged)
-        heading = f"<p><b>Timeline</b> of {counted(self.table.height, 'row')}, {self._view}{doubt}</p>"
+        warned = f"; <b>a warning on {counted(flagged, 'row')}</b>" * bool(flagged)
+        heading = f"<p><b>Timeline</b> of {counted(self.table.height, 'row')}, {self._view}{warned}</p>"
         return f"<div>{heading}{html_table(table.columns, rows)}</div>"
 
     def __repr__(self) -> str:

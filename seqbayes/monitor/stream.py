@@ -12,7 +12,7 @@ from seqbayes.monitor import results
 from seqbayes.monitor.entries import compact, entries_of, key_names, positions_in
 from seqbayes.monitor.store import Entry
 from seqbayes.monitor.workers import Runner
-from seqbayes.runner.clock import Clock
+from seqbayes.runner.series import Clock
 from seqbayes.scenario.execution import Checkpoint, Job
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows

@@ -1,6 +1,6 @@
 """Find the top of a log density by Newton's method, in units that the density itself sets.
 
-The climber carries a frame: one direction for each unknown, each about one standard deviation long. Differences are
+The search carries a frame: one direction for each unknown, each about one standard deviation long. Differences are
 taken within the frame, and the curvature found there gives the next frame. So neither the units of the unknowns nor
 their correlation matters. The density is evaluated at many points at once, which makes wide line searches cheap.
 """
@@ -29,7 +29,7 @@ _ROUGHLY_QUADRATIC = 0.2  # a corner gives 0.43, and a flat top far more
 
 
 @attrs.frozen(eq=False)
-class Survey:
+class Quadratic:
     """The shape of the density around a point, within a frame whose rows are the steps that were taken."""
 
     point: Array
@@ -87,12 +87,12 @@ def _fitted(height_at: Height, point: Array, height: float, frame: Array, dip: f
         guess = logs + wanted
         inside = (guess > short + 0.02) & (guess < long - 0.02) & (np.isinf(long - short) | (np.abs(wanted) < 2))
         logs = np.where(settled, logs, np.where(inside, guess, (short + long) / 2))
-    # Beside a cliff, settle for the longest step that stays on it.
+    # Beside the edge of the support, settle for the longest step that stays inside.
     logs = np.where(np.isinf(bends) & np.isfinite(short), short, logs)
     return np.asarray(np.exp(logs)[:, None] * frame)
 
 
-def survey(height_at: Height, point: Array, height: float, frame: Array, dip: float) -> Survey:
+def local_quadratic(height_at: Height, point: Array, height: float, frame: Array, dip: float) -> Quadratic:
     """Central differences with whole and half steps, extrapolated to no step at all."""
     frame, size = _fitted(height_at, point, height, frame, dip), len(frame)
     i, j = np.triu_indices(size, 1)
@@ -104,17 +104,17 @@ def survey(height_at: Height, point: Array, height: float, frame: Array, dip: fl
     curvatures = bends[:, :size, None] * np.eye(size)
     curvatures[:, i, j] = curvatures[:, j, i] = 2 * bends[:, size:] - (bends[:, i] + bends[:, j]) / 2
     sharpening = curvatures[1] - curvatures[0]
-    return Survey(point, height, frame, half + (half - whole) / 3, curvatures[1] + sharpening / 3, sharpening)
+    return Quadratic(point, height, frame, half + (half - whole) / 3, curvatures[1] + sharpening / 3, sharpening)
 
 
 @np.errstate(all="ignore")
-def climb(height_at: Height, point: Array) -> Survey:
-    """The top of the hill that the point is on; or, if it has none, where the climb stopped."""
+def maximise(height_at: Height, point: Array) -> Quadratic:
+    """The local maximum above the point; or, if there is none, where the search stopped."""
     height, size = float(height_at(point[None])[0]), len(point)
     axes = np.diag(1e-3 * np.abs(point) + 1e-3)
     frame, stalls = axes, 0
     for _ in range(_MOST_STEPS):
-        here = survey(height_at, point, height, frame, max(_DIP, 1e-7 * abs(height)))
+        here = local_quadratic(height_at, point, height, frame, max(_DIP, 1e-7 * abs(height)))
         frame = here.root
         steps = [*np.multiply.outer(_STRIDES, here.newton_steps(_DAMPINGS)), *np.multiply.outer(_LEAPS, here.frame)]
         trials = point + np.concatenate(steps)
@@ -128,21 +128,21 @@ def climb(height_at: Height, point: Array) -> Survey:
     return _polished(height_at, point, height, frame)
 
 
-def _polished(height_at: Height, point: Array, height: float, frame: Array) -> Survey:
-    """The best survey of the top, after the last Newton steps, which are too small for the heights to confirm."""
-    surveys = []
+def _polished(height_at: Height, point: Array, height: float, frame: Array) -> Quadratic:
+    """The best quadratic at the top, after the last Newton steps, which are too small for the heights to confirm."""
+    fits = []
     for dip in _FINAL_DIPS:
-        surveys.append(here := survey(height_at, point, height, frame, dip))
+        fits.append(here := local_quadratic(height_at, point, height, frame, dip))
         if here.misfit < _QUADRATIC:
             break
         frame = here.root
-    dip, best = min(zip(_FINAL_DIPS, surveys, strict=False), key=lambda each: min(each[1].misfit, _ROUGHLY_QUADRATIC))
+    dip, best = min(zip(_FINAL_DIPS, fits, strict=False), key=lambda each: min(each[1].misfit, _ROUGHLY_QUADRATIC))
     for _ in range(3 * best.is_peak):
         top = best.point + best.newton_steps(np.zeros(1))[0]
-        if (summit := float(height_at(top[None])[0])) < height - 1e-6:
+        if (reached := float(height_at(top[None])[0])) < height - 1e-6:
             break
         if np.abs(np.linalg.solve(best.curvature, best.slope)).max() < 1e-4:
-            return attrs.evolve(best, point=top, height=summit)
-        again = survey(height_at, top, summit, best.frame, dip)
+            return attrs.evolve(best, point=top, height=reached)
+        again = local_quadratic(height_at, top, reached, best.frame, dip)
         best = again if again.is_peak else best
     return best

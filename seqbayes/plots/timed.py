@@ -28,7 +28,7 @@ class Times:
     name: str
     ends: Array
     events: Mapping[str, Array] = attrs.field(factory=dict)
-    doubts: Array = attrs.field(factory=lambda: np.empty(0))
+    warned: Array = attrs.field(factory=lambda: np.empty(0))
     """The times of rows that carry a warning."""
 
     def draw(self, axes: "Axes") -> None:
@@ -38,9 +38,9 @@ class Times:
         for (label, times), dashes in zip(self.events.items(), ("--", ":", "-."), strict=False):
             look: dict[str, Any] = {"colors": style.PURPLE, "linestyles": dashes, "lw": 1.2, "zorder": 4}
             axes.vlines(times, 0, 1 if len(times) <= _FEW else 0.06, transform=along, label=literal(label), **look)
-        if len(self.doubts):
-            top = np.full(len(self.doubts), 0.98)
-            axes.plot(self.doubts, top, "s", ms=3.5, color=style.AMBER, transform=along, label="warning")
+        if len(self.warned):
+            top = np.full(len(self.warned), 0.98)
+            axes.plot(self.warned, top, "s", ms=3.5, color=style.AMBER, transform=along, label="warning")
         first, last = self.ends
         if self.ends.dtype.kind == "M":
             margin = (last - first) / 30 or np.timedelta64(1, "D")

@@ -42,7 +42,7 @@ def render(job: Job, table: pl.DataFrame, smooth: bool, checksums: list[tuple[st
         answer, alerts = single.answer(job, last, card), list(single.alerts(job, table))
         sections = list(single.sections(job, last, figure, card, view, found))
     sections.append(check(job, table, figures, found))
-    doubts = dict.fromkeys(map(str, inaccuracies(found)))
+    drawing = dict.fromkeys(map(str, inaccuracies(found)))
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -51,7 +51,7 @@ def render(job: Job, table: pl.DataFrame, smooth: bool, checksums: list[tuple[st
         style=(files / "page.css").read_text("utf-8"),
         title=shorten(plan.title, 300),
         subtitle=_subtitle(job, smooth),
-        warnings=[*_warnings(job, table), *(f"In drawing this page: {doubt}" for doubt in list(doubts)[:2])],
+        warnings=[*_warnings(job, table), *(f"In drawing this page: {each}" for each in list(drawing)[:2])],
         notes=job.notes,
         answer=answer,
         alerts=alerts,
@@ -91,7 +91,7 @@ def _warnings(job: Job, table: pl.DataFrame) -> Iterator[str]:
     by_text: dict[str, list[int]] = {}
     for row in sorted(texts):
         by_text.setdefault(texts[row], []).append(row)
-    # Doubts about the answer come before skipped rows, of which there may be thousands.
+    # Warnings about the answer come before skipped rows, of which there may be thousands.
     ordered = sorted(by_text.items(), key=lambda item: item[0].startswith("Skipped"))
     for text, (first, *others) in ordered[:_MOST_WARNINGS]:
         key = int(np.searchsorted(rows.starts, first, "right")) - 1

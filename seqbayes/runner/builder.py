@@ -64,15 +64,15 @@ class TimelineBuilder:
         if len(kept) in (0, len(rows)):
             return piece if len(kept) else None
         filters = piece.filters.take(kept) if isinstance(piece.filters, Batch) else piece.filters
-        return Piece(rows[kept], {name: column[kept] for name, column in piece.columns.items()}, filters)
+        return Piece({name: column[kept] for name, column in piece.columns.items()}, filters, rows[kept])
 
     def record(self, piece: Piece, more: Mapping[str, Any] | None = None) -> None:
         """Write down a trimmed piece, with any more columns for the same rows."""
-        places, last = self._places(piece.rows), piece.filter(-1)
+        places, last = self._places(piece.rows), piece.final
         self._kinds.put(places, last.kind)
         self._warnings.put(places, last.warning)
         for name, values in {**piece.columns, **(more or {})}.items():
-            if len(piece.rows) == self.height and np.shape(values) == (self.height,):
+            if len(piece) == self.height and np.shape(values) == (self.height,):
                 self.columns[name] = values
                 continue
             if name not in self.columns:

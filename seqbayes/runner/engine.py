@@ -5,16 +5,16 @@ row that no quick way will take goes through the planner, step by step. No mathe
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array
 from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.filters import planner
 from seqbayes.filters.exact.blocks import rows_taken
-from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.protocol import Batch, Filter, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.runner.series import Series
 
@@ -23,18 +23,15 @@ _LEAST_WINDOW, _MOST_WINDOW = 64, 2**16
 
 
 @attrs.frozen(eq=False)
-class Piece:
-    """The results on some rows, which rise."""
+class Piece(Scan):
+    """A scan, and its rows in the series, which rise."""
 
     rows: range | Array
-    columns: Mapping[str, Numbers]
-    filters: Batch | Filter
-    """The filter on each of the rows, or only on the last of them."""
     skipped: tuple[tuple[int, str], ...] = ()
     """For a single row: the position of each update that was left out, and why."""
 
-    def filter(self, position: int) -> Filter:
-        return self.filters[position % len(self.rows)] if isinstance(self.filters, Batch) else self.filters
+    def __len__(self) -> int:
+        return len(self.rows)
 
 
 @attrs.frozen
@@ -77,7 +74,7 @@ def _follow_batch(series: Series, priors: Batch, steps: Steps, starts: Array, ne
         ends, span, done = np.cumsum(taken) - 1, rows_taken(starts, taken), batch
         rows = range(span.start, span.stop) if isinstance(span, slice) else span
     if len(rows):
-        yield Piece(rows, done.summaries(), done)
+        yield Piece(done.summaries(), done, rows)
     for k in np.flatnonzero(~finished).tolist():
         reached = batch[int(ends[k])] if taken[k] else priors[k]
         yield from _follow_key(reached, series.steps, slice(int(starts[k] + taken[k]), int(starts[k + 1])), needs)
@@ -90,11 +87,11 @@ def _follow_key(current: Filter, steps: Steps, rows: slice, needs: Needs) -> Ite
         may_scan = needs.latest or not needs.filters or current.batch() is not None
         # A window that follows the recent progress keeps the cost linear, however often a scan stops short.
         if may_scan and (scan := current.scan(steps.take(slice(row, min(row + window, rows.stop))))):
-            piece = Piece(range(row, row + len(scan)), scan.columns, scan.filters)
+            piece = Piece(scan.columns, scan.filters, range(row, row + len(scan)))
         else:
             piece = _one_row(current, steps, row, needs)
-        row, current = row + len(piece.rows), piece.filter(-1)
-        window = min(max(_LEAST_WINDOW, window // 2, 2 * len(piece.rows)), _MOST_WINDOW)
+        row, current = row + len(piece), piece.final
+        window = min(max(_LEAST_WINDOW, window // 2, 2 * len(piece)), _MOST_WINDOW)
         yield piece
 
 
@@ -112,7 +109,7 @@ def _one_row(current: Filter, steps: Steps, row: int, needs: Needs) -> Piece:
     except SeqbayesError as error:
         error.row = row
         raise
-    return Piece(range(row, row + 1), current.summary(), current, tuple(skipped))
+    return Piece(current.summary(), current, range(row, row + 1), tuple(skipped))
 
 
 def smooth(series: Series, needs: Needs) -> Iterator[Piece]:
@@ -122,7 +119,7 @@ def smooth(series: Series, needs: Needs) -> Iterator[Piece]:
         if priors is None or (batch := priors.smooth(steps, starts - starts[0])) is None:
             yield from _smooth_each(series, range(keys.start, keys.stop), needs)
         else:
-            yield Piece(range(starts[0], starts[-1]), batch.summaries(), batch)
+            yield Piece(batch.summaries(), batch, range(starts[0], starts[-1]))
 
 
 def _smooth_each(series: Series, keys: range, needs: Needs) -> Iterator[Piece]:
@@ -138,8 +135,8 @@ def _smooth_each(series: Series, keys: range, needs: Needs) -> Iterator[Piece]:
         left_out = [(row, position) for row, updates in skipped.items() for position, _ in updates]
         smoothed = planner.smooth(prior, series.steps.take(rows).leaving_out(left_out))
         if isinstance(smoothed, Batch) and not skipped:
-            yield Piece(range(rows.start, rows.stop), smoothed.summaries() | filtered, smoothed)
+            yield Piece(smoothed.summaries() | filtered, smoothed, range(rows.start, rows.stop))
             continue
         for i, row in enumerate(range(rows.start, rows.stop)):
             columns = (current := smoothed[i]).summary() | {name: column[i] for name, column in filtered.items()}
-            yield Piece(range(row, row + 1), columns, current, skipped.get(i, ()))
+            yield Piece(columns, current, range(row, row + 1), skipped.get(i, ()))

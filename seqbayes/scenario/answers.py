@@ -56,7 +56,7 @@ class Answers:
     position: Scope
     """The rows' `step`, if a report uses it."""
     values: dict[str, Value] = attrs.field(factory=dict)
-    doubts: list[tuple[int, str]] = attrs.field(factory=list)
+    warnings: list[tuple[int, str]] = attrs.field(factory=list)
     _forecasts: dict[tuple[int, float], Filter] = attrs.field(factory=dict)
 
     def add(self, report: Report) -> None:
@@ -101,17 +101,17 @@ class Answers:
     def _ask_one(self, query: Query, i: int, level: float, ahead: float, constants: Mapping[str, Constant]) -> Any:
         row = int(self.piece.rows[i])
         try:
-            belief = self.piece.filter(i)
+            belief = self.piece.filter_at(i)
             if ahead:
                 if (i, ahead) not in self._forecasts:
                     self._forecasts = {(i, ahead): self.forecaster.of_filter(belief, row, ahead)}
                 belief = self._forecasts[i, ahead]
-                self.doubts += [(row, belief.warning)] if belief.warning else []
+                self.warnings += [(row, belief.warning)] if belief.warning else []
             answer = _ask_filter(belief, query, level, constants)
         except SeqbayesError as error:
             error.row = row
             raise
-        self.doubts += [(row, str(each)) for each in inaccuracies(answer.warnings)]
+        self.warnings += [(row, str(each)) for each in inaccuracies(answer.warnings)]
         return answer.value
 
 

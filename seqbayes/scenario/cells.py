@@ -10,7 +10,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import DataError
 from seqbayes.expr import Expr, Labels, Value, as_numbers, culprit, evaluate_numbers, explain_nan, gaps, pick
-from seqbayes.runner.clock import Clock
+from seqbayes.runner.series import Clock
 from seqbayes.scenario.columns import Use, quoted
 from seqbayes.tables import Column, Table
 

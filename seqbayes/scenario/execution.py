@@ -22,7 +22,6 @@ from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.progress import with_progress
 from seqbayes.runner.series import Series
 from seqbayes.scenario.answers import Answers
-from seqbayes.scenario.captions import captions_of
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.language import ORDERINGS, parts
@@ -30,7 +29,9 @@ from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.priors import key_covariates, make_priors
 from seqbayes.scenario.reports import Report
 from seqbayes.scenario.rows import Rows
-from seqbayes.scenario.steps import make_steps
+from seqbayes.scenario.steps import captions_of, make_steps
+
+_TRIED_ROWS = 20
 
 
 @attrs.frozen(eq=False)
@@ -103,9 +104,9 @@ class Job:
             for piece in self._recorded(with_progress(pieces, len(rows)) if progress else pieces, builder, bad_rows):
                 if on_checkpoint:
                     closing = np.flatnonzero(np.isin(piece.rows, ends)).tolist()
-                    finals |= {int(piece.rows[i]): piece.filter(i) for i in closing}
+                    finals |= {int(piece.rows[i]): piece.filter_at(i) for i in closing}
                 elif piece.rows[-1] == ends[-1]:
-                    finals[int(ends[-1])] = piece.filter(-1)
+                    finals[int(ends[-1])] = piece.final
         for row, flag in bad_rows:
             builder.flag(row, flag)
         self._raise_alerts(builder, np.arange(len(ends) + 1) if sparse else rows.starts)
@@ -145,8 +146,8 @@ class Job:
             for report in self.plan.all_reports:
                 answers.add(report)
             builder.record(piece, answers.columns())
-            for row, doubt in answers.doubts:
-                builder.flag(row, doubt)
+            for row, warning in answers.warnings:
+                builder.flag(row, warning)
             yield piece
 
     def _raise_alerts(self, builder: TimelineBuilder, starts: Array) -> None:
@@ -191,6 +192,23 @@ class Job:
                 tick, checksum = before.tick if math.isnan(tick) else tick, checksum + checksum_of(before.belief)
             covariates = {name: pick(values, values.shape, key) for name, values in self.covariates.items()}
             receive(key, Checkpoint(belief_of(finals[row], checksum), step, tick, tuple(map(bool, alerts)), covariates))
+
+
+def try_out(job: Job) -> tuple[Rows, pl.DataFrame]:
+    """A few rows and their timeline, to find faults cheaply. Any error is one that a full run would meet too."""
+    rows, series = job.rows, job.series
+    steps = series.steps
+    for likelihood in steps.likelihoods if job.plan.source.data.on_bad == "stop" and not steps.rivals else ():
+        with job.placing_errors():
+            likelihood.refuse_impossible()
+    counts = np.minimum(np.diff(rows.starts), _TRIED_ROWS) * (np.arange(len(rows.starts) - 1) == 0)
+    if isinstance(series.priors, Batch):
+        # A closed form is cheap to run, so go on to the first row on which a key leaves it.
+        _, taken = series.priors.scan(steps, rows.starts, latest=True)
+        for key in np.flatnonzero(taken < np.diff(rows.starts))[:1]:
+            counts[key] = max(counts[key], taken[key] + 1)
+    tried = rows.take(np.concatenate([rows.starts[key] + np.arange(counts[key]) for key in np.flatnonzero(counts)]))
+    return tried, Job.prepare(job.plan, tried).run().table
 
 
 def _inspect(report: Report, inspector: Inspector) -> None:

@@ -15,7 +15,7 @@ from seqbayes.dist.domains import Domain
 from seqbayes.errors import DataError, ScenarioError, suggest
 from seqbayes.expr import Expr
 from seqbayes.plots.text import counted
-from seqbayes.runner.clock import Clock
+from seqbayes.runner.series import Clock
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import Use

@@ -1,4 +1,4 @@
-"""Rows become steps: each `[[predict]]` block a move, and each `[[update]]` block a likelihood."""
+"""Rows become steps: each `[[predict]]` block a move, each `[[update]]` block a likelihood, and both get captions."""
 
 import functools
 from collections.abc import Callable
@@ -13,9 +13,12 @@ from seqbayes.expr import Call, Constant, Expr, Labels, Name, as_labels, evaluat
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Observations, Relation, read_observations
 from seqbayes.plots.text import counted
+from seqbayes.runner.series import Captions
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.language import ORDERINGS, parts
 from seqbayes.scenario.model import BOUNDS, Model, Predict, Update
+from seqbayes.scenario.plan import Plan
+from seqbayes.scenario.rows import Rows
 from seqbayes.transitions import Move
 
 
@@ -161,3 +164,28 @@ def _either(holds: Array, yes: Observations, no: Observations) -> Observations:
     return Observations(
         choose(yes.values, no.values), choose(yes.relations, no.relations), choose(yes.uppers, no.uppers)
     )
+
+
+def captions_of(plan: Plan, rows: Rows, by_model: dict[str, Steps]) -> Captions:
+    events = {}
+    for model in plan.models:
+        conditions = [block.when for block in model.predicts if block.when is not None]
+        for when, move in zip(conditions[::-1], by_model[model.name].moves[::-1], strict=False):  # events come last
+            match when:
+                case Call("==", (Name(), Constant(str(label)))):
+                    events[label] = move.dt
+                case _:
+                    events[str(when)] = move.dt
+    sensors = tuple(_subject(update.value, plan) for update in plan.models[0].updates)
+    alerts = tuple(alert.name for alert in plan.alerts)
+    return Captions(rows.clock, plan.source.data.time or "", sensors, events, alerts)
+
+
+def _subject(value: Expr, plan: Plan) -> str:
+    """What to call an observed value: `below(limit) if flag == '<' else result` is the result."""
+    match value:
+        case Call("if", (_, *branches)):
+            return _subject(min(branches[::-1], key=lambda branch: not isinstance(branch, Name)), plan)
+        case Name(name) if name in plan.source.uses:
+            return plan.source.uses[name].header
+    return str(value)

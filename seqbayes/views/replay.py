@@ -57,12 +57,11 @@ def smoothed(series: Series, key: int, rows: Array) -> Iterator[Filter]:
     wanted = rows - series.rows_of(key).start
     for piece in engine.smooth(Series.alone(series.prior(key), series.steps.take(series.rows_of(key))), AS_BEFORE):
         first, last = np.searchsorted(wanted, [piece.rows[0], piece.rows[-1] + 1])
-        yield from (piece.filter(int(row - piece.rows[0])) for row in wanted[first:last])
+        yield from (piece.filter_at(int(row - piece.rows[0])) for row in wanted[first:last])
 
 
 def _advanced(belief: Filter, steps: Steps) -> Filter:
     if len(steps):
         for piece in engine.follow(Series.alone(belief, steps), attrs.evolve(AS_BEFORE, latest=True)):
-            last = piece
-        return last.filter(-1)
+            belief = piece.final
     return belief

@@ -15,8 +15,7 @@ from seqbayes.filters.protocol import Filter
 from seqbayes.plots.still import Absent
 from seqbayes.plots.style import STATES, Panel
 from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares, Times, Trace
-from seqbayes.runner.clock import Clock
-from seqbayes.runner.series import Series
+from seqbayes.runner.series import Clock, Series
 from seqbayes.views import replay
 from seqbayes.views.belief_figure import MOST_UNKNOWNS, chances_of, likeliest, listed_states
 from seqbayes.views.predictions import Prediction, ends, outcomes, predictions
@@ -145,10 +144,10 @@ class TimelineFigure:
             for label, happens in self.series.captions.events.items()
             if happens[rows].any()
         }
-        doubts = x[:0] if self.table is None else x[self.table["warning"].is_not_null().to_numpy()]
+        warned = x[:0] if self.table is None else x[self.table["warning"].is_not_null().to_numpy()]
         known = x[~np.isnan(x)]
         return Times(
-            self.series.captions.time if self._clock else "step", known[[0, -1]], events, _thinned(doubts, _MOST_TICKS)
+            self.series.captions.time if self._clock else "step", known[[0, -1]], events, _thinned(warned, _MOST_TICKS)
         )
 
     def _readings(self, name: str) -> Iterator[tuple[int, Marks]]:

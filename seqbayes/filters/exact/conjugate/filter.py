@@ -19,7 +19,8 @@ from seqbayes.dist.law import Law
 from seqbayes.errors import Answer, DataError, ModelError, shorten
 from seqbayes.expr import Expr, Scope, Value
 from seqbayes.filters.exact.conjugate.laws import chance_of, law_of
-from seqbayes.filters.exact.filter import ContinuousFilter
+from seqbayes.filters.exact.filter import ExactFilter
+from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, smooth_still
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import conjugate as kernels
@@ -34,7 +35,7 @@ Rows: TypeAlias = tuple[Array, Array, Array, Array]
 
 
 @attrs.frozen(eq=False)
-class ConjugateFilter(ContinuousFilter):
+class ConjugateFilter(ExactFilter):
     family: ClassVar[int]
     parameter_names: ClassVar[tuple[str, ...]]
 
@@ -119,6 +120,9 @@ class ConjugateFilter(ContinuousFilter):
 
     # The queries.
 
+    def _as_grid(self) -> StillGrid:
+        return StillGrid.of(*self.as_priors(), self.log_evidence)
+
     def marginal(self, quantity: Expr) -> Univariate:
         laws = self.laws(self.state[1:])
         if (law := law_of(laws, quantity, {})) is not None:
@@ -128,7 +132,7 @@ class ConjugateFilter(ContinuousFilter):
 
     def predictive(self, distribution: Distribution) -> Univariate:
         law = self.next_law(self.state[1:], distribution, {}) if distribution.names else distribution.law()
-        return self.as_grid().predictive(distribution) if law is None else marginals.of_law(law)
+        return self._as_grid().predictive(distribution) if law is None else marginals.of_law(law)
 
     def prob(self, condition: Expr) -> Answer:
         laws = self.laws(self.state[1:])
@@ -138,7 +142,7 @@ class ConjugateFilter(ContinuousFilter):
         return marginals.prob_of(laws[name], name, condition)
 
     def corr(self, a: Expr, b: Expr) -> Answer:
-        return self.as_grid().corr(a, b)
+        return self._as_grid().corr(a, b)
 
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
         return {name: law.sample(rng, n) for name, law in self.laws(self.state[1:]).items()}

@@ -16,7 +16,7 @@ from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
 from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness
-from seqbayes.filters.exact.filter import ContinuousFilter
+from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals
 from seqbayes.filters.exact.kalman.plan import (
     Operation,
@@ -44,7 +44,7 @@ _SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way
 
 
 @attrs.frozen(eq=False)
-class KalmanFilter(ContinuousFilter):
+class KalmanFilter(ExactFilter):
     kind = form = "gaussian"
 
     unknowns: tuple[str, ...]
