@@ -39,7 +39,7 @@ _CLASSES: dict[str, type["Belief"]] = {}
 class Belief:
     """An immutable distribution over named unknowns."""
 
-    _filter: Any
+    _filter: Filter
     _checksum: int = 0
     """Of the observations so far, by which rival models and criteria can tell that they were given the same."""
 
@@ -52,26 +52,26 @@ class Belief:
     @property
     def kind(self) -> str:
         """Its name in a timeline's `belief` column."""
-        return filter_of(self).kind
+        return self._filter.kind
 
     @property
     def unknowns(self) -> tuple[str, ...]:
-        return filter_of(self).unknowns
+        return self._filter.unknowns
 
     @property
     def log_evidence(self) -> float:
         """The log density of all observations so far; NaN after an improper prior."""
-        return filter_of(self).log_evidence
+        return self._filter.log_evidence
 
     @property
     def error(self) -> float:
         """The estimated numerical error of `log_evidence`, in nats."""
-        return filter_of(self).error
+        return self._filter.error
 
     @property
     def warning(self) -> str | None:
         """Why this belief may be less accurate than promised, and what to do."""
-        return filter_of(self).warning
+        return self._filter.warning
 
     def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> "Belief":
         """The belief given an observation: `distribution.observe(...)`, a `LogLikelihood`, or a list of those."""
@@ -194,8 +194,7 @@ def belief_of(held: Filter, checksum: int = 0) -> Belief:
 
 
 def filter_of(belief: Belief) -> Filter:
-    held: Filter = belief._filter  # noqa: SLF001 (in its own module)
-    return held
+    return belief._filter  # noqa: SLF001 (in its own module)
 
 
 def checksum_of(belief: Belief) -> int:

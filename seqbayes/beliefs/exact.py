@@ -15,6 +15,7 @@ from seqbayes.dist.chances import is_table
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, check_name
+from seqbayes.filters.exact.chain.filter import ChainFilter
 from seqbayes.filters.exact.conjugate.beta import BetaFilter
 from seqbayes.filters.exact.conjugate.gamma import GammaFilter
 from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
@@ -33,6 +34,7 @@ class Categorical(Belief):
 
     __slots__ = ()
     kind = "categorical"
+    _filter: ChainFilter
 
     def __init__(self, probabilities: Mapping[Any, float], *, name: str = "x") -> None:
         if isinstance(probabilities, dist.Distribution):
@@ -63,6 +65,7 @@ class Beta(Belief):
 
     __slots__ = ()
     kind = "beta"
+    _filter: BetaFilter
 
     def __init__(self, a: float, b: float, *, name: str = "x") -> None:
         state = 0.0, read_number(POSITIVE, "Beta's a", a), read_number(POSITIVE, "Beta's b", b)
@@ -70,11 +73,11 @@ class Beta(Belief):
 
     @property
     def a(self) -> float:
-        return float(self._filter.state[1])
+        return self._filter.state[1]
 
     @property
     def b(self) -> float:
-        return float(self._filter.state[2])
+        return self._filter.state[2]
 
 
 class Gamma(Belief):
@@ -89,6 +92,7 @@ class Gamma(Belief):
 
     __slots__ = ()
     kind = "gamma"
+    _filter: GammaFilter
 
     def __init__(self, shape: float, rate: float, *, name: str = "x") -> None:
         state = 0.0, read_number(POSITIVE, "Gamma's shape", shape), read_number(POSITIVE, "Gamma's rate", rate)
@@ -96,11 +100,11 @@ class Gamma(Belief):
 
     @property
     def shape(self) -> float:
-        return float(self._filter.state[1])
+        return self._filter.state[1]
 
     @property
     def rate(self) -> float:
-        return float(self._filter.state[2])
+        return self._filter.state[2]
 
 
 class NormalInverseGamma(Belief):
@@ -136,6 +140,7 @@ class Gaussian(Belief):
 
     __slots__ = ()
     kind = "gaussian"
+    _filter: KalmanFilter
 
     def __init__(
         self,

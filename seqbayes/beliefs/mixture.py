@@ -33,6 +33,7 @@ class Mixture(Belief):
 
     __slots__ = ()
     kind = "mixture"
+    _filter: MixtureFilter
 
     def __init__(self, models: Mapping[str, Belief], weights: Mapping[str, float] | Sequence[float] | None = None):
         members = _read_models(models)

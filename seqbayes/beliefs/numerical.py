@@ -10,6 +10,7 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.base import require_distribution
 from seqbayes.errors import AccuracyWarning, ModelError, raise_warnings, shorten, suggest
 from seqbayes.filters.particle import sizes
+from seqbayes.filters.particle.filter import ParticleFilter
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.planner import Planner
 
@@ -63,6 +64,7 @@ class Particle(Belief):
 
     __slots__ = ()
     kind = "particle"
+    _filter: ParticleFilter
 
     def __init__(
         self,
@@ -77,7 +79,7 @@ class Particle(Belief):
     @property
     def ess(self) -> float:
         """The effective sample size: how many independent draws the particles are worth. Copies do not count."""
-        return float(self._filter.ess)
+        return self._filter.ess
 
 
 def _read_proposal(proposal: Any, priors: dict[str, Distribution]) -> dict[str, Distribution] | None:

@@ -257,8 +257,12 @@ class Scan:
         return self.filter_at(len(self) - 1)
 
 
-def smooth_still(start: Filter, steps: Steps) -> Batch | Sequence[Filter]:
+def smooth_still(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
     """Where nothing moves, every row is about the same unknowns, so each gets the last posterior."""
-    final = functools.reduce(Filter.after, (each for each in steps.likelihoods if not each.is_empty), start)
-    batch = final.batch()
-    return [final] * len(steps) if batch is None else batch.take(np.zeros(len(steps), int))
+    for taken, likelihood in enumerate(steps.likelihoods):
+        try:
+            current = current if likelihood.is_empty else current.after(likelihood)
+        except Declined as declined:
+            raise Declined(declined.reason, (current, Steps(len(steps), (), steps.likelihoods[taken:]))) from None
+    batch = current.batch()
+    return [current] * len(steps) if batch is None else batch.take(np.zeros(len(steps), int))

@@ -34,9 +34,8 @@ def check(
     tails, among, scope = np.array([each.tail for each in found]), "", ""
     if sum(len(figure.rows) for figure in figures.values()) < len(job.rows):
         searched = search(job.series, table["log_evidence"].to_numpy() if table.height == len(job.rows) else None)
-        found = list(
-            {(each.row, each.sensor): each for each in [*found, *_examine(job, searched.rows, warnings)]}.values()
-        )
+        found += _examine(job, searched.rows, warnings)
+        found = list({(each.row, each.sensor): each for each in found}.values())
         scope = _scope(searched, len(job.rows))
         if searched.tails is not None and len(searched.tails) == total:
             tails = searched.tails
