@@ -30,7 +30,7 @@ from seqbayes.filters.exact.kalman.filter import KalmanBatch, KalmanFilter
 from seqbayes.inference.convergence import check_maximum
 from seqbayes.inference.objective import Objective
 from seqbayes.likelihoods import Likelihood
-from seqbayes.numerics.lattice import Axis
+from seqbayes.numerics.lattice import Transform
 from seqbayes.numerics.newton import Survey, climb
 
 _MOST_CLIMBS = 6
@@ -157,7 +157,7 @@ def _climbs(objective: Objective, starts: Array, known: list[Survey]) -> list[Su
     return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max()))
 
 
-def _laplace(axes: Sequence[Axis], top: Survey, has_evidence: bool) -> KalmanFilter:
+def _laplace(axes: Sequence[Transform], top: Survey, has_evidence: bool) -> KalmanFilter:
     """At a maximum the slope is zero, so the curvature changes coordinates by the stretch alone."""
     stretches = np.exp([axis.log_stretch(u) for axis, u in zip(axes, top.point, strict=True)])
     lower = np.linalg.qr(top.root * stretches).R.T  # never form the covariance: it would square the rounding

@@ -13,7 +13,7 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError
 from seqbayes.likelihoods import History, Likelihood
-from seqbayes.numerics.lattice import Axis
+from seqbayes.numerics.lattice import Transform
 
 _DRAWS_PER_UNKNOWN = 128
 _DECADES = 13  # starts reach from 1e-13 to 1e13, and a climb goes on from there
@@ -22,7 +22,7 @@ _DECADES = 13  # starts reach from 1e-13 to 1e13, and a climb goes on from there
 @attrs.frozen(eq=False)
 class Objective:
     priors: dict[str, Distribution]
-    axes: tuple[Axis, ...]
+    axes: tuple[Transform, ...]
     batches: tuple[Likelihood, ...]
     with_priors: bool
 
@@ -34,7 +34,7 @@ class Objective:
             # A bound that moves with another unknown is left to the density, which is zero beyond it.
             low = float(np.min(low)) if np.min(low) == np.max(low) else -math.inf
             high = float(np.max(high)) if np.min(high) == np.max(high) else math.inf
-            axes.append(Axis(name, low, high))
+            axes.append(Transform(name, low, high))
         return cls(priors, tuple(axes), functools.reduce(History.add, likelihoods, History()).batches, with_priors)
 
     def thinned(self, rows: int, rng: np.random.Generator) -> Self:

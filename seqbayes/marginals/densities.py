@@ -73,7 +73,7 @@ class Density(ABC):
 class LatticeDensity(Density):
     def __init__(self, masses: Masses) -> None:
         self.masses, self.mass, self.points = masses, masses.mass, masses.lattice.points
-        self.bounds = {axis.name: (axis.low, axis.high) for axis in masses.lattice.axes}
+        self.bounds = {each.name: (each.low, each.high) for each in masses.lattice.transforms}
         self.orders = masses.orders
         self.floor = 1e-22 * self.mass.max()  # deeper than any grid keeps its edges
 

@@ -13,24 +13,25 @@ from seqbayes import dist
 from seqbayes.errors import UndefinedWarning
 from seqbayes.expr import parse
 from seqbayes.marginals import on_lattice
-from seqbayes.numerics.lattice import Axis, Lattice, Masses
+from seqbayes.numerics.lattice import Axis, Lattice, Masses, Transform
 
 LEVELS = np.array([1e-4, 0.05, 0.3, 0.5, 0.8, 0.99])
 
 
-def masses_of(log_density, axes, low, high, step, turn=0.0):
-    size = len(axes)
+def masses_of(log_density, transforms, low, high, step, turn=0.0):
+    size = len(transforms)
     rotation = np.eye(size)
     if turn:
         rotation[:2, :2] = [[math.cos(turn), -math.sin(turn)], [math.sin(turn), math.cos(turn)]]
     shape = tuple(int(n) + 1 for n in np.broadcast_to(np.subtract(high, low) / step, size))
-    lattice = Lattice(tuple(axes), rotation @ np.broadcast_to(low, size), rotation * step, shape)
+    sides = zip(transforms, np.broadcast_to(low, size), np.broadcast_to(step, size), shape, strict=True)
+    lattice = Lattice(tuple(Axis(*side) for side in sides), shear=rotation)
     logs = log_density(**lattice.points) + lattice.log_volume(lattice.cells) + np.zeros(shape)
     return Masses(lattice, logs - special.logsumexp(logs))
 
 
 def normals(names, step=1.0, turn=0.0):
-    return masses_of(lambda **x: -sum(v * v for v in x.values()) / 2, [*map(Axis, names)], -7.3, 7.8, step, turn)
+    return masses_of(lambda **x: -sum(v * v for v in x.values()) / 2, [*map(Transform, names)], -7.3, 7.8, step, turn)
 
 
 LINE, PLANE, TURNED, SPACE = normals("a"), normals("ab"), normals("ab", turn=0.4), normals("abc", turn=0.4)
@@ -105,14 +106,14 @@ def test_quantities_of_two_unknowns():
 
 
 def test_densities_are_in_the_unknowns_own_units():
-    rate = masses_of(lambda x: stats.gamma.logpdf(x, 4), [Axis("x", 0.0)], -6, 4, 0.3)
+    rate = masses_of(lambda x: stats.gamma.logpdf(x, 4), [Transform("x", 0.0)], -6, 4, 0.3)
     assert_matches(marginal(rate, "x"), stats.gamma(4), 3)
     assert_matches(marginal(rate, "log(x)"), stats.loggamma(4), math.log(4))
     x = np.array([-1, 0, 0.7, 6, 1e9])
     assert on_lattice.log_density(rate, {"x": x}) == approx(
         [-np.inf, -np.inf, *stats.gamma.logpdf(x[2:4], 4), -np.inf], abs=1e-4
     )
-    share = masses_of(lambda x: stats.beta.logpdf(x, 3, 9), [Axis("x", 0.0, 1.0)], -5, 3, 0.25)
+    share = masses_of(lambda x: stats.beta.logpdf(x, 3, 9), [Transform("x", 0.0, 1.0)], -5, 3, 0.25)
     assert_matches(marginal(share, "x"), stats.beta(3, 9), 0.2)
     assert marginal(share, "x").interval(1) == (0, 1)
 
@@ -120,7 +121,7 @@ def test_densities_are_in_the_unknowns_own_units():
 @pytest.mark.parametrize("gap", [2.5, 4, 6, 12])
 def test_two_modes_on_a_coarse_lattice(gap):
     masses = masses_of(
-        lambda x: np.log(0.4 * stats.norm.pdf(x) + 0.6 * stats.norm.pdf(x, gap)), [Axis("x")], -8, 21, 0.7
+        lambda x: np.log(0.4 * stats.norm.pdf(x) + 0.6 * stats.norm.pdf(x, gap)), [Transform("x")], -8, 21, 0.7
     )
     x, found = np.linspace(-3, gap + 3, 41), marginal(masses, "x")
     assert found.cdf(x) == approx(0.4 * stats.norm.cdf(x) + 0.6 * stats.norm.cdf(x, gap), abs=1e-4)
@@ -131,7 +132,7 @@ def test_two_modes_on_a_coarse_lattice(gap):
 
 
 def test_a_cliff_does_not_ring():
-    masses = masses_of(lambda x: np.where(x > 0.5, -x * x / 2, -np.inf), [Axis("x")], -0.995, 7, 0.01)
+    masses = masses_of(lambda x: np.where(x > 0.5, -x * x / 2, -np.inf), [Transform("x")], -0.995, 7, 0.01)
     found, truth = marginal(masses, "x"), stats.truncnorm(0.5, np.inf)
     assert_matches(found, truth)
     assert found.pdf([0.49, 0.52, 1]) == approx(truth.pdf([0.49, 0.52, 1]), rel=1e-3)
@@ -193,7 +194,7 @@ def test_predictions_with_edges_heavy_tails_and_kinks():
 
 @pytest.mark.parametrize("trials", [5, 100_000])
 def test_a_predicted_count(trials):
-    share = masses_of(lambda x: stats.beta.logpdf(x, 3, 9), [Axis("x", 0.0, 1.0)], -5, 3, 0.25)
+    share = masses_of(lambda x: stats.beta.logpdf(x, 3, 9), [Transform("x", 0.0, 1.0)], -5, 3, 0.25)
     found, truth = predictive_on(share, dist.Binomial(n=trials, p="x")), stats.betabinom(trials, 3, 9)
     cdf = np.cumsum(truth.pmf(np.arange(trials + 1)))
     assert found.quantile([0.05, 0.9]) == approx(np.searchsorted(cdf, [0.05, 0.9]), rel=1e-4)

@@ -21,7 +21,7 @@ def after_bound(grid: GridFilter, move: Move) -> StillGrid:
     cells = np.searchsorted(np.cumsum(masses.mass), [0.16, 0.5, 0.84]) + np.array([-0.5, 0.0, 0.5])
     low, centre, high = support.coordinate(masses.lattice.values([cells])[support.name]).tolist()
     width = 1.0 if any(support.bounded) or not math.isfinite(high - low) else (high - low) / 2
-    chart = Lattice.chart(masses.lattice.axes)
+    chart = Lattice.chart(masses.lattice.transforms)
     tail = Tail.of(masses.lattice, lambda u: grid.log_mass(chart, [u]), side, proper=proper)
     still = StillGrid.start(Target((support,), (tail,), ((centre, width),)), grid.log_evidence)
     return attrs.evolve(still, inherited_error=grid.error, inherited_warning=grid.warning or still.inherited_warning)

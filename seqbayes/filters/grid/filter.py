@@ -13,7 +13,7 @@ from seqbayes.filters.protocol import Batch, Filter, smooth_still
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals import Undefined, Univariate, on_lattice
 from seqbayes.marginals.correlation import corr_of_marginals
-from seqbayes.numerics.lattice import Axis, Lattice, Masses
+from seqbayes.numerics.lattice import Lattice, Masses, Transform
 from seqbayes.transitions import LowerBound, Move, UpperBound
 
 MOST_UNKNOWNS = 3
@@ -26,7 +26,7 @@ class GridFilter(Filter):
 
     @property
     @abstractmethod
-    def support(self) -> tuple[Axis, ...]:
+    def support(self) -> tuple[Transform, ...]:
         """The values that each unknown can take."""
 
     @property
@@ -43,7 +43,7 @@ class GridFilter(Filter):
 
     @property
     def unknowns(self) -> tuple[str, ...]:
-        return tuple(axis.name for axis in self.support)
+        return tuple(transform.name for transform in self.support)
 
     def proper_masses(self, verb: str) -> Masses:
         if self.improper:

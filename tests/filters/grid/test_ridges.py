@@ -9,15 +9,15 @@ from scipy import stats
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.numerics.lattice import Axis
+from seqbayes.numerics.lattice import Transform
 
 
 @pytest.mark.parametrize("ends", [(0.0, math.inf), (-math.inf, 0.0), (1.0, 9.0), (0.0, 0.4)])
-def test_an_axis_with_a_knee_has_its_inverse_and_its_slope(ends):
-    axis, u = Axis("x", *ends, knee=0.5), np.linspace(-12, 12, 25)
-    assert axis.coordinate(axis.value(u)) == approx(u, abs=1e-8)
-    slopes = (axis.value(u + 1e-4) - axis.value(u - 1e-4)) / 2e-4
-    assert np.exp(axis.log_stretch(u)) == approx(slopes, rel=1e-5)
+def test_a_softplus_transform_has_its_inverse_and_its_slope(ends):
+    transform, u = Transform("x", *ends, softness=0.5), np.linspace(-12, 12, 25)
+    assert transform.coordinate(transform.value(u)) == approx(u, abs=1e-8)
+    slopes = (transform.value(u + 1e-4) - transform.value(u - 1e-4)) / 2e-4
+    assert np.exp(transform.log_stretch(u)) == approx(slopes, rel=1e-5)
 
 
 def test_a_sum_of_two_uniforms_known_to_a_part_in_two_thousand():

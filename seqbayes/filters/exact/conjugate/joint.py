@@ -19,7 +19,7 @@ from seqbayes.errors import Answer
 from seqbayes.expr import Constant, Expr, Name, Scope, call, evaluate_numbers, substitute
 from seqbayes.marginals import Heavy, Univariate, on_lattice
 from seqbayes.marginals.correlation import corr_of_marginals
-from seqbayes.numerics.lattice import Axis, Lattice, Masses
+from seqbayes.numerics.lattice import Axis, Lattice, Masses, Transform
 
 _SCORES = np.arange(-7.5, 8, 0.5)
 _PROBE_SCORES = np.array([[-6.1], [-1.7], [0.3], [2.3], [5.9]])
@@ -107,6 +107,6 @@ def _masses(joint: Joint, fall: float) -> Masses:
         low, high = np.log([law.quantile(tail), weighted.upper_quantile(tail)])
     log_sigmas = np.arange(low, min(high, low + _WIDEST) + step, step)
     logs = (law.log_pdf(np.exp(log_sigmas)) + log_sigmas)[:, None] - _SCORES**2 / 2
-    axes = Axis(joint.sigma, 0.0), Axis(joint.z)
-    lattice = Lattice(axes, np.array([low, _SCORES[0]]), np.diag([step, _SCORES[1] - _SCORES[0]]), logs.shape)
-    return Masses(lattice, logs - log_sum_exp(logs))
+    sigmas = Axis(Transform(joint.sigma, 0.0), low, step, len(log_sigmas))
+    scores = Axis(Transform(joint.z), _SCORES[0], _SCORES[1] - _SCORES[0], len(_SCORES))
+    return Masses(Lattice((sigmas, scores)), logs - log_sum_exp(logs))

@@ -11,16 +11,15 @@ from seqbayes.arrays import quiet
 from seqbayes.errors import ImpossibleObservationError, SeqbayesError
 from seqbayes.filters.grid.filter import GridFilter, side_of
 from seqbayes.filters.grid.moving.pair import Pair
-from seqbayes.filters.grid.moving.placing import MOST_CELLS, Quality
+from seqbayes.filters.grid.moving.placing import MOST_CELLS, Quality, cropped
 from seqbayes.filters.grid.moving.scanning import glide
-from seqbayes.filters.grid.moving.sheet import Ruler, Sheet, cells_in
 from seqbayes.filters.grid.moving.smoothing import smoothed_tracks
 from seqbayes.filters.grid.moving.track import Track
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
-from seqbayes.numerics.lattice import Axis, Masses
+from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Move
 
 PROMISE = 1e-4
@@ -92,12 +91,12 @@ class MovingGrid(GridFilter):
 
     @functools.cached_property
     def masses(self) -> Masses:
-        return self.pair.main.sheet.as_masses(_QUERY_DEPTH)
+        return cropped(self.pair.main.masses, _QUERY_DEPTH)
 
     @property
-    def support(self) -> tuple[Axis, ...]:
+    def support(self) -> tuple[Transform, ...]:
         """They follow the moves: a walk leaves its prior's bounds behind."""
-        return tuple(ruler.support for ruler in self.pair.main.sheet.box)
+        return self.pair.main.masses.lattice.transforms
 
     @property
     def log_evidence(self) -> float:
@@ -118,7 +117,7 @@ class MovingGrid(GridFilter):
     @quiet
     def summary(self) -> dict[str, float]:
         columns: dict[str, float] = {}
-        for name, (mean, sd) in zip(self.pair.unknowns, self.pair.main.sheet.moments, strict=True):
+        for name, (mean, sd) in zip(self.pair.unknowns, self.pair.main.masses.moments, strict=True):
             columns |= {f"{name}_mean": float(mean), f"{name}_sd": float(sd)}
         return columns | {"log_evidence": self.log_evidence, "error": self.error}
 
@@ -141,7 +140,7 @@ class MovingGrid(GridFilter):
         grid = grid.having(pair, step)
         if grid.doubt <= grid.tolerated:
             return grid
-        if isinstance(step, Move) and pair.twin.sheet.depth < grid.quality.twin.depth and pair.main.flaw <= SUSPECT:
+        if isinstance(step, Move) and pair.twin.masses.depth < grid.quality.twin.depth and pair.main.flaw <= SUSPECT:
             return grid  # tails too long to hold: the warning lasts until a reading shortens them
         return grid.settled()
 
@@ -196,7 +195,7 @@ class MovingGrid(GridFilter):
             if candidate == quality or self._is_capped:
                 continue
             trial = self.replayed(candidate)
-            deepened = trial.pair.main.sheet.depth > 1.5 * pair.main.sheet.depth and trial.pair.main.flaw < 1
+            deepened = trial.pair.main.masses.depth > 1.5 * pair.main.masses.depth and trial.pair.main.flaw < 1
             converging = trial.discord < self.discord / 4 and self.discord > SUSPECT
             if converging or trial.doubt < self.doubt / 4 or (from_below and deepened):
                 return trial
@@ -206,7 +205,7 @@ class MovingGrid(GridFilter):
     @property
     def _is_capped(self) -> bool:
         """Whether a replay would be both dear and hopeless."""
-        return cells_in(self.pair.main.sheet.box) > self.quality.most_cells / 4
+        return self.pair.main.masses.lattice.size > self.quality.most_cells / 4
 
     def replayed(self, quality: Quality) -> "MovingGrid":
         pair, chapters = self.chapters[0].opening.at(quality), []
@@ -265,10 +264,10 @@ class MovingGrid(GridFilter):
         return [attrs.evolve(grid, pair=pair, chapters=(Chapter(pair),)) for pair in pairs]
 
     def record(self) -> Record:
-        sheet = self.pair.main.sheet
+        masses = self.pair.main.masses
         return {
-            "axes": [ruler.record() for ruler in sheet.box],
-            "log_masses": sheet.log_mass,
+            "axes": [_axis_record(axis) for axis in masses.lattice.axes],
+            "log_masses": masses.log_mass,
             "log_evidence": self.log_evidence,
             "error": self.error,
             "warning": self.warning,
@@ -278,10 +277,22 @@ class MovingGrid(GridFilter):
     @quiet
     def from_record(cls, record: Record) -> "MovingGrid":
         """The twin keeps only its own shallower cells, so a reading that lies beyond the record's makes them differ."""
-        box, quality = tuple(map(Ruler.from_record, record["axes"])), Quality(len(record["axes"]))
+        lattice, quality = Lattice(tuple(map(_recorded_axis, record["axes"]))), Quality(len(record["axes"]))
         logs = np.array(record["log_masses"])
         faces = max(np.take(logs, end, axis).max() for axis in range(logs.ndim) for end in (0, -1))
-        sheet = Sheet(box, logs, min(quality.depth, float(logs.max() - faces)))
-        twin = Track(sheet, sheet).coarsened(quality.twin)
-        pair = Pair(Track(sheet, sheet), twin, record["log_evidence"])
+        masses = Masses(lattice, logs, min(quality.depth, float(logs.max() - faces)))
+        twin = Track(masses, masses).coarsened(quality.twin)
+        pair = Pair(Track(masses, masses), twin, record["log_evidence"])
         return cls(pair, quality, (Chapter(pair),), 0.0, record["error"], record["warning"])
+
+
+def _axis_record(axis: Axis) -> Record:
+    support = {"unknown": axis.name, "low": axis.transform.low, "high": axis.transform.high}
+    bend = {"centre": axis.bend.centre, "scale": axis.bend.scale} if axis.bend else {}
+    return {**support, **bend, "start": axis.start, "step": axis.step, "count": axis.size}
+
+
+def _recorded_axis(record: Record) -> Axis:
+    transform = Transform(record["unknown"], record["low"], record["high"])
+    bend = Bend(record["centre"], record["scale"]) if "centre" in record else None
+    return Axis(transform, record["start"], record["step"], int(record["count"]), bend)

@@ -1,14 +1,15 @@
 """Read a log density between and beyond its cells.
 
 Polynomials through the logs are exact for a normal density however far out, and never make a density negative.
-Every function here works along the last axis, on each line of cells by itself, and measures distance in cells.
+The work is done along the last axis, on each line of cells by itself, with distance measured in cells.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
+from seqbayes.numerics.lattice import Lattice, Masses
 
 BLOCK = 2**18
 """How many numbers are worked on at once."""
@@ -78,3 +79,24 @@ def blocks(count: int, each: int) -> Iterator[slice]:
 def subdivided(logs: Array, parts: int) -> Array:
     """The logs at positions `1 / parts` apart, from the first cell to the last."""
     return logs if parts == 1 else interpolated(logs, np.arange((logs.shape[-1] - 1) * parts + 1) / parts)
+
+
+def resampled(masses: Masses, lattice: Lattice) -> Array:
+    """The log masses of the same density on other cells."""
+    return regridded(masses.log_mass, masses.lattice, lattice, are_masses=True)
+
+
+def regridded(logs: Array, source: Lattice, target: Lattice, *, are_masses: bool = False) -> Array:
+    """The logs of a function, carried over to other cells."""
+    for k in sorted(range(source.ndim), key=lambda k: target[k].size / source[k].size):  # shrink before growing
+        if (old := source[k]) == (new := target[k]):
+            continue
+        if (old.transform, old.bend) == (new.transform, new.bend):
+            # Halved cells lie just where two polynomials meet, and the last bits of a start must not pick between them.
+            positions = round((new.start - old.start) / old.step, 10) + new.step / old.step * np.arange(new.size)
+            log_ratio: Numbers = np.log(new.step / old.step)
+        else:
+            positions = old.position(new.values)
+            log_ratio = np.where(np.isfinite(positions), new.log_widths - old.log_width(positions), 0.0)
+        logs = (interpolated(logs.swapaxes(k, -1), positions) + (log_ratio if are_masses else 0.0)).swapaxes(k, -1)
+    return logs

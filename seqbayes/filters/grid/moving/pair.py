@@ -7,14 +7,15 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import SeqbayesError
+from seqbayes.filters.grid.moving.axes import unbent
 from seqbayes.filters.grid.moving.placing import Quality
-from seqbayes.filters.grid.moving.sheet import Ruler
 from seqbayes.filters.grid.moving.stages import stages_of
 from seqbayes.filters.grid.moving.track import Track
 from seqbayes.likelihoods import Likelihood
+from seqbayes.numerics.lattice import Axis
 from seqbayes.transitions import Move
 
-_SCOUT_DISTANCES = np.r_[0, 2 ** np.arange(-3, 8.5, 0.5)]  # beyond each end, in lengths of the ruler
+_SCOUT_DISTANCES = np.r_[0, 2 ** np.arange(-3, 8.5, 0.5)]  # beyond each end, in lengths of the axis
 
 
 @attrs.frozen(eq=False)
@@ -32,14 +33,13 @@ class Pair:
 
     @property
     def unknowns(self) -> tuple[str, ...]:
-        return tuple(ruler.axis.name for ruler in self.main.sheet.box)
+        return self.main.masses.lattice.names
 
     def at(self, quality: Quality) -> "Pair":
         return attrs.evolve(self, main=self.main.at(quality), twin=self.twin.at(quality.twin))
 
     def cropped(self) -> "Pair":
-        main, twin = (attrs.evolve(track, sheet=track.sheet.cropped()) for track in (self.main, self.twin))
-        return attrs.evolve(self, main=main, twin=twin)
+        return attrs.evolve(self, main=self.main.trimmed(), twin=self.twin.trimmed())
 
     def after(self, step: Move | Likelihood, quality: Quality) -> "Pair":
         main, twin = self.main, self.twin
@@ -49,19 +49,19 @@ class Pair:
             return Pair(main, twin, self.log_evidence, self.drift, self.pulls)
         (main, gain), (twin, twin_gain) = main.updated(step, quality), twin.updated(step, quality.twin)
         pulls = self.pulls
-        if len(box := self.main.sheet.box) == 1:
-            low, high = np.maximum(pulls + scouted(step, box[0]).sum(0) - gain, 0).tolist()
+        if (lattice := self.main.masses.lattice).ndim == 1:
+            low, high = np.maximum(pulls + scouted(step, lattice[0]).sum(0) - gain, 0).tolist()
             pulls = low, high
         return Pair(main, twin, self.log_evidence + gain, self.drift + (gain - twin_gain), pulls)
 
     @functools.cached_property
     def disagreement(self) -> float:
         """How far apart the means and sds are, in sds."""
-        return float(np.max([*map(apart, self.main.sheet.moments, self.twin.sheet.moments)]))
+        return float(np.max([*map(apart, self.main.masses.moments, self.twin.masses.moments)]))
 
     @property
     def revival(self) -> float:
-        return float(revival(max(self.pulls), self.main.sheet.depth))
+        return float(revival(max(self.pulls), self.main.masses.depth))
 
 
 def apart(one: tuple[Numbers, Numbers], other: tuple[Numbers, Numbers]) -> Numbers:
@@ -75,18 +75,17 @@ def revival(pull: Numbers, depth: float) -> Numbers:
 
 
 @functools.lru_cache(maxsize=16)
-def _scouts(ruler: Ruler) -> Array:
-    if ruler.is_bent:
-        ruler = Ruler.spanning(ruler.support, *ruler.values[[0, -1]])
-    reach = _SCOUT_DISTANCES * (ruler.end - ruler.start)
-    values = ruler.axis.value(np.array([ruler.start - reach, ruler.end + reach]))
-    return np.asarray(np.where((values > ruler.axis.low) & (values < ruler.axis.high), values, values[:, :1]))
+def _scouts(axis: Axis) -> Array:
+    axis = unbent(axis)
+    reach = _SCOUT_DISTANCES * (axis.end - axis.start)
+    values = axis.transform.value(np.array([axis.start - reach, axis.end + reach]))
+    return np.asarray(np.where((values > axis.transform.low) & (values < axis.transform.high), values, values[:, :1]))
 
 
-def scouted(likelihood: Likelihood, ruler: Ruler) -> Array:
-    """For each row, the highest log likelihood found below the ruler, and above it."""
+def scouted(likelihood: Likelihood, axis: Axis) -> Array:
+    """For each row, the highest log likelihood found below the axis, and above it."""
     try:
-        logs = likelihood.log_rows_or_nan({ruler.axis.name: _scouts(ruler)})
+        logs = likelihood.log_rows_or_nan({axis.name: _scouts(axis)})
     except SeqbayesError:  # the model has no meaning so far out, so no mode can be there
         return np.full((len(likelihood), 2), -np.inf)
     return np.asarray(np.fmax.reduce(logs, -1, initial=-np.inf))

@@ -1,4 +1,4 @@
-"""Find a box that holds a density and resolves it. A box that still does is kept, so that most steps move no cell."""
+"""Find a lattice that holds a density and resolves it. One that still does is kept, so most steps move no cell."""
 
 import functools
 import math
@@ -8,11 +8,11 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.filters.grid.moving.bending import rebent
-from seqbayes.filters.grid.moving.sheet import Box, Ruler, Sheet, cells_in, with_ruler
+from seqbayes.filters.grid.moving.axes import FEWEST_CELLS, rebent, respaced, spanning, unbent
+from seqbayes.numerics.lattice import Axis, Lattice, Masses, Transform
 
 MOST_CELLS = (2**19, 2**20, 2**20)
-"""The cap for one, two and three unknowns. At 8 MB a sheet, all that is held at once stays under 1 GB."""
+"""The cap for one, two and three unknowns. At 8 MB a masses, all that is held at once stays under 1 GB."""
 
 SMALL = 768
 """A line of this many cells costs less than moving its cells would."""
@@ -24,7 +24,7 @@ _DEEPENING = ((3.2, 6), (2.4, 4), (1.8, 2))  # by what factor, and how many time
 _REFINEMENT = ((2.0, 4), (1.5, 3), (1.3, 2))
 _LEAST_DEPTHS = (20.0, 12.0)  # to which long tails are cut to spare cells, and to stay under the cap
 _ROUNDS = 60
-_BENDS = 8  # how many times one placement may change a ruler's bend
+_BENDS = 8  # how many times one placement may change a axis's bend
 EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
 _NORMAL_EIGHTH = 116.0  # the integral of the standard normal density's absolute eighth derivative
 
@@ -128,9 +128,9 @@ def line_fits(mass: Array, depth: float, quality: Quality) -> Numbers:
 
 @attrs.frozen(eq=False)
 class _Side:
-    """How a density sits along one ruler."""
+    """How a density sits along one axis."""
 
-    ruler: Ruler
+    axis: Axis
     profile: Array
     """The highest log mass across each cell, less the peak."""
     width: float
@@ -150,7 +150,7 @@ class _Side:
 
     def has_edge(self, earlier: "_Side") -> bool:
         """Whether finer cells left it nearly as rough, though not as rough as a spike between them would."""
-        scale = self.ruler.step / earlier.ruler.step
+        scale = self.axis.step / earlier.axis.step
         return scale < 1 < self.width < self.spike and self.width > earlier.width * scale**0.4
 
     def depth_leaving(self, share: float) -> float:
@@ -162,155 +162,178 @@ class _Side:
     def use(self, depth: float) -> float:
         """The share of the cells that are needed."""
         first, last = self.held(depth)
-        return (last - first + 1) / self.ruler.size * (1 if self.ruler.is_bent else min(2 * self.width, 1))
+        return (last - first + 1) / self.axis.size * (1 if self.axis.bend else min(2 * self.width, 1))
 
-    def revised(self, depth: float, thrifty: bool, margin: float) -> Ruler:
-        ruler, (first, last) = self.ruler, self.held(depth)
+    def revised(self, depth: float, thrifty: bool, margin: float) -> Axis:
+        axis, (first, last) = self.axis, self.held(depth)
         span = last - first + 2
-        if ruler.is_bent:  # a few cells more reach much further
-            margin = 0.3 / ruler.step / span
+        if axis.bend:  # a few cells more reach much further
+            margin = 0.3 / axis.step / span
         low = first - 1 - span * margin if first else -self._extension(self.profile, depth, span, margin)
         high = last + 1 + span * margin
-        if last == ruler.size - 1:
+        if last == axis.size - 1:
             high = last + self._extension(self.profile[::-1], depth, span, margin)
         if max(self.profile[0], self.profile[-1]) > -3:  # the bulk is not yet in sight, so its width is unknown
-            scale = max(1.0, (high - low) / ruler.size / 2)
+            scale = max(1.0, (high - low) / axis.size / 2)
         elif self.width > 1:
             scale = min(0.8 / self.width, span / 48)
         else:
-            scale = min(max(0.8 / max(self.width, 1e-9), 1), 3) if thrifty and not ruler.is_bent else 1.0
+            scale = min(max(0.8 / max(self.width, 1e-9), 1), 3) if thrifty and not axis.bend else 1.0
         scale = 2 ** (math.floor(4 * math.log2(scale)) / 4)  # in notches, so that rounding cannot move a cell
         low, high = math.floor(low), math.ceil(high)
         if not thrifty:
-            low, high = min(low, 0), max(high, ruler.size - 1)
-        start = ruler.start + low * ruler.step
-        return Ruler.spanning(ruler.axis, start, start + (high - low) * ruler.step, ruler.step * scale)
+            low, high = min(low, 0), max(high, axis.size - 1)
+        start = axis.start + low * axis.step
+        return spanning(axis.transform, start, start + (high - low) * axis.step, axis.step * scale, axis.bend)
 
     def _extension(self, profile: Array, depth: float, span: int, margin: float) -> float:
         """How many cells to add before the first, going by the slope there."""
         slope = profile[1] - profile[0]
-        most = min(
-            self.ruler.size, (2 if profile[0] > -3 else 30) / self.ruler.step if self.ruler.is_bent else math.inf
-        )
+        most = min(self.axis.size, (2 if profile[0] > -3 else 30) / self.axis.step if self.axis.bend else math.inf)
         return float(min((profile[0] + depth) / slope if slope > 0 else math.inf, most) + span * margin)
 
 
 @attrs.frozen(eq=False)
 class Placed:
-    sheet: Sheet
+    masses: Masses
     log_total: float
     resolved: bool
 
 
 def place(
-    log_mass_on: Callable[[Box], Array],
-    box: Box,
+    log_mass_on: Callable[[Lattice], Array],
+    lattice: Lattice,
     depth: float,
     quality: Quality,
     logs: Array | None = None,
     most_cells: float = math.inf,
     straighten: bool = True,
 ) -> Placed | None:
-    """The normalised density on this box if it fits, or else on a better one. None if it has no mass in reach.
+    """The normalised density on this lattice if it fits, or else on a better one. None if it has no mass in reach.
 
-    `depth` is how deep the box has been; `logs` are the masses on it, if they are at hand. Without `straighten`, a
-    bent ruler that fits is kept even where an even one would do.
+    `depth` is how deep the lattice has been; `logs` are the masses on it, if they are at hand. Without `straighten`, a
+    bent axis that fits is kept even where an even one would do.
     """
     depth, placed, most_cells = min(depth, quality.depth), None, min(most_cells, quality.most_cells)
     earlier: list[_Side] = []
     bends = 0
     for attempt in range(_ROUNDS):
-        logs = log_mass_on(box) if logs is None or attempt else logs
+        logs = log_mass_on(lattice) if logs is None or attempt else logs
         if (peak := logs.max()) == -np.inf:
             if placed or attempt > 12:
                 return placed
-            box = _searching(box, attempt, quality)
+            lattice = _searching(lattice, attempt, quality)
             continue
         mass = np.exp(logs - peak)
         mass /= (total := mass.sum())
         log_total = float(peak + math.log(total))
-        sheet = Sheet(box, logs - log_total, depth)
-        if len(box) == 1 and quality.is_shallow and not box[0].is_bent and line_fits(mass, depth, quality):
-            return Placed(sheet, log_total, True)
-        axes = tuple(range(len(box)))
+        masses = Masses(lattice, logs - log_total, depth)
+        if lattice.ndim == 1 and quality.is_shallow and not lattice[0].bend and line_fits(mass, depth, quality):
+            return Placed(masses, log_total, True)
+        axes = tuple(range(lattice.ndim))
         profiles = [logs.max(tuple(j for j in axes if j != k)) - peak for k in axes]
         sides = [
-            _Side(r, profiles[k], coarseness(mass, k, axes, quality) * _caution(box, k), 0.8 / quality.widest_cell)
-            for k, r in enumerate(box)
+            _Side(r, profiles[k], coarseness(mass, k, axes, quality) * _caution(lattice, k), 0.8 / quality.widest_cell)
+            for k, r in enumerate(lattice.axes)
         ]
-        bent = _rebent(sides, mass, logs, depth, quality, straighten) if bends < _BENDS else None
-        if bent and cells_in(bent) <= most_cells:
-            box, placed, earlier, bends = bent, Placed(sheet, log_total, False), [], bends + 1
+        bent = _rebent(sides, masses, mass, quality, straighten) if bends < _BENDS else None
+        if bent and bent.size <= most_cells:
+            lattice, placed, earlier, bends = bent, Placed(masses, log_total, False), [], bends + 1
             continue
         fits = all(side.fits(depth) for side in sides)
         # Tails that were cut short to spare cells grow back once there is room.
-        fits &= bool(attempt) or len(box) == 1 or depth == quality.depth or cells_in(box) > quality.ample_cells / 4
-        if fits and (attempt > 2 or cells_in(box) <= SMALL or math.prod(side.use(depth) for side in sides) > 0.2):
-            return Placed(sheet, log_total, True)
-        placed, held = Placed(sheet, log_total, False), all(side.holds(depth) for side in sides)
-        if held and earlier and cells_in(box) > 2 * quality.ample_cells and any(map(_Side.has_edge, sides, earlier)):
-            return Placed(sheet, log_total, True)  # no cells resolve an edge, and the twin will tell what it costs
+        fits &= bool(attempt) or lattice.ndim == 1 or depth == quality.depth or lattice.size > quality.ample_cells / 4
+        if fits and (attempt > 2 or lattice.size <= SMALL or math.prod(side.use(depth) for side in sides) > 0.2):
+            return Placed(masses, log_total, True)
+        placed, held = Placed(masses, log_total, False), all(side.holds(depth) for side in sides)
+        if held and earlier and lattice.size > 2 * quality.ample_cells and any(map(_Side.has_edge, sides, earlier)):
+            return Placed(masses, log_total, True)  # no cells resolve an edge, and the twin will tell what it costs
         revision, depth = _revised(sides, depth if attempt else quality.depth, quality, most_cells)
-        if cells_in(revision) > most_cells:
-            if held and cells_in(box) > most_cells / 3:
-                return Placed(sheet, log_total, all(side.width < side.spike * 0.6 for side in sides))
+        if revision.size > most_cells:
+            if held and lattice.size > most_cells / 3:
+                return Placed(masses, log_total, all(side.width < side.spike * 0.6 for side in sides))
             revision = thinned(revision, most_cells)
         earlier = sides
-        if any(ruler.step < 4 * np.spacing(abs(ruler.start)) or ruler.step > 1e300 for ruler in revision):
+        if any(axis.step < 4 * np.spacing(abs(axis.start)) or axis.step > 1e300 for axis in revision.axes):
             return placed
-        box = revision
+        lattice = revision
     return placed
 
 
-def _caution(box: Box, k: int) -> float:
+def _caution(lattice: Lattice, k: int) -> float:
     """On a log scale a density is skewed, and its variance lies on the steep side. One unknown has cells to spare."""
-    return 1.3 if len(box) == 2 and any(box[k].axis.bounded) else 1.0
+    return 1.3 if lattice.ndim == 2 and any(lattice[k].transform.bounded) else 1.0
 
 
-def _rebent(
-    sides: list[_Side], mass: Array, logs: Array, depth: float, quality: Quality, straighten: bool
-) -> Box | None:
+def _rebent(sides: list[_Side], masses: Masses, mass: Array, quality: Quality, straighten: bool) -> Lattice | None:
     for k, side in enumerate(sides):
-        if not any(side.ruler.axis.bounded) and side.holds(3):
-            lines = mass.swapaxes(k, -1), logs.swapaxes(k, -1)
-            ruler = rebent(side.ruler, *lines, side.held(depth), quality.widest_cell, quality.faint)
-            if ruler and (straighten or ruler.is_bent):
-                return with_ruler(tuple(side.ruler for side in sides), k, ruler)
+        if not any(side.axis.transform.bounded) and side.holds(3):
+            lines = mass.swapaxes(k, -1), masses.log_mass.swapaxes(k, -1)
+            axis = rebent(side.axis, *lines, side.held(masses.depth), quality.widest_cell, quality.faint)
+            if axis and (straighten or axis.bend):
+                return masses.lattice.with_axis(k, axis)
     return None
 
 
-def _revised(sides: list[_Side], depth: float, quality: Quality, most_cells: float) -> tuple[Box, float]:
+def _revised(sides: list[_Side], depth: float, quality: Quality, most_cells: float) -> tuple[Lattice, float]:
     margin = 0.2 if len(sides) == 1 else 0.1
     if (
         len(sides) == 1
-        and not sides[0].ruler.is_bent
+        and not sides[0].axis.bend
         and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.9
     ):
-        return (roomy,), depth
+        return Lattice((roomy,)), depth
     least, last_resort = (nats * math.sqrt(quality.share) for nats in _LEAST_DEPTHS)
     least = max(least, *(side.depth_leaving(math.exp(2 - least)) for side in sides))
     while True:
-        box = tuple(
-            side.ruler if side.fits(depth) and side.use(depth) > 0.7 else side.revised(depth, True, margin)
-            for side in sides
-        )
-        floor = least if depth > least and cells_in(box) > quality.ample_cells else last_resort
-        if depth <= floor or (floor == last_resort and cells_in(box) <= most_cells):
-            return box, depth
+        axes = (s.axis if s.fits(depth) and s.use(depth) > 0.7 else s.revised(depth, True, margin) for s in sides)
+        lattice = Lattice(tuple(axes))
+        floor = least if depth > least and lattice.size > quality.ample_cells else last_resort
+        if depth <= floor or (floor == last_resort and lattice.size <= most_cells):
+            return lattice, depth
         depth = max(depth * 0.85, floor)
 
 
-def thinned(box: Box, cells: float) -> Box:
+def coarser(lattice: Lattice, factor: float) -> Lattice:
+    return Lattice(tuple(respaced(axis, axis.step * factor) for axis in lattice.axes))
+
+
+def thinned(lattice: Lattice, cells: float) -> Lattice:
     """The same extent in no more than about this many cells."""
-    while (excess := cells_in(box) / cells) > 1:
-        scale = max(excess ** (1 / len(box)), 1.02)
-        box = tuple(Ruler.spanning(r.axis, r.start, r.end, r.step * scale) for r in box)
-    return box
+    while (excess := lattice.size / cells) > 1:
+        scale = max(excess ** (1 / lattice.ndim), 1.02)
+        lattice = coarser(lattice, scale)
+    return lattice
 
 
-def _searching(box: Box, attempt: int, quality: Quality) -> Box:
+def _searching(lattice: Lattice, attempt: int, quality: Quality) -> Lattice:
     """Where to look next for mass: first between the cells, then further and further out."""
     if attempt == 0:
-        return thinned(tuple(ruler.subdivided(64) for ruler in box), quality.ample_cells * 8)
-    box = tuple(Ruler.spanning(r.support, *r.values[[0, -1]]) if r.is_bent else r for r in box)
-    return tuple(Ruler(r.axis, r.start - (r.end - r.start), r.step * 3, r.size) for r in box)
+        return thinned(Lattice(tuple(axis.subdivided(64) for axis in lattice.axes)), quality.ample_cells * 8)
+    even = map(unbent, lattice.axes)
+    return Lattice(tuple(attrs.evolve(a, start=a.start - (a.end - a.start), step=a.step * 3) for a in even))
+
+
+def first_lattice(masses: Masses) -> Lattice:
+    """Even axes that hold the bulk of masses on a lattice of any shear or bend, with about as many cells across it."""
+    heavy, axes = np.nonzero(masses.log_mass > masses.log_mass.max() - 15), []
+    values, across = masses.lattice.values(heavy), max(int(np.ptp(cells)) for cells in heavy) + 2
+    for transform in (Transform(each.name, float(each.low), float(each.high)) for each in masses.lattice.transforms):
+        u = transform.coordinate(values[transform.name])
+        low, high = u[np.isfinite(u)].min(), u[np.isfinite(u)].max()
+        step = max((high - low) / across, 16 * np.spacing(abs(low)))
+        axes.append(spanning(transform, low - step, high + step, step))
+    return Lattice(tuple(axes))
+
+
+def cropped(masses: Masses, depth: float, *, roomy: bool = False) -> Masses:
+    """The cells down to a depth, and a margin."""
+    window, axes = [], []
+    for axis, cells in zip(
+        masses.lattice.axes, np.nonzero(masses.log_mass > masses.log_mass.max() - depth), strict=True
+    ):
+        margin = FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3 if roomy else 3
+        first, stop = max(int(cells.min()) - margin, 0), min(int(cells.max()) + margin + 1, axis.size)
+        window.append(slice(first, stop))
+        axes.append(attrs.evolve(axis, start=axis.start + axis.step * first, size=stop - first))
+    return Masses(Lattice(tuple(axes)), masses.log_mass[tuple(window)].copy(), depth)

@@ -15,7 +15,7 @@ from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
 from seqbayes.filters.grid.moving.interpolation import BLOCK, Curves, blocks, subdivided
 from seqbayes.filters.grid.moving.placing import Quality
-from seqbayes.filters.grid.moving.sheet import Ruler
+from seqbayes.numerics.lattice import Axis
 
 Operator = Callable[[Array], Array]
 """Takes the plain masses on a line of cells to the new masses on the same cells."""
@@ -106,7 +106,7 @@ def blur(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
     return blurred.reshape(*lines, count)
 
 
-def blur_bent(logs: Array, ruler: Ruler, centres: Array, sds: Array, quality: Quality) -> Array:
+def blur_bent(logs: Array, axis: Axis, centres: Array, sds: Array, quality: Quality) -> Array:
     """The same on bent cells, with the centres and sds in the unknown's own units.
 
     Near the bend the cells resolve the kernel, and far from it the kernel resolves the cells. Each sum is first taken
@@ -114,12 +114,12 @@ def blur_bent(logs: Array, ruler: Ruler, centres: Array, sds: Array, quality: Qu
     """
     lines, count = logs.shape[:-1], centres.shape[-1]
     shared = centres.size == count and sds.size == 1
-    logs = logs.reshape(-1, ruler.size)
+    logs = logs.reshape(-1, axis.size)
     centres = np.broadcast_to(centres, (*lines, count)).reshape(-1, count)
     sds = np.broadcast_to(sds, (*lines, 1)).reshape(-1, 1)
-    fine, blurred = ruler.subdivided(2), np.empty(centres.shape)
+    fine, blurred = axis.subdivided(2), np.empty(centres.shape)
     masses, widths = subdivided(logs, 2) + fine.log_widths, np.exp(fine.log_widths)
-    for rows in blocks(len(logs), 8 * max(count, ruler.size)):
+    for rows in blocks(len(logs), 8 * max(count, axis.size)):
         sums, unsure = np.full((2, *centres[rows].shape), -np.inf)
         for group in [slice(None)] if shared else (slice(line, line + 1) for line in range(len(sums))):
             at, sd = centres[rows][group][0], sds[rows][group][0, 0]
@@ -130,34 +130,34 @@ def blur_bent(logs: Array, ruler: Ruler, centres: Array, sds: Array, quality: Qu
                 unsure[group] = log_product(terms, kernel * wide[:, None])
         blurred[rows] = sums
         if (columns := (again := ~(unsure < sums - _UNSURE)).any(0)).any():
-            curves = functools.partial(_read, Curves(logs[rows]), ruler)
+            curves = functools.partial(_read, Curves(logs[rows]), axis)
             redone = _over_noise(curves, centres[rows][:, columns], sds[rows], quality)
             blurred[rows, columns] = np.where(again[:, columns], redone, sums[:, columns])
     return blurred.reshape(*lines, count)
 
 
-def _read(curves: Curves, ruler: Ruler, values: Array) -> Array:
-    return curves(ruler.position(values))
+def _read(curves: Curves, axis: Axis, values: Array) -> Array:
+    return curves(axis.position(values))
 
 
-def shifted(logs: Array, ruler: Ruler, noise: Law, values: Array, quality: Quality) -> Array:
-    """The log density at these values of a sum: one term has these log densities on the ruler, and one is the noise.
+def shifted(logs: Array, axis: Axis, noise: Law, values: Array, quality: Quality) -> Array:
+    """The log density at these values of a sum: one term has these log densities on the axis, and one is the noise.
 
     The integral is cut both along the cells and along the noise, so each piece is smooth whichever is wider.
     """
     lower, middle, upper = noise.from_normal(np.array([-0.5, 0, 0.5]))
-    reach = np.arcsinh(8 * np.exp(ruler.log_widths.max()) / (upper - lower))  # further out, the cells are the finer
+    reach = np.arcsinh(8 * np.exp(axis.log_widths.max()) / (upper - lower))  # further out, the cells are the finer
     rungs = middle + (upper - lower) * np.sinh(np.arange(-reach, reach, quality.widest_cell))
     quantiles = np.r_[noise.from_normal(np.arange(-8, 8.1, 2 * quality.widest_cell)), rungs]
     curves, parts = Curves(logs), []
     nodes, weights = _legendre()
-    cells = ruler.values[:: 2 if ruler.is_bent else 3]
+    cells = axis.values[:: 2 if axis.bend else 3]
     for block in blocks(len(values), 4 * len(nodes) * (len(cells) + len(quantiles))):
         at = values[block, None]
         cuts = np.sort(np.hstack([at - cells, np.broadcast_to(quantiles, (len(at), len(quantiles)))]))
         halves = np.diff(cuts) / 2
         steps = cuts[:, :-1] + halves * (1 + nodes)
-        terms = _read(curves, ruler, at - steps) + noise.log_pdf(steps) + np.log(halves * weights)
+        terms = _read(curves, axis, at - steps) + noise.log_pdf(steps) + np.log(halves * weights)
         parts.append(log_sum_exp(log_sum_exp(np.fmax(terms, -np.inf), 0), -1))
     return np.concatenate(parts)
 

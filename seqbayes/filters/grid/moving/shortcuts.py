@@ -9,32 +9,32 @@ from seqbayes.dist.law import Law
 from seqbayes.filters.grid.moving import quadrature
 from seqbayes.filters.grid.moving.interpolation import Curves, blocks
 from seqbayes.filters.grid.moving.placing import Quality
-from seqbayes.filters.grid.moving.sheet import Ruler
+from seqbayes.numerics.lattice import Axis
 
 
 def forward_linear(
-    logs: Array, old: Ruler, new: Ruler, slope: Array, offset: Array, sd: Array, quality: Quality
+    logs: Array, old: Axis, new: Axis, slope: Array, offset: Array, sd: Array, quality: Quality
 ) -> Array:
     sd, log_widths = sd / np.abs(slope), new.log_widths - np.log(np.abs(slope))
-    if old.is_bent:
+    if old.bend:
         return np.asarray(
             quadrature.blur_bent(logs - old.log_widths, old, (new.values - offset) / slope, sd, quality) + log_widths
         )
     # The large terms cancel first, so that an offset of 1e9 leaves no rounding to roughen the cells.
-    gaps = new.values - new.values[0] if new.is_bent else new.step * np.arange(new.size)
+    gaps = new.values - new.values[0] if new.bend else new.step * np.arange(new.size)
     centres = (new.values[0] - offset - slope * old.start + gaps) / (slope * old.step)
     return np.asarray(quadrature.blur(logs, centres, sd / old.step, quality) + log_widths - math.log(old.step))
 
 
-def log_masses(law: Law, ruler: Ruler) -> Array:
+def log_masses(law: Law, axis: Axis) -> Array:
     """A cell that holds an edge of the law counts in part, so the error falls as the square of the cells' width."""
     low, high = map(float, law.support())
-    if low <= ruler.axis.low and high >= ruler.axis.high:
-        return np.asarray(law.log_pdf(ruler.values) + ruler.log_widths)
-    edges = ruler.position(np.clip([low, high], ruler.axis.low, ruler.axis.high))
-    starts, ends = (np.clip(np.arange(ruler.size) + side, *edges) for side in (-0.5, 0.5))
-    middles = ruler.axis.value(ruler.start + ruler.step * (starts + ends) / 2)
-    return np.asarray(np.fmax(law.log_pdf(middles) + np.log(ends - starts), -np.inf) + ruler.log_widths)
+    if low <= axis.transform.low and high >= axis.transform.high:
+        return np.asarray(law.log_pdf(axis.values) + axis.log_widths)
+    edges = axis.position(np.clip([low, high], axis.transform.low, axis.transform.high))
+    starts, ends = (np.clip(np.arange(axis.size) + side, *edges) for side in (-0.5, 0.5))
+    middles = axis.value((starts + ends) / 2)
+    return np.asarray(np.fmax(law.log_pdf(middles) + np.log(ends - starts), -np.inf) + axis.log_widths)
 
 
 def has_long_tails(noise: Law | None) -> bool:
@@ -45,9 +45,9 @@ def has_long_tails(noise: Law | None) -> bool:
     return bool(far > 5 * near)
 
 
-def forward_adding(logs: Array, old: Ruler, new: Ruler, noise: Law, quality: Quality) -> Array:
+def forward_adding(logs: Array, old: Axis, new: Axis, noise: Law, quality: Quality) -> Array:
     logs, ends = logs - old.log_widths, noise.from_normal(np.array([-6.0, 6.0]))
-    if old.is_bent or has_long_tails(noise):
+    if old.bend or has_long_tails(noise):
         return quadrature.shifted(logs, old, noise, new.values, quality) + new.log_widths
     z, log_weights = quadrature.noise_nodes(float(np.ptp(ends)) / 6 / old.step, quality)
     curves, steps = Curves(logs), noise.from_normal(z)[:, None]

@@ -11,10 +11,10 @@ from seqbayes.arrays import Array
 from seqbayes.errors import ModelError
 from seqbayes.filters.grid.moving.draws import Stage
 from seqbayes.filters.grid.moving.placing import Quality, place
-from seqbayes.filters.grid.moving.sheet import Box, Sheet, points_of
 from seqbayes.filters.grid.moving.stages import stages_of
 from seqbayes.filters.grid.moving.track import Track, log_likelihood
 from seqbayes.likelihoods import Likelihood
+from seqbayes.numerics.lattice import Lattice, Masses
 from seqbayes.transitions import Move
 
 
@@ -32,29 +32,31 @@ def smoothed_tracks(
             else:
                 trail[-1].append(step)
                 track, _ = track.updated(step, quality)
-    sheet, flaw, smoothed = track.sheet, track.flaw, []
-    message = np.zeros(sheet.log_mass.shape)
+    masses, flaw, smoothed = track.masses, track.flaw, []
+    message = np.zeros(masses.log_mass.shape)
     while trail:
-        smoothed.append(Track(sheet, sheet, flaw=flaw))
+        smoothed.append(Track(masses, masses, flaw=flaw))
         entries = trail.pop()
         for entry in reversed(entries) if trail else ():
             if isinstance(entry, Likelihood):
-                message = message + log_likelihood(entry, points_of(sheet.box))
+                message = message + log_likelihood(entry, masses.lattice.points)
             else:
-                sheet, message, resolved = _step_back(*entry, sheet, message, quality)
+                masses, message, resolved = _step_back(*entry, masses, message, quality)
                 flaw = flaw if resolved else 1.0
     return smoothed[::-1]
 
 
-def _step_back(track: Track, stage: Stage, later: Sheet, message: Array, quality: Quality) -> tuple[Sheet, Array, bool]:
-    messages: dict[Box, Array] = {}
+def _step_back(
+    track: Track, stage: Stage, later: Masses, message: Array, quality: Quality
+) -> tuple[Masses, Array, bool]:
+    messages: dict[Lattice, Array] = {}
 
-    def log_mass_on(box: Box) -> Array:
-        messages[box] = stage.backward(message, later, box, quality)
-        return np.asarray(track.log_mass_on(box) + messages[box])
+    def log_mass_on(lattice: Lattice) -> Array:
+        messages[lattice] = stage.backward(message, later, lattice, quality)
+        return np.asarray(track.log_mass_on(lattice) + messages[lattice])
 
     # No reading is still to come, so the smoothed density needs no more than the usual depth.
     usual = attrs.evolve(quality, deeper=min(quality.deeper, quality.share**2))
-    if (placed := place(log_mass_on, track.sheet.box, track.sheet.depth, usual)) is None:
+    if (placed := place(log_mass_on, track.masses.lattice, track.masses.depth, usual)) is None:
         raise ModelError("the grid lost the state while looking back. Smooth with a Gaussian belief, or do not smooth.")
-    return placed.sheet, messages[placed.sheet.box] - placed.log_total, placed.resolved
+    return placed.masses, messages[placed.masses.lattice] - placed.log_total, placed.resolved

@@ -1,4 +1,4 @@
-"""A move, cut into stages that a sheet can take one after another.
+"""A move, cut into stages that a masses can take one after another.
 
 Every transition reads the old state. So the unknowns move one at a time, each before those that it reads. Where they
 read each other in a circle, a linear move is a change of coordinates and then noise, and any other is one joint sum.
@@ -18,22 +18,12 @@ from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Constant, Expr, Name, call
+from seqbayes.filters.grid.moving.axes import spanning
 from seqbayes.filters.grid.moving.draws import Draw, Stage
-from seqbayes.filters.grid.moving.interpolation import blocks
+from seqbayes.filters.grid.moving.interpolation import blocks, regridded, resampled
 from seqbayes.filters.grid.moving.placing import SMALL, Quality, thinned
 from seqbayes.filters.grid.moving.quadrature import Operator, plain_weights
-from seqbayes.filters.grid.moving.sheet import (
-    BentAxis,
-    Box,
-    Ruler,
-    Sheet,
-    log_volumes,
-    points_of,
-    resampled,
-    shape_of,
-    with_ruler,
-)
-from seqbayes.numerics.lattice import Axis
+from seqbayes.numerics.lattice import Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Jump, Linear, LinearStep, Move, Transition
 
 Constants = tuple[tuple[str, Any], ...]
@@ -46,60 +36,64 @@ class Leap(Stage):
     jump: Jump
     draw: Draw
 
-    def log_chances(self, box: Box) -> tuple[Numbers, Numbers]:
-        log_stay = self.jump.log_stay({**dict(self.draw.constants), **points_of(box)})
+    def log_chances(self, lattice: Lattice) -> tuple[Numbers, Numbers]:
+        log_stay = self.jump.log_stay({**dict(self.draw.constants), **lattice.points})
         return log_stay, np.log(-np.expm1(log_stay))
 
-    def _axis_after(self, sheet: Sheet, quality: Quality) -> Axis:
+    def _transform_after(self, masses: Masses, quality: Quality) -> Transform:
         """The old bounds and the new together, unless the old value is as good as certain to lie within the new."""
         k = self.draw.k
-        old, new, values = sheet.box[k].support, self.draw.axis_after(sheet.box), sheet.box[k].values
+        old, new, values = (
+            masses.lattice[k].transform,
+            self.draw.transform_after(masses.lattice),
+            masses.lattice[k].values,
+        )
         if old == new:
             return old
-        held = values[np.nonzero(sheet.log_mass > -0.4 * quality.depth)[k]]
+        held = values[np.nonzero(masses.log_mass > -0.4 * quality.depth)[k]]
         low = new.low if held.min() > new.low else old.low
-        return Axis(old.name, low, new.high if held.max() < new.high else old.high)
+        return Transform(old.name, low, new.high if held.max() < new.high else old.high)
 
-    def start(self, sheet: Sheet, quality: Quality) -> Box:
-        stays = self._axis_after(sheet, quality) == sheet.box[self.draw.k].support
-        return sheet.box if stays else self.guess(sheet, quality)
+    def start(self, masses: Masses, quality: Quality) -> Lattice:
+        stays = self._transform_after(masses, quality) == masses.lattice[self.draw.k].transform
+        return masses.lattice if stays else self.guess(masses, quality)
 
-    def guess(self, sheet: Sheet, quality: Quality) -> Box:
-        k, axis = self.draw.k, self._axis_after(sheet, quality)
-        here = Draw(k, axis.name, Normal(mean=axis.name, sd=0), ()).ruler_on(axis, sheet, quality)
-        there = self.draw.ruler_on(axis, sheet, quality)
+    def guess(self, masses: Masses, quality: Quality) -> Lattice:
+        k, transform = self.draw.k, self._transform_after(masses, quality)
+        here = Draw(k, transform.name, Normal(mean=transform.name, sd=0), ()).axis_on(transform, masses, quality)
+        there = self.draw.axis_on(transform, masses, quality)
         low, high = min(here.start, there.start), max(here.end, there.end)
-        both = Ruler.spanning(axis, low, high, min(here.step, there.step))
-        if both.size > 5 * SMALL and axis == Axis(axis.name):
-            sharp = min(here, there, key=lambda ruler: ruler.step)
-            axis = BentAxis(axis.name, centre=(sharp.start + sharp.end) / 2, scale=8 * sharp.step)
-            bent = Ruler.spanning(axis, float(axis.coordinate(low)), float(axis.coordinate(high)), 1 / 8)
+        both = spanning(transform, low, high, min(here.step, there.step))
+        if both.size > 5 * SMALL and transform == Transform(transform.name):
+            sharp = min(here, there, key=lambda axis: axis.step)
+            bend = Bend((sharp.start + sharp.end) / 2, 8 * sharp.step)
+            bent = spanning(transform, bend.inverse(low), bend.inverse(high), 1 / 8, bend)
             if max(here.step, there.step) > abs(here.start + here.end - there.start - there.end) / 16:
                 both = bent  # the wider part lies near enough to be resolved too
-        return with_ruler(sheet.box, k, both)
+        return masses.lattice.with_axis(k, both)
 
-    def is_dense(self, box: Box) -> bool:
-        return self.draw.is_dense(box)
+    def is_dense(self, lattice: Lattice) -> bool:
+        return self.draw.is_dense(lattice)
 
-    def operator(self, box: Box, quality: Quality) -> Operator | None:
-        return _leap_operator(self, box, quality)
+    def operator(self, lattice: Lattice, quality: Quality) -> Operator | None:
+        return _leap_operator(self, lattice, quality)
 
-    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        leaving = attrs.evolve(sheet, log_mass=sheet.log_mass + self.log_chances(sheet.box)[1])
-        staying = sheet.log_mass_on(box) + self.log_chances(box)[0]
-        return np.asarray(np.logaddexp(staying, self.draw.forward(leaving, box, quality)))
+    def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
+        leaving = attrs.evolve(masses, log_mass=masses.log_mass + self.log_chances(masses.lattice)[1])
+        staying = resampled(masses, lattice) + self.log_chances(lattice)[0]
+        return np.asarray(np.logaddexp(staying, self.draw.forward(leaving, lattice, quality)))
 
-    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
-        log_stay, log_leave = self.log_chances(box)
-        staying = log_stay + resampled(logs, later.box, box, masses=False)
-        return np.asarray(np.logaddexp(staying, log_leave + self.draw.backward(logs, later, box, quality)))
+    def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
+        log_stay, log_leave = self.log_chances(lattice)
+        staying = log_stay + regridded(logs, later.lattice, lattice)
+        return np.asarray(np.logaddexp(staying, log_leave + self.draw.backward(logs, later, lattice, quality)))
 
 
 @functools.lru_cache(maxsize=8)
-def _leap_operator(leap: Leap, box: Box, quality: Quality) -> Operator | None:
-    if (redraw := leap.draw.operator(box, quality)) is None:
+def _leap_operator(leap: Leap, lattice: Lattice, quality: Quality) -> Operator | None:
+    if (redraw := leap.draw.operator(lattice, quality)) is None:
         return None
-    stay, leave = map(np.exp, leap.log_chances(box))
+    stay, leave = map(np.exp, leap.log_chances(lattice))
     return lambda mass: stay * mass + redraw(leave * mass)
 
 
@@ -114,25 +108,25 @@ class Fade(Stage):
     def conserves_mass(self) -> bool:
         return False
 
-    def start(self, sheet: Sheet, quality: Quality) -> Box:
-        box = sheet.box
+    def start(self, masses: Masses, quality: Quality) -> Lattice:
+        lattice = masses.lattice
         for draw in self.toward:
-            old, new = box[draw.k].support, draw.axis_after(box)
-            axis = Axis(old.name, max(old.low, new.low), min(old.high, new.high)) if self.kept else new
-            if axis.low >= axis.high:
+            old, new = lattice[draw.k].transform, draw.transform_after(lattice)
+            transform = Transform(old.name, max(old.low, new.low), min(old.high, new.high)) if self.kept else new
+            if transform.low >= transform.high:
                 raise ModelError(f'Forget\'s toward gives no probability to any value that "{old.name}" can take.')
-            if axis != old:
+            if transform != old:
                 source = Draw(draw.k, old.name, Normal(mean=old.name, sd=0), ()) if self.kept else draw
-                box = with_ruler(box, draw.k, source.ruler_on(axis, sheet, quality))
-        return box
+                lattice = lattice.with_axis(draw.k, source.axis_on(transform, masses, quality))
+        return lattice
 
-    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        points, volumes = points_of(box), log_volumes(box)
+    def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
+        points, volumes = lattice.points, lattice.log_volume(lattice.cells)
         logs = sum(d.distribution.log_density(points[d.name], {**dict(d.constants), **points}) for d in self.toward)
         logs = (1 - self.kept) * (logs + volumes)
-        return np.asarray(logs + self.kept * sheet.log_mass_on(box) if self.kept else logs)
+        return np.asarray(logs + self.kept * resampled(masses, lattice) if self.kept else logs)
 
-    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
+    def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
         raise ModelError("Forget does not say where each value goes, so it cannot be smoothed. Use RandomWalk or Jump.")
 
 
@@ -143,20 +137,21 @@ class Swap(Stage):
     i: int
     j: int
 
-    def start(self, sheet: Sheet, quality: Quality) -> Box:
-        return self._swapped(sheet.box)
+    def start(self, masses: Masses, quality: Quality) -> Lattice:
+        return self._swapped(masses.lattice)
 
-    def _swapped(self, box: Box) -> Box:
-        rulers = list(box)
+    def _swapped(self, lattice: Lattice) -> Lattice:
+        swapped = lattice
         for to, source in (self.i, self.j), (self.j, self.i):
-            rulers[to] = attrs.evolve(box[source], axis=attrs.evolve(box[source].axis, name=box[to].axis.name))
-        return tuple(rulers)
+            transform = attrs.evolve(lattice[source].transform, name=lattice[to].name)
+            swapped = swapped.with_axis(to, attrs.evolve(lattice[source], transform=transform))
+        return swapped
 
-    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        return sheet.log_mass_on(self._swapped(box)).swapaxes(self.i, self.j)
+    def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
+        return resampled(masses, self._swapped(lattice)).swapaxes(self.i, self.j)
 
-    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
-        return resampled(logs, later.box, self._swapped(box), masses=False).swapaxes(self.i, self.j)
+    def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
+        return regridded(logs, later.lattice, self._swapped(lattice)).swapaxes(self.i, self.j)
 
 
 @attrs.frozen
@@ -165,62 +160,64 @@ class Together(Stage):
 
     draws: tuple[Draw, ...]
 
-    def is_dense(self, box: Box) -> bool:
+    def is_dense(self, lattice: Lattice) -> bool:
         return True
 
-    def start(self, sheet: Sheet, quality: Quality) -> Box:
-        same = all(draw.axis_after(sheet.box) == sheet.box[draw.k].support for draw in self.draws)
-        return sheet.box if same else self.guess(sheet, quality)
+    def start(self, masses: Masses, quality: Quality) -> Lattice:
+        same = all(draw.transform_after(masses.lattice) == masses.lattice[draw.k].transform for draw in self.draws)
+        return masses.lattice if same else self.guess(masses, quality)
 
-    def guess(self, sheet: Sheet, quality: Quality) -> Box:
-        rulers = {draw.k: draw.guess(sheet, quality)[draw.k] for draw in self.draws}
-        return tuple(rulers.get(k, ruler) for k, ruler in enumerate(sheet.box))
+    def guess(self, masses: Masses, quality: Quality) -> Lattice:
+        axes = {draw.k: draw.guess(masses, quality)[draw.k] for draw in self.draws}
+        return Lattice(tuple(axes.get(k, axis) for k, axis in enumerate(masses.lattice.axes)))
 
-    def _source(self, old: Box, new: Box, quality: Quality) -> Box:
+    def _source(self, old: Lattice, new: Lattice, quality: Quality) -> Lattice:
         """Old cells so fine that no kernel changes much from one to the next, as far as that can be afforded."""
         moving = {draw.k for draw in self.draws}
-        parts = np.ones(len(old))
+        parts = np.ones(old.ndim)
         for draw in self.draws:
-            law, _ = draw.distribution.bind({**dict(draw.constants), **points_of(old)})
-            low, high = (np.broadcast_to(law.from_normal(z), shape_of(old)) for z in (-1.0, 1.0))
+            law, _ = draw.distribution.bind({**dict(draw.constants), **old.points})
+            low, high = (np.broadcast_to(law.from_normal(z), old.shape) for z in (-1.0, 1.0))
             for k in moving:
                 rates = np.nan_to_num(np.abs(np.gradient(low + high, axis=k)) / (high - low), nan=0.0, posinf=99.0)
                 parts[k] = max(parts[k], 1.5 * quality.finer * np.quantile(rates, 0.9))
-        fine = tuple(old[k].subdivided(math.ceil(min(parts[k], 99))) for k in sorted(moving))
-        still = math.prod(ruler.size for k, ruler in enumerate(new) if k not in moving)
-        rulers = dict(zip(sorted(moving), thinned(fine, max(quality.ample_cells * 4 / still, 3e4)), strict=True))
-        return tuple(rulers.get(k, ruler) for k, ruler in enumerate(new))
+        fine = Lattice(tuple(old[k].subdivided(math.ceil(min(parts[k], 99))) for k in sorted(moving)))
+        still = math.prod(axis.size for k, axis in enumerate(new.axes) if k not in moving)
+        axes = dict(zip(sorted(moving), thinned(fine, max(quality.ample_cells * 4 / still, 3e4)).axes, strict=True))
+        return Lattice(tuple(axes.get(k, axis) for k, axis in enumerate(new.axes)))
 
-    def _factors(self, source: Box, new: Box, cells: tuple[Array, ...]) -> list[Array]:
+    def _factors(self, source: Lattice, new: Lattice, cells: tuple[Array, ...]) -> list[Array]:
         """For each unknown, the chance of each new cell from each of these old ones."""
-        scope = {ruler.axis.name: ruler.values[at, None] for ruler, at in zip(source, cells, strict=True)}
-        factors = [(at[:, None] == np.arange(ruler.size)) * 1.0 for ruler, at in zip(new, cells, strict=True)]
+        scope = {axis.name: axis.values[at, None] for axis, at in zip(source.axes, cells, strict=True)}
+        factors = [(at[:, None] == np.arange(axis.size)) * 1.0 for axis, at in zip(new.axes, cells, strict=True)]
         for draw in self.draws:
             law, valid = draw.distribution.bind({**dict(draw.constants), **scope})
             logs = zero_where_invalid(law.log_pdf(new[draw.k].values), valid) + new[draw.k].log_widths
             factors[draw.k] = np.broadcast_to(plain_weights(logs), factors[draw.k].shape)
         return factors
 
-    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        source = self._source(sheet.box, box, quality)
-        logs, total = sheet.log_mass_on(source), np.zeros(shape_of(box))
+    def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
+        source = self._source(masses.lattice, lattice, quality)
+        logs, total = resampled(masses, source), np.zeros(lattice.shape)
         heavy = np.nonzero(logs > logs.max() - min(quality.depth, 300))
-        for block in blocks(len(heavy[0]), total.size // box[-1].size):
+        for block in blocks(len(heavy[0]), total.size // lattice[-1].size):
             cells = tuple(at[block] for at in heavy)
-            *first, last = self._factors(source, box, cells)
+            *first, last = self._factors(source, lattice, cells)
             total += (_outer(first).T * np.exp(logs[cells]) @ last).reshape(total.shape)
         return np.asarray(np.log(total))
 
-    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
+    def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
         moving = {draw.k for draw in self.draws}
-        new = tuple(later.box[k].subdivided(2) if k in moving else ruler for k, ruler in enumerate(box))
-        logs = resampled(logs, later.box, new, masses=False)
+        new = Lattice(
+            tuple(later.lattice[k].subdivided(2) if k in moving else axis for k, axis in enumerate(lattice.axes))
+        )
+        logs = regridded(logs, later.lattice, new)
         values = np.exp(logs - logs.max()).reshape(-1, new[-1].size)
-        every, sums = np.indices(shape_of(box)).reshape(len(box), -1), []
+        every, sums = np.indices(lattice.shape).reshape(lattice.ndim, -1), []
         for block in blocks(every.shape[1], len(values)):
-            *first, last = self._factors(box, new, tuple(every[:, block]))
+            *first, last = self._factors(lattice, new, tuple(every[:, block]))
             sums.append((_outer(first) @ values * last).sum(-1))
-        return np.asarray(np.log(np.concatenate(sums)).reshape(shape_of(box)) + logs.max())
+        return np.asarray(np.log(np.concatenate(sums)).reshape(lattice.shape) + logs.max())
 
 
 def _outer(factors: list[Array]) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.filters.grid.still.error import Gauge, along
 from seqbayes.filters.grid.still.layout import Spacing, build
-from seqbayes.filters.grid.still.probes import heaviest, values_at
+from seqbayes.filters.grid.still.probes import heaviest
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.numerics.lattice import Lattice
 
@@ -30,20 +30,20 @@ class Horizon:
     def reached(self, lattice: Lattice) -> Array:
         """Which ends of which axes can go no further."""
         ends = np.array(lattice.offsets([np.array([0.0, count - 1]) for count in lattice.shape]))
-        steps = np.diag(lattice.basis)
-        ended = (lattice.origin[:, None] + ends * steps[:, None]) / self.target.horizon(lattice.axes) > 0.99
-        drift = np.abs(np.tril(lattice.basis, -1) / steps[:, None]).max(axis=0)
+        steps = np.array([[axis.finest_step] for axis in lattice.axes])
+        ended = (lattice.origin[:, None] + ends) / self.target.horizon(lattice.transforms) > 0.99
+        drift = np.abs(np.tril(lattice.shear, -1) / steps).max(axis=0)
         return np.asarray(ended | (np.abs(ends) * drift[:, None] > _LONGEST_RIDGE))
 
     def probe(self, gauge: Gauge, logs: Array, log_total: float) -> None:
         """Judge by one coarse lattice that reaches the horizon on every side."""
         self.probed = True
         lattice, size, top = gauge.lattice, logs.ndim, heaviest(logs)
-        centres = np.array(lattice.coordinates(list(top)))[:, 0]
-        widths = 5 * (np.diag(np.array(lattice.coordinates(list(top + np.eye(size))))) - centres) + 1e-300
-        sides = zip(self.target.horizon(lattice.axes).tolist(), centres, widths, strict=True)
+        centres = np.array(lattice.coordinates(top))[:, 0]
+        widths = 5 * (np.diag(np.array(lattice.coordinates(top + np.eye(size)))) - centres) + 1e-300
+        sides = zip(self.target.horizon(lattice.transforms).tolist(), centres, widths, strict=True)
         spacings = [Spacing(low, high, _PROBE_CELLS[size], centre, width) for (low, high), centre, width in sides]
-        far = build(lattice.axes, np.zeros(size), np.eye(size), spacings)
+        far = build(lattice.transforms, spacings)
         far_logs = np.fmax(self.target.log_mass(far), -np.inf)
         far_logs -= max(log_total, far_logs.max()) + _PROBE_LIMITS[size]
         faces = np.ones((size, 2), bool)
@@ -72,7 +72,7 @@ class Horizon:
         self.orders[k] -= 1
 
     def _witness(self, lattice: Lattice, logs: Array, faces: Array) -> None:
-        self.witnesses = np.hstack([self.witnesses, values_at(lattice, heaviest(_on_faces(logs, faces)))])
+        self.witnesses = np.hstack([self.witnesses, lattice.values_at(heaviest(_on_faces(logs, faces)))])
 
 
 def _on_faces(logs: Array, faces: Array) -> Array:

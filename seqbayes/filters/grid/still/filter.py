@@ -20,12 +20,12 @@ from seqbayes.filters.grid.filter import MOST_UNKNOWNS, GridFilter, side_of
 from seqbayes.filters.grid.still.error import Gauge, Reading, stirring
 from seqbayes.filters.grid.still.layout import next_review
 from seqbayes.filters.grid.still.placing import Doubt, Impossible, Placement, place
-from seqbayes.filters.grid.still.probes import around_cell, index_of
+from seqbayes.filters.grid.still.probes import around
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
-from seqbayes.numerics.lattice import Axis, Lattice, Masses
+from seqbayes.numerics.lattice import Lattice, Masses, Transform
 from seqbayes.transitions import Move
 
 _BLOCK = 2**17  # log masses handled at once: few enough to stay in the processor's cache
@@ -86,7 +86,7 @@ class StillGrid(GridFilter):
         return cls(target, placement.gauge, placement.logs - log_total, log_total, 0.0, doubt, rows, review_at)
 
     @property
-    def support(self) -> tuple[Axis, ...]:
+    def support(self) -> tuple[Transform, ...]:
         return self.target.support
 
     @property
@@ -97,7 +97,7 @@ class StillGrid(GridFilter):
     def masses(self) -> Masses:
         lattice = self.gauge.lattice
         orders = {name: order for name, order in zip(lattice.names, self.gauge.orders, strict=True) if order < 2}
-        return Masses(lattice, self.logs[: lattice.size].reshape(lattice.shape), orders)
+        return Masses(lattice, self.logs[: lattice.size].reshape(lattice.shape), orders=orders)
 
     @property
     def log_evidence(self) -> float:
@@ -121,8 +121,8 @@ class StillGrid(GridFilter):
 
     def _columns(self, reading: Reading, gains: Array) -> dict[str, Array]:
         columns = {}
-        for k, axis in enumerate(self.support):
-            columns[f"{axis.name}_mean"], columns[f"{axis.name}_sd"] = reading.means[:, k], reading.sds[:, k]
+        for k, transform in enumerate(self.support):
+            columns[f"{transform.name}_mean"], columns[f"{transform.name}_sd"] = reading.means[:, k], reading.sds[:, k]
         columns |= {"log_evidence": self.log_evidence + gains, "error": reading.error + self.inherited_error}
         return {name: np.full(len(gains), np.nan) for name in columns} if self.improper else columns
 
@@ -291,12 +291,12 @@ class StillGrid(GridFilter):
 def _first_lattice(target: Target, centres: Array, scales: Array) -> tuple[Gauge, Array] | None:
     """Cells about some values of the unknowns, each a fraction of a scale wide."""
     chart, size = Lattice.chart(target.support), len(centres)
-    middle = index_of(chart, centres[:, None])[:, 0]
-    sides = [np.diag(index_of(chart, centres[:, None] + side * np.diag(scales))) for side in (-1, 1)]
+    middle = chart.index_of(centres[:, None])[:, 0]
+    sides = [np.diag(chart.index_of(centres[:, None] + side * np.diag(scales))) for side in (-1, 1)]
     steps = np.fmin.reduce([*np.abs(sides - middle), np.where(middle == centres, np.inf, 1.0)])
     if not np.all(np.isfinite(middle + steps) & (steps > 0)):
         return None
-    lattice = around_cell(Lattice(target.support, middle, np.diag(6 * steps), (1,) * size), np.zeros((size, 1)))
+    lattice = around(chart, middle, 6 * steps)
     logs = np.fmax(target.log_mass(lattice), -np.inf)
     return Gauge.around(lattice, logs, (2,) * size), logs
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.filters.grid.still.error import ALIAS_LIMIT, Reading, along, parity_patterns
-from seqbayes.numerics.lattice import Axis, Bend, Lattice
+from seqbayes.numerics.lattice import Axis, Bend, Lattice, Transform, lower_inverse
 
 
 @attrs.frozen
@@ -70,19 +70,22 @@ class Spacing:
     centre: float = 0.0
     width: float = math.inf
 
-    def lay(self) -> tuple[float, float, int, Bend | None]:
-        """The origin, the step, the number of cells and the bend."""
+    def lay(self, transform: Transform) -> tuple[float, Axis]:
+        """Its start or its centre, and an axis whose offsets are measured from there."""
         count = math.ceil(self.cells - 0.01) + 1
         if math.isinf(self.width):
-            return self.low, (self.high - self.low) / (count - 1), count, None
+            return self.low, Axis(transform, 0.0, (self.high - self.low) / (count - 1), count)
         first, last = (math.asinh((end - self.centre) / self.width) for end in (self.low, self.high))
-        length = (count - 1) / (last - first)
-        return self.centre, self.width / length, count, Bend(-first * length, length)
+        return self.centre, Axis(transform, first, (last - first) / (count - 1), count, Bend(0.0, self.width))
 
 
-def build(axes: tuple[Axis, ...], origin: Array, shear: Array, spacings: Sequence[Spacing]) -> Lattice:
-    starts, steps, shape, bends = zip(*(spacing.lay() for spacing in spacings), strict=True)
-    return Lattice(axes, origin + shear @ starts, shear * steps, shape, bends)
+def build(
+    transforms: Sequence[Transform], spacings: Sequence[Spacing], shear: Array | None = None, origin: Numbers = 0.0
+) -> Lattice:
+    """The new origin lies among the cells, so that a shear of their offsets costs no digits."""
+    starts, axes = zip(*map(Spacing.lay, spacings, transforms), strict=True)
+    shear = np.eye(len(axes)) if shear is None else shear
+    return Lattice(axes, origin + shear @ starts, shear)
 
 
 def _cheapest(low: float, high: float, places: Array, steps: Array, fewest: int) -> Spacing:
@@ -151,7 +154,7 @@ class Draft:
             if not (coarse & pattern).any():
                 coarse |= pattern
         # Where cells double in size from one to the next, a second difference says little.
-        hopeful = is_blind(reading) and all(not bend or bend.length > 1.5 for bend in lattice.bends)
+        hopeful = is_blind(reading) and all(not axis.bend or axis.step < 1 / 1.5 for axis in lattice.axes)
         seen = logs - logs.max() + log_moments
         weights, curvatures = seen, []
         heights: list[Array] = []
@@ -165,14 +168,6 @@ class Draft:
         return cls(
             lattice, thrift, logs, np.minimum(weights, 0) if hopeful else heights[0], curvatures, heights, coarse
         )
-
-    def _places(self, index: Sequence[Array]) -> Numbers:
-        """Distances from the origin along each of the lattice's own directions, in the units of the coordinates."""
-        return np.array(self.lattice.offsets(index)) * np.diag(self.lattice.basis)[:, None]
-
-    def _steps(self, axis: int) -> Numbers:
-        bend, count = self.lattice.bends[axis], self.lattice.shape[axis]
-        return self.lattice.basis[axis, axis] * (np.exp(bend.log_stretch(np.arange(count))) if bend else np.ones(count))
 
     @functools.cached_property
     @quiet
@@ -200,22 +195,19 @@ class Draft:
         large = self.lattice.size > self.thrift.searching / 2
         most = _ZOOM if self.coarse[axis] or not large else 1.0
         for later in range(axis + 1, len(self.coarse)):
-            if self.lattice.basis[later, axis] and _ZOOM < self._strains[later][1].max() < np.inf:
+            if self.lattice.shear[later, axis] and _ZOOM < self._strains[later][1].max() < np.inf:
                 most = 1.0  # once the ridge is resolved, a better shear may do instead
         finer = np.clip(strain * (1.2 if large else self.thrift.headroom), 0.25, most)
         if least is not None:
             finer = np.maximum(finer, least if self.coarse[axis] else 1.0)
-        bend = self.lattice.bends[axis]
-        places = self.lattice.basis[axis, axis] * (bend.offset(slices) if bend else slices)
-        return places, self._steps(axis)[slices] / finer
+        return self.lattice[axis].offset(slices), np.exp(self.lattice[axis].log_step(slices)) / finer
 
     @quiet
     def _ridge(self, axis: int, index: tuple[Array, ...]) -> tuple[Array, Array, Array]:
         """Along an axis, the parabola through each cell and its neighbours: its weight, its peak and its precision."""
-        bend, count = self.lattice.bends[axis], self.lattice.shape[axis]
-        rows = np.clip(index[axis], 1, count - 2) + np.arange(-1, 2)[:, None]
-        t = self.lattice.basis[axis, axis] * (bend.offset(rows) if bend else rows)
-        logs = self.logs[(*index[:axis], rows, *index[axis + 1 :])] - (bend.log_stretch(rows) if bend else 0.0)
+        rows = np.clip(index[axis], 1, self.lattice[axis].size - 2) + np.arange(-1, 2)[:, None]
+        t = self.lattice[axis].offset(rows)
+        logs = self.logs[(*index[:axis], rows, *index[axis + 1 :])] - self.lattice[axis].log_step(rows)
         before, after = np.diff(logs, axis=0) / np.diff(t, axis=0)
         span = (t[2] - t[0]) / 2
         precision = (before - after) / span
@@ -262,22 +254,21 @@ class Draft:
         lattice, size = self.lattice, self.weights.ndim
         kept = self.weights > -(self.thrift.depth if lattice.size < _LARGE else _LEAST_DEPTH)
         index = np.nonzero(grown(kept))
-        places = self._places(index)
+        places = np.array(lattice.offsets(index))
         slopes, ridges = self._reshear(index, places)
-        old_shear, turn = lattice.basis / np.diag(lattice.basis), np.eye(size) - slopes
-        new_shear = old_shear @ np.linalg.inv(turn.T).T
-        pinned = np.linalg.inv(new_shear.T).T @ (anchors[0] - lattice.origin[:, None])
+        turn = np.eye(size) - slopes
+        shear = lattice.shear @ lower_inverse(turn)
+        pinned = lower_inverse(shear) @ (anchors[0] - lattice.origin[:, None])
         outline = [turn @ places, pinned]
-        extents = np.ptp(self._places([np.array([0, count - 1]) for count in lattice.shape]), axis=1)
-        for k in range(size):
-            for side, end in enumerate((0, lattice.shape[k] - 1)):
+        for k, axis in enumerate(lattice.axes):
+            extent = axis.offset(axis.size - 1) - axis.offset(0)
+            for side, (end, outward) in enumerate(((0, -1), (axis.size - 1, 1))):
                 if kept[along(k, end)].any():
                     beyond = places[:, index[k] == end]
-                    outward, bend = 2 * side - 1, lattice.bends[k]
-                    beyond[k] += outward * max(reach[k, side], 0.15) * extents[k]
-                    if bend and reach[k, side]:  # a tail is sought by orders of magnitude
-                        further = min(min(reach[k, side], 2) * lattice.shape[k] / 4, 100 * bend.length)
-                        far = lattice.basis[k, k] * bend.offset(end + outward * further)
+                    beyond[k] += outward * max(reach[k, side], 0.15) * extent
+                    if axis.bend and reach[k, side]:  # a tail is sought by orders of magnitude
+                        further = min(min(reach[k, side], 2) * axis.size / 4, 100 / axis.step)
+                        far = axis.offset(end + outward * further)
                         beyond[k] = outward * np.maximum(outward * beyond[k], outward * far)
                     outline.append(turn @ beyond)
         hull = np.hstack(outline)
@@ -290,13 +281,12 @@ class Draft:
                 where, steps = self._demands(k, least)
                 demands = np.r_[where, pinned[k]], np.r_[steps, anchors[1][k]]
                 spacings.append(_cheapest(low, high, *demands, self.thrift.fewest))
-        return build(lattice.axes, lattice.origin, new_shear, thinned(spacings, most, self.thrift.fewest))
+        return build(lattice.transforms, thinned(spacings, most, self.thrift.fewest), shear, lattice.origin)
 
     def _carried_over(self, axis: int, low: float, high: float, centre: float) -> Spacing:
         cells = max(self.thrift.fewest, self.lattice.shape[axis] - 1)
-        if bend := self.lattice.bends[axis]:
-            width = min(self.lattice.basis[axis, axis] * bend.length, high - low)
-            return Spacing(low, high, cells, min(max(centre, low), high), width)
+        if bend := self.lattice[axis].bend:
+            return Spacing(low, high, cells, min(max(centre, low), high), min(bend.scale, high - low))
         return Spacing(low, high, min(cells, 2 * self.thrift.fewest))
 
 

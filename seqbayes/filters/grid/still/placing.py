@@ -17,18 +17,16 @@ from seqbayes.filters.grid.still.error import FACE_LIMIT, Gauge, Reading, Scouts
 from seqbayes.filters.grid.still.layout import Draft, grown, is_blind, thrift_for
 from seqbayes.filters.grid.still.probes import (
     SURVEY_CELLS,
-    around_cell,
+    around,
     around_summit,
     crests,
     crests_in_line,
     densest,
     heaviest,
-    index_of,
     is_inside,
     last_resorts,
     rival_modes,
     survey,
-    values_at,
 )
 from seqbayes.filters.grid.still.ridges import straightened
 from seqbayes.filters.grid.still.target import Target
@@ -84,7 +82,7 @@ class _Search:
         self.survey = survey(target, SURVEY_CELLS[self.size])
         surveyed = target.log_mass(self.survey)
         alive = np.nonzero(surveyed > -np.inf)
-        self.scouts = values_at(self.survey, alive), surveyed[alive]
+        self.scouts = self.survey.values_at(alive), surveyed[alive]
         self.starts = [crests(self.survey, surveyed), *([] if rivals is None else [rivals])]
         self.anchors, self.anchor_steps = np.zeros((2, self.size, 0))
         """Values that the next lattice must hold, and the longest step that each will bear."""
@@ -155,8 +153,10 @@ class _Search:
             stalled = self.setbacks > 1 or not draft.is_strained
             self.alias, self.least = reading.aliases.max(), thrift.rung if stalled else self.least and 1.0
         most = min(MAX_CELLS, max(thrift.searching, lattice.size * (1 if faces.any() else 6)))
-        anchors = index_of(Lattice.chart(lattice.axes), self.anchors), self.anchor_steps
-        better = draft.next_lattice(self.reach * faces, anchors, self.target.horizon(lattice.axes), most, self.least)
+        anchors = Lattice.chart(lattice.transforms).index_of(self.anchors), self.anchor_steps
+        better = draft.next_lattice(
+            self.reach * faces, anchors, self.target.horizon(lattice.transforms), most, self.least
+        )
         if better.size > thrift.searching and moments and not is_blind(reading) and self._straighten():
             return None
         if not (faces.any() or reading.fine[0]) and _is_below_rounding(better):
@@ -185,7 +185,7 @@ class _Search:
     def _move_to(self, lattice: Lattice) -> None:
         logs = self.target.log_mass(lattice)
         if not np.any(logs > -np.inf):  # it has stepped over all that was alive
-            lattice = around_cell(self.lattice, heaviest(self.logs))
+            lattice = around(self.lattice, heaviest(self.logs)[:, 0])
             logs = self.target.log_mass(lattice)
         self.lattice, self.logs, self.spent = lattice, logs, self.spent + lattice.size
 
@@ -212,16 +212,16 @@ class _Search:
         top = densest(lattice, self.logs)
         if self.size > 1:
             self.starts.append(crests_in_line(self.target, self.survey, lattice, top))
-        modes, masses, widths = rival_modes(self.target, lattice, np.hstack(self.starts), values_at(lattice, top))
+        modes, masses, widths = rival_modes(self.target, lattice, np.hstack(self.starts), lattice.values_at(top))
         placement = self._placement(gauge, reading, None, (modes, masses))
         scouts = placement.gauge.scouts
         # A little stricter than the gauge, so that the very next row does not call for another lattice.
         heavy = placement.logs[lattice.size :] - log_total > scouts.ceilings - 1
         missed = masses - log_total + gauge.log_moments(reading, modes) > _SCOUT_CEILING - 1
         if missed.any():
-            index = index_of(lattice, modes[:, missed])
+            index = lattice.index_of(modes[:, missed])
             nearest = np.clip(np.round(np.nan_to_num(index)), 0, np.array(lattice.shape)[:, None] - 1).astype(int)
-            seen = self.target.log_mass(lattice, list(index)) < self.logs[tuple(nearest)] + 2
+            seen = self.target.log_mass(lattice, index) < self.logs[tuple(nearest)] + 2
             missed[missed] = ~(seen & is_inside(lattice, index))
         if not (heavy.any() or missed.any()):
             return placement
@@ -239,7 +239,7 @@ class _Search:
             heaviest_first = np.argsort(-self.scouts[1], kind="stable")[: thrift_for(self.size, self.rows).scouts]
             values = np.hstack([rivals[0], self.scouts[0][:, heaviest_first]])
             masses = np.r_[rivals[1], self.scouts[1][heaviest_first]]
-            inside = is_inside(lattice, index_of(lattice, values))
+            inside = is_inside(lattice, lattice.index_of(values))
             ceilings = np.where(inside, np.inf, _SCOUT_CEILING - gauge.log_moments(reading, values))
             scouts = Scouts(values, ceilings, np.zeros(0), len(rivals[1]))
         if witnesses.size:
@@ -250,10 +250,10 @@ class _Search:
 
 def _is_below_rounding(lattice: Lattice) -> bool:
     """Whether the finest cells are nearer to each other than floats can be. Against a bound, they may be."""
-    steps = np.diag(lattice.basis)
-    middle = np.array([[bend.middle if bend else n / 2] for bend, n in zip(lattice.bends, lattice.shape, strict=True)])
-    here, there = values_at(lattice, middle)[:, 0], np.diag(values_at(lattice, middle + np.eye(len(steps))))
-    bounds = np.array([(axis.low, axis.high) for axis in lattice.axes])
+    steps = np.array([axis.finest_step for axis in lattice.axes])
+    middle = np.array([[axis.index(0.0) if axis.bend else axis.size / 2] for axis in lattice.axes])
+    here, there = lattice.values_at(middle)[:, 0], np.diag(lattice.values_at(middle + np.eye(len(steps))))
+    bounds = np.array([(each.low, each.high) for each in lattice.transforms])
     free = np.all(np.abs(bounds - here[:, None]) > 1e-12 * np.abs(here[:, None]), axis=1)
     merged = free & (np.abs(there - here) < 2 * np.spacing(np.abs(here)))
     return bool(np.any(merged | (steps < 2 * np.spacing(np.abs(lattice.origin)))))

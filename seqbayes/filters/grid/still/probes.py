@@ -10,7 +10,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.filters.grid.still.layout import THRIFT, Spacing, build, curvature
 from seqbayes.filters.grid.still.target import Target
-from seqbayes.numerics.lattice import Bend, Lattice
+from seqbayes.numerics.lattice import Axis, Lattice
 
 SURVEY_CELLS = {1: 500, 2: 25, 3: 13}
 """On each axis. They are updated with every row, so they cost about as much as a small lattice."""
@@ -32,8 +32,7 @@ def survey(target: Target, cells: int, reach: float = _SURVEY_REACH) -> Lattice:
         low, high = np.clip([centre - far, centre + far], *ends).tolist()
         # The odd factor keeps cells off the round numbers at which models have their special cases.
         spacings.append(Spacing(low, high, cells, min(max(centre + 0.0137 * width, low), high), 2 * width))
-    size = len(spacings)
-    return build(target.support, np.zeros(size), np.eye(size), spacings)
+    return build(target.support, spacings)
 
 
 def heaviest(logs: Array) -> Array:
@@ -43,22 +42,7 @@ def heaviest(logs: Array) -> Array:
 
 def densest(lattice: Lattice, logs: Array) -> Array:
     """The same for the densest cell, which is another one where a bend makes the cells differ in size."""
-    return heaviest(
-        logs - sum(bend.log_stretch(i) for bend, i in zip(lattice.bends, lattice.cells, strict=True) if bend)
-    )
-
-
-def values_at(lattice: Lattice, index: Array | tuple[Array, ...]) -> Array:
-    """A row of values for each unknown."""
-    return _rows(list(lattice.values(list(index)).values()))
-
-
-def index_of(lattice: Lattice, values: Array) -> Array:
-    return _rows(lattice.index(dict(zip(lattice.names, values, strict=True))))
-
-
-def _rows(columns: list[Numbers]) -> Array:
-    return np.array(columns if len(set(map(np.shape, columns))) == 1 else np.broadcast_arrays(*columns))
+    return heaviest(logs - sum(map(Axis.log_step, lattice.axes, lattice.cells)))
 
 
 def is_inside(lattice: Lattice, index: Array) -> Array:
@@ -68,7 +52,7 @@ def is_inside(lattice: Lattice, index: Array) -> Array:
 def crests(lattice: Lattice, logs: Array) -> Array:
     """The values at the highest few cells that are above their neighbours along every axis."""
     tops = functools.reduce(np.logical_and, (curvature(logs, axis)[1] for axis in range(logs.ndim)))
-    return values_at(lattice, np.nonzero(_highest_crests(logs, tops)))
+    return lattice.values_at(np.nonzero(_highest_crests(logs, tops)))
 
 
 @quiet
@@ -77,12 +61,11 @@ def crests_in_line(target: Target, survey: Lattice, lattice: Lattice, top: Array
 
     Where one unknown is far sharper than the survey, this is how a second mode of another is seen.
     """
-    chart, summit = Lattice.chart(lattice.axes), np.array(lattice.coordinates(list(top)))
-    spread = values_at(survey, np.linspace(0, np.array(survey.shape) - 1, _LINE_POINTS).T)
-    directions = lattice.basis / np.diag(lattice.basis)
-    lines = summit[..., None] + directions[..., None] * (index_of(chart, spread) - summit)
-    logs = target.log_mass(chart, list(lines))
-    return values_at(chart, lines[:, _highest_crests(logs, curvature(logs, 1)[1])])
+    chart, summit = Lattice.chart(lattice.transforms), np.array(lattice.coordinates(top))
+    spread = survey.values_at(np.linspace(0, np.array(survey.shape) - 1, _LINE_POINTS).T)
+    lines = summit[..., None] + lattice.shear[..., None] * (chart.index_of(spread) - summit)
+    logs = target.log_mass(chart, lines)
+    return chart.values_at(lines[:, _highest_crests(logs, curvature(logs, 1)[1])])
 
 
 def _highest_crests(logs: Array, tops: Array) -> Array:
@@ -98,8 +81,8 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
 
     They are climbed along the lattice's own directions, since a rival is likely to lie on the same ridge.
     """
-    chart = attrs.evolve(Lattice.chart(lattice.axes), basis=lattice.basis / np.diag(lattice.basis))
-    u, summit = index_of(chart, starts), index_of(chart, top)
+    chart = attrs.evolve(Lattice.chart(lattice.transforms), shear=lattice.shear)
+    u, summit = chart.index_of(starts), chart.index_of(top)
     u = u[:, np.isfinite(u).all(axis=0)]
     widths, logs = np.abs(u - summit) / 16 + 1e-9 * np.abs(u) + 1e-300, np.zeros(u.shape[1])
     rival, hopeful = np.ones((2, len(logs)), bool)
@@ -108,7 +91,7 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
         if not len(active):
             break
         way = u[:, active, None] + (summit - u[:, active])[..., None] * _TOWARD_THE_TOP
-        path = np.fmax(target.log_mass(chart, list(way)), -np.inf)
+        path = np.fmax(target.log_mass(chart, way), -np.inf)
         rival[active] = parted = path.min(axis=1) < path[:, 0] - 0.01 - 1e-9 * np.abs(path[:, 0])
         if not parted.any():
             break
@@ -119,7 +102,7 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
         hopeful[active] = closing_in | (4 * (logs[active] - path[:, 0]) > path[:, -1] - logs[active] - 50)
         widths[:, active] = narrower
     found = rival & np.isfinite(logs) & np.isfinite(u).all(axis=0)
-    return values_at(chart, u[:, found]), (logs + np.log(3 * widths).sum(axis=0))[found], widths[:, found]
+    return chart.values_at(u[:, found]), (logs + np.log(3 * widths).sum(axis=0))[found], widths[:, found]
 
 
 @quiet
@@ -132,7 +115,7 @@ def climb(target: Target, chart: Lattice, u: Array, widths: Array, steps: int) -
         if not len(climbing):
             break
         trials = u[:, climbing, None] + widths[:, climbing, None] * compass[:, None, :]
-        heights = np.fmax(target.log_mass(chart, list(trials)), -np.inf)
+        heights = np.fmax(target.log_mass(chart, trials), -np.inf)
         here, ahead, behind = heights[:, 0], heights[:, 1 : 1 + size].T, heights[:, 1 + size :].T
         rising, bent = np.maximum(ahead, behind) > here, 2 * here - ahead - behind
         sharp, blunt = ~rising & ~(bent < 1), bent < 0.1
@@ -145,16 +128,16 @@ def climb(target: Target, chart: Lattice, u: Array, widths: Array, steps: int) -
 @quiet
 def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
     """A first lattice where improper priors give no scale: around the peak that is climbed to from the best cell."""
-    size, horizon = logs.ndim, target.horizon(lattice.axes)
+    size, horizon = logs.ndim, target.horizon(lattice.transforms)
     best = heaviest(logs)
-    u, next_door = (np.array(lattice.coordinates(list(index))) for index in (best, best + 0.1))
-    chart = Lattice.chart(lattice.axes)
+    u, next_door = (np.array(lattice.coordinates(index)) for index in (best, best + 0.1))
+    chart = Lattice.chart(lattice.transforms)
     u, _, widths = climb(target, chart, u, next_door - u, _LONGEST_CLIMB)
     if size > 1:  # a compass stalls on a slanting ridge, but a simplex turns to follow it
         from scipy import optimize
 
         def depth(point: Array) -> float:
-            return -float(np.fmax(target.log_mass(chart, list(point[:, None])), -np.inf)[0])
+            return -float(np.fmax(target.log_mass(chart, point[:, None]), -np.inf)[0])
 
         simplex = u.T + 3 * np.vstack([np.zeros(size), np.diag(widths[:, 0])])
         options = {"initial_simplex": simplex, "xatol": np.inf, "fatol": 0.02, "maxfev": 1500}
@@ -162,25 +145,21 @@ def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
         u, _, widths = climb(target, chart, u, widths, _LONGEST_CLIMB)
     ends = np.clip(u + widths * np.array([-12, 12]), horizon[:, :1], horizon[:, 1:])
     ends = np.where(ends[:, :1] < ends[:, 1:], ends, horizon)
-    spacings = [Spacing(low, high, THRIFT[size].fewest) for low, high in ends]
-    return build(lattice.axes, np.zeros(size), np.eye(size), spacings)
+    return build(lattice.transforms, [Spacing(low, high, THRIFT[size].fewest) for low, high in ends])
 
 
-def around_cell(lattice: Lattice, index: Array) -> Lattice:
-    """A lattice from one neighbour of a cell to the other, with that cell in its middle."""
-    half = THRIFT[len(index)].fewest // 2
-    stretch = [math.exp(bend.log_stretch(i)) if bend else 1.0 for bend, (i,) in zip(lattice.bends, index, strict=True)]
-    basis = lattice.basis * stretch / half
-    origin = np.array(lattice.coordinates(list(index)))[:, 0] - basis.sum(axis=1) * half
-    return Lattice(lattice.axes, origin, basis, (2 * half + 1,) * len(index))
+def around(lattice: Lattice, index: Array, cells: Numbers = 1.0) -> Lattice:
+    """A lattice with this index in its middle, which reaches as many of the old cells to either side."""
+    half = THRIFT[lattice.ndim].fewest // 2
+    reach = cells * np.exp(list(map(Axis.log_step, lattice.axes, index)))
+    spacings = [Spacing(-far, far, 2 * half) for far in reach.tolist()]
+    return build(lattice.transforms, spacings, lattice.shear, np.array(lattice.coordinates(index)))
 
 
 def last_resorts(target: Target, last: Lattice | None) -> Iterator[Lattice]:
     """Where to look before an observation is called impossible: the last window, the priors, and everywhere."""
     cells = round(_LAST_RESORT ** (1 / len(target.support)))
     if last:
-        factors = cells / np.array(last.shape)
-        pairs = zip(last.bends, factors.tolist(), strict=True)
-        bends = tuple(bend and Bend(bend.middle * factor, bend.length * factor) for bend, factor in pairs)
-        yield Lattice(last.axes, last.origin, last.basis / factors, (cells,) * len(bends), bends)
+        axes = (attrs.evolve(axis, step=axis.step * axis.size / cells, size=cells) for axis in last.axes)
+        yield attrs.evolve(last, axes=tuple(axes))
     yield from (survey(target, cells, reach) for reach in (6.0, math.inf))

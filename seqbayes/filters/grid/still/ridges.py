@@ -1,6 +1,6 @@
 """A ridge that is straight in the unknowns, as where only a sum is seen, is curved in their logs or probits.
 
-No shear can follow it there. So its axes get a knee, about as long as the ridge is wide: they are even up to that
+No shear can follow it there. So its transforms get a knee, about as long as the ridge is wide: they are even up to that
 distance from a bound, which leaves only the ridge's two ends curved.
 """
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.filters.grid.still.layout import Spacing, Thrift, build, grown, thinned
-from seqbayes.filters.grid.still.probes import index_of, values_at
-from seqbayes.numerics.lattice import Lattice
+from seqbayes.numerics.lattice import Lattice, lower_inverse
 
 _THIN = 10.0  # a ridge is worth straightening if it is this many times longer than wide
 _GAIN = 1.5  # and if that makes it this many times thinner, or its knee is this many times too long
@@ -19,28 +18,36 @@ _STEP = 0.45  # in sds across the ridge, which is fine enough with some rows to 
 
 
 def straightened(lattice: Lattice, logs: Array, thrift: Thrift, most: int) -> Lattice | None:
-    """A first lattice on axes with new knees, if they would help."""
+    """A first lattice on transforms with new knees, if they would help."""
     index = np.nonzero(grown(logs > logs.max() - thrift.depth) & (logs > -np.inf))
-    values, weights = values_at(lattice, index), np.exp(logs[index] - logs.max())
+    values, weights = lattice.values_at(index), np.exp(logs[index] - logs.max())
     sds, across = _widths(values, weights)
     long, wide = _widths(np.array(lattice.coordinates(index)), weights)
-    axes = list(lattice.axes)
-    for k, axis in enumerate(axes):
-        better = axis.knee > _GAIN * across[k] if axis.knee else sds[k] / across[k] > _GAIN * long[k] / wide[k]
-        fits = axis.high - axis.low < _MOST_KNEES * across[k] if all(axis.bounded) else any(axis.bounded)
-        if better and fits and sds[k] > _THIN * across[k] > 0 and not axis.within:
-            axes[k] = attrs.evolve(axis, knee=float(across[k]))
-    if tuple(axes) == lattice.axes:
+    transforms = list(lattice.transforms)
+    for k, transform in enumerate(transforms):
+        better = (
+            transform.softness > _GAIN * across[k]
+            if transform.softness
+            else sds[k] / across[k] > _GAIN * long[k] / wide[k]
+        )
+        fits = (
+            transform.high - transform.low < _MOST_KNEES * across[k]
+            if all(transform.bounded)
+            else any(transform.bounded)
+        )
+        if better and fits and sds[k] > _THIN * across[k] > 0 and not transform.within:
+            transforms[k] = attrs.evolve(transform, softness=float(across[k]))
+    if tuple(transforms) == lattice.transforms:
         return None
-    u = index_of(Lattice.chart(tuple(axes)), values)
+    u = Lattice.chart(transforms).index_of(values)
     finite = np.isfinite(u).all(axis=0)
     root = np.linalg.cholesky(np.cov(u[:, finite], aweights=weights[finite], ddof=0))
     shear = root / np.diag(root)
-    places = np.linalg.inv(shear.T).T @ u[:, finite]
-    steps = _STEP * np.minimum(np.diag(root), [1 if axis.knee else np.inf for axis in axes])
+    places = lower_inverse(shear) @ u[:, finite]
+    steps = _STEP * np.minimum(np.diag(root), [1 if transform.softness else np.inf for transform in transforms])
     sides = zip(places.min(axis=1).tolist(), places.max(axis=1).tolist(), steps.tolist(), strict=True)
     spacings = [Spacing(low, high, max(thrift.fewest, (high - low) / step)) for low, high, step in sides]
-    return build(tuple(axes), np.zeros(len(axes)), shear, thinned(spacings, most, thrift.fewest))
+    return build(transforms, thinned(spacings, most, thrift.fewest), shear)
 
 
 def _widths(rows: Array, weights: Array) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.expr import Scope
 from seqbayes.filters.protocol import Record
-from seqbayes.numerics.lattice import Axis, Lattice
+from seqbayes.numerics.lattice import Lattice, Transform
 
 _NODES = 600  # across the lattice, at the least: cubic interpolation between them is then good to about 1e-8
 _BEYOND = np.cumsum(1.03 ** np.arange(400))  # further nodes, in steps that grow, for data that contradict the bound
@@ -19,7 +19,7 @@ _GAUSS_POINTS = 24  # enough for a density that falls by 100 nats between two no
 class Tail:
     """`1 - F(x)` if `side` is 1, and `F(x)` if it is -1. The table runs along `side * coordinate`, so it falls."""
 
-    axis: Axis
+    transform: Transform
     side: int
     nodes: Array
     logs: Array
@@ -43,23 +43,33 @@ class Tail:
         slopes = -np.exp(np.fmax(log_density(side * nodes), -np.inf) - logs)
         secants = np.diff(logs) / np.diff(nodes)
         gentlest = np.maximum(np.r_[secants[0], secants], np.r_[secants, secants[-1]])
-        return cls(lattice.axes[0], side, nodes, logs - logs[0], np.maximum(slopes, 3 * gentlest), proper)
+        return cls(lattice[0].transform, side, nodes, logs - logs[0], np.maximum(slopes, 3 * gentlest), proper)
 
     def record(self) -> Record:
         table = {"coordinates": self.nodes, "log_densities": self.logs, "slopes": self.slopes}
-        return {"low": self.axis.low, "high": self.axis.high, "side": self.side, **table, "proper": self.proper}
+        return {
+            "low": self.transform.low,
+            "high": self.transform.high,
+            "side": self.side,
+            **table,
+            "proper": self.proper,
+        }
 
     @classmethod
     def from_record(cls, name: str, record: Record) -> "Tail":
         nodes, logs, slopes = (np.array(record[key]) for key in ("coordinates", "log_densities", "slopes"))
         return cls(
-            Axis(name, record["low"], record["high"]), int(record["side"]), nodes, logs, slopes, record["proper"]
+            Transform(name, record["low"], record["high"]), int(record["side"]), nodes, logs, slopes, record["proper"]
         )
 
     @quiet
     def log_density(self, y: Numbers, scope: Scope) -> Numbers:
         """By cubic Hermite interpolation, which the limit on the slopes keeps falling."""
-        u = np.clip(self.side * self.axis.coordinate(np.clip(y, self.axis.low, self.axis.high)), self.nodes[0], None)
+        u = np.clip(
+            self.side * self.transform.coordinate(np.clip(y, self.transform.low, self.transform.high)),
+            self.nodes[0],
+            None,
+        )
         i = np.clip(np.searchsorted(self.nodes, u) - 1, 0, len(self.nodes) - 2)
         width, fall = self.nodes[i + 1] - self.nodes[i], self.logs[i + 1] - self.logs[i]
         t = (u - self.nodes[i]) / width

@@ -15,7 +15,7 @@ from seqbayes.expr import Scope
 from seqbayes.filters.grid.still.tail import Tail
 from seqbayes.filters.protocol import Record
 from seqbayes.likelihoods import History, Likelihood
-from seqbayes.numerics.lattice import Axis, Lattice, least_margin
+from seqbayes.numerics.lattice import Index, Lattice, Transform, least_margin
 from seqbayes.transitions import Move, RandomWalk
 
 Prior: TypeAlias = Distribution | Tail
@@ -26,7 +26,7 @@ HORIZON = 1e100
 
 @attrs.frozen(eq=False)
 class Target:
-    support: tuple[Axis, ...]
+    support: tuple[Transform, ...]
     priors: tuple[Prior, ...]
     spans: tuple[tuple[float, float], ...]
     """Where to start looking: a centre and a width in each coordinate."""
@@ -34,12 +34,12 @@ class Target:
 
     @classmethod
     def of(cls, priors: Mapping[str, Distribution]) -> "Target":
-        axes, spans = [], []
+        transforms, spans = [], []
         medians: dict[str, Numbers] = {}
         for name, prior in priors.items():
             law = prior.law(medians)
-            axis = _support(name, prior, medians)
-            here = axis.given(medians)
+            transform = _support(name, prior, medians)
+            here = transform.given(medians)
             centre, width = 0.0, 1.0
             if prior.proper:
                 inside = np.clip(
@@ -47,16 +47,18 @@ class Target:
                 )
                 low, centre, high = here.coordinate(np.clip(inside, -HORIZON, HORIZON)).tolist()
                 width = (high - low) / 2 or (1.0 if any(here.bounded) else float(least_margin(centre)))
-            axes.append(axis)
+            transforms.append(transform)
             spans.append((centre, width))
             medians[name] = np.float64(here.value(centre))
-        return cls(tuple(axes), tuple(priors.values()), tuple(spans))
+        return cls(tuple(transforms), tuple(priors.values()), tuple(spans))
 
     def recorded_priors(self) -> list[tuple[str, Distribution | Record]]:
         """For a record. After a bound the one prior is a table, which needs its support and its span beside it."""
-        (axis, *_), (prior, *_) = self.support, self.priors
+        (transform, *_), (prior, *_) = self.support, self.priors
         if isinstance(prior, Tail):
-            return [(axis.name, {"support": (axis.low, axis.high), "span": self.spans[0], **prior.record()})]
+            return [
+                (transform.name, {"support": (transform.low, transform.high), "span": self.spans[0], **prior.record()})
+            ]
         return [(a.name, p) for a, p in zip(self.support, self.priors, strict=True) if isinstance(p, Distribution)]
 
     @classmethod
@@ -64,7 +66,7 @@ class Target:
         name, first = recorded[0]
         if isinstance(first, Distribution):
             return cls.of(dict(recorded))
-        return cls((Axis(name, *first["support"]),), (Tail.from_record(name, first),), (tuple(first["span"]),))
+        return cls((Transform(name, *first["support"]),), (Tail.from_record(name, first),), (tuple(first["span"]),))
 
     @property
     def proper(self) -> bool:
@@ -82,7 +84,7 @@ class Target:
 
     def is_unchanged_by(self, move: Move) -> bool:
         """Before any observation, a random walk leaves a flat prior flat."""
-        priors = {axis.name: prior for axis, prior in zip(self.support, self.priors, strict=True)}
+        priors = {transform.name: prior for transform, prior in zip(self.support, self.priors, strict=True)}
         return not self.history.newest and all(
             isinstance(step, RandomWalk)
             and isinstance(priors[name], Flat)
@@ -90,14 +92,14 @@ class Target:
             for name, step in move.transitions.items()
         )
 
-    def horizon(self, axes: tuple[Axis, ...]) -> Array:
-        """The least and the greatest coordinate that a lattice may reach on each of these axes."""
-        far, limits = math.log(HORIZON), []
-        for axis, own, prior in zip(axes, self.support, self.priors, strict=True):
+    def horizon(self, transforms: tuple[Transform, ...]) -> Array:
+        """The least and the greatest coordinate that a lattice may reach under each of these transforms."""
+        far, limits, ones = math.log(HORIZON), [], {each.name: np.ones(1) for each in transforms}
+        for transform, own, prior in zip(transforms, self.support, self.priors, strict=True):
             # A proper prior has finite mass beside a bound, however many orders of magnitude that takes.
             near = 1e8 if prior.proper else far
-            low, high = (own.given(_ones(own.within)) if own.within else axis).bounded
-            if axis.knee:
+            low, high = (own.given(ones) if own.within else transform).bounded
+            if transform.softness:
                 limits.append((-HORIZON, HORIZON))
             elif low and high:
                 limits.append((-math.sqrt(2 * near), math.sqrt(2 * near)))
@@ -109,40 +111,36 @@ class Target:
     def log_density(self, values: Scope) -> Array:
         """Not normalised. NaN where the model is undefined."""
         total = self.history.log_value(values, or_nan=True)
-        for axis, prior in zip(self.support, self.priors, strict=True):
-            logs = _log_prior(prior, values[axis.name], values)
+        for transform, prior in zip(self.support, self.priors, strict=True):
+            logs = _log_prior(prior, values[transform.name], values)
             total = np.where(logs == -np.inf, -np.inf, total + logs)
         return total
 
     @quiet
-    def log_mass(self, lattice: Lattice, index: Sequence[Numbers] | None = None) -> Array:
+    def log_mass(self, lattice: Lattice, index: Index | None = None) -> Array:
         """The density times the size of a cell: at every cell, or at an index."""
         coordinates = lattice.coordinates(where := lattice.cells if index is None else index)
         values = lattice.points if index is None else lattice.values_of(coordinates)
         logs = self.log_density(values) + lattice.log_volume(where, coordinates)
-        for axis, prior, u in zip(lattice.axes, self.priors, coordinates, strict=True):
-            if any((here := axis.given(values)).bounded):
+        for transform, prior, u in zip(lattice.transforms, self.priors, coordinates, strict=True):
+            if any((here := transform.given(values)).bounded):
                 logs = logs + _lost_to_rounding(here, prior, u, values)
         return np.where(logs == np.inf, np.nan, logs)
 
     def refuse_undefined(self, point: Scope) -> None:
         """Raise the error that names what is NaN at a point."""
-        for axis, prior in zip(self.support, self.priors, strict=True):
-            prior.log_density(point[axis.name], point)
+        for transform, prior in zip(self.support, self.priors, strict=True):
+            prior.log_density(point[transform.name], point)
         self.history.log_value(point)
         raise ModelError(f"the model has no finite density at {shorten(point, 200)}. Narrow the priors.")
 
 
-def _ones(prior: Distribution) -> dict[str, Numbers]:
-    return dict.fromkeys(prior.names, np.ones(1))
-
-
 @quiet
-def _support(name: str, prior: Distribution, medians: Scope) -> Axis:
+def _support(name: str, prior: Distribution, medians: Scope) -> Transform:
     """A bound that takes the shape of the earlier unknowns depends on them."""
     ends = prior.bind({key: np.full(2, value) for key, value in medians.items()})[0].support()
     low, high = (far if np.ndim(end) else float(end) for end, far in zip(ends, (-math.inf, math.inf), strict=True))
-    return Axis(name, low, high, prior if any(map(np.ndim, ends)) else None)
+    return Transform(name, low, high, prior if any(map(np.ndim, ends)) else None)
 
 
 def _log_prior(prior: Prior, y: Numbers, scope: Scope) -> Numbers:
@@ -155,15 +153,15 @@ def _log_prior(prior: Prior, y: Numbers, scope: Scope) -> Numbers:
     return logs if np.all(valid) else np.where(prior.undefined_at(scope), np.nan, logs)
 
 
-def _lost_to_rounding(axis: Axis, prior: Prior, u: Numbers, values: Scope) -> Numbers:
+def _lost_to_rounding(transform: Transform, prior: Prior, u: Numbers, values: Scope) -> Numbers:
     """A prior such as Gamma(0.01, 0.01) has real mass nearer to its bound than floats go. There it is a power law."""
     total: Numbers = 0.0
-    for bound, side, finite in zip((axis.low, axis.high), (1, -1), axis.bounded, strict=True):
+    for bound, side, finite in zip((transform.low, transform.high), (1, -1), transform.bounded, strict=True):
         if not finite:
             continue
-        margin, near = side * (values[axis.name] - bound), 16 * least_margin(bound)
+        margin, near = side * (values[transform.name] - bound), 16 * least_margin(bound)
         if (rounded := np.less(margin, 1e8 * near)).any():
-            exact = axis.log_margin(side * u)
+            exact = transform.log_margin(side * u)
             inner, outer = (_log_prior(prior, bound + side * near * factor, values) for factor in (1, 16))
             power = (outer - inner) / math.log(16)
             total = total + np.where(rounded & (power > -2) & (power < 0), power * (exact - np.log(margin)), 0.0)
