@@ -11,6 +11,7 @@ from seqbayes.dist.base import Distribution
 from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Scope
+from seqbayes.numerics.roots import peak
 
 
 @attrs.frozen(eq=False)
@@ -48,12 +49,11 @@ class ScipyLaw(Law):
 
     def mode(self) -> Numbers:
         """SciPy gives none, so close in on the highest of a thousand quantiles."""
-        low, high = 0.0, 1.0
-        for _ in range(4):
-            levels = np.linspace(low, high, 1001)
-            best = int(np.argmax(np.fmax(self.log_pdf(self.quantile(levels)), -np.inf)))
-            low, high = levels[max(best - 1, 0)], levels[min(best + 1, 1000)]
-        return self.quantile(levels[best])
+
+        def height(levels: Numbers) -> Numbers:
+            return np.fmax(self.log_pdf(self.quantile(levels)), -np.inf)
+
+        return self.quantile(peak(height, np.linspace(0, 1, 1001), rounds=14))
 
 
 @attrs.frozen(slots=False, repr=False)

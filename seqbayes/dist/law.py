@@ -10,7 +10,9 @@ from scipy import special
 
 from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.tails import log_difference
+from seqbayes.numerics.roots import find_edge
 
+_SLACK = 1e-14  # so that rounding cannot push a discrete quantile one step past an exact tie
 
 
 class Law(ABC):
@@ -101,14 +103,12 @@ class Law(ABC):
         return self._least(lambda y: self.log_sf(y) <= np.log(q) * (1 - _SLACK))
 
     def _least(self, holds: Callable[[Numbers], Numbers]) -> Numbers:
-        """The least value in the support at which a rising condition holds, by bisection over all the floats."""
-        low, high = (_rank(np.asarray(end, float).view(np.int64)) for end in self.support())
-        low = low - 1
-        for _ in range(64):
-            middle = np.asarray((low >> 1) + (high >> 1) + ((low | high) & 1))
-            found = holds(_rank(middle).view(float))
-            low, high = np.where(found, low, middle), np.where(found, middle, high)
-        return _rank(high).view(float)[()]
+        """The least value in the support at which a rising condition holds."""
+        low, high = self.support()
+        at_low = holds(np.asarray(low, float))
+        sections = 16 if np.size(at_low) <= 32 else 2  # a call costs as much as some hundreds of values do
+        edge, _ = find_edge(holds, high, np.where(at_low, high, low), sections=sections)
+        return np.where(at_low, low, edge)[()] + 0.0
 
 
 def unless(outside: Numbers, limit: float, logs: Numbers) -> Numbers:
@@ -116,20 +116,6 @@ def unless(outside: Numbers, limit: float, logs: Numbers) -> Numbers:
     if type(outside) is type(logs) is np.ndarray and outside.size < logs.size and not outside.any():
         return np.broadcast_to(logs, shape) if (shape := np.broadcast(outside, logs).shape) != logs.shape else logs
     return np.where(outside, limit, logs)
-
-
-_SLACK = 1e-14  # so that rounding cannot push a discrete quantile one step past an exact tie
-
-
-def _rank(bits: Numbers) -> Numbers:
-    """Turns a float's bits into an integer that sorts as the float does, and back."""
-    return np.asarray(bits ^ ((bits >> 63) & np.int64(2**63 - 1)))
-
-
-def midway(low: Numbers, high: Numbers) -> Numbers:
-    """The float with as many floats between it and `low` as between it and `high`."""
-    low, high = (_rank(np.asarray(end, float).view(np.int64)) for end in (low, high))
-    return _rank(np.asarray((low >> 1) + (high >> 1) + ((low | high) & 1))).view(float)
 
 
 def zero_where_invalid(logs: Numbers, valid: Numbers) -> Numbers:

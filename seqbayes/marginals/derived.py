@@ -16,7 +16,7 @@ from seqbayes.marginals import integrals
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.integrals import SETTLED, Cover, function_of, pool
 from seqbayes.marginals.points import in_blocks, pick_evenly
-from seqbayes.marginals.segments import Function, Segments, find_zeros, quartic, rise_of, slope_of
+from seqbayes.marginals.segments import Function, Segments, quartic, rise_of, slope_of, zero_fractions
 from seqbayes.marginals.univariate import NEGLIGIBLE, SKETCH_LEVELS, Univariate
 
 FAR_QUANTILE = (
@@ -60,15 +60,15 @@ class Pieces:
         columns = np.arange(counts.sum()) + np.repeat(first[rows] - np.cumsum(counts) + counts, counts)
         rows = np.repeat(rows, counts)
         trace = self.trace[:, rows]
-        curve, rise, ends = quartic(trace), x[columns] - trace[0], np.indices((2, len(rows)), float)[0]
-        crossed = self.segments.take(rows)
+        crossed, curve, limits = self.segments.take(rows), quartic(trace), x[columns]
 
-        def miss(fraction: Array) -> Array:
-            if len(crossed.direction) == 1:  # one line has so few crossings that the function itself is as quick
-                return np.asarray(crossed.read(self._function, crossed.at(fraction)) - x[columns])
-            return np.asarray(rise_of(curve, fraction) - rise)
+        def miss(fraction: Array, which: Array) -> Array:
+            if len(crossed.direction) > 1:
+                return np.asarray(rise_of(curve[:, which], fraction) - (limits - trace[0])[which])
+            part = crossed.take(which)  # one line has so few crossings that the function itself is as quick
+            return np.asarray(part.read(self._function, part.at(fraction)) - limits[which])
 
-        return crossed, columns, find_zeros(miss, ends, trace[[0, 4]] - x[columns]), curve
+        return crossed, columns, zero_fractions(miss, trace[[0, 4]] - limits), curve
 
     @quiet
     def tail(self, x: Array, *, upper: bool) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.errors import AccuracyWarning, ModelError, shorten
-from seqbayes.numerics.roots import peak
+from seqbayes.numerics.roots import find_root, peak
 
 _MISSES = 16_001  # enough to place a jump in the loss to about a thousandth of an sd
 _FAR = 1e-10  # the probability of the outermost values, which should add next to nothing to the expected loss
@@ -41,14 +41,12 @@ class Huber:
 
 def huber_estimate(delta: float, values: Array, weights: Array) -> float:
     """Where the clipped misses balance."""
-    from scipy import optimize
 
-    def pull(estimate: float) -> float:
-        return float(weights @ np.clip(estimate - values, -delta, delta))
+    def pull(estimates: Array, _: object = None) -> Array:
+        return np.asarray(np.clip(estimates[..., None] - values, -delta, delta) @ weights)
 
-    if values[0] == values[-1]:
-        return float(values[0])
-    return float(optimize.brentq(pull, values[0], values[-1], xtol=1e-12 * delta, maxiter=2000))
+    ends = values[[0, -1], None]
+    return float(find_root(pull, ends, pull(ends), resolution=1e-12 * delta)[0])
 
 
 @quiet

@@ -17,10 +17,12 @@ from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Scope
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import pick_evenly
+from seqbayes.numerics.roots import find_root
 
 Function: TypeAlias = Callable[[Scope], Numbers]
 
 INSET = 1e-9  # how far inside its ends a segment is read, in cells, so as to be on its own side of a jump
+CUT_RESOLUTION = 1e-11  # in cells; well inside the inset
 _GAUSS = 0.5 + math.sqrt(0.15) * np.array([[-1.0], [0.0], [1.0]])
 _GAUSS_WEIGHTS = np.array([[5.0], [8.0], [5.0]]) / 18
 _TO_QUARTIC = np.linalg.inv(np.vander(np.r_[0, _GAUSS[:, 0], 1], increasing=True))
@@ -120,8 +122,11 @@ class Segments:
         rows = np.flatnonzero(np.sign(values[0]) * np.sign(values[1]) < 0)
         if not len(rows):
             return self
-        crossed = self.take(rows)
-        return self._cut_at(rows, find_zeros(lambda s: crossed.read(function, s), ends[:, rows], values[:, rows]))
+
+        def value(s: Array, which: Array) -> Array:
+            return self.take(rows[which]).read(function, s)
+
+        return self._cut_at(rows, find_root(value, ends[:, rows], values[:, rows], resolution=CUT_RESOLUTION))
 
     @quiet
     def cut_at_turns(self, function: Function) -> Self:
@@ -131,8 +136,13 @@ class Segments:
         rows = np.flatnonzero(np.sign(slopes[0]) * np.sign(slopes[1]) < 0)
         if not len(rows):
             return self
-        curve, ends = curve[:, rows], np.indices((2, len(rows)), float)[0]
-        return self._cut_at(rows, self.take(rows).at(find_zeros(lambda u: slope_of(curve, u), ends, slopes[:, rows])))
+        turns = zero_fractions(lambda u, which: slope_of(curve[:, rows[which]], u), slopes[:, rows])
+        return self._cut_at(rows, self.take(rows).at(turns))
+
+
+def zero_fractions(function: Callable[[Array, Array], Array], values: Array) -> Array:
+    """How far along each segment a function is zero, given its values at the two ends."""
+    return find_root(function, np.indices(values.shape, float)[0], values, resolution=CUT_RESOLUTION)
 
 
 def quartic(trace: Array) -> Array:
@@ -146,23 +156,6 @@ def rise_of(curve: Array, u: Numbers) -> Array:
 
 def slope_of(curve: Array, u: Numbers) -> Array:
     return np.asarray(curve[1] + u * (2 * curve[2] + u * (3 * curve[3] + u * 4 * curve[4])))
-
-
-@quiet
-def find_zeros(function: Callable[[Array], Array], ends: Array, values: Array) -> Array:
-    """A zero between each pair of ends, by Anderson and Björck's false position."""
-    (a, b), (at_a, at_b) = ends, values
-    for step in range(60):
-        x = b - at_b * (b - a) / (at_b - at_a)
-        stuck = ~np.isfinite(x + at_a) | (step > 8 and step % 2 == 1)
-        x = np.where(at_b == 0, b, np.where(stuck, (a + b) / 2, x))
-        at_x = function(x)
-        if step and not (np.abs(x - b) > 1e-11).any():
-            break
-        same, shrink = np.sign(at_x) == np.sign(at_b), 1 - at_x / at_b
-        a, at_a = np.where(same, a, b), np.where(same, at_a * np.where(shrink > 0, shrink, 0.5), at_b)
-        b, at_b = x, at_x
-    return np.asarray(x)
 
 
 def lay_lines(joint: Density, functions: Sequence[Function], most: int) -> Iterator[Callable[[], Segments]]:

@@ -16,12 +16,14 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import AccuracyWarning, Answer, ModelError, UndefinedWarning, shorten
 from seqbayes.marginals.losses import Huber, huber_estimate, least_loss
-from seqbayes.numerics.roots import invert, peak
+from seqbayes.numerics.roots import find_root, peak
 
 SKETCH_LEVELS = (np.arange(64) + 0.5) / 64
 NEGLIGIBLE = 1e-6
 """A probability that can be left out without moving any answer by its stated accuracy."""
 
+_NEAR = 1e-6  # from a normal score this near its target, one more secant is right to about the square of it
+_TIE = 1e-13  # so that rounding cannot push a discrete quantile one step past an exact tie
 _OUTLINE_TAIL = 1e-12
 _OUTLINE_TOLERANCE = 1e-5
 _MOST_COUNTS = 500  # whole numbers that spread wider than this are outlined as if they were continuous
@@ -112,11 +114,20 @@ class Univariate(ABC):
         low, high = self.support()
         values, inside = np.where(p < 0.5, low, high), (p > 0) & (p < 1) & (low < high)
         if inside.any():
-            near = np.clip(p[inside] * len(SKETCH_LEVELS), 2, len(SKETCH_LEVELS) - 3).astype(int)
-            starts = np.unique(self.sketch()[np.r_[near - 2, near + 2]])
-            known = starts, self._score(starts)
-            values[inside] = invert(self._score, special.ndtri(p[inside]), known, whole=self.whole)
+            values[inside] = self._invert(p[inside])
         return values
+
+    def _invert(self, p: Array) -> Array:
+        """Search on the normal score of the cdf. That is nearly straight, so secants converge quickly."""
+        near = np.clip(p * len(SKETCH_LEVELS), 2, len(SKETCH_LEVELS) - 3).astype(int)
+        starts, targets = np.unique(self.sketch()[np.r_[near - 2, near + 2]]), special.ndtri(p) - _TIE
+        starts, scores = np.r_[-np.inf, starts], np.r_[-np.inf, np.maximum.accumulate(self._score(starts))]
+        pairs = np.clip(np.searchsorted(scores, targets), 2, len(starts) - 1) - np.array([[1], [0]])
+
+        def miss(x: Array, which: Array) -> Array:
+            return np.asarray(self._score(x) - targets[which])
+
+        return find_root(miss, starts[pairs], scores[pairs] - targets, near=_NEAR, whole=self.whole, open_ends=True)
 
     def mode(self) -> Any:
         ends = self.quantile(np.array([NEGLIGIBLE, 1 - NEGLIGIBLE]))

@@ -1,57 +1,133 @@
-"""Two searches over one variable: where a distribution function reaches a level, and where a function peaks."""
+"""Searches over one variable: where a function crosses zero, where a condition stops holding, and where a peak is.
 
+The first two narrow many brackets at once. They bisect over the floats, of which there are fewer than 2**64, so they
+end soon at any scale and need no absolute tolerance.
+"""
+
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
-from seqbayes.arrays import Array, quiet
-from seqbayes.dist.law import midway
+from seqbayes.arrays import Array, Numbers, quiet
 
-_NEAR = 1e-6  # from a score this near its target, one more secant is right to about the square of it
-_TIE = 1e-13  # so that rounding cannot push a discrete quantile one step past an exact tie
-_SECANT_STEPS = 8  # a smooth score needs fewer; after these, every other step is a bisection
-_ZOOM = np.linspace(0, 1, 9)  # each round narrows the search to a quarter
+_SECANT_STEPS = 8  # a smooth function needs fewer; after these, every other step is a bisection
+_MOST_STEPS = 200
+_CLOSE = 1e6  # secants converge so fast that the last two points are usually this many resolutions apart, or fewer
+_ZOOM = np.linspace(0, 1, 9)  # each round narrows the search for a peak to a quarter
 _RIVAL_PEAKS = 3
 
 
 @quiet
-def invert(score: Callable[[Array], Array], targets: Array, known: tuple[Array, Array], *, whole: bool) -> Array:
-    """The least `x` at which a rising score reaches each target, given the score at some sorted places.
+def find_root(
+    function: Callable[[Array, Array], Array],
+    ends: Array,
+    values: Array,
+    *,
+    resolution: float = 0.0,
+    near: float = 0.0,
+    whole: bool = False,
+    open_ends: bool = False,
+) -> Array:
+    """Where each of many functions crosses zero, by secants that are safeguarded by bisection.
 
-    The score is the normal score of a distribution function. That is nearly straight, so secants converge quickly.
+    `ends` has a row of low ends and a row of high ones, and `values` has the functions there. `function(x, which)`
+    evaluates those that are still unsolved. With `open_ends` they all rise, and a root may lie beyond either end.
+
+    A search stops at a bracket as narrow as `resolution`, or at a value as small as `near`. Failing both, it gives the
+    first float, or the first `whole` number, at which the function has crossed.
+
+    >>> find_root(lambda x, which: x * x - 2, np.array([[0.0], [2.0]]), np.array([[-2.0], [2.0]]))
+    array([1.41421356])
     """
-    xs, scores = np.r_[-np.inf, known[0], np.inf], np.r_[-np.inf, np.maximum.accumulate(known[1]), np.inf]
-    targets = targets - _TIE
-    above = np.searchsorted(scores, targets)
-    low, high = xs[above - 1], xs[above]
-    nearest = np.clip(above, 2, len(xs) - 2)
-    a, b, miss_a, miss_b = xs[nearest - 1], xs[nearest], scores[nearest - 1] - targets, scores[nearest] - targets
-    answers, rows = np.empty(len(targets)), np.arange(len(targets))
-    for step in range(200):
-        x = b - miss_b * (b - a) / (miss_b - miss_a)
-        if whole:
-            x = np.clip(np.ceil(x), low + 1, high - 1)
-        elif step == _SECANT_STEPS:  # a jump at a known place is found at once
-            x = np.nextafter(high, low)
-        trusted = (low < x) & (x < high) & (step <= _SECANT_STEPS or step % 2 == 0)
-        x = np.where(trusted, x, _between(low, high, np.abs(b - a), whole=whole))
-        miss = score(x) - targets[rows]
-        low, high = np.where(miss < 0, x, low), np.where(miss < 0, high, x)
-        hit = (np.abs(miss) < _NEAR) & (not whole)
-        polished = x - miss * (x - b) / (miss - miss_b)
-        answers[rows] = np.where(hit, np.where((low < polished) & (polished < high), polished, x), high)
-        going = ~hit & (np.maximum(np.nextafter(low, high), low + whole) < high)
-        if not going.any():
+    (a, b), signs = ends, np.where(values[0] > values[1], -1.0, 1.0)
+    (at_a, at_b), low, high = signs * values, a, b
+    if open_ends:
+        low = np.where(at_b < 0, b, np.where(at_a < 0, a, -np.inf))
+        high = np.where(at_a >= 0, a, np.where(at_b >= 0, b, np.inf))
+    # Keeping a margin from the ends makes the last step overshoot the root, which closes the bracket.
+    resolution, margin, near = (1.0, 1.0, -1.0) if whole else (resolution, resolution / 2, near)
+    roots, which, secant = np.empty(len(a)), np.arange(len(a)), b - at_b * (b - a) / (at_b - at_a)
+    for step in itertools.count():
+        if step == _SECANT_STEPS:  # a jump at the high end is found at once
+            secant = np.nextafter(high, low)
+        elif step > _SECANT_STEPS and step % 2:
+            secant = np.full(len(which), np.nan)
+        x = np.minimum(np.maximum(np.ceil(secant) if whole else secant, low + margin), high - margin)
+        if not (trusted := (low < x) & (x < high) & (np.abs(x - secant) <= 2 * margin)).all():
+            x = np.where(trusted, x, _fallback(low, high, np.abs(b - a), resolution, whole=whole))
+        a, at_a, b, at_b = b, at_b, x, signs * function(x, which)
+        short, secant = at_b < 0, b - at_b * (b - a) / (at_b - at_a)
+        low, high, hit = np.where(short, x, low), np.where(short, high, x), np.abs(at_b) <= near
+        if margin and not whole:  # a secant through two close points can be believed without trying it
+            hit |= (np.abs(secant - b) < margin / 4) & (np.abs(b - a) < _CLOSE * margin)
+        going = ~hit & (np.maximum(np.nextafter(low, high), low + resolution) < high)
+        if (unsolved := np.count_nonzero(going) if step < _MOST_STEPS else 0) < len(which):
+            roots[which] = high if whole else np.where((low < secant) & (secant < high), secant, np.where(hit, x, high))
+        if not unsolved:
             break
-        rows, low, high, a, b, miss_a, miss_b = (v[going] for v in (rows, low, high, b, x, miss_b, miss))
-    return answers + 0.0
+        if unsolved < len(which):
+            which, signs, low, high, a, b, at_b, secant = (
+                v[going] for v in (which, signs, low, high, a, b, at_b, secant)
+            )
+    return roots + 0.0
 
 
-def _between(low: Array, high: Array, stride: Array, *, whole: bool) -> Array:
+def _fallback(low: Array, high: Array, stride: Array, resolution: float, *, whole: bool) -> Array:
     """The next place to try when a secant is no help: a longer stride into the open, or else the middle."""
+    if (
+        (width := high - low) < 2.0**64 * resolution
+    ).all():  # halving the width is then quicker than halving the floats
+        return np.asarray(low + (width // 2 if whole else width / 2))
     x = np.where(np.isinf(high), low + 4 * stride, high - 4 * stride)
-    x = np.where(np.isinf(high - low) & (low < x) & (x < high), x, midway(low, high))
+    x = np.where(np.isinf(width) & (low < x) & (x < high), x, _float(_part_way(_rank(low), _rank(high), 1, 2)))
     return np.asarray(np.clip(np.floor(x), low + 1, high - 1) if whole else x)
+
+
+def find_edge(
+    holds: Callable[[Array], Numbers], inside: Numbers, outside: Numbers, *, whole: bool = False, sections: int = 2
+) -> tuple[Numbers, Numbers]:
+    """The last float, or `whole` number, at which a condition holds on the way from inside to outside; and the next.
+
+    A yes or a no gives no secant, so this only bisects. The ends are numbers or arrays, in either order. `holds` is
+    given `sections - 1` places in each bracket, along a new first axis: ask for many where a call costs more than a
+    place does.
+
+    >>> [float(end) for end in find_edge(lambda x: x > 3, 10.0, -np.inf, sections=128)]
+    [3.0000000000000004, 3.0]
+    """
+    ends = np.array(np.broadcast_arrays(inside, outside), float)
+    first, last = ends.astype(np.int64) if whole else _rank(ends)
+    number = (lambda ranks: np.asarray(ranks, float)) if whole else _float
+    parts = np.arange(1, sections).reshape(-1, *[1] * np.ndim(first))
+    while ((first + 1 < last) | (last + 1 < first)).any():
+        places = _part_way(first, last, parts, sections)
+        held = holds(number(places))
+        if sections == 2:  # the same, and much quicker for many brackets
+            first, last = np.where(held, places, first)[0], np.where(held, last, places)[0]
+        else:
+            first, last = _part_way(first, last, np.add.outer([0, 1], (held * parts).max(axis=0)), sections)
+    return number(first)[()], number(last)[()]
+
+
+def _rank(floats: Array) -> Array:
+    """Integers that count the floats in order."""
+    return _flip_negatives(np.asarray(floats, float).view(np.int64))
+
+
+def _float(ranks: Array) -> Array:
+    return _flip_negatives(ranks).view(float)
+
+
+def _flip_negatives(bits: Array) -> Array:
+    return np.asarray(bits ^ ((bits >> 63) & np.int64(2**63 - 1)))
+
+
+def _part_way(first: Array, last: Array, part: Numbers, parts: int) -> Array:
+    """The integer that is `part / parts` of the way between two, rounded up. Their difference might overflow."""
+    a, b = first // parts, last // parts
+    remainder = (last - b * parts) - (first - a * parts)
+    return np.asarray(first + (b - a) * part + (remainder * part + parts - 1) // parts)
 
 
 def peak(height: Callable[[Array], Array], places: Array, *, whole: bool = False, rounds: int = 8) -> float:

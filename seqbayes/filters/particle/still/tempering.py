@@ -16,6 +16,7 @@ from seqbayes.filters.particle.still.defensive import Guards
 from seqbayes.filters.particle.still.metropolis import mixed
 from seqbayes.filters.particle.still.target import Source, Target
 from seqbayes.likelihoods import History, Likelihood
+from seqbayes.numerics.roots import find_edge
 
 MOST_STAGES = 1000
 """A stage moves the cloud by about 0.8 of its sd. What is left after this many (fewer, once lost) is taken at once."""
@@ -83,13 +84,9 @@ def _share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
     most = min(len(logs), effective(0.0) / RESAMPLE_BELOW * 0.999)
     if effective(1.0) >= LAST_STAGE_SHARE * most:
         return 1.0
-    too_much, safe = 0, 2**13  # rungs down the ladder, eight to a halving
-    while safe - too_much > 1:
-        middle = (too_much + safe) // 2
-        too_much, safe = (
-            (too_much, middle) if effective(2 ** (-middle / 8)) >= RESAMPLE_BELOW * most else (middle, safe)
-        )
-    return float(2 ** (-safe / 8))
+    # Rungs down the ladder, eight to a halving.
+    rung, _ = find_edge(lambda k: effective(2 ** (-k.item() / 8)) >= RESAMPLE_BELOW * most, 2**13, 0, whole=True)
+    return float(2 ** (-int(rung) / 8))
 
 
 @quiet
