@@ -43,7 +43,7 @@ class Surface:
             logs = np.moveaxis(logs, 0, axis)
         for axis in range(logs.ndim):
             logs = np.moveaxis(_sharpened(np.moveaxis(logs, axis, 0)), 0, axis)
-        if (empty := np.isnan(logs)).any():  # level ground beyond a cliff keeps the spline from eroding it
+        if (empty := np.isnan(logs)).any():  # level ground beyond a support edge keeps the spline from eroding it
             logs = np.where(empty, ndimage.maximum_filter(np.fmax(logs, -_DEPTH), 5), logs)
         self._controls = np.ascontiguousarray(logs)
 

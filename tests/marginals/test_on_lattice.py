@@ -131,7 +131,7 @@ def test_two_modes_on_a_coarse_lattice(gap):
     )
 
 
-def test_a_cliff_does_not_ring():
+def test_a_support_edge_does_not_ring():
     masses = masses_of(lambda x: np.where(x > 0.5, -x * x / 2, -np.inf), [Transform("x")], -0.995, 7, 0.01)
     found, truth = marginal(masses, "x"), stats.truncnorm(0.5, np.inf)
     assert_matches(found, truth)

@@ -5,10 +5,9 @@ import math
 import attrs
 import numpy as np
 
-from seqbayes.filters.grid.filter import GridFilter, side_of
+from seqbayes.filters.grid.filter import GridFilter, Inherited, side_of
 from seqbayes.filters.grid.still.filter import StillGrid
-from seqbayes.filters.grid.still.tail import Tail
-from seqbayes.filters.grid.still.target import Target
+from seqbayes.filters.grid.still.target import Tail, Target
 from seqbayes.numerics.lattice import Lattice
 from seqbayes.transitions import Move
 
@@ -24,4 +23,4 @@ def after_bound(grid: GridFilter, move: Move) -> StillGrid:
     chart = Lattice.chart(masses.lattice.transforms)
     tail = Tail.of(masses.lattice, lambda u: grid.log_mass(chart, [u]), side, proper=proper)
     still = StillGrid.start(Target((support,), (tail,), ((centre, width),)), grid.log_evidence)
-    return attrs.evolve(still, inherited_error=grid.error, inherited_warning=grid.warning or still.inherited_warning)
+    return attrs.evolve(still, inherited=Inherited(grid.error, grid.warning or still.inherited.warning))

@@ -1,11 +1,12 @@
 """What the two grids share: a distribution on a lattice answers every query."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.dist import Distribution
 from seqbayes.errors import Answer, ModelError
 from seqbayes.expr import Expr, Value
@@ -20,9 +21,19 @@ MOST_UNKNOWNS = 3
 IMPROPER = "the posterior is improper so far, so it has no answers. Add observations, or use proper priors."
 
 
+@attrs.frozen
+class Inherited:
+    """The error and the warning that came with a grid's starting point. They are in its log evidence for good."""
+
+    error: float = 0.0
+    warning: str | None = None
+
+
+@attrs.frozen(eq=False)
 class GridFilter(Filter):
-    __slots__ = ()
     kind = "grid"
+
+    inherited: Inherited = attrs.field(default=Inherited(), kw_only=True)
 
     @property
     @abstractmethod
@@ -44,6 +55,13 @@ class GridFilter(Filter):
     @property
     def unknowns(self) -> tuple[str, ...]:
         return tuple(transform.name for transform in self.support)
+
+    def columns(self, moments: Iterable[Numbers], log_evidence: Numbers, own_error: Numbers) -> dict[str, Numbers]:
+        """As `summary`, from each unknown's mean and sd."""
+        columns: dict[str, Numbers] = {}
+        for name, (mean, sd) in zip(self.unknowns, moments, strict=True):
+            columns |= {f"{name}_mean": mean, f"{name}_sd": sd}
+        return columns | {"log_evidence": log_evidence, "error": self.inherited.error + own_error}
 
     def proper_masses(self, verb: str) -> Masses:
         if self.improper:

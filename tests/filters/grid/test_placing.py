@@ -93,7 +93,7 @@ def test_a_mode_that_was_left_behind_comes_back(beside):
 
 @pytest.mark.parametrize("ever_likely", [True, False])
 @pytest.mark.parametrize("slope", [0, 5])
-def test_a_mode_comes_back_though_another_unknown_is_far_sharper_than_the_scouts(slope, ever_likely):
+def test_a_mode_comes_back_though_another_unknown_is_far_sharper_than_the_probes(slope, ever_likely):
     belief = sb.Grid({"x": normal(0, 2), "y": normal(0, 5)})
     steps = [normal(f"y + {slope} * x", 0.002).observe(0.0), normal("x**2", 0.04).observe(4.0)]
     steps.insert(2 * ever_likely, normal("x", 1).observe([2.0] * 10))
@@ -128,7 +128,7 @@ def test_a_likelihood_that_ends_at_the_largest_reading():
     assert_matches(belief, lambda x: stats.norm.pdf(x, 5, 3) * x**-40, values.max(), 9)
 
 
-def test_a_cliff_on_each_of_two_unknowns():
+def test_a_support_edge_on_each_of_two_unknowns():
     belief = sb.Grid({"a": dist.Flat(), "b": dist.Flat()}).update(dist.Uniform(low="a", high="b").observe([1, 3] * 5))
     # The range is 2 / Beta(8, 2), and its excess is shared uniformly between the two ends.
     excess, square = 2 * 9 / 7 - 2, 4 * (9 * 8 / 42 - 2 * 9 / 7 + 1)
@@ -190,7 +190,7 @@ def test_an_observation_that_is_impossible_everywhere():
 
 
 def test_a_grid_stops_at_its_cap_and_recovers_when_it_can(monkeypatch):
-    monkeypatch.setattr("seqbayes.filters.grid.still.placing.MAX_CELLS", 50_000)
+    monkeypatch.setattr("seqbayes.filters.grid.still.tuning.MOST_CELLS", 50_000)
     with pytest.warns(sb.AccuracyWarning, match="cap"):
         ring = sb.Grid({"a": normal(0, 1), "b": normal(0, 1)}).update(normal("a * a + b * b", 1e-3).observe(2.0))
     assert ring.error > 1e-4
@@ -204,7 +204,7 @@ def test_a_posterior_narrower_than_floats_is_loud():
         sb.GaussianGrid(1e9, 10).update(normal("x", 1e-8).observe(1e9))
 
 
-def test_mass_beyond_the_horizon_is_loud_and_leaves_no_trace_in_the_evidence():
+def test_mass_beyond_the_limits_is_loud_and_leaves_no_trace_in_the_evidence():
     with pytest.warns(sb.AccuracyWarning, match="1e100"):
         prior = sb.Grid({"x": dist.LogNormal(log_mean=0, log_sd=100)})
     belief = prior.update(normal("log(x)", 1).observe(3.0))

@@ -11,6 +11,7 @@ from scipy import special, stats
 import seqbayes as sb
 from seqbayes import dist
 from seqbayes.beliefs.belief import filter_of
+from seqbayes.filters.grid.still.placing import Search
 
 NOISE = np.random.default_rng(1).normal(size=150)
 PAIR = {"m": dist.LogNormal(mean=45, sd=7), "s": dist.LogNormal(mean=5, sd=2)}
@@ -28,7 +29,7 @@ CASES = {
         [dist.Normal(mean="x", sd=1).observe(NOISE), dist.StudentT(df=3, loc="x", scale=2).observe(NOISE[::-1] + 3)],
     ),
     "a change of mind": ({"x": dist.Normal(mean=0, sd=5)}, [dist.Normal(mean="x", sd=1).observe([-3] * 70 + [4] * 80)]),
-    "cliffs": ({"x": dist.Normal(mean=5, sd=3)}, [dist.Uniform(low=0, high="x").observe(abs(NOISE))]),
+    "support edges": ({"x": dist.Normal(mean=5, sd=3)}, [dist.Uniform(low=0, high="x").observe(abs(NOISE))]),
     "undefined far out": ({"x": dist.Normal(mean=7, sd=1)}, [dist.Normal(mean="sqrt(x)", sd=1).observe(3 + NOISE)]),
     "improper at first": ({"x": dist.LogFlat()}, [dist.Poisson(mean="x").observe((NOISE > 1.5) * 1)]),
 }
@@ -54,11 +55,8 @@ def test_a_run_equals_the_loop_and_a_run_in_two_parts(case):
 
 
 def test_lattices_are_placed_ever_more_rarely(monkeypatch):
-    from seqbayes.filters.grid.still import filter as still
-
-    placements = []
-    place = still.place
-    monkeypatch.setattr(still, "place", lambda *given: placements.append(given) or place(*given))
+    placements, run = [], Search.run
+    monkeypatch.setattr(Search, "run", lambda search: placements.append(search) or run(search))
     sb.run(sb.Grid(PAIR), dist.Normal(mean="m", sd="s").observe(np.random.default_rng(2).normal(42, 2, 5000)))
     assert 3 < len(placements) < 16
 

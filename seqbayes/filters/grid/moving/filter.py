@@ -9,7 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import quiet
 from seqbayes.errors import ImpossibleObservationError, SeqbayesError
-from seqbayes.filters.grid.filter import GridFilter, side_of
+from seqbayes.filters.grid.filter import GridFilter, Inherited, side_of
 from seqbayes.filters.grid.moving.pair import Pair
 from seqbayes.filters.grid.moving.placing import MOST_CELLS, Quality, cropped
 from seqbayes.filters.grid.moving.scanning import glide
@@ -79,15 +79,13 @@ class MovingGrid(GridFilter):
     chapters: tuple[Chapter, ...]
     unsettled: float = 0.0
     """The worst doubt that no replay could clear. It is in the log evidence for good."""
-    earlier_error: float = 0.0
-    earlier_warning: str | None = None
 
     @classmethod
     @quiet
     def start(cls, still: StillGrid) -> "MovingGrid":
         quality = Quality(len(still.masses.lattice.axes))
         pair = Pair(Track.start(still, quality), Track.start(still, quality.twin), still.log_evidence)
-        return cls(pair, quality, (Chapter(pair),), 0.0, still.error, still.warning)
+        return cls(pair, quality, (Chapter(pair),), inherited=Inherited(still.error, still.warning))
 
     @functools.cached_property
     def masses(self) -> Masses:
@@ -104,15 +102,17 @@ class MovingGrid(GridFilter):
 
     @property
     def error(self) -> float:
-        return self.earlier_error + max(abs(self.pair.drift), self.unsettled)
+        return self.inherited.error + max(abs(self.pair.drift), self.unsettled)
 
     @property
     @quiet
     def warning(self) -> str | None:
         if max(self.unsettled, self.pair.disagreement, self.pair.main.flaw, abs(self.pair.drift) / 2) <= ALARMING:
-            return self.earlier_warning
+            return self.inherited.warning
         capped = self.pair.main.flaw == 1
-        return self.earlier_warning or (CAPPED.format(cells=MOST_CELLS[self.quality.unknowns - 1]) if capped else DOUBT)
+        return self.inherited.warning or (
+            CAPPED.format(cells=MOST_CELLS[self.quality.unknowns - 1]) if capped else DOUBT
+        )
 
     @quiet
     def summary(self) -> dict[str, float]:
@@ -146,7 +146,7 @@ class MovingGrid(GridFilter):
 
     def having(self, pair: Pair, entry: Step | Steps, length: int = 1) -> "MovingGrid":
         chapters = (*self.chapters[:-1], self.chapters[-1].adding(entry, length))
-        return MovingGrid(pair, self.quality, chapters, self.unsettled, self.earlier_error, self.earlier_warning)
+        return MovingGrid(pair, self.quality, chapters, self.unsettled, inherited=self.inherited)
 
     @property
     def _is_young(self) -> bool:
@@ -237,7 +237,7 @@ class MovingGrid(GridFilter):
         room = (_PREFACE if self._is_young and length < _PREFACE else _CHAPTER) - length
         if not (run := glide(self.pair, steps, self.quality, room, self.tolerated, opening.drift)):
             return None
-        (name,), error = self.pair.unknowns, self.earlier_error + np.maximum(np.abs(run.drifts), self.unsettled)
+        (name,), error = self.pair.unknowns, self.inherited.error + np.maximum(np.abs(run.drifts), self.unsettled)
         if np.any((np.abs(run.drifts) > PROMISE) != (abs(self.pair.drift) > PROMISE)):  # the warning would change
             return None
         columns = {f"{name}_mean": run.means, f"{name}_sd": run.sds, "log_evidence": run.log_evidences, "error": error}
@@ -283,7 +283,7 @@ class MovingGrid(GridFilter):
         masses = Masses(lattice, logs, min(quality.depth, float(logs.max() - faces)))
         twin = Track(masses, masses).coarsened(quality.twin)
         pair = Pair(Track(masses, masses), twin, record["log_evidence"])
-        return cls(pair, quality, (Chapter(pair),), 0.0, record["error"], record["warning"])
+        return cls(pair, quality, (Chapter(pair),), inherited=Inherited(record["error"], record["warning"]))
 
 
 def _axis_record(axis: Axis) -> Record:

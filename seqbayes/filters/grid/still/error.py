@@ -2,27 +2,23 @@
 
 Three things can go wrong. The cells may be too coarse: then a sum with alternating signs, which is the difference
 between two lattices of twice the step, is no longer near zero. Mass may lie beyond the lattice: then a face is heavy.
-Or mass may appear far away: then a scout, one of a few points that are updated along with the cells, is heavy.
+Or mass may appear far away: then a probe, one of a few points that are updated along with the cells, is heavy.
 Each is judged for the mass, and for the first two moments of every unknown in its own units.
 """
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
+from seqbayes.filters.grid.still import tuning
 from seqbayes.numerics.lattice import Lattice
 
-ALIAS_LIMIT = 3e-5
-"""For a smooth density the true error is far smaller. At a jump it is about this, which is within the promise."""
-_LARGE, _ALIAS_LIMIT_IF_LARGE = 1_000_000, 8e-5  # near the cap, a margin is not worth a warning
-FACE_LIMIT = 3e-6
 _UNDERFLOW = -600.0  # masses are floored here, since exp is slow on what would be subnormal
-_WITNESS_FALL = 10.0  # a row that makes a tail finite lowers it at the horizon by hundreds of nats
-_DEEP, _LEAST_RISE, _RISE_SHARE = -30.0, 9.0, 1 / 6  # above that depth, the cells themselves show a new mode
 
 Part: TypeAlias = tuple[slice | int, ...]
 
@@ -33,8 +29,8 @@ def along(axis: int, part: slice | int) -> Part:
 
 
 @attrs.frozen(eq=False)
-class Reading:
-    """Each array has an entry for each row of a block."""
+class Estimate:
+    """The moments on a lattice, and their error. Each array has an entry for each row of a block."""
 
     log_total: Array
     means: Array
@@ -46,55 +42,56 @@ class Reading:
     faces: Array
     """What may lie beyond each end of each axis: of the mass, and then of each unknown's highest moment."""
     error: Array
-    fine: Array
+    accurate: Array
+
+    @property
+    def is_shapeless(self) -> bool:
+        """Whether the cells are so coarse that the posterior's shape is not known yet."""
+        return not self.mass_alias[0] < tuning.SHAPELESS_ALIAS
 
 
 @attrs.frozen(eq=False)
-class Scouts:
+class Probes:
     values: Array
     """A row for each unknown."""
     ceilings: Array
     """The log mass above which each one calls for a new lattice."""
     floors: Array
-    """The last few are witnesses to an infinite integral, which holds until they fall below these."""
+    """The last few sit on a tail that diverges, as it is taken to do until they fall below these."""
     rivals: int = 0
     """The first few sit on rival modes."""
 
     @classmethod
-    def none(cls, unknowns: int) -> "Scouts":
+    def none(cls, unknowns: int) -> "Probes":
         return cls(np.zeros((unknowns, 0)), np.zeros(0), np.zeros(0))
 
-    def with_witnesses(self, values: Array, logs: Array) -> "Scouts":
-        ceilings = np.r_[self.ceilings, np.full(len(logs), np.inf)]
-        return Scouts(np.hstack([self.values, values]), ceilings, logs - _WITNESS_FALL, self.rivals)
-
-    def content(self, logs: Array, log_total: Array) -> Array:
-        """On which rows no scout has anything to report."""
-        content: Array = np.max(logs - self.ceilings, axis=1, initial=-np.inf) < log_total
+    def are_quiet(self, logs: Array, log_total: Array) -> Array:
+        """On which rows no probe has anything to report."""
+        within: Array = np.max(logs - self.ceilings, axis=1, initial=-np.inf) < log_total
         if len(self.floors):
-            content &= np.min(logs[:, -len(self.floors) :] - self.floors, axis=1) > log_total
-        return content
+            within &= np.min(logs[:, -len(self.floors) :] - self.floors, axis=1) > log_total
+        return within
 
 
 @quiet
-def stirring(levels: Array, troughs: Array) -> tuple[Array, Array]:
-    """On which rows a scout has risen well off its lowest log mass so far, and those lows after each row.
+def rising(levels: Array, minima: Array) -> tuple[Array, Array]:
+    """On which rows a probe has risen well off its lowest log mass so far, and those lows after each row.
 
-    While the model suits the data, a scout's mass is a martingale, and rises by `r` nats with a chance under `exp(-r)`.
+    While the model suits the data, a probe's mass is a martingale, and rises by `r` nats with a chance under `exp(-r)`.
     One that does may be on the slope of a narrow mode which rises faster, as when outliers begin to agree.
     """
-    lows = np.fmin(levels, troughs)
+    lows = np.fmin(levels, minima)
     for before, low in itertools.pairwise(lows):
         np.fmin(before, low, out=low)  # quicker than an accumulate down the columns
-    risen = levels > lows * (1 - _RISE_SHARE)
+    risen = levels > lows * (1 - tuning.RISE_SHARE)
     if risen.any():
-        risen &= (lows < _DEEP) & (levels > lows + _LEAST_RISE)
+        risen &= (lows < tuning.DEEP) & (levels > lows + tuning.LEAST_RISE)
     return np.asarray(risen.any(axis=1)), lows
 
 
 @attrs.frozen(eq=False)
-class Gauge:
-    """Reads log masses that are laid out flat: the cells, and then the scouts."""
+class ErrorEstimator:
+    """Reads log masses that are laid out flat: the cells, and then the probes."""
 
     lattice: Lattice
     centres: Array
@@ -102,41 +99,41 @@ class Gauge:
     """Moments are summed in these units, so that an offset of 1e9 costs no digits."""
     orders: tuple[int, ...]
     """The highest finite moment of each unknown."""
-    scouts: Scouts
+    probes: Probes
 
     @classmethod
     @quiet
-    def around(cls, lattice: Lattice, log_mass: Array, orders: tuple[int, ...]) -> "Gauge":
+    def around(cls, lattice: Lattice, log_mass: Array, orders: tuple[int, ...]) -> "ErrorEstimator":
         mass, heaviest = np.exp(np.maximum(log_mass - log_mass.max(), _UNDERFLOW)), np.argmax(log_mass)
         columns = [np.broadcast_to(values, lattice.shape) for values in lattice.points.values()]
         centres = np.array([values.flat[heaviest] for values in columns])
         spreads = [np.vdot(mass, np.abs(values - centre)) for values, centre in zip(columns, centres, strict=True)]
         scales = np.maximum(np.array(spreads) / mass.sum(), 1e-300)
-        return cls(lattice, centres, scales, orders, Scouts.none(len(orders)))
+        return cls(lattice, centres, scales, orders, Probes.none(len(orders)))
 
-    def with_scouts(self, scouts: Scouts) -> "Gauge":
-        gauge = attrs.evolve(self, scouts=scouts)
-        object.__setattr__(gauge, "_features", self._features)  # they are dear, and do not depend on the scouts
-        return gauge
+    def with_probes(self, probes: Probes) -> "ErrorEstimator":
+        estimator = attrs.evolve(self, probes=probes)
+        object.__setattr__(estimator, "_features", self._features)  # they are dear, and do not depend on the probes
+        return estimator
 
     @functools.cached_property
     def points(self) -> dict[str, Array]:
         """Where the likelihood is needed."""
         cells = self.lattice.points.items()
         return {
-            name: np.concatenate([np.broadcast_to(values, self.lattice.shape).ravel(), scouts])
-            for (name, values), scouts in zip(cells, self.scouts.values, strict=True)
+            name: np.concatenate([np.broadcast_to(values, self.lattice.shape).ravel(), probes])
+            for (name, values), probes in zip(cells, self.probes.values, strict=True)
         }
 
     @quiet
-    def standard(self, values: list[Array] | Array) -> list[Array]:
+    def standard(self, values: Iterable[Array]) -> list[Array]:
         return [np.clip((v - c) / s, -1e140, 1e140) for v, c, s in zip(values, self.centres, self.scales, strict=True)]
 
     @quiet
-    def log_moments(self, reading: Reading, values: Array | None = None) -> Array:
+    def log_moments(self, estimate: Estimate, values: Array | None = None) -> Array:
         """The log of how much more a point counts toward the moments than the mass: at each cell, or at values."""
-        z = self.standard(list(self.lattice.points.values()) if values is None else values)
-        units = np.where(np.isfinite(reading.sds[0]) & (reading.sds[0] > 0), reading.sds[0] / self.scales, 1.0)
+        z = self.standard(self.lattice.points.values() if values is None else values)
+        units = np.where((estimate.sds[0] > 0) & (estimate.sds[0] < np.inf), estimate.sds[0] / self.scales, 1.0)
         parts = (np.abs(each / unit) ** order for each, unit, order in zip(z, units, self.orders, strict=True) if order)
         return np.asarray(np.log1p(sum(parts, 0.0 * z[0])))
 
@@ -144,7 +141,7 @@ class Gauge:
     def _features(self) -> tuple[list[tuple[Part, Array]], list[tuple[Part, Array]]]:
         """What to sum over each class of cells with the same parities, and over each face."""
         shape = self.lattice.shape
-        z = [np.broadcast_to(each, shape) for each in self.standard(list(self.lattice.points.values()))]
+        z = [np.broadcast_to(each, shape) for each in self.standard(self.lattice.points.values())]
         classes: list[tuple[Part, Array]] = []
         faces: list[tuple[Part, Array]] = []
         for parities in itertools.product((0, 1), repeat=len(shape)):
@@ -159,8 +156,8 @@ class Gauge:
         return classes, faces
 
     @quiet
-    def read(self, logs: Array) -> Reading:
-        """From a row of log masses, not normalised, for each belief. A row that holds NaN is not fine."""
+    def estimate(self, logs: Array) -> Estimate:
+        """From a row of log masses, not normalised, for each belief. A row that holds NaN is not accurate."""
         rows, unknowns, size = len(logs), len(self.orders), self.lattice.size
         peak = logs[:, :size].max(axis=1)
         mass = logs[:, :size] - peak[:, None]
@@ -184,9 +181,9 @@ class Gauge:
         edges[..., 1:] /= unit
         mass_alias = np.abs(plain[:, 1:, 0]).max(axis=1)
         log_total = peak + np.log(total[:, 0, 0])
-        limit = _ALIAS_LIMIT_IF_LARGE if size > _LARGE else ALIAS_LIMIT
-        fine = (aliases.max(axis=1) < limit) & (edges.max(axis=(1, 2)) < FACE_LIMIT)
-        return Reading(
+        limit = tuning.ALIAS_LIMIT_IF_HUGE if size > tuning.HUGE else tuning.ALIAS_LIMIT
+        accurate = (aliases.max(axis=1) < limit) & (edges.max(axis=(1, 2)) < tuning.FACE_LIMIT)
+        return Estimate(
             log_total,
             np.where(orders > 0, self.centres + self.scales * mean[:, 0], np.nan),
             np.where(orders == 2, self.scales * np.sqrt(variance[:, 0]), np.where(orders == 1, np.inf, np.nan)),
@@ -194,7 +191,7 @@ class Gauge:
             mass_alias,
             edges.reshape(rows, unknowns, 2, -1),
             mass_alias + edges[..., 0].sum(axis=1),
-            fine & self.scouts.content(logs[:, size:], log_total),
+            accurate & self.probes.are_quiet(logs[:, size:], log_total),
         )
 
 

@@ -1,7 +1,7 @@
 """A grid over unknowns that stay still.
 
-An update adds the log likelihood to every cell and reads the gauge. Only when that fails is a new lattice placed,
-from the priors and the history. Since a posterior narrows as the root of the rows, that happens ever more rarely.
+An update adds the log likelihood to every cell and estimates the error. Only when that is too large is a new lattice
+placed, from the priors and the history. As a posterior narrows as the root of the rows, that happens ever more rarely.
 """
 
 import functools
@@ -16,10 +16,11 @@ from seqbayes.arrays import Array, log_sum_exp, quiet
 from seqbayes.dist import Distribution
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Scope
-from seqbayes.filters.grid.filter import MOST_UNKNOWNS, GridFilter, side_of
-from seqbayes.filters.grid.still.error import Gauge, Reading, stirring
+from seqbayes.filters.grid.filter import IMPROPER, MOST_UNKNOWNS, GridFilter, Inherited, side_of
+from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, rising
 from seqbayes.filters.grid.still.layout import next_review
-from seqbayes.filters.grid.still.placing import Doubt, Impossible, Placement, place
+from seqbayes.filters.grid.still.placing import Impossible, Search, Start
 from seqbayes.filters.grid.still.probes import around
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, Scan
@@ -29,10 +30,7 @@ from seqbayes.numerics.lattice import Lattice, Masses, Transform
 from seqbayes.transitions import Move
 
 _BLOCK = 2**17  # log masses handled at once: few enough to stay in the processor's cache
-_NEGLIGIBLE = math.log(1e-9)  # where there is less mass than this, it does not matter that a model is undefined
-_MOST_LOST = 2e-4  # nats of the integral that two placements may differ by, when both keep the promise
 _LOST = "the grid was rebuilt from its record, and did not find all of the posterior again. Run the rows anew."
-_PATIENCE = 1.25  # after a placement has failed, the rows grow by this factor before it is tried again
 
 
 @attrs.frozen(eq=False)
@@ -40,35 +38,34 @@ class StillGrid(GridFilter):
     form = "still-grid"
 
     target: Target
-    gauge: Gauge
+    estimator: ErrorEstimator
     logs: Array
-    """The log masses of the cells, which sum to 1, and then of the scouts."""
+    """The log masses of the cells, which sum to 1, and then of the probes."""
     log_total: float
     """The log of the target's integral."""
     log_offset: float
     """What `log_evidence` has over `log_total`."""
-    doubt: str | None = None
+    own_warning: str | None = None
     rows: int = 0
     review_at: float = math.inf
-    """The number of rows at which a lattice that is doubtful, or may be needlessly large, is placed afresh."""
-    inherited_error: float = 0.0
-    inherited_warning: str | None = None
-    """From the belief that a bound made this one's prior of."""
-    troughs: Array = attrs.field(default=attrs.Factory(lambda self: self.logs[self.gauge.lattice.size :], True))
-    """The lowest log mass that each scout has had."""
+    """The number of rows at which a lattice that has a warning, or may be needlessly large, is placed afresh."""
+    minima: Array = attrs.field(default=attrs.Factory(lambda self: self.logs[self.estimator.lattice.size :], True))
+    """The lowest log mass that each probe has had."""
 
     @classmethod
     def start(cls, target: Target, log_evidence: float = 0.0) -> "StillGrid":
         try:
-            still = cls._placed(target, place(target), 0)
+            still = cls._placed(target, 0, None)
         except Impossible:
             raise ModelError("these priors give no value any probability. Check their parameters.") from None
         if not target.proper:
             return attrs.evolve(still, log_offset=math.nan)
-        if still.doubt and target.is_normalised:
+        if still.own_warning and target.is_normalised:
             return attrs.evolve(still, log_offset=log_evidence)
-        # Any doubt about this integral is in the log evidence for good.
-        return attrs.evolve(still, log_offset=log_evidence - still.log_total, inherited_warning=still.doubt)
+        # Any error in this integral is in the log evidence for good.
+        return attrs.evolve(
+            still, log_offset=log_evidence - still.log_total, inherited=Inherited(0.0, still.own_warning)
+        )
 
     @classmethod
     def of(
@@ -79,11 +76,12 @@ class StillGrid(GridFilter):
         return cls.start(functools.reduce(Target.given, history, Target.of(priors)).folded(), log_evidence)
 
     @classmethod
-    def _placed(cls, target: Target, placement: Placement, rows: int) -> "StillGrid":
-        lattice, doubt = placement.gauge.lattice, placement.doubt and placement.doubt.value
-        log_total = float(log_sum_exp(placement.logs[: lattice.size]))
-        review_at = _PATIENCE * rows if doubt else next_review(lattice, rows)
-        return cls(target, placement.gauge, placement.logs - log_total, log_total, 0.0, doubt, rows, review_at)
+    @quiet
+    def _placed(cls, target: Target, rows: int, start: Start | None, rivals: Array | None = None) -> "StillGrid":
+        estimator, logs, warning = Search(target, rows, start, rivals).run()
+        log_total = float(log_sum_exp(logs[: estimator.lattice.size]))
+        review_at = tuning.PATIENCE * rows if warning else next_review(estimator.lattice, rows)
+        return cls(target, estimator, logs - log_total, log_total, 0.0, warning, rows, review_at)
 
     @property
     def support(self) -> tuple[Transform, ...]:
@@ -91,12 +89,12 @@ class StillGrid(GridFilter):
 
     @property
     def improper(self) -> bool:
-        return self.doubt == Doubt.IMPROPER
+        return self.own_warning == IMPROPER
 
     @functools.cached_property
     def masses(self) -> Masses:
-        lattice = self.gauge.lattice
-        orders = {name: order for name, order in zip(lattice.names, self.gauge.orders, strict=True) if order < 2}
+        lattice = self.estimator.lattice
+        orders = {name: order for name, order in zip(lattice.names, self.estimator.orders, strict=True) if order < 2}
         return Masses(lattice, self.logs[: lattice.size].reshape(lattice.shape), orders=orders)
 
     @property
@@ -110,20 +108,18 @@ class StillGrid(GridFilter):
     @property
     def warning(self) -> str | None:
         """An improper posterior needs none, since it gives no answers."""
-        return self.inherited_warning or (None if self.improper else self.doubt)
+        return self.inherited.warning or (None if self.improper else self.own_warning)
 
     @functools.cached_property
-    def _reading(self) -> Reading:
-        return self.gauge.read(self.logs[None])
+    def _estimate(self) -> Estimate:
+        return self.estimator.estimate(self.logs[None])
 
     def summary(self) -> dict[str, float]:
-        return {name: float(column[0]) for name, column in self._columns(self._reading, np.zeros(1)).items()}
+        return {name: float(column[0]) for name, column in self._columns(self._estimate, np.zeros(1)).items()}
 
-    def _columns(self, reading: Reading, gains: Array) -> dict[str, Array]:
-        columns = {}
-        for k, transform in enumerate(self.support):
-            columns[f"{transform.name}_mean"], columns[f"{transform.name}_sd"] = reading.means[:, k], reading.sds[:, k]
-        columns |= {"log_evidence": self.log_evidence + gains, "error": reading.error + self.inherited_error}
+    def _columns(self, estimate: Estimate, gains: Array) -> dict[str, Array]:
+        moments = zip(estimate.means.T, estimate.sds.T, strict=True)
+        columns = self.columns(moments, self.log_evidence + gains, estimate.error)
         return {name: np.full(len(gains), np.nan) for name in columns} if self.improper else columns
 
     @quiet
@@ -136,8 +132,7 @@ class StillGrid(GridFilter):
 
     @property
     def priors(self) -> Mapping[str, Distribution]:
-        pairs = zip(self.unknowns, self.target.priors, strict=True)
-        return {name: prior for name, prior in pairs if isinstance(prior, Distribution)}
+        return self.target.distributions
 
     def predict(self, move: Move) -> "StillGrid":
         if self.target.is_unchanged_by(move):
@@ -156,52 +151,48 @@ class StillGrid(GridFilter):
 
     @quiet
     def update(self, likelihood: Likelihood) -> "StillGrid":
-        logs = self.logs + likelihood.log_value(self.gauge.points, or_nan=True)
+        logs = self.logs + likelihood.log_value(self.estimator.points, or_nan=True)
         target, rows = self.target.given(likelihood), self.rows + int(np.count_nonzero(likelihood.weights))
         if (undefined := np.isnan(logs)).any():
-            cells = np.flatnonzero(undefined[: self.gauge.lattice.size])
-            if len(cells) and not self.improper and log_sum_exp(self.logs[cells]) > _NEGLIGIBLE:
+            cells = np.flatnonzero(undefined[: self.estimator.lattice.size])
+            if len(cells) and not self.improper and log_sum_exp(self.logs[cells]) > tuning.NEGLIGIBLE:
                 worst = cells[[np.argmax(self.logs[cells])]]
-                likelihood.log_value({name: values[worst] for name, values in self.gauge.points.items()})
+                likelihood.log_value({name: values[worst] for name, values in self.estimator.points.items()})
             logs[undefined] = -np.inf
-        reading = self.gauge.read(logs[None])
-        holds, troughs = self._holds(reading, logs[None], np.array([rows]), self.troughs)
+        estimate = self.estimator.estimate(logs[None])
+        holds, minima = self._holds(estimate, logs[None], np.array([rows]), self.minima)
         if holds[0]:
-            gain = float(reading.log_total[0])
-            return self._advanced(target, logs - gain, gain, rows, troughs[0])
+            gain = float(estimate.log_total[0])
+            return self._advanced(target, logs - gain, gain, rows, minima[0])
         try:
             return self._replaced(target.folded(), logs, rows)
         except Impossible:
             raise self._impossible(likelihood) from None
 
-    def _holds(self, reading: Reading, logs: Array, rows: Array, troughs: Array) -> tuple[Array, Array]:
-        """On which rows the lattice can stay, and the scouts' troughs after each."""
-        scouted = logs[:, self.gauge.lattice.size :]
-        stirred, troughs = stirring(scouted - reading.log_total[:, None], troughs)
-        if self.doubt is None:
-            return reading.fine & ~stirred & (rows < self.review_at), troughs
-        content = self.gauge.scouts.content(scouted, reading.log_total)
-        return content if self.improper else content & ~reading.fine & (rows < self.review_at), troughs
+    def _holds(self, estimate: Estimate, logs: Array, rows: Array, minima: Array) -> tuple[Array, Array]:
+        """On which rows the lattice can stay, and the probes' running minima after each."""
+        probed = logs[:, self.estimator.lattice.size :]
+        risen, minima = rising(probed - estimate.log_total[:, None], minima)
+        if self.own_warning is None:
+            return estimate.accurate & ~risen & (rows < self.review_at), minima
+        calm = self.estimator.probes.are_quiet(probed, estimate.log_total)
+        return calm if self.improper else calm & ~estimate.accurate & (rows < self.review_at), minima
 
-    def _advanced(self, target: Target, logs: Array, gain: float, rows: int, troughs: Array) -> "StillGrid":
-        return attrs.evolve(self, target=target, logs=logs, log_total=self.log_total + gain, rows=rows, troughs=troughs)
+    def _advanced(self, target: Target, logs: Array, gain: float, rows: int, minima: Array) -> "StillGrid":
+        return attrs.evolve(self, target=target, logs=logs, log_total=self.log_total + gain, rows=rows, minima=minima)
 
     def _replaced(self, target: Target, logs: Array, rows: int) -> "StillGrid":
-        lattice = self.gauge.lattice
-        start = None if self.improper else (self.gauge, logs[: lattice.size].reshape(lattice.shape) + self.log_total)
-        scouts = self.gauge.scouts
-        still = self._placed(target, place(target, rows, start, scouts.values[:, : scouts.rivals]), rows)
-        return attrs.evolve(
-            still,
-            log_offset=self.log_offset,
-            inherited_error=self.inherited_error,
-            inherited_warning=self.inherited_warning,
+        lattice, probes = self.estimator.lattice, self.estimator.probes
+        start = (
+            None if self.improper else (self.estimator, logs[: lattice.size].reshape(lattice.shape) + self.log_total)
         )
+        still = self._placed(target, rows, start, probes.values[:, : probes.rivals])
+        return attrs.evolve(still, log_offset=self.log_offset, inherited=self.inherited)
 
     def _impossible(self, likelihood: Likelihood) -> ImpossibleObservationError:
         logs, row = self.logs, 0
         for row in range(len(likelihood)):
-            logs = logs + likelihood.take(slice(row, row + 1)).log_value(self.gauge.points, or_nan=True)
+            logs = logs + likelihood.take(slice(row, row + 1)).log_value(self.estimator.points, or_nan=True)
             if not np.any(logs > -np.inf):
                 break
         return ImpossibleObservationError(
@@ -229,26 +220,26 @@ class StillGrid(GridFilter):
         if not each:
             return Scan({name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self)
         parts: list[dict[str, Array]] = []
-        (dead,), troughs = np.nonzero(logs == -np.inf), self.troughs
+        (dead,), minima = np.nonzero(logs == -np.inf), self.minima
         while end < len(steps):
             # A lattice lasts about as long as the series before it, so early blocks are short.
             block = max(1, min(_BLOCK // (len(logs) * each), 4 + rows // 2))
             likelihoods = [likelihood.take(slice(end, end + block)) for likelihood in steps.likelihoods]
-            gains = [likelihood.log_rows_or_nan(self.gauge.points) for likelihood in likelihoods]
+            gains = [likelihood.log_rows_or_nan(self.estimator.points) for likelihood in likelihoods]
             stack, before = np.empty((len(gains[0]) * each, len(logs))), logs
             for row, added in zip(stack, itertools.chain(*zip(*gains, strict=True)), strict=True):
                 before = np.add(before, added, out=row)  # quicker than a cumsum down the columns
             stack[:, dead] = -np.inf  # it does not matter if the model is undefined there
-            reading = self.gauge.read(stack)
+            estimate = self.estimator.estimate(stack)
             counts = rows + np.cumsum(np.column_stack([likelihood.weights for likelihood in likelihoods]) > 0)
-            holds, lows = self._holds(reading, stack, counts, troughs)
+            holds, lows = self._holds(estimate, stack, counts, minima)
             taken = (len(holds) if holds.all() else int(np.argmin(holds))) // each
             if taken:
-                columns = self._columns(reading, gain + reading.log_total)
+                columns = self._columns(estimate, gain + estimate.log_total)
                 parts.append({name: column[each - 1 : taken * each : each] for name, column in columns.items()})
                 last = taken * each - 1
-                logs, rows, end = stack[last] - reading.log_total[last], int(counts[last]), end + taken
-                gain, troughs = gain + float(reading.log_total[last]), lows[last].copy()
+                logs, rows, end = stack[last] - estimate.log_total[last], int(counts[last]), end + taken
+                gain, minima = gain + float(estimate.log_total[last]), lows[last].copy()
             if not holds.all():
                 break
         if not parts:
@@ -258,17 +249,17 @@ class StillGrid(GridFilter):
             if not (seen := likelihood.take(slice(first, end))).is_empty:
                 target = target.given(seen)
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return Scan(columns, self._advanced(target, logs, gain, rows, troughs))
+        return Scan(columns, self._advanced(target, logs, gain, rows, minima))
 
     def record(self) -> Record:
         return {
             "priors": self.target.recorded_priors(),
             "observations": self.target.history.batches,
-            "near": np.transpose([self.gauge.centres, self.gauge.scales]),
+            "near": np.transpose([self.estimator.centres, self.estimator.scales]),
             "log_integral": self.log_total,
             "log_evidence": self.log_evidence,
-            "error": self.inherited_error,
-            "warning": self.inherited_warning,
+            "error": self.inherited.error,
+            "warning": self.inherited.warning,
         }
 
     @classmethod
@@ -277,18 +268,14 @@ class StillGrid(GridFilter):
         target = functools.reduce(Target.given, record["observations"], Target.from_priors(record["priors"])).folded()
         rows = int(sum(each.weights.sum() for each in record["observations"]))
         start = _first_lattice(target, *np.transpose(record["near"])) if rows else None
-        still = cls._placed(target, place(target, rows, start), rows)
-        lost = _LOST if still.log_total < record["log_integral"] - _MOST_LOST and not still.doubt else None
-        return attrs.evolve(
-            still,
-            log_offset=record["log_evidence"] - still.log_total,
-            inherited_error=record["error"],
-            inherited_warning=record["warning"] or lost,
-        )
+        still = cls._placed(target, rows, start)
+        lost = still.log_total < record["log_integral"] - tuning.MOST_LOST and not still.own_warning
+        inherited = Inherited(record["error"], record["warning"] or (_LOST if lost else None))
+        return attrs.evolve(still, log_offset=record["log_evidence"] - still.log_total, inherited=inherited)
 
 
 @quiet
-def _first_lattice(target: Target, centres: Array, scales: Array) -> tuple[Gauge, Array] | None:
+def _first_lattice(target: Target, centres: Array, scales: Array) -> Start | None:
     """Cells about some values of the unknowns, each a fraction of a scale wide."""
     chart, size = Lattice.chart(target.support), len(centres)
     middle = chart.index_of(centres[:, None])[:, 0]
@@ -298,7 +285,7 @@ def _first_lattice(target: Target, centres: Array, scales: Array) -> tuple[Gauge
         return None
     lattice = around(chart, middle, 6 * steps)
     logs = np.fmax(target.log_mass(lattice), -np.inf)
-    return Gauge.around(lattice, logs, (2,) * size), logs
+    return ErrorEstimator.around(lattice, logs, (2,) * size), logs
 
 
 def _require_room(priors: Mapping[str, Distribution]) -> None:

@@ -13,51 +13,20 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.filters.grid.still.error import ALIAS_LIMIT, Reading, along, parity_patterns
+from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still.error import Estimate, along, parity_patterns
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Transform, lower_inverse
 
 
-@attrs.frozen
-class Thrift:
-    """Spare cells put off the next placement, but each further unknown makes them dearer."""
-
-    depth: float
-    """How many nats below the peak the window reaches."""
-    headroom: float
-    """How much finer than it must be a new lattice is."""
-    fewest: int
-    """Cells on each axis."""
-    searching: int
-    """Cells in all that a lattice may have before it has found the posterior."""
-    rung: float
-    """How much finer an axis becomes when nothing says how fine it must be."""
-    scouts: int = 3000
-    """How many of the survey's cells, the heaviest, are updated along with the lattice."""
-
-
-THRIFT = {1: Thrift(40, 3.0, 96, 2**11, 3.0), 2: Thrift(23, 1.6, 32, 2**15, 1.7), 3: Thrift(22, 1.35, 24, 2**17, 1.4)}
-_LEAN = {1: THRIFT[1], 2: Thrift(17, 1.35, 24, 2**15, 1.7, 200), 3: Thrift(20, 1.25, 24, 2**17, 1.4)}
-_LONG_SERIES = 30  # from here on, a lattice serves so many rows that its cells cost more than placing it
-_PLACING_COST = 300_000  # a placement takes about as long as updating this many cells
-
-
-def thrift_for(unknowns: int, rows: int) -> Thrift:
-    return (THRIFT if rows < _LONG_SERIES else _LEAN)[unknowns]
+def budget_for(unknowns: int, rows: int) -> tuning.Budget:
+    return (tuning.BUDGET if rows < tuning.LONG_SERIES else tuning.LONG_BUDGET)[unknowns]
 
 
 def next_review(lattice: Lattice, rows: int) -> float:
     """When a lattice that still holds is placed afresh, as a smaller one may do by then: once it has cost as much."""
     unknowns = len(lattice.shape)
-    spare = lattice.size - max((2 * _LEAN[unknowns].fewest) ** unknowns, 1000)
-    return max(2 * rows + 1, rows + _PLACING_COST / spare) if spare > 0 else math.inf
-
-
-_RESOLVED_DEPTH = 15.0  # cells within this many nats of the heaviest must be resolved
-_LARGE, _LEAST_DEPTH = 400_000, 17.0  # a lattice this large keeps no more of a window than its faces need
-_ZOOM = 8.0  # curvature is not trusted to make a step more than this much finer at once
-_SAMPLE = 20_000  # cells that are enough to fit a ridge to
-_SHARPEST = 1000.0  # no cell counts as more than this many times narrower than its step
-_SHORTEST_BEND = 5.0  # cells for each factor of e; fewer would bring an error of their own
+    spare = lattice.size - max((2 * tuning.LONG_BUDGET[unknowns].fewest) ** unknowns, 1000)
+    return max(2 * rows + 1, rows + tuning.PLACING_COST / spare) if spare > 0 else math.inf
 
 
 @attrs.frozen(eq=False)
@@ -94,11 +63,11 @@ def _cheapest(low: float, high: float, places: Array, steps: Array, fewest: int)
     if even.cells < 3 * fewest:
         return even
     finest = int(np.argmin(steps))
-    near = np.abs(places - places[finest]) <= 4 * _ZOOM * steps[finest]
+    near = np.abs(places - places[finest]) <= 4 * tuning.ZOOM * steps[finest]
     centre = float(np.clip(np.average(places[near], weights=(steps[finest] / steps[near]) ** 4), low, high))
-    widths = np.geomspace(steps[finest] * _SHORTEST_BEND, high - low, 20)
+    widths = np.geomspace(steps[finest] * tuning.SHORTEST_BEND, high - low, 20)
     distances = np.abs(places - centre)
-    lengths = np.array([max(_SHORTEST_BEND, np.max(np.hypot(width, distances) / steps)) for width in widths])
+    lengths = np.array([max(tuning.SHORTEST_BEND, np.max(np.hypot(width, distances) / steps)) for width in widths])
     cells = lengths * (np.arcsinh((high - centre) / widths) + np.arcsinh((centre - low) / widths))
     best = int(np.argmin(cells))
     return Spacing(low, high, max(fewest, cells[best]), centre, widths[best]) if 2 * cells[best] < even.cells else even
@@ -119,23 +88,18 @@ def curvature(logs: Array, axis: int) -> tuple[Array, Array]:
     """Minus the second difference along an axis, and whether each cell is at least as high as its two neighbours."""
     rises = np.diff(logs, axis=axis)
     up, down = rises[along(axis, slice(None, -1))], rises[along(axis, slice(1, None))]
-    bent, crest = np.zeros(logs.shape), np.zeros(logs.shape, bool)
+    bent, is_top = np.zeros(logs.shape), np.zeros(logs.shape, bool)
     inner = along(axis, slice(1, -1))
-    bent[inner], crest[inner] = np.fmax(up - down, 0), (up >= 0) & (down <= 0)
-    return bent, crest
-
-
-def is_blind(reading: Reading) -> bool:
-    """Whether the cells are so coarse that the posterior's shape is not known yet."""
-    return not reading.mass_alias[0] < 0.1
+    bent[inner], is_top[inner] = np.fmax(up - down, 0), (up >= 0) & (down <= 0)
+    return bent, is_top
 
 
 @attrs.frozen(eq=False)
-class Draft:
-    """What one lattice has shown of the posterior."""
+class Refinement:
+    """What one lattice has shown of the posterior, from which the next is laid out."""
 
     lattice: Lattice
-    thrift: Thrift
+    budget: tuning.Budget
     logs: Array
     weights: Array
     """The log of how much each cell matters, to the mass or to a moment: 0 at the most."""
@@ -147,57 +111,58 @@ class Draft:
 
     @classmethod
     @quiet
-    def of(cls, lattice: Lattice, thrift: Thrift, logs: Array, reading: Reading, log_moments: Numbers) -> "Draft":
+    def of(
+        cls, lattice: Lattice, budget: tuning.Budget, logs: Array, estimate: Estimate, log_moments: Numbers
+    ) -> "Refinement":
         patterns = parity_patterns(logs.ndim)[1:].astype(bool)
         coarse = np.zeros(logs.ndim, bool)
-        for pattern in sorted(patterns[~(reading.aliases[0] < ALIAS_LIMIT)], key=np.sum):
+        for pattern in sorted(patterns[~(estimate.aliases[0] < tuning.ALIAS_LIMIT)], key=np.sum):
             if not (coarse & pattern).any():
                 coarse |= pattern
         # Where cells double in size from one to the next, a second difference says little.
-        hopeful = is_blind(reading) and all(not axis.bend or axis.step < 1 / 1.5 for axis in lattice.axes)
+        hopeful = estimate.is_shapeless and all(not axis.bend or axis.step < 1 / 1.5 for axis in lattice.axes)
         seen = logs - logs.max() + log_moments
         weights, curvatures = seen, []
         heights: list[Array] = []
         for axis in range(logs.ndim):
-            bent, crest = curvature(logs, axis)
+            bent, is_top = curvature(logs, axis)
             # Between the cells, a parabola can peak an eighth of its second difference above them. Allow twice that.
-            hope = np.where(crest & (bent < np.inf), bent / 4, 0.0) if hopeful else 0.0
+            hope = np.where(is_top & (bent < np.inf), bent / 4, 0.0) if hopeful else 0.0
             weights = weights + hope
             curvatures.append(bent)
             heights.append(np.minimum(seen + hope, 0) if hopeful or not axis else heights[0])
-        return cls(
-            lattice, thrift, logs, np.minimum(weights, 0) if hopeful else heights[0], curvatures, heights, coarse
-        )
+        weights = np.minimum(weights, 0) if hopeful else heights[0]
+        return cls(lattice, budget, logs, weights, curvatures, heights, coarse)
 
     @functools.cached_property
     @quiet
-    def _strains(self) -> list[tuple[Array, Array]]:
+    def _coarseness(self) -> list[tuple[Array, Array]]:
         """For each axis, the slices that matter, and how many times too long the step is in each.
 
         A normal density with the second difference `c` has an alternating sum of about `exp(-pi**2 / 2 / c)`.
         """
-        strains = []
+        found = []
         for axis, (bent, height) in enumerate(zip(self.curvatures, self.heights, strict=True)):
-            others, height = tuple(k for k in range(bent.ndim) if k != axis), height + _RESOLVED_DEPTH
+            others, height = tuple(k for k in range(bent.ndim) if k != axis), height + tuning.RESOLVED_DEPTH
             (slices,) = np.nonzero(height.max(axis=others) > 0)
-            strain = np.where(height > 0, bent * height, 0.0).max(axis=others)[slices]
-            strains.append((slices, np.sqrt(2 * strain) / math.pi))
-        return strains
+            coarseness = np.where(height > 0, bent * height, 0.0).max(axis=others)[slices]
+            found.append((slices, np.sqrt(2 * coarseness) / math.pi))
+        return found
 
     @property
-    def is_strained(self) -> bool:
+    def is_too_curved(self) -> bool:
         """Whether curvature explains why an axis is too coarse. A small jump or a nearby pole does not show in it."""
-        return any(self.coarse[k] and strain.max() > 1.2 for k, (_, strain) in enumerate(self._strains))
+        return any(self.coarse[k] and coarseness.max() > 1.2 for k, (_, coarseness) in enumerate(self._coarseness))
 
     def _demands(self, axis: int, least: float | None) -> tuple[Array, Array]:
         """Places on an axis, and the longest step that each will bear. `least` refines coarse axes all along."""
-        slices, strain = self._strains[axis]
-        large = self.lattice.size > self.thrift.searching / 2
-        most = _ZOOM if self.coarse[axis] or not large else 1.0
+        slices, coarseness = self._coarseness[axis]
+        large = self.lattice.size > self.budget.searching / 2
+        most = tuning.ZOOM if self.coarse[axis] or not large else 1.0
         for later in range(axis + 1, len(self.coarse)):
-            if self.lattice.shear[later, axis] and _ZOOM < self._strains[later][1].max() < np.inf:
+            if self.lattice.shear[later, axis] and tuning.ZOOM < self._coarseness[later][1].max() < np.inf:
                 most = 1.0  # once the ridge is resolved, a better shear may do instead
-        finer = np.clip(strain * (1.2 if large else self.thrift.headroom), 0.25, most)
+        finer = np.clip(coarseness * (1.2 if large else self.budget.headroom), 0.25, most)
         if least is not None:
             finer = np.maximum(finer, least if self.coarse[axis] else 1.0)
         return self.lattice[axis].offset(slices), np.exp(self.lattice[axis].log_step(slices)) / finer
@@ -214,7 +179,7 @@ class Draft:
         peak = (t[0] + t[1]) / 2 + before / precision
         trusted = np.isfinite(peak) & (np.abs(peak - t[1]) < span + 3 / np.sqrt(precision))
         # Sharp cells count most, since it is the neck of a funnel that has to be straight.
-        weight = np.exp(self.weights[index]) * np.minimum(precision, (_SHARPEST / span) ** 2)
+        weight = np.exp(self.weights[index]) * np.minimum(precision, (tuning.SHARPEST / span) ** 2)
         return np.where(trusted, weight, 0.0), np.where(trusted, peak, 0.0), np.where(trusted, precision, 1.0)
 
     @quiet
@@ -222,7 +187,7 @@ class Draft:
         """The slopes to take off each direction so that a ridge lies along an axis, and where the ridge then is."""
         size = len(places)
         slopes, centres = np.zeros((size, size)), np.zeros(size)
-        some = slice(None, None, 1 + places.shape[1] // _SAMPLE | 1)
+        some = slice(None, None, 1 + places.shape[1] // tuning.RIDGE_SAMPLE | 1)
         for k in range(1, size):
             weights, peaks, precisions = self._ridge(k, tuple(i[some] for i in index))
             weights, points = weights / weights.sum(), np.vstack([places[:k, some], peaks])
@@ -233,10 +198,10 @@ class Draft:
             sds = np.sqrt(np.diag(cov))
             if not np.isfinite(correlation := cov / sds / sds[:, None]).all():
                 continue
-            pulls = np.linalg.lstsq(correlation[:k, :k], correlation[:k, k])[0]
-            left = 1 - pulls @ correlation[:k, k]
-            pulls[np.abs(pulls) < 0.3 * np.sqrt(left)] = 0
-            slope = pulls * sds[k] / sds[:k]
+            betas = np.linalg.lstsq(correlation[:k, :k], correlation[:k, k])[0]
+            left = 1 - betas @ correlation[:k, k]
+            betas[np.abs(betas) < 0.3 * np.sqrt(left)] = 0
+            slope = betas * sds[k] / sds[:k]
             window = np.ptp(places[k] - slope @ places[:k]) / np.ptp(places[k])
             # A curved ridge is left alone unless the window shrinks.
             if (left < 0.6 and window < 0.8) or (left < 0.1 and window < 2):
@@ -245,14 +210,14 @@ class Draft:
 
     @quiet
     def next_lattice(
-        self, reach: Array, anchors: tuple[Array, Array], horizon: Array, most: float, least: float | None
+        self, reach: Array, anchors: tuple[Array, Array], limits: Array, most: float, least: float | None
     ) -> Lattice:
         """`reach` extends each end of each axis, in widths of this lattice; `most` limits the cells.
 
         Anchors are coordinates that must be inside, with the longest step that each will bear.
         """
         lattice, size = self.lattice, self.weights.ndim
-        kept = self.weights > -(self.thrift.depth if lattice.size < _LARGE else _LEAST_DEPTH)
+        kept = self.weights > -(self.budget.depth if lattice.size < tuning.LARGE else tuning.LEAST_DEPTH)
         index = np.nonzero(grown(kept))
         places = np.array(lattice.offsets(index))
         slopes, ridges = self._reshear(index, places)
@@ -272,7 +237,7 @@ class Draft:
                         beyond[k] = outward * np.maximum(outward * beyond[k], outward * far)
                     outline.append(turn @ beyond)
         hull = np.hstack(outline)
-        ends = np.clip([hull.min(axis=1), hull.max(axis=1)], *(horizon.T - lattice.origin))
+        ends = np.clip([hull.min(axis=1), hull.max(axis=1)], *(limits.T - lattice.origin))
         spacings = []
         for k, (low, high) in enumerate(ends.T.tolist()):
             if slopes[k].any() or slopes[:, k].any():  # the demands were measured in another direction
@@ -280,14 +245,14 @@ class Draft:
             else:
                 where, steps = self._demands(k, least)
                 demands = np.r_[where, pinned[k]], np.r_[steps, anchors[1][k]]
-                spacings.append(_cheapest(low, high, *demands, self.thrift.fewest))
-        return build(lattice.transforms, thinned(spacings, most, self.thrift.fewest), shear, lattice.origin)
+                spacings.append(_cheapest(low, high, *demands, self.budget.fewest))
+        return build(lattice.transforms, thinned(spacings, most, self.budget.fewest), shear, lattice.origin)
 
     def _carried_over(self, axis: int, low: float, high: float, centre: float) -> Spacing:
-        cells = max(self.thrift.fewest, self.lattice.shape[axis] - 1)
+        cells = max(self.budget.fewest, self.lattice.shape[axis] - 1)
         if bend := self.lattice[axis].bend:
             return Spacing(low, high, cells, min(max(centre, low), high), min(bend.scale, high - low))
-        return Spacing(low, high, min(cells, 2 * self.thrift.fewest))
+        return Spacing(low, high, min(cells, 2 * self.budget.fewest))
 
 
 def thinned(spacings: list[Spacing], most: float, fewest: int) -> list[Spacing]:

@@ -1,183 +1,161 @@
-"""Finding a lattice that holds a posterior: evaluate, read the gauge, lay out a better one, and repeat.
+"""Finding a lattice that holds a posterior: evaluate, estimate the error, lay out a better one, and repeat.
 
 Every pass evaluates the priors and the whole history afresh. Nothing is interpolated, so no error builds up.
 """
 
-import enum
 import math
+from typing import TypeAlias
 
-import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, quiet
+from seqbayes.arrays import Array
 from seqbayes.filters.grid.filter import IMPROPER
-from seqbayes.filters.grid.still.divergence import Horizon
-from seqbayes.filters.grid.still.edges import between_cliffs
-from seqbayes.filters.grid.still.error import FACE_LIMIT, Gauge, Reading, Scouts
-from seqbayes.filters.grid.still.layout import Draft, grown, is_blind, thrift_for
-from seqbayes.filters.grid.still.probes import (
-    SURVEY_CELLS,
-    around,
-    around_summit,
-    crests,
-    crests_in_line,
-    densest,
-    heaviest,
-    is_inside,
-    last_resorts,
-    rival_modes,
-    survey,
-)
-from seqbayes.filters.grid.still.ridges import straightened
+from seqbayes.filters.grid.still import probes, tuning
+from seqbayes.filters.grid.still.divergence import DivergenceTest
+from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, Probes
+from seqbayes.filters.grid.still.layout import Refinement, budget_for, grown
 from seqbayes.filters.grid.still.target import Target
-from seqbayes.numerics.lattice import Lattice
+from seqbayes.filters.grid.still.transforms import straightened, within_edges
+from seqbayes.numerics.lattice import Axis, Lattice
 
-MAX_CELLS = 2_500_000
-"""With the arrays that are made along the way, this stays under 1 GB."""
+CAPPED = (
+    f"the grid cannot resolve this posterior within its cap of {tuning.MOST_CELLS:,} cells. If identical readings let "
+    "a scatter shrink to zero, give their distribution some noise=. If the data fix only a product or a ratio, make "
+    "that an unknown of its own. Otherwise use Particle."
+)
+TOO_NARROW = (
+    "the posterior is too narrow for floating-point numbers of its size. Subtract a typical value from the unknown "
+    "and the data; or, if identical readings let a scatter shrink to zero, give their distribution some noise=."
+)
+TOO_FAR = "the posterior has mass beyond 1e100, where the grid ends. Use a narrower prior, or other units."
 
-_PASSES = 90
-_MOST_TRIES = 4  # at the cap, or at taking in a mode that was missed
-_MOST_SPENT = 5 * MAX_CELLS  # over all the passes
-_SCOUT_CEILING = math.log(1e-6)
-_BESIDE_NAN = 10.0  # a cell within this many nats of the peak must not have a neighbour where the model is undefined
+Start: TypeAlias = tuple[ErrorEstimator, Array]
+"""A lattice's estimator, and the log masses of its cells."""
 
-
-class Doubt(enum.StrEnum):
-    IMPROPER = IMPROPER
-    CAP = (
-        f"the grid cannot resolve this posterior within its cap of {MAX_CELLS:,} cells. If identical readings let a "
-        "scatter shrink to zero, give their distribution some noise=. If the data fix only a product or a ratio, make "
-        "that an unknown of its own. Otherwise use Particle."
-    )
-    ROUNDING = (
-        "the posterior is too narrow for floating-point numbers of its size. Subtract a typical value from the unknown "
-        "and the data; or, if identical readings let a scatter shrink to zero, give their distribution some noise=."
-    )
-    HORIZON = "the posterior has mass beyond 1e100, where the grid ends. Use a narrower prior, or other units."
+Placement: TypeAlias = tuple[ErrorEstimator, Array, str | None]
+"""A lattice's estimator; the log masses of its cells and then of its probes, not normalised; and any warning."""
 
 
 class Impossible(Exception):
     """The posterior is zero wherever it was sought."""
 
 
-@attrs.frozen(eq=False)
-class Placement:
-    gauge: Gauge
-    logs: Array
-    """The log masses of the cells and then of the scouts, not normalised."""
-    doubt: Doubt | None
+class Search:
+    """From a start, or else from a survey of the priors. `rivals` are values worth climbing from."""
 
+    estimator: ErrorEstimator
+    estimate: Estimate
+    """Both are of the lattice that the pass under way is judging."""
 
-@quiet
-def place(
-    target: Target, rows: int = 0, start: tuple[Gauge, Array] | None = None, rivals: Array | None = None
-) -> Placement:
-    """From a survey of the priors, or a gauge and its log masses. `rivals` are values worth climbing from."""
-    return _Search(target, rows, start, rivals).run()
-
-
-class _Search:
-    def __init__(self, target: Target, rows: int, start: tuple[Gauge, Array] | None, rivals: Array | None) -> None:
-        self.target, self.rows, self.size, self.horizon = target, rows, len(target.support), Horizon(target)
-        self.survey = survey(target, SURVEY_CELLS[self.size])
+    def __init__(self, target: Target, rows: int, start: Start | None, rivals: Array | None) -> None:
+        self.target, self.size, self.divergence = target, len(target.support), DivergenceTest(target)
+        self.budget = budget_for(self.size, rows)
+        self.survey = probes.survey(target, tuning.SURVEY_CELLS[self.size])
         surveyed = target.log_mass(self.survey)
         alive = np.nonzero(surveyed > -np.inf)
-        self.scouts = self.survey.values_at(alive), surveyed[alive]
-        self.starts = [crests(self.survey, surveyed), *([] if rivals is None else [rivals])]
+        self.living, self.living_logs = self.survey.values_at(alive), surveyed[alive]
+        self.starts = [probes.local_maxima(self.survey, surveyed), *([] if rivals is None else [rivals])]
         self.anchors, self.anchor_steps = np.zeros((2, self.size, 0))
         """Values that the next lattice must hold, and the longest step that each will bear."""
         self.reach = np.zeros((self.size, 2))
         self.straightened = False
-        self.sighted = False
+        self.shape_known = False
         """Whether any pass has shown the posterior's shape."""
         self.alias, self.setbacks, self.tries, self.spent = math.inf, 0, 0, 0
         self.least: float | None = None
-        self.gauge = start[0].with_scouts(Scouts.none(self.size)) if start else None
+        self.last = start[0].with_probes(Probes.none(self.size)) if start else None
         if start and start[1].max() > -np.inf:
             self.lattice, self.logs = start[0].lattice, start[1]
         else:
-            self.lattice, self.logs = (self.survey, surveyed) if len(alive[0]) else self._first_sight()
+            self.lattice, self.logs = (self.survey, surveyed) if len(alive[0]) else self._last_resort()
 
     def run(self) -> Placement:
-        for turn in range(_PASSES):
-            cut = between_cliffs(self.target, self.lattice, self.logs, self.scouts[0]) if turn < _PASSES / 2 else None
+        for turn in range(tuning.PASSES):
+            early = turn < tuning.PASSES / 2
+            cut = within_edges(self.target, self.lattice, self.logs, self.living) if early else None
             self._clear_nan()
             if cut:
-                self._change_axes(cut)
+                self._change_transforms(cut)
             elif placement := self._pass(first=not turn):
                 return placement
         self._clear_nan()
-        return self._placement(*self._read(), Doubt.CAP)
+        self._measure()
+        return self._placement(CAPPED)
 
-    def _read(self) -> tuple[Gauge, Reading]:
-        gauge, orders, logs = self.gauge, tuple(self.horizon.orders), self.logs.reshape(1, -1)
-        # The last gauge will do while the mass is still about where its units were chosen.
-        if gauge and gauge.lattice is self.lattice and gauge.orders == orders:
-            reading = gauge.read(logs)
-            if np.all(np.abs(reading.means - gauge.centres) + gauge.scales < 4 * reading.sds):
-                return gauge, reading
-        self.gauge = gauge = Gauge.around(self.lattice, self.logs, orders)
-        return gauge, gauge.read(logs)
+    def _measure(self) -> None:
+        last, orders, logs = self.last, tuple(self.divergence.orders), self.logs.reshape(1, -1)
+        # The last estimator will do while the mass is still about where its units were chosen.
+        if last and last.lattice is self.lattice and last.orders == orders:
+            self.estimator, self.estimate = last, last.estimate(logs)
+            if np.all(np.abs(self.estimate.means - last.centres) + last.scales < 4 * self.estimate.sds):
+                return
+        self.estimator = self.last = ErrorEstimator.around(self.lattice, self.logs, orders)
+        self.estimate = self.estimator.estimate(logs)
+
+    @property
+    def _has_moments(self) -> bool:
+        """Until it has, their errors say nothing."""
+        return self.shape_known and bool(np.all(self.estimate.sds != 0))
 
     def _pass(self, *, first: bool) -> Placement | None:
         """End the search, reach a verdict on a tail, or move to a better lattice."""
-        (gauge, reading), horizon = self._read(), self.horizon
-        self.sighted |= not is_blind(reading)
-        moments = self.sighted and bool(np.all(reading.sds != 0))  # until then, they say nothing
-        heavy, ended = ~(reading.faces[0] < FACE_LIMIT), horizon.reached(self.lattice)
-        heavy[..., 1:] &= moments
-        if moments and heavy.any() and not (first or horizon.probed):
-            horizon.probe(gauge, self.logs, reading.log_total[0])
-        elif heavy[~ended][:, 0].any() or not horizon.judge(gauge, self.logs, heavy & ended[..., None]):
-            if reading.fine[0] and not first:
-                return self._unless_missed(gauge, reading, moments)
-            if heavy[ended][:, 0].any() and not (heavy[~ended].any() or is_blind(reading)):
-                return self._placement(gauge, reading, Doubt.HORIZON)
-            return self._improve(gauge, reading, moments, heavy.any(axis=2) & ~ended, first=first)
-        return self._placement(gauge, reading, Doubt.IMPROPER) if horizon.improper else None
+        self._measure()
+        estimate, divergence = self.estimate, self.divergence
+        self.shape_known |= not estimate.is_shapeless
+        heavy, ended = ~(estimate.faces[0] < tuning.FACE_LIMIT), divergence.reached(self.lattice)
+        heavy[..., 1:] &= self._has_moments
+        if self._has_moments and heavy.any() and not (first or divergence.looked_far):
+            divergence.look_far(self.estimator, self.logs, estimate.log_total[0])
+        elif heavy[~ended][:, 0].any() or not divergence.judge(self.estimator, self.logs, heavy & ended[..., None]):
+            if estimate.accurate[0] and not first:
+                return self._unless_missed()
+            if heavy[ended][:, 0].any() and not (heavy[~ended].any() or estimate.is_shapeless):
+                return self._placement(TOO_FAR)
+            return self._improve(heavy.any(axis=2) & ~ended, first=first)
+        return self._placement(IMPROPER) if divergence.improper else None
 
-    def _improve(self, gauge: Gauge, reading: Reading, moments: bool, faces: Array, *, first: bool) -> Placement | None:
-        lattice, thrift = self.lattice, thrift_for(self.size, self.rows)
+    def _improve(self, faces: Array, *, first: bool) -> Placement | None:
+        lattice, budget, estimate = self.lattice, self.budget, self.estimate
         if lattice is self.survey and not self.target.proper:
-            self._move_to(around_summit(self.target, lattice, self.logs))
+            self._move_to(probes.around_mode(self.target, lattice, self.logs))
             return None
-        draft = Draft.of(lattice, thrift, self.logs, reading, gauge.log_moments(reading) if moments else 0.0)
+        log_moments = self.estimator.log_moments(estimate) if self._has_moments else 0.0
+        refinement = Refinement.of(lattice, budget, self.logs, estimate, log_moments)
         if lattice is not self.survey:  # a mode that the next lattice leaves out must not be forgotten
-            self.starts.append(crests(lattice, self.logs))
+            self.starts.append(probes.local_maxima(lattice, self.logs))
         self.reach = np.where(faces, np.clip(self.reach * (self.reach + 2), 0.5, 1e6), self.reach / 4)
-        if first or is_blind(reading) or faces.any():
+        if first or estimate.is_shapeless or faces.any():
             self.alias, self.least = math.inf, None
         else:
             # Where refining by curvature makes no headway, refine all along, and from then on never coarsen.
-            self.setbacks = self.setbacks + 1 if reading.aliases.max() > self.alias / 2 else 0
-            stalled = self.setbacks > 1 or not draft.is_strained
-            self.alias, self.least = reading.aliases.max(), thrift.rung if stalled else self.least and 1.0
-        most = min(MAX_CELLS, max(thrift.searching, lattice.size * (1 if faces.any() else 6)))
+            self.setbacks = self.setbacks + 1 if estimate.aliases.max() > self.alias / 2 else 0
+            stalled = self.setbacks > 1 or not refinement.is_too_curved
+            self.alias, self.least = estimate.aliases.max(), budget.refinement if stalled else self.least and 1.0
+        most = min(tuning.MOST_CELLS, max(budget.searching, lattice.size * (1 if faces.any() else 6)))
         anchors = Lattice.chart(lattice.transforms).index_of(self.anchors), self.anchor_steps
-        better = draft.next_lattice(
-            self.reach * faces, anchors, self.target.horizon(lattice.transforms), most, self.least
-        )
-        if better.size > thrift.searching and moments and not is_blind(reading) and self._straighten():
+        limits = self.target.limits(lattice.transforms)
+        better = refinement.next_lattice(self.reach * faces, anchors, limits, most, self.least)
+        if better.size > budget.searching and self._has_moments and not estimate.is_shapeless and self._straighten():
             return None
-        if not (faces.any() or reading.fine[0]) and _is_below_rounding(better):
-            return self._placement(gauge, reading, Doubt.ROUNDING)
-        if not first and min(lattice.size, better.size) > 0.9 * MAX_CELLS:
+        if not (faces.any() or estimate.accurate[0]) and _is_below_rounding(better):
+            return self._placement(TOO_NARROW)
+        if not first and min(lattice.size, better.size) > 0.9 * tuning.MOST_CELLS:
             self.tries += 1 if faces.any() else 2
-        if self.tries >= _MOST_TRIES or self.spent > _MOST_SPENT:
-            return self._placement(gauge, reading, Doubt.CAP)
+        if self.tries >= tuning.MOST_TRIES or self.spent > tuning.MOST_SPENT:
+            return self._placement(CAPPED)
         self._move_to(better)
         return None
 
     def _straighten(self) -> bool:
-        """Move to axes on which a thin ridge is straight, if there are such. Once in a search is enough."""
+        """Move to coordinates in which a thin ridge is straight, if there are such. Once in a search is enough."""
         if self.straightened or not self.target.proper:
             return False
-        if straight := straightened(self.lattice, self.logs, thrift_for(self.size, self.rows), MAX_CELLS):
+        if straight := straightened(self.lattice, self.logs, self.budget):
             self.straightened = True
-            self._change_axes(straight)
+            self._change_transforms(straight)
         return self.straightened
 
-    def _change_axes(self, lattice: Lattice) -> None:
+    def _change_transforms(self, lattice: Lattice) -> None:
         """What was learnt about steps in the old coordinates no longer holds."""
         self.alias, self.least, self.reach[:], self.anchor_steps[:] = math.inf, None, 0, np.inf
         self._move_to(lattice)
@@ -185,13 +163,13 @@ class _Search:
     def _move_to(self, lattice: Lattice) -> None:
         logs = self.target.log_mass(lattice)
         if not np.any(logs > -np.inf):  # it has stepped over all that was alive
-            lattice = around(self.lattice, heaviest(self.logs)[:, 0])
+            lattice = probes.around(self.lattice, probes.heaviest(self.logs)[:, 0])
             logs = self.target.log_mass(lattice)
         self.lattice, self.logs, self.spent = lattice, logs, self.spent + lattice.size
 
-    def _first_sight(self) -> tuple[Lattice, Array]:
+    def _last_resort(self) -> tuple[Lattice, Array]:
         """A lattice on which the posterior is not zero everywhere, though the survey has found nothing."""
-        for lattice in last_resorts(self.target, self.gauge.lattice if self.gauge else None):
+        for lattice in probes.last_resorts(self.target, self.last.lattice if self.last else None):
             if np.any((logs := self.target.log_mass(lattice)) > -np.inf):
                 return lattice, logs
             if np.isnan(logs).all():
@@ -202,50 +180,47 @@ class _Search:
         """Count NaN as no mass, which is harmless unless resolved mass lies right beside it."""
         if (undefined := np.isnan(self.logs)).any():
             self.logs = np.where(undefined, -np.inf, self.logs)
-            matters = self.logs > self.logs.max() - _BESIDE_NAN
+            matters = self.logs > self.logs.max() - tuning.BESIDE_NAN
             if (beside := undefined & grown(matters)).any() and matters.sum() > 8**self.size:
                 self.target.refuse_undefined(self.lattice.values([i[:1] for i in np.nonzero(beside)]))
 
-    def _unless_missed(self, gauge: Gauge, reading: Reading, moments: bool) -> Placement | None:
-        """End here, unless a scout is heavy or a rival mode lies between the cells. Those become anchors."""
-        lattice, log_total = self.lattice, reading.log_total[0]
-        top = densest(lattice, self.logs)
+    def _unless_missed(self) -> Placement | None:
+        """End here, unless a probe is heavy or a rival mode lies between the cells. Those become anchors."""
+        lattice, log_total = self.lattice, self.estimate.log_total[0]
+        top = probes.heaviest(self.logs - sum(map(Axis.log_step, lattice.axes, lattice.cells)))  # the densest cell
         if self.size > 1:
-            self.starts.append(crests_in_line(self.target, self.survey, lattice, top))
-        modes, masses, widths = rival_modes(self.target, lattice, np.hstack(self.starts), lattice.values_at(top))
-        placement = self._placement(gauge, reading, None, (modes, masses))
-        scouts = placement.gauge.scouts
-        # A little stricter than the gauge, so that the very next row does not call for another lattice.
-        heavy = placement.logs[lattice.size :] - log_total > scouts.ceilings - 1
-        missed = masses - log_total + gauge.log_moments(reading, modes) > _SCOUT_CEILING - 1
+            self.starts.append(probes.maxima_in_line(self.target, self.survey, lattice, top))
+        modes, masses, widths = probes.rival_modes(self.target, lattice, np.hstack(self.starts), lattice.values_at(top))
+        placement = self._placement(None, (modes, masses))
+        watched, logs = placement[0].probes, placement[1][lattice.size :]
+        # A little stricter than the estimator, so that the very next row does not call for another lattice.
+        heavy = logs - log_total > watched.ceilings - 1
+        missed = masses - log_total + self.estimator.log_moments(self.estimate, modes) > tuning.PROBE_CEILING - 1
         if missed.any():
             index = lattice.index_of(modes[:, missed])
             nearest = np.clip(np.round(np.nan_to_num(index)), 0, np.array(lattice.shape)[:, None] - 1).astype(int)
             seen = self.target.log_mass(lattice, index) < self.logs[tuple(nearest)] + 2
-            missed[missed] = ~(seen & is_inside(lattice, index))
+            missed[missed] = ~(seen & probes.is_inside(lattice, index))
         if not (heavy.any() or missed.any()):
             return placement
-        self.anchors = np.hstack([self.anchors, scouts.values[:, heavy], modes[:, missed]])
+        self.anchors = np.hstack([self.anchors, watched.values[:, heavy], modes[:, missed]])
         self.anchor_steps = np.hstack([self.anchor_steps, np.full((self.size, heavy.sum()), np.inf), widths[:, missed]])
         self.tries += 1
-        return self._improve(gauge, reading, moments, np.zeros((self.size, 2), bool), first=True)
+        return self._improve(np.zeros((self.size, 2), bool), first=True)
 
-    def _placement(
-        self, gauge: Gauge, reading: Reading, doubt: Doubt | None, rivals: tuple[Array, Array] | None = None
-    ) -> Placement:
-        """The lattice with its scouts: the rival modes, the survey's cells, and the witnesses."""
-        lattice, witnesses, scouts, masses = self.lattice, self.horizon.witnesses, gauge.scouts, np.zeros(0)
+    def _placement(self, warning: str | None, rivals: tuple[Array, Array] | None = None) -> Placement:
+        """The lattice with its probes: on the rival modes, the survey's cells, and the tails that diverge."""
+        lattice, estimator, estimate, tails = self.lattice, self.estimator, self.estimate, self.divergence.tail_points
+        values, logs, ceilings = np.zeros((self.size, 0)), np.zeros(0), np.zeros(0)
         if rivals:
-            heaviest_first = np.argsort(-self.scouts[1], kind="stable")[: thrift_for(self.size, self.rows).scouts]
-            values = np.hstack([rivals[0], self.scouts[0][:, heaviest_first]])
-            masses = np.r_[rivals[1], self.scouts[1][heaviest_first]]
-            inside = is_inside(lattice, lattice.index_of(values))
-            ceilings = np.where(inside, np.inf, _SCOUT_CEILING - gauge.log_moments(reading, values))
-            scouts = Scouts(values, ceilings, np.zeros(0), len(rivals[1]))
-        if witnesses.size:
-            seen = self.target.log_density(dict(zip(lattice.names, witnesses, strict=True)))
-            scouts, masses = scouts.with_witnesses(witnesses, seen - reading.log_total), np.r_[masses, seen]
-        return Placement(gauge.with_scouts(scouts), np.concatenate([self.logs.ravel(), masses]), doubt)
+            kept = np.argsort(-self.living_logs, kind="stable")[: self.budget.probes]
+            values, logs = np.hstack([rivals[0], self.living[:, kept]]), np.r_[rivals[1], self.living_logs[kept]]
+            inside = probes.is_inside(lattice, lattice.index_of(values))
+            ceilings = np.where(inside, np.inf, tuning.PROBE_CEILING - estimator.log_moments(estimate, values))
+        far = self.target.log_density(dict(zip(lattice.names, tails, strict=True))) if tails.size else np.zeros(0)
+        ceilings, floors = np.r_[ceilings, np.full(len(far), np.inf)], far - estimate.log_total - tuning.TAIL_FALL
+        watched = Probes(np.hstack([values, tails]), ceilings, floors, len(rivals[1]) if rivals else 0)
+        return estimator.with_probes(watched), np.concatenate([self.logs.ravel(), logs, far]), warning
 
 
 def _is_below_rounding(lattice: Lattice) -> bool:

@@ -8,26 +8,18 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.filters.grid.still.layout import THRIFT, Spacing, build, curvature
+from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still.layout import Spacing, build, curvature
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.numerics.lattice import Axis, Lattice
 
-SURVEY_CELLS = {1: 500, 2: 25, 3: 13}
-"""On each axis. They are updated with every row, so they cost about as much as a small lattice."""
-
-_SURVEY_REACH = 60.0  # prior widths
-_LAST_RESORT = 2**19  # cells
-_LINE_POINTS = 200
-_RIVALS = 12  # crests taken from each lattice
-_RIVAL_STEPS = 4, 6, 12, 24, 48  # most starts are on the slopes of the top, which a few steps show
-_LONGEST_CLIMB = 400  # from 1e100 down a funnel
 _TOWARD_THE_TOP = np.array([0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1])
 
 
-def survey(target: Target, cells: int, reach: float = _SURVEY_REACH) -> Lattice:
-    """A lattice that is finest where the priors are, and reaches far beyond; to the horizon if they are improper."""
+def survey(target: Target, cells: int, reach: float = tuning.SURVEY_REACH) -> Lattice:
+    """A lattice that is finest where the priors are, and reaches far beyond: to the limits if they are improper."""
     spacings = []
-    for prior, (centre, width), ends in zip(target.priors, target.spans, target.horizon(target.support), strict=True):
+    for prior, (centre, width), ends in zip(target.priors, target.spans, target.limits(target.support), strict=True):
         far = width * reach if prior.proper else math.inf
         low, high = np.clip([centre - far, centre + far], *ends).tolist()
         # The odd factor keeps cells off the round numbers at which models have their special cases.
@@ -40,38 +32,33 @@ def heaviest(logs: Array) -> Array:
     return np.array(np.unravel_index([np.argmax(logs)], logs.shape), float)
 
 
-def densest(lattice: Lattice, logs: Array) -> Array:
-    """The same for the densest cell, which is another one where a bend makes the cells differ in size."""
-    return heaviest(logs - sum(map(Axis.log_step, lattice.axes, lattice.cells)))
-
-
 def is_inside(lattice: Lattice, index: Array) -> Array:
     return np.asarray(((index > -0.5) & (index < np.array(lattice.shape)[:, None] - 0.5)).all(axis=0))
 
 
-def crests(lattice: Lattice, logs: Array) -> Array:
+def local_maxima(lattice: Lattice, logs: Array) -> Array:
     """The values at the highest few cells that are above their neighbours along every axis."""
     tops = functools.reduce(np.logical_and, (curvature(logs, axis)[1] for axis in range(logs.ndim)))
-    return lattice.values_at(np.nonzero(_highest_crests(logs, tops)))
+    return lattice.values_at(np.nonzero(_highest_few(logs, tops)))
 
 
 @quiet
-def crests_in_line(target: Target, survey: Lattice, lattice: Lattice, top: Array) -> Array:
-    """The crests on the lines through the top cell along each of a lattice's directions, as far as the survey goes.
+def maxima_in_line(target: Target, survey: Lattice, lattice: Lattice, top: Array) -> Array:
+    """The local maxima on lines through the top cell in each of a lattice's directions, as far as the survey goes.
 
     Where one unknown is far sharper than the survey, this is how a second mode of another is seen.
     """
-    chart, summit = Lattice.chart(lattice.transforms), np.array(lattice.coordinates(top))
-    spread = survey.values_at(np.linspace(0, np.array(survey.shape) - 1, _LINE_POINTS).T)
-    lines = summit[..., None] + lattice.shear[..., None] * (chart.index_of(spread) - summit)
+    chart, mode = Lattice.chart(lattice.transforms), np.array(lattice.coordinates(top))
+    spread = survey.values_at(np.linspace(0, np.array(survey.shape) - 1, tuning.LINE_POINTS).T)
+    lines = mode[..., None] + lattice.shear[..., None] * (chart.index_of(spread) - mode)
     logs = target.log_mass(chart, lines)
-    return chart.values_at(lines[:, _highest_crests(logs, curvature(logs, 1)[1])])
+    return chart.values_at(lines[:, _highest_few(logs, curvature(logs, 1)[1])])
 
 
-def _highest_crests(logs: Array, tops: Array) -> Array:
-    """The mask of crests, less all but the highest few."""
+def _highest_few(logs: Array, tops: Array) -> Array:
+    """The mask of maxima, less all but the highest few."""
     (found,) = np.nonzero(tops.ravel())
-    tops.flat[found[np.argsort(-logs.ravel()[found], kind="stable")[_RIVALS:]]] = False
+    tops.flat[found[np.argsort(-logs.ravel()[found], kind="stable")[tuning.RIVALS :]]] = False
     return tops
 
 
@@ -82,15 +69,15 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
     They are climbed along the lattice's own directions, since a rival is likely to lie on the same ridge.
     """
     chart = attrs.evolve(Lattice.chart(lattice.transforms), shear=lattice.shear)
-    u, summit = chart.index_of(starts), chart.index_of(top)
+    u, mode = chart.index_of(starts), chart.index_of(top)
     u = u[:, np.isfinite(u).all(axis=0)]
-    widths, logs = np.abs(u - summit) / 16 + 1e-9 * np.abs(u) + 1e-300, np.zeros(u.shape[1])
+    widths, logs = np.abs(u - mode) / 16 + 1e-9 * np.abs(u) + 1e-300, np.zeros(u.shape[1])
     rival, hopeful = np.ones((2, len(logs)), bool)
-    for steps in _RIVAL_STEPS:
+    for steps in tuning.RIVAL_STEPS:
         (active,) = np.nonzero(rival & hopeful)
         if not len(active):
             break
-        way = u[:, active, None] + (summit - u[:, active])[..., None] * _TOWARD_THE_TOP
+        way = u[:, active, None] + (mode - u[:, active])[..., None] * _TOWARD_THE_TOP
         path = np.fmax(target.log_mass(chart, way), -np.inf)
         rival[active] = parted = path.min(axis=1) < path[:, 0] - 0.01 - 1e-9 * np.abs(path[:, 0])
         if not parted.any():
@@ -126,13 +113,13 @@ def climb(target: Target, chart: Lattice, u: Array, widths: Array, steps: int) -
 
 
 @quiet
-def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
+def around_mode(target: Target, lattice: Lattice, logs: Array) -> Lattice:
     """A first lattice where improper priors give no scale: around the peak that is climbed to from the best cell."""
-    size, horizon = logs.ndim, target.horizon(lattice.transforms)
+    size, limits = logs.ndim, target.limits(lattice.transforms)
     best = heaviest(logs)
     u, next_door = (np.array(lattice.coordinates(index)) for index in (best, best + 0.1))
     chart = Lattice.chart(lattice.transforms)
-    u, _, widths = climb(target, chart, u, next_door - u, _LONGEST_CLIMB)
+    u, _, widths = climb(target, chart, u, next_door - u, tuning.LONGEST_CLIMB)
     if size > 1:  # a compass stalls on a slanting ridge, but a simplex turns to follow it
         from scipy import optimize
 
@@ -142,15 +129,15 @@ def around_summit(target: Target, lattice: Lattice, logs: Array) -> Lattice:
         simplex = u.T + 3 * np.vstack([np.zeros(size), np.diag(widths[:, 0])])
         options = {"initial_simplex": simplex, "xatol": np.inf, "fatol": 0.02, "maxfev": 1500}
         u = optimize.minimize(depth, u[:, 0], method="Nelder-Mead", options=options).x[:, None]
-        u, _, widths = climb(target, chart, u, widths, _LONGEST_CLIMB)
-    ends = np.clip(u + widths * np.array([-12, 12]), horizon[:, :1], horizon[:, 1:])
-    ends = np.where(ends[:, :1] < ends[:, 1:], ends, horizon)
-    return build(lattice.transforms, [Spacing(low, high, THRIFT[size].fewest) for low, high in ends])
+        u, _, widths = climb(target, chart, u, widths, tuning.LONGEST_CLIMB)
+    ends = np.clip(u + widths * np.array([-12, 12]), limits[:, :1], limits[:, 1:])
+    ends = np.where(ends[:, :1] < ends[:, 1:], ends, limits)
+    return build(lattice.transforms, [Spacing(low, high, tuning.BUDGET[size].fewest) for low, high in ends])
 
 
 def around(lattice: Lattice, index: Array, cells: Numbers = 1.0) -> Lattice:
     """A lattice with this index in its middle, which reaches as many of the old cells to either side."""
-    half = THRIFT[lattice.ndim].fewest // 2
+    half = tuning.BUDGET[lattice.ndim].fewest // 2
     reach = cells * np.exp(list(map(Axis.log_step, lattice.axes, index)))
     spacings = [Spacing(-far, far, 2 * half) for far in reach.tolist()]
     return build(lattice.transforms, spacings, lattice.shear, np.array(lattice.coordinates(index)))
@@ -158,7 +145,7 @@ def around(lattice: Lattice, index: Array, cells: Numbers = 1.0) -> Lattice:
 
 def last_resorts(target: Target, last: Lattice | None) -> Iterator[Lattice]:
     """Where to look before an observation is called impossible: the last window, the priors, and everywhere."""
-    cells = round(_LAST_RESORT ** (1 / len(target.support)))
+    cells = round(tuning.LAST_RESORT ** (1 / len(target.support)))
     if last:
         axes = (attrs.evolve(axis, step=axis.step * axis.size / cells, size=cells) for axis in last.axes)
         yield attrs.evolve(last, axes=tuple(axes))
