@@ -226,7 +226,10 @@ class Lattice:
         return self.axes[k]
 
     def with_axis(self, k: int, axis: Axis) -> "Lattice":
-        return self if axis is self[k] else attrs.evolve(self, axes=(*self.axes[:k], axis, *self.axes[k + 1 :]))
+        return self if axis is self[k] else self.with_axes({k: axis})
+
+    def with_axes(self, axes: Mapping[int, Axis]) -> "Lattice":
+        return Lattice(tuple(axes.get(k, axis) for k, axis in enumerate(self.axes)), self.origin, self.shear)
 
     @property
     def transforms(self) -> tuple[Transform, ...]:

@@ -56,12 +56,12 @@ class GridFilter(Filter):
     def unknowns(self) -> tuple[str, ...]:
         return tuple(transform.name for transform in self.support)
 
-    def columns(self, moments: Iterable[Numbers], log_evidence: Numbers, own_error: Numbers) -> dict[str, Numbers]:
+    def columns(self, moments: Iterable[Numbers], log_evidence: Numbers, error: Numbers) -> dict[str, Numbers]:
         """As `summary`, from each unknown's mean and sd."""
         columns: dict[str, Numbers] = {}
         for name, (mean, sd) in zip(self.unknowns, moments, strict=True):
             columns |= {f"{name}_mean": mean, f"{name}_sd": sd}
-        return columns | {"log_evidence": log_evidence, "error": self.inherited.error + own_error}
+        return columns | {"log_evidence": log_evidence, "error": error}
 
     def proper_masses(self, verb: str) -> Masses:
         if self.improper:

@@ -1,4 +1,4 @@
-"""The axes of a moving grid, and when one should bend: fine at one place, and ever coarser away from it.
+"""Making and remaking the axes of a moving grid. They are never sheared, so each unknown can be moved by itself.
 
 Some densities have features on many scales about one point: the neck of a funnel, where a scatter may be near zero; a
 sharp peak on the wide floor that a jump leaves; long tails. That takes millions of even cells, but few bent ones.
@@ -6,59 +6,91 @@ sharp peak on the wide floor that a jump leaves; long tails. That takes millions
 
 import math
 
+import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.numerics.lattice import Axis, Bend, Transform
-
-FEWEST_CELLS = 24
-_GROWTH = 0.28  # the widest step of a bent axis, as a share of the widest cell: it then resolves a peak of any width
-_BLURRED = 0.8  # a peak whose sd is under this many cells is not summed correctly
-_MANY_CELLS = (20_000, 450, 200)  # up to here, the simpler steps that even cells allow repay their number
-_DEEPEST_ZOOM = 1e-7
-_OFFSET = 0.37  # of a cell. A spike that sat on a cell would count for far more than it holds.
+from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 
 
 def spanning(transform: Transform, low: float, high: float, step: float = math.inf, bend: Bend | None = None) -> Axis:
-    step = float(min(step, (high - low) / (FEWEST_CELLS - 1)))
+    step = float(min(step, (high - low) / (tuning.FEWEST_CELLS - 1)))
     return Axis(transform, float(low), step, math.ceil((high - low) / step - 1e-6) + 1, bend)
 
 
-def respaced(axis: Axis, step: float) -> Axis:
-    return spanning(axis.transform, axis.start, axis.end, step, axis.bend)
+def notched(factor: float) -> float:
+    """Rounded down to a quarter of an octave, so that rounding cannot move a cell."""
+    return float(2 ** (math.floor(4 * math.log2(factor)) / 4))
+
+
+def respaced(lattice: Lattice, factor: float) -> Lattice:
+    """The same extent, with every step longer by a factor."""
+    return Lattice(tuple(spanning(a.transform, a.start, a.end, a.step * factor, a.bend) for a in lattice.axes))
+
+
+def thinned(lattice: Lattice, cells: float) -> Lattice:
+    """The same extent in no more than about this many cells."""
+    while (excess := lattice.size / cells) > 1:
+        scale = max(excess ** (1 / lattice.ndim), 1.02)
+        lattice = respaced(lattice, scale)
+    return lattice
+
+
+def first_lattice(masses: Masses) -> Lattice:
+    """Even axes that hold the bulk of masses on a lattice of any shear or bend, with about as many cells across it."""
+    heavy, axes = np.nonzero(masses.log_mass > masses.log_mass.max() - 15), []
+    values, across = masses.lattice.values(heavy), max(int(np.ptp(cells)) for cells in heavy) + 2
+    for transform in (Transform(each.name, float(each.low), float(each.high)) for each in masses.lattice.transforms):
+        u = transform.coordinate(values[transform.name])
+        low, high = u[np.isfinite(u)].min(), u[np.isfinite(u)].max()
+        step = max((high - low) / across, 16 * np.spacing(abs(low)))
+        axes.append(spanning(transform, low - step, high + step, step))
+    return Lattice(tuple(axes))
+
+
+def cropped(masses: Masses, depth: float, *, roomy: bool = False) -> Masses:
+    """The cells down to a depth, and a margin."""
+    heavy, window, axes = np.nonzero(masses.log_mass > masses.log_mass.max() - depth), [], []
+    for axis, cells in zip(masses.lattice.axes, heavy, strict=True):
+        margin = tuning.FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3 if roomy else 3
+        first, stop = max(int(cells.min()) - margin, 0), min(int(cells.max()) + margin + 1, axis.size)
+        window.append(slice(first, stop))
+        axes.append(attrs.evolve(axis, start=axis.start + axis.step * first, size=stop - first))
+    return Masses(Lattice(tuple(axes)), masses.log_mass[tuple(window)].copy(), depth)
 
 
 def unbent(axis: Axis) -> Axis:
-    """A few even cells over the same values, if it is bent."""
+    """In place of a bent axis, a few even cells over the same values."""
     return spanning(axis.transform, axis.values[0], axis.values[-1]) if axis.bend else axis
 
 
-def rebent(axis: Axis, mass: Array, logs: Array, held: tuple[int, int], cell: float, faint: float) -> Axis | None:
-    """A axis of another bend, or of none, if that would suit the lines of cells along the last axis much better.
+def rebent(axis: Axis, mass: Array, logs: Array, held: tuple[int, int], quality: Quality) -> Axis | None:
+    """An axis of another bend, or of none, if that would suit the lines of cells along the last axis much better.
 
-    `held` are the first and last cells that are needed, and `cell` is the widest cell in sds. A line with less mass
-    than `faint` has no say.
+    `held` are the first and last cells that are needed.
     """
-    totals = np.asarray(mass.sum(-1))
+    totals, cell, faint = np.asarray(mass.sum(-1)), quality.widest_cell, quality.faint
     heavy = totals > faint
     centres, sds, widths = peaks(axis, logs[heavy])
     if not (found := np.isfinite(sds)).any():
         return None
     centres, sds, widths, totals = (each[found] for each in (centres, sds, widths, totals[heavy]))
-    blurred = float(totals[sds < _BLURRED * widths].sum())
+    blurred = float(totals[sds < tuning.BLURRED * widths].sum())
     centre, sharpest = float(centres[np.argmin(sds)]), float(sds.min())
     is_funnel = blurred and sds.max() > 4 * sharpest
     # In a funnel, the lines too sharp to be seen at all hold about as much as their width.
-    bend = _bend(centre, sharpest * (max(faint / blurred, _DEEPEST_ZOOM) if is_funnel else 1.0))
-    bent_step = min(_GROWTH * cell, float(np.min(sds / np.hypot(bend.scale, centres - centre))))
-    even_step = min(sharpest, 0.8 * cell * float(np.exp(np.average(np.log(sds), weights=totals))))
+    bend = _bend(centre, sharpest * (max(faint / blurred, tuning.DEEPEST_ZOOM) if is_funnel else 1.0))
+    bent_step = min(tuning.GROWTH * cell, float(np.min(sds / np.hypot(bend.scale, centres - centre))))
+    even_step = min(sharpest, tuning.AIM * cell * float(np.exp(np.average(np.log(sds), weights=totals))))
 
     low, high = axis.value(np.array([held[0] - 1, held[1] + 1]))
     even_cells, bent_cells = (high - low) / even_step, np.ptp(bend.inverse(np.array([low, high]))) / bent_step
     if not math.isfinite(even_cells + bent_cells):
         return None
-    many = max(_MANY_CELLS[mass.ndim - 1], 2.5 * bent_cells)
-    if is_funnel and bent_cells < 2 * _MANY_CELLS[1]:
+    many = max(tuning.MANY_CELLS[mass.ndim - 1], 2.5 * bent_cells)
+    if is_funnel and bent_cells < 2 * tuning.MANY_CELLS[1]:
         return _bent(axis.name, bend, low, high, bent_step)
     if not axis.bend:
         return _bent(axis.name, bend, low, high, bent_step) if even_cells > many else None
@@ -69,8 +101,8 @@ def rebent(axis: Axis, mass: Array, logs: Array, held: tuple[int, int], cell: fl
 
 
 def bent(name: str, centre: float, sd: float, low: float, high: float, cell: float) -> Axis:
-    """A axis from low to high that resolves a peak of this sd, or any wider, at the centre."""
-    return _bent(name, _bend(centre, sd), low, high, _GROWTH * cell)
+    """An axis from low to high that resolves a peak of this sd, or any wider, at the centre."""
+    return _bent(name, _bend(centre, sd), low, high, tuning.GROWTH * cell)
 
 
 def _bend(centre: float, sd: float) -> Bend:
@@ -79,7 +111,7 @@ def _bend(centre: float, sd: float) -> Bend:
 
 def _bent(name: str, bend: Bend, low: float, high: float, step: float) -> Axis:
     first, last = bend.inverse(np.array([low, high])) / step
-    start, end = (math.floor(first) - 2 + _OFFSET) * step, (math.ceil(last) + 1 + _OFFSET) * step
+    start, end = (math.floor(first) - 2 + tuning.OFFSET) * step, (math.ceil(last) + 1 + tuning.OFFSET) * step
     return spanning(Transform(name), start, end, step, bend)
 
 

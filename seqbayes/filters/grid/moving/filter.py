@@ -1,4 +1,4 @@
-"""A pair of tracks, with enough of the recent past to take it again more carefully."""
+"""A filter and its coarse twin, with enough of the recent past to take it again more carefully."""
 
 import functools
 import math
@@ -10,11 +10,11 @@ import numpy as np
 from seqbayes.arrays import quiet
 from seqbayes.errors import ImpossibleObservationError, SeqbayesError
 from seqbayes.filters.grid.filter import GridFilter, Inherited, side_of
-from seqbayes.filters.grid.moving.pair import Pair
-from seqbayes.filters.grid.moving.placing import MOST_CELLS, Quality, cropped
-from seqbayes.filters.grid.moving.scanning import glide
-from seqbayes.filters.grid.moving.smoothing import smoothed_tracks
-from seqbayes.filters.grid.moving.track import Track
+from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving.axes import cropped
+from seqbayes.filters.grid.moving.point_mass import PointMassFilter, Twins, smoothed
+from seqbayes.filters.grid.moving.scanning import scan_block
+from seqbayes.filters.grid.moving.tuning import Quality
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
@@ -22,22 +22,7 @@ from seqbayes.likelihoods import Likelihood
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Move
 
-PROMISE = 1e-4
-"""In nats of log evidence, and in sds."""
-
-SUSPECT = PROMISE / 5
-"""A doubt that is worth a replay."""
-
-ALARMING = PROMISE / 2
-"""A doubt that is worth a warning. Where cells converge slowly, the tracks differ by less than either is off."""
-
-_CHAPTER = 400  # moves and updates; two chapters are kept, so a replay reaches back 200 to 400 rows
-_PREFACE = 24  # moves and updates, after which most cells that the prior needed can go
-_SMOOTHING_STRIDE = 200  # rows filtered at once: too few for the depth that an outlier called for to be let go unseen
-_GROSS = 5e-3
-_QUERY_DEPTH = 60.0
-
-DOUBT = (
+UNCONFIRMED = (
     "the grid could not confirm its accuracy after the state moved: the data may hold an extreme outlier or shift, or "
     "the model a sharp edge or very long tails. Check the data, allow for it with StudentT errors or a Jump, "
     "give a Jump's target the same bounds as the prior, or compare with Particle."
@@ -51,16 +36,16 @@ Step = Move | Likelihood
 
 
 @attrs.frozen(eq=False)
-class Chapter:
-    """Where the tracks stood, and what has happened since."""
+class Checkpoint:
+    """Where the twins stood, and what has happened since."""
 
-    opening: Pair
+    start: Twins
     entries: tuple[Step | Steps, ...] = ()
     length: int = 0
-    troubled: bool = False
+    was_replayed: bool = False
 
-    def adding(self, entry: Step | Steps, length: int = 1) -> "Chapter":
-        return Chapter(self.opening, (*self.entries, entry), self.length + length, self.troubled)
+    def adding(self, entry: Step | Steps, length: int = 1) -> "Checkpoint":
+        return Checkpoint(self.start, (*self.entries, entry), self.length + length, self.was_replayed)
 
     def steps(self) -> Iterator[Step]:
         for entry in self.entries:
@@ -74,52 +59,51 @@ class Chapter:
 class MovingGrid(GridFilter):
     form = "moving-grid"
 
-    pair: Pair
+    twins: Twins
     quality: Quality
-    chapters: tuple[Chapter, ...]
-    unsettled: float = 0.0
-    """The worst doubt that no replay could clear. It is in the log evidence for good."""
+    checkpoints: tuple[Checkpoint, ...]
+    unresolved: float = 0.0
+    """The worst discrepancy that no replay could clear. It is in the log evidence for good."""
 
     @classmethod
     @quiet
     def start(cls, still: StillGrid) -> "MovingGrid":
-        quality = Quality(len(still.masses.lattice.axes))
-        pair = Pair(Track.start(still, quality), Track.start(still, quality.twin), still.log_evidence)
-        return cls(pair, quality, (Chapter(pair),), inherited=Inherited(still.error, still.warning))
+        quality = Quality(len(still.support))
+        fine, coarse = (PointMassFilter.start(still, each) for each in (quality, quality.coarse))
+        twins = Twins(fine, coarse, still.log_evidence)
+        return cls(twins, quality, (Checkpoint(twins),), inherited=Inherited(still.error, still.warning))
 
     @functools.cached_property
     def masses(self) -> Masses:
-        return cropped(self.pair.main.masses, _QUERY_DEPTH)
+        return cropped(self.twins.fine.masses, tuning.QUERY_DEPTH)
 
     @property
     def support(self) -> tuple[Transform, ...]:
         """They follow the moves: a walk leaves its prior's bounds behind."""
-        return self.pair.main.masses.lattice.transforms
+        return self.twins.fine.lattice.transforms
 
     @property
     def log_evidence(self) -> float:
-        return self.pair.log_evidence
+        return self.twins.log_evidence
 
     @property
     def error(self) -> float:
-        return self.inherited.error + max(abs(self.pair.drift), self.unsettled)
+        return self.inherited.error + max(abs(self.twins.evidence_gap), self.unresolved)
 
     @property
     @quiet
     def warning(self) -> str | None:
-        if max(self.unsettled, self.pair.disagreement, self.pair.main.flaw, abs(self.pair.drift) / 2) <= ALARMING:
+        twins = self.twins
+        worst = max(self.unresolved, twins.disagreement, twins.fine.mass_error, abs(twins.evidence_gap) / 2)
+        if self.inherited.warning or worst <= tuning.ALARMING:
             return self.inherited.warning
-        capped = self.pair.main.flaw == 1
-        return self.inherited.warning or (
-            CAPPED.format(cells=MOST_CELLS[self.quality.unknowns - 1]) if capped else DOUBT
-        )
+        cap = tuning.MOST_CELLS[self.quality.unknowns - 1]
+        return CAPPED.format(cells=cap) if twins.fine.mass_error == 1 else UNCONFIRMED
 
     @quiet
     def summary(self) -> dict[str, float]:
-        columns: dict[str, float] = {}
-        for name, (mean, sd) in zip(self.pair.unknowns, self.pair.main.masses.moments, strict=True):
-            columns |= {f"{name}_mean": float(mean), f"{name}_sd": float(sd)}
-        return columns | {"log_evidence": self.log_evidence, "error": self.error}
+        columns = self.columns(self.twins.fine.masses.moments, self.log_evidence, self.error)
+        return {name: float(value) for name, value in columns.items()}
 
     def predict(self, move: Move) -> "MovingGrid":
         if side_of(move, self.unknowns):
@@ -133,115 +117,113 @@ class MovingGrid(GridFilter):
     def _taking(self, step: Step) -> "MovingGrid":
         grid = self.with_room()
         try:
-            pair = grid.pair.after(step, grid.quality)
+            twins = grid.twins.after(step, grid.quality)
         except ImpossibleObservationError:  # it may only lie deeper than the cells reach
             grid = grid.replayed(grid.quality.deepened(2))
-            pair = grid.pair.after(step, grid.quality)
-        grid = grid.having(pair, step)
-        if grid.doubt <= grid.tolerated:
+            twins = grid.twins.after(step, grid.quality)
+        grid = grid.having(twins, step)
+        if grid.discrepancy <= grid.tolerated:
             return grid
-        if isinstance(step, Move) and pair.twin.masses.depth < grid.quality.twin.depth and pair.main.flaw <= SUSPECT:
+        cut_short = isinstance(step, Move) and twins.coarse.masses.depth < grid.quality.coarse.depth
+        if cut_short and twins.fine.mass_error <= tuning.SUSPECT:
             return grid  # tails too long to hold: the warning lasts until a reading shortens them
-        return grid.settled()
+        return grid.resolved()
 
-    def having(self, pair: Pair, entry: Step | Steps, length: int = 1) -> "MovingGrid":
-        chapters = (*self.chapters[:-1], self.chapters[-1].adding(entry, length))
-        return MovingGrid(pair, self.quality, chapters, self.unsettled, inherited=self.inherited)
-
-    @property
-    def _is_young(self) -> bool:
-        return len(self.chapters) == 1
+    def having(self, twins: Twins, entry: Step | Steps, length: int = 1) -> "MovingGrid":
+        checkpoints = (*self.checkpoints[:-1], self.checkpoints[-1].adding(entry, length))
+        return MovingGrid(twins, self.quality, checkpoints, self.unresolved, inherited=self.inherited)
 
     def with_room(self) -> "MovingGrid":
-        """When a chapter is full, let go of the one before. After two quiet ones, ease back toward the usual depth."""
-        if (length := self.chapters[-1].length) < _CHAPTER:
-            return attrs.evolve(self, pair=self.pair.cropped()) if length == _PREFACE and self._is_young else self
-        quality, pair = self.quality, self.pair.cropped()
-        if not any(chapter.troubled for chapter in self.chapters):
+        """When a checkpoint is due, drop the last but one. After two with no replay, ease toward the usual depth."""
+        if (length := self.checkpoints[-1].length) < tuning.CHECKPOINT_STEPS:
+            is_first_trim = len(self.checkpoints) == 1 and length == tuning.FIRST_TRIM
+            return attrs.evolve(self, twins=self.twins.trimmed()) if is_first_trim else self
+        quality, twins = self.quality, self.twins.trimmed()
+        if not any(checkpoint.was_replayed for checkpoint in self.checkpoints):
             quality = quality.deepened(-1)
-        return attrs.evolve(self, pair=pair, quality=quality, chapters=(self.chapters[-1], Chapter(pair)))
+        return attrs.evolve(self, twins=twins, quality=quality, checkpoints=(self.checkpoints[-1], Checkpoint(twins)))
 
     @property
-    def discord(self) -> float:
-        """How far apart the tracks are, as far as a replay might mend it."""
-        return max(self.pair.disagreement, abs(self.pair.drift - self.chapters[0].opening.drift))
+    def twin_gap(self) -> float:
+        """How far apart the twins are, as far as a replay might mend it."""
+        return max(self.twins.disagreement, abs(self.twins.evidence_gap - self.checkpoints[0].start.evidence_gap))
 
     @property
-    def doubt(self) -> float:
-        return max(self.discord, self.pair.main.flaw, self.pair.revival)
+    def discrepancy(self) -> float:
+        return max(self.twin_gap, self.twins.fine.mass_error, self.twins.missed_mass)
 
     @property
     def tolerated(self) -> float:
-        return math.inf if self.unsettled > ALARMING else min(max(SUSPECT, 2 * self.unsettled), ALARMING)
+        limit = min(max(tuning.SUSPECT, 2 * self.unresolved), tuning.ALARMING)
+        return math.inf if self.unresolved > tuning.ALARMING else limit
 
-    def settled(self) -> "MovingGrid":
+    def resolved(self) -> "MovingGrid":
         """Replay on deeper or finer cells, for as long as either helps."""
         best = latest = self
-        while latest.doubt > SUSPECT and (better := latest.bettered()):
+        while latest.discrepancy > tuning.SUSPECT and (better := latest.improved()):
             latest = better
-            best = latest if latest.doubt <= best.doubt or best.doubt > _GROSS else best
-        if best.doubt > _GROSS:  # nothing helped, so do not go on paying for it
+            best = latest if latest.discrepancy <= best.discrepancy or best.discrepancy > tuning.GROSS else best
+        if best.discrepancy > tuning.GROSS:  # nothing helped, so do not go on paying for it
             best = attrs.evolve(best, quality=self.quality)
-        return attrs.evolve(best, unsettled=max(self.unsettled, best.doubt if best.doubt > SUSPECT else 0.0))
+        left = best.discrepancy if best.discrepancy > tuning.SUSPECT else 0.0
+        return attrs.evolve(best, unresolved=max(self.unresolved, left))
 
-    def bettered(self) -> "MovingGrid | None":
-        """A peak that came up from far down needs depth, and the doubt may not shrink at all until there is enough."""
-        quality, pair, trials = self.quality, self.pair, []
-        from_below = pair.main.lift > quality.twin.depth / 2 or pair.revival > SUSPECT
+    def improved(self) -> "MovingGrid | None":
+        """A peak that came up from far down needs depth, and the discrepancy may not shrink until there is enough."""
+        quality, twins, trials = self.quality, self.twins, []
+        if twins.fine.lattice.size > quality.most_cells / 4:
+            return None  # a replay would be both dear and hopeless
+        from_below = twins.fine.peak_gain > quality.coarse.depth / 2 or twins.missed_mass > tuning.SUSPECT
         candidates = [quality.deepened(), quality.refined()][:: 1 if from_below or quality.finer > 1 else -1]
         if quality.unknowns > 1:  # a lack of depth can hide behind coarse cells, and the reverse
             candidates.append(quality.deepened().refined())
-        for candidate in dict.fromkeys(candidates):
-            if candidate == quality or self._is_capped:
-                continue
+        for candidate in dict.fromkeys(each for each in candidates if each != quality):
             trial = self.replayed(candidate)
-            deepened = trial.pair.main.masses.depth > 1.5 * pair.main.masses.depth and trial.pair.main.flaw < 1
-            converging = trial.discord < self.discord / 4 and self.discord > SUSPECT
-            if converging or trial.doubt < self.doubt / 4 or (from_below and deepened):
+            deepened = trial.twins.fine.masses.depth > 1.5 * twins.fine.masses.depth and trial.twins.fine.mass_error < 1
+            converging = trial.twin_gap < self.twin_gap / tuning.CLEAR_GAIN and self.twin_gap > tuning.SUSPECT
+            if converging or trial.discrepancy < self.discrepancy / tuning.CLEAR_GAIN or (from_below and deepened):
                 return trial
             trials.append(trial)
-        return min((t for t in trials if t.doubt < self.doubt / 1.5), key=lambda t: t.doubt, default=None)
-
-    @property
-    def _is_capped(self) -> bool:
-        """Whether a replay would be both dear and hopeless."""
-        return self.pair.main.masses.lattice.size > self.quality.most_cells / 4
+        best = min(trials, key=lambda trial: trial.discrepancy, default=None)
+        return best if best and best.discrepancy < self.discrepancy / tuning.LEAST_GAIN else None
 
     def replayed(self, quality: Quality) -> "MovingGrid":
-        pair, chapters = self.chapters[0].opening.at(quality), []
-        for chapter in self.chapters:
-            chapters.append(attrs.evolve(chapter, opening=pair, troubled=True))
-            for step in chapter.steps():
-                pair = pair.after(step, quality)
-        return attrs.evolve(self, pair=pair, quality=quality, chapters=tuple(chapters))
+        twins, checkpoints = self.checkpoints[0].start.at(quality), []
+        for checkpoint in self.checkpoints:
+            checkpoints.append(attrs.evolve(checkpoint, start=twins, was_replayed=True))
+            for step in checkpoint.steps():
+                twins = twins.after(step, quality)
+        return attrs.evolve(self, twins=twins, quality=quality, checkpoints=tuple(checkpoints))
 
     @quiet
     def scan(self, steps: Steps) -> Scan | None:
         return Scan.joined(self._scans(steps)) if self.quality.unknowns == 1 else None
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
-        """Glide over the rows on which the cells can stay as they are, and take the others one by one."""
+        """Take in blocks the rows on which the cells can stay as they are, and the others one by one."""
         grid, row, stride, misses = self, 0, 16, 0
         while row < len(steps):
-            due = misses % 64 in (0, 1, 2, 4, 8, 16, 32)  # where gliding keeps failing, it is tried more seldom
+            due = misses % 64 in (0, 1, 2, 4, 8, 16, 32)  # where blocks keep failing, they are tried more seldom
             try:
-                glided = grid.with_room().glided(steps.take(slice(row, row + stride))) if due else None
+                block = grid.with_room().scanned_block(steps.take(slice(row, row + stride))) if due else None
             except SeqbayesError:
-                glided = None
-            yield (scan := glided or Scan.of_row(grid, steps, row))
-            stride, misses = max(16, 2 * len(scan), stride * 3 // 4), 0 if glided else misses + 1
+                block = None
+            yield (scan := block or Scan.of_row(grid, steps, row))
+            stride, misses = max(16, 2 * len(scan), stride * 3 // 4), 0 if block else misses + 1
             grid, row = scan.final, row + len(scan)
 
-    def glided(self, steps: Steps) -> Scan | None:
-        opening, length = self.chapters[0].opening, self.chapters[-1].length
-        room = (_PREFACE if self._is_young and length < _PREFACE else _CHAPTER) - length
-        if not (run := glide(self.pair, steps, self.quality, room, self.tolerated, opening.drift)):
+    def scanned_block(self, steps: Steps) -> Scan | None:
+        length, old_gap = self.checkpoints[-1].length, self.checkpoints[0].start.evidence_gap
+        is_young = len(self.checkpoints) == 1 and length < tuning.FIRST_TRIM
+        room = (tuning.FIRST_TRIM if is_young else tuning.CHECKPOINT_STEPS) - length
+        if not (block := scan_block(self.twins, steps, self.quality, room, self.tolerated, old_gap)):
             return None
-        (name,), error = self.pair.unknowns, self.inherited.error + np.maximum(np.abs(run.drifts), self.unsettled)
-        if np.any((np.abs(run.drifts) > PROMISE) != (abs(self.pair.drift) > PROMISE)):  # the warning would change
-            return None
-        columns = {f"{name}_mean": run.means, f"{name}_sd": run.sds, "log_evidence": run.log_evidences, "error": error}
-        return Scan(columns, self.having(run.pair, steps.take(np.arange(len(error))), run.length))
+        gaps = np.abs(block.evidence_gaps)
+        if np.any((gaps > tuning.PROMISE) != (abs(self.twins.evidence_gap) > tuning.PROMISE)):
+            return None  # the warning would change
+        errors = self.inherited.error + np.maximum(gaps, self.unresolved)
+        columns = self.columns([block.moments], block.log_evidences, errors)
+        return Scan(columns, self.having(block.twins, steps.take(np.arange(len(gaps))), block.length))
 
     @quiet
     def smooth_over_moves(self, steps: Steps) -> Sequence["MovingGrid"]:
@@ -249,22 +231,21 @@ class MovingGrid(GridFilter):
         grid, rows, deeper = self, [list(steps.own_on(row)) for row in range(len(steps))], self.quality.deeper
         evidences: list[float] = []
         while (done := len(evidences)) < len(rows):
-            scan = grid.scan(steps.take(slice(done, done + _SMOOTHING_STRIDE))) or Scan.of_row(grid, steps, done)
+            scan = grid.scan(steps.take(slice(done, done + tuning.SMOOTHING_STRIDE))) or Scan.of_row(grid, steps, done)
             evidences += scan.columns["log_evidence"].tolist()
             grid, deeper = scan.final, max(deeper, scan.final.quality.deeper)
         quality = attrs.evolve(grid.quality, deeper=deeper)
-        for deeper, finer in (1, 1), (2, 1.5), (4, 2.2):
+        for deeper, finer in tuning.SMOOTHING_TRIES:
             better = attrs.evolve(quality, deeper=quality.deeper * deeper, finer=quality.finer * finer)
-            opening = self.pair.at(better)
-            mains = smoothed_tracks(opening.main, rows, self.unknowns, better)
-            twins = smoothed_tracks(opening.twin, rows, self.unknowns, better.twin)
-            pairs = [Pair(*each, grid.pair.drift) for each in zip(mains, twins, evidences, strict=True)]
-            if grid.warning or all(pair.disagreement <= SUSPECT for pair in pairs):
+            start = self.twins.at(better)
+            fine, coarse = smoothed(start.fine, rows, better), smoothed(start.coarse, rows, better.coarse)
+            each_row = [Twins(*each, grid.twins.evidence_gap) for each in zip(fine, coarse, evidences, strict=True)]
+            if grid.warning or all(twins.disagreement <= tuning.SUSPECT for twins in each_row):
                 break
-        return [attrs.evolve(grid, pair=pair, chapters=(Chapter(pair),)) for pair in pairs]
+        return [attrs.evolve(grid, twins=twins, checkpoints=(Checkpoint(twins),)) for twins in each_row]
 
     def record(self) -> Record:
-        masses = self.pair.main.masses
+        masses = self.twins.fine.masses
         return {
             "axes": [_axis_record(axis) for axis in masses.lattice.axes],
             "log_masses": masses.log_mass,
@@ -276,14 +257,13 @@ class MovingGrid(GridFilter):
     @classmethod
     @quiet
     def from_record(cls, record: Record) -> "MovingGrid":
-        """The twin keeps only its own shallower cells, so a reading that lies beyond the record's makes them differ."""
+        """The coarse twin keeps only its own shallower cells, so a reading beyond the record's makes the two differ."""
         lattice, quality = Lattice(tuple(map(_recorded_axis, record["axes"]))), Quality(len(record["axes"]))
         logs = np.array(record["log_masses"])
         faces = max(np.take(logs, end, axis).max() for axis in range(logs.ndim) for end in (0, -1))
-        masses = Masses(lattice, logs, min(quality.depth, float(logs.max() - faces)))
-        twin = Track(masses, masses).coarsened(quality.twin)
-        pair = Pair(Track(masses, masses), twin, record["log_evidence"])
-        return cls(pair, quality, (Chapter(pair),), inherited=Inherited(record["error"], record["warning"]))
+        fine = PointMassFilter.of(Masses(lattice, logs, min(quality.depth, float(logs.max() - faces))))
+        twins = Twins(fine, fine.coarsened(quality.coarse), record["log_evidence"])
+        return cls(twins, quality, (Checkpoint(twins),), inherited=Inherited(record["error"], record["warning"]))
 
 
 def _axis_record(axis: Axis) -> Record:

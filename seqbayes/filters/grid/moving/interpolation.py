@@ -4,11 +4,12 @@ Polynomials through the logs are exact for a normal density however far out, and
 The work is done along the last axis, on each line of cells by itself, with distance measured in cells.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
+from seqbayes.filters.grid.moving import tuning
 from seqbayes.numerics.lattice import Lattice, Masses
 
 BLOCK = 2**18
@@ -17,17 +18,16 @@ BLOCK = 2**18
 _POINTS = 7  # odd, so that the curve is smooth around each cell: a tiny step then makes a tiny error
 _HALF = _POINTS // 2
 _NOTHING = -1e12  # stands in for log(0) in the arithmetic
-_WILD = 2.0  # a sixth difference past which a polynomial would ring
 
 # _FITS[j] turns a run of values into the coefficients of the polynomial about the run's j-th cell.
 _FITS = np.array([np.linalg.inv(np.vander(np.arange(_POINTS) - j, increasing=True)) for j in range(_POINTS)])
 
 
 class Curves:
-    """The polynomial about each cell, and a falling parabola beyond each end."""
+    """The polynomial about each cell, and a falling parabola beyond each end. `position` turns places into cells."""
 
-    def __init__(self, logs: Array) -> None:
-        self.lines, self.size = logs.shape[:-1], logs.shape[-1]
+    def __init__(self, logs: Array, position: Callable[[Array], Array] = np.asarray) -> None:
+        self.lines, self.size, self.position = logs.shape[:-1], logs.shape[-1], position
         logs = np.maximum(logs, _NOTHING).reshape(-1, self.size)
         runs = np.stack([logs[:, j : self.size - _POINTS + 1 + j] for j in range(_POINTS)])
         runs -= logs[:, _HALF:-_HALF]
@@ -36,7 +36,7 @@ class Curves:
         inner[..., _HALF:-_HALF] = (_FITS[_HALF] @ runs.reshape(_POINTS, -1)).reshape(runs.shape)
         inner[..., :_HALF] = (_FITS[:_HALF] @ runs[..., 0]).transpose(1, 2, 0)
         inner[..., -_HALF:] = (_FITS[-_HALF:] @ runs[..., -1]).transpose(1, 2, 0)
-        if (wild := np.abs(inner[-1]) > _WILD / 720).any():
+        if (wild := np.abs(inner[-1]) > tuning.WILD / 720).any():
             rises = np.diff(logs, prepend=logs[:, :1], append=logs[:, -1:])
             before, after = rises[:, :-1][wild], rises[:, 1:][wild]
             inner[:, wild] = 0.0
@@ -48,9 +48,9 @@ class Curves:
             terms[:3, :, end] = edge, inward * np.maximum(second - edge - bend, 0), bend
         self.terms = terms.reshape(_POINTS, -1)
 
-    def __call__(self, positions: Array) -> Array:
-        """The logs at these positions, whose leading axes broadcast with the lines. NaN is nowhere."""
-        positions = np.fmin(np.fmax(positions, -1e15), 1e15)
+    def __call__(self, places: Array) -> Array:
+        """The logs at these places, whose leading axes broadcast with the lines. NaN is nowhere."""
+        positions = np.fmin(np.fmax(self.position(places), -1e15), 1e15)
         nearest = np.clip(np.rint(positions), -1, self.size)
         offsets = positions - np.clip(nearest, 0, self.size - 1)
         starts = np.arange(1, self.terms.shape[1], self.size + 2).reshape(*self.lines, 1)
@@ -77,7 +77,7 @@ def blocks(count: int, each: int) -> Iterator[slice]:
 
 
 def subdivided(logs: Array, parts: int) -> Array:
-    """The logs at positions `1 / parts` apart, from the first cell to the last."""
+    """The logs at positions `1 / parts` distance, from the first cell to the last."""
     return logs if parts == 1 else interpolated(logs, np.arange((logs.shape[-1] - 1) * parts + 1) / parts)
 
 

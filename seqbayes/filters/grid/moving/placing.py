@@ -1,96 +1,19 @@
 """Find a lattice that holds a density and resolves it. One that still does is kept, so most steps move no cell."""
 
-import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.filters.grid.moving.axes import FEWEST_CELLS, rebent, respaced, spanning, unbent
-from seqbayes.numerics.lattice import Axis, Lattice, Masses, Transform
+from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving.axes import notched, rebent, spanning, thinned, unbent
+from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.numerics.lattice import Axis, Lattice, Masses
 
-MOST_CELLS = (2**19, 2**20, 2**20)
-"""The cap for one, two and three unknowns. At 8 MB a masses, all that is held at once stays under 1 GB."""
-
-SMALL = 768
-"""A line of this many cells costs less than moving its cells would."""
-
-_DEPTHS = (100.0, 56.0, 40.0)  # nats under the peak; depth is cheap with one unknown and dear with three
-_AMPLE_CELLS = (900, 60_000, 400_000)  # past these, long tails are cut short
-_WIDEST_CELL = (0.42, 0.48, 0.55)  # in sds of the density's sharpest feature
-_DEEPENING = ((3.2, 6), (2.4, 4), (1.8, 2))  # by what factor, and how many times at most
-_REFINEMENT = ((2.0, 4), (1.5, 3), (1.3, 2))
-_LEAST_DEPTHS = (20.0, 12.0)  # to which long tails are cut to spare cells, and to stay under the cap
-_ROUNDS = 60
-_BENDS = 8  # how many times one placement may change a axis's bend
 EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
-_NORMAL_EIGHTH = 116.0  # the integral of the standard normal density's absolute eighth derivative
-
-
-@attrs.frozen
-class Quality:
-    """How deep and fine a track's cells are, as multiples of the usual."""
-
-    unknowns: int
-    deeper: float = 1.0
-    finer: float = 1.0
-    share: float = 1.0
-    """Under 1 for the twin, which must fall short of the main track at every limit too."""
-
-    @functools.cached_property
-    def twin(self) -> "Quality":
-        return Quality(self.unknowns, self.deeper * 0.55, self.finer * 0.78, 0.7)
-
-    def deepened(self, times: int = 1) -> "Quality":
-        """A negative number goes back, but never past the usual."""
-        factor, most = _DEEPENING[self.unknowns - 1]
-        deeper = factor ** min(max(round(math.log(self.deeper, factor)) + times, 0), most)
-        # With one unknown, depth comes with a closer look at faint modes: they are what it brings within reach.
-        paired = self.unknowns == 1 and self.finer <= 2 and deeper != self.deeper
-        return attrs.evolve(self, deeper=deeper, finer=(2.0 if deeper > 1 else 1.0) if paired else self.finer)
-
-    def refined(self) -> "Quality":
-        factor, most = _REFINEMENT[self.unknowns - 1]
-        return attrs.evolve(self, finer=factor ** min(round(math.log(self.finer, factor)) + 1, most))
-
-    @property
-    def depth(self) -> float:
-        return _DEPTHS[self.unknowns - 1] * self.deeper
-
-    @property
-    def reach(self) -> float:
-        """How many sds of a normal density lie within the depth."""
-        return math.sqrt(2 * self.depth)
-
-    @property
-    def widest_cell(self) -> float:
-        return _WIDEST_CELL[self.unknowns - 1] / self.finer
-
-    @property
-    def most_variation(self) -> float:
-        """The same limit, on the sum of the masses' absolute eighth differences."""
-        return _NORMAL_EIGHTH * self.widest_cell**8
-
-    @property
-    def faint(self) -> float:
-        """A line of cells with less mass may have a peak too sharp for them: 4e-8 with two unknowns, as a rule."""
-        return math.exp(-12 - 0.09 * min(self.depth, 80 * self.share))
-
-    @property
-    def most_cells(self) -> float:
-        return float(MOST_CELLS[self.unknowns - 1] * self.share**self.unknowns)
-
-    @property
-    def ample_cells(self) -> float:
-        growth = (math.sqrt(self.deeper) * self.finer) ** self.unknowns
-        return float(min(_AMPLE_CELLS[self.unknowns - 1] * growth * self.share, self.most_cells))
-
-    @property
-    def is_shallow(self) -> bool:
-        """Whether plain masses, which underflow 700 nats down, can stand in for their logs."""
-        return self.depth <= 330
 
 
 def coarseness(mass: Array, axis: int, axes: tuple[int, ...], quality: Quality) -> Numbers:
@@ -121,41 +44,49 @@ def line_fits(mass: Array, depth: float, quality: Quality) -> Numbers:
     """Whether a line of cells can stay as it is, for each set of masses along the leading axes."""
     floor, width = mass.max(-1) * math.exp(-depth), coarseness(mass, -1, (-1,), quality)
     fits = (np.maximum(mass[..., 0], mass[..., -1]) <= floor) & (width <= 1)
-    if (size := mass.shape[-1]) > SMALL:
+    if (size := mass.shape[-1]) > tuning.SMALL:
         fits &= (mass > floor[..., None]).sum(-1) * np.minimum(2 * width, 1) > size / 4
     return fits
 
 
 @attrs.frozen(eq=False)
-class _Side:
+class _Profile:
     """How a density sits along one axis."""
 
     axis: Axis
-    profile: Array
+    logs: Array
     """The highest log mass across each cell, less the peak."""
     width: float
     """As a share of the widest cell allowed."""
     spike: float
     """The width past which the sum over the cells means nothing."""
 
+    @classmethod
+    def of(cls, lattice: Lattice, k: int, logs: Array, mass: Array, quality: Quality) -> "_Profile":
+        every = tuple(range(lattice.ndim))
+        highest = logs.max(tuple(j for j in every if j != k))
+        caution = tuning.BOUNDED_CAUTION if lattice.ndim == 2 and any(lattice[k].transform.bounded) else 1.0
+        width = coarseness(mass, k, every, quality) * caution
+        return cls(lattice[k], highest - highest.max(), width, tuning.BLURRED / quality.widest_cell)
+
     def held(self, depth: float) -> tuple[int, int]:
-        heavy = np.flatnonzero(self.profile > -depth)
+        heavy = np.flatnonzero(self.logs > -depth)
         return int(heavy[0]), int(heavy[-1])
 
     def holds(self, depth: float) -> bool:
-        return bool(max(self.profile[0], self.profile[-1]) <= -depth)
+        return bool(max(self.logs[0], self.logs[-1]) <= -depth)
 
     def fits(self, depth: float) -> bool:
         return self.holds(depth) and self.width <= 1
 
-    def has_edge(self, earlier: "_Side") -> bool:
+    def has_edge(self, earlier: "_Profile") -> bool:
         """Whether finer cells left it nearly as rough, though not as rough as a spike between them would."""
         scale = self.axis.step / earlier.axis.step
         return scale < 1 < self.width < self.spike and self.width > earlier.width * scale**0.4
 
     def depth_leaving(self, share: float) -> float:
         """How deep a cut must be to leave no more than this share of the mass beyond it. A wide floor weighs a lot."""
-        logs = np.sort(self.profile)
+        logs = np.sort(self.logs)
         totals = np.cumsum(np.exp(logs))
         return float(1 - logs[np.searchsorted(totals, share * totals[-1])])
 
@@ -164,37 +95,40 @@ class _Side:
         first, last = self.held(depth)
         return (last - first + 1) / self.axis.size * (1 if self.axis.bend else min(2 * self.width, 1))
 
-    def revised(self, depth: float, thrifty: bool, margin: float) -> Axis:
+    def kept_or_revised(self, depth: float, margin: float) -> Axis:
+        is_good = self.fits(depth) and self.use(depth) > tuning.GOOD_USE
+        return self.axis if is_good else self.revised(depth, True, margin)
+
+    def revised(self, depth: float, may_shrink: bool, margin: float) -> Axis:
         axis, (first, last) = self.axis, self.held(depth)
         span = last - first + 2
         if axis.bend:  # a few cells more reach much further
             margin = 0.3 / axis.step / span
-        low = first - 1 - span * margin if first else -self._extension(self.profile, depth, span, margin)
+        low = first - 1 - span * margin if first else -self._extension(self.logs, depth, span, margin)
         high = last + 1 + span * margin
         if last == axis.size - 1:
-            high = last + self._extension(self.profile[::-1], depth, span, margin)
-        if max(self.profile[0], self.profile[-1]) > -3:  # the bulk is not yet in sight, so its width is unknown
+            high = last + self._extension(self.logs[::-1], depth, span, margin)
+        if not self.holds(tuning.IN_SIGHT):
             scale = max(1.0, (high - low) / axis.size / 2)
         elif self.width > 1:
-            scale = min(0.8 / self.width, span / 48)
+            scale = min(tuning.AIM / self.width, span / 48)
         else:
-            scale = min(max(0.8 / max(self.width, 1e-9), 1), 3) if thrifty and not axis.bend else 1.0
-        scale = 2 ** (math.floor(4 * math.log2(scale)) / 4)  # in notches, so that rounding cannot move a cell
+            scale = min(max(tuning.AIM / max(self.width, 1e-9), 1), 3) if may_shrink and not axis.bend else 1.0
         low, high = math.floor(low), math.ceil(high)
-        if not thrifty:
+        if not may_shrink:
             low, high = min(low, 0), max(high, axis.size - 1)
         start = axis.start + low * axis.step
-        return spanning(axis.transform, start, start + (high - low) * axis.step, axis.step * scale, axis.bend)
+        return spanning(axis.transform, start, start + (high - low) * axis.step, axis.step * notched(scale), axis.bend)
 
-    def _extension(self, profile: Array, depth: float, span: int, margin: float) -> float:
+    def _extension(self, logs: Array, depth: float, span: int, margin: float) -> float:
         """How many cells to add before the first, going by the slope there."""
-        slope = profile[1] - profile[0]
-        most = min(self.axis.size, (2 if profile[0] > -3 else 30) / self.axis.step if self.axis.bend else math.inf)
-        return float(min((profile[0] + depth) / slope if slope > 0 else math.inf, most) + span * margin)
+        slope = logs[1] - logs[0]
+        stride = 2 if logs[0] > -tuning.IN_SIGHT else 30  # factors of e, on a bent axis
+        most = min(self.axis.size, stride / self.axis.step if self.axis.bend else math.inf)
+        return float(min((logs[0] + depth) / slope if slope > 0 else math.inf, most) + span * margin)
 
 
-@attrs.frozen(eq=False)
-class Placed:
+class Placed(NamedTuple):
     masses: Masses
     log_total: float
     resolved: bool
@@ -215,12 +149,12 @@ def place(
     bent axis that fits is kept even where an even one would do.
     """
     depth, placed, most_cells = min(depth, quality.depth), None, min(most_cells, quality.most_cells)
-    earlier: list[_Side] = []
+    earlier: list[_Profile] = []
     bends = 0
-    for attempt in range(_ROUNDS):
+    for attempt in range(tuning.ROUNDS):
         logs = log_mass_on(lattice) if logs is None or attempt else logs
         if (peak := logs.max()) == -np.inf:
-            if placed or attempt > 12:
+            if placed or attempt > tuning.SEARCH_ROUNDS:
                 return placed
             lattice = _searching(lattice, attempt, quality)
             continue
@@ -230,24 +164,20 @@ def place(
         masses = Masses(lattice, logs - log_total, depth)
         if lattice.ndim == 1 and quality.is_shallow and not lattice[0].bend and line_fits(mass, depth, quality):
             return Placed(masses, log_total, True)
-        axes = tuple(range(lattice.ndim))
-        profiles = [logs.max(tuple(j for j in axes if j != k)) - peak for k in axes]
-        sides = [
-            _Side(r, profiles[k], coarseness(mass, k, axes, quality) * _caution(lattice, k), 0.8 / quality.widest_cell)
-            for k, r in enumerate(lattice.axes)
-        ]
-        bent = _rebent(sides, masses, mass, quality, straighten) if bends < _BENDS else None
+        sides = [_Profile.of(lattice, k, logs, mass, quality) for k in range(lattice.ndim)]
+        bent = _rebent(sides, masses, mass, quality, straighten) if bends < tuning.BENDS else None
         if bent and bent.size <= most_cells:
             lattice, placed, earlier, bends = bent, Placed(masses, log_total, False), [], bends + 1
             continue
         fits = all(side.fits(depth) for side in sides)
         # Tails that were cut short to spare cells grow back once there is room.
         fits &= bool(attempt) or lattice.ndim == 1 or depth == quality.depth or lattice.size > quality.ample_cells / 4
-        if fits and (attempt > 2 or lattice.size <= SMALL or math.prod(side.use(depth) for side in sides) > 0.2):
+        is_final = attempt > 2 or lattice.size <= tuning.SMALL
+        if fits and (is_final or math.prod(side.use(depth) for side in sides) > tuning.LEAST_USE):
             return Placed(masses, log_total, True)
         placed, held = Placed(masses, log_total, False), all(side.holds(depth) for side in sides)
-        if held and earlier and lattice.size > 2 * quality.ample_cells and any(map(_Side.has_edge, sides, earlier)):
-            return Placed(masses, log_total, True)  # no cells resolve an edge, and the twin will tell what it costs
+        if held and earlier and lattice.size > 2 * quality.ample_cells and any(map(_Profile.has_edge, sides, earlier)):
+            return Placed(masses, log_total, True)  # no cells resolve an edge; the coarse twin will tell its cost
         revision, depth = _revised(sides, depth if attempt else quality.depth, quality, most_cells)
         if revision.size > most_cells:
             if held and lattice.size > most_cells / 3:
@@ -260,50 +190,30 @@ def place(
     return placed
 
 
-def _caution(lattice: Lattice, k: int) -> float:
-    """On a log scale a density is skewed, and its variance lies on the steep side. One unknown has cells to spare."""
-    return 1.3 if lattice.ndim == 2 and any(lattice[k].transform.bounded) else 1.0
-
-
-def _rebent(sides: list[_Side], masses: Masses, mass: Array, quality: Quality, straighten: bool) -> Lattice | None:
+def _rebent(sides: list[_Profile], masses: Masses, mass: Array, quality: Quality, straighten: bool) -> Lattice | None:
     for k, side in enumerate(sides):
-        if not any(side.axis.transform.bounded) and side.holds(3):
+        if not any(side.axis.transform.bounded) and side.holds(tuning.IN_SIGHT):
             lines = mass.swapaxes(k, -1), masses.log_mass.swapaxes(k, -1)
-            axis = rebent(side.axis, *lines, side.held(masses.depth), quality.widest_cell, quality.faint)
+            axis = rebent(side.axis, *lines, side.held(masses.depth), quality)
             if axis and (straighten or axis.bend):
                 return masses.lattice.with_axis(k, axis)
     return None
 
 
-def _revised(sides: list[_Side], depth: float, quality: Quality, most_cells: float) -> tuple[Lattice, float]:
+def _revised(sides: list[_Profile], depth: float, quality: Quality, most_cells: float) -> tuple[Lattice, float]:
     margin = 0.2 if len(sides) == 1 else 0.1
-    if (
-        len(sides) == 1
-        and not sides[0].axis.bend
-        and (roomy := sides[0].revised(depth, False, margin)).size <= SMALL * 0.9
-    ):
-        return Lattice((roomy,)), depth
-    least, last_resort = (nats * math.sqrt(quality.share) for nats in _LEAST_DEPTHS)
+    if len(sides) == 1 and not sides[0].axis.bend:
+        roomy = sides[0].revised(depth, False, margin)
+        if roomy.size <= tuning.SMALL * 0.9:
+            return Lattice((roomy,)), depth
+    least, last_resort = (nats * math.sqrt(quality.share) for nats in tuning.LEAST_DEPTHS)
     least = max(least, *(side.depth_leaving(math.exp(2 - least)) for side in sides))
     while True:
-        axes = (s.axis if s.fits(depth) and s.use(depth) > 0.7 else s.revised(depth, True, margin) for s in sides)
-        lattice = Lattice(tuple(axes))
+        lattice = Lattice(tuple(side.kept_or_revised(depth, margin) for side in sides))
         floor = least if depth > least and lattice.size > quality.ample_cells else last_resort
         if depth <= floor or (floor == last_resort and lattice.size <= most_cells):
             return lattice, depth
         depth = max(depth * 0.85, floor)
-
-
-def coarser(lattice: Lattice, factor: float) -> Lattice:
-    return Lattice(tuple(respaced(axis, axis.step * factor) for axis in lattice.axes))
-
-
-def thinned(lattice: Lattice, cells: float) -> Lattice:
-    """The same extent in no more than about this many cells."""
-    while (excess := lattice.size / cells) > 1:
-        scale = max(excess ** (1 / lattice.ndim), 1.02)
-        lattice = coarser(lattice, scale)
-    return lattice
 
 
 def _searching(lattice: Lattice, attempt: int, quality: Quality) -> Lattice:
@@ -312,28 +222,3 @@ def _searching(lattice: Lattice, attempt: int, quality: Quality) -> Lattice:
         return thinned(Lattice(tuple(axis.subdivided(64) for axis in lattice.axes)), quality.ample_cells * 8)
     even = map(unbent, lattice.axes)
     return Lattice(tuple(attrs.evolve(a, start=a.start - (a.end - a.start), step=a.step * 3) for a in even))
-
-
-def first_lattice(masses: Masses) -> Lattice:
-    """Even axes that hold the bulk of masses on a lattice of any shear or bend, with about as many cells across it."""
-    heavy, axes = np.nonzero(masses.log_mass > masses.log_mass.max() - 15), []
-    values, across = masses.lattice.values(heavy), max(int(np.ptp(cells)) for cells in heavy) + 2
-    for transform in (Transform(each.name, float(each.low), float(each.high)) for each in masses.lattice.transforms):
-        u = transform.coordinate(values[transform.name])
-        low, high = u[np.isfinite(u)].min(), u[np.isfinite(u)].max()
-        step = max((high - low) / across, 16 * np.spacing(abs(low)))
-        axes.append(spanning(transform, low - step, high + step, step))
-    return Lattice(tuple(axes))
-
-
-def cropped(masses: Masses, depth: float, *, roomy: bool = False) -> Masses:
-    """The cells down to a depth, and a margin."""
-    window, axes = [], []
-    for axis, cells in zip(
-        masses.lattice.axes, np.nonzero(masses.log_mass > masses.log_mass.max() - depth), strict=True
-    ):
-        margin = FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3 if roomy else 3
-        first, stop = max(int(cells.min()) - margin, 0), min(int(cells.max()) + margin + 1, axis.size)
-        window.append(slice(first, stop))
-        axes.append(attrs.evolve(axis, start=axis.start + axis.step * first, size=stop - first))
-    return Masses(Lattice(tuple(axes)), masses.log_mass[tuple(window)].copy(), depth)

@@ -6,6 +6,7 @@ They are direct sums of positive terms. An FFT would be quicker, but its roundin
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -13,26 +14,34 @@ import numpy as np
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
+from seqbayes.filters.grid.moving import tuning
 from seqbayes.filters.grid.moving.interpolation import BLOCK, Curves, blocks, subdivided
-from seqbayes.filters.grid.moving.placing import Quality
+from seqbayes.filters.grid.moving.tuning import Quality
 from seqbayes.numerics.lattice import Axis
 
 Operator = Callable[[Array], Array]
 """Takes the plain masses on a line of cells to the new masses on the same cells."""
 
-RESOLVED = 1.3
-"""A kernel whose sd is this many cells can be sampled on them: the sum is then off by about 1e-12."""
 
-_MOST_PARTS = 4  # past this, subdividing the cells costs more than integrating over the noise
-_NO_BLUR = 1e-6  # in cells: a million such steps add under 1e-6 to a variance
-_RUN = 32
-_UNSURE = 8.0  # nats under a sum, past which it does not matter that some terms are only roughly right
+_RUN = 32  # values of a normal mixture that share one choice of components
 _STANDARD = NormalLaw(0.0, 1.0)
+
+
+class LinearNormal(NamedTuple):
+    """A step to `slope * x + offset`, with normal noise."""
+
+    slope: Array
+    offset: Array
+    sd: Array
+
+    @property
+    def is_walk(self) -> bool:
+        return bool(np.all((self.slope == 1) & (self.offset == 0)))
 
 
 def parts_for(width: float) -> int:
     """Into how many parts a cell must be cut to resolve a kernel whose sd is `width` cells."""
-    return max(1, math.ceil(RESOLVED / max(width, 1e-9)))
+    return max(1, math.ceil(tuning.RESOLVED / max(width, 1e-9)))
 
 
 def log_product(logs: Array, matrix: Array) -> Array:
@@ -59,7 +68,7 @@ class Convolution:
 
 def walk_operator(width: float, size: int, quality: Quality) -> Operator:
     """For a random walk whose sd is `width` cells."""
-    if width < RESOLVED:
+    if width < tuning.RESOLVED:
         cells, widths = np.arange(float(size))[None], np.array([[width]])
         return lambda mass: np.exp(_over_noise(Curves(np.log(mass)[None]), cells, widths, quality)[0])
     reach = min(math.ceil(width * quality.reach), size - 1)
@@ -76,34 +85,37 @@ def noise_nodes(width: float, quality: Quality) -> tuple[Array, Array]:
     return z, _STANDARD.log_pdf(z) + math.log(reach / count)
 
 
+def _as_rows(logs: Array, centres: Array, widths: Array) -> tuple[tuple[int, ...], bool, Array, Array, Array]:
+    """The shape of the answer, whether all the lines share one kernel, and each array with a row for each line."""
+    *lines, count = shape = (*logs.shape[:-1], centres.shape[-1])
+    shared = centres.size == count and widths.size == 1
+    centres, widths = np.broadcast_to(centres, shape), np.broadcast_to(widths, (*lines, 1))
+    return shape, shared, logs.reshape(-1, logs.shape[-1]), centres.reshape(-1, count), widths.reshape(-1, 1)
+
+
 def blur(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
     """The log of the mean of `exp(logs)` under a normal density about each centre. Each line has one width."""
-    lines, count = logs.shape[:-1], centres.shape[-1]
-    shared = centres.size == count and widths.size == 1
-    logs = logs.reshape(-1, logs.shape[-1])
-    centres = np.broadcast_to(centres, (*lines, count)).reshape(-1, count)
-    widths = np.broadcast_to(widths, (*lines, 1)).reshape(-1, 1)
-    parts = np.clip(np.ceil(RESOLVED / widths[:, 0]), 1, _MOST_PARTS + 1).astype(int)
+    shape, shared, logs, centres, widths = _as_rows(logs, centres, widths)
+    parts = np.clip(np.ceil(tuning.RESOLVED / widths[:, 0]), 1, tuning.MOST_PARTS + 1).astype(int)
     if not shared or len(logs) == 1:  # no matrix product to repay the subdividing
-        parts[parts > 1] = _MOST_PARTS + 1
-    parts[widths[:, 0] < _NO_BLUR] = _MOST_PARTS + 2  # a group of their own
+        parts[parts > 1] = tuning.MOST_PARTS + 1
+    parts[widths[:, 0] < tuning.NO_BLUR] = tuning.MOST_PARTS + 2  # a group of their own
     blurred = np.empty(centres.shape)
     for part in np.unique(parts).tolist():
         group = np.flatnonzero(parts == part)
-        for block in blocks(len(group), 8 * max(count, logs.shape[-1])):
+        for block in blocks(len(group), 8 * max(shape[-1], logs.shape[-1])):
             rows = group[block]
-            if part > _MOST_PARTS:
-                blurred[rows] = _over_noise(
-                    Curves(logs[rows]), centres[rows], widths[rows] * (part == _MOST_PARTS + 1), quality
-                )
+            if part > tuning.MOST_PARTS:
+                blurs = widths[rows] * (part == tuning.MOST_PARTS + 1)
+                blurred[rows] = _over_noise(Curves(logs[rows]), centres[rows], blurs, quality)
                 continue
             fine = subdivided(logs[rows], part)
-            if shared and len(logs) > 1 and quality.is_shallow and fine.shape[-1] * count < 4 * BLOCK:
+            if shared and len(logs) > 1 and quality.is_shallow and fine.shape[-1] * shape[-1] < 4 * BLOCK:
                 kernel = NormalLaw(centres[0] * part, widths[0] * part).log_pdf(np.arange(fine.shape[-1])[:, None])
                 blurred[rows] = log_product(fine, plain_weights(kernel))
             else:
                 blurred[rows] = _over_cells(fine, centres[rows] * part, widths[rows] * part, quality)
-    return blurred.reshape(*lines, count)
+    return blurred.reshape(shape)
 
 
 def blur_bent(logs: Array, axis: Axis, centres: Array, sds: Array, quality: Quality) -> Array:
@@ -112,14 +124,10 @@ def blur_bent(logs: Array, axis: Axis, centres: Array, sds: Array, quality: Qual
     Near the bend the cells resolve the kernel, and far from it the kernel resolves the cells. Each sum is first taken
     over the cells, and again over the noise if wide cells had a share in it.
     """
-    lines, count = logs.shape[:-1], centres.shape[-1]
-    shared = centres.size == count and sds.size == 1
-    logs = logs.reshape(-1, axis.size)
-    centres = np.broadcast_to(centres, (*lines, count)).reshape(-1, count)
-    sds = np.broadcast_to(sds, (*lines, 1)).reshape(-1, 1)
+    shape, shared, logs, centres, sds = _as_rows(logs, centres, sds)
     fine, blurred = axis.subdivided(2), np.empty(centres.shape)
     masses, widths = subdivided(logs, 2) + fine.log_widths, np.exp(fine.log_widths)
-    for rows in blocks(len(logs), 8 * max(count, axis.size)):
+    for rows in blocks(len(logs), 8 * max(shape[-1], axis.size)):
         sums, unsure = np.full((2, *centres[rows].shape), -np.inf)
         for group in [slice(None)] if shared else (slice(line, line + 1) for line in range(len(sums))):
             at, sd = centres[rows][group][0], sds[rows][group][0, 0]
@@ -129,15 +137,10 @@ def blur_bent(logs: Array, axis: Axis, centres: Array, sds: Array, quality: Qual
                 sums[group] = log_product(terms, kernel)
                 unsure[group] = log_product(terms, kernel * wide[:, None])
         blurred[rows] = sums
-        if (columns := (again := ~(unsure < sums - _UNSURE)).any(0)).any():
-            curves = functools.partial(_read, Curves(logs[rows]), axis)
-            redone = _over_noise(curves, centres[rows][:, columns], sds[rows], quality)
+        if (columns := (again := ~(unsure < sums - tuning.UNSURE)).any(0)).any():
+            redone = _over_noise(Curves(logs[rows], axis.position), centres[rows][:, columns], sds[rows], quality)
             blurred[rows, columns] = np.where(again[:, columns], redone, sums[:, columns])
-    return blurred.reshape(*lines, count)
-
-
-def _read(curves: Curves, axis: Axis, values: Array) -> Array:
-    return curves(axis.position(values))
+    return blurred.reshape(shape)
 
 
 def shifted(logs: Array, axis: Axis, noise: Law, values: Array, quality: Quality) -> Array:
@@ -149,23 +152,17 @@ def shifted(logs: Array, axis: Axis, noise: Law, values: Array, quality: Quality
     reach = np.arcsinh(8 * np.exp(axis.log_widths.max()) / (upper - lower))  # further out, the cells are the finer
     rungs = middle + (upper - lower) * np.sinh(np.arange(-reach, reach, quality.widest_cell))
     quantiles = np.r_[noise.from_normal(np.arange(-8, 8.1, 2 * quality.widest_cell)), rungs]
-    curves, parts = Curves(logs), []
-    nodes, weights = _legendre()
+    curves, parts = Curves(logs, axis.position), []
+    nodes, weights = (each[:, None, None] for each in np.polynomial.legendre.leggauss(4))
     cells = axis.values[:: 2 if axis.bend else 3]
     for block in blocks(len(values), 4 * len(nodes) * (len(cells) + len(quantiles))):
         at = values[block, None]
         cuts = np.sort(np.hstack([at - cells, np.broadcast_to(quantiles, (len(at), len(quantiles)))]))
         halves = np.diff(cuts) / 2
         steps = cuts[:, :-1] + halves * (1 + nodes)
-        terms = _read(curves, axis, at - steps) + noise.log_pdf(steps) + np.log(halves * weights)
+        terms = curves(at - steps) + noise.log_pdf(steps) + np.log(halves * weights)
         parts.append(log_sum_exp(log_sum_exp(np.fmax(terms, -np.inf), 0), -1))
     return np.concatenate(parts)
-
-
-@functools.cache
-def _legendre() -> tuple[Array, Array]:
-    nodes, weights = np.polynomial.legendre.leggauss(4)
-    return nodes[:, None, None], weights[:, None, None]
 
 
 def _over_cells(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
@@ -204,7 +201,7 @@ def _hermite(count: int) -> tuple[Array, Array]:
     return z[:, None, None], (np.log(weights) + z**2 / 2)[:, None, None]
 
 
-def _over_noise(curves: Callable[[Array], Array], centres: Array, widths: Array, quality: Quality) -> Array:
+def _over_noise(curves: Curves, centres: Array, widths: Array, quality: Quality) -> Array:
     """Gauss-Hermite nodes about the integrand's own peak, which in a steep tail lies many sds from the centre."""
     if not widths.any():
         return curves(centres)
@@ -235,3 +232,46 @@ def pushed(logs: Array, images: Array, count: int) -> Array:
         slopes = (after - before) / (2 * nudge)
         positions -= np.clip(((before + after) / 2 - targets) / slopes, -0.5, 0.5)
     return np.asarray(np.fmax(Curves(logs)(positions) - np.log(np.abs(slopes)), -np.inf))
+
+
+def forward_linear(logs: Array, old: Axis, new: Axis, step: LinearNormal, quality: Quality) -> Array:
+    """The new log masses."""
+    slope, offset, sd = step
+    sd, log_widths = sd / np.abs(slope), new.log_widths - np.log(np.abs(slope))
+    if old.bend:
+        sources = (new.values - offset) / slope
+        return np.asarray(blur_bent(logs - old.log_widths, old, sources, sd, quality) + log_widths)
+    # The large terms cancel first, so that an offset of 1e9 leaves no rounding to roughen the cells.
+    gaps = new.values - new.values[0] if new.bend else new.step * np.arange(new.size)
+    centres = (new.values[0] - offset - slope * old.start + gaps) / (slope * old.step)
+    return np.asarray(blur(logs, centres, sd / old.step, quality) + log_widths - math.log(old.step))
+
+
+def log_masses(law: Law, axis: Axis) -> Array:
+    """A cell that holds an edge of the law counts in part, so the error falls as the square of the cells' width."""
+    low, high = map(float, law.support())
+    if low <= axis.transform.low and high >= axis.transform.high:
+        return np.asarray(law.log_pdf(axis.values) + axis.log_widths)
+    edges = axis.position(np.clip([low, high], axis.transform.low, axis.transform.high))
+    starts, ends = (np.clip(np.arange(axis.size) + side, *edges) for side in (-0.5, 0.5))
+    middles = axis.value((starts + ends) / 2)
+    return np.asarray(np.fmax(law.log_pdf(middles) + np.log(ends - starts), -np.inf) + axis.log_widths)
+
+
+def has_long_tails(noise: Law | None) -> bool:
+    """Whether the noise reaches over five times as far as normal noise with the same middle would."""
+    if noise is None:
+        return False
+    far, near = (np.ptp(noise.from_normal(np.array([-z, z]))) / z for z in (6.0, 1.0))
+    return bool(far > 5 * near)
+
+
+def forward_adding(logs: Array, old: Axis, new: Axis, noise: Law, quality: Quality) -> Array:
+    """The new log masses, after a step that adds the same noise to every value."""
+    logs, ends = logs - old.log_widths, noise.from_normal(np.array([-6.0, 6.0]))
+    if old.bend or has_long_tails(noise):
+        return shifted(logs, old, noise, new.values, quality) + new.log_widths
+    z, log_weights = noise_nodes(float(np.ptp(ends)) / 6 / old.step, quality)
+    curves, steps = Curves(logs, old.position), noise.from_normal(z)[:, None]
+    terms = (curves(new.values[b] - steps) + log_weights[:, None] for b in blocks(new.size, len(z)))
+    return np.asarray(np.concatenate([log_sum_exp(each, 0) for each in terms]) + new.log_widths)

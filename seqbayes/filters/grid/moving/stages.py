@@ -1,4 +1,4 @@
-"""A move, cut into stages that a masses can take one after another.
+"""A move, cut into stages that a lattice can take one after another.
 
 Every transition reads the old state. So the unknowns move one at a time, each before those that it reads. Where they
 read each other in a circle, a linear move is a change of coordinates and then noise, and any other is one joint sum.
@@ -18,19 +18,20 @@ from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Constant, Expr, Name, call
-from seqbayes.filters.grid.moving.axes import spanning
+from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving.axes import spanning, thinned
 from seqbayes.filters.grid.moving.draws import Draw, Stage
 from seqbayes.filters.grid.moving.interpolation import blocks, regridded, resampled
-from seqbayes.filters.grid.moving.placing import SMALL, Quality, thinned
 from seqbayes.filters.grid.moving.quadrature import Operator, plain_weights
-from seqbayes.numerics.lattice import Bend, Lattice, Masses, Transform
+from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Jump, Linear, LinearStep, Move, Transition
 
 Constants = tuple[tuple[str, Any], ...]
 
 
 @attrs.frozen
-class Leap(Stage):
+class JumpStage(Stage):
     """A jump: the unknown stays, or else is drawn anew."""
 
     jump: Jump
@@ -43,14 +44,10 @@ class Leap(Stage):
     def _transform_after(self, masses: Masses, quality: Quality) -> Transform:
         """The old bounds and the new together, unless the old value is as good as certain to lie within the new."""
         k = self.draw.k
-        old, new, values = (
-            masses.lattice[k].transform,
-            self.draw.transform_after(masses.lattice),
-            masses.lattice[k].values,
-        )
+        old, new = masses.lattice[k].transform, self.draw.transform_after(masses.lattice)
         if old == new:
             return old
-        held = values[np.nonzero(masses.log_mass > -0.4 * quality.depth)[k]]
+        held = masses.lattice[k].values[np.nonzero(masses.log_mass > -0.4 * quality.depth)[k]]
         low = new.low if held.min() > new.low else old.low
         return Transform(old.name, low, new.high if held.max() < new.high else old.high)
 
@@ -64,7 +61,7 @@ class Leap(Stage):
         there = self.draw.axis_on(transform, masses, quality)
         low, high = min(here.start, there.start), max(here.end, there.end)
         both = spanning(transform, low, high, min(here.step, there.step))
-        if both.size > 5 * SMALL and transform == Transform(transform.name):
+        if both.size > 5 * tuning.SMALL and transform == Transform(transform.name):
             sharp = min(here, there, key=lambda axis: axis.step)
             bend = Bend((sharp.start + sharp.end) / 2, 8 * sharp.step)
             bent = spanning(transform, bend.inverse(low), bend.inverse(high), 1 / 8, bend)
@@ -75,8 +72,12 @@ class Leap(Stage):
     def is_dense(self, lattice: Lattice) -> bool:
         return self.draw.is_dense(lattice)
 
+    @functools.lru_cache(maxsize=8)  # noqa: B019, as so few are kept
     def operator(self, lattice: Lattice, quality: Quality) -> Operator | None:
-        return _leap_operator(self, lattice, quality)
+        if (redraw := self.draw.operator(lattice, quality)) is None:
+            return None
+        stay, leave = map(np.exp, self.log_chances(lattice))
+        return lambda mass: stay * mass + redraw(leave * mass)
 
     def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
         leaving = attrs.evolve(masses, log_mass=masses.log_mass + self.log_chances(masses.lattice)[1])
@@ -89,24 +90,13 @@ class Leap(Stage):
         return np.asarray(np.logaddexp(staying, log_leave + self.draw.backward(logs, later, lattice, quality)))
 
 
-@functools.lru_cache(maxsize=8)
-def _leap_operator(leap: Leap, lattice: Lattice, quality: Quality) -> Operator | None:
-    if (redraw := leap.draw.operator(lattice, quality)) is None:
-        return None
-    stay, leave = map(np.exp, leap.log_chances(lattice))
-    return lambda mass: stay * mass + redraw(leave * mass)
-
-
 @attrs.frozen
-class Fade(Stage):
+class ForgetStage(Stage):
     """Forgetting: a weighted mean of two log densities, which is zero wherever either is."""
 
     kept: float
     toward: tuple[Draw, ...]
-
-    @property
-    def conserves_mass(self) -> bool:
-        return False
+    conserves_mass = False
 
     def start(self, masses: Masses, quality: Quality) -> Lattice:
         lattice = masses.lattice
@@ -141,11 +131,10 @@ class Swap(Stage):
         return self._swapped(masses.lattice)
 
     def _swapped(self, lattice: Lattice) -> Lattice:
-        swapped = lattice
-        for to, source in (self.i, self.j), (self.j, self.i):
-            transform = attrs.evolve(lattice[source].transform, name=lattice[to].name)
-            swapped = swapped.with_axis(to, attrs.evolve(lattice[source], transform=transform))
-        return swapped
+        def renamed(old: Axis, to: int) -> Axis:
+            return attrs.evolve(old, transform=attrs.evolve(old.transform, name=lattice[to].name))
+
+        return lattice.with_axes({self.i: renamed(lattice[self.j], self.i), self.j: renamed(lattice[self.i], self.j)})
 
     def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
         return resampled(masses, self._swapped(lattice)).swapaxes(self.i, self.j)
@@ -155,7 +144,7 @@ class Swap(Stage):
 
 
 @attrs.frozen
-class Together(Stage):
+class JointDraw(Stage):
     """Draws that read each other: given the old state they are independent, so the joint sum is a matrix product."""
 
     draws: tuple[Draw, ...]
@@ -164,12 +153,11 @@ class Together(Stage):
         return True
 
     def start(self, masses: Masses, quality: Quality) -> Lattice:
-        same = all(draw.transform_after(masses.lattice) == masses.lattice[draw.k].transform for draw in self.draws)
+        same = all(draw.keeps_bounds(masses.lattice) for draw in self.draws)
         return masses.lattice if same else self.guess(masses, quality)
 
     def guess(self, masses: Masses, quality: Quality) -> Lattice:
-        axes = {draw.k: draw.guess(masses, quality)[draw.k] for draw in self.draws}
-        return Lattice(tuple(axes.get(k, axis) for k, axis in enumerate(masses.lattice.axes)))
+        return masses.lattice.with_axes({draw.k: draw.guess(masses, quality)[draw.k] for draw in self.draws})
 
     def _source(self, old: Lattice, new: Lattice, quality: Quality) -> Lattice:
         """Old cells so fine that no kernel changes much from one to the next, as far as that can be afforded."""
@@ -183,12 +171,12 @@ class Together(Stage):
                 parts[k] = max(parts[k], 1.5 * quality.finer * np.quantile(rates, 0.9))
         fine = Lattice(tuple(old[k].subdivided(math.ceil(min(parts[k], 99))) for k in sorted(moving)))
         still = math.prod(axis.size for k, axis in enumerate(new.axes) if k not in moving)
-        axes = dict(zip(sorted(moving), thinned(fine, max(quality.ample_cells * 4 / still, 3e4)).axes, strict=True))
-        return Lattice(tuple(axes.get(k, axis) for k, axis in enumerate(new.axes)))
+        fine = thinned(fine, max(quality.ample_cells * 4 / still, 3e4))
+        return new.with_axes(dict(zip(sorted(moving), fine.axes, strict=True)))
 
     def _factors(self, source: Lattice, new: Lattice, cells: tuple[Array, ...]) -> list[Array]:
         """For each unknown, the chance of each new cell from each of these old ones."""
-        scope = {axis.name: axis.values[at, None] for axis, at in zip(source.axes, cells, strict=True)}
+        scope = source.values([at[:, None] for at in cells])
         factors = [(at[:, None] == np.arange(axis.size)) * 1.0 for axis, at in zip(new.axes, cells, strict=True)]
         for draw in self.draws:
             law, valid = draw.distribution.bind({**dict(draw.constants), **scope})
@@ -207,10 +195,7 @@ class Together(Stage):
         return np.asarray(np.log(total))
 
     def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
-        moving = {draw.k for draw in self.draws}
-        new = Lattice(
-            tuple(later.lattice[k].subdivided(2) if k in moving else axis for k, axis in enumerate(lattice.axes))
-        )
+        new = lattice.with_axes({draw.k: later.lattice[draw.k].subdivided(2) for draw in self.draws})
         logs = regridded(logs, later.lattice, new)
         values = np.exp(logs - logs.max()).reshape(-1, new[-1].size)
         every, sums = np.indices(lattice.shape).reshape(lattice.ndim, -1), []
@@ -236,27 +221,31 @@ def _stages(
     move = Move(dict(steps), covariates.pop("dt"), covariates)
 
     def draw(name: str, distribution: Distribution | None) -> Draw:
-        if distribution is None or distribution.discrete:
-            raise move.transitions[name].refusal("Grid") if distribution is None else _discrete(name, distribution)
+        if distribution is None:
+            raise move.transitions[name].refusal("Grid")
+        if distribution.discrete:
+            raise ModelError(
+                f'a Grid holds continuous unknowns, but {shorten(distribution)} makes "{name}" discrete. Use Particle.'
+            )
         return Draw(unknowns.index(name), name, distribution, constants)
 
     if forgetting := move.as_forgetting():
         kept, toward = forgetting
-        return () if kept == 1 else (Fade(float(kept), tuple(draw(*item) for item in toward.items())),)
+        return () if kept == 1 else (ForgetStage(float(kept), tuple(draw(*item) for item in toward.items())),)
     if isinstance(steps[0][1], Linear):
         return _linear_stages(move.as_linear(unknowns), unknowns)
     waiting: dict[str, Stage] = {}
     for name, step in steps:
         if isinstance(step, Jump):
             if step.prob != Constant(0.0):
-                waiting[name] = Leap(step, draw(name, step.to))
+                waiting[name] = JumpStage(step, draw(name, step.to))
         elif not _is_identity(stage := draw(name, step.as_distribution(name)), move):
             waiting[name] = stage
     reads = {name: {n for expr in step.expressions for n in expr.names} - {name} for name, step in steps}
     ordered: list[Stage] = []
     while free := [name for name in waiting if not any(name in reads[other] for other in waiting)]:
         ordered.append(waiting.pop(free[0]))
-    copies = any(isinstance(s, Draw) and s.name not in s.distribution.names for s in ordered)
+    copies = any(isinstance(s, Draw) and s.is_fresh for s in ordered)
     if (waiting or copies) and (linear := move.as_linear(unknowns)) and _is_invertible(linear.matrix):
         return _linear_stages(linear, unknowns)
     draws = tuple(stage for stage in waiting.values() if isinstance(stage, Draw))
@@ -264,13 +253,7 @@ def _stages(
         raise ModelError(
             f"a Grid cannot take a Jump among moves that read each other ({', '.join(waiting)}). Use Particle."
         )
-    return (*ordered, Together(draws)) if draws else tuple(ordered)
-
-
-def _discrete(name: str, distribution: Distribution) -> ModelError:
-    return ModelError(
-        f'a Grid holds continuous unknowns, but {shorten(distribution)} makes "{name}" discrete. Use Particle.'
-    )
+    return (*ordered, JointDraw(draws)) if draws else tuple(ordered)
 
 
 def _is_identity(draw: Draw, move: Move) -> bool:
@@ -316,7 +299,7 @@ def _linear_stages(step: LinearStep | None, unknowns: tuple[str, ...]) -> tuple[
             raise ModelError(
                 "this linear move flattens the state onto a line, which a Grid cannot hold. Use Gaussian or Particle."
             )
-        return (Together(tuple(draws((k, matrix[k], offset[k], sds[k]) for k in range(size)))), *mixing)
+        return (JointDraw(tuple(draws((k, matrix[k], offset[k], sds[k]) for k in range(size)))), *mixing)
     stages: list[Stage] = []
     for k in range(size):  # Gaussian elimination: each new value in turn replaces an old one that it depends on
         minors = [np.delete(matrix[k + 1 :, k:], j, 1) for j in range(size - k)]

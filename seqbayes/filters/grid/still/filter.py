@@ -1,7 +1,7 @@
 """A grid over unknowns that stay still.
 
 An update adds the log likelihood to every cell and estimates the error. Only when that is too large is a new lattice
-placed, from the priors and the history. As a posterior narrows as the root of the rows, that happens ever more rarely.
+placed, from the priors and the history. Since a posterior narrows as the root of the rows, that is ever rarer.
 """
 
 import functools
@@ -63,9 +63,8 @@ class StillGrid(GridFilter):
         if still.own_warning and target.is_normalised:
             return attrs.evolve(still, log_offset=log_evidence)
         # Any error in this integral is in the log evidence for good.
-        return attrs.evolve(
-            still, log_offset=log_evidence - still.log_total, inherited=Inherited(0.0, still.own_warning)
-        )
+        inherited = Inherited(0.0, still.own_warning)
+        return attrs.evolve(still, log_offset=log_evidence - still.log_total, inherited=inherited)
 
     @classmethod
     def of(
@@ -119,7 +118,7 @@ class StillGrid(GridFilter):
 
     def _columns(self, estimate: Estimate, gains: Array) -> dict[str, Array]:
         moments = zip(estimate.means.T, estimate.sds.T, strict=True)
-        columns = self.columns(moments, self.log_evidence + gains, estimate.error)
+        columns = self.columns(moments, self.log_evidence + gains, estimate.error + self.inherited.error)
         return {name: np.full(len(gains), np.nan) for name in columns} if self.improper else columns
 
     @quiet
@@ -183,9 +182,8 @@ class StillGrid(GridFilter):
 
     def _replaced(self, target: Target, logs: Array, rows: int) -> "StillGrid":
         lattice, probes = self.estimator.lattice, self.estimator.probes
-        start = (
-            None if self.improper else (self.estimator, logs[: lattice.size].reshape(lattice.shape) + self.log_total)
-        )
+        cells = logs[: lattice.size].reshape(lattice.shape) + self.log_total
+        start = None if self.improper else (self.estimator, cells)
         still = self._placed(target, rows, start, probes.values[:, : probes.rivals])
         return attrs.evolve(still, log_offset=self.log_offset, inherited=self.inherited)
 
