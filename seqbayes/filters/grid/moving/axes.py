@@ -31,10 +31,10 @@ def respaced(lattice: Lattice, factor: float) -> Lattice:
 
 
 def thinned(lattice: Lattice, cells: float) -> Lattice:
-    """The same extent in no more than about this many cells."""
-    while (excess := lattice.size / cells) > 1:
-        scale = max(excess ** (1 / lattice.ndim), 1.02)
-        lattice = respaced(lattice, scale)
+    """The same extent in no more than about this many cells, or else in the fewest that an axis may have."""
+    while (excess := lattice.size / cells) > 1 and (longest := max(lattice.shape)) > tuning.FEWEST_CELLS:
+        # A size is rounded up, so a step that grows by less than it takes to drop a cell would change nothing.
+        lattice = respaced(lattice, max(excess ** (1 / lattice.ndim), 1.02, (longest - 1) / (longest - 2)))
     return lattice
 
 
