@@ -15,7 +15,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, log_sum_exp
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import Law, zero_where_invalid
-from seqbayes.dist.normal import NormalLaw
+from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import as_affine, evaluate_numbers
 from seqbayes.filters.grid.moving import quadrature, tuning
@@ -255,7 +255,7 @@ class Draw(Stage):
         if isinstance(self.distribution, Normal) and lattice.ndim == 1 and widths.any():
             affordable = math.inf if parts * logs.size < tuning.MOST_TERMS / 100 else affordable  # its sums are short
         too_narrow = parts > tuning.MOST_DENSE_PARTS and old.transform == new.transform and not noise
-        if (edged or too_narrow or parts > max(affordable, 1)) and self._is_monotone(source):
+        if (edged or too_narrow or parts > max(affordable, 1)) and self._is_monotone(source, logs):
             moved = self._forward_over_noise(logs, source, new, np.median(widths) * (2 if edged else 0.5), quality)
         elif not widths.any():
             raise ModelError(
@@ -266,9 +266,20 @@ class Draw(Stage):
             moved = self._forward_over_cells(logs, source, new, int(min(parts, max(affordable, 1))), quality)
         return moved.swapaxes(self.k, -1)
 
-    def _is_monotone(self, lattice: Lattice) -> bool:
+    def _is_monotone(self, lattice: Lattice, logs: Array) -> bool:
+        """Whether the new value is monotone in the old for any fixed noise, as a sum over the noise needs.
+
+        Where the scatter falls as the old value rises, as a LogNormal's log sd can, large noise folds the map over.
+        """
         rises = np.diff(self._images(lattice, 0.0))
-        return bool(np.all((rises > 0).any(-1) != (rises < 0).any(-1)))
+        if not np.all((rises > 0).any(-1) != (rises < 0).any(-1)):
+            return False
+        mass, folded = np.exp(logs[..., 1:]), 0.0
+        for z in tuning.FOLD_SCORES:
+            rises = np.diff(self._images(lattice, z))
+            rising, falling = (mass * (rises > 0)).sum(-1), (mass * (rises < 0)).sum(-1)
+            folded += math.exp(-z * z / 2) * np.minimum(rising, falling).sum()
+        return folded < tuning.MOST_LEAK
 
     def log_kernel(self, lattice: Lattice, values: Array) -> Array:
         """The log density of each of the values, along a new first axis, from each cell."""
@@ -278,13 +289,15 @@ class Draw(Stage):
     def _forward_over_cells(self, logs: Array, source: Lattice, new: Axis, parts: int, quality: Quality) -> Array:
         source = source.with_axis(self.k, source[self.k].subdivided(parts))
         logs, (law, valid) = subdivided(logs, parts) - math.log(parts), self.law(source)
-        if isinstance(law, NormalLaw) and source.ndim == 1 and not self.is_fresh:
-            sums = quadrature.normal_mixture(zero_where_invalid(logs, valid), law, new.values, quality)
-            return np.asarray(sums + new.log_widths)
         if self.is_fresh:
             logs = log_sum_exp(logs, -1)[..., None]
             if source.ndim == 1:
                 return np.asarray(logs + log_masses(law, new))
+        elif source.ndim == 1 and isinstance(law, NormalLaw):
+            return quadrature.normal_mixture(zero_where_invalid(logs, valid), law, new.values, quality) + new.log_widths
+        elif source.ndim == 1 and isinstance(law, LogNormalLaw) and new.transform.low >= 0:
+            logs, places = zero_where_invalid(logs, valid & np.isfinite(law.log.scale)), np.log(new.values)
+            return np.asarray(quadrature.normal_mixture(logs, law.log, places, quality) - places + new.log_widths)
         pieces = [log_sum_exp(self.log_kernel(source, new.values[b]) + logs, -1) for b in blocks(new.size, logs.size)]
         return np.asarray(np.moveaxis(np.concatenate(pieces), 0, -1) + new.log_widths)
 

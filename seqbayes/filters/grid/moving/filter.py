@@ -127,6 +127,8 @@ class MovingGrid(GridFilter):
         cut_short = isinstance(step, Move) and twins.coarse.masses.depth < grid.quality.coarse.depth
         if cut_short and twins.fine.mass_error <= tuning.SUSPECT:
             return grid  # tails too long to hold: the warning lasts until a reading shortens them
+        if isinstance(step, Move) and twins.fine.is_capped_by(step, grid.quality):
+            return attrs.evolve(grid, unresolved=1.0)  # a replay would need yet more cells
         return grid.resolved()
 
     def having(self, twins: Twins, entry: Step | Steps, length: int = 1) -> "MovingGrid":

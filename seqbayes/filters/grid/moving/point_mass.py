@@ -82,6 +82,11 @@ class PointMassFilter:
         peak = _peak(self.masses)
         return float(sum(log_likelihood(likelihood, peak)[0] for likelihood in self.likelihoods) - self.log_scale)
 
+    def is_capped_by(self, move: Move, quality: Quality) -> bool:
+        """Whether the move is dense, and has left it unresolved near the lower cap of such moves."""
+        is_dense = any(stage.is_dense(self.lattice) for stage in stages_of(move, self.lattice.names))
+        return is_dense and self.mass_error == 1 and self.lattice.size > quality.most_dense_cells / 2
+
     def _mass_error_after(self, placed: Placed, leak: float = 0.0) -> float:
         return max(self.mass_error, leak if leak > tuning.MOST_LEAK else 0.0, 0.0 if placed.resolved else 1.0)
 

@@ -231,7 +231,8 @@ def pushed(logs: Array, images: Array, count: int) -> Array:
         before, after = curves(positions + np.array([-nudge, nudge])[:, None, None]) / scale
         slopes = (after - before) / (2 * nudge)
         positions -= np.clip(((before + after) / 2 - targets) / slopes, -0.5, 0.5)
-    return np.asarray(np.fmax(Curves(logs)(positions) - np.log(np.abs(slopes)), -np.inf))
+    moved = Curves(logs)(positions) - np.log(np.abs(slopes))
+    return np.where(moved < np.inf, moved, -np.inf)  # where the map is flat, the mass is lost, and shows as a leak
 
 
 def forward_linear(logs: Array, old: Axis, new: Axis, step: LinearNormal, quality: Quality) -> Array:

@@ -56,6 +56,7 @@ BULK = 18.0  # a deeper cell has no say in how a step is taken
 GUIDE = 4.0  # how many sds out the new density is tried, to guess where its cells should be
 RESOLVED = 1.3  # a kernel whose sd is this many cells can be sampled on them: the sum is then off by about 1e-12
 MOST_PARTS, MOST_DENSE_PARTS = 4, 16  # of a cell, for a normal kernel and for any; past these, sum over the noise
+FOLD_SCORES = (-4.0, -2.0, 2.0, 4.0)  # normal scores of the noise at which a step is checked for folds
 MOST_TERMS = 2e7  # in one sum over cells
 NO_BLUR = 1e-6  # in cells: a million such steps add under 1e-6 to a variance
 UNSURE = 8.0  # nats under a sum, past which it does not matter that some terms are only roughly right

@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.filters.grid.moving import quadrature
 
 READING = dist.Normal(mean="x", sd=1)
 WIGGLES = np.sin(np.arange(12.0) ** 2)
@@ -39,6 +40,37 @@ def test_any_next_state_distribution_matches_a_dense_filter(dense, agrees, name)
     (step, density), x = STEPS[name], np.arange(-14, 14, 0.04)
     truth = dense(x, stats.norm.pdf(x) * 0.04, density(x, x[:, None]) * 0.04, stats.norm.pdf(WIGGLES[:, None], x))
     agrees(sb.run(sb.GaussianGrid(0, 1), READING.observe(WIGGLES), transition=step), truth)
+
+
+POSITIVE = {"x": dist.LogNormal(mean=3, sd=1)}
+FOLDING = dist.LogNormal(mean="0.9 * x", sd=0.5)
+CENSORED = [1.2, 0.4, sb.above(1), 2.5, 1.7, 2.1, 0.9]
+
+
+def test_a_step_that_large_noise_folds_matches_a_dense_filter(dense, agrees):
+    t = np.arange(-60, 80, 0.1)  # the points are even in the bulk, and geometric in both tails
+    x, widths = np.logaddexp(0, t) + np.exp(t / 2 - 20), 0.1 * (special.expit(t) + np.exp(t / 2 - 20) / 2)
+
+    def chances(mean, sd):
+        variance = np.log1p((sd / mean) ** 2)
+        return stats.norm.pdf(np.log(x), np.log(mean) - variance / 2, np.sqrt(variance)) * widths / x
+
+    likelihoods = [stats.norm.pdf(y, x) if isinstance(y, float) else stats.norm.sf(1, x) for y in CENSORED]
+    truth = dense(x, chances(3, 1), chances(0.9 * x[:, None], 0.5), likelihoods)
+    agrees(sb.run(sb.Grid(POSITIVE), READING.observe(CENSORED), transition=FOLDING), truth)
+
+
+def test_a_state_that_sinks_past_the_smallest_float_is_loud():
+    with pytest.warns(sb.AccuracyWarning, match="cap"):
+        table = sb.run(sb.Grid(POSITIVE), READING.observe((CENSORED * 2)[:11]), transition=FOLDING).table
+    # From a bootstrap filter on log x, with a million particles.
+    assert (table["x_mean"][-1], table["log_evidence"][-1]) == approx((1.593, -14.779), abs=5e-3)
+
+
+def test_a_flat_stretch_of_a_map_makes_no_infinite_mass():
+    with np.errstate(all="ignore"):
+        moved = quadrature.pushed(np.zeros(40), np.maximum(np.arange(40.0) - 20, 0), 20)
+    assert moved.max() == approx(0, abs=1)
 
 
 @pytest.mark.parametrize("log_sd", [0, 1e-4, 0.02, 0.5])
