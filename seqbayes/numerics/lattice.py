@@ -344,7 +344,7 @@ class Masses:
 
 def moments(mass: Array, values: Array) -> tuple[Numbers, Numbers]:
     """The mean and sd along the last axis."""
-    values = np.clip(values, -1e150, 1e150)  # so that an empty cell times its square is still zero
+    values = np.minimum(np.maximum(values, -1e150), 1e150)  # so that an empty cell times its square is still zero
     mean = mass @ values
     residuals = values - mean[..., None]
     return mean, np.sqrt(np.einsum("...i,...i,...i", mass, residuals, residuals))

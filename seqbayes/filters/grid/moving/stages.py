@@ -111,7 +111,7 @@ class ForgetStage(Stage):
         return lattice
 
     def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
-        points, volumes = lattice.points, lattice.log_volume(lattice.cells)
+        points, volumes = lattice.points, sum(np.ix_(*(axis.log_widths for axis in lattice.axes)))
         logs = sum(d.distribution.log_density(points[d.name], {**dict(d.constants), **points}) for d in self.toward)
         logs = (1 - self.kept) * (logs + volumes)
         return np.asarray(logs + self.kept * resampled(masses, lattice) if self.kept else logs)

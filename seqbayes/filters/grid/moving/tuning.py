@@ -1,4 +1,4 @@
-"""The moving grid's thresholds. They were tuned together, against the accuracy sweep in `benchmarks/sweep`.
+"""The moving grid's thresholds. They work together, so check any change with `benchmarks/sweep`.
 
 A depth is in nats under the peak. A triple has an entry for one, two and three unknowns.
 """
@@ -26,7 +26,7 @@ SMOOTHING_TRIES = (1, 1), (2, 1.5), (4, 2.2)  # how much deeper and finer, until
 DEPTHS = (100.0, 56.0, 40.0)  # depth is cheap with one unknown and dear with three
 LEAST_DEPTHS = (20.0, 12.0)  # to which long tails are cut to spare cells, and to stay under the cap
 TAIL_DEPTH = 40.0  # of a step with long tails. A reading further out takes the move again.
-QUERY_DEPTH = 60.0  # deeper cells would slow every query, and change no answer
+QUERY_DEPTH = 60.0  # deeper cells would slow every query, and hold next to nothing
 WIDEST_CELL = (0.42, 0.48, 0.55)  # in sds of the density's sharpest feature
 AIM = 0.8  # of the widest cell, for new ones, so that they last some rows
 IN_SIGHT = 3  # with a face above this depth, the bulk is not yet in sight, so its width is unknown

@@ -1,4 +1,4 @@
-"""The still grid's thresholds. They were tuned together, against the accuracy sweep in `benchmarks/sweep`.
+"""The still grid's thresholds. They work together, so check any change with `benchmarks/sweep`.
 
 A depth is in nats under the peak. A table has an entry for each number of unknowns.
 """
