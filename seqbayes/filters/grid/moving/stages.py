@@ -1,4 +1,4 @@
-"""A move, cut into stages that a sheet can take one after another.
+"""A move, cut into stages that a lattice can take one after another.
 
 Every transition reads the old state. So the unknowns move one at a time, each before those that it reads. Where they
 read each other in a circle, a linear move is a change of coordinates and then noise, and any other is one joint sum.
@@ -18,121 +18,105 @@ from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Constant, Expr, Name, call
+from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving.axes import spanning, thinned
 from seqbayes.filters.grid.moving.draws import Draw, Stage
-from seqbayes.filters.grid.moving.interpolation import blocks
-from seqbayes.filters.grid.moving.placing import SMALL, Quality, thinned
+from seqbayes.filters.grid.moving.interpolation import blocks, regridded, resampled
 from seqbayes.filters.grid.moving.quadrature import Operator, plain_weights
-from seqbayes.filters.grid.moving.sheet import (
-    BentAxis,
-    Box,
-    Ruler,
-    Sheet,
-    log_volumes,
-    points_of,
-    resampled,
-    shape_of,
-    with_ruler,
-)
-from seqbayes.numerics.lattice import Axis
+from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Jump, Linear, LinearStep, Move, Transition
 
 Constants = tuple[tuple[str, Any], ...]
 
 
 @attrs.frozen
-class Leap(Stage):
+class JumpStage(Stage):
     """A jump: the unknown stays, or else is drawn anew."""
 
     jump: Jump
     draw: Draw
 
-    def log_chances(self, box: Box) -> tuple[Numbers, Numbers]:
-        log_stay = self.jump.log_stay({**dict(self.draw.constants), **points_of(box)})
+    def log_chances(self, lattice: Lattice) -> tuple[Numbers, Numbers]:
+        log_stay = self.jump.log_stay({**dict(self.draw.constants), **lattice.points})
         return log_stay, np.log(-np.expm1(log_stay))
 
-    def _axis_after(self, sheet: Sheet, quality: Quality) -> Axis:
+    def _transform_after(self, masses: Masses, quality: Quality) -> Transform:
         """The old bounds and the new together, unless the old value is as good as certain to lie within the new."""
         k = self.draw.k
-        old, new, values = sheet.box[k].support, self.draw.axis_after(sheet.box), sheet.box[k].values
+        old, new = masses.lattice[k].transform, self.draw.transform_after(masses.lattice)
         if old == new:
             return old
-        held = values[np.nonzero(sheet.log_mass > -0.4 * quality.depth)[k]]
+        held = masses.lattice[k].values[np.nonzero(masses.log_mass > -0.4 * quality.depth)[k]]
         low = new.low if held.min() > new.low else old.low
-        return Axis(old.name, low, new.high if held.max() < new.high else old.high)
+        return Transform(old.name, low, new.high if held.max() < new.high else old.high)
 
-    def start(self, sheet: Sheet, quality: Quality) -> Box:
-        stays = self._axis_after(sheet, quality) == sheet.box[self.draw.k].support
-        return sheet.box if stays else self.guess(sheet, quality)
+    def start(self, masses: Masses, quality: Quality) -> Lattice:
+        stays = self._transform_after(masses, quality) == masses.lattice[self.draw.k].transform
+        return masses.lattice if stays else self.guess(masses, quality)
 
-    def guess(self, sheet: Sheet, quality: Quality) -> Box:
-        k, axis = self.draw.k, self._axis_after(sheet, quality)
-        here = Draw(k, axis.name, Normal(mean=axis.name, sd=0), ()).ruler_on(axis, sheet, quality)
-        there = self.draw.ruler_on(axis, sheet, quality)
+    def guess(self, masses: Masses, quality: Quality) -> Lattice:
+        k, transform = self.draw.k, self._transform_after(masses, quality)
+        here = Draw(k, transform.name, Normal(mean=transform.name, sd=0), ()).axis_on(transform, masses, quality)
+        there = self.draw.axis_on(transform, masses, quality)
         low, high = min(here.start, there.start), max(here.end, there.end)
-        both = Ruler.spanning(axis, low, high, min(here.step, there.step))
-        if both.size > 5 * SMALL and axis == Axis(axis.name):
-            sharp = min(here, there, key=lambda ruler: ruler.step)
-            axis = BentAxis(axis.name, centre=(sharp.start + sharp.end) / 2, scale=8 * sharp.step)
-            bent = Ruler.spanning(axis, float(axis.coordinate(low)), float(axis.coordinate(high)), 1 / 8)
+        both = spanning(transform, low, high, min(here.step, there.step))
+        if both.size > 5 * tuning.SMALL and transform == Transform(transform.name):
+            sharp = min(here, there, key=lambda axis: axis.step)
+            bend = Bend((sharp.start + sharp.end) / 2, 8 * sharp.step)
+            bent = spanning(transform, bend.inverse(low), bend.inverse(high), 1 / 8, bend)
             if max(here.step, there.step) > abs(here.start + here.end - there.start - there.end) / 16:
                 both = bent  # the wider part lies near enough to be resolved too
-        return with_ruler(sheet.box, k, both)
+        return masses.lattice.with_axis(k, both)
 
-    def is_dense(self, box: Box) -> bool:
-        return self.draw.is_dense(box)
+    def is_dense(self, lattice: Lattice) -> bool:
+        return self.draw.is_dense(lattice)
 
-    def operator(self, box: Box, quality: Quality) -> Operator | None:
-        return _leap_operator(self, box, quality)
+    @functools.lru_cache(maxsize=8)  # noqa: B019, as so few are kept
+    def operator(self, lattice: Lattice, quality: Quality) -> Operator | None:
+        if (redraw := self.draw.operator(lattice, quality)) is None:
+            return None
+        stay, leave = map(np.exp, self.log_chances(lattice))
+        return lambda mass: stay * mass + redraw(leave * mass)
 
-    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        leaving = attrs.evolve(sheet, log_mass=sheet.log_mass + self.log_chances(sheet.box)[1])
-        staying = sheet.log_mass_on(box) + self.log_chances(box)[0]
-        return np.asarray(np.logaddexp(staying, self.draw.forward(leaving, box, quality)))
+    def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
+        leaving = attrs.evolve(masses, log_mass=masses.log_mass + self.log_chances(masses.lattice)[1])
+        staying = resampled(masses, lattice) + self.log_chances(lattice)[0]
+        return np.asarray(np.logaddexp(staying, self.draw.forward(leaving, lattice, quality)))
 
-    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
-        log_stay, log_leave = self.log_chances(box)
-        staying = log_stay + resampled(logs, later.box, box, masses=False)
-        return np.asarray(np.logaddexp(staying, log_leave + self.draw.backward(logs, later, box, quality)))
-
-
-@functools.lru_cache(maxsize=8)
-def _leap_operator(leap: Leap, box: Box, quality: Quality) -> Operator | None:
-    if (redraw := leap.draw.operator(box, quality)) is None:
-        return None
-    stay, leave = map(np.exp, leap.log_chances(box))
-    return lambda mass: stay * mass + redraw(leave * mass)
+    def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
+        log_stay, log_leave = self.log_chances(lattice)
+        staying = log_stay + regridded(logs, later.lattice, lattice)
+        return np.asarray(np.logaddexp(staying, log_leave + self.draw.backward(logs, later, lattice, quality)))
 
 
 @attrs.frozen
-class Fade(Stage):
+class ForgetStage(Stage):
     """Forgetting: a weighted mean of two log densities, which is zero wherever either is."""
 
     kept: float
     toward: tuple[Draw, ...]
+    conserves_mass = False
 
-    @property
-    def conserves_mass(self) -> bool:
-        return False
-
-    def start(self, sheet: Sheet, quality: Quality) -> Box:
-        box = sheet.box
+    def start(self, masses: Masses, quality: Quality) -> Lattice:
+        lattice = masses.lattice
         for draw in self.toward:
-            old, new = box[draw.k].support, draw.axis_after(box)
-            axis = Axis(old.name, max(old.low, new.low), min(old.high, new.high)) if self.kept else new
-            if axis.low >= axis.high:
+            old, new = lattice[draw.k].transform, draw.transform_after(lattice)
+            transform = Transform(old.name, max(old.low, new.low), min(old.high, new.high)) if self.kept else new
+            if transform.low >= transform.high:
                 raise ModelError(f'Forget\'s toward gives no probability to any value that "{old.name}" can take.')
-            if axis != old:
+            if transform != old:
                 source = Draw(draw.k, old.name, Normal(mean=old.name, sd=0), ()) if self.kept else draw
-                box = with_ruler(box, draw.k, source.ruler_on(axis, sheet, quality))
-        return box
+                lattice = lattice.with_axis(draw.k, source.axis_on(transform, masses, quality))
+        return lattice
 
-    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        points, volumes = points_of(box), log_volumes(box)
+    def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
+        points, volumes = lattice.points, sum(np.ix_(*(axis.log_widths for axis in lattice.axes)))
         logs = sum(d.distribution.log_density(points[d.name], {**dict(d.constants), **points}) for d in self.toward)
         logs = (1 - self.kept) * (logs + volumes)
-        return np.asarray(logs + self.kept * sheet.log_mass_on(box) if self.kept else logs)
+        return np.asarray(logs + self.kept * resampled(masses, lattice) if self.kept else logs)
 
-    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
+    def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
         raise ModelError("Forget does not say where each value goes, so it cannot be smoothed. Use RandomWalk or Jump.")
 
 
@@ -143,84 +127,82 @@ class Swap(Stage):
     i: int
     j: int
 
-    def start(self, sheet: Sheet, quality: Quality) -> Box:
-        return self._swapped(sheet.box)
+    def start(self, masses: Masses, quality: Quality) -> Lattice:
+        return self._swapped(masses.lattice)
 
-    def _swapped(self, box: Box) -> Box:
-        rulers = list(box)
-        for to, source in (self.i, self.j), (self.j, self.i):
-            rulers[to] = attrs.evolve(box[source], axis=attrs.evolve(box[source].axis, name=box[to].axis.name))
-        return tuple(rulers)
+    def _swapped(self, lattice: Lattice) -> Lattice:
+        def renamed(old: Axis, to: int) -> Axis:
+            return attrs.evolve(old, transform=attrs.evolve(old.transform, name=lattice[to].name))
 
-    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        return sheet.log_mass_on(self._swapped(box)).swapaxes(self.i, self.j)
+        return lattice.with_axes({self.i: renamed(lattice[self.j], self.i), self.j: renamed(lattice[self.i], self.j)})
 
-    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
-        return resampled(logs, later.box, self._swapped(box), masses=False).swapaxes(self.i, self.j)
+    def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
+        return resampled(masses, self._swapped(lattice)).swapaxes(self.i, self.j)
+
+    def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
+        return regridded(logs, later.lattice, self._swapped(lattice)).swapaxes(self.i, self.j)
 
 
 @attrs.frozen
-class Together(Stage):
+class JointDraw(Stage):
     """Draws that read each other: given the old state they are independent, so the joint sum is a matrix product."""
 
     draws: tuple[Draw, ...]
 
-    def is_dense(self, box: Box) -> bool:
+    def is_dense(self, lattice: Lattice) -> bool:
         return True
 
-    def start(self, sheet: Sheet, quality: Quality) -> Box:
-        same = all(draw.axis_after(sheet.box) == sheet.box[draw.k].support for draw in self.draws)
-        return sheet.box if same else self.guess(sheet, quality)
+    def start(self, masses: Masses, quality: Quality) -> Lattice:
+        same = all(draw.keeps_bounds(masses.lattice) for draw in self.draws)
+        return masses.lattice if same else self.guess(masses, quality)
 
-    def guess(self, sheet: Sheet, quality: Quality) -> Box:
-        rulers = {draw.k: draw.guess(sheet, quality)[draw.k] for draw in self.draws}
-        return tuple(rulers.get(k, ruler) for k, ruler in enumerate(sheet.box))
+    def guess(self, masses: Masses, quality: Quality) -> Lattice:
+        return masses.lattice.with_axes({draw.k: draw.guess(masses, quality)[draw.k] for draw in self.draws})
 
-    def _source(self, old: Box, new: Box, quality: Quality) -> Box:
+    def _source(self, old: Lattice, new: Lattice, quality: Quality) -> Lattice:
         """Old cells so fine that no kernel changes much from one to the next, as far as that can be afforded."""
         moving = {draw.k for draw in self.draws}
-        parts = np.ones(len(old))
+        parts = np.ones(old.ndim)
         for draw in self.draws:
-            law, _ = draw.distribution.bind({**dict(draw.constants), **points_of(old)})
-            low, high = (np.broadcast_to(law.from_normal(z), shape_of(old)) for z in (-1.0, 1.0))
+            law, _ = draw.distribution.bind({**dict(draw.constants), **old.points})
+            low, high = (np.broadcast_to(law.from_normal(z), old.shape) for z in (-1.0, 1.0))
             for k in moving:
                 rates = np.nan_to_num(np.abs(np.gradient(low + high, axis=k)) / (high - low), nan=0.0, posinf=99.0)
                 parts[k] = max(parts[k], 1.5 * quality.finer * np.quantile(rates, 0.9))
-        fine = tuple(old[k].subdivided(math.ceil(min(parts[k], 99))) for k in sorted(moving))
-        still = math.prod(ruler.size for k, ruler in enumerate(new) if k not in moving)
-        rulers = dict(zip(sorted(moving), thinned(fine, max(quality.ample_cells * 4 / still, 3e4)), strict=True))
-        return tuple(rulers.get(k, ruler) for k, ruler in enumerate(new))
+        fine = Lattice(tuple(old[k].subdivided(math.ceil(min(parts[k], 99))) for k in sorted(moving)))
+        still = math.prod(axis.size for k, axis in enumerate(new.axes) if k not in moving)
+        fine = thinned(fine, max(quality.ample_cells * 4 / still, 3e4))
+        return new.with_axes(dict(zip(sorted(moving), fine.axes, strict=True)))
 
-    def _factors(self, source: Box, new: Box, cells: tuple[Array, ...]) -> list[Array]:
+    def _factors(self, source: Lattice, new: Lattice, cells: tuple[Array, ...]) -> list[Array]:
         """For each unknown, the chance of each new cell from each of these old ones."""
-        scope = {ruler.axis.name: ruler.values[at, None] for ruler, at in zip(source, cells, strict=True)}
-        factors = [(at[:, None] == np.arange(ruler.size)) * 1.0 for ruler, at in zip(new, cells, strict=True)]
+        scope = source.values([at[:, None] for at in cells])
+        factors = [(at[:, None] == np.arange(axis.size)) * 1.0 for axis, at in zip(new.axes, cells, strict=True)]
         for draw in self.draws:
             law, valid = draw.distribution.bind({**dict(draw.constants), **scope})
             logs = zero_where_invalid(law.log_pdf(new[draw.k].values), valid) + new[draw.k].log_widths
             factors[draw.k] = np.broadcast_to(plain_weights(logs), factors[draw.k].shape)
         return factors
 
-    def forward(self, sheet: Sheet, box: Box, quality: Quality) -> Array:
-        source = self._source(sheet.box, box, quality)
-        logs, total = sheet.log_mass_on(source), np.zeros(shape_of(box))
+    def forward(self, masses: Masses, lattice: Lattice, quality: Quality) -> Array:
+        source = self._source(masses.lattice, lattice, quality)
+        logs, total = resampled(masses, source), np.zeros(lattice.shape)
         heavy = np.nonzero(logs > logs.max() - min(quality.depth, 300))
-        for block in blocks(len(heavy[0]), total.size // box[-1].size):
+        for block in blocks(len(heavy[0]), total.size // lattice[-1].size):
             cells = tuple(at[block] for at in heavy)
-            *first, last = self._factors(source, box, cells)
+            *first, last = self._factors(source, lattice, cells)
             total += (_outer(first).T * np.exp(logs[cells]) @ last).reshape(total.shape)
         return np.asarray(np.log(total))
 
-    def backward(self, logs: Array, later: Sheet, box: Box, quality: Quality) -> Array:
-        moving = {draw.k for draw in self.draws}
-        new = tuple(later.box[k].subdivided(2) if k in moving else ruler for k, ruler in enumerate(box))
-        logs = resampled(logs, later.box, new, masses=False)
+    def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
+        new = lattice.with_axes({draw.k: later.lattice[draw.k].subdivided(2) for draw in self.draws})
+        logs = regridded(logs, later.lattice, new)
         values = np.exp(logs - logs.max()).reshape(-1, new[-1].size)
-        every, sums = np.indices(shape_of(box)).reshape(len(box), -1), []
+        every, sums = np.indices(lattice.shape).reshape(lattice.ndim, -1), []
         for block in blocks(every.shape[1], len(values)):
-            *first, last = self._factors(box, new, tuple(every[:, block]))
+            *first, last = self._factors(lattice, new, tuple(every[:, block]))
             sums.append((_outer(first) @ values * last).sum(-1))
-        return np.asarray(np.log(np.concatenate(sums)).reshape(shape_of(box)) + logs.max())
+        return np.asarray(np.log(np.concatenate(sums)).reshape(lattice.shape) + logs.max())
 
 
 def _outer(factors: list[Array]) -> Array:
@@ -239,27 +221,31 @@ def _stages(
     move = Move(dict(steps), covariates.pop("dt"), covariates)
 
     def draw(name: str, distribution: Distribution | None) -> Draw:
-        if distribution is None or distribution.discrete:
-            raise move.transitions[name].refusal("Grid") if distribution is None else _discrete(name, distribution)
+        if distribution is None:
+            raise move.transitions[name].refusal("Grid")
+        if distribution.discrete:
+            raise ModelError(
+                f'a Grid holds continuous unknowns, but {shorten(distribution)} makes "{name}" discrete. Use Particle.'
+            )
         return Draw(unknowns.index(name), name, distribution, constants)
 
     if forgetting := move.as_forgetting():
         kept, toward = forgetting
-        return () if kept == 1 else (Fade(float(kept), tuple(draw(*item) for item in toward.items())),)
+        return () if kept == 1 else (ForgetStage(float(kept), tuple(draw(*item) for item in toward.items())),)
     if isinstance(steps[0][1], Linear):
         return _linear_stages(move.as_linear(unknowns), unknowns)
     waiting: dict[str, Stage] = {}
     for name, step in steps:
         if isinstance(step, Jump):
             if step.prob != Constant(0.0):
-                waiting[name] = Leap(step, draw(name, step.to))
+                waiting[name] = JumpStage(step, draw(name, step.to))
         elif not _is_identity(stage := draw(name, step.as_distribution(name)), move):
             waiting[name] = stage
     reads = {name: {n for expr in step.expressions for n in expr.names} - {name} for name, step in steps}
     ordered: list[Stage] = []
     while free := [name for name in waiting if not any(name in reads[other] for other in waiting)]:
         ordered.append(waiting.pop(free[0]))
-    copies = any(isinstance(s, Draw) and s.name not in s.distribution.names for s in ordered)
+    copies = any(isinstance(s, Draw) and s.is_fresh for s in ordered)
     if (waiting or copies) and (linear := move.as_linear(unknowns)) and _is_invertible(linear.matrix):
         return _linear_stages(linear, unknowns)
     draws = tuple(stage for stage in waiting.values() if isinstance(stage, Draw))
@@ -267,13 +253,7 @@ def _stages(
         raise ModelError(
             f"a Grid cannot take a Jump among moves that read each other ({', '.join(waiting)}). Use Particle."
         )
-    return (*ordered, Together(draws)) if draws else tuple(ordered)
-
-
-def _discrete(name: str, distribution: Distribution) -> ModelError:
-    return ModelError(
-        f'a Grid holds continuous unknowns, but {shorten(distribution)} makes "{name}" discrete. Use Particle.'
-    )
+    return (*ordered, JointDraw(draws)) if draws else tuple(ordered)
 
 
 def _is_identity(draw: Draw, move: Move) -> bool:
@@ -319,7 +299,7 @@ def _linear_stages(step: LinearStep | None, unknowns: tuple[str, ...]) -> tuple[
             raise ModelError(
                 "this linear move flattens the state onto a line, which a Grid cannot hold. Use Gaussian or Particle."
             )
-        return (Together(tuple(draws((k, matrix[k], offset[k], sds[k]) for k in range(size)))), *mixing)
+        return (JointDraw(tuple(draws((k, matrix[k], offset[k], sds[k]) for k in range(size)))), *mixing)
     stages: list[Stage] = []
     for k in range(size):  # Gaussian elimination: each new value in turn replaces an old one that it depends on
         minors = [np.delete(matrix[k + 1 :, k:], j, 1) for j in range(size - k)]
