@@ -108,7 +108,7 @@ class Law(ABC):
         at_low = holds(np.asarray(low, float))
         sections = 16 if np.size(at_low) <= 32 else 2  # a call costs as much as some hundreds of values do
         edge, _ = find_edge(holds, high, np.where(at_low, high, low), sections=sections)
-        return np.where(at_low, low, edge)[()] + 0.0
+        return np.add(np.where(at_low, low, edge), 0.0)  # never -0.0
 
 
 def unless(outside: Numbers, limit: float, logs: Numbers) -> Numbers:

@@ -59,8 +59,8 @@ def find_root(
         a, at_a, b, at_b = b, at_b, x, signs * function(x, which)
         short, secant = at_b < 0, b - at_b * (b - a) / (at_b - at_a)
         low, high, hit = np.where(short, x, low), np.where(short, high, x), np.abs(at_b) <= near
-        if margin and not whole:  # a secant through two close points can be believed without trying it
-            hit |= (np.abs(secant - b) < margin / 4) & (np.abs(b - a) < _CLOSE * margin)
+        if margin and not whole and step < _SECANT_STEPS:  # a secant through two close points needs no trial
+            hit |= (np.abs(secant - b) < margin) & (np.abs(b - a) < _CLOSE * margin)
         going = ~hit & (np.maximum(np.nextafter(low, high), low + resolution) < high)
         if (unsolved := np.count_nonzero(going) if step < _MOST_STEPS else 0) < len(which):
             roots[which] = high if whole else np.where((low < secant) & (secant < high), secant, np.where(hit, x, high))
