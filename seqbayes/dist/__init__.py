@@ -4,10 +4,10 @@
 LogNormal(mean=mu, sd=2)
 """
 
+from seqbayes.dist.base import Distribution
 from seqbayes.dist.beta import Beta
 from seqbayes.dist.categorical import Categorical
 from seqbayes.dist.counts import Bernoulli, Binomial, NegativeBinomial, Poisson
-from seqbayes.dist.base import Distribution
 from seqbayes.dist.extremes import Gumbel, Weibull
 from seqbayes.dist.flat import Flat, LogFlat, Uniform
 from seqbayes.dist.foreign import from_scipy

@@ -6,10 +6,9 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Numbers
+from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import POSITIVE, PROBABILITY, Domain
-from seqbayes.arrays import quiet
 from seqbayes.dist.law import Law
 from seqbayes.dist.tails import log_beta_lower, log_beta_upper
 from seqbayes.expr import Parameter
@@ -59,9 +58,7 @@ class Beta(Family):
 
     domains: ClassVar[dict[str, Domain]] = {"a": POSITIVE, "b": POSITIVE}
     values = PROBABILITY
+    _law = BetaLaw
 
     def __init__(self, *, a: Parameter, b: Parameter) -> None:
         super().__init__(a=a, b=b)
-
-    def _law(self, a: Numbers, b: Numbers) -> Law:
-        return BetaLaw(a, b)

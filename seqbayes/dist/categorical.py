@@ -7,12 +7,10 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist.base import Distribution, Fault
 from seqbayes.dist.chances import ChanceTable, entries_of, is_table, sums_to_one
-from seqbayes.dist.base import Distribution
-from seqbayes.dist.base import Fault
-from seqbayes.arrays import quiet
-from seqbayes.dist.law import Law
+from seqbayes.dist.law import TIE, Law
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import (
     Expr,
@@ -92,7 +90,7 @@ class TableLaw(Law):
     def _quantile(self, p: Numbers) -> Numbers:
         order = np.argsort(self.numbers)
         below = np.cumsum(self.chances[..., order], axis=-1)
-        short = (below < np.expand_dims(p, -1) * (1 - 1e-14)) | (below == 0)
+        short = (below < np.expand_dims(p, -1) * (1 - TIE)) | (below == 0)
         return self.numbers[order][np.minimum(short.sum(axis=-1), len(order) - 1)]
 
     def draw(self, uniforms: Array) -> Value:
@@ -157,7 +155,7 @@ class Categorical(Distribution):
 
     def substitute(self, replacements: Mapping[str, Expr]) -> Self:
         given = None if self.given is None else substitute(self.given, replacements)
-        return object.__new__(type(self))._set(self.table.substitute(replacements), given)
+        return Categorical._set(object.__new__(type(self)), self.table.substitute(replacements), given)
 
     def bind(self, scope: Scope) -> tuple[Law, Numbers]:
         matrix = self.table.matrix(scope)

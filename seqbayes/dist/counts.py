@@ -8,22 +8,18 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain
 from seqbayes.dist.gamma import exposure_in
-from seqbayes.arrays import quiet
-from seqbayes.dist.law import Law
+from seqbayes.dist.law import Law, PositiveLaw
 from seqbayes.dist.tails import log_beta_lower, log_beta_upper, log_gamma_lower, log_gamma_upper
 from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_numbers, call, evaluate_numbers
 from seqbayes.likelihoods import Counts, Events, Observations, Relation
 
 
-class CountLaw(Law):
+class CountLaw(PositiveLaw):
     discrete = True
-
-    def support(self) -> tuple[Numbers, Numbers]:
-        return 0.0, math.inf
 
     def log_pdf(self, y: Numbers) -> Numbers:
         return super().log_pdf(np.where(np.floor(y) == y, y, -1.0))

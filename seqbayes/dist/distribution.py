@@ -1,46 +1,26 @@
 """A family: a distribution with named numeric parameters. A new distribution is written as one."""
 
-from seqbayes.dist.base import Distribution, Fault
 import functools
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self, TypeAlias
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 import attrs
-import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist.base import Distribution, Fault
 from seqbayes.dist.domains import REAL, Domain
-from seqbayes.arrays import quiet
-from seqbayes.dist.law import Law, zero_where_invalid
-from seqbayes.dist.namesakes import NamesakeError, belief_for, family_for, is_belief, only_of_beliefs
-from seqbayes.dist.base import Observed
-from seqbayes.errors import DataError, ModelError, shorten, suggest
+from seqbayes.dist.law import Law
+from seqbayes.dist.namesakes import NamesakeError, belief_for
+from seqbayes.errors import shorten
 from seqbayes.expr import (
     Constant,
     Expr,
-    Label,
     Scope,
-    Value,
-    as_numbers,
     evaluate_numbers,
-    explain_nan,
-    label_key,
-    pick,
     substitute,
 )
-from seqbayes.likelihoods import (
-    Counts,
-    Events,
-    Observations,
-    Reading,
-    Readings,
-    Relation,
-    Sample,
-    read_covariate,
-    read_observations,
-)
+
 
 @attrs.frozen(slots=False, init=False, repr=False)
 class Family(Distribution):
@@ -66,7 +46,8 @@ class Family(Distribution):
         object.__setattr__(self, "parameters", read)
 
     @abstractmethod
-    def _law(self, *args: Any, **parameters: Any) -> Law: ...
+    def _law(self, *args: Any, **parameters: Any) -> Law:
+        """From the parameters, by name. A law's class will do, if its fields have those names."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

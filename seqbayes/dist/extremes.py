@@ -7,12 +7,10 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Numbers
+from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
-from seqbayes.dist.gamma import PositiveLaw
-from seqbayes.arrays import quiet
-from seqbayes.dist.law import Law, unless
+from seqbayes.dist.law import Law, PositiveLaw, unless
 from seqbayes.expr import Parameter
 
 
@@ -97,21 +95,17 @@ class Weibull(Family):
 
     domains: ClassVar[dict[str, Domain]] = {"shape": POSITIVE, "scale": POSITIVE}
     values = NON_NEGATIVE
+    _law = WeibullLaw
 
     def __init__(self, *, shape: Parameter, scale: Parameter) -> None:
         super().__init__(shape=shape, scale=scale)
-
-    def _law(self, shape: Numbers, scale: Numbers) -> Law:
-        return WeibullLaw(shape, scale)
 
 
 class Gumbel(Family):
     """A maximum, with `P(Y <= y) = exp(-exp(-(y - loc) / scale))`."""
 
     domains: ClassVar[dict[str, Domain]] = {"loc": REAL, "scale": POSITIVE}
+    _law = GumbelLaw
 
     def __init__(self, *, loc: Parameter, scale: Parameter) -> None:
         super().__init__(loc=loc, scale=scale)
-
-    def _law(self, loc: Numbers, scale: Numbers) -> Law:
-        return GumbelLaw(loc, scale)

@@ -1,16 +1,14 @@
 """Densities with no preference: uniform on an interval, and the improper ones on a whole line."""
 
-import math
 from typing import ClassVar
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Numbers
+from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import REAL, Domain
-from seqbayes.arrays import quiet
-from seqbayes.dist.law import Law
+from seqbayes.dist.law import Law, PositiveLaw
 from seqbayes.errors import ModelError
 from seqbayes.expr import Parameter, Scope
 
@@ -61,22 +59,13 @@ class FlatLaw(Law):
     def _undefined(self, y: Numbers = 0.0) -> Numbers:
         return np.full_like(y, np.nan, float)
 
-    _log_cdf = _log_sf = mean = var = mode = _undefined
-
-    def _quantile(self, p: Numbers) -> Numbers:
-        return self._undefined(p)
-
-    def _upper_quantile(self, q: Numbers) -> Numbers:
-        return self._undefined(q)
+    _log_cdf = _log_sf = _quantile = _upper_quantile = mean = var = mode = _undefined
 
 
-class LogFlatLaw(FlatLaw):
+class LogFlatLaw(FlatLaw, PositiveLaw):
     """A density of `1 / y`."""
 
     includes_low = False
-
-    def support(self) -> tuple[Numbers, Numbers]:
-        return 0.0, math.inf
 
     def _log_pdf(self, y: Numbers) -> Numbers:
         return -np.log(y)
@@ -90,14 +79,12 @@ class Uniform(Family):
     """Equally likely anywhere from `low` to `high`."""
 
     domains: ClassVar[dict[str, Domain]] = {"low": REAL, "high": REAL}
+    _law = UniformLaw
 
     def __init__(self, *, low: Parameter, high: Parameter) -> None:
         super().__init__(low=low, high=high)
         if not self.names and not self.bind({})[1]:
             raise ModelError(f"{self} is empty. Give a low that is less than the high.")
-
-    def _law(self, low: Numbers, high: Numbers) -> Law:
-        return UniformLaw(low, high)
 
     def bind(self, scope: Scope) -> tuple[Law, Numbers]:
         law, valid = super().bind(scope)
@@ -109,12 +96,10 @@ class Flat(Family):
 
     domains: ClassVar[dict[str, Domain]] = {}
     proper = False
+    _law = FlatLaw
 
     def __init__(self) -> None:
         super().__init__()
-
-    def _law(self) -> Law:
-        return FlatLaw()
 
 
 class LogFlat(Family):
@@ -122,9 +107,7 @@ class LogFlat(Family):
 
     domains: ClassVar[dict[str, Domain]] = {}
     proper = False
+    _law = LogFlatLaw
 
     def __init__(self) -> None:
         super().__init__()
-
-    def _law(self) -> Law:
-        return LogFlatLaw()

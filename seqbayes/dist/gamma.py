@@ -7,20 +7,14 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, Domain
-from seqbayes.arrays import quiet
-from seqbayes.dist.law import Law
+from seqbayes.dist.law import Law, PositiveLaw
 from seqbayes.dist.normal import NormalLaw
 from seqbayes.dist.tails import log_gamma_lower, log_gamma_upper
 from seqbayes.expr import Constant, Expr, Parameter, Scope, as_affine, as_numbers, evaluate_numbers
 from seqbayes.likelihoods import Events, Observations, Relation
-
-
-class PositiveLaw(Law):
-    def support(self) -> tuple[Numbers, Numbers]:
-        return 0.0, math.inf
 
 
 @attrs.frozen(eq=False)
@@ -164,12 +158,10 @@ class Gamma(Family):
 
     domains: ClassVar[dict[str, Domain]] = {"shape": POSITIVE, "rate": POSITIVE}
     values = NON_NEGATIVE
+    _law = GammaLaw
 
     def __init__(self, *, shape: Parameter, rate: Parameter) -> None:
         super().__init__(shape=shape, rate=rate)
-
-    def _law(self, shape: Numbers, rate: Numbers) -> Law:
-        return GammaLaw(shape, rate)
 
 
 class Exponential(Family):
@@ -216,9 +208,7 @@ class ScaledInverseChi(Family):
 
     domains: ClassVar[dict[str, Domain]] = {"df": POSITIVE, "scale": POSITIVE}
     values = POSITIVE
+    _law = InverseChiLaw
 
     def __init__(self, *, df: Parameter, scale: Parameter) -> None:
         super().__init__(df=df, scale=scale)
-
-    def _law(self, df: Numbers, scale: Numbers) -> Law:
-        return InverseChiLaw(df, scale)

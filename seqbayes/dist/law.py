@@ -12,7 +12,7 @@ from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.tails import log_difference
 from seqbayes.numerics.roots import find_edge
 
-_SLACK = 1e-14  # so that rounding cannot push a discrete quantile one step past an exact tie
+TIE = 1e-14  # so that rounding cannot push a discrete quantile one step past an exact tie
 
 
 class Law(ABC):
@@ -97,10 +97,10 @@ class Law(ABC):
     def _log_sf(self, y: Numbers) -> Numbers: ...
 
     def _quantile(self, p: Numbers) -> Numbers:
-        return self._least(lambda y: self.log_cdf(y) >= np.log(p) * (1 + _SLACK))
+        return self._least(lambda y: self.log_cdf(y) >= np.log(p) * (1 + TIE))
 
     def _upper_quantile(self, q: Numbers) -> Numbers:
-        return self._least(lambda y: self.log_sf(y) <= np.log(q) * (1 - _SLACK))
+        return self._least(lambda y: self.log_sf(y) <= np.log(q) * (1 - TIE))
 
     def _least(self, holds: Callable[[Numbers], Numbers]) -> Numbers:
         """The least value in the support at which a rising condition holds."""
@@ -109,6 +109,11 @@ class Law(ABC):
         sections = 16 if np.size(at_low) <= 32 else 2  # a call costs as much as some hundreds of values do
         edge, _ = find_edge(holds, high, np.where(at_low, high, low), sections=sections)
         return np.add(np.where(at_low, low, edge), 0.0)  # never -0.0
+
+
+class PositiveLaw(Law):
+    def support(self) -> tuple[Numbers, Numbers]:
+        return 0.0, math.inf
 
 
 def unless(outside: Numbers, limit: float, logs: Numbers) -> Numbers:

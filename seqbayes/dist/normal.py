@@ -9,11 +9,11 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers, side_by_side
+from seqbayes.arrays import Array, Numbers, quiet, side_by_side
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
-from seqbayes.arrays import quiet
 from seqbayes.dist.law import Law
+from seqbayes.dist.transformed import LogScaleLaw
 from seqbayes.errors import ModelError
 from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_affine, as_numbers, evaluate_numbers
 from seqbayes.likelihoods import Observations, Reading, Readings, Relation, Sample
@@ -72,29 +72,8 @@ class NormalLaw(Law):
 
 
 @attrs.frozen(eq=False)
-class LogNormalLaw(Law):
+class LogNormalLaw(LogScaleLaw):
     log: NormalLaw
-
-    includes_low = False
-
-    def support(self) -> tuple[Numbers, Numbers]:
-        return 0.0, math.inf
-
-    def _log_pdf(self, y: Numbers) -> Numbers:
-        log_y = np.log(y)
-        return self.log._log_pdf(log_y) - log_y
-
-    def _log_cdf(self, y: Numbers) -> Numbers:
-        return self.log._log_cdf(np.log(y))
-
-    def _log_sf(self, y: Numbers) -> Numbers:
-        return self.log._log_sf(np.log(y))
-
-    def _quantile(self, p: Numbers) -> Numbers:
-        return np.exp(self.log.quantile(p))
-
-    def _upper_quantile(self, q: Numbers) -> Numbers:
-        return np.exp(self.log.upper_quantile(q))
 
     @quiet
     def from_normal(self, z: Numbers) -> Numbers:

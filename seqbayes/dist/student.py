@@ -6,12 +6,11 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Numbers
+from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import POSITIVE, REAL, Domain
-from seqbayes.arrays import quiet
 from seqbayes.dist.law import Law
-from seqbayes.dist.tails import log_beta_lower
+from seqbayes.dist.tails import UNDERFLOW, log_beta_lower
 from seqbayes.expr import Parameter
 
 
@@ -27,10 +26,10 @@ class StudentLaw(Law):
 
     def _log_below(self, t: Numbers) -> Numbers:
         p = special.stdtr(self.df, t)
-        if np.all(p > 1e-280):
+        if np.all(p > UNDERFLOW):
             return np.log(p)
         far = log_beta_lower(self.df / 2, 0.5, self.df / (self.df + np.square(t))) - np.log(2)
-        return np.where(p > 1e-280, np.log(p), far)
+        return np.where(p > UNDERFLOW, np.log(p), far)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
         return self._log_below(np.divide(y - self.loc, self.scale))
@@ -68,9 +67,7 @@ class StudentT(Family):
     """Student's t with `df` degrees of freedom, shifted by `loc` and stretched by `scale`."""
 
     domains: ClassVar[dict[str, Domain]] = {"df": POSITIVE, "loc": REAL, "scale": POSITIVE}
+    _law = StudentLaw
 
     def __init__(self, *, df: Parameter, loc: Parameter, scale: Parameter) -> None:
         super().__init__(df=df, loc=loc, scale=scale)
-
-    def _law(self, df: Numbers, loc: Numbers, scale: Numbers) -> Law:
-        return StudentLaw(df, loc, scale)

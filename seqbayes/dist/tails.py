@@ -11,7 +11,7 @@ from scipy import special
 
 from seqbayes.arrays import Numbers
 
-_UNDERFLOW = 1e-280
+UNDERFLOW = 1e-280
 _TERMS = 40
 
 
@@ -27,7 +27,7 @@ def log_difference(log_a: Numbers, log_b: Numbers) -> Numbers:
 
 def _log_tail(p: Numbers, far: Callable[..., Numbers], *arguments: Numbers) -> Numbers:
     logs = np.asarray(np.log(p))
-    if (tiny := np.asarray(p < _UNDERFLOW)).any():
+    if (tiny := np.asarray(p < UNDERFLOW)).any():
         logs[tiny] = np.fmax(far(*(np.broadcast_to(value, logs.shape)[tiny] for value in arguments)), -np.inf)
     return logs
 

@@ -8,12 +8,9 @@ from typing import Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist.base import Distribution, Fault, require_distribution
 from seqbayes.dist.counts import CountLaw
-from seqbayes.dist.base import Distribution
-from seqbayes.dist.base import Fault
-from seqbayes.dist.base import require_distribution
-from seqbayes.arrays import quiet
 from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError
 from seqbayes.expr import Constant, Expr, Parameter, Scope, as_expr, check_functions, evaluate_numbers, substitute
@@ -51,23 +48,22 @@ class TruncatedLaw(Law):
     def _log_sf(self, y: Numbers) -> Numbers:
         return np.minimum(self.whole.log_between(y, self.high) - self.log_mass, 0)
 
-    def _invert(self, p: Numbers, q: Numbers) -> Numbers | None:
+    def _from_whole(self, p: Numbers, q: Numbers) -> Numbers | None:
         """The value with `p` below it and `q` above, from the whole law's quantiles if they can resolve it."""
         under, over = np.exp(self.whole.log_cdf(self.low)), np.exp(self.whole.log_sf(self.high))
         mass = np.exp(self.log_mass)
         if self.discrete or not np.all(mass > 1e-6 * np.minimum(under, over) + 1e-200):
             return None
         under, over = under + p * mass, over + q * mass
-        return np.clip(
-            np.where(under < over, self.whole.quantile(under), self.whole.upper_quantile(over)), *self.support()
-        )
+        value = np.where(under < over, self.whole.quantile(under), self.whole.upper_quantile(over))
+        return np.clip(value, *self.support())
 
     def _quantile(self, p: Numbers) -> Numbers:
-        value = self._invert(p, 1 - p)
+        value = self._from_whole(p, 1 - p)
         return super()._quantile(p) if value is None else value
 
     def _upper_quantile(self, q: Numbers) -> Numbers:
-        value = self._invert(1 - q, q)
+        value = self._from_whole(1 - q, q)
         return super()._upper_quantile(q) if value is None else value
 
     def _expect(self, function: Callable[[Array], Array]) -> Numbers:

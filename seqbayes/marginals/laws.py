@@ -1,4 +1,6 @@
-"""Marginals that have a formula: one law, perhaps shifted and stretched."""
+"""Marginals of one unknown that has a known law, and of expressions in it."""
+
+import math
 
 import numpy as np
 
@@ -7,45 +9,48 @@ from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.flat import FlatLaw
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
+from seqbayes.dist.transformed import LineLaw
 from seqbayes.dist.truncated import TruncatedLaw
+from seqbayes.errors import Answer, ModelError
+from seqbayes.expr import Expr, Name, Value, as_affine, evaluate, evaluate_numbers
+from seqbayes.marginals.densities import LawDensity
+from seqbayes.marginals.derived import of_expression
 from seqbayes.marginals.points import of_points
 from seqbayes.marginals.univariate import SKETCH_LEVELS, Undefined, Univariate
 
 IMPROPER = "the belief is still improper, so it has no probabilities. Add observations, or use a proper prior."
+_MOST_COUNTS = 5_000_000
+_LEAST_CHANCE = 1e-30
 
 
 class OfLaw(Univariate):
-    """`offset + slope * Y`. A discrete law is taken as it stands."""
-
-    def __init__(self, law: Law, offset: float = 0.0, slope: float = 1.0) -> None:
-        self._law, self._offset, self._slope = law, offset, slope
+    def __init__(self, law: Law) -> None:
+        self._law = law
         self.discrete = self.whole = law.discrete
 
     def mean(self) -> float:
-        return self._offset + self._slope * float(self._law.mean())
+        return float(self._law.mean()) + 0.0  # never -0.0
 
     def var(self) -> float:
-        return self._slope * self._slope * float(self._law.var())
+        return float(self._law.var())
 
     def mode(self) -> float:
-        return self._offset + self._slope * float(self._law.mode())
+        return float(self._law.mode()) + 0.0
 
     def tail(self, x: Array, *, upper: bool) -> Array:
-        log_tail = self._law.log_sf if upper == (self._slope > 0) else self._law.log_cdf
-        return np.asarray(np.exp(log_tail((x - self._offset) / self._slope)))
+        return np.asarray(np.exp(self._law.log_sf(x) if upper else self._law.log_cdf(x)))
 
     @quiet
     def density(self, x: Array) -> Array:
-        return np.asarray(np.fmax(np.exp(self._law.log_pdf((x - self._offset) / self._slope)), 0) / abs(self._slope))
+        return np.asarray(np.fmax(np.exp(self._law.log_pdf(x)), 0))
 
     def quantile(self, p: Array) -> Array:
-        y = self._law.quantile(p) if self._slope > 0 else self._law.upper_quantile(p)
         low, high = self.support()
-        return np.where(p == 0, low, np.where(p == 1, high, self._offset + self._slope * y))
+        return np.where(p == 0, low, np.where(p == 1, high, self._law.quantile(p) + 0.0))
 
     def support(self) -> tuple[float, float]:
-        low, high = sorted(self._offset + self._slope * float(end) for end in self._law.support())
-        return low, high
+        low, high = self._law.support()
+        return float(low), float(high)
 
     def sketch(self) -> Array:
         return self.quantile(SKETCH_LEVELS)
@@ -72,3 +77,37 @@ def of_law(law: Law) -> Univariate:
     if lacks_scatter(law):
         return of_points(law.mean(), np.ones(1), discrete=True)
     return OfLaw(law)
+
+
+def of_transformed(law: Law, name: str, expr: Expr) -> Univariate:
+    """The distribution of an expression, when the unknown `name` has this law."""
+    if expr == Name(name) or is_improper(law):
+        return of_law(law)
+    if law.discrete or lacks_scatter(law):
+        values, chances = _listed(law)
+        return of_points(evaluate(expr, {name: values}), chances, discrete=True)
+    if (form := as_affine(expr, (name,))) is not None:
+        offset, slope = (float(evaluate_numbers(part, {})) for part in (form.offset, *form.slopes))
+        if slope and math.isfinite(offset + slope):
+            return OfLaw(LineLaw(law, offset, slope))
+    return of_expression(LawDensity(law, name), expr)
+
+
+def prob_of(law: Law, name: str, condition: Expr) -> Answer:
+    """The probability of a condition, when the unknown `name` has this law."""
+    return of_transformed(law, name, condition).truth()
+
+
+def _listed(law: Law) -> tuple[Value, Array]:
+    """Every value of a discrete law that has any chance, with that chance."""
+    if isinstance(law, TableLaw):
+        return law.values, law.chances
+    if lacks_scatter(law):
+        return np.array([law.mean()]), np.ones(1)
+    first, last = float(law.quantile(_LEAST_CHANCE)), float(law.upper_quantile(_LEAST_CHANCE))
+    if not last - first < _MOST_COUNTS:
+        raise ModelError(
+            f"this count can take more than {_MOST_COUNTS:,} values, which is the limit for an expression of it."
+        )
+    values = np.arange(first, last + 1)
+    return values, np.exp(law.log_pdf(values))
