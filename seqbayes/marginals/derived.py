@@ -6,46 +6,45 @@ in it, and of a part of each piece that straddles its limit.
 
 import functools
 import math
+from collections.abc import Callable
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
+from seqbayes.errors import Answer
 from seqbayes.expr import Expr
-from seqbayes.marginals import integrals
+from seqbayes.marginals import integrals, thresholds
 from seqbayes.marginals.densities import Density
-from seqbayes.marginals.integrals import SETTLED, Cover, function_of, pool
+from seqbayes.marginals.integrals import LineQuadrature, function_of, pool
 from seqbayes.marginals.points import in_blocks, pick_evenly
 from seqbayes.marginals.segments import Function, Segments, quartic, rise_of, slope_of, zero_fractions
-from seqbayes.marginals.univariate import NEGLIGIBLE, SKETCH_LEVELS, Univariate
+from seqbayes.marginals.thresholds import LEVEL_POWER, NEGLIGIBLE, QUANTILE_MARGIN, SETTLED
+from seqbayes.marginals.univariate import SKETCH_LEVELS, Integrated, Univariate
 
 FAR_QUANTILE = (
     "a quantile so far out lies near the edge of what was computed, and may be off. Ask for a less extreme one."
 )
-_PROBES = [2, 13, 30, 48, 61]  # spread over a sketch, but unevenly, so that no symmetry can flatter them all
-_SLIVER_GAPS = 30  # the outermost cells are not to be trusted, so a sliver is this many times the gap that they leave
-_THINNEST_SLIVER, _THICKEST_SLIVER = 1e-9, 1e-3  # in interquartile ranges
-_LEVEL = 5e-3  # a power under this is rounding: the density meets the bound at a height of its own
-QUANTILE_MARGIN = 100  # a tail this many times the probability that is missing from it is placed accurately
+_CHECKED = [2, 13, 30, 48, 61]  # spread over a sketch, but unevenly, so that no symmetry can flatter them all
 
 
 class Pieces:
     """Segments on each of which a function is monotone. Sums come with a row for each group of lines."""
 
     @quiet
-    def __init__(self, cover: Cover, level: int, function: Function) -> None:
-        segments, trace = integrals.straighten(cover, level, function)
+    def __init__(self, quadrature: LineQuadrature, level: int, function: Function) -> None:
+        segments, trace = integrals.straighten(quadrature, level, function)
         self._function, mass = function, segments.mass
         rows = np.flatnonzero((mass > 0) & ~np.isnan(trace[2]))
         rows = rows[np.lexsort((segments.low[rows], segments.line[rows]))]
         self.segments, self.mass, trace = segments.take(rows), mass[rows], trace[:, rows]
         self.flat = ((trace[1] == trace[2]) & (trace[2] == trace[3])) | ~np.isfinite(trace).all(axis=0)
         self.trace = np.where(self.flat, trace[2], trace)
-        self._weld()
+        self._close_gaps()
         self.least, self.most = np.minimum(self.trace[0], self.trace[4]), np.maximum(self.trace[0], self.trace[4])
         self.totals = self.segments.by_group(self.mass)
 
-    def _weld(self) -> None:
+    def _close_gaps(self) -> None:
         """Pieces are read just inside their ends. Close the hairline gaps, in which the density would be zero."""
         before, after, rise = self.trace[4, :-1], self.trace[0, 1:], np.abs(self.trace[4] - self.trace[0])
         touching = (np.diff(self.segments.line) == 0) & (np.abs(after - before) < 1e-6 * (rise[1:] + rise[:-1]))
@@ -75,9 +74,8 @@ class Pieces:
         crossed, columns, fraction, curve = self._crossings(x)
         before = (rise_of(curve, 1.0) > 0) != upper
         limit = crossed.at(fraction)
-        part = attrs.evolve(
-            crossed, low=np.where(before, crossed.low, limit), high=np.where(before, limit, crossed.high)
-        )
+        low, high = np.where(before, [crossed.low, limit], [limit, crossed.high])
+        part = attrs.evolve(crossed, low=low, high=high)
         whole = self.segments.by_group(self.mass, np.searchsorted(x, self.least if upper else self.most), len(x) + 1)
         whole = np.cumsum(whole[:, :0:-1], axis=1)[:, ::-1] if upper else np.cumsum(whole[:, :-1], axis=1)
         return np.asarray(whole + part.by_group(part.mass, columns, len(x)))
@@ -86,62 +84,65 @@ class Pieces:
     def density(self, x: Array) -> Array:
         crossed, columns, fraction, curve = self._crossings(x)
         heights = np.exp(crossed.joint.log_density(crossed.index(crossed.at(fraction))))
-        return crossed.by_group(
-            heights * (crossed.high - crossed.low) / np.abs(slope_of(curve, fraction)), columns, len(x)
-        )
+        densities = heights * (crossed.high - crossed.low) / np.abs(slope_of(curve, fraction))
+        return crossed.by_group(densities, columns, len(x))
+
+    def pooled(self, sums: Callable[["Pieces", Array], Array], x: Array) -> Array:
+        """A tail or the density over all the groups, at limits in any order."""
+        limits, order = np.unique(x, return_inverse=True)
+        return np.asarray(in_blocks(lambda block: sums(self, block).sum(axis=0), limits, 256) / self.totals.sum())[
+            order
+        ]
 
 
-class Derived(Univariate):
+class Derived(Integrated):
     def __init__(self, joint: Density, expr: Expr) -> None:
         integrals.refuse_nan(joint, expr)
         self._joint, self._expr, self._function = joint, expr, function_of(expr)
-        self._cover = Cover(joint, [expr], self.warnings, self._function, monotone=True)
+        self._quadrature = LineQuadrature(joint, [expr], [], self._function, monotone=True)
         self._levels: dict[int, Pieces] = {}
 
     @functools.cached_property
-    def _moments(self) -> tuple[float, float, str | None, str | None]:
-        cover, plain = Cover(self._joint, [self._expr], self.warnings, self._function), integrals.is_plain(self._expr)
-        found = integrals.moments(cover, lambda scope: (self._function(scope), 0.0), plain=plain)
-        order = self._joint.orders.get(min(self._expr.names), 2) if plain and len(self._expr.names) == 1 else 2
-        if order == 0:  # infinite towards an open end, and undefined between two
-            return sum(self.support()), math.inf, None, None
-        return found if order == 2 else (found[0], math.inf, found[2], None)
-
-    def mean(self) -> float:
-        self.warn(self._moments[2])
-        return self._moments[0]
-
-    def var(self) -> float:
-        self.warn(self._moments[3])
-        return self._moments[1]
+    def _moments(self) -> tuple[Answer, Answer]:
+        expr, plain = self._expr, integrals.is_plain(self._expr)
+        quadrature = LineQuadrature(self._joint, [expr], [], self._function)
+        mean, var = integrals.moments(quadrature, lambda scope: (self._function(scope), 0.0), plain=plain)
+        finite = self._joint.orders.get(min(expr.names), 2) if plain and len(expr.names) == 1 else 2
+        if finite == 0:  # infinite towards an open end, and undefined between two
+            mean = Answer(sum(self.support()), quadrature.warnings)
+        return mean, var if finite == 2 else Answer(math.inf, quadrature.warnings)
 
     def _level(self, level: int) -> Pieces:
+        """Every answer gets its pieces here, and with them the warnings from when they were made."""
         if level not in self._levels:
-            self._levels[level] = Pieces(self._cover, level, self._function)
+            self._levels[level] = Pieces(self._quadrature, level, self._function)
+        self.warnings += self._quadrature.warnings
         return self._levels[level]
 
-    @functools.cached_property
+    @property
     def _pieces(self) -> Pieces:
-        def attempt(level: int) -> tuple[Pieces, float]:
-            pieces = self._level(level)
-            return pieces, pool(pieces.tail(np.unique(self.sketch()[_PROBES]), upper=False), pieces.totals)[1].max()
-
-        return self._cover.settle(attempt)
+        return self._level(self._settled_level)
 
     @functools.cached_property
-    def _smooth_pieces(self) -> Pieces | None:
-        """Pieces whose densities add up smoothly. Lines that graze a contour, or meet it at a corner, never do."""
-        for level in range(len(self._cover)):
+    def _settled_level(self) -> int:
+        def attempt(level: int) -> tuple[int, float]:
             pieces = self._level(level)
-            density, strays = pool(pieces.density(np.unique(self.sketch()[_PROBES])), pieces.totals)
-            if strays.max() <= SETTLED * density.max():
-                return pieces
+            return level, pool(pieces.tail(np.unique(self.sketch()[_CHECKED]), upper=False), pieces.totals)[1].max()
+
+        return self._quadrature.settle(attempt)
+
+    @functools.cached_property
+    def _smooth_level(self) -> int | None:
+        """One whose densities add up smoothly. Lines that graze a contour, or meet it at a corner, never do."""
+        for level in range(len(self._quadrature)):
+            pieces = self._level(level)
+            density, deviations = pool(pieces.density(np.unique(self.sketch()[_CHECKED])), pieces.totals)
+            if deviations.max() <= SETTLED * density.max():
+                return level
         return None
 
     def tail(self, x: Array, *, upper: bool) -> Array:
-        pieces, (limits, order) = self._pieces, np.unique(x, return_inverse=True)
-        sums = in_blocks(lambda block: pieces.tail(block, upper=upper).sum(axis=0), limits, 256)
-        return np.asarray(sums[order] / pieces.totals.sum()).clip(0, 1)
+        return self._pieces.pooled(functools.partial(Pieces.tail, upper=upper), x).clip(0, 1)
 
     @quiet
     def density(self, x: Array) -> Array:
@@ -149,22 +150,18 @@ class Derived(Univariate):
         density, sketch, pieces = self._inner_density(x), self.sketch(), self._level(0)
         spread = sketch[48] - sketch[16]
         for end, last, inward in zip(self.support(), (pieces.least.min(), pieces.most.max()), (1, -1), strict=True):
-            near = max(_SLIVER_GAPS * abs(last - end), _THINNEST_SLIVER * spread)
+            near = max(thresholds.SLIVER_GAPS * abs(last - end), thresholds.THINNEST_SLIVER * spread)
             depth = inward * (x - end)
-            if near < _THICKEST_SLIVER * spread and (sliver := (depth >= 0) & (depth < near)).any():
+            if near < thresholds.THICKEST_SLIVER * spread and (sliver := (depth >= 0) & (depth < near)).any():
                 first, second = self._inner_density(end + inward * near * np.array([1.0, 2.0]))
                 if first and second:
                     power = np.log2(second / first)
-                    density[sliver] = first * (depth[sliver] / near) ** (power if abs(power) > _LEVEL else 0.0)
+                    density[sliver] = first * (depth[sliver] / near) ** (power if abs(power) > LEVEL_POWER else 0.0)
         return density
 
     def _inner_density(self, x: Array) -> Array:
-        if (pieces := self._smooth_pieces) is None:
-            return self._differenced(x)
-        limits, order = np.unique(x, return_inverse=True)
-        return np.asarray(
-            in_blocks(lambda block: pieces.density(block).sum(axis=0), limits, 256) / pieces.totals.sum()
-        )[order]
+        level = self._smooth_level
+        return self._differenced(x) if level is None else self._level(level).pooled(Pieces.density, x)
 
     def _differenced(self, x: Array) -> Array:
         """The mean density over a short interval, which is shorter near the end of the range."""
@@ -197,7 +194,7 @@ class Derived(Univariate):
             values, positions = np.unique(pieces.least[pieces.flat], return_inverse=True)
             if self.chance(atom := values[np.bincount(positions, pieces.mass[pieces.flat]).argmax()]) > NEGLIGIBLE:
                 return float(atom)
-        if self._smooth_pieces is None:
+        if self._smooth_level is None:
             self.warn("the density of this quantity is known only roughly, and so is its mode. Use the median.")
         return float(super().mode())
 

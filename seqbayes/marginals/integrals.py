@@ -9,24 +9,21 @@ from typing import TypeVar
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.errors import AccuracyWarning, ModelError
+from seqbayes.errors import AccuracyWarning, Answer, ModelError
 from seqbayes.expr import Call, Expr, Name, Scope, as_affine, as_labels, call, evaluate, evaluate_numbers, explain_nan
 from seqbayes.expr.tree import COMPARISONS
+from seqbayes.marginals import thresholds
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import of_points, pooled_moments
-from seqbayes.marginals.segments import INSET, Function, Segments, lay_lines, quartic
-from seqbayes.marginals.univariate import NEGLIGIBLE, Univariate
+from seqbayes.marginals.segments import Function, Segments, lay_lines, quartic
+from seqbayes.marginals.thresholds import ERROR_PER_BEND, INSET, MOMENT_ACCURACY, NEGLIGIBLE, NO_POLE, STRAIGHT
+from seqbayes.marginals.thresholds import SETTLED as SETTLED
+from seqbayes.marginals.univariate import Univariate
 
-SETTLED = 2e-4
-"""Groups of lines that differ by this much are together right to a third of it, and usually to far less."""
 ROUGH = "this quantity has too fine a pattern to be worked out to the usual accuracy. Check it with belief.sample."
 EDGE = (
     "comes partly from tails beyond the grid's reach, and may be far off or infinite. Use the median and an interval."
 )
-_ACCURACY = 1e-4  # of a mean or an sd, in sds
-_NO_POLE = 1e-9  # a division by zero with less probability than this nearby is not held against a moment
-_ERROR_PER_BEND = 1e-3  # about how far a quartic strays from a function, given its last coefficient
-_STRAIGHT = 0.03  # a quartic whose last coefficient is a smaller share of its rise than this is faithful
 
 T = TypeVar("T")
 
@@ -78,7 +75,7 @@ def refuse_nan(joint: Density, expr: Expr) -> None:
         raise ModelError(explain_nan(expr, point))
 
 
-class Cover:
+class LineQuadrature:
     """Ever more lines over a joint density, cut so that some expressions are smooth on each segment.
 
     The lines cross the contours of a guide, which can be made monotone on each segment too. What cannot be
@@ -93,14 +90,15 @@ class Cover:
         guide: Function | None = None,
         *,
         monotone: bool = False,
-        most: int = 300_000,
+        most: int = thresholds.MOST_SEGMENTS,
     ) -> None:
         self.joint, self._guide, self._monotone, self._most = joint, guide, monotone, most
         self._names = frozenset[str]().union(*(expr.names for expr in exprs))
         self._switches = list(dict.fromkeys(switch for expr in exprs for switch in switches(expr)))
         self._made: dict[int, Segments] = {}
         self._phases = list(dict.fromkeys(phase for expr in exprs for phase in _phases(expr)))
-        self._turned, self.warnings = False, warnings
+        self._turned = self._waves_unresolved = False
+        self.warnings = warnings
 
     @functools.cached_property
     def crossed(self) -> list[Expr]:
@@ -149,7 +147,7 @@ class Cover:
         radians = np.nan_to_num(np.ptp(segments.trace(phase), axis=0)).clip(1, self._most)
         parts = np.where(segments.mass > 1e-15 * segments.mass.sum(), np.ceil(radians), 1).astype(int)
         if parts.sum() > len(segments) + self._most / 4:
-            self.warnings.append(AccuracyWarning(ROUGH))
+            self._waves_unresolved = True
             return segments
         return segments.split(parts)
 
@@ -157,9 +155,8 @@ class Cover:
         cut = segments.cut_at_turns(function)
         if len(cut) > len(segments) and not self._turned:
             turns = cut.take(np.arange(len(segments), len(cut)))
-            self._turned = bool(
-                self.joint.log_density(turns.index(turns.low)).max() > math.log(1e-4 * self.joint.mass.max())
-            )
+            highest = self.joint.log_density(turns.index(turns.low)).max()
+            self._turned = bool(highest > math.log(1e-4 * self.joint.mass.max()))
         return cut
 
     def __len__(self) -> int:
@@ -169,6 +166,8 @@ class Cover:
         way = self._ways[level]
         if level not in self._made:
             self._made[level] = self._cut(way())
+        if self._waves_unresolved:  # for every answer that uses the lines, not only the one that made them
+            self.warnings.append(AccuracyWarning(ROUGH))
         return self._made[level]
 
     def settle(self, attempt: Callable[[int], tuple[T, float]]) -> T:
@@ -177,9 +176,17 @@ class Cover:
             result, disagreement = attempt(level)
             if disagreement <= SETTLED:
                 return result
-        if disagreement > 10 * SETTLED:
+        if disagreement > thresholds.TOO_ROUGH:
             self.warnings.append(AccuracyWarning(ROUGH))
         return result
+
+
+Cover = LineQuadrature
+
+
+def relative_disagreement(deviations: Numbers, chances: Numbers) -> float:
+    """On the scale of `SETTLED`, for probabilities too small to show in absolute terms. It never calls for a warning."""
+    return SETTLED * min(float(np.max(deviations / (thresholds.SETTLED_SHARE * chances + 1e-9))), 2)
 
 
 @quiet
@@ -190,14 +197,16 @@ def pool(sums: Array, totals: Array) -> tuple[Array, Array]:
 
 
 @quiet
-def straighten(cover: Cover, level: int, function: Function, *, for_mean: bool = False) -> tuple[Segments, Array]:
+def straighten(
+    quadrature: LineQuadrature, level: int, function: Function, *, for_mean: bool = False
+) -> tuple[Segments, Array]:
     """A level's segments, cut short enough for a quartic to follow the function, and its trace on them.
 
     A quantile needs each quartic to be faithful on its own scale; a mean, only on the scale of the whole spread.
     """
-    segments = cover[level]
+    segments = quadrature[level]
     trace, mass, spare = segments.trace(function), segments.mass, 2 * len(segments) + 4000
-    floor = for_mean * _NO_POLE * mass.max()  # closing in on a remote pole would let it swamp a moment
+    floor = for_mean * NO_POLE * mass.max()  # closing in on a remote pole would let it swamp a moment
     total, sound = mass.sum(), np.isfinite(trace[2])
     spread = mass[sound] @ np.abs(trace[2, sound] - trace[2, np.argmax(mass * sound)]) / total
     for rounds_left in range(8, -1, -1):
@@ -205,8 +214,8 @@ def straighten(cover: Cover, level: int, function: Function, *, for_mean: bool =
         bend = np.maximum(np.abs(fourth), np.abs(third + 2 * fourth) / 5)  # the odd part counts too, from the middle
         bend -= 1e-12 * np.abs(trace[2])  # what rounding alone could cause
         rise = np.abs(trace[4] - trace[0])
-        rows = np.flatnonzero((bend > _STRAIGHT * rise) & (mass > floor))
-        errors = _ERROR_PER_BEND * bend[rows]
+        rows = np.flatnonzero((bend > STRAIGHT * rise) & (mass > floor))
+        errors = ERROR_PER_BEND * bend[rows]
         errors = mass[rows] / total * (errors / spread if for_mean else np.fmin(errors / rise[rows], 1))
         rows = rows[np.argsort(-errors)[: min(np.count_nonzero(errors > (1e-9 if for_mean else 1e-30)), spare // 6)]]
         if not (len(rows) and rounds_left):
@@ -218,28 +227,28 @@ def straighten(cover: Cover, level: int, function: Function, *, for_mean: bool =
         trace[:, new], mass[new] = fresh.trace(function), fresh.mass
         spare -= 3 * len(rows)
     if errors.sum() > SETTLED:
-        cover.warnings.append(AccuracyWarning(ROUGH))
+        quadrature.warnings.append(AccuracyWarning(ROUGH))
     return segments, trace
 
 
 def stepwise(joint: Density, expr: Expr) -> Univariate:
     """The distribution of an expression that takes only a few values, such as a condition."""
-    cover = Cover(joint, [expr], [])
+    quadrature = LineQuadrature(joint, [expr], [])
 
     def attempt(level: int) -> tuple[Univariate, float]:
-        segments = cover[level]
+        segments = quadrature[level]
         labels = as_labels(evaluate(expr, joint.values(segments.index(segments.at(0.5)))))
         codes = np.broadcast_to(labels.codes, len(segments))
         sums = segments.by_group(segments.mass, codes + 1, len(labels.levels) + 1)
-        chances, strays = pool(sums, sums.sum(axis=1, keepdims=True))
-        if chances[0] > NEGLIGIBLE:  # between cells, a little may lie beyond a cliff
+        chances, deviations = pool(sums, sums.sum(axis=1, keepdims=True))
+        if chances[0] > NEGLIGIBLE:  # between cells, a little may lie beyond the edge of the support
             refuse_nan(joint, expr)
-        disagreement = max(strays.max(), SETTLED * min((strays / (0.02 * chances + 1e-9)).max(), 2))
+        disagreement = max(deviations.max(), relative_disagreement(deviations, chances))
         return of_points(type(labels)(np.arange(len(labels.levels)), labels.levels), chances[1:], True), disagreement
 
     if not expr.names:
         return of_points(evaluate(expr, {}), np.ones(1), True)
-    return cover.settle(attempt).with_warnings(cover.warnings)
+    return quadrature.settle(attempt).with_warnings(quadrature.warnings)
 
 
 Conditional = Callable[[Scope], tuple[Numbers, Numbers]]
@@ -247,61 +256,50 @@ Conditional = Callable[[Scope], tuple[Numbers, Numbers]]
 
 
 @quiet
-def moments(
-    cover: Cover, conditional: Conditional, *, plain: bool = False
-) -> tuple[float, float, str | None, str | None]:
-    """The mean and the variance, and any doubt about each. A plain quantity needs no more than the cells."""
-    joint = cover.joint
+def moments(quadrature: LineQuadrature, conditional: Conditional, *, plain: bool = False) -> tuple[Answer, Answer]:
+    """The mean and the variance, each with all the warnings of its integral. A plain quantity needs only the cells."""
+    joint, rough = quadrature.joint, quadrature.warnings
     means, variances, mass = np.broadcast_arrays(*conditional(joint.points), joint.mass)
     mean, var, disagreement = _pooled(mass, means, variances, None if plain else joint.classes)
-    poles = _poles(cover[0], lambda scope: conditional(scope)[0]) if cover.crossed else (0.0, 0.0)
+    poles = _poles(quadrature[0], lambda scope: conditional(scope)[0]) if quadrature.crossed else (0.0, 0.0)
     if poles[0] != 0:
-        return *poles, None, None
-    if cover.needed or disagreement > SETTLED:
+        return Answer(poles[0], rough), Answer(poles[1], rough)
+    if quadrature.needed or disagreement > SETTLED:
 
         def attempt(level: int) -> tuple[tuple[float, float], float]:
-            segments = straighten(cover, level, lambda scope: conditional(scope)[0], for_mean=True)[0]
+            segments = straighten(quadrature, level, lambda scope: conditional(scope)[0], for_mean=True)[0]
             found = conditional(joint.values(segments.index(segments.nodes)))
             mean, var, disagreement = _pooled(segments.weights, *found, segments.groups)
             return (mean, var), disagreement
 
-        mean, var = cover.settle(attempt)
+        mean, var = quadrature.settle(attempt)
     var += poles[1]
     if not math.isfinite(mean):
-        return mean, var, None, None
+        return Answer(mean, rough), Answer(var, rough)
     # The edges are judged from a typical value, since they may have dragged the mean far away.
     typical = means.flat[np.argmax(mass * np.isfinite(means))]
     misses = np.where((mass > 0) & ~np.isnan(means), means - typical, 0.0)
-    if cover.crossed:  # a cell may sit exactly on a mild singularity
-        misses[np.isinf(misses) & (mass > 1e-12)] = 0
+    if quadrature.crossed:  # a cell may sit exactly on a mild singularity
+        misses[np.isinf(misses) & (mass > thresholds.UNSEEN)] = 0
     lacks_mean = joint.beyond(mass * np.abs(misses))
     lacks_var = joint.beyond(np.square(np.sqrt(mass) * misses) + np.where(mass > 0, mass * np.fmax(variances, 0), 0.0))
     if math.isinf(lacks_mean):
         up, down = (math.isinf(joint.beyond(mass * np.maximum(side * misses, 0))) for side in (1, -1))
-        return (math.nan if up == down else math.inf if up else -math.inf), math.inf, None, None
-    # Where the variance is itself in doubt, it is no yardstick for the mean.
-    scale = (
-        math.sqrt(var)
-        if lacks_var < var < math.inf
-        else 10 * float(np.nansum(np.where(np.isinf(misses), 0, mass * np.abs(misses))))
-    )
-    return (
-        mean,
-        math.inf if math.isinf(lacks_var) else var,
-        f"the mean {EDGE}" if lacks_mean > _ACCURACY * scale else None,
-        f"the sd {EDGE}" if 2 * _ACCURACY * var < lacks_var < math.inf else None,
-    )
+        return Answer(math.nan if up == down else math.inf if up else -math.inf, rough), Answer(math.inf, rough)
+    # Where the variance is itself uncertain, it is no yardstick for the mean.
+    mean_miss = float(np.nansum(np.where(np.isinf(misses), 0, mass * np.abs(misses))))
+    scale = math.sqrt(var) if lacks_var < var < math.inf else 10 * mean_miss
+    of_mean = [AccuracyWarning(f"the mean {EDGE}")] if lacks_mean > MOMENT_ACCURACY * scale else []
+    of_var = [AccuracyWarning(f"the sd {EDGE}")] if 2 * MOMENT_ACCURACY * var < lacks_var < math.inf else []
+    return Answer(mean, rough + of_mean), Answer(math.inf if math.isinf(lacks_var) else var, rough + of_var)
 
 
 def _pooled(weights: Array, means: Numbers, variances: Numbers, groups: Array | None) -> tuple[float, float, float]:
     """The mean and the variance, and how far interleaved groups of the points disagree on them, in sds."""
     means, variances, weights = np.broadcast_arrays(means, variances, weights)
     share = weights / weights.sum()
-    kept = (
-        (share > 0)
-        & (np.isfinite(means) & np.isfinite(variances) | (share > 1e-12))
-        & ~(np.isnan(means) & (variances == 0))
-    )
+    undefined = np.isnan(means) & (variances == 0)
+    kept = (share > 0) & (np.isfinite(means) & np.isfinite(variances) | (share > thresholds.UNSEEN)) & ~undefined
     means, variances, share = means[kept], variances[kept], share[kept] / share[kept].sum()
     mean, var = pooled_moments(share, means, variances)
     if groups is None or not 0 < var < math.inf:
@@ -318,9 +316,9 @@ def _poles(segments: Segments, function: Function) -> tuple[float, float]:
     power = np.log(np.abs(ends) / np.abs(trace[1:4]).max(axis=0)) / np.log(0.1 * length / INSET)
     power[:, (length < 1e-3) | ~trace[1:4].any(axis=0)] = 0
     nearby = segments.mass / length / segments.mass.sum()
-    if ((steep := power > 0.9) @ nearby).sum() > _NO_POLE:
+    if ((steep := power > thresholds.NO_MEAN_POWER) @ nearby).sum() > NO_POLE:
         return float(np.sum(np.sign(ends[steep]) * np.inf)), math.inf
-    return 0.0, math.inf if ((power > 0.45) @ nearby).sum() > _NO_POLE else 0.0
+    return 0.0, math.inf if ((power > thresholds.NO_VARIANCE_POWER) @ nearby).sum() > NO_POLE else 0.0
 
 
 def is_plain(expr: Expr) -> bool:

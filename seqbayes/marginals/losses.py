@@ -12,10 +12,9 @@ import numpy as np
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.errors import AccuracyWarning, ModelError, shorten
+from seqbayes.marginals.thresholds import LOSS_MISSES, LOSS_TAIL
 from seqbayes.numerics.roots import find_root, peak
 
-_MISSES = 16_001  # enough to place a jump in the loss to about a thousandth of an sd
-_FAR = 1e-10  # the probability of the outermost values, which should add next to nothing to the expected loss
 _FAR_LOSS = "the expected loss comes from the farthest tails, and may be infinite. Use a loss that grows more slowly."
 
 
@@ -61,7 +60,7 @@ def least_loss(
     if smooth:
         # The misses stay put and the distribution slides over them, so a jump in the loss leaves the risk smooth.
         unit = np.diff(np.interp([0.45, 0.55], below, values))[0] or width * 1e-6
-        edges = unit * np.sinh(np.linspace(-1, 1, _MISSES) * np.arcsinh(2 * width / unit))
+        edges = unit * np.sinh(np.linspace(-1, 1, LOSS_MISSES) * np.arcsinh(2 * width / unit))
         losses = _apply(loss, (edges[1:] + edges[:-1]) / 2)
         if losses.min() == losses.max():
             raise ModelError('the loss is the same for every miss, so no estimate is best. Use "hit-or-miss".')
@@ -77,7 +76,7 @@ def least_loss(
             "the expected loss has no minimum near the likely values. Give a loss that grows with the miss."
         )
     shares = weights * np.abs(_apply(loss, best - values))
-    if smooth and shares[(below < _FAR) | (below > 1 - _FAR)].sum() > 1e-3 * shares.sum():
+    if smooth and shares[(below < LOSS_TAIL) | (below > 1 - LOSS_TAIL)].sum() > 1e-3 * shares.sum():
         warnings.append(AccuracyWarning(_FAR_LOSS))
     return best + 0.0
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from scipy import special
@@ -10,18 +10,25 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
-from seqbayes.errors import AccuracyWarning, ModelError, shorten
+from seqbayes.dist.law import Law
+from seqbayes.errors import AccuracyWarning, Answer, ModelError, shorten
 from seqbayes.expr import Labels, Scope, Value, pack
 from seqbayes.marginals.laws import lacks_scatter, of_law
 from seqbayes.marginals.points import Labelled, Points, in_blocks, of_points, pick_evenly, pooled_moments
-from seqbayes.marginals.univariate import NEGLIGIBLE, SKETCH_LEVELS, Undefined, Univariate
-from seqbayes.numerics.roots import peak
+from seqbayes.marginals.thresholds import NEGLIGIBLE, UNSEEN
+from seqbayes.marginals.univariate import SKETCH_LEVELS, Integrated, Undefined, Univariate
+
+Formula: TypeAlias = Literal["log_cdf", "log_sf", "log_pdf"]
 
 _SCORES = special.ndtri((np.arange(8) + 0.5) / 8)[:, None]
-_UNSEEN = 1e-12  # a weight so small that an infinite moment there says nothing about the model
 
 
-class MixedLaws(Univariate):
+def chances_by(formula: Formula, law: Law, x: Numbers) -> Array:
+    """A law's tail or density, with zero where it is undefined."""
+    return np.asarray(np.fmax(np.exp(getattr(law, formula)(x)), 0))
+
+
+class MixedLaws(Integrated):
     """One law at each of many weighted points. The scope's arrays and the weights have one dimension."""
 
     def __init__(self, distribution: Distribution, scope: Scope, weights: Array) -> None:
@@ -30,30 +37,25 @@ class MixedLaws(Univariate):
         self.discrete = self.whole = distribution.discrete
 
     @functools.cached_property
-    def _moments(self) -> tuple[float, float]:
+    def _moments(self) -> tuple[Answer, Answer]:
         means, variances, weights = np.broadcast_arrays(self.law.mean(), self.law.var(), self._weights)
-        kept = np.isfinite(means + variances) | (weights > _UNSEEN)
-        return pooled_moments(weights[kept], means[kept], variances[kept])
-
-    def mean(self) -> float:
-        return self._moments[0]
-
-    def var(self) -> float:
-        return self._moments[1]
+        kept = np.isfinite(means + variances) | (weights > UNSEEN)
+        mean, var = pooled_moments(weights[kept], means[kept], variances[kept])
+        return Answer(mean), Answer(var)
 
     @quiet
-    def _average(self, log_function: Any, x: Array, weights: Array) -> Array:
+    def _average(self, formula: Formula, x: Array) -> Array:
         def average(x: Array) -> Array:
-            terms = np.fmax(np.exp(log_function(x[:, None])), 0)
-            return np.asarray(np.broadcast_to(terms, (len(x), len(weights))) @ weights)
+            terms = chances_by(formula, self.law, x[:, None])
+            return np.asarray(np.broadcast_to(terms, (len(x), len(self._weights))) @ self._weights)
 
-        return in_blocks(average, x, len(weights))
+        return in_blocks(average, x, len(self._weights))
 
     def tail(self, x: Array, *, upper: bool) -> Array:
-        return np.minimum(self._average(self.law.log_sf if upper else self.law.log_cdf, x, self._weights), 1)
+        return np.minimum(self._average("log_sf" if upper else "log_cdf", x), 1)
 
     def density(self, x: Array) -> Array:
-        return self._average(self.law.log_pdf, x, self._weights)
+        return self._average("log_pdf", x)
 
     def support(self) -> tuple[float, float]:
         low, high = self.law.support()
@@ -161,8 +163,7 @@ class Averaged(Univariate):
         atoms = np.array([part.chance(at) for part, at in zip(self._parts, modes, strict=True)]) * self._weights
         if not self.discrete and atoms.max() > NEGLIGIBLE:
             return float(modes[atoms.argmax()])
-        places = np.unique(np.r_[modes, self.sketch()])
-        return peak(self.density, places, whole=self.whole, rounds=30 if self.whole else 7)
+        return self._peak_among(modes)
 
 
 def of_mixture(marginals: Sequence[Univariate], weights: Numbers) -> Univariate:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist.law import TIE
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Label, Labels, Value, as_labels, as_numbers, label_key, label_text
-from seqbayes.marginals.univariate import NEGLIGIBLE, SKETCH_LEVELS, Univariate
+from seqbayes.marginals.thresholds import NEGLIGIBLE
+from seqbayes.marginals.univariate import SKETCH_LEVELS, Univariate
 from seqbayes.numerics.roots import peak
 
 _MOST_KERNELS = 4096
@@ -64,7 +66,7 @@ class Points(Univariate):
 
     def quantile(self, p: Array) -> Array:
         values, weights = self.table
-        return np.where(p == 1, values[-1], values[pick_evenly(weights, p * (1 - 1e-14))])
+        return np.where(p == 1, values[-1], values[pick_evenly(weights, p * (1 - TIE))])
 
     def support(self) -> tuple[float, float]:
         return self.table[0][0], self.table[0][-1]
@@ -141,9 +143,7 @@ class Labelled(Univariate):
     mean = var = tail = density = support = sketch = _refuse
 
     def describe(self) -> str:
-        pairs = (
-            f"{label_text(label)}: {chance:.6g}" for label, chance in zip(self._labels, self._chances, strict=True)
-        )
+        pairs = (f"{label_text(label)}: {chance:.6g}" for label, chance in zip(*self.table, strict=True))
         return shorten(", ".join(pairs), 400)
 
 

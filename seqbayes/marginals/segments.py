@@ -17,12 +17,11 @@ from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Scope
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import pick_evenly
+from seqbayes.marginals.thresholds import CUT_RESOLUTION, INSET
 from seqbayes.numerics.roots import find_root
 
 Function: TypeAlias = Callable[[Scope], Numbers]
 
-INSET = 1e-9  # how far inside its ends a segment is read, in cells, so as to be on its own side of a jump
-CUT_RESOLUTION = 1e-11  # in cells; well inside the inset
 _GAUSS = 0.5 + math.sqrt(0.15) * np.array([[-1.0], [0.0], [1.0]])
 _GAUSS_WEIGHTS = np.array([[5.0], [8.0], [5.0]]) / 18
 _TO_QUARTIC = np.linalg.inv(np.vander(np.r_[0, _GAUSS[:, 0], 1], increasing=True))
@@ -80,9 +79,8 @@ class Segments:
     @functools.cached_property
     def weights(self) -> Array:
         """One for each node. They are in proportion to probability."""
-        return np.asarray(
-            np.exp(self.joint.log_density(self.index(self.nodes))) * _GAUSS_WEIGHTS * (self.high - self.low)
-        )
+        density = np.exp(self.joint.log_density(self.index(self.nodes)))
+        return np.asarray(density * _GAUSS_WEIGHTS * (self.high - self.low))
 
     @functools.cached_property
     def mass(self) -> Array:
@@ -101,11 +99,8 @@ class Segments:
     def split(self, parts: Array) -> Self:
         """Each segment in so many equal parts."""
         parent = np.repeat(np.arange(len(self)), parts)
-        order, parts, whole = (
-            np.arange(len(parent)) - (np.cumsum(parts) - parts)[parent],
-            parts[parent],
-            self.take(parent),
-        )
+        order = np.arange(len(parent)) - (np.cumsum(parts) - parts)[parent]
+        whole, parts = self.take(parent), parts[parent]
         return attrs.evolve(whole, low=whole.at(order / parts), high=whole.at((order + 1) / parts))
 
     def _cut_at(self, rows: Array, s: Array) -> Self:
@@ -165,23 +160,23 @@ def lay_lines(joint: Density, functions: Sequence[Function], most: int) -> Itera
     """
     dimensions = joint.mass.ndim
     if dimensions == 1:
-        yield lambda: _cover(joint, np.ones(1), 1 / math.ceil(4 * joint.sharpness - 1e-9 or 1), 1)
+        yield lambda: _lines(joint, np.ones(1), 1 / math.ceil(4 * joint.sharpness - 1e-9 or 1), 1)
         return
     direction = _direction(joint, functions)
     cells = np.count_nonzero(joint.mass > joint.floor)
     length = max(min(0.7 / joint.sharpness, 2.0), (4 * cells / most) ** (1 / dimensions))
     segments = cells / length**dimensions
-    crowds = [2, 8, 32, 128] if dimensions == 2 else [1, 2, 4, 8]
-    crowds = [c for c in crowds if segments * c ** (dimensions - 1) <= 1.01 * most]
-    for crowd in crowds:
-        yield functools.partial(_cover, joint, direction, length, crowd)
+    refinements = [2, 8, 32, 128] if dimensions == 2 else [1, 2, 4, 8]
+    refinements = [c for c in refinements if segments * c ** (dimensions - 1) <= 1.01 * most]
+    for refinement in refinements:
+        yield functools.partial(_lines, joint, direction, length, refinement)
 
 
-def _cover(joint: Density, direction: Array, length: float, crowd: int) -> Segments:
-    """Segments of this length, on lines that are `crowd` times closer together than that."""
+def _lines(joint: Density, direction: Array, length: float, refinement: int) -> Segments:
+    """Segments of this length, on lines that are `refinement` times closer together than that."""
     shape, main = np.array(joint.mass.shape), int(np.abs(direction).argmax())
     across = np.arange(len(shape)) != main
-    offsets, groups = _offsets((shape + np.abs(direction) * shape[main])[across] / 2, length / crowd)
+    offsets, groups = _offsets((shape + np.abs(direction) * shape[main])[across] / 2, length / refinement)
     origins = np.zeros((len(shape), len(groups)))
     origins[across] = (shape - 1 - direction * (shape[main] - 1))[across, None] / 2 + offsets
     starts = np.arange(math.ceil(shape[main] / length)) * length - 0.5
@@ -190,9 +185,7 @@ def _cover(joint: Density, direction: Array, length: float, crowd: int) -> Segme
         near = np.pad(near, [(2, 2) if other == axis else (0, 0) for other in range(len(shape))])
         near = near | np.roll(near, 1, axis) | np.roll(near, -1, axis)
     middles = (origin[:, None] + step * (starts + length / 2) for origin, step in zip(origins, direction, strict=True))
-    cells = tuple(
-        np.clip(middle + 2.5, 0, size + 3).astype(np.intp) for middle, size in zip(middles, shape, strict=True)
-    )
+    cells = tuple(np.clip(at + 2.5, 0, size + 3).astype(np.intp) for at, size in zip(middles, shape, strict=True))
     line, place = np.nonzero(near[cells])
     return Segments(joint, origins, direction, groups, line, starts[place], starts[place] + length)
 

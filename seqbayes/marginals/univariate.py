@@ -6,6 +6,7 @@ any loss follow from those.
 
 import functools
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -15,22 +16,16 @@ from scipy import special
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import AccuracyWarning, Answer, ModelError, UndefinedWarning, shorten
+from seqbayes.marginals import thresholds
 from seqbayes.marginals.losses import Huber, huber_estimate, least_loss
+from seqbayes.marginals.thresholds import NEAR_SCORE, NEGLIGIBLE, OUTLINE_COUNTS, OUTLINE_TAIL, OUTLINE_TOLERANCE
 from seqbayes.numerics.roots import find_root, peak
 
 SKETCH_LEVELS = (np.arange(64) + 0.5) / 64
-NEGLIGIBLE = 1e-6
-"""A probability that can be left out without moving any answer by its stated accuracy."""
-
-_NEAR = 1e-6  # from a normal score this near its target, one more secant is right to about the square of it
-_TIE = 1e-13  # so that rounding cannot push a discrete quantile one step past an exact tie
-_OUTLINE_TAIL = 1e-12
-_OUTLINE_TOLERANCE = 1e-5
-_MOST_COUNTS = 500  # whole numbers that spread wider than this are outlined as if they were continuous
 
 
 class Univariate(ABC):
-    """An answer that is in doubt adds to `warnings`, and whoever asked for it takes them."""
+    """An answer that may be inaccurate adds to `warnings`, and whoever asked for it takes them."""
 
     discrete = False
     whole = False
@@ -46,7 +41,7 @@ class Univariate(ABC):
             self.warnings.append(AccuracyWarning(message))
 
     def take_warnings(self) -> list[AccuracyWarning]:
-        taken = self.warnings.copy()
+        taken = list({str(each): each for each in self.warnings}.values())
         self.warnings.clear()  # in place, since its integrators add to the same list
         return taken
 
@@ -120,19 +115,25 @@ class Univariate(ABC):
     def _invert(self, p: Array) -> Array:
         """Search on the normal score of the cdf. That is nearly straight, so secants converge quickly."""
         near = np.clip(p * len(SKETCH_LEVELS), 2, len(SKETCH_LEVELS) - 3).astype(int)
-        starts, targets = np.unique(self.sketch()[np.r_[near - 2, near + 2]]), special.ndtri(p) - _TIE
+        starts, targets = np.unique(self.sketch()[np.r_[near - 2, near + 2]]), special.ndtri(p) - thresholds.SCORE_TIE
         starts, scores = np.r_[-np.inf, starts], np.r_[-np.inf, np.maximum.accumulate(self._score(starts))]
         pairs = np.clip(np.searchsorted(scores, targets), 2, len(starts) - 1) - np.array([[1], [0]])
 
         def miss(x: Array, which: Array) -> Array:
             return np.asarray(self._score(x) - targets[which])
 
-        return find_root(miss, starts[pairs], scores[pairs] - targets, near=_NEAR, whole=self.whole, open_ends=True)
+        return find_root(
+            miss, starts[pairs], scores[pairs] - targets, near=NEAR_SCORE, whole=self.whole, open_ends=True
+        )
 
     def mode(self) -> Any:
-        ends = self.quantile(np.array([NEGLIGIBLE, 1 - NEGLIGIBLE]))
-        places = np.unique(np.r_[ends, self.sketch()])
-        return peak(self.density, places, whole=self.whole, rounds=30 if self.whole else 7)
+        return self._peak_among(self.quantile(np.array([NEGLIGIBLE, 1 - NEGLIGIBLE])))
+
+    def _peak_among(self, places: Array) -> float:
+        """The highest point of the density, sought from the sketch and these other places."""
+        return peak(
+            self.density, np.unique(np.r_[places, self.sketch()]), whole=self.whole, rounds=30 if self.whole else 7
+        )
 
     def least_loss(self, loss: Callable[[Any], Any]) -> float:
         values, weights, smooth = self.outline()
@@ -144,31 +145,30 @@ class Univariate(ABC):
         """Sorted values with their probabilities, and whether they stand for a continuum."""
         from scipy.interpolate import PchipInterpolator
 
-        low, high = self.quantile(np.array([_OUTLINE_TAIL, 1 - _OUTLINE_TAIL]))
+        low, high = self.quantile(np.array([OUTLINE_TAIL, 1 - OUTLINE_TAIL]))
         if low == high:
             return np.array([low]), np.ones(1), False
-        if self.whole and np.ptp(self.sketch()) < _MOST_COUNTS:
+        if self.whole and np.ptp(self.sketch()) < OUTLINE_COUNTS:
             # Every count in the body; further out, one count stands for each short run of them.
-            middle, reach = np.round(self.sketch()[32]), np.geomspace(_MOST_COUNTS, high - low + _MOST_COUNTS, 1000)
-            steps = np.r_[np.arange(_MOST_COUNTS), np.round(reach)]
+            middle, reach = np.round(self.sketch()[32]), np.geomspace(OUTLINE_COUNTS, high - low + OUTLINE_COUNTS, 1000)
+            steps = np.r_[np.arange(OUTLINE_COUNTS), np.round(reach)]
             edges = np.unique(np.clip(np.r_[middle - steps, middle + steps], low - 1, high))
             return np.ceil((edges[1:] + edges[:-1]) / 2), np.maximum(-np.diff(self.tail(edges, upper=True)), 0), False
 
         def score(x: Array) -> Array:
-            return self._score(x).clip(special.ndtri(_OUTLINE_TAIL), -special.ndtri(_OUTLINE_TAIL))
+            return self._score(x).clip(special.ndtri(OUTLINE_TAIL), -special.ndtri(OUTLINE_TAIL))
 
         knots = np.unique(np.r_[low - 1e-9 * (high - low), low, self.sketch()[1::4], high])
-        scores, doubtful = score(knots), np.arange(len(knots) - 1)
-        for _ in range(40):  # halve each interval until the curve through the knots foretells its middle
-            middles = (knots[doubtful] + knots[doubtful + 1]) / 2
-            found, foretold = score(middles), PchipInterpolator(knots, scores)(middles)
-            wrong = (np.abs(special.ndtr(found) - special.ndtr(foretold)) > _OUTLINE_TOLERANCE) | (
-                np.abs(found - foretold) > 0.01
-            )
+        scores, unsettled = score(knots), np.arange(len(knots) - 1)
+        for _ in range(40):  # halve each interval until the curve through the knots predicts its middle
+            middles = (knots[unsettled] + knots[unsettled + 1]) / 2
+            found, predicted = score(middles), PchipInterpolator(knots, scores)(middles)
+            misplaced = np.abs(special.ndtr(found) - special.ndtr(predicted))
+            wrong = (misplaced > OUTLINE_TOLERANCE) | (np.abs(found - predicted) > 0.01)
             knots, order = np.unique(np.r_[knots, middles], return_index=True)
             scores, at = np.r_[scores, found][order], np.searchsorted(knots, middles[wrong])
-            doubtful = np.unique(np.clip(np.r_[at - 1, at], 0, len(knots) - 2))
-            if not 0 < len(doubtful) < 500:
+            unsettled = np.unique(np.clip(np.r_[at - 1, at], 0, len(knots) - 2))
+            if not 0 < len(unsettled) < 500:
                 break
         edges = np.interp(np.arange(64 * len(knots) - 63) / 64, np.arange(len(knots)), knots)
         weights = np.maximum(np.diff(special.ndtr(PchipInterpolator(knots, scores)(edges))), 0)
@@ -181,6 +181,22 @@ class Univariate(ABC):
         if (far := below > 0.999).any():
             scores[far] = -special.ndtri(self.tail(x[far], upper=True))
         return np.asarray(scores)
+
+
+class Integrated(Univariate):
+    """A marginal whose two moments are worked out once. Their warnings come with every answer that uses them."""
+
+    @functools.cached_property
+    @abstractmethod
+    def _moments(self) -> tuple[Answer, Answer]: ...
+
+    def mean(self) -> float:
+        self.warnings += self._moments[0].warnings
+        return self._moments[0].value
+
+    def var(self) -> float:
+        self.warnings += self._moments[1].warnings
+        return self._moments[1].value
 
 
 def at_each(function: Callable[[Array], Array], given: Any, what: str) -> Numbers:
@@ -229,6 +245,10 @@ class Undefined(Univariate):
         return f"undefined: {self._reason}"
 
 
+def _of_inner(method: str) -> Any:
+    return property(operator.attrgetter(f"_inner.{method}"))
+
+
 class Heavy(Univariate):
     """A marginal whose tails are known to be too heavy for a variance, whatever its cells or its draws suggest."""
 
@@ -243,32 +263,15 @@ class Heavy(Univariate):
     def var(self) -> float:
         return self._infinite_var
 
-    def tail(self, x: Array, *, upper: bool) -> Array:
-        return self._inner.tail(x, upper=upper)
-
-    def density(self, x: Array) -> Array:
-        return self._inner.density(x)
-
-    def quantile(self, p: Array) -> Array:
-        return self._inner.quantile(p)
-
-    def check_levels(self, levels: Array) -> None:
-        self._inner.check_levels(levels)
-
-    def chance(self, x: float) -> float:
-        return self._inner.chance(x)
-
-    def mode(self) -> Any:
-        return self._inner.mode()
-
-    def support(self) -> tuple[float, float]:
-        return self._inner.support()
-
-    def sketch(self) -> Array:
-        return self._inner.sketch()
-
-    def outline(self) -> tuple[Array, Array, bool]:
-        return self._inner.outline()
+    tail = _of_inner("tail")
+    density = _of_inner("density")
+    chance = _of_inner("chance")
+    quantile = _of_inner("quantile")
+    check_levels = _of_inner("check_levels")
+    mode = _of_inner("mode")
+    support = _of_inner("support")
+    sketch = _of_inner("sketch")
+    outline = _of_inner("outline")
 
     def take_warnings(self) -> list[AccuracyWarning]:
         return super().take_warnings() + self._inner.take_warnings()

@@ -1,0 +1,38 @@
+"""The tuned numbers of the integrators and the searches, each with its reason."""
+
+NEGLIGIBLE = 1e-6  # a probability that can be left out without moving any answer by its stated accuracy
+UNSEEN = 1e-12  # a weight so small that an infinite moment there says nothing about the model
+
+# Quadrature along lines.
+SETTLED = 2e-4  # groups of lines that differ by this much are together right to a third of it, and usually to far less
+TOO_ROUGH = 10 * SETTLED  # a disagreement that is left at the finest level, and calls for a warning
+SETTLED_SHARE = 0.02  # a small probability must also agree to this share of itself
+MOST_SEGMENTS = 300_000  # bounds the time that any answer takes
+INSET = 1e-9  # how far inside its ends a segment is read, in cells, so as to be on its own side of a jump
+CUT_RESOLUTION = 1e-11  # of a cut, in cells: well inside the inset
+STRAIGHT = 0.03  # a quartic whose last coefficient is a smaller share of its rise than this is faithful
+ERROR_PER_BEND = 1e-3  # about how far a quartic strays from a function, given its last coefficient
+
+# Moments.
+MOMENT_ACCURACY = 1e-4  # of a mean or an sd, in sds
+NO_POLE = 1e-9  # a division by zero with less probability than this nearby is not held against a moment
+NO_MEAN_POWER, NO_VARIANCE_POWER = 0.9, 0.45  # of a pole: 1 and 1/2, less what the estimate of the power may miss by
+
+# Quantiles, densities and losses.
+NEAR_SCORE = 1e-6  # from a normal score this near its target, one more secant is right to about the square of it
+SCORE_TIE = 1e-13  # so that rounding cannot push a discrete quantile one step past an exact tie
+QUANTILE_MARGIN = 100  # a tail this many times the probability that is missing from it is placed accurately
+SLIVER_GAPS = 30  # the outermost cells are not to be trusted, so a sliver is this many times the gap that they leave
+THINNEST_SLIVER, THICKEST_SLIVER = 1e-9, 1e-3  # in interquartile ranges
+LEVEL_POWER = 5e-3  # a power under this is rounding: the density meets the bound at a height of its own
+OUTLINE_TAIL, OUTLINE_TOLERANCE = 1e-12, 1e-5  # the probability that an outline leaves out, and may misplace
+OUTLINE_COUNTS = 500  # whole numbers that spread wider than this are outlined as if they were continuous
+LOSS_MISSES = 16_001  # enough to place a jump in a loss to about a thousandth of an sd
+LOSS_TAIL = 1e-10  # the probability of the outermost values, which should add next to nothing to an expected loss
+
+# Predictions from a lattice.
+SMOOTH_RIPPLE = 3e-4  # a ripple this large in a probability means an error of at most a third of it
+MOST_FINER_CELLS = 400_000  # a finer lattice than this costs more than lines do
+MOST_PREDICTIVE_SEGMENTS = 60_000  # fewer than for other queries, since each value is integrated afresh
+LOGIT_STEP = 1.5  # how much the log odds of a tail may change along one segment
+CERTAIN = 1e-8  # a tail this near 0 or 1 needs no more cuts
