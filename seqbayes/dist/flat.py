@@ -59,7 +59,13 @@ class FlatLaw(Law):
     def _undefined(self, y: Numbers = 0.0) -> Numbers:
         return np.full_like(y, np.nan, float)
 
-    _log_cdf = _log_sf = _quantile = _upper_quantile = mean = var = mode = _undefined
+    _log_cdf = _log_sf = mean = var = mode = _undefined
+
+    def _quantile(self, p: Numbers) -> Numbers:
+        return self._undefined(p)
+
+    def _upper_quantile(self, q: Numbers) -> Numbers:
+        return self._undefined(q)
 
 
 class LogFlatLaw(FlatLaw, PositiveLaw):

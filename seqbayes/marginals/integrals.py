@@ -185,7 +185,7 @@ Cover = LineQuadrature
 
 
 def relative_disagreement(deviations: Numbers, chances: Numbers) -> float:
-    """On the scale of `SETTLED`, for probabilities too small to show in absolute terms. It never calls for a warning."""
+    """On the scale of `SETTLED`, for probabilities too small to show otherwise. It never calls for a warning."""
     return SETTLED * min(float(np.max(deviations / (thresholds.SETTLED_SHARE * chances + 1e-9))), 2)
 
 

@@ -18,9 +18,9 @@ _MOST_KERNELS = 4096
 _NORMAL_QUARTER = 0.637  # the width, in sds, of the narrowest interval with a quarter of a normal distribution
 
 
-def in_blocks(function: Any, x: Array, width: int) -> Array:
-    """`function(x)`, a few values at a time, where each value needs an array of this width."""
-    rows = max(2**16 // width, 1)
+def in_blocks(function: Any, x: Array, width: int, most: int = 2**16) -> Array:
+    """`function(x)`, a few values at a time, where each value needs an array of this width and `most` fit."""
+    rows = max(most // width, 1)
     return np.concatenate([function(x[start : start + rows]) for start in range(0, len(x) or 1, rows)])
 
 

@@ -1,46 +1,103 @@
-"""Weighted particles, and what their family tree says about their accuracy.
+"""Weighted particles, and what their genealogy says about their accuracy.
 
 Resampling copies heavy particles and drops light ones. The weights then look perfect, but the copies are not
-independent. So each particle remembers the founder that it descends from, and errors are estimated from whole families
-(as Chan and Lai do). Once moves have made relatives as unlike as strangers, every particle founds a new family.
+independent. So each particle remembers its ancestor, and errors are summed over the descendants of each ancestor (as
+Chan and Lai do). Once moves have decorrelated those descendants, every particle becomes an ancestor afresh.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Self
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, dot
-from seqbayes.filters.particle.layout import Layout
-from seqbayes.kernels.families import parents_of, survey
-
-RESAMPLE_BELOW = 0.5
-"""The share of the particles that must be effective for the weights to be left as they are."""
-
-FORGOTTEN = 0.2
-"""A correlation between relatives that is low enough for them to count as strangers."""
-
-SLIGHT = 1e-3
-"""But large families must also add less than this to the variance of a mean, or less than the weights do."""
+from seqbayes.dist import Bernoulli, Distribution
+from seqbayes.dist.categorical import positions_among
+from seqbayes.errors import ModelError, shorten
+from seqbayes.expr import Label, Value, as_numbers, label_text, pack, pick
+from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, RESAMPLE_BELOW, SLIGHT
+from seqbayes.kernels.genealogy import assess, parents_of
 
 
 @attrs.frozen(eq=False)
-class Lineage:
-    """What the latest survey of the families found."""
+class Layout:
+    """Particles are one array of floats, with a row for each unknown. A listed state is held as its position."""
 
-    founders: Array
+    names: tuple[str, ...]
+    states: dict[str, tuple[Label, ...]]
+    counts: tuple[str, ...]
+    """The unknowns that are whole numbers, with no list of states."""
+    heavy: tuple[str, ...] = ()
+    """The unknowns whose priors have no variance."""
+
+    @classmethod
+    def of(cls, priors: Mapping[str, Distribution]) -> Self:
+        listed = {name: (0.0, 1.0) if isinstance(prior, Bernoulli) else prior.labels for name, prior in priors.items()}
+        states = {name: labels for name, labels in listed.items() if labels}
+        return cls(tuple(priors), states, tuple(k for k, prior in priors.items() if prior.discrete and k not in states))
+
+    def is_discrete(self, name: str) -> bool:
+        return name in self.states or name in self.counts
+
+    def has_sd(self, count: int) -> Array:
+        """Which of so many rows have an sd worth judging: not that of a rare state, nor one that may be infinite."""
+        judged = [not (self.is_discrete(name) or name in self.heavy) for name in self.names]
+        return np.array(judged + [False] * (count - len(judged)))
+
+    def value(self, name: str, row: Array) -> Value:
+        """A row as expressions see it."""
+        return pack(self.states[name])[row.astype(np.intp)] if name in self.states else row
+
+    def scope(self, rows: Array) -> dict[str, Value]:
+        return {name: self.value(name, row) for name, row in zip(self.names, rows, strict=True)}
+
+    def row(self, name: str, value: Value) -> Numbers:
+        """Drawn values as they are held."""
+        if name not in self.states:
+            return as_numbers(value)
+        positions = positions_among(self.states[name], value)
+        if (positions < 0).any():
+            stray = shorten(label_text(pick(value, positions.shape, np.argmin(positions))))
+            raise ModelError(
+                f'{name} can reach "{stray}", which is not one of its states. '
+                "Add every such state to the prior, with probability 0 if need be."
+            )
+        return positions.astype(float)
+
+    def summaries(self, rows: Array, weights: Array) -> dict[str, Array]:
+        """A timeline's columns, with an entry for each set of normalised weights."""
+        columns: dict[str, Array] = {}
+        for name, row in zip(self.names, rows, strict=True):
+            if states := self.states.get(name):
+                codes = row.astype(np.intp)
+                shares = np.array([np.bincount(codes, each, len(states)) for each in weights])
+                columns |= {f"{name}_{label_text(s)}": share for s, share in zip(states, shares.T, strict=True)}
+            else:
+                centre = dot(weights[0], row)  # residuals, since the values may be far from zero
+                residuals = row - centre
+                shift, square = dot(weights, residuals), dot(weights, np.square(residuals))
+                columns |= {f"{name}_mean": centre + shift, f"{name}_sd": np.sqrt(np.maximum(square - shift**2, 0))}
+        return columns
+
+
+@attrs.frozen(eq=False)
+class Genealogy:
+    """What the latest assessment of the ancestry found."""
+
+    ancestors: Array
     """For each particle, in rising order."""
     settled: float = 0.0
-    """The variance of the log evidence that is due to earlier families."""
+    """The variance of the log evidence that is due to earlier ancestors."""
     current: float = 0.0
-    """The variance that is due to these families, beyond what the weights show."""
+    """The variance that is due to these ancestors, beyond what the weights show."""
     independent: float = math.inf
     """How many independent draws would give a mean as accurately as the worst unknown's mean or sd is known."""
     worst: int = 0
     """The row of that unknown."""
     collapsed: bool = False
-    """Whether a handful of families ever held all the weight. Nothing later can mend that."""
+    """Whether a handful of ancestors ever held all the weight. Nothing later can mend that."""
 
 
 @attrs.frozen(eq=False)
@@ -52,13 +109,13 @@ class Cloud:
     concentration: float
     """The sum of the squared weights: one over their effective number."""
     log_evidence: float
-    lineage: Lineage
+    genealogy: Genealogy
 
     @classmethod
     def of(cls, rows: Array) -> Self:
         """Independent draws of equal weight."""
         size = rows.shape[1]
-        return cls(rows, np.full(size, -math.log(size)), 1 / size, 0.0, Lineage(np.arange(size)))
+        return cls(rows, np.full(size, -math.log(size)), 1 / size, 0.0, Genealogy(np.arange(size)))
 
     def __len__(self) -> int:
         return len(self.log_weights)
@@ -74,7 +131,7 @@ class Cloud:
     def error(self, concentration: Numbers) -> Numbers:
         """The standard error of the log evidence, when the weights have this concentration."""
         even = 1 / len(self)
-        variance = concentration + (self.lineage.settled + self.lineage.current - even)
+        variance = concentration + (self.genealogy.settled + self.genealogy.current - even)
         return (variance * (variance > 1e-9 * even)) ** 0.5  # less than that is rounding
 
     def without_dead(self) -> "Cloud":
@@ -94,7 +151,7 @@ class Cloud:
         total = float(weights.sum())
         log_weights -= math.log(total)
         log_evidence = self.log_evidence + float(peak) + math.log(total)
-        return Cloud(self.rows, log_weights, float(dot(weights, weights)) / total**2, log_evidence, self.lineage)
+        return Cloud(self.rows, log_weights, float(dot(weights, weights)) / total**2, log_evidence, self.genealogy)
 
     def tilted(self, logs: Array) -> "Cloud":
         """With each weight multiplied by a positive factor that is no evidence."""
@@ -103,7 +160,7 @@ class Cloud:
         return attrs.evolve(weighed, log_evidence=self.log_evidence)
 
     def as_collapsed(self) -> "Cloud":
-        return attrs.evolve(self, lineage=attrs.evolve(self.lineage, collapsed=True))
+        return attrs.evolve(self, genealogy=attrs.evolve(self.genealogy, collapsed=True))
 
     def moments(self) -> tuple[Array, Array]:
         """Each row's mean and variance. That of a constant row is its rounding."""
@@ -113,27 +170,27 @@ class Cloud:
 
     def resampled(self, offset: float, size: int | None = None, *, compiled: bool = False) -> "Cloud":
         """Equal weights, by systematic resampling. The offset is a uniform random number."""
-        size, old = size or len(self), self.lineage
+        size, old = size or len(self), self.genealogy
         parents = (parents_of.compiled if compiled else parents_of.plain)(self.log_weights, offset, size)
         current = old.current + self.concentration - 1 / size
-        lineage = Lineage(old.founders[parents], old.settled, current, old.independent, old.worst, old.collapsed)
+        genealogy = Genealogy(old.ancestors[parents], old.settled, current, old.independent, old.worst, old.collapsed)
         log_weights = np.full(size, -math.log(size))
-        return Cloud(self.rows.take(parents, axis=1), log_weights, 1 / size, self.log_evidence, lineage)
+        return Cloud(self.rows.take(parents, axis=1), log_weights, 1 / size, self.log_evidence, genealogy)
 
-    def surveyed(self, layout: Layout, fewest: float, *, mixed: bool = False, compiled: bool = False) -> "Cloud":
-        """With the lineage brought up to date. Fewer effective families than `fewest` are a collapse.
+    def assessed(self, layout: Layout, size: int = 0, *, mixed: bool = False, compiled: bool = False) -> "Cloud":
+        """With the genealogy brought up to date. A collapse is judged as for a cloud of this size, or of its own.
 
-        New families are founded only when the cloud has just been `mixed`, or is about to be resampled.
+        Particles become ancestors only when the cloud has just been `mixed`, or is about to be resampled.
         """
-        old = self.lineage
-        run = survey.compiled if compiled else survey.plain
-        spreads = layout.spreads(len(self.rows))
-        concentration, variance, worst, likeness = run(self.rows, self.log_weights, old.founders, spreads)
-        collapse, excess = concentration * fewest > 1, concentration - self.concentration
+        old, run = self.genealogy, assess.compiled if compiled else assess.plain
+        has_sd = layout.has_sd(len(self.rows))
+        concentration, variance, worst, correlation = run(self.rows, self.log_weights, old.ancestors, has_sd)
+        collapse = concentration * min(COLLAPSE_BELOW, max(1.5, (size or len(self)) / 100)) > 1
+        excess = concentration - self.concentration
         found = 1 / max(variance, self.concentration), int(worst), old.collapsed or bool(collapse)
-        forgotten = likeness < FORGOTTEN and likeness * excess < max(self.concentration, SLIGHT)
-        if collapse or (forgotten and (mixed or self.is_uneven)):
-            lineage = Lineage(np.arange(len(self)), old.settled + excess, 0.0, *found)
+        decorrelated = correlation < DECORRELATED and correlation * excess < max(self.concentration, SLIGHT)
+        if collapse or (decorrelated and (mixed or self.is_uneven)):
+            genealogy = Genealogy(np.arange(len(self)), old.settled + excess, 0.0, *found)
         else:
-            lineage = Lineage(old.founders, old.settled, excess, *found)
-        return Cloud(self.rows, self.log_weights, self.concentration, self.log_evidence, lineage)
+            genealogy = Genealogy(old.ancestors, old.settled, excess, *found)
+        return Cloud(self.rows, self.log_weights, self.concentration, self.log_evidence, genealogy)

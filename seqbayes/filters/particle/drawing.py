@@ -9,16 +9,14 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, is_whole, quiet
-from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope, Value
-from seqbayes.filters.particle.layout import Layout
+from seqbayes.filters.particle.cloud import Layout
 from seqbayes.kernels.noise import PAIRS, normal_pair, random_bits, uniform
+from seqbayes.marginals.points import in_blocks
 from seqbayes.transitions import Jump, Linear, Markov, Move, Transition
-
-_MOST_ENTRIES = 2**20  # of the Markov matrices that are held at once, when each particle has its own
 
 
 class Noise(Protocol):
@@ -113,7 +111,10 @@ def _stepped(move: Move, name: str, row: Array, layout: Layout, scope: Scope, no
     distribution = step.to if isinstance(step, Jump) else step.as_distribution(name)
     if distribution is None:
         raise _refusal(name, step)
-    _require_same_kind(name, step, distribution, layout)
+    if layout.is_discrete(name) and not distribution.discrete:
+        raise ModelError(
+            f"{name} is discrete, but {shorten(step)} is continuous. Use Markov or a discrete distribution."
+        )
     fresh = layout.row(name, draw(distribution.law(scope), noise))
     return np.where(noise.uniform() < np.exp(step.log_stay(scope)), row, fresh) if isinstance(step, Jump) else fresh
 
@@ -126,29 +127,21 @@ def _refusal(name: str, step: Transition) -> ModelError:
     return step.refusal("Particle")
 
 
-def _require_same_kind(name: str, step: Transition, distribution: Distribution, layout: Layout) -> None:
-    if layout.is_discrete(name) and not distribution.discrete:
-        raise ModelError(
-            f"{name} is discrete, but {shorten(step)} is continuous. Use Markov or a discrete distribution."
-        )
-
-
 def _next_states(step: Markov, name: str, codes: Array, layout: Layout, scope: Scope, uniforms: Array) -> Array:
     states = layout.states[name]
     own = {used for expr in step.expressions for used in expr.names}.intersection(layout.names)
     shared = None if own else step.as_matrix(name, states, scope)
-    size = max(1, _MOST_ENTRIES // len(states) ** (2 if own else 1))
-    following = np.empty(len(codes))
-    for start in range(0, len(codes), size):
-        part = slice(start, start + size)
+
+    def following(part: Array) -> Array:
         if shared is None:
             matrices = step.as_matrix(name, states, {**scope, **{used: scope[used][part] for used in own}})
             assert matrices is not None
             chances = matrices[np.arange(len(matrices)), codes[part]]
         else:
             chances = shared[codes[part]]
-        following[part] = TableLaw(tuple(map(float, range(len(states)))), chances).draw(uniforms[part])
-    return following
+        return np.asarray(TableLaw(tuple(map(float, range(len(states)))), chances).draw(uniforms[part]))
+
+    return in_blocks(following, np.arange(len(codes)), len(states) ** (2 if own else 1), most=2**20)
 
 
 def stacked(rows: list[Numbers], size: int) -> Array:

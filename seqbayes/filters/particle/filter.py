@@ -13,9 +13,8 @@ from seqbayes.dist import Distribution
 from seqbayes.errors import Answer, ModelError
 from seqbayes.expr import Expr, Label, Name, Scope
 from seqbayes.filters.particle import tails
-from seqbayes.filters.particle.cloud import Cloud, Lineage
+from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
 from seqbayes.filters.particle.drawing import Stream
-from seqbayes.filters.particle.layout import Layout
 from seqbayes.filters.points import PointFilter
 from seqbayes.filters.protocol import Record, Scan
 from seqbayes.filters.steps import Steps
@@ -38,7 +37,7 @@ class ParticleFilter(PointFilter):
     counter: int
     has_evidence: bool
     """False after an improper prior."""
-    orders: dict[str, int]
+    finite_moments: dict[str, int]
     """The unknowns that have no variance (1), or no mean either (0)."""
     first_warning: str | None
     """About the first draws."""
@@ -62,7 +61,7 @@ class ParticleFilter(PointFilter):
 
     @property
     def ess(self) -> float:
-        return min(self.asked, 1 / self.cloud.concentration, self.cloud.lineage.independent)
+        return min(self.asked, 1 / self.cloud.concentration, self.cloud.genealogy.independent)
 
     @property
     def improper(self) -> bool:
@@ -79,9 +78,10 @@ class ParticleFilter(PointFilter):
     def following(self, stream: Stream, **changes: Any) -> Self:
         """The filter after a step that drew from this stream."""
         later = attrs.evolve(self, counter=stream.counter, **changes)
-        if not self.orders or later.improper:
+        if not self.finite_moments or later.improper:
             return later
-        return attrs.evolve(later, orders=tails.revised(self.orders, self.layout, later.rows, later.cloud.weights))
+        revised = tails.revised(self.finite_moments, self.layout, later.rows, later.cloud.weights)
+        return attrs.evolve(later, finite_moments=revised)
 
     def row_by_row(self, steps: Steps) -> Generator[Scan, None, None]:
         particles = self
@@ -93,8 +93,8 @@ class ParticleFilter(PointFilter):
     def summary(self) -> dict[str, float]:
         columns = self.layout.summaries(self.rows, self.cloud.weights[None])
         moments = {name: math.nan if self.improper else float(column[0]) for name, column in columns.items()}
-        for name, order in self.orders.items():
-            moments |= dict.fromkeys([f"{name}_mean", f"{name}_sd"][order:], math.nan)
+        for name, count in self.finite_moments.items():
+            moments |= dict.fromkeys([f"{name}_mean", f"{name}_sd"][count:], math.nan)
         return moments | self.evidence_columns(self.cloud.log_evidence, self.error)
 
     def evidence_columns(self, log_evidence: Numbers, error: Numbers) -> dict[str, Numbers]:
@@ -117,17 +117,17 @@ class ParticleFilter(PointFilter):
         marginal = super().marginal(quantity)
         if marginal.discrete or not isinstance(marginal, Points):
             return marginal
-        if not quantity.names.isdisjoint(self.orders):
-            order = self.orders[quantity.name] if isinstance(quantity, Name) else tails.order_of(*marginal.given)
-            if order < 2:
-                return Heavy(marginal, None) if order else Heavy(marginal, math.nan, math.nan)
-        return tails.WatchedPoints(*marginal.given, discrete=False) if tails.may_have_pole(quantity) else marginal
+        if not quantity.names.isdisjoint(counts := self.finite_moments):
+            count = counts[quantity.name] if isinstance(quantity, Name) else tails.count_moments(*marginal.given)
+            if count < 2:
+                return Heavy(marginal, None) if count else Heavy(marginal, math.nan, math.nan)
+        return tails.TailCheckedPoints(*marginal.given, discrete=False) if tails.may_have_pole(quantity) else marginal
 
     def predictive(self, distribution: Distribution) -> Univariate:
         if self.improper:
             return Undefined(IMPROPER)
         smooth = not any(map(self.layout.is_discrete, distribution.names))  # a rare state is not a heavy tail
-        return marginals.of_mixed_laws(distribution, *self.points(), tails.WatchedLaws if smooth else MixedLaws)
+        return marginals.of_mixed_laws(distribution, *self.points(), tails.TailCheckedLaws if smooth else MixedLaws)
 
     def prob(self, condition: Expr) -> Answer:
         return Answer.undefined(IMPROPER) if self.improper else super().prob(condition)
@@ -142,7 +142,7 @@ class ParticleFilter(PointFilter):
                 "name": name,
                 "states": layout.states.get(name),
                 "whole": name in layout.counts,
-                "moments": self.orders.get(name, 2),
+                "moments": self.finite_moments.get(name, 2),
             }
             for name in layout.names
         ]
@@ -152,9 +152,9 @@ class ParticleFilter(PointFilter):
             "random": {"key": str(self.key), "counter": self.counter},
             "points": cloud.rows,
             "log_weights": cloud.log_weights,
-            "ancestors": cloud.lineage.founders,
-            "ess": cloud.lineage.independent,
-            "collapsed": cloud.lineage.collapsed,
+            "ancestors": cloud.genealogy.ancestors,
+            "ess": cloud.genealogy.independent,
+            "collapsed": cloud.genealogy.collapsed,
             "log_evidence": self.log_evidence,
             "error": self.error,
             "warning": self.first_warning,
@@ -165,16 +165,15 @@ def recorded_fields(record: Record) -> tuple[Layout, Cloud, int, int, int, bool,
     """The fields that both particle filters have, from the record of either."""
     unknowns, has_evidence = {each["name"]: each for each in record["unknowns"]}, not math.isnan(record["log_evidence"])
     states = {name: tuple(each["states"]) for name, each in unknowns.items() if each["states"]}
-    orders = {name: int(each["moments"]) for name, each in unknowns.items() if each["moments"] < 2}
-    layout = Layout(
-        tuple(unknowns), states, tuple(name for name, each in unknowns.items() if each["whole"]), tuple(orders)
-    )
-    log_weights, founders = np.array(record["log_weights"]), np.array(record["ancestors"], np.intp)
+    counts = tuple(name for name, each in unknowns.items() if each["whole"])
+    finite_moments = {name: int(each["moments"]) for name, each in unknowns.items() if each["moments"] < 2}
+    layout = Layout(tuple(unknowns), states, counts, tuple(finite_moments))
+    log_weights, ancestors = np.array(record["log_weights"]), np.array(record["ancestors"], np.intp)
     weights = np.exp(log_weights)
-    concentration, of_families = float(weights @ weights), float(np.square(np.bincount(founders, weights)).sum())
-    settled = record["error"] ** 2 + 1 / len(weights) - of_families
-    lineage = Lineage(founders, settled, of_families - concentration, record["ess"], len(unknowns), record["collapsed"])
+    concentration, of_ancestors = float(weights @ weights), float(np.square(np.bincount(ancestors, weights)).sum())
+    settled, current = record["error"] ** 2 + 1 / len(weights) - of_ancestors, of_ancestors - concentration
+    genealogy = Genealogy(ancestors, settled, current, record["ess"], len(unknowns), record["collapsed"])
     log_evidence = record["log_evidence"] if has_evidence else 0.0
-    cloud = Cloud(np.array(record["points"]), log_weights, concentration, log_evidence, lineage)
+    cloud = Cloud(np.array(record["points"]), log_weights, concentration, log_evidence, genealogy)
     random = int(record["random"]["key"]), int(record["random"]["counter"])
-    return layout, cloud, int(record["n"]), *random, has_evidence, orders, record["warning"]
+    return layout, cloud, int(record["n"]), *random, has_evidence, finite_moments, record["warning"]

@@ -9,19 +9,14 @@ from typing import Any
 
 from seqbayes.arrays import is_whole
 from seqbayes.errors import ModelError, shorten
+from seqbayes.filters.particle import thresholds
 from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.thresholds import AMPLE, ENOUGH, FOR_JUMPS, MOST_GROWTH, MOST_NUMBERS, MOST_PARTICLES
 from seqbayes.transitions import Jump, Move
 
 DEFAULT = 4000
 MAX_PARTICLES = 10_000_000
 MAX_NUMBERS = 50_000_000  # particles times unknowns: 400 MB for one copy of the cloud
-ENOUGH, AMPLE = (
-    1000,
-    3000,
-)  # independent draws, under which a cloud grows (an error of 0.03 sd) and over which it halves
-MOST_GROWTH = 4  # at one resampling
-MOST_PARTICLES, MOST_NUMBERS = 64_000, 256_000  # growth stops here, where a row takes a few milliseconds
-FOR_JUMPS = 32_000  # only the few particles that jump can find a new regime, and by the time that shows it is too late
 
 
 def checked(n: Any, unknowns: int) -> int:
@@ -41,8 +36,13 @@ def least_for(move: Move, least: int, unknowns: int) -> int:
 
 def next_size(cloud: Cloud, least: int, size: int) -> int:
     """The size to resample to, when this one has been in use. Nothing mends a collapse, so nothing is spent on one."""
-    worth = cloud.lineage.independent
-    if least < DEFAULT or cloud.lineage.collapsed:
+    worth = cloud.genealogy.independent
+    if least < DEFAULT or cloud.genealogy.collapsed:
         return least
     wanted = size // 2 if worth > AMPLE else size * min(MOST_GROWTH, math.ceil(ENOUGH / worth))
     return max(least, min(wanted, MOST_PARTICLES, MOST_NUMBERS // len(cloud.rows)))
+
+
+def retry_below(size: int) -> float:
+    """Effective particles, under which the latest move is made again with more."""
+    return size / 10 if size < DEFAULT else thresholds.RETRY_BELOW

@@ -1,7 +1,7 @@
 """A sample always has a mean and an sd, even when the distribution has none. This keeps track of which exist.
 
-An unknown's order is how many of those two moments it has. Only an unknown whose prior lacks one is watched, and only
-until the data have cut its tails.
+An unknown has two, one or none of those finite moments. They are counted only for an unknown whose prior lacks one, and
+only until the data have cut its tails.
 """
 
 from collections.abc import Mapping
@@ -11,15 +11,10 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.expr import Call, Expr
-from seqbayes.filters.particle.cloud import Cloud
-from seqbayes.filters.particle.layout import Layout
+from seqbayes.filters.particle.cloud import Cloud, Layout
+from seqbayes.filters.particle.thresholds import HEAVINESS_LIMITS, LONG_KURTOSIS, TAIL_POINTS, TAIL_SHARE
 from seqbayes.marginals.mixtures import MixedLaws
 from seqbayes.marginals.points import Points
-
-# A tail that falls as x**(-1 / heaviness) has no mean from 1 up and no variance from 0.5 up. Estimates are noisy.
-_HEAVINESS_LIMITS = 0.8, 0.42
-_TAIL_SHARE, _TAIL_POINTS = 0.02, 20
-_LONG_KURTOSIS = 10  # an exponential has 9; past that, the sd of plain draws rests on the farthest few
 
 
 @quiet
@@ -27,41 +22,41 @@ def are_long(cloud: Cloud, layout: Layout) -> bool:
     """Whether some sd exists but rests on a long tail."""
     means, variances = cloud.moments()
     kurtoses = dot(np.square(np.square(cloud.rows - means[:, None]) / variances[:, None]), cloud.weights)
-    return bool(np.any(layout.spreads(len(kurtoses)) & (kurtoses > _LONG_KURTOSIS)))
+    return bool(np.any(layout.has_sd(len(kurtoses)) & (kurtoses > LONG_KURTOSIS)))
 
 
 @quiet
-def prior_orders(priors: Mapping[str, Distribution], layout: Layout, rows: Array) -> dict[str, int]:
+def moments_of_priors(priors: Mapping[str, Distribution], layout: Layout, rows: Array) -> dict[str, int]:
     """The unknowns whose priors lack a moment, or may inherit that lack."""
-    scope = layout.scope(rows[:, :8])
-    orders: dict[str, int] = {}
-    for name, prior in priors.items():
+    scope, weights = layout.scope(rows[:, :8]), np.full(rows.shape[1], 1 / rows.shape[1])
+    counts: dict[str, int] = {}
+    for (name, prior), row in zip(priors.items(), rows, strict=True):
         if not layout.is_discrete(name):
             law, _ = prior.bind(scope)
-            order = 2 if np.isfinite(law.var()).all() else int(np.isfinite(law.mean()).all())
-            if not prior.names.isdisjoint(orders):
-                order = min(order, order_of(rows[layout.names.index(name)], np.full(rows.shape[1], 1 / rows.shape[1])))
-            if order < 2:
-                orders[name] = order
-    return orders
+            count = 2 if np.isfinite(law.var()).all() else int(np.isfinite(law.mean()).all())
+            if not prior.names.isdisjoint(counts):
+                count = min(count, count_moments(row, weights))
+            if count < 2:
+                counts[name] = count
+    return counts
 
 
 @quiet
-def order_of(values: Array, weights: Array, centre: float | None = None) -> int:
+def count_moments(values: Array, weights: Array, centre: float | None = None) -> int:
     """By Hill's estimate from the values farthest from a centre, which is the median unless it is given."""
     if centre is None:
         centre = float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
     distances = np.abs(values - centre)
-    share = min(0.25, max(_TAIL_SHARE, _TAIL_POINTS / len(values)))
+    share = min(0.25, max(TAIL_SHARE, TAIL_POINTS / len(values)))
     edge = np.quantile(distances, 1 - share, weights=weights, method="inverted_cdf")
     far = distances > edge
     heaviness = weights[far] @ np.log(distances[far] / edge) / weights[far].sum() if edge else 0.0
-    return sum(not heaviness > limit for limit in _HEAVINESS_LIMITS)
+    return sum(not heaviness > limit for limit in HEAVINESS_LIMITS)
 
 
-def revised(orders: Mapping[str, int], layout: Layout, rows: Array, weights: Array) -> dict[str, int]:
-    found = {name: max(order, order_of(rows[layout.names.index(name)], weights)) for name, order in orders.items()}
-    return {name: order for name, order in found.items() if order < 2}
+def revised(counts: Mapping[str, int], layout: Layout, rows: Array, weights: Array) -> dict[str, int]:
+    found = {name: max(old, count_moments(rows[layout.names.index(name)], weights)) for name, old in counts.items()}
+    return {name: count for name, count in found.items() if count < 2}
 
 
 def may_have_pole(expr: Expr) -> bool:
@@ -74,13 +69,13 @@ def may_have_pole(expr: Expr) -> bool:
 
 def _moment_warning(order: int, values: Numbers, weights: Array, centre: float | None = None) -> str | None:
     """If the values, one for each particle, are so heavy-tailed that they may lack the moment of this order."""
-    if not (np.ndim(values) and np.isfinite(values).all() and order_of(values, weights, centre) < order):
+    if not (np.ndim(values) and np.isfinite(values).all() and count_moments(values, weights, centre) < order):
         return None
     what = "mean" if order == 1 else "sd"
     return f"the {what} rests on a few far particles, and may be off or infinite. Use the median and an interval."
 
 
-class WatchedPoints(Points):
+class TailCheckedPoints(Points):
     """Draws of a quantity whose moments are checked when they are asked for."""
 
     def mean(self) -> float:
@@ -92,7 +87,7 @@ class WatchedPoints(Points):
         return super().var()
 
 
-class WatchedLaws(MixedLaws):
+class TailCheckedLaws(MixedLaws):
     """A law at each particle, likewise."""
 
     @quiet

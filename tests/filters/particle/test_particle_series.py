@@ -100,8 +100,8 @@ def test_a_series_equals_the_loop(case, n, times):
 @pytest.mark.parametrize("case", TRACED)
 def test_models_in_the_expression_language_stay_in_the_kernel(case, monkeypatch):
     priors, observed, transition = TRACED[case]
-    plain_passes, plainly = [], compiled.Runner._plainly
-    monkeypatch.setattr(compiled.Runner, "_plainly", lambda *given: plain_passes.append(1) or plainly(*given))
+    plain_passes, plainly = [], compiled.CompiledScan._plainly
+    monkeypatch.setattr(compiled.CompiledScan, "_plainly", lambda *given: plain_passes.append(1) or plainly(*given))
     sb.run(sb.Particle(priors), observed, transition=transition)
     assert len(plain_passes) <= 1
 

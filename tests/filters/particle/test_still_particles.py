@@ -103,7 +103,7 @@ def test_one_run_knows_its_own_error():
     assert 0.6 < np.mean([belief.error for belief in beliefs]) / actual < 1.6
 
 
-def test_a_mode_that_every_particle_has_left_is_announced_once_scouts_find_it():
+def test_a_mode_that_every_particle_has_left_is_announced_once_probes_find_it():
     belief = sb.Particle({"x": dist.Normal(mean=0, sd=10)})
     model = dist.StudentT(df=3, loc="x", scale=1)
     belief = belief.update(model.observe(np.cos(np.arange(30))))

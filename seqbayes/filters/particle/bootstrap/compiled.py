@@ -9,10 +9,11 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.errors import SeqbayesError
-from seqbayes.filters.particle import doubts, sizes
+from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.bootstrap.program import Program
-from seqbayes.filters.particle.cloud import RESAMPLE_BELOW, Cloud
+from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.filter import ParticleFilter
+from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
 from seqbayes.filters.protocol import Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import BLOCK, run_passes
@@ -34,7 +35,7 @@ def _aligned(size: int) -> Array:
     return room[-room.ctypes.data % 64 // 8 :][:size]
 
 
-class Runner:
+class CompiledScan:
     """The kernel takes passes until the weights grow uneven. What it declines goes the plain way."""
 
     def __init__(self, particles: ParticleFilter, steps: Steps, least: int) -> None:
@@ -54,7 +55,7 @@ class Runner:
         self.clouds = np.empty((2, count + 1, size))
         self.registers = _aligned(self.threads * self.program.registers * BLOCK).reshape(self.threads, -1, BLOCK)
         self.sums = np.empty((self.blocks, 2 + 2 * count))
-        self.limits = 1 / (size * RESAMPLE_BELOW), 1 / doubts.retry_below(size)
+        self.limits = 1 / (size * RESAMPLE_BELOW), 1 / sizes.retry_below(size)
 
     def scan(self) -> Scan | None:
         """The rows before the first one that raises or changes the warning."""
@@ -107,7 +108,7 @@ class Runner:
             self._make_room(*cloud.rows.shape)
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
-        if grown := len(cloud) > self.least:  # a hard stretch is surveyed after every observation
+        if grown := len(cloud) > self.least:  # a hard stretch is assessed after every observation
             stop = index + 1
         counter = stream.counter - int(program.noises[index])
         if (reached := self._run(index, stop, (np.uint64(stream.key), counter))) == index:
@@ -116,10 +117,10 @@ class Runner:
         results, table = self.results[index + 1 : reached + 1], self.table[index + 1 : reached + 1]
         log_evidence = cloud.log_evidence + (results[:, 0] * program.weighs[index:reached]).cumsum()
         rows, log_weights = self.clouds[reached % 2, :-1].copy(), self.clouds[reached % 2, -1] - results[-1, 0]
-        last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.lineage)
+        last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.genealogy)
         errors = cloud.error(results[:, 1])
         if last.is_uneven or (grown and program.weighs[index]):
-            last = last.surveyed(particles.layout, doubts.collapse_below(len(last)), compiled=True)
+            last = last.assessed(particles.layout, compiled=True)
             errors[-1] = last.error(last.concentration)
         stream.counter = counter + int(program.noises[reached])
         table[:, :-2] = results[:, 2:]
@@ -141,8 +142,7 @@ class Runner:
             call(0, (each, each + 1), mine)
             for job in jobs:
                 job.result()
-            if (reached := call(0, (each, each + 1), (last, self.blocks))) == each or self.results[
-                reached, 1
-            ] > self.limits[0]:
+            reached = call(0, (each, each + 1), (last, self.blocks))
+            if reached == each or self.results[reached, 1] > self.limits[0]:
                 return reached
         return stop

@@ -9,22 +9,17 @@ from typing import Self
 
 import attrs
 
-from seqbayes.filters.particle import doubts, sizes
-from seqbayes.filters.particle.bootstrap.compiled import Runner
+from seqbayes.filters.particle import sizes, warnings
+from seqbayes.filters.particle.bootstrap.compiled import CompiledScan
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
+from seqbayes.filters.particle.thresholds import MOST_RETRIES, RETRY_NUMBERS, TAIL_DISCOUNT
 from seqbayes.filters.protocol import Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import run_passes
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
-
-MOST_RETRIES = 256
-"""How many times as many particles a move may be redrawn with, when an observation leaves too few."""
-
-RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, which takes a fraction of a second
-TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth a survey overrates
 
 ROW_SECONDS, PARTICLE_SECONDS = 3e-4, 4e-8  # about what NumPy needs for a row, and for each particle in it
 
@@ -40,12 +35,12 @@ class Bootstrap(ParticleFilter):
 
     @classmethod
     def start(cls, still: ParticleFilter) -> Self:
-        cloud, random = attrs.evolve(still.cloud, rows=still.rows), (still.key, still.counter)
-        return cls(still.layout, cloud, still.asked, *random, still.has_evidence, still.orders, still.first_warning)
+        shared = {field.name: getattr(still, field.name) for field in attrs.fields(ParticleFilter)}
+        return attrs.evolve(cls(**shared), cloud=attrs.evolve(still.cloud, rows=still.rows))
 
     @property
     def warning(self) -> str | None:
-        return self.first_warning or doubts.about_lineage(self.cloud, self.unknowns, self.least, still=False)
+        return self.first_warning or warnings.about_genealogy(self.cloud, self.unknowns, self.least, still=False)
 
     def predict(self, move: Move) -> Self:
         stream, start = self.stream(), self.cloud.without_dead()
@@ -61,12 +56,12 @@ class Bootstrap(ParticleFilter):
     def update(self, likelihood: Likelihood) -> Self:
         stream, start = self.stream(), self.cloud.without_dead()
         cloud = start.weighed(likelihood.log_value(scope := self.layout.scope(start.rows)))
-        if self.before and (cloud is None or cloud.concentration * doubts.retry_below(len(start)) > 1):
+        if self.before and (cloud is None or cloud.concentration * sizes.retry_below(len(start)) > 1):
             cloud = self._retried(*self.before, likelihood, cloud, stream)
         elif cloud and (cloud.is_uneven or len(cloud) > self.least):
-            cloud = cloud.surveyed(self.layout, doubts.collapse_below(len(cloud)))
+            cloud = cloud.assessed(self.layout)
         if cloud is None:
-            raise doubts.impossible(likelihood, scope)
+            raise warnings.impossible(likelihood, scope)
         return self.following(stream, cloud=cloud, before=None)
 
     def _retried(
@@ -74,28 +69,27 @@ class Bootstrap(ParticleFilter):
     ) -> Cloud | None:
         """Make the latest move again with many more particles, and keep some of those that fit."""
         size = len(start)
-        wanted = 2 * doubts.retry_below(size) * failed.concentration * len(failed) / size if failed else math.inf
-        most = 4 if start.lineage.collapsed else min(MOST_RETRIES, RETRY_NUMBERS // start.rows.size)
+        wanted = 2 * sizes.retry_below(size) * failed.concentration * len(failed) / size if failed else math.inf
+        most = 4 if start.genealogy.collapsed else min(MOST_RETRIES, RETRY_NUMBERS // start.rows.size)
         many = start.resampled(stream.fraction(), size * max(1, math.ceil(min(wanted, most))))
         many = self._moved(many, move, stream)
         cloud = many.weighed(likelihood.log_value(self.layout.scope(many.rows))) or failed
         if cloud is None:
             return None
-        cloud = cloud.surveyed(self.layout, doubts.collapse_below(size))
-        lineage = attrs.evolve(cloud.lineage, independent=cloud.lineage.independent * TAIL_DISCOUNT)
-        cloud = attrs.evolve(cloud, lineage=lineage)
+        cloud = cloud.assessed(self.layout, size)
+        genealogy = attrs.evolve(cloud.genealogy, independent=cloud.genealogy.independent * TAIL_DISCOUNT)
+        cloud = attrs.evolve(cloud, genealogy=genealogy)
         return cloud.resampled(stream.fraction(), sizes.next_size(cloud, self.least, size))
 
     def scan(self, steps: Steps) -> Scan | None:
-        steps = steps.before(
-            [m for m in steps.moves if sizes.least_for(m, self.least, len(self.unknowns)) > self.least]
-        )
-        if self.orders or not len(steps):
+        growing = [move for move in steps.moves if sizes.least_for(move, self.least, len(self.unknowns)) > self.least]
+        steps = steps.before(growing)
+        if self.finite_moments or not len(steps):
             return None
         seconds = len(steps) * (ROW_SECONDS + PARTICLE_SECONDS * self.cloud.rows.size)
         if self.layout.states or run_passes.choose(seconds) is run_passes.plain:
             return Scan.joined(self.row_by_row(steps))
-        return Runner(self, steps, self.least).scan()
+        return CompiledScan(self, steps, self.least).scan()
 
     @classmethod
     def from_record(cls, record: Record) -> Self:

@@ -12,8 +12,8 @@ from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
 from seqbayes.expr import evaluate_numbers
 from seqbayes.filters.particle.bootstrap.tracing import Symbol, Trace, Untraceable
+from seqbayes.filters.particle.cloud import Layout
 from seqbayes.filters.particle.drawing import moved
-from seqbayes.filters.particle.layout import Layout
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import Op, Tape
 from seqbayes.likelihoods import Relation

@@ -17,14 +17,14 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError, SeqbayesError
 from seqbayes.expr import Scope
-from seqbayes.filters.particle import doubts, sizes, tails
-from seqbayes.filters.particle.cloud import RESAMPLE_BELOW, Cloud
+from seqbayes.filters.particle import sizes, tails, warnings
+from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import Stream, key_of, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
-from seqbayes.filters.particle.layout import Layout
-from seqbayes.filters.particle.still.probes import Scouts
-from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Source, draw_jointly, importance_weighted
-from seqbayes.filters.particle.still.tempering import absorb, enlarged
+from seqbayes.filters.particle.still.probes import Probes
+from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
+from seqbayes.filters.particle.still.tempering import resample_move, temper
+from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -37,13 +37,13 @@ WINDOW = 2**16  # weights that are worked out at once, over rows and particles: 
 class StillParticles(ParticleFilter):
     form = "still-particles"
 
-    source: Source
+    target: Target
     """The density that the particles are drawn from."""
     limit: float
     """The concentration of the weights at which the particles are refreshed."""
-    owed: float
+    observations_needed: float
     """How many more observations an improper prior needs before it can be a distribution."""
-    scouts: Scouts | None = None
+    probes: Probes | None = None
     """From the first observation on."""
 
     @classmethod
@@ -58,75 +58,76 @@ class StillParticles(ParticleFilter):
                     f'particles cannot be drawn from {distribution}, the improper prior of "{name}". '
                     f"Give a proper prior, or proposal={{{name!r}: distribution}} to draw from, or use a Grid."
                 )
-        source, stream = Source(layout, priors, proposal), Stream(key_of(seed), 0, size)
+        target, stream = Target(layout, priors, proposal), Stream(key_of(seed), 0, size)
         cloud = Cloud.of(draw_jointly(proposal or priors, layout, stream))
         improper, warning = sum(not prior.proper for prior in priors.values()), None
         if proposal:
-            cloud = importance_weighted(source, proposal, cloud)
-            warning = None if improper else doubts.about_proposal(cloud)
+            cloud = importance_weighted(target, proposal, cloud)
+            warning = None if improper else warnings.about_proposal(cloud)
             cloud = attrs.evolve(cloud, log_evidence=0.0)
-        orders = tails.prior_orders(priors, layout, cloud.rows)
-        source = attrs.evolve(source, layout=attrs.evolve(layout, heavy=tuple(orders)))
-        shared = source.layout, cloud, size, stream.key, stream.counter, not improper, orders, warning
-        return cls(*shared, source, _first_limit(source, cloud), float(improper))
+        finite_moments = tails.moments_of_priors(priors, layout, cloud.rows)
+        target = attrs.evolve(target, layout=attrs.evolve(layout, heavy=tuple(finite_moments)))
+        shared = target.layout, cloud, size, stream.key, stream.counter, not improper, finite_moments, warning
+        return cls(*shared, target, _first_limit(target, cloud), float(improper))
 
     @property
     def warning(self) -> str | None:
-        return self.first_warning or doubts.about_lineage(self.cloud, self.unknowns, self.asked, still=True)
+        return self.first_warning or warnings.about_genealogy(self.cloud, self.unknowns, self.asked, still=True)
 
     @property
     def improper(self) -> bool:
-        return bool(self.owed)
+        return bool(self.observations_needed)
 
     @property
     def rows(self) -> Array:
-        return self.source.unknowns_at(self.cloud.rows)
+        return self.target.unknowns_at(self.cloud.rows)
 
     @property
     def priors(self) -> Mapping[str, Distribution]:
-        return self.source.priors if self.source.opening is None else {}
+        return self.target.priors if self.target.first_move is None else {}
 
     def update(self, likelihood: Likelihood) -> Self:
-        """Reweigh; temper if that was too sharp; and consult the scouts."""
-        source, start, stream = self.source, self.cloud.without_dead(), self.stream()
-        scope = source.scope(start.rows)
+        """Reweigh; temper if that was too sharp; and consult the probes."""
+        target, start, stream = self.target, self.cloud.without_dead(), self.stream()
+        scope = target.scope(start.rows)
         if (cloud := start.weighed(likelihood.log_value(scope))) is None:
-            raise doubts.impossible(likelihood, scope)
-        later, limit = source.given(likelihood), self.limit
+            raise warnings.impossible(likelihood, scope)
+        later, limit = target.given(likelihood), self.limit
         # A function may stand for any number of observations.
-        if self.owed and isinstance(likelihood, Observed) and (owed := self.owed - likelihood.weights.sum()) > 0:
-            return self.following(stream, cloud=cloud, source=later, owed=float(owed))
-        scouts = None
+        if self.improper and isinstance(likelihood, Observed) and self.observations_needed > likelihood.weights.sum():
+            needed = float(self.observations_needed - likelihood.weights.sum())
+            return self.following(stream, cloud=cloud, target=later, observations_needed=needed)
+        probes = None
         if cloud.concentration > limit:
-            cloud = absorb(source := source.folded(), start, likelihood, stream)
-            later = attrs.evolve(source, proposal=None).given(likelihood).folded()
+            cloud = temper(target := target.folded(), start, likelihood, stream)
+            later = attrs.evolve(target, proposal=None).given(likelihood).folded()
             limit = 1 / (len(cloud) * RESAMPLE_BELOW)
-        elif self.scouts:
-            scouts = self.scouts.after(likelihood, source, start, cloud)
-        about_to_move = source.opening and not source.history.newest
-        if scouts.are_ahead if scouts else not about_to_move:
-            climb = scouts is not None and not cloud.lineage.collapsed
-            scouts = Scouts.sent(later, cloud, stream.generator(), climb=climb)
-            cloud = cloud.as_collapsed() if scouts.are_ahead else cloud
-        return self.following(stream, cloud=cloud, source=later, scouts=scouts, owed=0.0, limit=limit)
+        elif self.probes:
+            probes = self.probes.after(likelihood, target, start, cloud)
+        about_to_move = target.first_move and not target.history.newest
+        if probes.are_ahead if probes else not about_to_move:
+            climb = probes is not None and not cloud.genealogy.collapsed
+            probes = Probes.sent(later, cloud, stream.generator(), climb=climb)
+            cloud = cloud.as_collapsed() if probes.are_ahead else cloud
+        return self.following(stream, cloud=cloud, target=later, probes=probes, observations_needed=0.0, limit=limit)
 
     def predict(self, move: Move) -> Self:
         """Only a move that opens the series can be taken. Before any other, the cloud grows if it will have to."""
-        if self.owed:
+        if self.improper:
             raise ModelError("an improper belief cannot move. Observe something first, or give proper priors.")
-        stream, source, cloud = self.stream(), self.source, self.cloud.without_dead()
-        if not (source.history.newest or source.opening or source.proposal):
+        stream, target, cloud = self.stream(), self.target, self.cloud.without_dead()
+        if not (target.history.newest or target.first_move or target.proposal):
             with contextlib.suppress(NeedsSampler):
                 moved_rows(move, self.layout, cloud.rows, scores := Scores([], stream))
                 opened = attrs.evolve(cloud, rows=np.vstack([cloud.rows, *scores.rows]))
-                return self.following(stream, cloud=opened, source=attrs.evolve(source, opening=move))
+                return self.following(stream, cloud=opened, target=attrs.evolve(target, first_move=move))
         if (least := sizes.least_for(move, self.asked, len(self.unknowns))) > len(cloud):
             stream.size = least
-            cloud = enlarged(source, cloud, stream)
+            cloud = resample_move(target, cloud, target.posterior(), stream)
         raise Declined(Reason.MOVES, (attrs.evolve(self, cloud=cloud, counter=stream.counter), move))
 
     def scan(self, steps: Steps) -> Scan | None:
-        if self.owed or self.orders:
+        if self.improper or self.finite_moments:
             return None
         steps = steps.before(steps.moves)
         in_bulk = steps.likelihoods and all(len(likelihood) == len(steps) for likelihood in steps.likelihoods)
@@ -147,13 +148,13 @@ class StillParticles(ParticleFilter):
                 particles, row = scan.final, row + 1
 
     def record(self) -> Record:
-        source, move = self.source, self.source.opening
+        target, move = self.target, self.target.first_move
         return {
             **super().record(),
-            "priors": list(source.priors.items()),
-            "proposal": source.proposal and list(source.proposal.items()),
+            "priors": list(target.priors.items()),
+            "proposal": target.proposal and list(target.proposal.items()),
             "first_move": move and {"transitions": list(move.transitions.items()), "given": list(move.scope.items())},
-            "observations": source.history.batches,
+            "observations": target.history.batches,
         }
 
     @classmethod
@@ -164,29 +165,28 @@ class StillParticles(ParticleFilter):
             covariates = dict(move["given"])
             move = Move.read(dict(move["transitions"]), layout.names, covariates.pop("dt"), covariates)
         proposal = record["proposal"] and dict(record["proposal"])
-        source = Source(
-            layout, dict(record["priors"]), proposal, move, functools.reduce(History.add, seen, History()).folded()
-        )
-        owed = sum(not prior.proper for prior in source.priors.values()) - sum(each.weights.sum() for each in seen)
-        limit = 1 / (len(cloud) * RESAMPLE_BELOW) if seen else _first_limit(source, cloud)
-        return cls(*shared, source, limit, max(float(owed), 0.0))
+        history = functools.reduce(History.add, seen, History()).folded()
+        target = Target(layout, dict(record["priors"]), proposal, move, history)
+        needed = sum(not prior.proper for prior in target.priors.values()) - sum(each.weights.sum() for each in seen)
+        limit = 1 / (len(cloud) * RESAMPLE_BELOW) if seen else _first_limit(target, cloud)
+        return cls(*shared, target, limit, max(float(needed), 0.0))
 
 
-def _first_limit(source: Source, cloud: Cloud) -> float:
-    if not source.proposal and tails.are_long(cloud, source.layout):
-        return 0.0  # the first observation will then post guards in those tails
-    proper = all(prior.proper for prior in source.priors.values())
+def _first_limit(target: Target, cloud: Cloud) -> float:
+    if not target.proposal and tails.are_long(cloud, target.layout):
+        return 0.0  # the first observation will then put defensive samples in those tails
+    proper = all(prior.proper for prior in target.priors.values())
     return (cloud.concentration if proper else 1 / len(cloud)) / RESAMPLE_BELOW
 
 
 @quiet
 def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
-    """As many of the rows as leave the weights even enough, and the scouts behind."""
-    cloud, source, rows, sensors = particles.cloud, particles.source, particles.rows, len(steps.likelihoods)
-    if (scouts := particles.scouts) is None:
+    """As many of the rows as leave the weights even enough, and the probes behind."""
+    cloud, target, rows, sensors = particles.cloud, particles.target, particles.rows, len(steps.likelihoods)
+    if (probes := particles.probes) is None:
         return None
     try:
-        scores = _running(steps, source.scope(scouts.rows), -scouts.slack)
+        scores = _running(steps, target.scope(probes.rows), -probes.slack)
     except SeqbayesError:
         return None
     logs = _running(steps, particles.layout.scope(rows), cloud.log_weights)
@@ -204,15 +204,15 @@ def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
     concentrations, log_evidence = concentrations[ends], cloud.log_evidence + gains[ends]
     columns = particles.layout.summaries(rows, weights[ends] / totals[ends, None])
     columns |= particles.evidence_columns(log_evidence, cloud.error(concentrations))
-    following = source
+    following = target
     for likelihood in steps.take(slice(count)).likelihoods:
         following = following if likelihood.is_empty else following.given(likelihood)
-    if following is source:
+    if following is target:
         return Scan(columns, particles)
     log_weights = logs[last] - log_totals[last]
-    cloud = Cloud(cloud.rows, log_weights, float(concentrations[-1]), float(log_evidence[-1]), cloud.lineage)
-    scouts = attrs.evolve(scouts, slack=gains[last] - scores[last])
-    return Scan(columns, attrs.evolve(particles, cloud=cloud, source=following, scouts=scouts))
+    cloud = Cloud(cloud.rows, log_weights, float(concentrations[-1]), float(log_evidence[-1]), cloud.genealogy)
+    probes = attrs.evolve(probes, slack=gains[last] - scores[last])
+    return Scan(columns, attrs.evolve(particles, cloud=cloud, target=following, probes=probes))
 
 
 def _running(steps: Steps, scope: Scope, running: Array) -> Array:

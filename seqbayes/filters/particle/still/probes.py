@@ -1,7 +1,7 @@
 """Watch for a mode that no particle holds, which heavy-tailed readings can raise far from the cloud.
 
-Scouts are points scattered 5 to 1,000 sds out. They have no weight, but every observation is scored at them too. When
-one has made up half of its distance behind the cloud, new scouts are sent, and climb. If they find a density well above
+Probes are points scattered 5 to 1,000 sds out. They have no weight, but every observation is scored at them too. When
+one has made up half of its distance behind the cloud, new probes are sent, and climb. If they find a density well above
 that at any particle, the cloud is in the wrong place.
 """
 
@@ -15,33 +15,30 @@ from seqbayes.arrays import Array, quiet
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.still.metropolis import Chains
-from seqbayes.filters.particle.still.target import Source
+from seqbayes.filters.particle.still.target import Target
+from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, NEAREST, PROBES
 from seqbayes.likelihoods import Likelihood
-
-SCOUTS, NEAREST, FARTHEST = 400, 5, 1000
-HIGHER = 2.0  # a place this many nats denser than any particle is a mode that they have missed
-CLIMBS = 30  # steps, each from a tenth to a thousandth of a scout's distance, since a far mode may be narrow
 
 
 @attrs.frozen(eq=False)
-class Scouts:
+class Probes:
     rows: Array
     slack: Array
     """The nats that each may gain on the cloud before a closer look is due."""
 
     @classmethod
     @quiet
-    def sent(cls, source: Source, cloud: Cloud, rng: np.random.Generator, *, climb: bool) -> Self:
-        chosen = cloud.resampled(rng.random(), SCOUTS)
-        chains = Chains(source, source.posterior(), chosen.rows, chosen.weights, rng)
+    def sent(cls, target: Target, cloud: Cloud, rng: np.random.Generator, *, climb: bool) -> Self:
+        chosen = cloud.resampled(rng.random(), PROBES)
+        chains = Chains(target, target.posterior(), chosen.rows, chosen.weights, rng)
         nearest = NEAREST * math.sqrt(len(cloud.rows))
         points = rng.standard_normal(chosen.rows.shape)
-        distances = nearest * (FARTHEST / NEAREST) ** rng.random(SCOUTS)
+        distances = nearest * (FARTHEST / NEAREST) ** rng.random(PROBES)
         points *= distances / np.linalg.norm(points, axis=0)
         try:
             logs, rows = chains.evaluate(points)
             for _ in range(CLIMBS * climb):
-                tried = points + rng.standard_normal(points.shape) * distances * 10 ** rng.uniform(-3, -1, SCOUTS)
+                tried = points + rng.standard_normal(points.shape) * distances * 10 ** rng.uniform(-3, -1, PROBES)
                 found, places = chains.evaluate(tried)
                 up = (found > logs) & (np.linalg.norm(tried, axis=0) > nearest)
                 points, logs, rows = np.where(up, tried, points), np.where(up, found, logs), np.where(up, places, rows)
@@ -58,10 +55,10 @@ class Scouts:
         return bool((self.slack < 0).any())
 
     @quiet
-    def after(self, likelihood: Likelihood, source: Source, before: Cloud, cloud: Cloud) -> Self:
+    def after(self, likelihood: Likelihood, target: Target, before: Cloud, cloud: Cloud) -> Self:
         """With the likelihood scored, which took the particles from one cloud to the other."""
         try:
-            logs = likelihood.log_value(source.scope(self.rows))
+            logs = likelihood.log_value(target.scope(self.rows))
         except SeqbayesError:
             return self._idle(cloud)
         return attrs.evolve(self, slack=self.slack + (cloud.log_evidence - before.log_evidence) - logs)

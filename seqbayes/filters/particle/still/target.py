@@ -1,7 +1,7 @@
 """The posterior of unknowns that stay still, as a density that can be evaluated anywhere: prior times history.
 
 A series often opens with a move, before anything has been observed. That need not end the stillness: the random numbers
-of the opening move become unknowns too, each a standard normal, in rows below those of the unknowns themselves.
+of that first move become unknowns too, each a standard normal, in rows below those of the unknowns themselves.
 """
 
 import math
@@ -18,14 +18,13 @@ from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
 from seqbayes.errors import ModelError
 from seqbayes.expr import Value
-from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import Stream, draw, moved, stacked
-from seqbayes.filters.particle.layout import Layout
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.transitions import Move
 
-Target: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
-"""As `Source.log_joint`: from points and spare points, the log density and the points at which it was taken."""
+LogDensity: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
+"""As `Target.log_joint`: from points and spare points, the log density and the points at which it was taken."""
 
 _LARGEST = 1e150  # a draw from the vaguest prior is cut back to this, so that its square is finite
 
@@ -65,29 +64,28 @@ def draw_jointly(distributions: Mapping[str, Distribution], layout: Layout, stre
         row = layout.row(name, draw(law, stream))
         if not law.discrete:  # rounding may put a draw on the very edge, where the density can be infinite
             low, high = law.support()
-            row = np.clip(
-                row, np.maximum(np.nextafter(low, high), -_LARGEST), np.minimum(np.nextafter(high, low), _LARGEST)
-            )
+            low, high = np.nextafter(low, high), np.nextafter(high, low)
+            row = np.clip(row, np.maximum(low, -_LARGEST), np.minimum(high, _LARGEST))
         rows.append(row)
         scope[name] = layout.value(name, row)
     return stacked(rows, stream.size)
 
 
 @attrs.frozen(eq=False)
-class Source:
+class Target:
     layout: Layout
     priors: dict[str, Distribution]
     proposal: dict[str, Distribution] | None = None
     """What the particles were drawn from in place of the priors, for as long as they are those first draws."""
-    opening: Move | None = None
+    first_move: Move | None = None
     history: History = attrs.field(factory=History)
 
     def unknowns_at(self, rows: Array) -> Array:
         """The rows of the unknowns as they are now."""
-        if self.opening is None:
+        if self.first_move is None:
             return rows
         count = len(self.layout.names)
-        return stacked(moved(self.opening, self.layout, rows[:count], Scores(list(rows[count:]))), rows.shape[1])
+        return stacked(moved(self.first_move, self.layout, rows[:count], Scores(list(rows[count:]))), rows.shape[1])
 
     def scope(self, rows: Array) -> dict[str, Value]:
         return self.layout.scope(self.unknowns_at(rows))
@@ -110,20 +108,20 @@ class Source:
             logs += NormalLaw(0.0, 1.0).log_pdf(scores)
         return logs, rows
 
-    def given(self, likelihood: Likelihood) -> "Source":
+    def given(self, likelihood: Likelihood) -> "Target":
         return attrs.evolve(self, history=self.history.add(likelihood))
 
-    def folded(self) -> "Source":
+    def folded(self) -> "Target":
         return attrs.evolve(self, history=self.history.folded())
 
-    def posterior(self) -> Target:
+    def posterior(self) -> LogDensity:
         history = self.history.folded()
 
-        def target(rows: Array, spare: Array) -> tuple[Array, Array]:
+        def log_posterior(rows: Array, spare: Array) -> tuple[Array, Array]:
             logs, rows = self.log_joint(self.priors, rows, spare)
             return logs + history.log_value(self.scope(rows)), rows
 
-        return target
+        return log_posterior
 
     def bounds(self, count: int) -> list[tuple[float, float]]:
         """The fixed ends of each row's range."""
@@ -136,20 +134,20 @@ class Source:
         return ends
 
 
-def importance_weighted(source: Source, proposal: dict[str, Distribution], cloud: Cloud) -> Cloud:
+def importance_weighted(target: Target, proposal: dict[str, Distribution], cloud: Cloud) -> Cloud:
     """Draws from the proposal, weighted to stand for the priors. An impossible draw becomes a weightless copy."""
     possible = np.ones(len(cloud), bool)
-    for count, (name, prior) in enumerate(source.priors.items(), 1):
+    for count, (name, prior) in enumerate(target.priors.items(), 1):
         alive = np.flatnonzero(possible)
         scope = {
-            known: source.layout.value(known, row[alive])
-            for known, row in zip(source.priors, cloud.rows[:count], strict=False)
+            known: target.layout.value(known, row[alive])
+            for known, row in zip(target.priors, cloud.rows[:count], strict=False)
         }
         possible[alive] = np.isfinite(prior.log_density(scope[name], scope))
         if not possible.any():
             raise ModelError(f'no draw from the proposal is possible under the prior of "{name}". Make them overlap.')
     spare = cloud.rows[:, [np.argmax(possible)]]
-    log_prior, rows = source.log_joint(source.priors, cloud.rows, spare)
-    weighed = attrs.evolve(cloud, rows=rows).weighed(log_prior - source.log_joint(proposal, rows, rows)[0])
+    log_prior, rows = target.log_joint(target.priors, cloud.rows, spare)
+    weighed = attrs.evolve(cloud, rows=rows).weighed(log_prior - target.log_joint(proposal, rows, rows)[0])
     assert weighed is not None
     return weighed

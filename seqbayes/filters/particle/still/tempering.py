@@ -9,65 +9,57 @@ import functools
 import numpy as np
 
 from seqbayes.arrays import Array, dot, quiet
-from seqbayes.filters.particle import doubts
-from seqbayes.filters.particle.cloud import RESAMPLE_BELOW, Cloud
+from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream
-from seqbayes.filters.particle.still.defensive import Guards
+from seqbayes.filters.particle.still.defensive import DefensiveSamples
 from seqbayes.filters.particle.still.metropolis import mixed
-from seqbayes.filters.particle.still.target import Source, Target
+from seqbayes.filters.particle.still.target import LogDensity, Target
+from seqbayes.filters.particle.thresholds import (
+    LAST_STAGE_SHARE,
+    MOST_COLLAPSED_STAGES,
+    MOST_STAGES,
+    RESAMPLE_BELOW,
+    SURPRISE,
+)
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.roots import find_edge
 
-MOST_STAGES = 1000
-"""A stage moves the cloud by about 0.8 of its sd. What is left after this many (fewer, once lost) is taken at once."""
 
-LAST_STAGE_SHARE = 0.3
-"""The rest of a likelihood is taken whole if it leaves this share of the particles effective."""
-
-SURPRISE = 6.0
-"""Moves keep the density, so they should not shift the cloud's mean by this many standard errors."""
-
-
-def absorb(source: Source, cloud: Cloud, likelihood: Likelihood, stream: Stream) -> Cloud:
-    """The cloud given a likelihood that is not yet in the source's history, with nearly equal weights again."""
-    posterior = source.given(likelihood).posterior()
-    if (proposal := source.proposal) is None:
-        base, newest = source.posterior(), History().add(likelihood).folded()
+def temper(target: Target, cloud: Cloud, likelihood: Likelihood, stream: Stream) -> Cloud:
+    """The cloud given a likelihood that is not yet in the target's history, with nearly equal weights again."""
+    posterior = target.given(likelihood).posterior()
+    if (proposal := target.proposal) is None:
+        base, newest = target.posterior(), History().add(likelihood).folded()
 
         def factor(rows: Array) -> Array:
-            return newest.log_value(source.scope(rows))
+            return newest.log_value(target.scope(rows))
 
     else:  # The particles are still draws from the proposal, so the way leads from there.
         cloud = Cloud.of(cloud.rows).weighed(np.where(cloud.log_weights > -np.inf, 0.0, -np.inf)) or cloud
 
         def base(rows: Array, spare: Array) -> tuple[Array, Array]:
-            log_prior, rows = source.log_joint(source.priors, rows, spare)
-            logs, rows = source.log_joint(proposal, rows, spare)
+            log_prior, rows = target.log_joint(target.priors, rows, spare)
+            logs, rows = target.log_joint(proposal, rows, spare)
             return np.where(log_prior > -np.inf, logs, -np.inf), rows
 
         def factor(rows: Array) -> Array:
-            return np.asarray(posterior(rows, rows)[0] - source.log_joint(proposal, rows, rows)[0])
+            return np.asarray(posterior(rows, rows)[0] - target.log_joint(proposal, rows, rows)[0])
 
     def partway(power: float, rows: Array, spare: Array) -> tuple[Array, Array]:
         logs, rows = base(rows, spare)
         return logs + power * factor(rows), rows
 
-    power, stages = 0.0, MOST_STAGES // 50 if cloud.lineage.collapsed else MOST_STAGES
+    power, stages = 0.0, MOST_COLLAPSED_STAGES if cloud.genealogy.collapsed else MOST_STAGES
     for stage in range(1, stages + 1):
         logs = factor(cloud.rows)
         share = 1.0 if stage == stages else _share_to_take(cloud, logs, 1 - power)
         weighed = cloud.weighed(share * (1 - power) * logs)
         assert weighed is not None
         power += share * (1 - power)
-        cloud = _refreshed(source, weighed, posterior if share == 1 else functools.partial(partway, power), stream)
+        cloud = resample_move(target, weighed, posterior if share == 1 else functools.partial(partway, power), stream)
         if share == 1:
             break
     return cloud
-
-
-def enlarged(source: Source, cloud: Cloud, stream: Stream) -> Cloud:
-    """The same posterior in as many particles as the stream has room for, which are not mere copies."""
-    return _refreshed(source, cloud, source.posterior(), stream)
 
 
 @quiet
@@ -90,14 +82,14 @@ def _share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
 
 
 @quiet
-def _refreshed(source: Source, cloud: Cloud, target: Target, stream: Stream) -> Cloud:
-    """Resampled and moved, with the far tails guarded."""
-    guards = Guards.of(cloud)
-    copies = cloud.tilted(guards.log_boost(cloud.rows)).resampled(stream.fraction(), stream.size)
-    moved = mixed(source, target, guards, copies, stream.generator())
-    moved = moved.surveyed(source.layout, doubts.collapse_below(len(moved)), mixed=True)
+def resample_move(target: Target, cloud: Cloud, log_density: LogDensity, stream: Stream) -> Cloud:
+    """As many particles as the stream has room for, resampled and moved, with defensive samples in the far tails."""
+    defensive = DefensiveSamples.of(cloud)
+    copies = cloud.tilted(defensive.log_boost(cloud.rows)).resampled(stream.fraction(), stream.size)
+    moved = mixed(target, log_density, defensive, copies, stream.generator())
+    moved = moved.assessed(target.layout, mixed=True)
     # A shift means that the moves found probability which the weights had missed, and so has the evidence.
     (before, old_variances), (after, variances) = cloud.moments(), moved.moments()
-    noise = max(cloud.lineage.current, 0) + 2 * (cloud.concentration + moved.concentration)
+    noise = max(cloud.genealogy.current, 0) + 2 * (cloud.concentration + moved.concentration)
     surprising = np.square(after - before) > SURPRISE**2 * noise * np.maximum(old_variances, variances)
     return moved.as_collapsed() if surprising.any() else moved

@@ -1,4 +1,4 @@
-"""The family tree of a particle filter: who is copied, and how alike the copies still are.
+"""The genealogy of a particle filter: who is copied, and how alike the copies still are.
 
 Each helper is whole-array NumPy, with a loop that takes its place when compiled. So both ways are quick.
 """
@@ -46,31 +46,31 @@ def _variance(weights: Array, row: Array, mean: float) -> float:
     return _dot(weights, np.square(row - mean))
 
 
-def _squares_loop(founders: Array, weights: Array, row: Array, mean: float, sd: float) -> tuple[float, ...]:
-    """Relatives are neighbours, so a running total that restarts gives each one's product with those before it."""
-    own = pairs = alone = shared = stretched = family = family_pull = family_stretch = 0.0
-    founder, scale = founders[0], 1 / sd
+def _squares_loop(ancestors: Array, weights: Array, row: Array, mean: float, sd: float) -> tuple[float, ...]:
+    """Descendants of one ancestor are adjacent, so a running total gives each one's product with those before it."""
+    own = pairs = alone = shared = stretched = run = run_pull = run_stretch = 0.0
+    ancestor, scale = ancestors[0], 1 / sd
     for i in range(len(row)):
-        weight, related, founder = weights[i], np.float64(founders[i] == founder), founders[i]
+        weight, related, ancestor = weights[i], np.float64(ancestors[i] == ancestor), ancestors[i]
         score = (row[i] - mean) * scale
         pull, stretch = weight * score, weight * (score * score - 1)
-        family, family_pull, family_stretch = related * family, related * family_pull, related * family_stretch
-        own, pairs = own + weight * weight, pairs + weight * family
-        alone, shared = alone + pull * pull, shared + pull * family_pull
-        stretched += stretch * (stretch + 2 * family_stretch)
-        family, family_pull, family_stretch = family + weight, family_pull + pull, family_stretch + stretch
+        run, run_pull, run_stretch = related * run, related * run_pull, related * run_stretch
+        own, pairs = own + weight * weight, pairs + weight * run
+        alone, shared = alone + pull * pull, shared + pull * run_pull
+        stretched += stretch * (stretch + 2 * run_stretch)
+        run, run_pull, run_stretch = run + weight, run_pull + pull, run_stretch + stretch
     return own, own + 2 * pairs, alone, alone + 2 * shared, stretched
 
 
 @compiled_as(lambda: _squares_loop)
-def _squares(founders: Array, weights: Array, row: Array, mean: float, sd: float) -> tuple[float, ...]:
-    """Sums of squares: of the weights, by particle and by family; of the pulls on the row's mean, likewise; and of the
-    pulls on its variance, by family. The row is measured in sds.
+def _squares(ancestors: Array, weights: Array, row: Array, mean: float, sd: float) -> tuple[float, ...]:
+    """Sums of squares: of the weights, by particle and by ancestor; of the pulls on the row's mean, likewise; and of
+    the pulls on its variance, by ancestor. The row is measured in sds.
     """
     scores = (row - mean) / sd
     pulls, stretches = weights * scores, weights * (scores * scores - 1)
-    terms = weights, np.bincount(founders, weights), pulls, np.bincount(founders, pulls)
-    return tuple(_dot(each, each) for each in (*terms, np.bincount(founders, stretches)))
+    terms = weights, np.bincount(ancestors, weights), pulls, np.bincount(ancestors, pulls)
+    return tuple(_dot(each, each) for each in (*terms, np.bincount(ancestors, stretches)))
 
 
 def _teeth_loop(weights: Array, offset: float, size: int) -> Array:
@@ -100,25 +100,25 @@ def parents_of(log_weights: Array, offset: float, size: int) -> Array:
 
 
 @kernel()
-def survey(rows: Array, log_weights: Array, founders: Array, spreads: Array) -> tuple[float, float, int, float]:
-    """Four findings: the sum of the families' squared weights; the greatest variance of any row's mean or sd, in units
-    of that row's variance; which row that is; and the greatest correlation between relatives.
+def assess(rows: Array, log_weights: Array, ancestors: Array, has_sd: Array) -> tuple[float, float, int, float]:
+    """Four findings: the sum of the ancestors' squared weights; the greatest variance of any row's mean or sd, in units
+    of that row's variance; which row that is; and the greatest correlation between descendants of one ancestor.
 
-    `spreads` says which rows have an sd to judge.
+    `has_sd` says which rows have an sd to judge.
     """
     weights = _exp(log_weights)
-    concentration, greatest, worst, likeness = 0.0, 0.0, 0, 0.0
+    concentration, greatest, worst, correlation = 0.0, 0.0, 0, 0.0
     for index in range(len(rows)):
         mean = _dot(weights, rows[index]) / weights.sum()
         sd = np.sqrt(_variance(weights, rows[index], mean))
         varies = 1e-13 * abs(mean) < sd < np.inf  # or else the row is constant, but for rounding
         own, concentration, alone, of_mean, of_variance = _squares(
-            founders, weights, rows[index], mean, sd if varies else np.inf
+            ancestors, weights, rows[index], mean, sd if varies else np.inf
         )
         if varies:
-            doubt = max(of_mean, of_variance / 4) if spreads[index] else of_mean
-            if doubt > greatest:
-                greatest, worst = doubt, index
+            error = max(of_mean, of_variance / 4) if has_sd[index] else of_mean
+            if error > greatest:
+                greatest, worst = error, index
             if concentration - own > 1e-9 * concentration:
-                likeness = max(likeness, (of_mean - alone) / (concentration - own))
-    return concentration, greatest, worst, likeness
+                correlation = max(correlation, (of_mean - alone) / (concentration - own))
+    return concentration, greatest, worst, correlation

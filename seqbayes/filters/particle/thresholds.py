@@ -1,0 +1,57 @@
+"""The tuned numbers of both particle filters, each with its reason."""
+
+# Resampling, and the genealogy that it leaves.
+RESAMPLE_BELOW = 0.5  # the share of the particles that must be effective for the weights to be left as they are
+DECORRELATED = 0.2  # a correlation between descendants of one ancestor, low enough for them to count as independent
+SLIGHT = 1e-3  # but common descent must also add less than this to the variance of a mean, or less than the weights do
+
+# Warnings, in effective numbers. Someone who asks for few particles has accepted their error, so limits shrink with n.
+WARN_BELOW = 200  # independent draws, under which a mean or an sd is uncertain by more than 0.07 sd
+WARN_GROWN_BELOW = 500  # a cloud that has grown eightfold and is still poor will stay so, so it is held to 0.045 sd
+COLLAPSE_BELOW = 30  # ancestors, under which they cannot even tell their own error
+POOR_PROPOSAL_BELOW = 50  # first draws, under which a few of them hold all the weight
+
+# Heavy tails. One that falls as x**(-1 / heaviness) has no mean from 1 up, and no variance from 0.5 up.
+HEAVINESS_LIMITS = 0.8, 0.42  # lower than those, since estimates are noisy
+TAIL_SHARE, TAIL_POINTS = 0.02, 20  # Hill's estimate uses this share of the particles, but at least this many
+LONG_KURTOSIS = 10  # an exponential has 9; past that, the sd of plain draws rests on the farthest few
+
+# The size of a moving cloud.
+ENOUGH, AMPLE = 1000, 3000  # independent draws, under which it grows (an error of 0.03 sd) and over which it halves
+MOST_GROWTH = 4  # at one resampling
+MOST_PARTICLES, MOST_NUMBERS = 64_000, 256_000  # growth stops here, where a row takes a few milliseconds
+FOR_JUMPS = 32_000  # only the few particles that jump can find a new regime, and by the time that shows it is too late
+
+# Making a move again, when an observation leaves too few particles.
+RETRY_BELOW = 700  # effective particles
+MOST_RETRIES = 256  # how many times as many particles the move may be redrawn with
+RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, which takes a fraction of a second
+TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth the genealogy overrates
+
+# Tempering.
+MOST_STAGES = 1000  # each moves the cloud by about 0.8 of its sd; what is then left is taken at once
+MOST_COLLAPSED_STAGES = 20  # nothing mends a collapse, so little is spent after one
+LAST_STAGE_SHARE = 0.3  # the rest of a likelihood is taken whole if it leaves this share of the particles effective
+SURPRISE = 6.0  # moves keep the density, so they should not shift the cloud's mean by this many standard errors
+
+# Metropolis moves.
+MIXED = 0.12  # a correlation with the starting points at which they may stop
+WIDE_SHARE, WIDE_SCALE = 0.1, 2.0  # some fresh draws are wider, so that particles in a heavy tail are not stuck there
+PLAIN_DRAWS = 2  # enough to renew nearly every particle of a roughly normal posterior
+GOOD_ACCEPTANCE = 0.3  # of fresh draws; above it, no other move does better
+POOR_ACCEPTANCE = 0.05  # below it, they are seldom worth a turn
+LEAP_SHARE = 0.2  # of differential steps: these take a whole difference, to leap between modes
+
+# Defensive samples.
+FIRST_EDGE, EDGE_RATIO, SHELLS = 2.5, 1.4, 24  # in sds; the last shell is all that lies beyond some 4,000
+SHELL_SHARE = 0.02  # of the particles, for each faint shell
+VARIANCE_SHARE = 0.25  # more of them, shared among the shells as the variance is
+DEFENSIVE_SHARE = 0.3  # the most for all of them together, since they are nearly weightless
+MOST_COPIES = 8  # of a particle: a shell's mass is barely known from one or two, so its samples grow by stages
+MOST_DEFENDED = 2  # unknowns; with more, moves are too slow to even out the shells, and a funnel's tails drain
+FAINTEST = 1e-12  # a shell with less probability than this is let go
+
+# Probes.
+PROBES, NEAREST, FARTHEST = 400, 5, 1000  # how many, and their range of distances in sds
+HIGHER = 2.0  # a place this many nats denser than any particle is a mode that they have missed
+CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
