@@ -181,7 +181,7 @@ class LineQuadrature:
         return result
 
 
-Cover = LineQuadrature
+Cover = LineQuadrature  # as on_lattice.py calls it
 
 
 def relative_disagreement(deviations: Numbers, chances: Numbers) -> float:

@@ -122,18 +122,16 @@ class Univariate(ABC):
         def miss(x: Array, which: Array) -> Array:
             return np.asarray(self._score(x) - targets[which])
 
-        return find_root(
-            miss, starts[pairs], scores[pairs] - targets, near=NEAR_SCORE, whole=self.whole, open_ends=True
-        )
+        misses = scores[pairs] - targets
+        return find_root(miss, starts[pairs], misses, near=NEAR_SCORE, whole=self.whole, open_ends=True)
 
     def mode(self) -> Any:
         return self._peak_among(self.quantile(np.array([NEGLIGIBLE, 1 - NEGLIGIBLE])))
 
     def _peak_among(self, places: Array) -> float:
         """The highest point of the density, sought from the sketch and these other places."""
-        return peak(
-            self.density, np.unique(np.r_[places, self.sketch()]), whole=self.whole, rounds=30 if self.whole else 7
-        )
+        places = np.unique(np.r_[places, self.sketch()])
+        return peak(self.density, places, whole=self.whole, rounds=30 if self.whole else 7)
 
     def least_loss(self, loss: Callable[[Any], Any]) -> float:
         values, weights, smooth = self.outline()

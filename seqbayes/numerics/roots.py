@@ -67,17 +67,15 @@ def find_root(
         if not unsolved:
             break
         if unsolved < len(which):
-            which, signs, low, high, a, b, at_b, secant = (
-                v[going] for v in (which, signs, low, high, a, b, at_b, secant)
-            )
+            which, signs, low, high = which[going], signs[going], low[going], high[going]
+            a, b, at_b, secant = a[going], b[going], at_b[going], secant[going]
     return roots + 0.0
 
 
 def _fallback(low: Array, high: Array, stride: Array, resolution: float, *, whole: bool) -> Array:
     """The next place to try when a secant is no help: a longer stride into the open, or else the middle."""
-    if (
-        (width := high - low) < 2.0**64 * resolution
-    ).all():  # halving the width is then quicker than halving the floats
+    width = high - low
+    if (width < 2.0**64 * resolution).all():  # halving the width is then quicker than halving the floats
         return np.asarray(low + (width // 2 if whole else width / 2))
     x = np.where(np.isinf(high), low + 4 * stride, high - 4 * stride)
     x = np.where(np.isinf(width) & (low < x) & (x < high), x, _float(_part_way(_rank(low), _rank(high), 1, 2)))

@@ -235,3 +235,11 @@ def test_every_answer_about_an_improper_belief_is_nan_and_loud(marginal):
     for ask in *asks, lambda: marginal.cdf(1), lambda: marginal.pdf([1, 2]), lambda: marginal.estimate(abs):
         with pytest.warns(UndefinedWarning, match="improper"):
             assert np.isnan(ask()).all()
+
+
+@pytest.mark.parametrize("query", [lambda m: m.cdf(0.5), lambda m: m.median(), lambda m: m.sd()])
+def test_every_answer_that_rests_on_rough_work_warns(query):
+    marginal = derived(STANDARD, "sin(1e6 * x)")
+    for _ in range(2):
+        with pytest.warns(sb.AccuracyWarning, match="too fine a pattern"):
+            query(marginal)

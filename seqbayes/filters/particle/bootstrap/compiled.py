@@ -1,22 +1,30 @@
-"""Drive the compiled filter through a series, from one resampling to the next."""
+"""Turn a series into passes of the compiled filter, and drive it through them from one resampling to the next."""
 
 import contextlib
+import functools
 import itertools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
+from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
+from seqbayes.expr import evaluate_numbers
 from seqbayes.filters.particle import sizes
-from seqbayes.filters.particle.bootstrap.program import Program
-from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.bootstrap.tracing import Recipe, TapeWriter, Trace
+from seqbayes.filters.particle.cloud import Cloud, Layout
+from seqbayes.filters.particle.drawing import moved
 from seqbayes.filters.particle.filter import ParticleFilter
 from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
 from seqbayes.filters.protocol import Scan
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels.tape import BLOCK, run_passes
+from seqbayes.kernels.tape import BLOCK, Tape, run_passes
+from seqbayes.likelihoods import Relation
+from seqbayes.transitions import Move
 
 BLOCKS_PER_THREAD = 24  # with fewer, waking a thread for each pass costs more than it saves
 MOST_WORK = 2**25  # particles times passes in one call, so that Ctrl-C is heard
@@ -33,6 +41,79 @@ def _aligned(size: int) -> Array:
     """Room for floats that begins on a cache line, so that no vector straddles two."""
     room = np.empty(size + 8)
     return room[-room.ctypes.data % 64 // 8 :][:size]
+
+
+@attrs.frozen(eq=False)
+class Program:
+    """Events are the moves and likelihoods that do something, in order. See `Tape` for passes."""
+
+    tape: Tape
+    registers: int
+    rows: Array
+    """The row of each pass."""
+    parts: Array
+    """For each event, its place among the moves and then the likelihoods."""
+    noises: Array
+    """How many noises are drawn before each pass."""
+    moves: Array
+    """Whether each pass begins with a move."""
+    weighs: Array
+    """Whether each pass ends with a likelihood."""
+    plain: Array
+    """The passes that are left to NumPy, and then the number of passes."""
+
+    @classmethod
+    def of(cls, steps: Steps, layout: Layout) -> "Program":
+        writer = TapeWriter(len(layout.names))
+        shape = len(steps), len(steps.moves) + len(steps.likelihoods)
+        active, table = np.zeros(shape, bool), np.full((*shape, 4), -1)
+        for part, rows, recipe in _recipes(steps, layout):
+            active[rows, part] = True
+            if written := writer.write(recipe):
+                table[rows, part] = written
+                table[rows, part, 2] = np.arange(len(rows))
+        (rows, parts), events = np.nonzero(active), table[active]
+        is_move = parts < len(steps.moves)
+        starts = np.flatnonzero(np.r_[True, ~is_move | (np.diff(rows, append=len(steps)) > 0)])
+        drawn = np.r_[0, np.cumsum(np.maximum(events[:, 3], 0))]
+        untraced = np.diff(np.r_[0, np.cumsum(events[:, 0] < 0)][starts]) > 0
+        events[:, 3] = drawn[:-1]
+        moves, weighs = is_move[starts[:-1]], ~is_move[starts[1:] - 1]
+        # An observation that is too sharp has the latest move made again, and only NumPy keeps what that needs.
+        unfinished = ~weighs & ~np.r_[moves[1:], False][: len(moves)]
+        plain = np.flatnonzero(np.r_[untraced | unfinished, True])
+        tape = writer.tape(events, starts)
+        return cls(tape, writer.registers + 1, rows[starts[:-1]], parts, drawn[starts], moves, weighs, plain)
+
+
+def _recipes(steps: Steps, layout: Layout) -> Iterator[tuple[int, Array, Recipe | None]]:
+    """Each part's place, some rows on which it acts, and what it does there."""
+    for part, move in enumerate(steps.moves):
+        if move.transitions and len(rows := np.flatnonzero(move.dt)):
+            yield part, rows, functools.partial(_moving, move.take(rows), layout)
+    for part, likelihood in enumerate(steps.likelihoods, len(steps.moves)):
+        if not isinstance(likelihood, Observed):
+            yield part, np.flatnonzero(np.broadcast_to(likelihood.weights, len(steps))), None
+            continue
+        for relation in Relation:
+            if len(rows := np.flatnonzero(likelihood.observations.having(relation))):
+                yield part, rows, functools.partial(_weighing, likelihood.take(rows), relation, layout)
+
+
+def _moving(move: Move, layout: Layout, trace: Trace, state: list[Any]) -> list[Numbers]:
+    unknowns: Any = state[:-1]
+    return [*moved(move, layout, unknowns, trace), state[-1]]
+
+
+def _weighing(observed: Observed, relation: Relation, layout: Layout, trace: Trace, state: list[Any]) -> list[Numbers]:
+    distribution, seen = observed.distribution, observed.observations
+    scope = dict(zip(layout.names, state, strict=False)) | observed.covariates
+    law, valid = distribution.bind(scope)
+    # Outside its domain a parameter gives no weight, but one that is NaN spoils the pass, and NumPy then explains.
+    parameters = [evaluate_numbers(expr, scope) for expr in distribution.expressions if expr.names]
+    outside = functools.reduce(np.minimum, parameters, -np.inf)
+    logs = np.where(valid, observed.log_under(law, relation, slice(None)), outside)
+    return [*state[:-1], state[-1] + (logs if seen.counts is None else logs * seen.counts)]
 
 
 class CompiledScan:

@@ -1,4 +1,4 @@
-"""Record what the laws and expressions do to particles, by handing them symbols in place of arrays.
+"""Write on a tape what the laws and expressions do to particles, by handing them symbols in place of arrays.
 
 So the compiled filter has no formulas of its own. Whatever involves no particle is simply worked out by NumPy, for all
 rows at once, and reaches the tape as a number for each row.
@@ -6,15 +6,18 @@ rows at once, and reaches the tape as a number for each row.
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from scipy import special
 
-from seqbayes.arrays import Numbers
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.law import Law
-from seqbayes.kernels.tape import Op
+from seqbayes.errors import SeqbayesError
+from seqbayes.kernels.tape import Op, Tape
+
+MOST_REGISTERS = 2000  # past this they have long outgrown the cache, and NumPy does as well
 
 
 class Untraceable(Exception):
@@ -187,3 +190,83 @@ _RULES: dict[Any, Callable[..., Any]] = {
     special.ndtr: _ndtr,
     special.log_ndtr: _log_ndtr,
 }
+
+
+Recipe: TypeAlias = Callable[[Trace, list[Symbol]], list[Numbers]]
+"""From the symbols of the state (the unknowns, then the log weight), its new values."""
+
+
+class TapeWriter:
+    """Lays out instructions. The first registers hold the state, and one more at the end is the kernel's own."""
+
+    def __init__(self, unknowns: int) -> None:
+        self.unknowns, self.registers = unknowns, unknowns + 1
+        self.code: list[tuple[int, ...]] = []
+        self.preamble: list[tuple[int, ...]] = []
+        self.numbers: list[Array] = []
+        self.places: dict[Any, int] = {}
+        self.stored = 0
+
+    @quiet
+    def write(self, recipe: Recipe | None) -> tuple[int, int, int, int] | None:
+        """The event's first and last instruction, and its number of noises; or None if it cannot be traced."""
+        if recipe is None:
+            return None
+        trace = Trace()
+        state = [Symbol(trace, None, ()) for _ in range(self.unknowns + 1)]
+        try:
+            results = recipe(trace, state)
+        except (Untraceable, SeqbayesError):
+            return None
+        start = len(self.code)
+        self.places = {key: place for key, place in self.places.items() if isinstance(key, str)}
+        self.places |= {id(symbol): place for place, symbol in enumerate(state)}
+        for noise in trace.noises:  # in their own order, used or not, to keep count with NumPy
+            self._place(noise)
+        for requirement in {id(each): each for each in trace.requirements}.values():
+            self._emit(Op.REQUIRE, 0, self._place(requirement))
+        changes = {place: self._place(new) for place, new in enumerate(results) if new is not state[place]}
+        # Every unknown reads the old state, so one that takes another's old value needs a copy first.
+        changes = {k: self._emit(Op.COPY, self._fresh(), v) if v < len(state) else v for k, v in changes.items()}
+        for place, source in changes.items():
+            self._emit(Op.COPY, place, source)
+        return (start, len(self.code), 0, len(trace.noises)) if self.registers <= MOST_REGISTERS else None
+
+    def _fresh(self) -> int:
+        self.registers += 1
+        return self.registers - 1
+
+    def _emit(self, op: Op, target: int, *inputs: int) -> int:
+        self.code.append((op, target, *inputs, 0, 0, 0)[:5])
+        return target
+
+    def _place(self, value: Any) -> int:
+        """The register that holds a value, once the instructions that lead to it have been written."""
+        pending = [value]
+        while pending:  # not by recursion, since a long formula is deep
+            inputs = pending[-1].inputs if isinstance(pending[-1], Symbol) else ()
+            if missing := [each for each in inputs if _key(each) not in self.places]:
+                pending += missing
+            elif _key(node := pending.pop()) not in self.places:
+                self.places[_key(node)] = self._load(node)
+        return self.places[_key(value)]
+
+    def _load(self, node: Any) -> int:
+        if isinstance(node, Symbol):
+            assert node.op is not None
+            return self._emit(node.op, self._fresh(), *(self.places[_key(each)] for each in node.inputs))
+        target, by_row = self._fresh(), np.ndim(node)
+        (self.code if by_row else self.preamble).append((Op.NUMBER, target, self.stored, by_row, 0))
+        self.numbers.append(np.ravel(node))
+        self.stored += np.size(node)
+        return target
+
+    def tape(self, events: Array, passes: Array) -> Tape:
+        code = np.array(self.code + self.preamble, np.int64).reshape(-1, 5)
+        events = np.vstack([events, (len(self.code), len(code), 0, 0)])
+        return Tape(code, np.concatenate([*self.numbers, [0.0]]), events, passes)
+
+
+def _key(value: Any) -> Any:
+    """Constants are shared by value, and all else by identity."""
+    return id(value) if isinstance(value, Symbol) or np.ndim(value) else float(value).hex()
