@@ -60,11 +60,13 @@ class Pieces:
         rows = np.repeat(rows, counts)
         trace = self.trace[:, rows]
         crossed, curve, limits = self.segments.take(rows), quartic(trace), x[columns]
+        rises = limits - trace[0]
 
         def miss(fraction: Array, which: Array) -> Array:
             if len(crossed.direction) > 1:
-                return np.asarray(rise_of(curve[:, which], fraction) - (limits - trace[0])[which])
-            part = crossed.take(which)  # one line has so few crossings that the function itself is as quick
+                return np.asarray(rise_of(curve.take(which, axis=1), fraction) - rises[which])
+            # One line has so few crossings that the function itself is as quick.
+            part = crossed if len(which) == len(crossed) else crossed.take(which)
             return np.asarray(part.read(self._function, part.at(fraction)) - limits[which])
 
         return crossed, columns, zero_fractions(miss, trace[[0, 4]] - limits), curve

@@ -44,7 +44,13 @@ class Segments:
         return len(self.line)
 
     def take(self, rows: Array) -> Self:
-        return attrs.evolve(self, line=self.line[rows], low=self.low[rows], high=self.high[rows])
+        lines = (
+            self.joint,
+            self.origins,
+            self.direction,
+            self.line_groups,
+        )  # `evolve` is too slow for a search
+        return type(self)(*lines, self.line[rows], self.low[rows], self.high[rows])
 
     def joined(self, others: Sequence["Segments"]) -> Self:
         """With more segments of the same lines."""
@@ -131,7 +137,7 @@ class Segments:
         rows = np.flatnonzero(np.sign(slopes[0]) * np.sign(slopes[1]) < 0)
         if not len(rows):
             return self
-        turns = zero_fractions(lambda u, which: slope_of(curve[:, rows[which]], u), slopes[:, rows])
+        turns = zero_fractions(lambda u, which: slope_of(curve.take(rows[which], axis=1), u), slopes[:, rows])
         return self._cut_at(rows, self.take(rows).at(turns))
 
 

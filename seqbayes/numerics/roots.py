@@ -61,14 +61,16 @@ def find_root(
         low, high, hit = np.where(short, x, low), np.where(short, high, x), np.abs(at_b) <= near
         if margin and not whole and step < _SECANT_STEPS:  # a secant through two close points needs no trial
             hit |= (np.abs(secant - b) < margin) & (np.abs(b - a) < _CLOSE * margin)
-        going = ~hit & (np.maximum(np.nextafter(low, high), low + resolution) < high)
-        if (unsolved := np.count_nonzero(going) if step < _MOST_STEPS else 0) < len(which):
+        unsolved = ~hit & (low + resolution < high)
+        if step > _SECANT_STEPS or not margin:  # the floats may run out first, but looking is slow
+            unsolved &= (np.nextafter(low, high) < high) & (step < _MOST_STEPS)
+        if len(rest := unsolved.nonzero()[0]) < len(which):
             roots[which] = high if whole else np.where((low < secant) & (secant < high), secant, np.where(hit, x, high))
-        if not unsolved:
+        if not len(rest):
             break
-        if unsolved < len(which):
-            which, signs, low, high = which[going], signs[going], low[going], high[going]
-            a, b, at_b, secant = a[going], b[going], at_b[going], secant[going]
+        if len(rest) < len(which):
+            which, signs, low, high = which[rest], signs[rest], low[rest], high[rest]
+            a, b, at_b, secant = a[rest], b[rest], at_b[rest], secant[rest]
     return roots + 0.0
 
 
