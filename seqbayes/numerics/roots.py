@@ -59,25 +59,25 @@ def find_root(
         a, at_a, b, at_b = b, at_b, x, signs * function(x, which)
         short, secant = at_b < 0, b - at_b * (b - a) / (at_b - at_a)
         low, high, hit = np.where(short, x, low), np.where(short, high, x), np.abs(at_b) <= near
-        if margin and not whole:  # a secant through two close points can be believed without trying it
-            hit |= (np.abs(secant - b) < margin / 4) & (np.abs(b - a) < _CLOSE * margin)
-        going = ~hit & (np.maximum(np.nextafter(low, high), low + resolution) < high)
-        if (unsolved := np.count_nonzero(going) if step < _MOST_STEPS else 0) < len(which):
+        if margin and not whole and step < _SECANT_STEPS:  # a secant through two close points needs no trial
+            hit |= (np.abs(secant - b) < margin) & (np.abs(b - a) < _CLOSE * margin)
+        unsolved = ~hit & (low + resolution < high)
+        if step > _SECANT_STEPS or not margin:  # the floats may run out first, but looking is slow
+            unsolved &= (np.nextafter(low, high) < high) & (step < _MOST_STEPS)
+        if len(rest := unsolved.nonzero()[0]) < len(which):
             roots[which] = high if whole else np.where((low < secant) & (secant < high), secant, np.where(hit, x, high))
-        if not unsolved:
+        if not len(rest):
             break
-        if unsolved < len(which):
-            which, signs, low, high, a, b, at_b, secant = (
-                v[going] for v in (which, signs, low, high, a, b, at_b, secant)
-            )
+        if len(rest) < len(which):
+            which, signs, low, high = which[rest], signs[rest], low[rest], high[rest]
+            a, b, at_b, secant = a[rest], b[rest], at_b[rest], secant[rest]
     return roots + 0.0
 
 
 def _fallback(low: Array, high: Array, stride: Array, resolution: float, *, whole: bool) -> Array:
     """The next place to try when a secant is no help: a longer stride into the open, or else the middle."""
-    if (
-        (width := high - low) < 2.0**64 * resolution
-    ).all():  # halving the width is then quicker than halving the floats
+    width = high - low
+    if (width < 2.0**64 * resolution).all():  # halving the width is then quicker than halving the floats
         return np.asarray(low + (width // 2 if whole else width / 2))
     x = np.where(np.isinf(high), low + 4 * stride, high - 4 * stride)
     x = np.where(np.isinf(width) & (low < x) & (x < high), x, _float(_part_way(_rank(low), _rank(high), 1, 2)))
