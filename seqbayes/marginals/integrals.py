@@ -16,8 +16,7 @@ from seqbayes.marginals import thresholds
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import of_points, pooled_moments
 from seqbayes.marginals.segments import Function, Segments, lay_lines, quartic
-from seqbayes.marginals.thresholds import ERROR_PER_BEND, INSET, MOMENT_ACCURACY, NEGLIGIBLE, NO_POLE, STRAIGHT
-from seqbayes.marginals.thresholds import SETTLED as SETTLED
+from seqbayes.marginals.thresholds import ERROR_PER_BEND, INSET, MOMENT_ACCURACY, NEGLIGIBLE, NO_POLE, SETTLED, STRAIGHT
 from seqbayes.marginals.univariate import Univariate
 
 ROUGH = "this quantity has too fine a pattern to be worked out to the usual accuracy. Check it with belief.sample."
@@ -179,9 +178,6 @@ class LineQuadrature:
         if disagreement > thresholds.TOO_ROUGH:
             self.warnings.append(AccuracyWarning(ROUGH))
         return result
-
-
-Cover = LineQuadrature  # as on_lattice.py calls it
 
 
 def relative_disagreement(deviations: Numbers, chances: Numbers) -> float:

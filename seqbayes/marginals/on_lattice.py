@@ -17,6 +17,7 @@ from seqbayes.marginals.laws import lacks_scatter, of_law
 from seqbayes.marginals.mixtures import flatten, usable
 from seqbayes.marginals.points import of_points
 from seqbayes.marginals.predictive import Predictive
+from seqbayes.marginals.thresholds import SETTLED
 from seqbayes.marginals.univariate import Univariate
 from seqbayes.numerics.lattice import Masses
 
@@ -48,7 +49,7 @@ def predictive(masses: Masses, distribution: Distribution) -> Univariate:
 
 def _chances(joint: LatticeDensity, distribution: Distribution, warnings: list[AccuracyWarning]) -> Array:
     """The mean probability of each label."""
-    cover = integrals.Cover(joint, distribution.expressions, warnings, lambda scope: table(scope)[..., 0])
+    quadrature = integrals.LineQuadrature(joint, distribution.expressions, warnings, lambda scope: table(scope)[..., 0])
 
     def table(scope: Scope) -> Array:
         law, valid = distribution.bind(scope)
@@ -62,11 +63,11 @@ def _chances(joint: LatticeDensity, distribution: Distribution, warnings: list[A
         return chances, strays.max()
 
     def attempt(level: int) -> tuple[Array, float]:
-        segments = integrals.straighten(cover, level, lambda scope: table(scope)[..., 0], for_mean=True)[0]
+        segments = integrals.straighten(quadrature, level, lambda scope: table(scope)[..., 0], for_mean=True)[0]
         return average(joint.values(segments.index(segments.nodes)), segments.weights, segments.groups)
 
     chances, disagreement = average(joint.points, joint.mass, joint.classes)
-    return cover.settle(attempt) if cover.needed or disagreement > integrals.SETTLED else chances
+    return quadrature.settle(attempt) if quadrature.needed or disagreement > SETTLED else chances
 
 
 def sample(masses: Masses, n: int, rng: np.random.Generator) -> dict[str, Array]:

@@ -190,7 +190,7 @@ def test_an_observation_that_is_impossible_everywhere():
 
 
 def test_a_grid_stops_at_its_cap_and_recovers_when_it_can(monkeypatch):
-    monkeypatch.setattr("seqbayes.filters.grid.still.tuning.MOST_CELLS", 50_000)
+    monkeypatch.setattr("seqbayes.filters.grid.still.thresholds.MOST_CELLS", 50_000)
     with pytest.warns(sb.AccuracyWarning, match="cap"):
         ring = sb.Grid({"a": normal(0, 1), "b": normal(0, 1)}).update(normal("a * a + b * b", 1e-3).observe(2.0))
     assert ring.error > 1e-4

@@ -10,13 +10,13 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.filters.grid.moving import tuning
-from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.filters.grid.moving import thresholds
+from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 
 
 def spanning(transform: Transform, low: float, high: float, step: float = math.inf, bend: Bend | None = None) -> Axis:
-    step = float(min(step, (high - low) / (tuning.FEWEST_CELLS - 1)))
+    step = float(min(step, (high - low) / (thresholds.FEWEST_CELLS - 1)))
     return Axis(transform, float(low), step, math.ceil((high - low) / step - 1e-6) + 1, bend)
 
 
@@ -32,7 +32,7 @@ def respaced(lattice: Lattice, factor: float) -> Lattice:
 
 def thinned(lattice: Lattice, cells: float) -> Lattice:
     """The same extent in no more than about this many cells, or else in the fewest that an axis may have."""
-    while (excess := lattice.size / cells) > 1 and (longest := max(lattice.shape)) > tuning.FEWEST_CELLS:
+    while (excess := lattice.size / cells) > 1 and (longest := max(lattice.shape)) > thresholds.FEWEST_CELLS:
         # A size is rounded up, so a step that grows by less than it takes to drop a cell would change nothing.
         lattice = respaced(lattice, max(excess ** (1 / lattice.ndim), 1.02, (longest - 1) / (longest - 2)))
     return lattice
@@ -54,7 +54,7 @@ def cropped(masses: Masses, depth: float, *, roomy: bool = False) -> Masses:
     """The cells down to a depth, and a margin."""
     heavy, window, axes = np.nonzero(masses.log_mass > masses.log_mass.max() - depth), [], []
     for axis, cells in zip(masses.lattice.axes, heavy, strict=True):
-        margin = tuning.FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3 if roomy else 3
+        margin = thresholds.FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3 if roomy else 3
         first, stop = max(int(cells.min()) - margin, 0), min(int(cells.max()) + margin + 1, axis.size)
         window.append(slice(first, stop))
         axes.append(attrs.evolve(axis, start=axis.start + axis.step * first, size=stop - first))
@@ -77,20 +77,20 @@ def rebent(axis: Axis, mass: Array, logs: Array, held: tuple[int, int], quality:
     if not (found := np.isfinite(sds)).any():
         return None
     centres, sds, widths, totals = (each[found] for each in (centres, sds, widths, totals[heavy]))
-    blurred = float(totals[sds < tuning.BLURRED * widths].sum())
+    blurred = float(totals[sds < thresholds.BLURRED * widths].sum())
     centre, sharpest = float(centres[np.argmin(sds)]), float(sds.min())
     is_funnel = blurred and sds.max() > 4 * sharpest
     # In a funnel, the lines too sharp to be seen at all hold about as much as their width.
-    bend = _bend(centre, sharpest * (max(faint / blurred, tuning.DEEPEST_ZOOM) if is_funnel else 1.0))
-    bent_step = min(tuning.GROWTH * cell, float(np.min(sds / np.hypot(bend.scale, centres - centre))))
-    even_step = min(sharpest, tuning.AIM * cell * float(np.exp(np.average(np.log(sds), weights=totals))))
+    bend = _bend(centre, sharpest * (max(faint / blurred, thresholds.DEEPEST_ZOOM) if is_funnel else 1.0))
+    bent_step = min(thresholds.GROWTH * cell, float(np.min(sds / np.hypot(bend.scale, centres - centre))))
+    even_step = min(sharpest, thresholds.AIM * cell * float(np.exp(np.average(np.log(sds), weights=totals))))
 
     low, high = axis.value(np.array([held[0] - 1, held[1] + 1]))
     even_cells, bent_cells = (high - low) / even_step, np.ptp(bend.inverse(np.array([low, high]))) / bent_step
     if not math.isfinite(even_cells + bent_cells):
         return None
-    many = max(tuning.MANY_CELLS[mass.ndim - 1], 2.5 * bent_cells)
-    if is_funnel and bent_cells < 2 * tuning.MANY_CELLS[1]:
+    many = max(thresholds.MANY_CELLS[mass.ndim - 1], 2.5 * bent_cells)
+    if is_funnel and bent_cells < 2 * thresholds.MANY_CELLS[1]:
         return _bent(axis.name, bend, low, high, bent_step)
     if not axis.bend:
         return _bent(axis.name, bend, low, high, bent_step) if even_cells > many else None
@@ -102,7 +102,7 @@ def rebent(axis: Axis, mass: Array, logs: Array, held: tuple[int, int], quality:
 
 def bent(name: str, centre: float, sd: float, low: float, high: float, cell: float) -> Axis:
     """An axis from low to high that resolves a peak of this sd, or any wider, at the centre."""
-    return _bent(name, _bend(centre, sd), low, high, tuning.GROWTH * cell)
+    return _bent(name, _bend(centre, sd), low, high, thresholds.GROWTH * cell)
 
 
 def _bend(centre: float, sd: float) -> Bend:
@@ -111,7 +111,7 @@ def _bend(centre: float, sd: float) -> Bend:
 
 def _bent(name: str, bend: Bend, low: float, high: float, step: float) -> Axis:
     first, last = bend.inverse(np.array([low, high])) / step
-    start, end = (math.floor(first) - 2 + tuning.OFFSET) * step, (math.ceil(last) + 1 + tuning.OFFSET) * step
+    start, end = (math.floor(first) - 2 + thresholds.OFFSET) * step, (math.ceil(last) + 1 + thresholds.OFFSET) * step
     return spanning(Transform(name), start, end, step, bend)
 
 

@@ -18,11 +18,11 @@ from seqbayes.dist.law import Law, zero_where_invalid
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import as_affine, evaluate_numbers
-from seqbayes.filters.grid.moving import quadrature, tuning
+from seqbayes.filters.grid.moving import quadrature, thresholds
 from seqbayes.filters.grid.moving.axes import bent, notched, peaks, respaced, spanning
 from seqbayes.filters.grid.moving.interpolation import Curves, blocks, regridded, resampled, subdivided
 from seqbayes.filters.grid.moving.quadrature import LinearNormal, Operator, has_long_tails, log_masses, parts_for
-from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.numerics.lattice import Axis, Lattice, Masses, Transform
 
 
@@ -87,7 +87,7 @@ class Draw(Stage):
 
     def _bulk(self, masses: Masses) -> tuple[Law, Array]:
         """The law at the cells that matter, where it must be valid, and their log masses."""
-        heavy = np.nonzero(masses.log_mass > masses.log_mass.max() - tuning.BULK)
+        heavy = np.nonzero(masses.log_mass > masses.log_mass.max() - thresholds.BULK)
         return self.distribution.law({**dict(self.constants), **masses.lattice.values(heavy)}), masses.log_mass[heavy]
 
     @functools.lru_cache(maxsize=64)  # noqa: B019, as so few are kept
@@ -109,7 +109,9 @@ class Draw(Stage):
         return self.transform_after(lattice) == lattice[self.k].transform
 
     def depth_after(self, masses: Masses, quality: Quality) -> float:
-        return tuning.TAIL_DEPTH * quality.share if has_long_tails(self.added_noise(masses.lattice)) else masses.depth
+        return (
+            thresholds.TAIL_DEPTH * quality.share if has_long_tails(self.added_noise(masses.lattice)) else masses.depth
+        )
 
     def _bent_start(self, masses: Masses, quality: Quality) -> Axis | None:
         """For a walk from bent cells, or one whose steps have long tails or very different sds."""
@@ -152,7 +154,7 @@ class Draw(Stage):
     def axis_on(self, transform: Transform, masses: Masses, quality: Quality) -> Axis:
         """Cells that would just suit the new density if it were normal."""
         law, logs = self._bulk(masses)
-        z = np.sqrt(2 * np.maximum(logs - logs.max() + tuning.GUIDE**2 / 2, 0))
+        z = np.sqrt(2 * np.maximum(logs - logs.max() + thresholds.GUIDE**2 / 2, 0))
         ends = np.ravel([transform.coordinate(law.from_normal(side * z) + 0 * z)[z > 0] for side in (-1, 1)])
         ends = ends[np.isfinite(ends)]
         if not ends.size or ends.min() == ends.max():
@@ -160,9 +162,9 @@ class Draw(Stage):
                 f'{shorten(self.distribution)} puts "{self.name}" at one point, which a Grid cannot hold. '
                 "Give it an sd above 0, or use Particle."
             )
-        centre, sd = (ends.max() + ends.min()) / 2, (ends.max() - ends.min()) / 2 / tuning.GUIDE
+        centre, sd = (ends.max() + ends.min()) / 2, (ends.max() - ends.min()) / 2 / thresholds.GUIDE
         reach = 1.1 * quality.reach * sd
-        return spanning(transform, centre - reach, centre + reach, tuning.AIM * quality.widest_cell * sd)
+        return spanning(transform, centre - reach, centre + reach, thresholds.AIM * quality.widest_cell * sd)
 
     @functools.lru_cache(maxsize=16)  # noqa: B019
     def _normal_form(self, lattice: Lattice) -> LinearNormal | None:
@@ -217,7 +219,7 @@ class Draw(Stage):
         width = float(self.widths(lattice).min())
         if not is_worth_resolving(lattice[0], width) or not self.keeps_bounds(lattice):
             return lattice
-        return respaced(lattice, notched(width / tuning.RESOLVED / 1.01))
+        return respaced(lattice, notched(width / thresholds.RESOLVED / 1.01))
 
     @functools.lru_cache(maxsize=8)  # noqa: B019
     def operator(self, lattice: Lattice, quality: Quality) -> Operator | None:
@@ -226,14 +228,14 @@ class Draw(Stage):
         width, (law, valid) = float(self.widths(lattice).min()), self.law(lattice)
         if (form := self._normal_form(lattice)) and form.is_walk:
             return quadrature.walk_operator(width, axis.size, quality)
-        if width < tuning.RESOLVED or has_long_tails(self.added_noise(lattice)):
+        if width < thresholds.RESOLVED or has_long_tails(self.added_noise(lattice)):
             return None
         if not np.all(valid) or _has_moving_edges(law):
             return None
         if self.is_fresh:
             fresh = np.exp(log_masses(law, axis))
             return lambda mass: fresh * mass.sum()
-        if axis.size > 2 * tuning.SMALL:
+        if axis.size > 2 * thresholds.SMALL:
             return None
         return quadrature.plain_weights(self.log_kernel(lattice, axis.values) + axis.log_widths[:, None]).dot
 
@@ -245,16 +247,18 @@ class Draw(Stage):
         law, valid = self.law(source)
         if not np.all(valid):
             self._bulk(masses)
-        widths = np.broadcast_to(self.widths(source), logs.shape)[logs >= logs.max() - tuning.BULK]
+        widths = np.broadcast_to(self.widths(source), logs.shape)[logs >= logs.max() - thresholds.BULK]
         parts, edged = parts_for(widths.min() * quality.share), _has_moving_edges(law)
         if has_long_tails(noise := self.added_noise(source)):
             parts = parts_for(widths.min() * quality.share / 2)  # its middle is sharper than its quantiles suggest
         if noise and (old.bend or edged or parts * old.size > 3000):
             return quadrature.forward_adding(logs, old, new, noise, quality)
-        affordable = tuning.MOST_TERMS * quality.share / logs.size / new.size
+        affordable = thresholds.MOST_TERMS * quality.share / logs.size / new.size
         if isinstance(self.distribution, Normal) and lattice.ndim == 1 and widths.any():
-            affordable = math.inf if parts * logs.size < tuning.MOST_TERMS / 100 else affordable  # its sums are short
-        too_narrow = parts > tuning.MOST_DENSE_PARTS and old.transform == new.transform and not noise
+            affordable = (
+                math.inf if parts * logs.size < thresholds.MOST_TERMS / 100 else affordable
+            )  # its sums are short
+        too_narrow = parts > thresholds.MOST_DENSE_PARTS and old.transform == new.transform and not noise
         if (edged or too_narrow or parts > max(affordable, 1)) and self._is_monotone(source, logs):
             moved = self._forward_over_noise(logs, source, new, np.median(widths) * (2 if edged else 0.5), quality)
         elif not widths.any():
@@ -275,11 +279,11 @@ class Draw(Stage):
         if not np.all((rises > 0).any(-1) != (rises < 0).any(-1)):
             return False
         mass, folded = np.exp(logs[..., 1:]), 0.0
-        for z in tuning.FOLD_SCORES:
+        for z in thresholds.FOLD_SCORES:
             rises = np.diff(self._images(lattice, z))
             rising, falling = (mass * (rises > 0)).sum(-1), (mass * (rises < 0)).sum(-1)
             folded += math.exp(-z * z / 2) * np.minimum(rising, falling).sum()
-        return folded < tuning.MOST_LEAK
+        return folded < thresholds.MOST_LEAK
 
     def log_kernel(self, lattice: Lattice, values: Array) -> Array:
         """The log density of each of the values, along a new first axis, from each cell."""
@@ -313,7 +317,7 @@ class Draw(Stage):
     def backward(self, logs: Array, later: Masses, lattice: Lattice, quality: Quality) -> Array:
         new = later.lattice[self.k]
         logs = regridded(logs, later.lattice, lattice.with_axis(self.k, new)).swapaxes(self.k, -1)
-        held = later.log_mass > later.log_mass.max() - tuning.BULK
+        held = later.log_mass > later.log_mass.max() - thresholds.BULK
         form = self._normal_form(lattice)
         stays = lattice.ndim == 1 and lattice == later.lattice
         operator = self.operator(lattice, quality) if stays and form and form.is_walk else None
@@ -330,7 +334,7 @@ class Draw(Stage):
         width = float(widths.min()) if widths.size else math.inf
         total = np.full(np.empty(lattice.shape, bool).swapaxes(self.k, -1).shape, -np.inf)
         parts = parts_for(width * quality.share / 1.5)
-        if parts > tuning.MOST_DENSE_PARTS or _has_moving_edges(self.law(lattice)[0]):
+        if parts > thresholds.MOST_DENSE_PARTS or _has_moving_edges(self.law(lattice)[0]):
             z, log_weights = (a.reshape(-1, *[1] * logs.ndim) for a in quadrature.noise_nodes(min(width, 1e3), quality))
             curves = Curves(logs, new.position)
             for block in blocks(len(z), total.size):
@@ -356,4 +360,4 @@ def is_outgrown(axis: Axis, width: float) -> bool:
 
 def is_worth_resolving(axis: Axis, width: float) -> bool:
     """Whether a step that is too narrow for the cells would take few enough finer ones."""
-    return 1.2 * tuning.RESOLVED * axis.size / tuning.SMALL <= width < tuning.RESOLVED
+    return 1.2 * thresholds.RESOLVED * axis.size / thresholds.SMALL <= width < thresholds.RESOLVED

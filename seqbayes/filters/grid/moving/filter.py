@@ -10,11 +10,11 @@ import numpy as np
 from seqbayes.arrays import quiet
 from seqbayes.errors import ImpossibleObservationError, SeqbayesError
 from seqbayes.filters.grid.filter import GridFilter, Inherited, side_of
-from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.axes import cropped
 from seqbayes.filters.grid.moving.point_mass import PointMassFilter, Twins, smoothed
 from seqbayes.filters.grid.moving.scanning import scan_block
-from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
@@ -75,7 +75,7 @@ class MovingGrid(GridFilter):
 
     @functools.cached_property
     def masses(self) -> Masses:
-        return cropped(self.twins.fine.masses, tuning.QUERY_DEPTH)
+        return cropped(self.twins.fine.masses, thresholds.QUERY_DEPTH)
 
     @property
     def support(self) -> tuple[Transform, ...]:
@@ -95,9 +95,9 @@ class MovingGrid(GridFilter):
     def warning(self) -> str | None:
         twins = self.twins
         worst = max(self.unresolved, twins.disagreement, twins.fine.mass_error, abs(twins.evidence_gap) / 2)
-        if self.inherited.warning or worst <= tuning.ALARMING:
+        if self.inherited.warning or worst <= thresholds.ALARMING:
             return self.inherited.warning
-        cap = tuning.MOST_CELLS[self.quality.unknowns - 1]
+        cap = thresholds.MOST_CELLS[self.quality.unknowns - 1]
         return CAPPED.format(cells=cap) if twins.fine.mass_error == 1 else UNCONFIRMED
 
     @quiet
@@ -125,7 +125,7 @@ class MovingGrid(GridFilter):
         if grid.discrepancy <= grid.tolerated:
             return grid
         cut_short = isinstance(step, Move) and twins.coarse.masses.depth < grid.quality.coarse.depth
-        if cut_short and twins.fine.mass_error <= tuning.SUSPECT:
+        if cut_short and twins.fine.mass_error <= thresholds.SUSPECT:
             return grid  # tails too long to hold: the warning lasts until a reading shortens them
         if isinstance(step, Move) and twins.fine.is_capped_by(step, grid.quality):
             return attrs.evolve(grid, unresolved=1.0)  # a replay would need yet more cells
@@ -137,8 +137,8 @@ class MovingGrid(GridFilter):
 
     def with_room(self) -> "MovingGrid":
         """When a checkpoint is due, drop the last but one. After two with no replay, ease toward the usual depth."""
-        if (length := self.checkpoints[-1].length) < tuning.CHECKPOINT_STEPS:
-            is_first_trim = len(self.checkpoints) == 1 and length == tuning.FIRST_TRIM
+        if (length := self.checkpoints[-1].length) < thresholds.CHECKPOINT_STEPS:
+            is_first_trim = len(self.checkpoints) == 1 and length == thresholds.FIRST_TRIM
             return attrs.evolve(self, twins=self.twins.trimmed()) if is_first_trim else self
         quality, twins = self.quality, self.twins.trimmed()
         if not any(checkpoint.was_replayed for checkpoint in self.checkpoints):
@@ -156,18 +156,18 @@ class MovingGrid(GridFilter):
 
     @property
     def tolerated(self) -> float:
-        limit = min(max(tuning.SUSPECT, 2 * self.unresolved), tuning.ALARMING)
-        return math.inf if self.unresolved > tuning.ALARMING else limit
+        limit = min(max(thresholds.SUSPECT, 2 * self.unresolved), thresholds.ALARMING)
+        return math.inf if self.unresolved > thresholds.ALARMING else limit
 
     def resolved(self) -> "MovingGrid":
         """Replay on deeper or finer cells, for as long as either helps."""
         best = latest = self
-        while latest.discrepancy > tuning.SUSPECT and (better := latest.improved()):
+        while latest.discrepancy > thresholds.SUSPECT and (better := latest.improved()):
             latest = better
-            best = latest if latest.discrepancy <= best.discrepancy or best.discrepancy > tuning.GROSS else best
-        if best.discrepancy > tuning.GROSS:  # nothing helped, so do not go on paying for it
+            best = latest if latest.discrepancy <= best.discrepancy or best.discrepancy > thresholds.GROSS else best
+        if best.discrepancy > thresholds.GROSS:  # nothing helped, so do not go on paying for it
             best = attrs.evolve(best, quality=self.quality)
-        left = best.discrepancy if best.discrepancy > tuning.SUSPECT else 0.0
+        left = best.discrepancy if best.discrepancy > thresholds.SUSPECT else 0.0
         return attrs.evolve(best, unresolved=max(self.unresolved, left))
 
     def improved(self) -> "MovingGrid | None":
@@ -175,19 +175,19 @@ class MovingGrid(GridFilter):
         quality, twins, trials = self.quality, self.twins, []
         if twins.fine.lattice.size > quality.most_cells / 4:
             return None  # a replay would be both dear and hopeless
-        from_below = twins.fine.peak_gain > quality.coarse.depth / 2 or twins.missed_mass > tuning.SUSPECT
+        from_below = twins.fine.peak_gain > quality.coarse.depth / 2 or twins.missed_mass > thresholds.SUSPECT
         candidates = [quality.deepened(), quality.refined()][:: 1 if from_below or quality.finer > 1 else -1]
         if quality.unknowns > 1:  # a lack of depth can hide behind coarse cells, and the reverse
             candidates.append(quality.deepened().refined())
         for candidate in dict.fromkeys(each for each in candidates if each != quality):
             trial = self.replayed(candidate)
             deepened = trial.twins.fine.masses.depth > 1.5 * twins.fine.masses.depth and trial.twins.fine.mass_error < 1
-            converging = trial.twin_gap < self.twin_gap / tuning.CLEAR_GAIN and self.twin_gap > tuning.SUSPECT
-            if converging or trial.discrepancy < self.discrepancy / tuning.CLEAR_GAIN or (from_below and deepened):
+            converging = trial.twin_gap < self.twin_gap / thresholds.CLEAR_GAIN and self.twin_gap > thresholds.SUSPECT
+            if converging or trial.discrepancy < self.discrepancy / thresholds.CLEAR_GAIN or (from_below and deepened):
                 return trial
             trials.append(trial)
         best = min(trials, key=lambda trial: trial.discrepancy, default=None)
-        return best if best and best.discrepancy < self.discrepancy / tuning.LEAST_GAIN else None
+        return best if best and best.discrepancy < self.discrepancy / thresholds.LEAST_GAIN else None
 
     def replayed(self, quality: Quality) -> "MovingGrid":
         twins, checkpoints = self.checkpoints[0].start.at(quality), []
@@ -216,12 +216,12 @@ class MovingGrid(GridFilter):
 
     def scanned_block(self, steps: Steps) -> Scan | None:
         length, old_gap = self.checkpoints[-1].length, self.checkpoints[0].start.evidence_gap
-        is_young = len(self.checkpoints) == 1 and length < tuning.FIRST_TRIM
-        room = (tuning.FIRST_TRIM if is_young else tuning.CHECKPOINT_STEPS) - length
+        is_young = len(self.checkpoints) == 1 and length < thresholds.FIRST_TRIM
+        room = (thresholds.FIRST_TRIM if is_young else thresholds.CHECKPOINT_STEPS) - length
         if not (block := scan_block(self.twins, steps, self.quality, room, self.tolerated, old_gap)):
             return None
         gaps = np.abs(block.evidence_gaps)
-        if np.any((gaps > tuning.PROMISE) != (abs(self.twins.evidence_gap) > tuning.PROMISE)):
+        if np.any((gaps > thresholds.PROMISE) != (abs(self.twins.evidence_gap) > thresholds.PROMISE)):
             return None  # the warning would change
         errors = self.inherited.error + np.maximum(gaps, self.unresolved)
         columns = self.columns([block.moments], block.log_evidences, errors)
@@ -233,16 +233,18 @@ class MovingGrid(GridFilter):
         grid, rows, deeper = self, [list(steps.own_on(row)) for row in range(len(steps))], self.quality.deeper
         evidences: list[float] = []
         while (done := len(evidences)) < len(rows):
-            scan = grid.scan(steps.take(slice(done, done + tuning.SMOOTHING_STRIDE))) or Scan.of_row(grid, steps, done)
+            scan = grid.scan(steps.take(slice(done, done + thresholds.SMOOTHING_STRIDE))) or Scan.of_row(
+                grid, steps, done
+            )
             evidences += scan.columns["log_evidence"].tolist()
             grid, deeper = scan.final, max(deeper, scan.final.quality.deeper)
         quality = attrs.evolve(grid.quality, deeper=deeper)
-        for deeper, finer in tuning.SMOOTHING_TRIES:
+        for deeper, finer in thresholds.SMOOTHING_TRIES:
             better = attrs.evolve(quality, deeper=quality.deeper * deeper, finer=quality.finer * finer)
             start = self.twins.at(better)
             fine, coarse = smoothed(start.fine, rows, better), smoothed(start.coarse, rows, better.coarse)
             each_row = [Twins(*each, grid.twins.evidence_gap) for each in zip(fine, coarse, evidences, strict=True)]
-            if grid.warning or all(twins.disagreement <= tuning.SUSPECT for twins in each_row):
+            if grid.warning or all(twins.disagreement <= thresholds.SUSPECT for twins in each_row):
                 break
         return [attrs.evolve(grid, twins=twins, checkpoints=(Checkpoint(twins),)) for twins in each_row]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving import thresholds
 from seqbayes.numerics.lattice import Lattice, Masses
 
 BLOCK = 2**18
@@ -36,7 +36,7 @@ class Curves:
         inner[..., _HALF:-_HALF] = (_FITS[_HALF] @ runs.reshape(_POINTS, -1)).reshape(runs.shape)
         inner[..., :_HALF] = (_FITS[:_HALF] @ runs[..., 0]).transpose(1, 2, 0)
         inner[..., -_HALF:] = (_FITS[-_HALF:] @ runs[..., -1]).transpose(1, 2, 0)
-        if (wild := np.abs(inner[-1]) > tuning.WILD / 720).any():
+        if (wild := np.abs(inner[-1]) > thresholds.WILD / 720).any():
             rises = np.diff(logs, prepend=logs[:, :1], append=logs[:, -1:])
             before, after = rises[:, :-1][wild], rises[:, 1:][wild]
             inner[:, wild] = 0.0

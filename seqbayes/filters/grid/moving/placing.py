@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.axes import notched, rebent, spanning, thinned, unbent
-from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.numerics.lattice import Axis, Lattice, Masses
 
 EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
@@ -44,7 +44,7 @@ def line_fits(mass: Array, depth: float, quality: Quality) -> Numbers:
     """Whether a line of cells can stay as it is, for each set of masses along the leading axes."""
     floor, width = mass.max(-1) * math.exp(-depth), coarseness(mass, -1, (-1,), quality)
     fits = (np.maximum(mass[..., 0], mass[..., -1]) <= floor) & (width <= 1)
-    if (size := mass.shape[-1]) > tuning.SMALL:
+    if (size := mass.shape[-1]) > thresholds.SMALL:
         fits &= (mass > floor[..., None]).sum(-1) * np.minimum(2 * width, 1) > size / 4
     return fits
 
@@ -65,9 +65,9 @@ class _Profile:
     def of(cls, lattice: Lattice, k: int, logs: Array, mass: Array, quality: Quality) -> "_Profile":
         every = tuple(range(lattice.ndim))
         highest = logs.max(tuple(j for j in every if j != k))
-        caution = tuning.BOUNDED_CAUTION if lattice.ndim == 2 and any(lattice[k].transform.bounded) else 1.0
+        caution = thresholds.BOUNDED_CAUTION if lattice.ndim == 2 and any(lattice[k].transform.bounded) else 1.0
         width = coarseness(mass, k, every, quality) * caution
-        return cls(lattice[k], highest - highest.max(), width, tuning.BLURRED / quality.widest_cell)
+        return cls(lattice[k], highest - highest.max(), width, thresholds.BLURRED / quality.widest_cell)
 
     def held(self, depth: float) -> tuple[int, int]:
         heavy = np.flatnonzero(self.logs > -depth)
@@ -96,7 +96,7 @@ class _Profile:
         return (last - first + 1) / self.axis.size * (1 if self.axis.bend else min(2 * self.width, 1))
 
     def kept_or_revised(self, depth: float, margin: float) -> Axis:
-        is_good = self.fits(depth) and self.use(depth) > tuning.GOOD_USE
+        is_good = self.fits(depth) and self.use(depth) > thresholds.GOOD_USE
         return self.axis if is_good else self.revised(depth, True, margin)
 
     def revised(self, depth: float, may_shrink: bool, margin: float) -> Axis:
@@ -108,12 +108,12 @@ class _Profile:
         high = last + 1 + span * margin
         if last == axis.size - 1:
             high = last + self._extension(self.logs[::-1], depth, span, margin)
-        if not self.holds(tuning.IN_SIGHT):
+        if not self.holds(thresholds.IN_SIGHT):
             scale = max(1.0, (high - low) / axis.size / 2)
         elif self.width > 1:
-            scale = min(tuning.AIM / self.width, span / 48)
+            scale = min(thresholds.AIM / self.width, span / 48)
         else:
-            scale = min(max(tuning.AIM / max(self.width, 1e-9), 1), 3) if may_shrink and not axis.bend else 1.0
+            scale = min(max(thresholds.AIM / max(self.width, 1e-9), 1), 3) if may_shrink and not axis.bend else 1.0
         low, high = math.floor(low), math.ceil(high)
         if not may_shrink:
             low, high = min(low, 0), max(high, axis.size - 1)
@@ -123,7 +123,7 @@ class _Profile:
     def _extension(self, logs: Array, depth: float, span: int, margin: float) -> float:
         """How many cells to add before the first, going by the slope there."""
         slope = logs[1] - logs[0]
-        stride = 2 if logs[0] > -tuning.IN_SIGHT else 30  # factors of e, on a bent axis
+        stride = 2 if logs[0] > -thresholds.IN_SIGHT else 30  # factors of e, on a bent axis
         most = min(self.axis.size, stride / self.axis.step if self.axis.bend else math.inf)
         return float(min((logs[0] + depth) / slope if slope > 0 else math.inf, most) + span * margin)
 
@@ -151,10 +151,10 @@ def place(
     depth, placed, most_cells = min(depth, quality.depth), None, min(most_cells, quality.most_cells)
     earlier: list[_Profile] = []
     bends = 0
-    for attempt in range(tuning.ROUNDS):
+    for attempt in range(thresholds.ROUNDS):
         logs = log_mass_on(lattice) if logs is None or attempt else logs
         if (peak := logs.max()) == -np.inf:
-            if placed or attempt > tuning.SEARCH_ROUNDS:
+            if placed or attempt > thresholds.SEARCH_ROUNDS:
                 return placed
             lattice = _searching(lattice, attempt, quality)
             continue
@@ -165,15 +165,15 @@ def place(
         if lattice.ndim == 1 and quality.is_shallow and not lattice[0].bend and line_fits(mass, depth, quality):
             return Placed(masses, log_total, True)
         sides = [_Profile.of(lattice, k, logs, mass, quality) for k in range(lattice.ndim)]
-        bent = _rebent(sides, masses, mass, quality, straighten) if bends < tuning.BENDS else None
+        bent = _rebent(sides, masses, mass, quality, straighten) if bends < thresholds.BENDS else None
         if bent and bent.size <= most_cells:
             lattice, placed, earlier, bends = bent, Placed(masses, log_total, False), [], bends + 1
             continue
         fits = all(side.fits(depth) for side in sides)
         # Tails that were cut short to spare cells grow back once there is room.
         fits &= bool(attempt) or lattice.ndim == 1 or depth == quality.depth or lattice.size > quality.ample_cells / 4
-        is_final = attempt > 2 or lattice.size <= tuning.SMALL
-        if fits and (is_final or math.prod(side.use(depth) for side in sides) > tuning.LEAST_USE):
+        is_final = attempt > 2 or lattice.size <= thresholds.SMALL
+        if fits and (is_final or math.prod(side.use(depth) for side in sides) > thresholds.LEAST_USE):
             return Placed(masses, log_total, True)
         placed, held = Placed(masses, log_total, False), all(side.holds(depth) for side in sides)
         if held and earlier and lattice.size > 2 * quality.ample_cells and any(map(_Profile.has_edge, sides, earlier)):
@@ -192,7 +192,7 @@ def place(
 
 def _rebent(sides: list[_Profile], masses: Masses, mass: Array, quality: Quality, straighten: bool) -> Lattice | None:
     for k, side in enumerate(sides):
-        if not any(side.axis.transform.bounded) and side.holds(tuning.IN_SIGHT):
+        if not any(side.axis.transform.bounded) and side.holds(thresholds.IN_SIGHT):
             lines = mass.swapaxes(k, -1), masses.log_mass.swapaxes(k, -1)
             axis = rebent(side.axis, *lines, side.held(masses.depth), quality)
             if axis and (straighten or axis.bend):
@@ -204,9 +204,9 @@ def _revised(sides: list[_Profile], depth: float, quality: Quality, most_cells: 
     margin = 0.2 if len(sides) == 1 else 0.1
     if len(sides) == 1 and not sides[0].axis.bend:
         roomy = sides[0].revised(depth, False, margin)
-        if roomy.size <= tuning.SMALL * 0.9:
+        if roomy.size <= thresholds.SMALL * 0.9:
             return Lattice((roomy,)), depth
-    least, last_resort = (nats * math.sqrt(quality.share) for nats in tuning.LEAST_DEPTHS)
+    least, last_resort = (nats * math.sqrt(quality.share) for nats in thresholds.LEAST_DEPTHS)
     least = max(least, *(side.depth_leaving(math.exp(2 - least)) for side in sides))
     while True:
         lattice = Lattice(tuple(side.kept_or_revised(depth, margin) for side in sides))

@@ -8,13 +8,13 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, log_sum_exp
 from seqbayes.errors import ImpossibleObservationError, ModelError, SeqbayesError
 from seqbayes.expr import Scope
-from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.axes import cropped, first_lattice, respaced, spanning, thinned, unbent
 from seqbayes.filters.grid.moving.draws import Stage
 from seqbayes.filters.grid.moving.interpolation import resampled
 from seqbayes.filters.grid.moving.placing import Placed, place
 from seqbayes.filters.grid.moving.stages import stages_of
-from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.likelihoods import Likelihood
 from seqbayes.numerics.lattice import Axis, Lattice, Masses, Transform
@@ -74,7 +74,7 @@ class PointMassFilter:
     def trimmed(self) -> "PointMassFilter":
         """Without the cells that the mass has left well behind."""
         kept = cropped(self.masses, self.masses.depth, roomy=True)
-        return self if kept.lattice.size > tuning.GOOD_USE * self.lattice.size else attrs.evolve(self, masses=kept)
+        return self if kept.lattice.size > thresholds.GOOD_USE * self.lattice.size else attrs.evolve(self, masses=kept)
 
     @property
     def peak_gain(self) -> float:
@@ -88,7 +88,7 @@ class PointMassFilter:
         return is_dense and self.mass_error == 1 and self.lattice.size > quality.most_dense_cells / 2
 
     def _mass_error_after(self, placed: Placed, leak: float = 0.0) -> float:
-        return max(self.mass_error, leak if leak > tuning.MOST_LEAK else 0.0, 0.0 if placed.resolved else 1.0)
+        return max(self.mass_error, leak if leak > thresholds.MOST_LEAK else 0.0, 0.0 if placed.resolved else 1.0)
 
     def log_mass_on(self, lattice: Lattice) -> Array:
         if lattice == self.lattice and self.masses.log_mass.size:
@@ -115,7 +115,7 @@ class PointMassFilter:
         if not stage.conserves_mass or abs(np.exp(logs).sum() - 1) < 0.1:
             depth = stage.depth_after(masses, quality)
             placed = place(move.log_mass_on, lattice, depth, quality, logs, most, straighten=False)
-        if placed is None or (stage.conserves_mass and abs(placed.log_total) > tuning.MOST_LEAK):
+        if placed is None or (stage.conserves_mass and abs(placed.log_total) > thresholds.MOST_LEAK):
             lattice = thinned(stage.guess(masses, quality), most)
             placed = place(move.log_mass_on, lattice, quality.depth, quality, None, most)
         placed = _found(placed)
@@ -132,7 +132,7 @@ class PointMassFilter:
 
         lattice, seen = self.lattice, likelihood.log_value(self.lattice.points, or_nan=True)
         if (undefined := np.isnan(seen)).any():
-            heavy = np.nonzero(undefined & (self.masses.mass > tuning.NEGLIGIBLE))
+            heavy = np.nonzero(undefined & (self.masses.mass > thresholds.NEGLIGIBLE))
             likelihood.log_value(lattice.values(heavy))  # raises its own error, if it is NaN where there is mass
             seen[undefined] = -np.inf
         depth = quality.depth if isinstance(self.base, Moved) else self.masses.depth
@@ -148,7 +148,7 @@ class PointMassFilter:
 
     def given(self, likelihood: Likelihood, gain: float, masses: Masses, mass_error: float) -> "PointMassFilter":
         """After an update that left these masses."""
-        if len(self.likelihoods) >= tuning.MOST_PENDING:
+        if len(self.likelihoods) >= thresholds.MOST_PENDING:
             return PointMassFilter.of(masses, mass_error)
         return PointMassFilter(masses, self.base, (*self.likelihoods, likelihood), self.log_scale + gain, mass_error)
 
@@ -170,7 +170,9 @@ def _found(placed: Placed | None) -> Placed:
 
 def meets_edge(mass: Array, ruled_out: Array) -> Numbers:
     """Whether a cell with some mass lies next to one that the likelihood rules out, along the last axis."""
-    return ((mass[..., 1:] + mass[..., :-1] > tuning.NEGLIGIBLE) & (ruled_out[..., 1:] != ruled_out[..., :-1])).any(-1)
+    return ((mass[..., 1:] + mass[..., :-1] > thresholds.NEGLIGIBLE) & (ruled_out[..., 1:] != ruled_out[..., :-1])).any(
+        -1
+    )
 
 
 def _within_edges(masses: Masses, likelihood: Likelihood) -> Lattice:
@@ -191,7 +193,7 @@ def _within_edges(masses: Masses, likelihood: Likelihood) -> Lattice:
         if last < axis.size - 1:
             high = _edge(likelihood, peak, axis.name, values[last], values[last + 1])
         transform = Transform(axis.name, low, high)
-        held = transform.coordinate(values[mass > tuning.NEGLIGIBLE])
+        held = transform.coordinate(values[mass > thresholds.NEGLIGIBLE])
         if transform != axis.transform and (held := held[np.isfinite(held)]).size > 1:
             lattice = lattice.with_axis(k, spanning(transform, held.min(), held.max(), np.ptp(held) / 60))
     return lattice

@@ -14,9 +14,9 @@ import numpy as np
 from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
-from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.interpolation import BLOCK, Curves, blocks, subdivided
-from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.numerics.lattice import Axis
 
 Operator = Callable[[Array], Array]
@@ -41,7 +41,7 @@ class LinearNormal(NamedTuple):
 
 def parts_for(width: float) -> int:
     """Into how many parts a cell must be cut to resolve a kernel whose sd is `width` cells."""
-    return max(1, math.ceil(tuning.RESOLVED / max(width, 1e-9)))
+    return max(1, math.ceil(thresholds.RESOLVED / max(width, 1e-9)))
 
 
 def log_product(logs: Array, matrix: Array) -> Array:
@@ -68,7 +68,7 @@ class Convolution:
 
 def walk_operator(width: float, size: int, quality: Quality) -> Operator:
     """For a random walk whose sd is `width` cells."""
-    if width < tuning.RESOLVED:
+    if width < thresholds.RESOLVED:
         cells, widths = np.arange(float(size))[None], np.array([[width]])
         return lambda mass: np.exp(_over_noise(Curves(np.log(mass)[None]), cells, widths, quality)[0])
     reach = min(math.ceil(width * quality.reach), size - 1)
@@ -96,17 +96,17 @@ def _as_rows(logs: Array, centres: Array, widths: Array) -> tuple[tuple[int, ...
 def blur(logs: Array, centres: Array, widths: Array, quality: Quality) -> Array:
     """The log of the mean of `exp(logs)` under a normal density about each centre. Each line has one width."""
     shape, shared, logs, centres, widths = _as_rows(logs, centres, widths)
-    parts = np.clip(np.ceil(tuning.RESOLVED / widths[:, 0]), 1, tuning.MOST_PARTS + 1).astype(int)
+    parts = np.clip(np.ceil(thresholds.RESOLVED / widths[:, 0]), 1, thresholds.MOST_PARTS + 1).astype(int)
     if not shared or len(logs) == 1:  # no matrix product to repay the subdividing
-        parts[parts > 1] = tuning.MOST_PARTS + 1
-    parts[widths[:, 0] < tuning.NO_BLUR] = tuning.MOST_PARTS + 2  # a group of their own
+        parts[parts > 1] = thresholds.MOST_PARTS + 1
+    parts[widths[:, 0] < thresholds.NO_BLUR] = thresholds.MOST_PARTS + 2  # a group of their own
     blurred = np.empty(centres.shape)
     for part in np.unique(parts).tolist():
         group = np.flatnonzero(parts == part)
         for block in blocks(len(group), 8 * max(shape[-1], logs.shape[-1])):
             rows = group[block]
-            if part > tuning.MOST_PARTS:
-                blurs = widths[rows] * (part == tuning.MOST_PARTS + 1)
+            if part > thresholds.MOST_PARTS:
+                blurs = widths[rows] * (part == thresholds.MOST_PARTS + 1)
                 blurred[rows] = _over_noise(Curves(logs[rows]), centres[rows], blurs, quality)
                 continue
             fine = subdivided(logs[rows], part)
@@ -137,7 +137,7 @@ def blur_bent(logs: Array, axis: Axis, centres: Array, sds: Array, quality: Qual
                 sums[group] = log_product(terms, kernel)
                 unsure[group] = log_product(terms, kernel * wide[:, None])
         blurred[rows] = sums
-        if (columns := (again := ~(unsure < sums - tuning.UNSURE)).any(0)).any():
+        if (columns := (again := ~(unsure < sums - thresholds.UNSURE)).any(0)).any():
             redone = _over_noise(Curves(logs[rows], axis.position), centres[rows][:, columns], sds[rows], quality)
             blurred[rows, columns] = np.where(again[:, columns], redone, sums[:, columns])
     return blurred.reshape(shape)

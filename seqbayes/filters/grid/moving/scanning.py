@@ -12,13 +12,13 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.dist.base import Observed
-from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.draws import is_outgrown, is_worth_resolving
 from seqbayes.filters.grid.moving.placing import EIGHTH_DIFFERENCE, line_fits
 from seqbayes.filters.grid.moving.point_mass import PointMassFilter, Twins, distance, meets_edge, missed_mass, probed
 from seqbayes.filters.grid.moving.quadrature import Convolution, Operator, walk_operator
 from seqbayes.filters.grid.moving.stages import stages_of
-from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.line import filter_line
 from seqbayes.likelihoods import Likelihood
@@ -165,7 +165,7 @@ def _run(masses: Masses, schedule: _Schedule, length: int, quality: Quality) -> 
     history, summaries = np.empty((len(codes) + 1, axis.size)), np.empty((len(codes) + 1, 3))
     history[0], summaries[0, 1:] = masses.mass, masses.moments[0]
     walks = {code: operator for code, operator in operators.items() if isinstance(operator, Convolution)}
-    is_plain = len(walks) == len(operators) and everywhere and quality.finer <= 1 and axis.size <= tuning.SMALL
+    is_plain = len(walks) == len(operators) and everywhere and quality.finer <= 1 and axis.size <= thresholds.SMALL
     if is_plain and (compiled := filter_line.choose(len(codes) * _PLAIN_SECONDS)) is not filter_line.plain:
         taps = np.zeros((moves, max((walk.reach + 1 for walk in walks.values()), default=1)))
         for code, walk in walks.items():
@@ -178,10 +178,10 @@ def _run(masses: Masses, schedule: _Schedule, length: int, quality: Quality) -> 
         fits = line_fits(history[1:], depth, quality)
         if not everywhere:
             fits &= ~meets_edge(history[1:], ~np.isfinite(logs)[codes])
-            fits &= ~(np.isnan(logs)[codes] & (history[:-1] > tuning.NEGLIGIBLE)).any(1)
+            fits &= ~(np.isnan(logs)[codes] & (history[:-1] > thresholds.NEGLIGIBLE)).any(1)
         length = _first_false(fits)
     updates, log_totals = codes[:length] >= moves, np.log(summaries[1 : length + 1, 0])
-    sound = np.where(updates, log_totals > math.log(tuning.LEAST_TOTAL), np.abs(log_totals) <= tuning.MOST_LEAK)
+    sound = np.where(updates, log_totals > math.log(thresholds.LEAST_TOTAL), np.abs(log_totals) <= thresholds.MOST_LEAK)
     length = _first_false(sound)
     gains = np.where(updates, log_totals + peaks[codes[: len(updates)]], 0.0)[:length]
     return _Run(history, summaries[: length + 1, 1], summaries[: length + 1, 2], gains)

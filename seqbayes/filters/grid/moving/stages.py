@@ -18,12 +18,12 @@ from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Constant, Expr, Name, call
-from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.axes import spanning, thinned
 from seqbayes.filters.grid.moving.draws import Draw, Stage
 from seqbayes.filters.grid.moving.interpolation import blocks, regridded, resampled
 from seqbayes.filters.grid.moving.quadrature import Operator, plain_weights
-from seqbayes.filters.grid.moving.tuning import Quality
+from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Jump, Linear, LinearStep, Move, Transition
 
@@ -61,7 +61,7 @@ class JumpStage(Stage):
         there = self.draw.axis_on(transform, masses, quality)
         low, high = min(here.start, there.start), max(here.end, there.end)
         both = spanning(transform, low, high, min(here.step, there.step))
-        if both.size > 5 * tuning.SMALL and transform == Transform(transform.name):
+        if both.size > 5 * thresholds.SMALL and transform == Transform(transform.name):
             sharp = min(here, there, key=lambda axis: axis.step)
             bend = Bend((sharp.start + sharp.end) / 2, 8 * sharp.step)
             bent = spanning(transform, bend.inverse(low), bend.inverse(high), 1 / 8, bend)

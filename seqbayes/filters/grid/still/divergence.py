@@ -7,7 +7,7 @@ the heaviest point out there is kept as a probe, so that the verdict is looked a
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.error import ErrorEstimator, along
 from seqbayes.filters.grid.still.layout import Spacing, build
 from seqbayes.filters.grid.still.probes import heaviest
@@ -31,7 +31,7 @@ class DivergenceTest:
         steps = np.array([[axis.finest_step] for axis in lattice.axes])
         ended = (lattice.origin[:, None] + ends) / self.target.limits(lattice.transforms) > 0.99
         drift = np.abs(np.tril(lattice.shear, -1) / steps).max(axis=0)
-        return np.asarray(ended | (np.abs(ends) * drift[:, None] > tuning.LONGEST_RIDGE))
+        return np.asarray(ended | (np.abs(ends) * drift[:, None] > thresholds.LONGEST_RIDGE))
 
     def look_far(self, estimator: ErrorEstimator, logs: Array, log_total: float) -> None:
         """Judge by one coarse lattice that reaches the limits on every side."""
@@ -40,10 +40,12 @@ class DivergenceTest:
         centres = np.array(lattice.coordinates(top))[:, 0]
         widths = 5 * (np.diag(np.array(lattice.coordinates(top + np.eye(size)))) - centres) + 1e-300
         sides = zip(self.target.limits(lattice.transforms).tolist(), centres, widths, strict=True)
-        spacings = [Spacing(low, high, tuning.FAR_CELLS[size], centre, width) for (low, high), centre, width in sides]
+        spacings = [
+            Spacing(low, high, thresholds.FAR_CELLS[size], centre, width) for (low, high), centre, width in sides
+        ]
         far = build(lattice.transforms, spacings)
         far_logs = np.fmax(self.target.log_mass(far), -np.inf)
-        far_logs -= max(log_total, far_logs.max()) + tuning.FAR_LIMITS[size]
+        far_logs -= max(log_total, far_logs.max()) + thresholds.FAR_LIMITS[size]
         faces = np.ones((size, 2), bool)
         if not self.target.proper and _on_faces(far_logs, faces).max() > 0:
             self.improper = True

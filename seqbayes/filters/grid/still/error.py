@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
-from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still import thresholds
 from seqbayes.numerics.lattice import Lattice
 
 _UNDERFLOW = -600.0  # masses are floored here, since exp is slow on what would be subnormal
@@ -47,7 +47,7 @@ class Estimate:
     @property
     def is_shapeless(self) -> bool:
         """Whether the cells are so coarse that the posterior's shape is not known yet."""
-        return not self.mass_alias[0] < tuning.SHAPELESS_ALIAS
+        return not self.mass_alias[0] < thresholds.SHAPELESS_ALIAS
 
 
 @attrs.frozen(eq=False)
@@ -83,9 +83,9 @@ def rising(levels: Array, minima: Array) -> tuple[Array, Array]:
     lows = np.fmin(levels, minima)
     for before, low in itertools.pairwise(lows):
         np.fmin(before, low, out=low)  # quicker than an accumulate down the columns
-    risen = levels > lows * (1 - tuning.RISE_SHARE)
+    risen = levels > lows * (1 - thresholds.RISE_SHARE)
     if risen.any():
-        risen &= (lows < tuning.DEEP) & (levels > lows + tuning.LEAST_RISE)
+        risen &= (lows < thresholds.DEEP) & (levels > lows + thresholds.LEAST_RISE)
     return np.asarray(risen.any(axis=1)), lows
 
 
@@ -181,8 +181,8 @@ class ErrorEstimator:
         edges[..., 1:] /= unit
         mass_alias = np.abs(plain[:, 1:, 0]).max(axis=1)
         log_total = peak + np.log(total[:, 0, 0])
-        limit = tuning.ALIAS_LIMIT_IF_HUGE if size > tuning.HUGE else tuning.ALIAS_LIMIT
-        accurate = (aliases.max(axis=1) < limit) & (edges.max(axis=(1, 2)) < tuning.FACE_LIMIT)
+        limit = thresholds.ALIAS_LIMIT_IF_HUGE if size > thresholds.HUGE else thresholds.ALIAS_LIMIT
+        accurate = (aliases.max(axis=1) < limit) & (edges.max(axis=(1, 2)) < thresholds.FACE_LIMIT)
         return Estimate(
             log_total,
             np.where(orders > 0, self.centres + self.scales * mean[:, 0], np.nan),

@@ -17,7 +17,7 @@ from seqbayes.dist import Distribution
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Scope
 from seqbayes.filters.grid.filter import IMPROPER, MOST_UNKNOWNS, GridFilter, Inherited, side_of
-from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, rising
 from seqbayes.filters.grid.still.layout import next_review
 from seqbayes.filters.grid.still.placing import Impossible, Search, Start
@@ -79,7 +79,7 @@ class StillGrid(GridFilter):
     def _placed(cls, target: Target, rows: int, start: Start | None, rivals: Array | None = None) -> "StillGrid":
         estimator, logs, warning = Search(target, rows, start, rivals).run()
         log_total = float(log_sum_exp(logs[: estimator.lattice.size]))
-        review_at = tuning.PATIENCE * rows if warning else next_review(estimator.lattice, rows)
+        review_at = thresholds.PATIENCE * rows if warning else next_review(estimator.lattice, rows)
         return cls(target, estimator, logs - log_total, log_total, 0.0, warning, rows, review_at)
 
     @property
@@ -154,7 +154,7 @@ class StillGrid(GridFilter):
         target, rows = self.target.given(likelihood), self.rows + int(np.count_nonzero(likelihood.weights))
         if (undefined := np.isnan(logs)).any():
             cells = np.flatnonzero(undefined[: self.estimator.lattice.size])
-            if len(cells) and not self.improper and log_sum_exp(self.logs[cells]) > tuning.NEGLIGIBLE:
+            if len(cells) and not self.improper and log_sum_exp(self.logs[cells]) > thresholds.NEGLIGIBLE:
                 worst = cells[[np.argmax(self.logs[cells])]]
                 likelihood.log_value({name: values[worst] for name, values in self.estimator.points.items()})
             logs[undefined] = -np.inf
@@ -267,7 +267,7 @@ class StillGrid(GridFilter):
         rows = int(sum(each.weights.sum() for each in record["observations"]))
         start = _first_lattice(target, *np.transpose(record["near"])) if rows else None
         still = cls._placed(target, rows, start)
-        lost = still.log_total < record["log_integral"] - tuning.MOST_LOST and not still.own_warning
+        lost = still.log_total < record["log_integral"] - thresholds.MOST_LOST and not still.own_warning
         inherited = Inherited(record["error"], record["warning"] or (_LOST if lost else None))
         return attrs.evolve(still, log_offset=record["log_evidence"] - still.log_total, inherited=inherited)
 

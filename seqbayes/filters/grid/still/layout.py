@@ -13,20 +13,20 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.error import Estimate, along, parity_patterns
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Transform, lower_inverse
 
 
-def budget_for(unknowns: int, rows: int) -> tuning.Budget:
-    return (tuning.BUDGET if rows < tuning.LONG_SERIES else tuning.LONG_BUDGET)[unknowns]
+def budget_for(unknowns: int, rows: int) -> thresholds.Budget:
+    return (thresholds.BUDGET if rows < thresholds.LONG_SERIES else thresholds.LONG_BUDGET)[unknowns]
 
 
 def next_review(lattice: Lattice, rows: int) -> float:
     """When a lattice that still holds is placed afresh, as a smaller one may do by then: once it has cost as much."""
     unknowns = len(lattice.shape)
-    spare = lattice.size - max((2 * tuning.LONG_BUDGET[unknowns].fewest) ** unknowns, 1000)
-    return max(2 * rows + 1, rows + tuning.PLACING_COST / spare) if spare > 0 else math.inf
+    spare = lattice.size - max((2 * thresholds.LONG_BUDGET[unknowns].fewest) ** unknowns, 1000)
+    return max(2 * rows + 1, rows + thresholds.PLACING_COST / spare) if spare > 0 else math.inf
 
 
 @attrs.frozen(eq=False)
@@ -63,11 +63,11 @@ def _cheapest(low: float, high: float, places: Array, steps: Array, fewest: int)
     if even.cells < 3 * fewest:
         return even
     finest = int(np.argmin(steps))
-    near = np.abs(places - places[finest]) <= 4 * tuning.ZOOM * steps[finest]
+    near = np.abs(places - places[finest]) <= 4 * thresholds.ZOOM * steps[finest]
     centre = float(np.clip(np.average(places[near], weights=(steps[finest] / steps[near]) ** 4), low, high))
-    widths = np.geomspace(steps[finest] * tuning.SHORTEST_BEND, high - low, 20)
+    widths = np.geomspace(steps[finest] * thresholds.SHORTEST_BEND, high - low, 20)
     distances = np.abs(places - centre)
-    lengths = np.array([max(tuning.SHORTEST_BEND, np.max(np.hypot(width, distances) / steps)) for width in widths])
+    lengths = np.array([max(thresholds.SHORTEST_BEND, np.max(np.hypot(width, distances) / steps)) for width in widths])
     cells = lengths * (np.arcsinh((high - centre) / widths) + np.arcsinh((centre - low) / widths))
     best = int(np.argmin(cells))
     return Spacing(low, high, max(fewest, cells[best]), centre, widths[best]) if 2 * cells[best] < even.cells else even
@@ -99,7 +99,7 @@ class Refinement:
     """What one lattice has shown of the posterior, from which the next is laid out."""
 
     lattice: Lattice
-    budget: tuning.Budget
+    budget: thresholds.Budget
     logs: Array
     weights: Array
     """The log of how much each cell matters, to the mass or to a moment: 0 at the most."""
@@ -112,11 +112,11 @@ class Refinement:
     @classmethod
     @quiet
     def of(
-        cls, lattice: Lattice, budget: tuning.Budget, logs: Array, estimate: Estimate, log_moments: Numbers
+        cls, lattice: Lattice, budget: thresholds.Budget, logs: Array, estimate: Estimate, log_moments: Numbers
     ) -> "Refinement":
         patterns = parity_patterns(logs.ndim)[1:].astype(bool)
         coarse = np.zeros(logs.ndim, bool)
-        for pattern in sorted(patterns[~(estimate.aliases[0] < tuning.ALIAS_LIMIT)], key=np.sum):
+        for pattern in sorted(patterns[~(estimate.aliases[0] < thresholds.ALIAS_LIMIT)], key=np.sum):
             if not (coarse & pattern).any():
                 coarse |= pattern
         # Where cells double in size from one to the next, a second difference says little.
@@ -143,7 +143,7 @@ class Refinement:
         """
         found = []
         for axis, (bent, height) in enumerate(zip(self.curvatures, self.heights, strict=True)):
-            others, height = tuple(k for k in range(bent.ndim) if k != axis), height + tuning.RESOLVED_DEPTH
+            others, height = tuple(k for k in range(bent.ndim) if k != axis), height + thresholds.RESOLVED_DEPTH
             (slices,) = np.nonzero(height.max(axis=others) > 0)
             coarseness = np.where(height > 0, bent * height, 0.0).max(axis=others)[slices]
             found.append((slices, np.sqrt(2 * coarseness) / math.pi))
@@ -158,9 +158,9 @@ class Refinement:
         """Places on an axis, and the longest step that each will bear. `least` refines coarse axes all along."""
         slices, coarseness = self._coarseness[axis]
         large = self.lattice.size > self.budget.searching / 2
-        most = tuning.ZOOM if self.coarse[axis] or not large else 1.0
+        most = thresholds.ZOOM if self.coarse[axis] or not large else 1.0
         for later in range(axis + 1, len(self.coarse)):
-            if self.lattice.shear[later, axis] and tuning.ZOOM < self._coarseness[later][1].max() < np.inf:
+            if self.lattice.shear[later, axis] and thresholds.ZOOM < self._coarseness[later][1].max() < np.inf:
                 most = 1.0  # once the ridge is resolved, a better shear may do instead
         finer = np.clip(coarseness * (1.2 if large else self.budget.headroom), 0.25, most)
         if least is not None:
@@ -179,7 +179,7 @@ class Refinement:
         peak = (t[0] + t[1]) / 2 + before / precision
         trusted = np.isfinite(peak) & (np.abs(peak - t[1]) < span + 3 / np.sqrt(precision))
         # Sharp cells count most, since it is the neck of a funnel that has to be straight.
-        weight = np.exp(self.weights[index]) * np.minimum(precision, (tuning.SHARPEST / span) ** 2)
+        weight = np.exp(self.weights[index]) * np.minimum(precision, (thresholds.SHARPEST / span) ** 2)
         return np.where(trusted, weight, 0.0), np.where(trusted, peak, 0.0), np.where(trusted, precision, 1.0)
 
     @quiet
@@ -187,7 +187,7 @@ class Refinement:
         """The slopes to take off each direction so that a ridge lies along an axis, and where the ridge then is."""
         size = len(places)
         slopes, centres = np.zeros((size, size)), np.zeros(size)
-        some = slice(None, None, 1 + places.shape[1] // tuning.RIDGE_SAMPLE | 1)
+        some = slice(None, None, 1 + places.shape[1] // thresholds.RIDGE_SAMPLE | 1)
         for k in range(1, size):
             weights, peaks, precisions = self._ridge(k, tuple(i[some] for i in index))
             weights, points = weights / weights.sum(), np.vstack([places[:k, some], peaks])
@@ -217,7 +217,7 @@ class Refinement:
         Anchors are coordinates that must be inside, with the longest step that each will bear.
         """
         lattice, size = self.lattice, self.weights.ndim
-        kept = self.weights > -(self.budget.depth if lattice.size < tuning.LARGE else tuning.LEAST_DEPTH)
+        kept = self.weights > -(self.budget.depth if lattice.size < thresholds.LARGE else thresholds.LEAST_DEPTH)
         index = np.nonzero(grown(kept))
         places = np.array(lattice.offsets(index))
         slopes, ridges = self._reshear(index, places)

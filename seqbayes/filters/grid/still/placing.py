@@ -10,7 +10,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.filters.grid.filter import IMPROPER
-from seqbayes.filters.grid.still import probes, tuning
+from seqbayes.filters.grid.still import probes, thresholds
 from seqbayes.filters.grid.still.divergence import DivergenceTest
 from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, Probes
 from seqbayes.filters.grid.still.layout import Refinement, budget_for, grown
@@ -19,7 +19,7 @@ from seqbayes.filters.grid.still.transforms import straightened, within_edges
 from seqbayes.numerics.lattice import Axis, Lattice
 
 CAPPED = (
-    f"the grid cannot resolve this posterior within its cap of {tuning.MOST_CELLS:,} cells. If identical readings let "
+    f"the grid cannot resolve this posterior within its cap of {thresholds.MOST_CELLS:,} cells. If identical readings let "
     "a scatter shrink to zero, give their distribution some noise=. If the data fix only a product or a ratio, make "
     "that an unknown of its own. Otherwise use Particle."
 )
@@ -50,7 +50,7 @@ class Search:
     def __init__(self, target: Target, rows: int, start: Start | None, rivals: Array | None) -> None:
         self.target, self.size, self.divergence = target, len(target.support), DivergenceTest(target)
         self.budget = budget_for(self.size, rows)
-        self.survey = probes.survey(target, tuning.SURVEY_CELLS[self.size])
+        self.survey = probes.survey(target, thresholds.SURVEY_CELLS[self.size])
         surveyed = target.log_mass(self.survey)
         alive = np.nonzero(surveyed > -np.inf)
         self.living, self.living_logs = self.survey.values_at(alive), surveyed[alive]
@@ -70,8 +70,8 @@ class Search:
             self.lattice, self.logs = (self.survey, surveyed) if len(alive[0]) else self._last_resort()
 
     def run(self) -> Placement:
-        for turn in range(tuning.PASSES):
-            early = turn < tuning.PASSES / 2
+        for turn in range(thresholds.PASSES):
+            early = turn < thresholds.PASSES / 2
             cut = within_edges(self.target, self.lattice, self.logs, self.living) if early else None
             self._clear_nan()
             if cut:
@@ -102,7 +102,7 @@ class Search:
         self._measure()
         estimate, divergence = self.estimate, self.divergence
         self.shape_known |= not estimate.is_shapeless
-        heavy, ended = ~(estimate.faces[0] < tuning.FACE_LIMIT), divergence.reached(self.lattice)
+        heavy, ended = ~(estimate.faces[0] < thresholds.FACE_LIMIT), divergence.reached(self.lattice)
         heavy[..., 1:] &= self._has_moments
         if self._has_moments and heavy.any() and not (first or divergence.looked_far):
             divergence.look_far(self.estimator, self.logs, estimate.log_total[0])
@@ -131,7 +131,7 @@ class Search:
             self.setbacks = self.setbacks + 1 if estimate.aliases.max() > self.alias / 2 else 0
             stalled = self.setbacks > 1 or not refinement.is_too_curved
             self.alias, self.least = estimate.aliases.max(), budget.refinement if stalled else self.least and 1.0
-        most = min(tuning.MOST_CELLS, max(budget.searching, lattice.size * (1 if faces.any() else 6)))
+        most = min(thresholds.MOST_CELLS, max(budget.searching, lattice.size * (1 if faces.any() else 6)))
         anchors = Lattice.chart(lattice.transforms).index_of(self.anchors), self.anchor_steps
         limits = self.target.limits(lattice.transforms)
         better = refinement.next_lattice(self.reach * faces, anchors, limits, most, self.least)
@@ -139,9 +139,9 @@ class Search:
             return None
         if not (faces.any() or estimate.accurate[0]) and _is_below_rounding(better):
             return self._placement(TOO_NARROW)
-        if not first and min(lattice.size, better.size) > 0.9 * tuning.MOST_CELLS:
+        if not first and min(lattice.size, better.size) > 0.9 * thresholds.MOST_CELLS:
             self.tries += 1 if faces.any() else 2
-        if self.tries >= tuning.MOST_TRIES or self.spent > tuning.MOST_SPENT:
+        if self.tries >= thresholds.MOST_TRIES or self.spent > thresholds.MOST_SPENT:
             return self._placement(CAPPED)
         self._move_to(better)
         return None
@@ -180,7 +180,7 @@ class Search:
         """Count NaN as no mass, which is harmless unless resolved mass lies right beside it."""
         if (undefined := np.isnan(self.logs)).any():
             self.logs = np.where(undefined, -np.inf, self.logs)
-            matters = self.logs > self.logs.max() - tuning.BESIDE_NAN
+            matters = self.logs > self.logs.max() - thresholds.BESIDE_NAN
             if (beside := undefined & grown(matters)).any() and matters.sum() > 8**self.size:
                 self.target.refuse_undefined(self.lattice.values([i[:1] for i in np.nonzero(beside)]))
 
@@ -195,7 +195,7 @@ class Search:
         watched, logs = placement[0].probes, placement[1][lattice.size :]
         # A little stricter than the estimator, so that the very next row does not call for another lattice.
         heavy = logs - log_total > watched.ceilings - 1
-        missed = masses - log_total + self.estimator.log_moments(self.estimate, modes) > tuning.PROBE_CEILING - 1
+        missed = masses - log_total + self.estimator.log_moments(self.estimate, modes) > thresholds.PROBE_CEILING - 1
         if missed.any():
             index = lattice.index_of(modes[:, missed])
             nearest = np.clip(np.round(np.nan_to_num(index)), 0, np.array(lattice.shape)[:, None] - 1).astype(int)
@@ -216,9 +216,9 @@ class Search:
             kept = np.argsort(-self.living_logs, kind="stable")[: self.budget.probes]
             values, logs = np.hstack([rivals[0], self.living[:, kept]]), np.r_[rivals[1], self.living_logs[kept]]
             inside = probes.is_inside(lattice, lattice.index_of(values))
-            ceilings = np.where(inside, np.inf, tuning.PROBE_CEILING - estimator.log_moments(estimate, values))
+            ceilings = np.where(inside, np.inf, thresholds.PROBE_CEILING - estimator.log_moments(estimate, values))
         far = self.target.log_density(dict(zip(lattice.names, tails, strict=True))) if tails.size else np.zeros(0)
-        ceilings, floors = np.r_[ceilings, np.full(len(far), np.inf)], far - estimate.log_total - tuning.TAIL_FALL
+        ceilings, floors = np.r_[ceilings, np.full(len(far), np.inf)], far - estimate.log_total - thresholds.TAIL_FALL
         watched = Probes(np.hstack([values, tails]), ceilings, floors, len(rivals[1]) if rivals else 0)
         return estimator.with_probes(watched), np.concatenate([self.logs.ravel(), logs, far]), warning
 

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.layout import Spacing, build, curvature
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.numerics.lattice import Axis, Lattice
@@ -16,7 +16,7 @@ from seqbayes.numerics.lattice import Axis, Lattice
 _TOWARD_THE_TOP = np.array([0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1])
 
 
-def survey(target: Target, cells: int, reach: float = tuning.SURVEY_REACH) -> Lattice:
+def survey(target: Target, cells: int, reach: float = thresholds.SURVEY_REACH) -> Lattice:
     """A lattice that is finest where the priors are, and reaches far beyond: to the limits if they are improper."""
     spacings = []
     for prior, (centre, width), ends in zip(target.priors, target.spans, target.limits(target.support), strict=True):
@@ -49,7 +49,7 @@ def maxima_in_line(target: Target, survey: Lattice, lattice: Lattice, top: Array
     Where one unknown is far sharper than the survey, this is how a second mode of another is seen.
     """
     chart, mode = Lattice.chart(lattice.transforms), np.array(lattice.coordinates(top))
-    spread = survey.values_at(np.linspace(0, np.array(survey.shape) - 1, tuning.LINE_POINTS).T)
+    spread = survey.values_at(np.linspace(0, np.array(survey.shape) - 1, thresholds.LINE_POINTS).T)
     lines = mode[..., None] + lattice.shear[..., None] * (chart.index_of(spread) - mode)
     logs = target.log_mass(chart, lines)
     return chart.values_at(lines[:, _highest_few(logs, curvature(logs, 1)[1])])
@@ -58,7 +58,7 @@ def maxima_in_line(target: Target, survey: Lattice, lattice: Lattice, top: Array
 def _highest_few(logs: Array, tops: Array) -> Array:
     """The mask of maxima, less all but the highest few."""
     (found,) = np.nonzero(tops.ravel())
-    tops.flat[found[np.argsort(-logs.ravel()[found], kind="stable")[tuning.RIVALS :]]] = False
+    tops.flat[found[np.argsort(-logs.ravel()[found], kind="stable")[thresholds.RIVALS :]]] = False
     return tops
 
 
@@ -73,7 +73,7 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
     u = u[:, np.isfinite(u).all(axis=0)]
     widths, logs = np.abs(u - mode) / 16 + 1e-9 * np.abs(u) + 1e-300, np.zeros(u.shape[1])
     rival, hopeful = np.ones((2, len(logs)), bool)
-    for steps in tuning.RIVAL_STEPS:
+    for steps in thresholds.RIVAL_STEPS:
         (active,) = np.nonzero(rival & hopeful)
         if not len(active):
             break
@@ -119,7 +119,7 @@ def around_mode(target: Target, lattice: Lattice, logs: Array) -> Lattice:
     best = heaviest(logs)
     u, next_door = (np.array(lattice.coordinates(index)) for index in (best, best + 0.1))
     chart = Lattice.chart(lattice.transforms)
-    u, _, widths = climb(target, chart, u, next_door - u, tuning.LONGEST_CLIMB)
+    u, _, widths = climb(target, chart, u, next_door - u, thresholds.LONGEST_CLIMB)
     if size > 1:  # a compass stalls on a slanting ridge, but a simplex turns to follow it
         from scipy import optimize
 
@@ -129,15 +129,15 @@ def around_mode(target: Target, lattice: Lattice, logs: Array) -> Lattice:
         simplex = u.T + 3 * np.vstack([np.zeros(size), np.diag(widths[:, 0])])
         options = {"initial_simplex": simplex, "xatol": np.inf, "fatol": 0.02, "maxfev": 1500}
         u = optimize.minimize(depth, u[:, 0], method="Nelder-Mead", options=options).x[:, None]
-        u, _, widths = climb(target, chart, u, widths, tuning.LONGEST_CLIMB)
+        u, _, widths = climb(target, chart, u, widths, thresholds.LONGEST_CLIMB)
     ends = np.clip(u + widths * np.array([-12, 12]), limits[:, :1], limits[:, 1:])
     ends = np.where(ends[:, :1] < ends[:, 1:], ends, limits)
-    return build(lattice.transforms, [Spacing(low, high, tuning.BUDGET[size].fewest) for low, high in ends])
+    return build(lattice.transforms, [Spacing(low, high, thresholds.BUDGET[size].fewest) for low, high in ends])
 
 
 def around(lattice: Lattice, index: Array, cells: Numbers = 1.0) -> Lattice:
     """A lattice with this index in its middle, which reaches as many of the old cells to either side."""
-    half = tuning.BUDGET[lattice.ndim].fewest // 2
+    half = thresholds.BUDGET[lattice.ndim].fewest // 2
     reach = cells * np.exp(list(map(Axis.log_step, lattice.axes, index)))
     spacings = [Spacing(-far, far, 2 * half) for far in reach.tolist()]
     return build(lattice.transforms, spacings, lattice.shear, np.array(lattice.coordinates(index)))
@@ -145,7 +145,7 @@ def around(lattice: Lattice, index: Array, cells: Numbers = 1.0) -> Lattice:
 
 def last_resorts(target: Target, last: Lattice | None) -> Iterator[Lattice]:
     """Where to look before an observation is called impossible: the last window, the priors, and everywhere."""
-    cells = round(tuning.LAST_RESORT ** (1 / len(target.support)))
+    cells = round(thresholds.LAST_RESORT ** (1 / len(target.support)))
     if last:
         axes = (attrs.evolve(axis, step=axis.step * axis.size / cells, size=cells) for axis in last.axes)
         yield attrs.evolve(last, axes=tuple(axes))

@@ -12,7 +12,7 @@ from seqbayes.dist import Distribution, Flat
 from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope
-from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.protocol import Record
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Index, Lattice, Transform, least_margin
@@ -89,7 +89,7 @@ class Target:
             here = transform.given(medians)
             centre, width = 0.0, 1.0
             if prior.proper:
-                far = np.array([-tuning.FARTHEST, tuning.FARTHEST])
+                far = np.array([-thresholds.FARTHEST, thresholds.FARTHEST])
                 inside = np.clip(law.from_normal(np.array([-1.0, 0.0, 1.0])), *here.value(far))
                 low, centre, high = here.coordinate(np.clip(inside, *far)).tolist()
                 width = (high - low) / 2 or (1.0 if any(here.bounded) else float(least_margin(centre)))
@@ -148,13 +148,13 @@ class Target:
 
     def limits(self, transforms: tuple[Transform, ...]) -> Array:
         """The least and the greatest coordinate that a lattice may reach under each of these transforms."""
-        far, limits, ones = math.log(tuning.FARTHEST), [], {each.name: np.ones(1) for each in transforms}
+        far, limits, ones = math.log(thresholds.FARTHEST), [], {each.name: np.ones(1) for each in transforms}
         for transform, own, prior in zip(transforms, self.support, self.priors, strict=True):
             # A proper prior has finite mass beside a bound, however many orders of magnitude that takes.
             near = 1e8 if prior.proper else far
             low, high = (own.given(ones) if own.within else transform).bounded
             if transform.softness or not (low or high):
-                limits.append((-tuning.FARTHEST, tuning.FARTHEST))
+                limits.append((-thresholds.FARTHEST, thresholds.FARTHEST))
             elif low and high:
                 limits.append((-math.sqrt(2 * near), math.sqrt(2 * near)))
             else:

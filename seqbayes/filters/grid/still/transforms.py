@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.filters.grid.still import tuning
+from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.layout import Spacing, build, grown, thinned
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.numerics.lattice import Lattice, Transform, lower_inverse
@@ -25,7 +25,7 @@ def within_edges(target: Target, lattice: Lattice, logs: Array, elsewhere: Array
     """
     if (transforms := _bounded(target, lattice, logs, elsewhere)) == lattice.transforms:
         return None
-    budget = tuning.BUDGET[len(transforms)]
+    budget = thresholds.BUDGET[len(transforms)]
     kept = lattice.values_at(np.nonzero(grown(logs > np.nanmax(logs) - budget.depth) & (logs > -np.inf)))
     u = np.nan_to_num(Lattice.chart(transforms).index_of(kept), posinf=0, neginf=0)
     spacings = []
@@ -37,12 +37,12 @@ def within_edges(target: Target, lattice: Lattice, logs: Array, elsewhere: Array
 
 def _bounded(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) -> tuple[Transform, ...]:
     gone, transforms = logs == -np.inf, list(lattice.transforms)
-    alive, matters = logs > -np.inf, logs > np.nanmax(logs) - tuning.EDGE_DEPTH
+    alive, matters = logs > -np.inf, logs > np.nanmax(logs) - thresholds.EDGE_DEPTH
     if not gone.any() or not (grown(gone) & matters).any():
         return lattice.transforms
     living = lattice.values_at(np.nonzero(alive))
     heavy = lattice.values_at(np.nonzero(matters))
-    heavy = heavy[:, np.linspace(0, heavy.shape[1] - 1, tuning.EDGE_LINES).astype(int)]
+    heavy = heavy[:, np.linspace(0, heavy.shape[1] - 1, thresholds.EDGE_LINES).astype(int)]
     dead = lattice.values_at(np.nonzero(gone & grown(alive)))
     for k, transform in enumerate(lattice.transforms):
         for side in -1, 1:
@@ -73,7 +73,7 @@ def _edge(target: Target, lines: Array, k: int, inside: float, outside: float) -
     return edge if lives(np.array([inside + 1e-9 * gap])).mean() > 0.8 else None
 
 
-def straightened(lattice: Lattice, logs: Array, budget: tuning.Budget) -> Lattice | None:
+def straightened(lattice: Lattice, logs: Array, budget: thresholds.Budget) -> Lattice | None:
     """A first lattice with new softplus transforms, if they would help."""
     index = np.nonzero(grown(logs > logs.max() - budget.depth) & (logs > -np.inf))
     values, weights = lattice.values_at(index), np.exp(logs[index] - logs.max())
@@ -81,10 +81,10 @@ def straightened(lattice: Lattice, logs: Array, budget: tuning.Budget) -> Lattic
     long, wide = _widths(np.array(lattice.coordinates(index)), weights)
     transforms = list(lattice.transforms)
     for k, (old, width) in enumerate(zip(lattice.transforms, across, strict=True)):
-        gain = tuning.RIDGE_GAIN
+        gain = thresholds.RIDGE_GAIN
         better = old.softness > gain * width if old.softness else sds[k] / width > gain * long[k] / wide[k]
-        fits = old.high - old.low < tuning.LONGEST_LINEAR * width if all(old.bounded) else any(old.bounded)
-        if better and fits and sds[k] > tuning.THIN_RIDGE * width > 0 and not old.within:
+        fits = old.high - old.low < thresholds.LONGEST_LINEAR * width if all(old.bounded) else any(old.bounded)
+        if better and fits and sds[k] > thresholds.THIN_RIDGE * width > 0 and not old.within:
             transforms[k] = attrs.evolve(old, softness=float(width))
     if tuple(transforms) == lattice.transforms:
         return None
@@ -93,10 +93,10 @@ def straightened(lattice: Lattice, logs: Array, budget: tuning.Budget) -> Lattic
     root = np.linalg.cholesky(np.cov(u[:, finite], aweights=weights[finite], ddof=0))
     shear = root / np.diag(root)
     places = lower_inverse(shear) @ u[:, finite]
-    steps = tuning.RIDGE_STEP * np.minimum(np.diag(root), [1 if each.softness else np.inf for each in transforms])
+    steps = thresholds.RIDGE_STEP * np.minimum(np.diag(root), [1 if each.softness else np.inf for each in transforms])
     sides = zip(places.min(axis=1).tolist(), places.max(axis=1).tolist(), steps.tolist(), strict=True)
     spacings = [Spacing(low, high, max(budget.fewest, (high - low) / step)) for low, high, step in sides]
-    return build(transforms, thinned(spacings, tuning.MOST_CELLS, budget.fewest), shear)
+    return build(transforms, thinned(spacings, thresholds.MOST_CELLS, budget.fewest), shear)
 
 
 def _widths(rows: Array, weights: Array) -> tuple[Array, Array]:

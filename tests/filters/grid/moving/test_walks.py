@@ -8,7 +8,7 @@ from scipy import integrate, stats
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.filters.grid.moving import tuning
+from seqbayes.filters.grid.moving import thresholds
 from seqbayes.kernels.line import filter_line
 
 READING = dist.Normal(mean="x", sd=1)
@@ -70,7 +70,7 @@ def test_an_outlier_past_all_reach_is_loud_from_then_on():
 
 
 def test_a_grid_at_its_cap_says_so(monkeypatch):
-    monkeypatch.setattr(tuning, "MOST_CELLS", (10_000,) * 3)
+    monkeypatch.setattr(thresholds, "MOST_CELLS", (10_000,) * 3)
     with pytest.warns(sb.AccuracyWarning, match="cap"):
         sb.Grid({"x": dist.Uniform(low=0, high=1)}).predict(sb.RandomWalk(1e-3))
 
@@ -133,7 +133,7 @@ def test_an_impossible_reading_is_refused():
     ids=repr,
 )
 def test_a_series_at_once_equals_row_by_row_with_a_save_between(transition, monkeypatch):
-    monkeypatch.setattr(tuning, "CHECKPOINT_STEPS", 61)
+    monkeypatch.setattr(thresholds, "CHECKPOINT_STEPS", 61)
     counts = np.random.default_rng(1).poisson(np.exp(1 + np.sin(np.arange(150) / 30))).astype(float)
     counts[::11], counts[100] = np.nan, 60
     model, belief, rows = dist.Poisson(mean="exp(x)"), sb.GaussianGrid(1, 1), []
