@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import seqbayes as sb
-from seqbayes.filters.particle.bootstrap.program import Program
-from seqbayes.filters.particle.layout import Layout
+from seqbayes.filters.particle.bootstrap.compiled import Program
+from seqbayes.filters.particle.cloud import Layout
 from seqbayes.filters.steps import Steps
 
 ROOT = Path(__file__).parent.parent

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from seqbayes.errors import ScenarioError, suggest
-from seqbayes.scenario.bundle import bundled
+from seqbayes.scenario.scenario import bundled
 
 
 def list_scenarios() -> None:

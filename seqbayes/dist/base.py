@@ -3,38 +3,36 @@
 With values for its names, a distribution is a `Law`.
 """
 
-from seqbayes.likelihoods.history import merged_rows
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
-from seqbayes.dist.domains import REAL, Domain
-from seqbayes.arrays import quiet
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.law import Law, zero_where_invalid
-from seqbayes.dist.namesakes import NamesakeError, belief_for, family_for, is_belief, only_of_beliefs
-from seqbayes.errors import DataError, ModelError, shorten, suggest
+from seqbayes.dist.namesakes import family_for, is_belief, only_of_beliefs
+from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest
 from seqbayes.expr import (
-    Constant,
     Expr,
     Label,
     Scope,
     Value,
     as_numbers,
+    culprit,
     evaluate_numbers,
     explain_nan,
+    gaps,
     label_key,
     pick,
-    substitute,
 )
 from seqbayes.likelihoods import (
     Counts,
     Events,
+    Likelihood,
     Observations,
     Reading,
     Readings,
@@ -42,21 +40,10 @@ from seqbayes.likelihoods import (
     Sample,
     read_covariate,
     read_observations,
+    shape_of,
 )
-
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-
-import attrs
-import numpy as np
-
-from seqbayes.arrays import Array, Numbers
-from seqbayes.arrays import quiet
-from seqbayes.dist.law import Law, zero_where_invalid
-from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest
-from seqbayes.expr import Expr, Labels, Scope, Value, as_labels, as_numbers, culprit, explain_nan, gaps, pick
-from seqbayes.likelihoods import Counts, Events, Likelihood, Observations, Reading, Readings, Relation, Sample, shape_of
 from seqbayes.likelihoods.base import blocks_of
+from seqbayes.likelihoods.history import merged_rows
 
 Fault: TypeAlias = tuple[Numbers, Callable[[int], str]]
 """The rows on which something is wrong, and what to say about one of them."""
@@ -431,5 +418,3 @@ def _log_bound(law: Law, relation: Relation, limit: Array, upper: Array | None) 
     if relation == Relation.BETWEEN:
         return law.log_between(limit, upper)
     return law.log_cdf(limit) if relation in (Relation.BELOW, Relation.AT_MOST) else law.log_sf(limit)
-
-

@@ -1,7 +1,7 @@
 """Families of whole numbers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import attrs
@@ -9,12 +9,13 @@ import numpy as np
 from scipy import special
 
 from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist.base import Distribution
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain
 from seqbayes.dist.gamma import exposure_in
 from seqbayes.dist.law import Law, PositiveLaw
 from seqbayes.dist.tails import log_beta_lower, log_beta_upper, log_gamma_lower, log_gamma_upper
-from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_numbers, call, evaluate_numbers
+from seqbayes.expr import Constant, Expr, Label, Name, Parameter, Scope, as_numbers, call, evaluate_numbers
 from seqbayes.likelihoods import Counts, Events, Observations, Relation
 
 
@@ -216,3 +217,12 @@ class NegativeBinomial(Family):
 
     def _law(self, mean: Numbers, shape: Numbers) -> Law:
         return NegativeBinomialLaw(mean, shape)
+
+
+def outcomes(distribution: Distribution) -> tuple[Label, ...]:
+    """The values of a distribution that lists them: its labels, or 0 and 1."""
+    return (0.0, 1.0) if isinstance(distribution, Bernoulli) else distribution.labels
+
+
+def states_of(priors: Mapping[str, Distribution]) -> dict[str, tuple[Label, ...]]:
+    return {name: states for name, prior in priors.items() if (states := outcomes(prior))}

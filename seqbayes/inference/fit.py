@@ -27,8 +27,7 @@ from seqbayes.errors import (
     suggest,
 )
 from seqbayes.filters.exact.kalman.filter import KalmanBatch, KalmanFilter
-from seqbayes.inference.convergence import check_maximum
-from seqbayes.inference.objective import Objective
+from seqbayes.inference.objective import Objective, check_maximum
 from seqbayes.likelihoods import Likelihood
 from seqbayes.numerics.lattice import Transform
 from seqbayes.numerics.newton import Quadratic, maximise

@@ -16,7 +16,7 @@ from seqbayes.inference.timeline import Timeline, announce
 from seqbayes.likelihoods import Likelihood
 from seqbayes.runner import engine
 from seqbayes.runner.builder import TimelineBuilder
-from seqbayes.runner.progress import with_progress
+from seqbayes.runner.engine import with_progress
 from seqbayes.runner.series import Captions, Clock, Series
 from seqbayes.transitions import Move
 

@@ -5,6 +5,7 @@ row that no quick way will take goes through the planner, step by step. No mathe
 """
 
 import itertools
+import time
 from collections.abc import Iterator
 
 import attrs
@@ -20,6 +21,7 @@ from seqbayes.runner.series import Series
 
 _FLEET_ROWS = 2**21  # rows of a fleet taken at once, which bounds the working memory
 _LEAST_WINDOW, _MOST_WINDOW = 64, 2**16
+_PATIENCE_SECONDS = 1.5
 
 
 @attrs.frozen(eq=False)
@@ -140,3 +142,23 @@ def _smooth_each(series: Series, keys: range, needs: Needs) -> Iterator[Piece]:
         for i, row in enumerate(range(rows.start, rows.stop)):
             columns = (current := smoothed[i]).summary() | {name: column[i] for name, column in filtered.items()}
             yield Piece(columns, current, range(row, row + 1), skipped.get(i, ()))
+
+
+def with_progress(pieces: Iterator[Piece], rows: int) -> Iterator[Piece]:
+    started = time.monotonic()
+    for piece in pieces:
+        yield piece
+        if time.monotonic() - started > _PATIENCE_SECONDS and piece.rows[-1] < rows - 1:
+            yield from _with_bar(pieces, int(piece.rows[-1]), rows)
+
+
+def _with_bar(pieces: Iterator[Piece], done: int, rows: int) -> Iterator[Piece]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Rows", total=rows, completed=done)
+        for piece in pieces:
+            bar.update(task, completed=int(piece.rows[-1]) + 1)
+            yield piece

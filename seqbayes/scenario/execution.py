@@ -19,7 +19,7 @@ from seqbayes.inference.timeline import Timeline
 from seqbayes.plots.text import counted
 from seqbayes.runner import engine
 from seqbayes.runner.builder import TimelineBuilder
-from seqbayes.runner.progress import with_progress
+from seqbayes.runner.engine import with_progress
 from seqbayes.runner.series import Series
 from seqbayes.scenario.answers import Answers
 from seqbayes.scenario.cells import Inspector

@@ -5,9 +5,10 @@ import math
 import attrs
 
 from seqbayes.beliefs.arguments import check_states
-from seqbayes.dist import Bernoulli, Distribution
+from seqbayes.dist import Distribution
+from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten, suggest
-from seqbayes.expr import Call, Expr, Label, check_name
+from seqbayes.expr import Call, Expr, check_name
 from seqbayes.scenario import schema
 from seqbayes.scenario.columns import Use, expect_labels
 from seqbayes.scenario.language import Reader, blaming, check_plain, make_distribution, make_transition
@@ -56,12 +57,6 @@ class Model:
     def prior_covariates(self) -> frozenset[str]:
         priors: list[Distribution | Expr] = [*self.priors.values(), *self.choices.values()]
         return frozenset(name for prior in priors for name in prior.names).difference(self.priors)
-
-
-def states_of(priors: dict[str, Distribution]) -> dict[str, tuple[Label, ...]]:
-    """The states of each unknown that lists them."""
-    listed = {name: (0.0, 1.0) if isinstance(prior, Bernoulli) else prior.labels for name, prior in priors.items()}
-    return {name: states for name, states in listed.items() if states}
 
 
 def read_models(document: schema.Document, file: str, uses: dict[str, Use]) -> tuple[Model, ...]:

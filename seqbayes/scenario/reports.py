@@ -6,6 +6,7 @@ import attrs
 
 from seqbayes.beliefs.arguments import check_states, require_condition
 from seqbayes.dist import Distribution
+from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, label_text, substitute
 from seqbayes.expr.tree import CONDITIONS
@@ -18,7 +19,7 @@ from seqbayes.scenario.language import (
     parts,
     rewrite,
 )
-from seqbayes.scenario.model import Model, states_of
+from seqbayes.scenario.model import Model
 
 QUERIES = {"mean": "q", "sd": "q", "median": "q", "mode": "q", "quantile": "q, p", "prob": "condition", "corr": "a, b"}
 NEXT = Name("the next observation")

@@ -1,4 +1,4 @@
-"""Scenario files, from Python."""
+"""Scenario files, from Python: the user's own, and those that ship with seqbayes as NAME.toml beside their data."""
 
 import os
 from pathlib import Path
@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from seqbayes.errors import ScenarioError, suggest
 from seqbayes.inference.timeline import Timeline, announce
-from seqbayes.scenario.bundle import find
 
 if TYPE_CHECKING:
     from seqbayes.scenario.plan import Plan
+# A wheel holds them inside the package; a checkout, at its top.
+FOLDERS = (Path(__file__).parent / "bundled", Path(__file__).parents[2] / "scenarios")
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -48,3 +50,20 @@ def plan_of(scenario: Scenario | str | os.PathLike[str]) -> "Plan":
     """What a scenario holds, for the rest of the package."""
     loaded = scenario if isinstance(scenario, Scenario) else Scenario.load(scenario)
     return loaded._plan  # noqa: SLF001 (in its own module)
+
+
+def bundled() -> dict[str, Path]:
+    folder = next(folder for folder in FOLDERS if folder.is_dir())
+    return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
+
+
+def find(scenario: str | Path) -> Path:
+    """A file, or failing that the bundled scenario of that name."""
+    path = Path(scenario)
+    if path.exists() and not path.is_dir():
+        return path
+    names = bundled()
+    if str(scenario) in names:
+        return names[str(scenario)]
+    hint = "Check the path." if path.suffix or len(path.parts) > 1 else suggest(scenario, names)
+    raise ScenarioError(f'"{scenario}" is neither a file nor a bundled scenario. {hint}')

@@ -11,8 +11,9 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.dist import Bernoulli, Distribution
+from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
+from seqbayes.dist.counts import outcomes
 from seqbayes.errors import AccuracyWarning, SeqbayesError
 from seqbayes.expr import Constant, Label, as_numbers, label_key, label_text, pick
 from seqbayes.filters.steps import ALONE, Steps
@@ -60,11 +61,6 @@ def predictions(series: Series, moment: Moment, warnings: list[AccuracyWarning])
             continue
         if math.isfinite(found.tail):
             yield attrs.evolve(found, row=row, sensor=sensor)
-
-
-def outcomes(distribution: Distribution) -> tuple[Label, ...]:
-    """The values of a distribution that is better seen as labels than along an axis."""
-    return (0.0, 1.0) if isinstance(distribution, Bernoulli) else distribution.labels
 
 
 def ends(seen: Observations, *, whole: bool = False) -> tuple[Array, Array]:

@@ -9,13 +9,14 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.dist.base import Observed
+from seqbayes.dist.counts import outcomes
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters.protocol import Batch
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Relation
 from seqbayes.runner import engine
 from seqbayes.runner.series import Series
-from seqbayes.views.predictions import ends, outcomes
+from seqbayes.views.predictions import ends
 from seqbayes.views.replay import AS_BEFORE
 
 _MOST_SUSPECTS, MOST_FIRST_ROWS = 20, 3

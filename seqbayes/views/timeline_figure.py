@@ -9,6 +9,7 @@ import numpy as np
 from seqbayes.arrays import Array, quiet
 from seqbayes.dist import Binomial
 from seqbayes.dist.base import Observed
+from seqbayes.dist.counts import outcomes
 from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Label, Name, as_affine, as_numbers, evaluate_numbers, label_text
 from seqbayes.filters.protocol import Filter
@@ -18,7 +19,7 @@ from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares
 from seqbayes.runner.series import Clock, Series
 from seqbayes.views import replay
 from seqbayes.views.belief_figure import MOST_UNKNOWNS, chances_of, likeliest, listed_states
-from seqbayes.views.predictions import Prediction, ends, outcomes, predictions
+from seqbayes.views.predictions import Prediction, ends, predictions
 
 if TYPE_CHECKING:
     import polars as pl

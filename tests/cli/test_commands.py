@@ -9,7 +9,7 @@ from pytest import approx
 from scenario_texts import drifting, level
 
 from seqbayes.cli import main
-from seqbayes.scenario.bundle import bundled
+from seqbayes.scenario.scenario import bundled
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pytest import approx
 from scipy import stats
 
 import seqbayes as sb
-from seqbayes.scenario.bundle import bundled
+from seqbayes.scenario.scenario import bundled
 
 
 @functools.cache

@@ -13,8 +13,9 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, dot
-from seqbayes.dist import Bernoulli, Distribution
+from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import positions_among
+from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Value, as_numbers, label_text, pack, pick
 from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, RESAMPLE_BELOW, SLIGHT
@@ -34,8 +35,7 @@ class Layout:
 
     @classmethod
     def of(cls, priors: Mapping[str, Distribution]) -> Self:
-        listed = {name: (0.0, 1.0) if isinstance(prior, Bernoulli) else prior.labels for name, prior in priors.items()}
-        states = {name: labels for name, labels in listed.items() if labels}
+        states = states_of(priors)
         return cls(tuple(priors), states, tuple(k for k, prior in priors.items() if prior.discrete and k not in states))
 
     def is_discrete(self, name: str) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from seqbayes import dist
 from seqbayes.arrays import Array, frozen_array, log_sum_exp, quiet
 from seqbayes.dist.categorical import TableLaw
+from seqbayes.dist.counts import outcomes
 from seqbayes.dist.law import Law
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
@@ -118,7 +119,7 @@ class ChainBatch(Batch):
         (name, prior), *others = priors.items()
         if others or not isinstance(prior, dist.Categorical | dist.Bernoulli):
             return None
-        law, states = prior.law(covariates), prior.labels or (0.0, 1.0)
+        law, states = prior.law(covariates), outcomes(prior)
         chances = law.chances if isinstance(law, TableLaw) else np.exp(law.log_pdf(np.array(states)[:, None])).T
         weights = np.atleast_2d(chances / chances.sum(axis=-1, keepdims=True)).T
         in_logs = ((weights > 0) & (weights < chain.FAINT)).any(axis=0)

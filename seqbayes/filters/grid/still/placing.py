@@ -19,9 +19,9 @@ from seqbayes.filters.grid.still.transforms import straightened, within_edges
 from seqbayes.numerics.lattice import Axis, Lattice
 
 CAPPED = (
-    f"the grid cannot resolve this posterior within its cap of {thresholds.MOST_CELLS:,} cells. If identical readings let "
-    "a scatter shrink to zero, give their distribution some noise=. If the data fix only a product or a ratio, make "
-    "that an unknown of its own. Otherwise use Particle."
+    f"the grid cannot resolve this posterior within its cap of {thresholds.MOST_CELLS:,} cells. If identical "
+    "readings let a scatter shrink to zero, give their distribution some noise=. If the data fix only a product or a "
+    "ratio, make that an unknown of its own. Otherwise use Particle."
 )
 TOO_NARROW = (
     "the posterior is too narrow for floating-point numbers of its size. Subtract a typical value from the unknown "
