@@ -18,7 +18,7 @@ def batch_of(belief):
 
 def after_row(steps, belief, row):
     """The plain way, with which every quicker one must agree."""
-    return belief_of(planner.take_all(filter_of(belief), steps.on(row)))
+    return belief_of(planner.advance_all(filter_of(belief), steps.on(row)))
 
 
 def scanned(belief, steps):

@@ -1,10 +1,9 @@
 """Beliefs of every kind and a state file, saved in tests/formats/ so that later versions are held to opening them.
 
-Run `python tests/saved_examples.py` to write the files of the current format. Those of a released format never change.
+Run `python tests/saved_examples.py` to write the missing files of the current format. The others never change.
 """
 
 import json
-import shutil
 from pathlib import Path
 
 from scipy import stats
@@ -66,14 +65,16 @@ def beliefs():
 
 
 def write():
+    """Only what is missing: a fixture stays as the code of its day wrote it."""
     folder = FOLDER / str(json.loads(sb.dumps(sb.Beta(1, 1)))["version"])
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folder.mkdir(exist_ok=True)
     for name, belief in beliefs().items():
-        (folder / f"{name}.json").write_text(sb.dumps(belief) + "\n", encoding="utf-8")
-    (folder / "gauges.toml").write_text(STATE_SCENARIO.lstrip(), encoding="utf-8")
-    with sb.Monitor(folder / "gauges.toml", folder / "gauges.state") as monitor:
-        monitor.add(STATE_ROWS)
+        if not (path := folder / f"{name}.json").exists():
+            path.write_text(sb.dumps(belief) + "\n", encoding="utf-8")
+    if not (folder / "gauges.state").exists():
+        (folder / "gauges.toml").write_text(STATE_SCENARIO.lstrip(), encoding="utf-8")
+        with sb.Monitor(folder / "gauges.toml", folder / "gauges.state") as monitor:
+            monitor.add(STATE_ROWS)
 
 
 if __name__ == "__main__":

@@ -78,13 +78,13 @@ class Belief:
         later, checksum = self._filter, self._checksum
         for each in as_list(likelihood):
             if (step := self._read_update(each)) is not None:
-                later, checksum = planner.take(later, step), checksum + step.checksum()
+                later, checksum = planner.advance(later, step), checksum + step.checksum()
         return self._followed_by(later, checksum)
 
     def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> "Belief":
         """The belief a time `dt` later, under one transition or `{unknown: transition}`."""
         step = self._read_move(transition, read_gap(dt))
-        return self if step is None else self._followed_by(planner.take(self._filter, step), self._checksum)
+        return self if step is None else self._followed_by(planner.advance(self._filter, step), self._checksum)
 
     def marginal(self, quantity: str | None = None) -> Marginal:
         """The distribution of an unknown, or of an expression of the unknowns."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import attrs
 import typer
 
+from seqbayes.filters.planner import Asked
 from seqbayes.scenario.scenario import plan_of
 
 if TYPE_CHECKING:
@@ -20,23 +21,17 @@ class Format(enum.StrEnum):
     jsonl = "jsonl"
 
 
-class Kind(enum.StrEnum):
-    auto = "auto"
-    grid = "grid"
-    particle = "particle"
-
-
 ScenarioName = Annotated[str, typer.Argument(metavar="SCENARIO", help="A TOML file, or a bundled scenario's name.")]
 DataOption = Annotated[str | None, typer.Option(metavar="FILE", help="The data, in place of the scenario's own.")]
 FormatOption = Annotated[Format | None, typer.Option("--format", case_sensitive=False, help="[default: table]")]
-KindOption = Annotated[Kind | None, typer.Option(case_sensitive=False, help="The kind of belief.")]
+KindOption = Annotated[Asked | None, typer.Option(case_sensitive=False, help="The kind of belief.")]
 ParticlesOption = Annotated[int | None, typer.Option(metavar="N", help="The number of particles.")]
 SeedOption = Annotated[int | None, typer.Option(metavar="N", min=0, help="The seed of the particles.")]
 
 
-def load(scenario: str, kind: Kind | None = None, particles: int | None = None, seed: int | None = None) -> "Plan":
+def load(scenario: str, kind: Asked | None = None, particles: int | None = None, seed: int | None = None) -> "Plan":
     """The scenario, with options in place of its `[belief]`."""
     plan = plan_of(scenario)
-    given = {"kind": kind and kind.value, "particles": particles, "seed": seed}
+    given = {"kind": kind, "particles": particles, "seed": seed}
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     return attrs.evolve(plan, method=attrs.evolve(plan.method, **changes))

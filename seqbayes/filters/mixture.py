@@ -112,7 +112,7 @@ class MixtureFilter(Filter):
         for name, member in self._live.items():
             try:
                 with blaming(name):
-                    moved[name] = planner.take_all(member, step.by_model[name])
+                    moved[name] = planner.advance_all(member, step.by_model[name])
             except ImpossibleObservationError as error:
                 ruled_out[name] = error
         if not moved:

@@ -67,9 +67,13 @@ class Planner:
         return "grid", "the priors have no closed form, and a grid holds up to three continuous unknowns"
 
     def start(self, particles: int = sizes.DEFAULT, seed: int = 0) -> Filter:
-        if self.choice[0] == "particle":
+        kind, _ = self.choice
+        if kind == "particle":
             return StillParticles.start(self.priors, particles, seed)
-        return self._unseeded
+        if kind == "grid":
+            return self._grid
+        assert self._exact is not None, f"the planner has no way to start a {kind} filter"
+        return self._exact
 
     def remarks(self) -> Iterator[str]:
         """What the transitions and the likelihoods mean for that choice."""
@@ -87,33 +91,32 @@ class Planner:
         return None if (batch := self.batch({}, 1)) is None else batch[0]
 
     @functools.cached_property
-    def _unseeded(self) -> Filter:
+    def _grid(self) -> Filter:
         """It draws no random numbers, so any number of keys can share it."""
-        return self._exact or StillGrid.of(self.priors)
+        return StillGrid.of(self.priors)
 
 
-def take(current: Filter, step: Step) -> Filter:
+def advance(current: Filter, step: Step) -> Filter:
     """The filter after a step, which is another one if this one declines it."""
     try:
         return current.after(step)
     except Declined as declined:
         reason, rest = declined.reason, cast(Any, step)
         current, rest = declined.progress or (current, rest)
-    if reason is Reason.BOUND:
-        assert isinstance(current, GridFilter)
+    if reason is Reason.BOUND and isinstance(current, GridFilter):
         return after_bound(current, rest)
-    if reason is Reason.MOVES:
-        return take(_moving(current), rest)
-    if isinstance(rest, Move):
+    if reason is Reason.MOVES and (moving := _moving(current)):
+        return advance(moving, rest)
+    if isinstance(rest, Move):  # with no nearer successor, a grid takes over
         for each in (each for each in rest.transitions.values() if each.between_states):
             raise each.refusal(current.kind.title().replace("-", ""))
         if priors := _drawn_from_a_point(current, rest):
             return StillGrid.of(priors, (), current.log_evidence)
-    return take(as_grid(current, _describe(rest)), rest)
+    return advance(as_grid(current, _describe(rest)), rest)
 
 
-def take_all(current: Filter, steps: Sequence[Step]) -> Filter:
-    return functools.reduce(take, steps, current)
+def advance_all(current: Filter, steps: Sequence[Step]) -> Filter:
+    return functools.reduce(advance, steps, current)
 
 
 def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
@@ -122,9 +125,9 @@ def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
         return current.smooth(steps)
     except Declined as declined:
         reason, (current, steps) = declined.reason, declined.progress or (current, steps)
-    if reason is Reason.NO_CLOSED_FORM:
-        return smooth(as_grid(current, "this series"), steps)
-    return smooth(_moving(current) if steps.acting_moves else current, steps)
+    if reason is Reason.MOVES and not steps.acting_moves:
+        return smooth(current, steps)
+    return smooth((reason is Reason.MOVES and _moving(current)) or as_grid(current, "this series"), steps)
 
 
 def as_grid(exact: Filter, what: str) -> StillGrid:
@@ -140,11 +143,11 @@ def as_grid(exact: Filter, what: str) -> StillGrid:
     return StillGrid.of(priors, history, exact.log_evidence)
 
 
-def _moving(still: Filter) -> Filter:
+def _moving(still: Filter) -> Filter | None:
+    """The same belief, in the filter of its kind for unknowns that move."""
     if isinstance(still, StillGrid):
         return MovingGrid.start(still)
-    assert isinstance(still, StillParticles)
-    return Bootstrap.start(still)
+    return Bootstrap.start(still) if isinstance(still, StillParticles) else None
 
 
 def _drawn_from_a_point(exact: Filter, move: Move) -> dict[str, Distribution] | None:

@@ -2,6 +2,7 @@
 
 A filter is one algorithm together with its state, and is immutable. Its arguments have been checked. It raises no
 warning: one about its state is in `warning`, and one about an answer comes with that answer.
+A new filter needs only the abstract methods of `Filter`. `Batch` and `Scan` are for speed.
 """
 
 import contextlib
@@ -25,18 +26,18 @@ from seqbayes.marginals import Univariate
 from seqbayes.transitions import Move
 
 Record: TypeAlias = Mapping[str, Any]
-"""A filter in the manual's terms: numbers, text, lists, arrays, distributions, transitions and observations."""
+"""A filter as docs/saving.md describes it: numbers, text, lists, arrays, distributions, transitions, observations."""
 
 
 class Reason(enum.Enum):
-    """Why a filter declines a step. The planner has a remedy for each."""
+    """Why a filter declines a step. Unless the planner knows a nearer successor, a grid takes over from `as_priors`."""
 
     NO_CLOSED_FORM = enum.auto()
     """The step has not the shape that the filter needs."""
     MOVES = enum.auto()
-    """The filter is for unknowns that stay still."""
+    """The filter is for unknowns that stay still (static parameters), and this step moves one."""
     BOUND = enum.auto()
-    """`UpperBound` or `LowerBound`, which makes a prior of the belief."""
+    """`UpperBound` or `LowerBound`, which starts a new grid from a tail probability of this one."""
 
 
 class Declined(Exception):
@@ -51,9 +52,9 @@ class Filter(ABC):
     __slots__ = ()
 
     kind: ClassVar[str]
-    """Its name in a timeline's `belief` column, and so the public class that holds it."""
+    """Its name in a timeline's `belief` column, and so the public class that holds it. Filters may share one."""
     form: ClassVar[str]
-    """The name of its record in a saved belief."""
+    """The name of its record in a saved belief, which no other filter has."""
 
     # What it believes.
 

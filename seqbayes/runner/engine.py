@@ -102,10 +102,10 @@ def _one_row(current: Filter, steps: Steps, row: int, needs: Needs) -> Piece:
     first, *updates = steps.in_parts() if needs.skip_bad else [steps]
     skipped = []
     try:
-        current = planner.take_all(current, first.on(row))
+        current = planner.advance_all(current, first.on(row))
         for position, update in enumerate(updates):
             try:
-                current = planner.take_all(current, update.on(row))
+                current = planner.advance_all(current, update.on(row))
             except DataError as error:
                 skipped.append((position, str(error)))
     except SeqbayesError as error:

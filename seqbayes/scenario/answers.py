@@ -212,7 +212,7 @@ def _joint_chance(belief: Filter, targets: Mapping[str, Target]) -> Answer:
 
     steps = steps_of_models({model: [LogLikelihood(functools.partial(log_chance, model))] for model in targets})
     try:
-        given = planner.take_all(belief, steps)
+        given = planner.advance_all(belief, steps)
     except ImpossibleObservationError:
         return Answer(0.0)
     warnings = [AccuracyWarning(given.warning)] if given.warning and given.warning != belief.warning else []

@@ -33,7 +33,7 @@ class Forecaster:
     def of_filter(self, current: Filter, row: int, ahead: float) -> Filter:
         moves = {model: self._moves(model, np.array([row]), np.array([ahead])) for model in live_models(current)}
         acting = {model: [m.row(0) for m in each if m.transitions and m.dt[0]] for model, each in moves.items()}
-        return planner.take_all(current, steps_of_models(acting))
+        return planner.advance_all(current, steps_of_models(acting))
 
     def _moves(self, model: str, rows: Array, ahead: Array) -> Iterator[Move]:
         if not ahead.any():

@@ -47,7 +47,7 @@ def revisit(series: Series, key: int, rows: Array) -> Iterator[Moment]:
     belief, done, moves = series.prior(key), series.rows_of(key).start, series.steps.in_parts()[0]
     for row in rows.tolist():
         belief = _advanced(belief, series.steps.take(slice(done, row)))
-        expecting = planner.take_all(belief, moves.on(row))
+        expecting = planner.advance_all(belief, moves.on(row))
         belief, done = _advanced(belief, series.steps.take(slice(row, row + 1))), row + 1
         yield Moment(row, expecting, belief)
 

@@ -42,7 +42,18 @@ def test_a_filter_declines_with_a_reason_and_the_planner_hands_over(belief, step
     current = filter_of(belief())
     with pytest.raises(Declined) as declined:
         current.after(step)
-    assert (declined.value.reason, planner.take(current, step).form) == (reason, successor)
+    assert (declined.value.reason, planner.advance(current, step).form) == (reason, successor)
+
+
+@pytest.mark.parametrize("reason", Reason)
+def test_whatever_its_reason_a_filter_with_no_nearer_successor_hands_over_to_a_grid(reason, monkeypatch):
+    def decline(self, move):
+        raise Declined(reason)
+
+    current = filter_of(sb.Gaussian(0, 2))
+    monkeypatch.setattr(type(current), "predict", decline)
+    later = planner.advance(current, WALK)
+    assert (later.kind, later.summary()["x_sd"]) == ("grid", approx(5**0.5, rel=1e-4))
 
 
 @pytest.mark.parametrize(

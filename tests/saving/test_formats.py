@@ -56,14 +56,16 @@ def test_beliefs_go_on_to_the_right_answer(version, name, likelihood, quantity, 
 
 @VERSIONS
 def test_each_example_opens_as_the_belief_that_was_saved(version):
-    forms = set()
-    for name, fresh in beliefs().items():
-        stored = sb.loads((FOLDER / version / f"{name}.json").read_bytes())
+    examples = beliefs()
+    for path in (FOLDER / version).glob("*.json"):
+        stored, fresh = sb.loads(path.read_bytes()), examples[path.stem]
         assert (type(stored), stored.unknowns, stored.warning) == (type(fresh), fresh.unknowns, fresh.warning)
         assert checksum_of(stored) == checksum_of(fresh)
         assert stored.log_evidence == approx(fresh.log_evidence, abs=1e-4 + 5 * fresh.error, nan_ok=True)
-        forms.add(json.loads(sb.dumps(stored))["record"]["form"])
-    assert forms == FORMS.keys()
+
+
+def test_every_form_of_record_has_a_fixture():
+    assert {json.loads(path.read_bytes())["record"]["form"] for path in (FOLDER / "2").glob("*.json")} == FORMS.keys()
 
 
 @VERSIONS
