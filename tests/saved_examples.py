@@ -55,6 +55,10 @@ def beliefs():
         "proposal": sb.Particle(prior, n=1000, proposal={"x": dist.Normal(mean=1, sd=3)}),
         "opened-particle": sb.Particle(SWITCHED, n=1000).predict(SWITCHING).update(readings),
         "linear-particle": sb.Particle({"x": dist.Normal(mean=0, sd=1)}, n=1000).predict(sb.Linear([[1]], [[3]])),
+        "linear-pair": sb.Particle(prior | {"v": prior["x"]}, n=300).predict(
+            sb.Linear([[1, 1], [0, 1]], [[1, 0], [0, 1]])
+        ),
+        "gaussian-grid": sb.GaussianGrid(0, 2),
         "bounded-grid": sb.Beta(1, 1).predict(sb.UpperBound()),
         "bent-grid": sb.Grid(prior).update(readings).predict(sb.Jump(0.01, dist.Normal(mean=4 / 3, sd=1e5))),
         "improper-grid": sb.Grid({"x": dist.Flat()}),

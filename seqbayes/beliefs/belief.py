@@ -156,7 +156,8 @@ class Belief:
     def _followed_by(self, later: Filter, checksum: int) -> "Belief":
         if (warning := later.warning) and warning != self.warning:
             raise_warnings([AccuracyWarning(warning)])
-        return self if later is self._filter and checksum == self._checksum else belief_of(later, checksum)
+        unchanged = later is self._filter and checksum == self._checksum
+        return self if unchanged else belief_of(later, checksum, class_after(self, later))
 
     def _read_update(self, given: Any) -> Likelihood | RivalStep | None:
         """None if there is nothing to do, as in `_read_move`."""
@@ -186,11 +187,16 @@ def _warned(answer: Answer) -> float:
 # How the rest of the package passes between a belief and its filter. As functions, they add no name to a belief.
 
 
-def belief_of(held: Filter, checksum: int = 0) -> Belief:
-    """The belief that holds a filter, of the class for its kind."""
-    belief = object.__new__(_CLASSES.get(held.kind, Belief))
+def belief_of(held: Filter, checksum: int = 0, cls: type[Belief] | None = None) -> Belief:
+    """The belief that holds a filter: of the class for its kind, unless one is given."""
+    belief = object.__new__(cls or _CLASSES.get(held.kind, Belief))
     Belief.__init__(belief, held, checksum % CHECKSUM_MODULUS)
     return belief
+
+
+def class_after(earlier: Belief | None, later: Filter) -> type[Belief] | None:
+    """A user's subclass lasts as long as its kind does. A `GaussianGrid` is that only until its first step."""
+    return type(earlier) if earlier is not None and earlier.kind == later.kind != "grid" else None
 
 
 def filter_of(belief: Belief) -> Filter:

@@ -13,13 +13,7 @@ from seqbayes.dist.domains import REAL, Domain
 from seqbayes.dist.law import Law
 from seqbayes.dist.namesakes import NamesakeError, belief_for
 from seqbayes.errors import shorten
-from seqbayes.expr import (
-    Constant,
-    Expr,
-    Scope,
-    evaluate_numbers,
-    substitute,
-)
+from seqbayes.expr import Constant, Expr, Scope, evaluate_numbers, substitute
 
 
 @attrs.frozen(slots=False, init=False, repr=False)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.arguments import as_list, read_likelihood, transitions_by_model
-from seqbayes.beliefs.belief import AnyTransition, Belief, checksum_of, filter_of, require_belief
+from seqbayes.beliefs.belief import AnyTransition, Belief, filter_of, require_belief
 from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.filters.rivals import for_each, live_models
 from seqbayes.filters.steps import Steps
@@ -73,7 +73,7 @@ def run(
             raise
         row = error.row if order is None else int(order[error.row])
         raise type(error)(f"observation {row + 1}: {error}", row) from None
-    timeline = Timeline(builder.frame(leading), piece.final, series, smooth, checksum=checksum_of(belief))
+    timeline = Timeline(builder.frame(leading), piece.final, series, smooth, prior=belief)
     announce(timeline.table)
     return timeline
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from seqbayes.beliefs.belief import Belief, belief_of
+from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, class_after
 from seqbayes.errors import AccuracyWarning, DataError, inaccuracies, raise_warnings, shorten, suggest
 from seqbayes.filters.protocol import Filter
 from seqbayes.plots.text import counted
@@ -29,13 +29,14 @@ class Timeline:
     """Whether each row's summary rests on the later rows too."""
     notes: tuple[str, ...] = ()
     """What was left out of the data, such as how many blank values."""
-    _checksum: int = 0
-    """Of the observations that the prior had seen."""
+    _prior: Belief | None = None
+    """If it was given as a belief, which may have seen observations already."""
 
     @functools.cached_property
     def final(self) -> Belief:
         """The belief after the last row; in a fleet, that of the last key."""
-        return belief_of(self._last, self._checksum + self._series.checksum(len(self._series.starts) - 2))
+        seen = self._series.checksum(len(self._series.starts) - 2) + (checksum_of(self._prior) if self._prior else 0)
+        return belief_of(self._last, seen, class_after(self._prior, self._last))
 
     def plot(self, key: object = None) -> "Figure":
         """A matplotlib figure of the belief over time, the observations and the reports. A fleet shows one key.

@@ -1,18 +1,19 @@
 """The correlation of two quantities."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.errors import AccuracyWarning, Answer, shorten
+from seqbayes.errors import AccuracyWarning, Answer, UndefinedWarning, shorten
 from seqbayes.expr import Constant, Expr, call
 from seqbayes.marginals.univariate import Univariate
 
 
-def no_correlation(quantity: Expr, sd: float) -> Answer:
-    return Answer.undefined(f'the sd of "{shorten(quantity)}" is {sd:g}, so it has no correlation.')
+def no_correlation(quantity: Expr, sd: float, earlier: Sequence[AccuracyWarning] = ()) -> Answer:
+    reason = UndefinedWarning(f'the sd of "{shorten(quantity)}" is {sd:g}, so it has no correlation.')
+    return Answer(math.nan, [*earlier, reason])
 
 
 def corr_of_deviations(deviations: Array, a: Expr, b: Expr) -> Answer:
@@ -36,7 +37,7 @@ def corr_of_marginals(marginal_of: Callable[[Expr], Univariate], a: Expr, b: Exp
     scaled = []
     for quantity in a, b:
         if not 0 < (sd := math.sqrt(var(quantity))) < math.inf:
-            return Answer(math.nan, [*warnings, *no_correlation(quantity, sd).warnings])
+            return no_correlation(quantity, sd, warnings)
         scaled.append(call("/", quantity, Constant(sd)))
     together, apart = (var(call(sign, *scaled)) for sign in "+-")
     return Answer((together - apart) / (together + apart), warnings)

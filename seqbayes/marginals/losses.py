@@ -38,13 +38,15 @@ class Huber:
         return pull * (miss - pull / 2)
 
 
+@quiet
 def huber_estimate(delta: float, values: Array, weights: Array) -> float:
     """Where the clipped misses balance."""
 
     def pull(estimates: Array, _: object = None) -> Array:
         return np.asarray(np.clip(estimates[..., None] - values, -delta, delta) @ weights)
 
-    ends = values[[0, -1], None]
+    if not np.isfinite(ends := values[[0, -1], None]).all():
+        raise ModelError("this quantity can be infinite, so every estimate has an infinite loss. Use the median.")
     return float(find_root(pull, ends, pull(ends), resolution=1e-12 * delta)[0])
 
 

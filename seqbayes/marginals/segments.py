@@ -44,12 +44,7 @@ class Segments:
         return len(self.line)
 
     def take(self, rows: Array) -> Self:
-        lines = (
-            self.joint,
-            self.origins,
-            self.direction,
-            self.line_groups,
-        )  # `evolve` is too slow for a search
+        lines = (self.joint, self.origins, self.direction, self.line_groups)  # `evolve` is too slow for a search
         return type(self)(*lines, self.line[rows], self.low[rows], self.high[rows])
 
     def joined(self, others: Sequence["Segments"]) -> Self:
@@ -166,7 +161,7 @@ def lay_lines(joint: Density, functions: Sequence[Function], most: int) -> Itera
     """
     dimensions = joint.mass.ndim
     if dimensions == 1:
-        yield lambda: _lines(joint, np.ones(1), 1 / math.ceil(4 * joint.sharpness - 1e-9 or 1), 1)
+        yield functools.partial(_lines, joint, np.ones(1), 1 / math.ceil(4 * joint.sharpness - 1e-9 or 1), 1)
         return
     direction = _direction(joint, functions)
     cells = np.count_nonzero(joint.mass > joint.floor)

@@ -49,8 +49,8 @@ def find_root(
     resolution, margin, near = (1.0, 1.0, -1.0) if whole else (resolution, resolution / 2, near)
     roots, which, secant = np.empty(len(a)), np.arange(len(a)), b - at_b * (b - a) / (at_b - at_a)
     for step in itertools.count():
-        if step == _SECANT_STEPS:  # a jump at the high end is found at once
-            secant = np.nextafter(high, low)
+        if step == _SECANT_STEPS and not margin:  # in a search to the last float, this finds a jump at the high end
+            secant = np.where(high < np.inf, np.nextafter(high, low), np.nan)
         elif step > _SECANT_STEPS and step % 2:
             secant = np.full(len(which), np.nan)
         x = np.minimum(np.maximum(np.ceil(secant) if whole else secant, low + margin), high - margin)

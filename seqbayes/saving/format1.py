@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from seqbayes.filters.protocol import Filter
 from seqbayes.saving.cache import read_objects
 from seqbayes.saving.records import from_plain, scipy_recipe, to_plain
 
@@ -24,10 +23,10 @@ _ALARMING = 5e-5  # the doubt past which that release's moving grid had a warnin
 _UNCONFIRMED = "the grid could not confirm its accuracy before it was saved. Check the data, or compare with Particle."
 
 
-def read_format_1(objects: list[Any]) -> tuple[Filter, int]:
-    """The filter, and the checksum of the observations that it has seen."""
+def read_format_1(objects: list[Any]) -> Any:
+    """The record, as format 2 has it."""
     record = read_objects(objects, _rewritten)
-    return from_plain(to_plain({**record, "seen": None})), record["seen"]
+    return to_plain(record | {"seen": str(record["seen"])})
 
 
 def _rewritten(tag: str, old: Fields) -> Any:
@@ -71,7 +70,8 @@ def _rewritten(tag: str, old: Fields) -> Any:
             models = [{"name": k, "log_prior_weight": old["log_priors"][k], "belief": each} for k, each in members]
             return {"form": tag, "models": models, "seen": old["seen"]}
         case "grid" | "gaussian-grid":
-            return (_still_grid if "target" in old["engine"] else _moving_grid)(old["engine"]) | {"seen": old["seen"]}
+            grid = (_still_grid if "target" in old["engine"] else _moving_grid)(old["engine"])
+            return grid | {"seen": old["seen"], "shorthand": tag != "grid"}
         case "particle":
             return _particles(old)
     folder, _, name = tag.partition(".")

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, filter_of, require_belief
+from seqbayes.beliefs.numerical import GaussianGrid
 from seqbayes.errors import DataError, SeqbayesError, shorten
 from seqbayes.filters.protocol import Filter
 from seqbayes.saving.cache import read_cache, stamp, write_cache
@@ -27,7 +28,8 @@ def dumps(belief: Belief) -> str:
     0.25
     """
     held = filter_of(require_belief(belief, "what is saved"))
-    record = _canonical(to_plain(held) | {"seen": str(checksum_of(belief))})
+    shorthand = {"shorthand": True} if isinstance(belief, GaussianGrid) else {}
+    record = _canonical(to_plain(held) | {"seen": str(checksum_of(belief))} | shorthand)
     head = {"format": FORMAT, "version": VERSION, "kind": held.kind, "checksum": (checksum := _checksum(record))}
     text = f'{json.dumps(head, separators=(",", ":"))[:-1]},"record":{record}'
     if held.batch() is not None:  # the record of an exact filter is all there is to it
@@ -43,17 +45,18 @@ def loads(text: str | bytes) -> Belief:
     try:
         if document["version"] == 1:
             _verify(objects := json.loads(text)["objects"], document["checksum"])
-            held, checksum = read_format_1(objects)
+            record = read_format_1(objects)
+            held = from_plain(record)
         elif document["version"] == VERSION:
             _verify(record := document["record"], document["checksum"])
-            held, checksum = _cached(document) or from_plain(record), int(record["seen"])
+            held = _cached(document) or from_plain(record)
         else:
             raise ValueError("it has no known version")
         if not isinstance(held, Filter):
             raise TypeError("it holds no belief")
+        return belief_of(held, int(record["seen"]), GaussianGrid if record.get("shorthand") else None)
     except _MALFORMED as error:
         raise DataError(f"the saved belief is damaged ({shorten(error, 100)}). Load an unedited copy.") from None
-    return belief_of(held, checksum)
 
 
 def _read_document(text: str | bytes) -> dict[str, Any]:

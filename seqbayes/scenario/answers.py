@@ -10,14 +10,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.domains import PROBABILITY
-from seqbayes.errors import (
-    AccuracyWarning,
-    Answer,
-    ImpossibleObservationError,
-    ModelError,
-    SeqbayesError,
-    inaccuracies,
-)
+from seqbayes.errors import AccuracyWarning, Answer, ImpossibleObservationError, ModelError, SeqbayesError, inaccuracies
 from seqbayes.expr import (
     Call,
     Constant,

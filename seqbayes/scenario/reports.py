@@ -11,14 +11,7 @@ from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, label_text, substitute
 from seqbayes.expr.tree import CONDITIONS
 from seqbayes.scenario import schema
-from seqbayes.scenario.language import (
-    blaming,
-    check_plain,
-    is_distribution,
-    make_distribution,
-    parts,
-    rewrite,
-)
+from seqbayes.scenario.language import blaming, check_plain, is_distribution, make_distribution, parts, rewrite
 from seqbayes.scenario.model import Model
 
 QUERIES = {"mean": "q", "sd": "q", "median": "q", "mode": "q", "quantile": "q, p", "prob": "condition", "corr": "a, b"}

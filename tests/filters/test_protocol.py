@@ -130,3 +130,18 @@ def test_a_batch_of_exact_filters_is_one_more_likelihood_to_a_grid_or_particles(
     logs = stats.norm.logpdf(scores) + [stats.multivariate_normal(cov=cov).logpdf(y) for cov in covariances]
     assert posterior.log_evidence == approx(special.logsumexp(logs) + np.log(0.04), abs=tolerance)
     assert posterior.mean() == approx(special.softmax(logs) @ np.exp(scores / 2), abs=tolerance)
+
+
+def test_a_users_subclass_lasts_as_long_as_its_kind():
+    class Defects(sb.Beta):
+        pass
+
+    part = dist.Bernoulli(p="x").observe([1, 0])
+    later = Defects(1, 1).update(part), sb.run(Defects(1, 1), part).final, Defects(1, 1).update(READING.observe(1))
+    assert list(map(type, later)) == [Defects, Defects, sb.Grid]
+
+
+def test_a_correlation_passes_on_why_its_sds_are_undefined():
+    with pytest.warns(UndefinedWarning) as caught:
+        sb.prior({"mu": dist.Flat(), "sigma": dist.LogFlat()}).corr("mu", "sigma")
+    assert "still improper" in str(caught[0].message)

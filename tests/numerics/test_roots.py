@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+import seqbayes as sb
+from seqbayes import dist
 from seqbayes.numerics.roots import find_edge, find_root, peak
 
 
@@ -84,3 +86,21 @@ def test_the_highest_of_two_peaks_is_found():
         return stats.norm.pdf(x, -2, 1) + stats.norm.pdf(x, 9.03, 0.5)
 
     assert peak(height, np.linspace(-10, 10, 21)) == pytest.approx(9.03, abs=1e-4)
+
+
+def test_a_count_far_in_a_heavy_tail_is_found():
+    """Where the mean is over 3000, a Poisson count is as good as its mean: so this is the quantile of `abs(x)`."""
+    belief = sb.Grid({"x": dist.StudentT(df=2, loc=0, scale=1)})
+    found = belief.predictive(dist.Poisson(mean="abs(x)")).quantile(1 - 1e-7)
+    assert found == pytest.approx(stats.t(2).isf(0.5e-7), rel=1e-3)
+
+
+def test_a_search_along_a_line_does_not_step_over_a_pole():
+    inverse = sb.GaussianGrid(0, 1).marginal("1 / x")
+    assert inverse.cdf(-1e8) == pytest.approx(stats.norm.pdf(0) / 1e8, rel=1e-4)
+    assert inverse.quantile(1e-9) == pytest.approx(-stats.norm.pdf(0) * 1e9, rel=1e-4)
+
+
+def test_a_quantity_that_can_be_infinite_has_no_huber_estimate():
+    with pytest.raises(sb.ModelError, match="infinite"):
+        sb.Categorical({0: 0.5, 100: 0.5}).marginal("1 / x").estimate(sb.Huber(0.5))

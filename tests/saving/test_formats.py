@@ -42,6 +42,8 @@ def normal_answer(variance_added):
         ("opened-particle", READING.observe(3), "x", normal_answer(0), 0.08),
         ("opened-particle", READING.observe(3), "k == 'on'", 0.5 / math.e, 0.06),
         ("linear-particle", READING.observe([1, 2, 3]), "x", normal_answer(0), 0.08),
+        ("linear-pair", READING.observe(9), "v", 4 / 10 * 9, 0.5),  # cov(v, x) / (var(x) + 1)
+        ("gaussian-grid", READING.observe([1, 2, 3]), "x", normal_answer(0), 5e-5),
         ("bounded-grid", dist.Bernoulli(p="x").observe(1), "x", 0.5, 2e-5),  # Beta(1, 2), and then Beta(2, 2)
         ("bent-grid", READING.observe(4 / 3), "x", 4 / 3, 5e-5),  # all is symmetric about the mean
         ("improper-grid", READING.observe([1, 2, 3]), "x", 2, 5e-5),

@@ -88,6 +88,21 @@ def test_a_belief_rebuilt_from_its_record_at_every_step_keeps_its_promise(name):
     assert (copy.mean("x"), copy.sd("x")) == approx((original.mean("x"), original.sd("x")), abs=0.15 if rough else 1e-4)
 
 
+@pytest.mark.parametrize(
+    "transition",
+    [
+        sb.Linear([[1, 1], [0, 1]], [[1, 0.5], [0.5, 1]]),
+        {"x": WALK, "s": sb.Jump(0.2, TWO["s"])},
+        {"x": dist.Normal(mean="x + s * dt", sd=1)},
+    ],
+    ids=["linear", "walk and jump", "distribution"],
+)
+def test_particles_that_moved_before_any_reading_are_rebuilt_with_that_move(transition):
+    original = sb.Particle(TWO, n=2000).predict(transition, dt=2)
+    copy, reading = from_its_record(original), dist.Normal(mean="x", sd=0.05).observe(3)
+    assert copy.update(reading).mean("s") == approx(original.update(reading).mean("s"), abs=0.05)
+
+
 def test_particles_keep_their_error_and_their_random_numbers_in_the_record():
     original = sb.run(sb.Particle(NORMAL, n=2000), READING.observe(np.sin(np.arange(30))), transition=WALK).final
     copy = from_its_record(original)

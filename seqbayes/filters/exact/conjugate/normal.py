@@ -155,8 +155,8 @@ class NormalInverseGammaFilter(ConjugateFilter):
 
     def corr(self, a: Expr, b: Expr) -> Answer:
         for quantity in a, b:
-            if not 0 < (sd := self.marginal(quantity).sd()) < math.inf:
-                return no_correlation(quantity, sd)
+            if not 0 < (sd := (marginal := self.marginal(quantity)).sd()) < math.inf:
+                return no_correlation(quantity, sd, marginal.take_warnings())
         return self._joint.corr(a, b)
 
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:

@@ -8,13 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Expr, Scope, as_affine, evaluate_numbers
-from seqbayes.filters.exact.blocks import (
-    Keys,
-    rows_taken,
-    scan_in_blocks,
-    scratch,
-    unrolled,
-)
+from seqbayes.filters.exact.blocks import Keys, rows_taken, scan_in_blocks, scratch, unrolled
 from seqbayes.filters.exact.kalman.plan import Operation, flatten
 from seqbayes.kernels import kalman
 

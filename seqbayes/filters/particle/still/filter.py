@@ -28,7 +28,7 @@ from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
-from seqbayes.transitions import Move
+from seqbayes.transitions import Linear, Move
 
 WINDOW = 2**16  # weights that are worked out at once, over rows and particles: few enough to stay in the cache
 
@@ -162,8 +162,9 @@ class StillParticles(ParticleFilter):
         layout, cloud, *_ = shared = recorded_fields(record)
         move, seen = record["first_move"], tuple(record["observations"])
         if move is not None:
-            covariates = dict(move["given"])
-            move = Move.read(dict(move["transitions"]), layout.names, covariates.pop("dt"), covariates)
+            covariates, steps = dict(move["given"]), dict(move["transitions"])
+            whole = next((step for step in steps.values() if isinstance(step, Linear)), None)  # one moves them all
+            move = Move.read(whole or steps, layout.names, covariates.pop("dt"), covariates)
         proposal = record["proposal"] and dict(record["proposal"])
         history = functools.reduce(History.add, seen, History()).folded()
         target = Target(layout, dict(record["priors"]), proposal, move, history)
