@@ -45,9 +45,12 @@ def huber_estimate(delta: float, values: Array, weights: Array) -> float:
     def pull(estimates: Array, _: object = None) -> Array:
         return np.asarray(np.clip(estimates[..., None] - values, -delta, delta) @ weights)
 
-    if not np.isfinite(ends := values[[0, -1], None]).all():
-        raise ModelError("this quantity can be infinite, so every estimate has an infinite loss. Use the median.")
-    return float(find_root(pull, ends, pull(ends), resolution=1e-12 * delta)[0])
+    reach = np.abs(values[np.isfinite(values)]).max(initial=0) + delta
+    ends = values[[0, -1], None].clip(-reach, reach)
+    low, high = pulls = pull(ends)
+    if low > 0 or high < 0:  # most of the probability is at an infinity
+        return -math.inf if low > 0 else math.inf
+    return float(find_root(pull, ends, pulls, resolution=1e-12 * delta)[0])
 
 
 @quiet

@@ -101,6 +101,8 @@ def test_a_search_along_a_line_does_not_step_over_a_pole():
     assert inverse.quantile(1e-9) == pytest.approx(-stats.norm.pdf(0) * 1e9, rel=1e-4)
 
 
-def test_a_quantity_that_can_be_infinite_has_no_huber_estimate():
-    with pytest.raises(sb.ModelError, match="infinite"):
-        sb.Categorical({0: 0.5, 100: 0.5}).marginal("1 / x").estimate(sb.Huber(0.5))
+@pytest.mark.parametrize(("chance", "estimate"), [(1e-300, 1), (0.2, 1.125), (0.8, np.inf)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_infinite_value_pulls_a_huber_estimate_no_harder_than_a_far_one(chance, estimate, sign):
+    inverse = sb.Categorical({0: chance, 1: 1 - chance}).marginal(f"{sign} / x")
+    assert inverse.estimate(sb.Huber(0.5)) == pytest.approx(sign * estimate)
