@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from scipy import special
@@ -15,11 +15,13 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
-from seqbayes.expr import Scope
-from seqbayes.marginals.interpolation import Surface
+from seqbayes.expr import Expr, Scope
+from seqbayes.likelihoods import Likelihood
+from seqbayes.marginals.interpolation import Surface, misfit
 from seqbayes.numerics.lattice import Masses
 
 _STEP, _REACH = 0.25, 37.0  # a law's cells, in normal scores; beyond that reach a tail underflows
+_FALLS = np.arange(10.0)  # nats below a face at which to look for an event; lattices reach at least 17 below the peak
 _STANDARD = NormalLaw(0.0, 1.0)
 
 
@@ -95,6 +97,47 @@ class LatticeDensity(Density):
                 last, before = float(terms.take(outer, axis).sum()), float(terms.take(inner, axis).sum())
                 total += last * (min(last / (before - last), length) if before > last else length)
         return min(total, 1e300)
+
+    # What small probabilities need.
+
+    @functools.cached_property
+    def misfit(self) -> Array:
+        """About how far the interpolated log density is off beside each cell."""
+        return misfit(self.masses.log_mass)
+
+    @quiet
+    def lacks(self, chance: Callable[[Scope], Numbers], enough: float) -> float:
+        """How much the mean of a chance may lack. An estimate under `enough` is not worth making closer.
+
+        The mass of each face is carried outward, shrinking as in `beyond`, to wherever the chance is not zero.
+        """
+        if self.unseen <= enough:
+            return self.unseen
+        total, shape = 0.0, self.mass.shape
+        for axis, length in enumerate(shape):
+            for outer, way in (0, -1), (length - 1, 1):
+                face = self.mass.take([outer], axis)
+                rate = min(face.sum() / self.mass.take(outer - way, axis).sum(), 1 - 1 / length)
+                if not rate > 0:
+                    continue
+                index = list(np.indices(face.shape, float, sparse=True))
+                layers = _FALLS / -math.log(rate)
+                index[axis] = outer + way * layers.reshape([-1 if k == axis else 1 for k in range(len(shape))])
+                chances = np.nan_to_num(face * chance(self.values(index)) + 0 * index[axis])
+                met = chances.sum(axis=tuple(k for k in range(len(shape)) if k != axis))
+                total += np.maximum(met[1:], met[:-1]) @ np.exp(-_FALLS[:-1]) * rate**0.5 / (1 - rate)
+        return total
+
+    def focused_on(self, event: Expr) -> Iterator[tuple["LatticeDensity | None", float]]:
+        """Densities that are ever more confined to an event, or None while it is too rare there; each with a weight.
+
+        Throughout the event, this density is the weight times that one. Masses alone offer none.
+        """
+        return iter(())
+
+    def evidence(self, likelihood: Likelihood) -> float | None:
+        """The mean of a likelihood, from a lattice that is placed for it; None if there can be none."""
+        return None
 
 
 class LawDensity(Density):

@@ -4,14 +4,26 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.errors import AccuracyWarning, Answer, ModelError
-from seqbayes.expr import Call, Expr, Name, Scope, as_affine, as_labels, call, evaluate, evaluate_numbers, explain_nan
-from seqbayes.expr.tree import COMPARISONS
+from seqbayes.expr import (
+    Call,
+    Expr,
+    Labels,
+    Name,
+    Scope,
+    as_affine,
+    as_labels,
+    call,
+    evaluate,
+    evaluate_numbers,
+    explain_nan,
+)
+from seqbayes.expr.tree import COMPARISONS, CONDITIONS
 from seqbayes.marginals import thresholds
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import of_points, pooled_moments
@@ -180,9 +192,9 @@ class LineQuadrature:
         return result
 
 
-def relative_disagreement(deviations: Numbers, chances: Numbers) -> float:
+def relative_disagreement(deviations: Numbers, chances: Numbers, share: float = thresholds.SETTLED_SHARE) -> float:
     """On the scale of `SETTLED`, for probabilities too small to show otherwise. It never calls for a warning."""
-    return SETTLED * min(float(np.max(deviations / (thresholds.SETTLED_SHARE * chances + 1e-9))), 2)
+    return SETTLED * min(float(np.max(deviations / (share * np.maximum(chances, thresholds.TINY)))), 2)
 
 
 @quiet
@@ -227,24 +239,51 @@ def straighten(
     return segments, trace
 
 
-def stepwise(joint: Density, expr: Expr) -> Univariate:
-    """The distribution of an expression that takes only a few values, such as a condition."""
-    quadrature = LineQuadrature(joint, [expr], [])
+class StepChances(NamedTuple):
+    """The values of an expression that takes only a few. Those of a condition are always 0 and 1."""
 
-    def attempt(level: int) -> tuple[Univariate, float]:
+    labels: Labels
+    of_condition: bool
+    chances: Array
+    errors: Array
+    warnings: list[AccuracyWarning]
+
+
+def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_SHARE) -> StepChances:
+    """On ever more lines, until each chance seems right to this share of itself."""
+    quadrature = LineQuadrature(joint, [expr], [])
+    of_condition = isinstance(expr, Call) and expr.function in CONDITIONS
+
+    def attempt(level: int) -> tuple[StepChances, float]:
         segments = quadrature[level]
-        labels = as_labels(evaluate(expr, joint.values(segments.index(segments.at(0.5)))))
-        codes = np.broadcast_to(labels.codes, len(segments))
-        sums = segments.by_group(segments.mass, codes + 1, len(labels.levels) + 1)
+        values = evaluate(expr, joint.values(segments.index(segments.at(0.5))))
+        labels = Labels(np.nan_to_num(values, nan=-1).astype(int), (0.0, 1.0)) if of_condition else as_labels(values)
+        codes, count = np.broadcast_to(labels.codes, len(segments)) + 1, len(labels.levels)
+        totals = np.bincount(codes, segments.mass)
+        small = (totals < thresholds.SMALL * totals.sum())[codes] & (segments.mass > 1e-7 * totals[codes])
+        if (parts := segments.parts_for_tail(small)).max(initial=1) > 1:
+            segments, codes = segments.split(parts), np.repeat(codes, parts)
+        sums = segments.by_group(segments.mass, codes, count + 1)
         chances, deviations = pool(sums, sums.sum(axis=1, keepdims=True))
         if chances[0] > NEGLIGIBLE:  # between cells, a little may lie beyond the edge of the support
             refuse_nan(joint, expr)
-        disagreement = max(deviations.max(), relative_disagreement(deviations, chances))
-        return of_points(type(labels)(np.arange(len(labels.levels)), labels.levels), chances[1:], True), disagreement
+        errors = deviations / 3
+        for code in np.flatnonzero((chances > 0) & (chances < thresholds.SMALL)):
+            if len(np.unique(segments.line[codes == code])) < thresholds.FEWEST_LINES[joint.mass.ndim]:
+                errors[code] = chances[code]
+        found = StepChances(Labels(np.arange(count), labels.levels), of_condition, chances[1:], errors[1:], warnings)
+        return found, max(deviations.max(), relative_disagreement(errors[1:], chances[1:], share / 2))
 
+    warnings = quadrature.warnings
+    return quadrature.settle(attempt)
+
+
+def stepwise(joint: Density, expr: Expr) -> Univariate:
+    """The distribution of an expression that takes only a few values, such as a condition."""
     if not expr.names:
         return of_points(evaluate(expr, {}), np.ones(1), True)
-    return quadrature.settle(attempt).with_warnings(quadrature.warnings)
+    steps = chances_of_steps(joint, expr)
+    return of_points(steps.labels, steps.chances, True).with_warnings(steps.warnings)
 
 
 Conditional = Callable[[Scope], tuple[Numbers, Numbers]]

@@ -74,6 +74,20 @@ class Surface:
         return np.concatenate(draws, axis=1)[:, :n]
 
 
+@quiet
+def misfit(logs: Array) -> Array:
+    """About how far a `Surface` is off beside each cell, in nats up to 1: the smallest term of Bessel's series."""
+    total = np.zeros(logs.shape)
+    for axis in range(logs.ndim):
+        difference = _second_difference(np.moveaxis(logs, axis, 0))
+        wall, least = np.abs(difference) > _SHARPEST, np.full(difference.shape, np.nan)
+        for share in _BESSEL[1:]:
+            difference = _second_difference(difference)
+            np.fmin(least, np.abs(share * difference), out=least)
+        total += np.moveaxis(np.where(wall, 1.0, np.fmax(least, 0)), 0, axis)
+    return np.minimum(total, 1)
+
+
 def _extended(logs: Array) -> Array:
     """One more cell at each end of the first axis, falling away as the last few do."""
 

@@ -10,26 +10,33 @@ from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.distribution import Family
 from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Expr, Scope, call
-from seqbayes.marginals import integrals
+from seqbayes.marginals import integrals, tails
 from seqbayes.marginals.densities import LatticeDensity
-from seqbayes.marginals.derived import of_expression
+from seqbayes.marginals.derived import Derived
 from seqbayes.marginals.laws import lacks_scatter, of_law
 from seqbayes.marginals.mixtures import flatten, usable
 from seqbayes.marginals.points import of_points
 from seqbayes.marginals.predictive import Predictive
-from seqbayes.marginals.thresholds import SETTLED
+from seqbayes.marginals.thresholds import SETTLED, SMALL
 from seqbayes.marginals.univariate import Univariate
 from seqbayes.numerics.lattice import Masses
 
 # A row of a timeline asks several things of one lattice, or of one for each rival model; none is kept for longer.
-_joint = functools.lru_cache(maxsize=4)(LatticeDensity)
+_interpolated = functools.lru_cache(maxsize=4)(LatticeDensity)
 
 
-def marginal(masses: Masses, expr: Expr) -> Univariate:
-    return of_expression(_joint(masses), expr)
+def _joint(masses: Masses | LatticeDensity) -> LatticeDensity:
+    return _interpolated(masses) if isinstance(masses, Masses) else masses
 
 
-def predictive(masses: Masses, distribution: Distribution) -> Univariate:
+def marginal(masses: Masses | LatticeDensity, expr: Expr) -> Univariate:
+    joint = _joint(masses)
+    if integrals.is_stepwise(expr):
+        return (tails.stepwise if expr.names else integrals.stepwise)(joint, expr)
+    return tails.Confirmed(Derived(joint, expr), joint, expr)
+
+
+def predictive(masses: Masses | LatticeDensity, distribution: Distribution) -> Univariate:
     if not distribution.names:
         return of_law(distribution.law())
     joint = _joint(masses)
@@ -38,12 +45,16 @@ def predictive(masses: Masses, distribution: Distribution) -> Univariate:
     )
     law = distribution.bind(joint.points)[0]
     if isinstance(law, TableLaw):
-        answer = of_points(law.values, _chances(joint, distribution, warnings), discrete=True)
+        chances = _chances(joint, distribution, warnings)
+        for k in np.flatnonzero(chances < SMALL):
+            chances[k], found = tails.of_observation(joint, distribution.observe(law.labels[k]), chances[k])
+            warnings += found
+        answer = of_points(law.values, chances, discrete=True)
     elif lacks_scatter(law) and isinstance(distribution, Family):
         given = distribution.parameters
         answer = marginal(masses, given["mean"] if "mean" in given else call("exp", given["log_mean"]))
     else:
-        answer = Predictive(joint, distribution, kept)
+        answer = tails.Confirmed(Predictive(joint, distribution, kept), joint, distribution)
     return answer.with_warnings(warnings)
 
 
@@ -64,6 +75,7 @@ def _chances(joint: LatticeDensity, distribution: Distribution, warnings: list[A
 
     def attempt(level: int) -> tuple[Array, float]:
         segments = integrals.straighten(quadrature, level, lambda scope: table(scope)[..., 0], for_mean=True)[0]
+        segments = segments.for_tails() if chances.min() < SMALL else segments
         return average(joint.values(segments.index(segments.nodes)), segments.weights, segments.groups)
 
     chances, disagreement = average(joint.points, joint.mass, joint.classes)

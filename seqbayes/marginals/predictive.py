@@ -97,7 +97,9 @@ class Predictive(MixedLaws):
             segments = segments.take(steep).split(np.minimum(np.ceil(change[steep] / LOGIT_STEP), 8).astype(int))
             if not len(segments):
                 break
-        total = sums(segments.joined(done))
+        total = sums(segments := segments.joined(done))
+        if total[:, 0].sum() < thresholds.SMALL * total[:, 1].sum() and (formula != "log_pdf" or self.discrete):
+            total = sums(segments.for_tails())
         answer, deviation = (float(part[0]) for part in pool(total[:, :1], total[:, 1:]))
         if formula == "log_pdf":
             return answer, deviation if self.discrete else deviation * (np.ptp(self.sketch()[[16, 48]]) / 10)

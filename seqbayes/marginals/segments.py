@@ -17,7 +17,7 @@ from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Scope
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import pick_evenly
-from seqbayes.marginals.thresholds import CUT_RESOLUTION, INSET
+from seqbayes.marginals.thresholds import CUT_RESOLUTION, INSET, STEEPEST, TINY
 from seqbayes.numerics.roots import find_root
 
 Function: TypeAlias = Callable[[Scope], Numbers]
@@ -89,6 +89,12 @@ class Segments:
         return self.weights.sum(axis=0) if exact is None else exact
 
     @property
+    @quiet
+    def fall(self) -> Array:
+        """About how many nats the density changes by along each."""
+        return np.asarray(np.nan_to_num(np.abs(np.log(self.weights[0] / self.weights[2])), posinf=0) / np.ptp(_GAUSS))
+
+    @property
     def groups(self) -> Array:
         return np.asarray(self.line_groups[self.line])
 
@@ -103,6 +109,13 @@ class Segments:
         order = np.arange(len(parent)) - (np.cumsum(parts) - parts)[parent]
         whole, parts = self.take(parent), parts[parent]
         return attrs.evolve(whole, low=whole.at(order / parts), high=whole.at((order + 1) / parts))
+
+    def parts_for_tail(self, matters: Numbers) -> Array:
+        """How to `split` those that matter. They are as long as the body allows, which is too long for a steep tail."""
+        return np.where(matters, self.fall // STEEPEST + 1, 1).clip(max=16).astype(int)
+
+    def for_tails(self) -> Self:
+        return self.split(self.parts_for_tail(self.mass > 1e-4 * TINY * self.mass.sum()))
 
     def _cut_at(self, rows: Array, s: Array) -> Self:
         high = self.high.copy()

@@ -13,6 +13,14 @@ CUT_RESOLUTION = 1e-11  # of a cut, in cells: well inside the inset
 STRAIGHT = 0.03  # a quartic whose last coefficient is a smaller share of its rise than this is faithful
 ERROR_PER_BEND = 1e-3  # about how far a quartic strays from a function, given its last coefficient
 
+# Small probabilities.
+SMALL = 0.03  # above this, the absolute accuracy of the lines is within the share below
+TINY = 3e-10  # of anything less, it is only promised that it is under 1e-9
+TAIL_SHARE = 0.008  # of a small probability: the most that its estimated errors may add up to, of the 2% promised
+QUANTILE_ACCURACY, LEAST_SHARE = 1e-3, 5e-4  # in sds, half the promise; and the least share of a tail that this may ask
+STEEPEST = 3.0  # nats along one segment, over which Gauss's rule is right to 0.04%
+FEWEST_LINES = {1: 0, 2: 24, 3: 100}  # that must meet an event, or their groups could agree by chance
+
 # Moments.
 MOMENT_ACCURACY = 1e-4  # of a mean or an sd, in sds
 NO_POLE = 1e-9  # a division by zero with less probability than this nearby is not held against a moment

@@ -247,20 +247,14 @@ def _of_inner(method: str) -> Any:
     return property(operator.attrgetter(f"_inner.{method}"))
 
 
-class Heavy(Univariate):
-    """A marginal whose tails are known to be too heavy for a variance, whatever its cells or its draws suggest."""
+class Delegating(Univariate):
+    """Another marginal's answers, but for those that a subclass overrides."""
 
-    def __init__(self, inner: Univariate, mean: float | None, var: float = math.inf) -> None:
-        """`mean` is None if there is a finite one."""
-        self._inner, self._infinite_mean, self._infinite_var = inner, mean, var
-        self.discrete, self.whole = inner.discrete, inner.whole
+    def __init__(self, inner: Univariate) -> None:
+        self._inner, self.discrete, self.whole = inner, inner.discrete, inner.whole
 
-    def mean(self) -> float:
-        return self._inner.mean() if self._infinite_mean is None else self._infinite_mean
-
-    def var(self) -> float:
-        return self._infinite_var
-
+    mean = _of_inner("mean")
+    var = _of_inner("var")
     tail = _of_inner("tail")
     density = _of_inner("density")
     chance = _of_inner("chance")
@@ -273,3 +267,18 @@ class Heavy(Univariate):
 
     def take_warnings(self) -> list[AccuracyWarning]:
         return super().take_warnings() + self._inner.take_warnings()
+
+
+class Heavy(Delegating):
+    """A marginal whose tails are known to be too heavy for a variance, whatever its cells or its draws suggest."""
+
+    def __init__(self, inner: Univariate, mean: float | None, var: float = math.inf) -> None:
+        """`mean` is None if there is a finite one."""
+        super().__init__(inner)
+        self._infinite_mean, self._infinite_var = mean, var
+
+    def mean(self) -> float:
+        return self._inner.mean() if self._infinite_mean is None else self._infinite_mean
+
+    def var(self) -> float:
+        return self._infinite_var

@@ -14,6 +14,7 @@ from seqbayes.filters.protocol import Batch, Filter, smooth_still
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals import Undefined, Univariate, on_lattice
 from seqbayes.marginals.correlation import corr_of_marginals
+from seqbayes.marginals.densities import LatticeDensity
 from seqbayes.numerics.lattice import Lattice, Masses, Transform
 from seqbayes.transitions import LowerBound, Move, UpperBound
 
@@ -47,6 +48,11 @@ class GridFilter(Filter):
 
     @abstractmethod
     def smooth_over_moves(self, steps: Steps) -> Batch | Sequence[Filter]: ...
+
+    @property
+    def density(self) -> Masses | LatticeDensity:
+        """What queries are put to: the masses, unless more is known."""
+        return self.masses
 
     @property
     def improper(self) -> bool:
@@ -83,10 +89,10 @@ class GridFilter(Filter):
         return self.smooth_over_moves(steps)
 
     def marginal(self, quantity: Expr) -> Univariate:
-        return Undefined(IMPROPER) if self.improper else on_lattice.marginal(self.masses, quantity)
+        return Undefined(IMPROPER) if self.improper else on_lattice.marginal(self.density, quantity)
 
     def predictive(self, distribution: Distribution) -> Univariate:
-        return Undefined(IMPROPER) if self.improper else on_lattice.predictive(self.masses, distribution)
+        return Undefined(IMPROPER) if self.improper else on_lattice.predictive(self.density, distribution)
 
     def prob(self, condition: Expr) -> Answer:
         return self.marginal(condition).truth()

@@ -18,6 +18,7 @@ from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Scope
 from seqbayes.filters.grid.filter import IMPROPER, MOST_UNKNOWNS, GridFilter, Inherited, side_of
 from seqbayes.filters.grid.still import thresholds
+from seqbayes.filters.grid.still.density import StillDensity
 from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, rising
 from seqbayes.filters.grid.still.layout import next_review
 from seqbayes.filters.grid.still.placing import Impossible, Search, Start
@@ -95,6 +96,10 @@ class StillGrid(GridFilter):
         lattice = self.estimator.lattice
         orders = {name: order for name, order in zip(lattice.names, self.estimator.orders, strict=True) if order < 2}
         return Masses(lattice, self.logs[: lattice.size].reshape(lattice.shape), orders=orders)
+
+    @property
+    def density(self) -> StillDensity:
+        return _density_of(self)
 
     @property
     def log_evidence(self) -> float:
@@ -284,6 +289,11 @@ def _first_lattice(target: Target, centres: Array, scales: Array) -> Start | Non
     lattice = around(chart, middle, 6 * steps)
     logs = np.fmax(target.log_mass(lattice), -np.inf)
     return ErrorEstimator.around(lattice, logs, (2,) * size), logs
+
+
+@functools.lru_cache(maxsize=4)  # a row of a timeline asks several things of one grid, or of one for each rival model
+def _density_of(grid: StillGrid) -> StillDensity:
+    return StillDensity(grid.masses, grid.target, grid.estimator, grid.logs, grid.log_total)
 
 
 def _require_room(priors: Mapping[str, Distribution]) -> None:

@@ -73,3 +73,13 @@ FAR_CELLS = {1: 1000, 2: 120, 3: 40}  # on each axis of the one lattice that rea
 FAR_LIMITS = {1: -14.0, 2: -25.0, 3: -40.0}  # of a heavy face; coarser cells can miss the top of a tail by more nats
 TAIL_FALL = 10.0  # a row that makes a tail finite lowers its far end by hundreds of nats
 LONGEST_RIDGE = 1e12  # in steps across it; any longer, and it is lost to rounding
+
+# Queries.
+MOST_MISFIT = 2e-4  # of the mass; past this, queries evaluate the posterior between the cells and do not interpolate
+TILT_SHARE = (
+    0.12  # of its shortfall: a comparison's next scale, which takes a normal tail of 1e-9 in two or three steps
+)
+MOST_TILTS = 16  # each can close in on an event by a factor of 8
+FAIR_SHARE = 0.01  # of a tilted posterior that the event must hold to be worth integrating
+TAIL_FLOOR = 1e-7  # of the heaviest cell; lighter ones need no lines, so that the others can have more
+TAIL_ERROR = 3e-3  # a lattice that was not confirmed to the usual accuracy serves a tail if its error is under this
