@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.sweep import judge, references
+from benchmarks.sweep import draws, judge, references
 
 ANSWER = references.kalman("x", np.array([1.0, 2.0, 0.5]), 1.0, 1.0, [0], [2])
 
@@ -17,17 +17,18 @@ def verdict(nudge=None, by=0.0, warning=(None, None, None)):
     columns = {"x_mean": mean, "x_sd": sd, "log_evidence": ANSWER.log_evidence, "error": np.zeros(3)}
     columns = {name: values + np.array([0, by if name == nudge else 0, 0]) for name, values in columns.items()}
     marginal = SimpleNamespace(quantile=lambda p: ANSWER.quantile(p) + (by if nudge == "quantile" else 0))
-    timeline = SimpleNamespace(
-        table=pl.DataFrame({**columns, "warning": warning}), final=SimpleNamespace(marginal=lambda name: marginal)
+    final = SimpleNamespace(
+        marginal=lambda name: marginal, prob=lambda _: 1e-8 * (1 + 15 * by if nudge == "prob" else 1)
     )
-    return judge.assess(timeline, ANSWER, judge.BELIEFS["grid"][1], 0.05)[0]
+    timeline = SimpleNamespace(table=pl.DataFrame({**columns, "warning": warning}), final=final)
+    return judge.assess(timeline, ANSWER, judge.BELIEFS["grid"][1], [0.05], [draws.condition("x > 5", 1e-8)])[0]
 
 
 def test_the_truth_is_right():
     assert verdict() == judge.RIGHT
 
 
-@pytest.mark.parametrize("nudge", ["x_mean", "x_sd", "log_evidence", "quantile"])
+@pytest.mark.parametrize("nudge", ["x_mean", "x_sd", "log_evidence", "quantile", "prob"])
 @pytest.mark.parametrize("by", [2e-3, -2e-3, np.nan])
 def test_a_small_or_undefined_miss_is_wrong(nudge, by):
     assert verdict(nudge, by) == judge.WRONG

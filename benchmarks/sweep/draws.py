@@ -1,10 +1,31 @@
 """The mix of circumstances that every family draws from: mostly ordinary, sometimes awkward, now and then extreme."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.sweep.references import Answer
+
+
+class Query(NamedTuple):
+    """A question to the final belief, whose answer is the small probability `p`."""
+
+    text: str
+    ask: Callable
+    p: float
+
+
+def condition(text, p):
+    return Query(f"prob({text})", lambda belief: belief.prob(text), p)
+
+
+def prediction(distribution, limit, p, upper=False):
+    def ask(belief):
+        below = belief.predictive(distribution).cdf(limit)
+        return 1 - below if upper else below
+
+    return Query(f"the tail of {distribution} at {limit}", ask, p)
 
 
 class Model(NamedTuple):
@@ -13,6 +34,7 @@ class Model(NamedTuple):
     answer: Answer
     transition: Any = None
     times: np.ndarray | None = None
+    queries: Sequence[Query] = ()
 
 
 class Draw(np.random.Generator):
@@ -35,6 +57,9 @@ class Draw(np.random.Generator):
     def noted(self, label, value):
         self.notes.append(f"{label} {value:.3g}")
         return value
+
+    def small(self):
+        return self.noted("p", self.between(1e-9, 1e-2))
 
     def rows(self, most=300):
         return self.noted("rows", round(self.between(3, most)))

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 import seqbayes as sb
-from benchmarks.sweep import moving, still
-from benchmarks.sweep.draws import Draw
+from benchmarks.sweep import moving, ridges, still
+from benchmarks.sweep.draws import Draw, condition
 
-FAMILIES = [*still.FAMILIES, *moving.FAMILIES]
+FAMILIES = [*still.FAMILIES, *moving.FAMILIES, *ridges.FAMILIES]
 VERDICTS = RIGHT, LOUD, WRONG, CRASHED = "right", "loud", "silently wrong", "crashed"
 
 
@@ -19,14 +19,15 @@ class Tolerance(NamedTuple):
     errors: float  # this many times the row's own `error`
     moments: float  # in posterior sds
     quantile: float  # in posterior sds, beyond the true quantiles that lie
-    probability: float  # this far on either side
+    probability: float  # this far on either side, or this factor for a small one
+    factor: float  # on a small probability
 
 
 BELIEFS = {
     # The promise, and a twentieth more for the reference. Between modes, a quantile hangs on the least probability.
-    "grid": (lambda priors, seed: sb.Grid(priors), Tolerance(1.05e-4, 0, 1.05e-4, 2.1e-3, 1e-6)),
+    "grid": (lambda priors, seed: sb.Grid(priors), Tolerance(1.05e-4, 0, 1.05e-4, 2.1e-3, 1e-6, 1.02)),
     # Four to five standard errors when a quarter of the default 4,000 particles are effective.
-    "particle": (lambda priors, seed: sb.Particle(priors, seed=seed), Tolerance(0.5, 4, 0.15, 0.05, 0.03)),
+    "particle": (lambda priors, seed: sb.Particle(priors, seed=seed), Tolerance(0.5, 4, 0.15, 0.05, 0.03, 1.5)),
 }
 
 
@@ -61,19 +62,27 @@ def misses(table, answer, tolerance):
 def quantile_miss(belief, answer, tolerance, p):
     name, (_, sds) = next(iter(answer.moments.items()))
     got, true = float(belief.marginal(name).quantile(p)), answer.quantile(p)
-    furthest = answer.quantile(p + np.copysign(tolerance.probability, got - true))
+    slack = min(tolerance.probability, min(p, 1 - p) * (1 - 1 / tolerance.factor))
+    furthest = answer.quantile(p + np.copysign(slack, got - true))
     room = abs(furthest - true) + tolerance.quantile * sds[-1]
     return int(answer.rows[-1]), abs(got - true) / room, f"quantile({name}, {p}) is {got:.9g}, not {true:.9g}"
 
 
-def assess(timeline, answer, tolerance, p):
-    """The verdict, its reason, and whether a warning was needless."""
+def probability_miss(belief, answer, tolerance, query):
+    got = float(query.ask(belief))
+    off = abs(np.log(got / query.p)) / np.log(tolerance.factor) if got > 0 else np.inf
+    return int(answer.rows[-1]), off, f"{query.text} is {got:.6g}, not {query.p:.6g}"
+
+
+def assess(timeline, answer, tolerance, levels, queries=()):
+    """The verdict, its reason, and whether a warning was needless. A query's warning covers that query alone."""
     alarms = timeline.table["warning"].to_list()
-    with warnings.catch_warnings(record=True, action="always", category=sb.AccuracyWarning) as caught:
-        quantile = quantile_miss(timeline.final, answer, tolerance, p)
     judged = [(*miss, alarms[miss[0]]) for miss in misses(timeline.table, answer, tolerance)]
-    alarms += [str(warning.message) for warning in caught]
-    judged.append((*quantile, alarms[-1]))
+    for measure, asked in [*((quantile_miss, p) for p in levels), *((probability_miss, each) for each in queries)]:
+        with warnings.catch_warnings(record=True, action="always", category=sb.AccuracyWarning) as caught:
+            miss = measure(timeline.final, answer, tolerance, asked)
+        judged.append((*miss, str(caught[0].message) if caught else alarms[miss[0]]))
+    alarms += [alarm for *_, alarm in judged]
     # A null or NaN fails the comparison, and so counts as wrong.
     wrong = [(off, row, what, alarm) for row, off, what, alarm in judged if not off <= 1]
     if silent := [miss for *miss, alarm in wrong if not alarm]:
@@ -88,7 +97,12 @@ def judge(index, kinds=tuple(BELIEFS)):
     """The outcome of the model with this index on each kind of belief."""
     draw = Draw(index)
     model, p = family_of(index)(draw), float(draw.choice([0.05, 0.5, 0.95]))
-    outcomes = []
+    far, small, name = draw.between(1e-4, 1e-2), draw.small(), next(iter(model.answer.moments))
+    levels = p, far if draw.chance(0.5) else 1 - far
+    lower, upper = (
+        f"{name} {sign} {float(model.answer.quantile(at))}" for sign, at in (("<", small), (">", 1 - small))
+    )
+    queries, outcomes = [condition(lower if draw.chance(0.5) else upper, small), *model.queries], []
     for kind in kinds:
         (build, tolerance), start = BELIEFS[kind], time.process_time()
         with warnings.catch_warnings():
@@ -97,7 +111,7 @@ def judge(index, kinds=tuple(BELIEFS)):
             try:
                 belief = build(model.priors, index)
                 timeline = sb.run(belief, model.observed, transition=model.transition, times=model.times)
-                verdict, detail, needless = assess(timeline, model.answer, tolerance, p)
+                verdict, detail, needless = assess(timeline, model.answer, tolerance, levels, queries)
             except Exception as error:  # Every model here is valid, so even a polite refusal counts.
                 verdict, detail, needless = CRASHED, f"{type(error).__name__}: {error}", False
         detail = f"[{', '.join(draw.notes)}] {detail}"

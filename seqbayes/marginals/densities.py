@@ -120,7 +120,7 @@ class LatticeDensity(Density):
                 rate = min(face.sum() / self.mass.take(outer - way, axis).sum(), 1 - 1 / length)
                 if not rate > 0:
                     continue
-                index = list(np.indices(face.shape, float, sparse=True))
+                index: list[Numbers] = list(np.indices(face.shape, float, sparse=True))
                 layers = _FALLS / -math.log(rate)
                 index[axis] = outer + way * layers.reshape([-1 if k == axis else 1 for k in range(len(shape))])
                 chances = np.nan_to_num(face * chance(self.values(index)) + 0 * index[axis])

@@ -121,7 +121,7 @@ class StillDensity(LatticeDensity):
             placed = self._placed(likelihood, self)
         except Impossible:
             return 0.0
-        return placed and float(np.exp(placed._log_total - self._log_total))  # noqa: SLF001
+        return None if placed is None else float(np.exp(placed._log_total - self._log_total))  # noqa: SLF001
 
     def focused_on(self, event: Expr) -> Iterator[tuple[LatticeDensity | None, float]]:
         margins = list(margins_of(event))
