@@ -2,9 +2,9 @@
 
 A model's index fixes its family and every number in it, so `--first 123 --models 1 --verbose` repeats one. Its known
 answer is a closed form, a Kalman filter or a dense lattice (judged on every row), or quadrature (on rows 1, 2, 4, ...
-and the last for one unknown, on the last for two). The final belief is also asked for a quantile in the body, one as far
-out as 1e-4, and probabilities down to 1e-9: a tail of one unknown, and on a curved ridge other conditions and the tail
-of a prediction.
+and the last for one unknown, on the last for two). The final belief is also asked for a quantile in the body, one as
+far out as 1e-4, and probabilities down to 1e-9: a tail of one unknown, and on a curved ridge other conditions and the
+tail of a prediction.
 
 A model is silently wrong if any judged number is out of tolerance on a row without a warning; else loud if any row
 has a warning; else right. A warning is needless if all that was judged was right. Grid's tolerance is 1e-4 nats,

@@ -91,8 +91,10 @@ class Segments:
     @property
     @quiet
     def fall(self) -> Array:
-        """About how many nats the density changes by along each."""
-        return np.asarray(np.nan_to_num(np.abs(np.log(self.weights[0] / self.weights[2])), posinf=0) / np.ptp(_GAUSS))
+        """About how many nats the density changes by along each. A bend is harder to integrate, and counts double."""
+        first, middle, last = np.log(self.weights / _GAUSS_WEIGHTS)
+        change = np.abs(last - first) + 2 * np.abs(first + last - 2 * middle)
+        return np.asarray(np.nan_to_num(change, posinf=0) / np.ptp(_GAUSS))
 
     @property
     def groups(self) -> Array:

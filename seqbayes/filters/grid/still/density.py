@@ -38,7 +38,8 @@ class Tilt(Likelihood):
     def log_rows(self, at: Scope) -> Array:
         scores = (evaluate_numbers(each, at) / scale for each, scale in zip(self.margins, self.scales, strict=True))
         logs = (-np.square(np.minimum(z, 0)) / 2 if self.level else special.log_ndtr(z) for z in scores)
-        total = joined(self.event, (np.fmax(each, -np.inf) for each in logs), np.add, _either(self.level))
+        either = np.maximum if self.level else np.logaddexp
+        total = joined(self.event, (np.fmax(each, -np.inf) for each in logs), np.add, either)
         return np.broadcast_to(total, (1, *shape_of(at)))
 
     @quiet
@@ -58,10 +59,6 @@ class Tilt(Likelihood):
         return attrs.evolve(self, scales=np.array(scales))
 
 
-def _either(level: bool) -> Callable[[Numbers, Numbers], Numbers]:
-    return np.maximum if level else np.logaddexp
-
-
 def _quartiles(values: Array, weights: Array) -> Array:
     kept = weights >= 1e-6 * weights.max()
     values, weights = values[kept], weights[kept] + 1e-300
@@ -69,14 +66,14 @@ def _quartiles(values: Array, weights: Array) -> Array:
 
 
 class StillDensity(LatticeDensity):
-    """Between the cells it is interpolated, unless that fits badly or it is made `exact`."""
+    """Between the cells it is interpolated, unless that fits badly: then it is `exact`."""
 
     def __init__(
         self, masses: Masses, target: Target, estimator: ErrorEstimator, logs: Array, log_total: float
     ) -> None:
         """`logs` are of the cells and then the probes, and `log_total` has been taken off them."""
         super().__init__(masses)
-        self._target, self._estimator, self._logs, self._log_total = target, estimator, logs, log_total
+        self.target, self.estimator, self.logs, self.log_total = target, estimator, logs, log_total
 
     @functools.cached_property
     def exact(self) -> bool:
@@ -85,14 +82,14 @@ class StillDensity(LatticeDensity):
     def log_density(self, index: Sequence[Numbers]) -> Array:
         if not self.exact:
             return super().log_density(index)
-        return np.asarray(np.fmax(self._target.log_mass(self.masses.lattice, index), -np.inf) - self._log_total)
+        return np.asarray(np.fmax(self.target.log_mass(self.masses.lattice, index), -np.inf) - self.log_total)
 
     @functools.cached_property
     def _strays(self) -> tuple[Scope, Array]:
         """The probes that lie off the lattice, and their masses."""
-        lattice, probes = self.masses.lattice, self._estimator.probes
+        lattice, probes = self.masses.lattice, self.estimator.probes
         off = np.isfinite(probes.ceilings)
-        return dict(zip(lattice.names, probes.values[:, off], strict=True)), np.exp(self._logs[lattice.size :][off])
+        return dict(zip(lattice.names, probes.values[:, off], strict=True)), np.exp(self.logs[lattice.size :][off])
 
     def lacks(self, chance: Callable[[Scope], Numbers], enough: float) -> float:
         points, masses = self._strays
@@ -102,9 +99,9 @@ class StillDensity(LatticeDensity):
 
     def _placed(self, likelihood: Likelihood, near: "StillDensity") -> "StillDensity | None":
         """The posterior times a likelihood, from a search that starts at another lattice. None if that fails."""
-        target, lattice = self._target.given(likelihood).folded(), near.masses.lattice
-        rivals = self._estimator.probes.values[:, : self._estimator.probes.rivals]
-        estimator, logs, warning = Search(target, 0, (near._estimator, target.log_mass(lattice)), rivals).run()  # noqa: SLF001
+        target, lattice = self.target.given(likelihood).folded(), near.masses.lattice
+        rivals = self.estimator.probes.values[:, : self.estimator.probes.rivals]
+        estimator, logs, warning = Search(target, 0, (near.estimator, target.log_mass(lattice)), rivals).run()
         if warning and not estimator.estimate(logs[None]).error[0] < thresholds.TAIL_ERROR:
             return None
         return self._of(target, estimator, logs)
@@ -121,7 +118,7 @@ class StillDensity(LatticeDensity):
             placed = self._placed(likelihood, self)
         except Impossible:
             return 0.0
-        return None if placed is None else float(np.exp(placed._log_total - self._log_total))  # noqa: SLF001
+        return None if placed is None else float(np.exp(placed.log_total - self.log_total))
 
     def focused_on(self, event: Expr) -> Iterator[tuple[LatticeDensity | None, float]]:
         margins = list(margins_of(event))
@@ -135,9 +132,9 @@ class StillDensity(LatticeDensity):
             with np.errstate(all="ignore"):
                 if (later := self._placed(tilt, placed)) is None:
                     return
-                placed, level, points = later, attrs.evolve(tilt, level=True), later._estimator.points  # noqa: SLF001
-                logs = np.fmax(placed._logs - tilt.log_value(points) + level.log_value(points), -np.inf)  # noqa: SLF001
-            focused = self._of(self._target.given(level).folded(), placed._estimator, logs + placed._log_total)  # noqa: SLF001
+                placed, level, points = later, attrs.evolve(tilt, level=True), later.estimator.points
+                logs = np.fmax(placed.logs - tilt.log_value(points) + level.log_value(points), -np.inf)
+            focused = self._of(self.target.given(level).folded(), placed.estimator, logs + placed.log_total)
             focused.exact, focused.floor = True, thresholds.TAIL_FLOOR * focused.mass.max()
             share = np.nansum(focused.mass * evaluate_numbers(event, focused.points))
-            yield focused if share > thresholds.FAIR_SHARE else None, np.exp(focused._log_total - self._log_total)  # noqa: SLF001
+            yield focused if share > thresholds.FAIR_SHARE else None, np.exp(focused.log_total - self.log_total)
