@@ -43,6 +43,11 @@ def dot(a: Array, b: Array) -> Numbers:
     return np.einsum("...i,...i->...", a, b)
 
 
+def log_complement(log_p: Numbers) -> Numbers:
+    """`log(1 - p)` from `log(p)`."""
+    return np.where(log_p > -np.log(2), np.log(-np.expm1(log_p)), np.log1p(-np.exp(log_p)))
+
+
 def log_sum_exp(logs: Array, axis: int | None = None) -> Numbers:
     """`log(sum(exp(logs)))`. Many times quicker than SciPy's on the small arrays of one step."""
     peak = np.max(logs, axis=axis, keepdims=True)

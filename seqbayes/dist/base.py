@@ -15,8 +15,10 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.law import Law, zero_where_invalid
 from seqbayes.dist.namesakes import family_for, is_belief, only_of_beliefs
+from seqbayes.dist.thresholds import MOST_ROUNDING, ROUNDING_ERROR
 from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest
 from seqbayes.expr import (
+    ROUNDING,
     Expr,
     Label,
     Scope,
@@ -27,6 +29,8 @@ from seqbayes.expr import (
     explain_nan,
     gaps,
     label_key,
+    never_rounds,
+    pack,
     pick,
 )
 from seqbayes.likelihoods import (
@@ -48,6 +52,7 @@ from seqbayes.likelihoods.history import merged_rows
 Fault: TypeAlias = tuple[Numbers, Callable[[int], str]]
 """The rows on which something is wrong, and what to say about one of them."""
 
+_PROBED_LEVELS = np.r_[1e-4, 1e-3, (np.arange(28) + 0.5) / 28, 1 - 1e-3, 1 - 1e-4]
 _NON_DETECTS = {"nd", "n.d.", "bdl", "lod", "loq", "not detected", "non-detect"}
 
 
@@ -69,6 +74,11 @@ class Distribution(ABC):
         """The values of a distribution that lists them."""
         return ()
 
+    @property
+    def probabilities(self) -> tuple[Expr, ...]:
+        """Those of its expressions that are probabilities."""
+        return ()
+
     def observe(self, value: Any, /, **covariates: Any) -> "Observed":
         """The likelihood of a value, a bound or a blank, or of a sequence of those.
 
@@ -81,7 +91,8 @@ class Distribution(ABC):
             raise ModelError(
                 f'{shorten(self)} does not use the covariate "{name}". {suggest(name, sorted(self.names))}'
             )
-        columns = {name: read_covariate(name, given, len(observations)) for name, given in covariates.items()}
+        rows, present = len(observations), observations.present
+        columns = {name: read_covariate(name, given, rows, present) for name, given in covariates.items()}
         observed = Observed(self, observations, columns)
         for row, message in observed.faults():
             raise DataError(f"observation {row + 1}: {message}" if len(observed) > 1 else message, row)
@@ -282,6 +293,22 @@ class Observed(Likelihood):
             row = int(np.argmax(rows))
             message = f"observing {self.describe(row)} is impossible. Correct the value, or choose another family."
             raise ImpossibleObservationError(message, row)
+
+    @quiet
+    def rounding_warning(self, at: Scope, weights: Array) -> str | None:
+        doubtful = [p for p in self.distribution.probabilities if not never_rounds(p)]
+        if not doubtful:
+            return None
+        picks = np.searchsorted(np.cumsum(weights), np.sum(weights) * _PROBED_LEVELS)
+        index = np.unravel_index(picks, np.shape(weights))
+        points = {name: pack(pick(at[name], weights.shape, i) for i in zip(*index, strict=True)) for name in at}
+        moved = self.log_value({**points, ROUNDING: ROUNDING_ERROR}, or_nan=True) - self.log_value(points, or_nan=True)
+        if not np.any(moved > MOST_ROUNDING):
+            return None
+        return (
+            f'the probability "{shorten(doubtful[0])}" comes so near 0 or 1 that rounding changes the result. '
+            "Write it with logistic(z), normal_cdf(z) or 1 - exp(-z), which keep their precision."
+        )
 
     def log_rows(self, at: Scope) -> Array:
         return self._log_rows(at, or_nan=False)

@@ -10,7 +10,8 @@ from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import POSITIVE, PROBABILITY, Domain
 from seqbayes.dist.law import Law
-from seqbayes.dist.tails import log_beta_lower, log_beta_upper
+from seqbayes.dist.stirling import are_small, log_binomial
+from seqbayes.dist.tails import log_beta_tail
 from seqbayes.expr import Parameter
 
 
@@ -23,19 +24,25 @@ class BetaLaw(Law):
         return 0.0, 1.0
 
     def _log_pdf(self, y: Numbers) -> Numbers:
-        return special.xlogy(self.a - 1, y) + special.xlog1py(self.b - 1, -y) - special.betaln(self.a, self.b)
+        a, b = self.a, self.b
+        plain = special.xlogy(a - 1, y) + special.xlog1py(b - 1, -y) - special.betaln(a, b)
+        if are_small(a + b):
+            return plain
+        log_y, log_rest = np.log(y), np.log1p(-y)
+        logs = log_binomial(a, b, log_y, log_rest) + np.log(a * (b / (a + b))) - log_y - log_rest
+        return np.where((y > 0) & (y < 1), logs, plain)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
-        return log_beta_lower(self.a, self.b, y)
+        return log_beta_tail(self.a, self.b, np.log(y), np.log1p(-y))
 
     def _log_sf(self, y: Numbers) -> Numbers:
-        return log_beta_upper(self.a, self.b, y)
+        return log_beta_tail(self.b, self.a, np.log1p(-y), np.log(y))
 
     def _quantile(self, p: Numbers) -> Numbers:
-        return special.betaincinv(self.a, self.b, p)
+        return self._confirmed(special.betaincinv(self.a, self.b, p), p, self.a + self.b, upper=False)
 
     def _upper_quantile(self, q: Numbers) -> Numbers:
-        return special.betainccinv(self.a, self.b, q)
+        return self._confirmed(special.betainccinv(self.a, self.b, q), q, self.a + self.b, upper=True)
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Numbers:
         return rng.beta(self.a, self.b, shape)

@@ -25,6 +25,7 @@ from seqbayes.expr import (
     call,
     check_functions,
     evaluate,
+    evaluate_probability,
     label_key,
     label_text,
     pack,
@@ -55,6 +56,8 @@ class TableLaw(Law):
 
     labels: tuple[Label, ...]
     chances: Array
+    log_chances: Array | None = None
+    """If they are known better than as the logs of `chances`."""
 
     discrete = True
 
@@ -78,7 +81,8 @@ class TableLaw(Law):
 
     def _log_pdf(self, y: Value) -> Numbers:
         positions = positions_among(self.labels, y)
-        logs = np.log(self.chances)[(*np.indices(self.chances.shape[:-1], sparse=True), positions)]
+        table = np.log(self.chances) if self.log_chances is None else self.log_chances
+        logs = table[(*np.indices(self.chances.shape[:-1], sparse=True), positions)]
         return logs if (positions >= 0).all() else np.where(positions < 0, -np.inf, logs)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
@@ -148,6 +152,10 @@ class Categorical(Distribution):
             return self.table.expressions
         return *self.table.expressions, self._has_row
 
+    @property
+    def probabilities(self) -> tuple[Expr, ...]:
+        return self.table.expressions
+
     @functools.cached_property
     def _has_row(self) -> Expr:
         assert self.given is not None
@@ -157,6 +165,7 @@ class Categorical(Distribution):
         given = None if self.given is None else substitute(self.given, replacements)
         return Categorical._set(object.__new__(type(self)), self.table.substitute(replacements), given)
 
+    @quiet
     def bind(self, scope: Scope) -> tuple[Law, Numbers]:
         matrix = self.table.matrix(scope)
         rows: Numbers = 0
@@ -169,8 +178,14 @@ class Categorical(Distribution):
                     f"Categorical's table has no row for {self.given} = {shorten(label_text(missing))}. "
                     f"{suggest(missing, map(label_text, self.table.rows))}"
                 )
-        chances = matrix[(*np.indices(matrix.shape[:-2], sparse=True), rows)]
-        return TableLaw(self.labels, chances), sums_to_one(chances) if self.table.formulas else True
+        index = (*np.indices(matrix.shape[:-2], sparse=True), rows)
+        chances = matrix[index]
+        if not self.table.formulas:
+            return TableLaw(self.labels, chances), True
+        logs = np.log(matrix)
+        for row, column, expr in self.table.formulas:
+            logs[..., row, column] = evaluate_probability(expr, scope)[1]
+        return TableLaw(self.labels, chances, logs[index]), sums_to_one(chances)
 
     def value_faults(self, observations: Observations) -> Iterator[Fault]:
         def unlisted(row: int) -> str:

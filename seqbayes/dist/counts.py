@@ -1,7 +1,7 @@
 """Families of whole numbers."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar
 
 import attrs
@@ -14,8 +14,21 @@ from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain
 from seqbayes.dist.gamma import exposure_in
 from seqbayes.dist.law import Law, PositiveLaw
-from seqbayes.dist.tails import log_beta_lower, log_beta_upper, log_gamma_lower, log_gamma_upper
-from seqbayes.expr import Constant, Expr, Label, Name, Parameter, Scope, as_numbers, call, evaluate_numbers
+from seqbayes.dist.stirling import are_small, log_binomial, log_binomial_peak, log_poisson, log_poisson_peak, times_log
+from seqbayes.dist.tails import log_beta_tail, log_gamma_lower, log_gamma_upper
+from seqbayes.dist.thresholds import MOST_SAMPLED
+from seqbayes.expr import (
+    Constant,
+    Expr,
+    Label,
+    Name,
+    Parameter,
+    Scope,
+    as_numbers,
+    call,
+    evaluate_numbers,
+    evaluate_probability,
+)
 from seqbayes.likelihoods import Counts, Events, Observations, Relation
 
 
@@ -32,40 +45,43 @@ class CountLaw(PositiveLaw):
         return super().log_sf(np.floor(y))
 
 
-def _times_log(count: Numbers, log: Numbers) -> Numbers:
-    """`count * log`, with `0 * -inf = 0`. The log is taken once for each point, not for each row too."""
-    return np.where(count == 0, 0.0, count * log)
-
-
-def _log_choose(n: Numbers, k: Numbers) -> Numbers:
-    return np.where((k == 0) | (k == n), 0.0, -np.log1p(n) - special.betaln(k + 1, n - k + 1))
+def _log_ways(hits: Numbers, misses: Numbers) -> Numbers:
+    return special.gammaln(hits + misses + 1) - special.gammaln(hits + 1) - special.gammaln(misses + 1)
 
 
 @attrs.frozen(eq=False)
 class BinomialLaw(CountLaw):
     n: Numbers
     p: Numbers
+    log_p: Numbers
+    log_q: Numbers
+    """Of `1 - p`, whose digits `p` may have lost."""
 
     def support(self) -> tuple[Numbers, Numbers]:
         return 0.0, self.n
 
     def _log_pdf(self, y: Numbers) -> Numbers:
-        return _log_choose(self.n, y) + _times_log(y, np.log(self.p)) + _times_log(self.n - y, np.log1p(-self.p))
+        misses = self.n - y
+        if not are_small(self.n):
+            return log_binomial(y, misses, self.log_p, self.log_q)
+        return _log_ways(y, misses) + times_log(y, self.log_p) + times_log(misses, self.log_q)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
-        return log_beta_upper(y + 1, self.n - y, self.p)
+        return log_beta_tail(self.n - y, y + 1, self.log_q, self.log_p)
 
     def _log_sf(self, y: Numbers) -> Numbers:
-        return log_beta_lower(y + 1, self.n - y, self.p)
+        return log_beta_tail(y + 1, self.n - y, self.log_p, self.log_q)
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Numbers:
+        if np.any(self.n > MOST_SAMPLED):
+            return super().sample(rng, shape)
         return rng.binomial(np.asarray(self.n, np.int64), self.p, shape).astype(float)
 
     def mean(self) -> Numbers:
         return self.n * self.p
 
     def var(self) -> Numbers:
-        return self.mean() * (1 - self.p)
+        return self.mean() * np.exp(self.log_q)
 
     def mode(self) -> Numbers:
         return np.minimum(np.floor((self.n + 1) * self.p), self.n)
@@ -76,7 +92,9 @@ class PoissonLaw(CountLaw):
     rate: Numbers
 
     def _log_pdf(self, y: Numbers) -> Numbers:
-        return _times_log(y, np.log(self.rate)) - self.rate - special.gammaln(y + 1)
+        if not are_small(y):
+            return log_poisson(y, self.rate)
+        return times_log(y, np.log(self.rate)) - self.rate - special.gammaln(y + 1)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
         return log_gamma_upper(y + 1, self.rate)
@@ -85,6 +103,8 @@ class PoissonLaw(CountLaw):
         return log_gamma_lower(y + 1, self.rate)
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Numbers:
+        if np.any(self.rate > MOST_SAMPLED):
+            return super().sample(rng, shape)
         return rng.poisson(self.rate, shape).astype(float)
 
     def mean(self) -> Numbers:
@@ -103,27 +123,25 @@ class NegativeBinomialLaw(CountLaw):
     shape: Numbers
 
     @property
-    def _share(self) -> Numbers:
-        return self.rate / (self.rate + self.shape)
+    def _logs(self) -> tuple[Numbers, Numbers]:
+        """Of `rate / (rate + shape)`, and of the rest."""
+        return -np.log1p(np.divide(self.shape, self.rate)), -np.log1p(self.rate / self.shape)
 
     def _log_pdf(self, y: Numbers) -> Numbers:
+        log_share, log_rest = self._logs
+        if not are_small(self.shape + y):
+            return log_binomial(y, self.shape, log_share, log_rest) - np.log1p(y / self.shape)
         log_ways = -np.log(self.shape + y) - special.betaln(self.shape, y + 1)
-        return log_ways + _times_log(y, np.log(self._share)) - self.shape * np.log1p(self.rate / self.shape)
+        return log_ways + times_log(y, log_share) + self.shape * log_rest
 
     def _log_cdf(self, y: Numbers) -> Numbers:
-        return self._log_tail(y, log_beta_upper, log_beta_lower)
+        return log_beta_tail(self.shape, y + 1, *self._logs[::-1])
 
     def _log_sf(self, y: Numbers) -> Numbers:
-        return self._log_tail(y, log_beta_lower, log_beta_upper)
-
-    def _log_tail(self, y: Numbers, tail: Callable[..., Numbers], mirrored: Callable[..., Numbers]) -> Numbers:
-        """A share near 1 has lost its digits, which the rest still has."""
-        logs = tail(y + 1, self.shape, self._share)
-        rest = self.shape / (self.rate + self.shape)
-        return np.where(rest < 1e-4, mirrored(self.shape, y + 1, rest), logs) if np.any(rest < 1e-4) else logs
+        return log_beta_tail(y + 1, self.shape, *self._logs)
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Numbers:
-        return rng.poisson(rng.gamma(self.shape, self.rate / self.shape, shape)).astype(float)
+        return PoissonLaw(rng.gamma(self.shape, self.rate / self.shape, shape)).sample(rng, shape)
 
     def mean(self) -> Numbers:
         return self.rate
@@ -144,8 +162,17 @@ class _Trials(Family):
     def _trials(self) -> Expr:
         return self.parameters.get("n", Constant(1.0))
 
-    def _law(self, p: Numbers, n: Numbers = 1.0) -> Law:
-        return BinomialLaw(n, p)
+    _law = BinomialLaw
+
+    @property
+    def probabilities(self) -> tuple[Expr, ...]:
+        return (self.parameters["p"],)
+
+    @quiet
+    def bind(self, scope: Scope) -> tuple[Law, Numbers]:
+        law = self._law(evaluate_numbers(self._trials, scope), *evaluate_probability(self.parameters["p"], scope))
+        valid = PROBABILITY.holds(law.p)
+        return law, valid & COUNT.holds(law.n) if self._trials.names else valid
 
     def rules_out(self, y: Array, covariates: Scope) -> Numbers:
         known = self._trials.names <= covariates.keys()
@@ -160,7 +187,8 @@ class _Trials(Family):
         n = np.where(seen.present, evaluate_numbers(self._trials, covariates), 0.0)
         fits = ~seen.present | (seen.having(Relation.EXACT) & (y >= 0) & (y <= n))
         hits, misses = seen.weights * y, seen.weights * (n - y)
-        return Counts(fits, seen.weights * _log_choose(n, y), *((hits, misses) if p == Name(name) else (misses, hits)))
+        log_peak = seen.weights * log_binomial_peak(y, n - y)
+        return Counts(fits, log_peak, *((hits, misses) if p == Name(name) else (misses, hits)))
 
 
 class Bernoulli(_Trials):
@@ -200,9 +228,8 @@ class Poisson(Family):
             return None
         y, exposure = np.where(seen.present, as_numbers(seen.values), 0.0), np.where(seen.present, factor, 0.0)
         possible = NON_NEGATIVE.holds(exposure) & ((y == 0) | ((y > 0) & (exposure > 0)))
-        log_constant = _times_log(y, np.log(exposure)) - special.gammaln(y + 1)
         fits = ~seen.present | (seen.having(Relation.EXACT) & possible)
-        return Events(fits, seen.weights * log_constant, seen.weights * y, seen.weights * exposure)
+        return Events(fits, seen.weights * log_poisson_peak(y), seen.weights * y, seen.weights * exposure)
 
 
 class NegativeBinomial(Family):

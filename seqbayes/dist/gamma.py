@@ -12,6 +12,7 @@ from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, Domain
 from seqbayes.dist.law import Law, PositiveLaw
 from seqbayes.dist.normal import NormalLaw
+from seqbayes.dist.stirling import are_small, log_poisson
 from seqbayes.dist.tails import log_gamma_lower, log_gamma_upper
 from seqbayes.expr import Constant, Expr, Parameter, Scope, as_affine, as_numbers, evaluate_numbers
 from seqbayes.likelihoods import Events, Observations, Relation
@@ -24,7 +25,10 @@ class GammaLaw(PositiveLaw):
 
     def _log_pdf(self, y: Numbers) -> Numbers:
         x = self.rate * y
-        return special.xlogy(self.shape - 1, x) - x + (np.log(self.rate) - special.gammaln(self.shape))
+        plain = special.xlogy(self.shape - 1, x) - x + (np.log(self.rate) - special.gammaln(self.shape))
+        if are_small(self.shape):
+            return plain
+        return np.where(x > 0, log_poisson(self.shape, x) + np.log(self.shape) - np.log(y), plain)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
         return log_gamma_lower(self.shape, self.rate * y)
@@ -33,10 +37,10 @@ class GammaLaw(PositiveLaw):
         return log_gamma_upper(self.shape, self.rate * y)
 
     def _quantile(self, p: Numbers) -> Numbers:
-        return special.gammaincinv(self.shape, p) / self.rate
+        return self._confirmed(special.gammaincinv(self.shape, p) / self.rate, p, self.shape, upper=False)
 
     def _upper_quantile(self, q: Numbers) -> Numbers:
-        return special.gammainccinv(self.shape, q) / self.rate
+        return self._confirmed(special.gammainccinv(self.shape, q) / self.rate, q, self.shape, upper=True)
 
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Numbers:
         return rng.standard_gamma(self.shape, shape) / self.rate
@@ -109,6 +113,8 @@ class InverseChiLaw(PositiveLaw):
 
     def _log_pdf(self, y: Numbers) -> Numbers:
         half, log_y = self.df / 2, np.log(y)
+        if not are_small(half):
+            return log_poisson(half, self._gamma(y)) + np.log(self.df) - log_y
         log_gamma = np.log(half) + 2 * (np.log(self.scale) - log_y)
         return half * log_gamma - self._gamma(y) - log_y + (math.log(2) - special.gammaln(half))
 
@@ -119,10 +125,10 @@ class InverseChiLaw(PositiveLaw):
         return log_gamma_lower(self.df / 2, self._gamma(y))
 
     def _quantile(self, p: Numbers) -> Numbers:
-        return self._value(special.gammainccinv(self.df / 2, p))
+        return self._value(GammaLaw(self.df / 2, 1.0).upper_quantile(p))
 
     def _upper_quantile(self, q: Numbers) -> Numbers:
-        return self._value(special.gammaincinv(self.df / 2, q))
+        return self._value(GammaLaw(self.df / 2, 1.0).quantile(q))
 
     @quiet
     def sample(self, rng: np.random.Generator, shape: int | tuple[int, ...]) -> Numbers:
@@ -187,7 +193,8 @@ class Exponential(Family):
         survived = seen.having(Relation.ABOVE) | seen.having(Relation.AT_LEAST)
         fits = ~seen.present | (POSITIVE.holds(factor) & (survived | (ended & (y >= 0))))
         events, exposure = seen.weights * ended, np.where(seen.present, seen.weights * factor * np.maximum(y, 0), 0.0)
-        return Events(fits, np.where(ended, events * np.log(factor), 0.0), events, exposure)
+        log_peak = events * (np.log(factor * events) - np.log(np.where(exposure > 0, exposure, 1.0)) - 1)
+        return Events(fits, np.where(ended, log_peak, 0.0), events, exposure)
 
 
 class HalfNormal(Family):

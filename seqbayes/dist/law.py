@@ -9,7 +9,9 @@ import numpy as np
 from scipy import special
 
 from seqbayes.arrays import Numbers, quiet
+from seqbayes.dist.stirling import are_small
 from seqbayes.dist.tails import log_difference
+from seqbayes.dist.thresholds import QUANTILE_MISS
 from seqbayes.numerics.roots import find_edge
 
 TIE = 1e-14  # so that rounding cannot push a discrete quantile one step past an exact tie
@@ -101,6 +103,15 @@ class Law(ABC):
 
     def _upper_quantile(self, q: Numbers) -> Numbers:
         return self._least(lambda y: self.log_sf(y) <= np.log(q) * (1 - TIE))
+
+    def _confirmed(self, guess: Numbers, tail: Numbers, shape: Numbers, *, upper: bool) -> Numbers:
+        """A quantile from SciPy. With a large shape it may be far out, and a search then takes its place."""
+        if are_small(shape):
+            return guess
+        logs = self.log_sf(guess) if upper else self.log_cdf(guess)
+        right = (np.abs(logs - np.log(tail)) < QUANTILE_MISS * (1 - tail)) | (tail == 0) | (tail == 1)
+        search = Law._upper_quantile if upper else Law._quantile
+        return guess if np.all(right) else np.where(right | np.isnan(shape + tail), guess, search(self, tail))
 
     def _least(self, holds: Callable[[Numbers], Numbers]) -> Numbers:
         """The least value in the support at which a rising condition holds."""

@@ -10,7 +10,7 @@ from seqbayes.arrays import Numbers, quiet
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import POSITIVE, REAL, Domain
 from seqbayes.dist.law import Law
-from seqbayes.dist.tails import UNDERFLOW, log_beta_lower
+from seqbayes.dist.tails import UNDERFLOW, log_beta_tail
 from seqbayes.expr import Parameter
 
 
@@ -28,7 +28,8 @@ class StudentLaw(Law):
         p = special.stdtr(self.df, t)
         if np.all(p > UNDERFLOW):
             return np.log(p)
-        far = log_beta_lower(self.df / 2, 0.5, self.df / (self.df + np.square(t))) - np.log(2)
+        odds = np.square(t) / self.df
+        far = log_beta_tail(self.df / 2, 0.5, -np.log1p(odds), -np.log1p(1 / odds)) - np.log(2)
         return np.where(p > UNDERFLOW, np.log(p), far)
 
     def _log_cdf(self, y: Numbers) -> Numbers:

@@ -129,6 +129,10 @@ class Truncated(Distribution):
     def expressions(self) -> tuple[Expr, ...]:
         return *self.whole.expressions, self.low, self.high
 
+    @property
+    def probabilities(self) -> tuple[Expr, ...]:
+        return self.whole.probabilities
+
     def substitute(self, replacements: Mapping[str, Expr]) -> Self:
         low, high = substitute(self.low, replacements), substitute(self.high, replacements)
         return type(self)(self.whole.substitute(replacements), low=low, high=high)

@@ -3,13 +3,22 @@
 from seqbayes.expr.affine import Affine, as_affine
 from seqbayes.expr.blame import culprit, explain_nan, gaps
 from seqbayes.expr.choices import as_one_table
-from seqbayes.expr.evaluation import FUNCTIONS, check_functions, evaluate, evaluate_numbers
+from seqbayes.expr.evaluation import (
+    FUNCTIONS,
+    ROUNDING,
+    check_functions,
+    evaluate,
+    evaluate_numbers,
+    evaluate_probability,
+)
 from seqbayes.expr.labels import Label, Labels, Scope, Value, as_labels, as_numbers, label_key, label_text, pack, pick
 from seqbayes.expr.parser import Parameter, as_expr, check_name, check_size, parse
+from seqbayes.expr.probabilities import never_rounds
 from seqbayes.expr.tree import Call, Constant, Expr, Name, call, substitute, table_entries
 
 __all__ = [
     "FUNCTIONS",
+    "ROUNDING",
     "Affine",
     "Call",
     "Constant",
@@ -32,10 +41,12 @@ __all__ = [
     "culprit",
     "evaluate",
     "evaluate_numbers",
+    "evaluate_probability",
     "explain_nan",
     "gaps",
     "label_key",
     "label_text",
+    "never_rounds",
     "pack",
     "parse",
     "pick",

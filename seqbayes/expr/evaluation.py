@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Numbers
+from seqbayes.arrays import Numbers, quiet
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr.labels import Labels, Scope, Value, as_labels, as_numbers, label_key
-from seqbayes.expr.tree import Call, Constant, Expr, Name
+from seqbayes.expr.probabilities import LogReader
+from seqbayes.expr.tree import MEMBERSHIPS, Call, Constant, Expr, Name
 
 FUNCTIONS: dict[str, Callable[..., Numbers]] = {
     "exp": np.exp,
@@ -27,9 +28,21 @@ FUNCTIONS: dict[str, Callable[..., Numbers]] = {
     "sin": np.sin,
     "cos": np.cos,
     "logistic": special.expit,
+    "normal_cdf": special.ndtr,
+    "probit": special.ndtri,
     "min": lambda *values: functools.reduce(np.minimum, values),
     "max": lambda *values: functools.reduce(np.maximum, values),
 }
+
+# `1 - f(z)`, which as written would lose its digits where `f(z)` is near 1.
+_COMPLEMENTS: dict[str, Callable[[Numbers], Numbers]] = {
+    "exp": lambda z: 0.0 - np.expm1(z),
+    "logistic": lambda z: special.expit(-z),
+    "normal_cdf": lambda z: special.ndtr(-z),
+}
+
+ROUNDING = "what rounding may have taken"
+"""In a scope: an amount that `evaluate_probability` adds to `p` or `1 - p` where the form does not give its log."""
 
 
 def _ordering(compare: np.ufunc) -> Callable[[Numbers, Numbers], Numbers]:
@@ -126,6 +139,8 @@ def check_functions(expr: Expr) -> Expr:
     if not isinstance(expr, Call):
         return expr
     function, count = expr.function, len(expr.arguments)
+    if function in MEMBERSHIPS:
+        raise ModelError(f"\"{shorten(expr)}\" needs a list of one or more values, such as ['this', 'that'].")
     if function not in _NUMERIC and function not in _GENERAL:
         raise ModelError(f'there is no function "{shorten(function)}" here. {suggest(function, FUNCTIONS)}')
     several = function in ("min", "max")
@@ -144,6 +159,13 @@ def _evaluate(expr: Expr, scope: Scope) -> Value:
         if expr.name not in scope:
             raise ModelError(f'"{shorten(expr)}" is not known here. {suggest(expr.name, scope)}')
         return scope[expr.name]
+    if expr.function in ("-", "probit"):
+        match expr:
+            case Call("-", (Constant(1.0), Call(function, (z,)))) if function in _COMPLEMENTS:
+                return _COMPLEMENTS[function](_one_number(z, scope))
+            case Call("probit", (p,)):
+                _, log_p, log_q = evaluate_probability(p, scope)
+                return np.where(log_p < log_q, 1.0, -1.0) * special.ndtri_exp(np.minimum(log_p, log_q)) + 0.0
     arguments = [_evaluate(argument, scope) for argument in expr.arguments]
     if expr.function in ("if", "lookup", "{}", "[]"):
         _refuse_tables(expr, {"if": arguments[:1], "lookup": arguments[1:]}.get(expr.function, []))
@@ -152,6 +174,11 @@ def _evaluate(expr: Expr, scope: Scope) -> Value:
     if expr.function in _GENERAL:
         return _GENERAL[expr.function](*arguments)
     return _NUMERIC[expr.function](*map(as_numbers, arguments))
+
+
+def _one_number(expr: Expr, scope: Scope) -> Numbers:
+    _refuse_tables(expr, [value := _evaluate(expr, scope)])
+    return as_numbers(value)
 
 
 def _refuse_tables(expr: Expr, values: list[Value]) -> None:
@@ -177,3 +204,23 @@ def evaluate(expr: Expr, scope: Scope) -> Value:
 
 def evaluate_numbers(expr: Expr, scope: Scope) -> Numbers:
     return as_numbers(evaluate(expr, scope))
+
+
+@quiet
+def evaluate_probability(expr: Expr, scope: Scope) -> tuple[Numbers, Numbers, Numbers]:
+    """`p`, `log(p)` and `log(1 - p)`.
+
+    >>> from seqbayes.expr import parse
+    >>> [float(each) for each in evaluate_probability(parse("1 / (1 + exp(-x))"), {"x": 800.0})]
+    [1.0, 0.0, -800.0]
+    """
+    p = _one_number(expr, scope)
+    if not isinstance(expr, Call):
+        return p, np.log(p), np.log1p(-p)
+    log_p, log_q = LogReader(_one_number, scope).logs(expr)
+    if expr.function in _COMPLEMENTS:
+        return p, log_p, log_q
+    # With both logs it is a probability, even if on the way its value has overflowed or been rounded past 1.
+    p = np.where(((p >= 0) & (p <= 1)) | np.isnan(log_p + log_q), p, np.minimum(np.exp(log_p), 1.0))
+    slack = scope.get(ROUNDING, 0.0)
+    return p, np.where(np.isnan(log_p), np.log(p + slack), log_p), np.where(np.isnan(log_q), np.log1p(slack - p), log_q)

@@ -11,7 +11,7 @@ import numpy as np
 
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr.labels import label_key
-from seqbayes.expr.tree import COMPARISONS, PRECEDENCE, Call, Constant, Expr, Name, call
+from seqbayes.expr.tree import COMPARISONS, MEMBERSHIPS, PRECEDENCE, Call, Constant, Expr, Name, call, compare
 
 Parameter: TypeAlias = float | str | Expr
 
@@ -25,7 +25,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _CONSTANTS = {"pi": math.pi, "true": 1.0, "True": 1.0, "false": 0.0, "False": 0.0}
-_KEYWORDS = {"and", "or", "not", "if", "else"}
+_KEYWORDS = {"and", "or", "not", "if", "else"}  # "in" is an operator only after a value, so it can be a name too
 _INFIX = {symbol: rank for symbol, rank in PRECEDENCE.items() if symbol not in ("not", "negate", "lookup")}
 _HINTS = {
     "^": "Write powers with **.",
@@ -37,7 +37,6 @@ _HINTS = {
     ",": "Write decimals with a point.",
     "'": "Close the quotation.",
     '"': "Close the quotation.",
-    "in": "Write a == 'this' or a == 'that'.",
     ".": "Write a column whose header has dots or spaces as col('Header').",
 }
 _TOO_DEEP = f"an expression is nested more than {MAX_DEPTH} deep, which is the limit. Simplify it."
@@ -109,8 +108,8 @@ def _table(entries: list[tuple[Constant, Expr]]) -> Call:
 
 def _chain(operands: list[Expr], symbols: list[str]) -> Expr:
     """Join operands of equal precedence. A long run is split in halves, so that its tree stays shallow."""
-    if symbols and symbols[0] in COMPARISONS:
-        links: list[Expr] = [call(s, *pair) for s, pair in zip(symbols, itertools.pairwise(operands), strict=True)]
+    if symbols and symbols[0] in COMPARISONS + MEMBERSHIPS:
+        links = [compare(s, *pair) for s, pair in zip(symbols, itertools.pairwise(operands), strict=True)]
         return _chain(links, ["and"] * (len(links) - 1))
     if len(operands) > 16:
         middle = len(operands) // 2
@@ -139,6 +138,9 @@ class _Parser:
         self.position += 1
         return self.peek(-1)
 
+    def operator(self) -> str:
+        return "not in" if (self.peek(), self.peek(1)) == ("not", "in") else self.peek()
+
     def accept(self, token: str) -> bool:
         found = self.peek() == token
         self.position += found
@@ -164,7 +166,7 @@ class _Parser:
         if self.depth > MAX_DEPTH:
             raise ModelError(_TOO_DEEP)
         expr = self.operand()
-        while (rank := _INFIX.get(self.peek(), 0)) >= least:
+        while (rank := _INFIX.get(self.operator(), 0)) >= least:
             if self.accept("if"):
                 condition = self.expression(rank + 1)
                 self.expect("else")
@@ -173,8 +175,11 @@ class _Parser:
                 expr = call("**", expr, self.expression(PRECEDENCE["negate"]))
             else:
                 operands, symbols = [expr], []
-                while _INFIX.get(self.peek()) == rank:
-                    symbols.append(self.take())
+                while _INFIX.get(symbol := self.operator()) == rank:
+                    symbols.append(symbol)
+                    self.position += len(symbol.split())
+                    if symbol in MEMBERSHIPS and self.peek() != "[" and not self.peek().isidentifier():
+                        raise self.error("a list, such as ['this', 'that']")
                     operands.append(self.expression(rank + 1))
                 expr = _chain(operands, symbols)
         self.depth -= 1
@@ -237,6 +242,8 @@ class _Parser:
         return keyword, self.expression()
 
     def function_call(self, function: str) -> Call:
+        if function in MEMBERSHIPS:
+            raise ModelError("in is not a function. Write x in ['this', 'that'].")
         arguments = self.items(self.argument, ")")
         keywords = tuple((key, value) for key, value in arguments if key)
         if len(dict(keywords)) < len(keywords):

@@ -1,10 +1,10 @@
 """The tree. There are three kinds of node, because operators, tables and look-ups are calls too.
 
 `a + b` is `Call("+", (a, b))`, `a if c else b` is `Call("if", (c, a, b))`, `t[k]` is `Call("lookup", (t, k))`,
-`{k: v}` is `Call("{}", (k, v))` and `[a, b]` is `Call("[]", (a, b))`.
+`{k: v}` is `Call("{}", (k, v))` and `[a, b]` is `Call("[]", (a, b))`. `x in [a, b]` is `x == a or x == b`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -12,8 +12,9 @@ import attrs
 from seqbayes.expr.labels import label_text
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+MEMBERSHIPS = ("in", "not in")
 CONDITIONS = (*COMPARISONS, "and", "or", "not")
-PRECEDENCE = {"if": 1, "or": 2, "and": 3, "not": 4, **dict.fromkeys(COMPARISONS, 5)}
+PRECEDENCE = {"if": 1, "or": 2, "and": 3, "not": 4, **dict.fromkeys(COMPARISONS + MEMBERSHIPS, 5)}
 PRECEDENCE |= {"+": 6, "-": 6, "*": 7, "/": 7, "negate": 8, "**": 9, "lookup": 10}
 
 
@@ -96,6 +97,19 @@ def call(function: str, *arguments: Expr) -> Call:
     return Call(function, arguments)
 
 
+def compare(sign: str, left: Expr, right: Expr) -> Expr:
+    """A comparison. Membership is written out as soon as its list is, so that no reader of trees need know it."""
+    if not (sign in MEMBERSHIPS and isinstance(right, Call) and right.function == "[]" and right.arguments):
+        return call(sign, left, right)
+    each, join = ("==", "or") if sign == "in" else ("!=", "and")
+    return _joined(join, [call(each, left, item) for item in right.arguments])
+
+
+def _joined(join: str, parts: Sequence[Expr]) -> Expr:
+    half = (len(parts) + 1) // 2
+    return parts[0] if len(parts) == 1 else call(join, _joined(join, parts[:half]), _joined(join, parts[half:]))
+
+
 def table_entries(expr: Expr) -> dict[float | str, Expr] | None:
     """The entries of a written table, or None for any other expression."""
     if not (isinstance(expr, Call) and expr.function == "{}"):
@@ -111,4 +125,6 @@ def substitute(expr: Expr, replacements: Mapping[str, Expr]) -> Expr:
     if isinstance(expr, Name):
         return replacements[expr.name]
     arguments = tuple(substitute(argument, replacements) for argument in expr.arguments)
+    if expr.function in MEMBERSHIPS:
+        return compare(expr.function, *arguments)
     return Call(expr.function, arguments, tuple((k, substitute(v, replacements)) for k, v in expr.keywords))

@@ -35,8 +35,19 @@ def log_rising(x: float, k: float) -> float:
 
 
 @in_order
-def _log_beta(a: float, b: float) -> float:
-    return math.lgamma(min(a, b)) - log_rising(max(a, b), min(a, b))
+def _stirling(x: float) -> float:
+    """What is left of `log(gamma(x))` without its large terms, `x * log(x) - x`."""
+    if x < _STIRLING_FROM:
+        return math.lgamma(x) - x * math.log(x) + x
+    return math.log(2 * math.pi / x) / 2 + (1 - 1 / 30 / x / x) / 12 / x
+
+
+@in_order
+def _deviance(k: float, gap: float, log_mean: float) -> float:
+    """`k * log(k / mean) + gap`, where `gap = mean - k`. Evidence is a sum of these, so no large terms cancel."""
+    if k == 0:
+        return gap
+    return gap - k * (math.log1p(gap / k) if abs(gap) < k / 2 else log_mean - math.log(k))
 
 
 @in_order
@@ -49,16 +60,26 @@ def _log_growth(x: float, step: float) -> float:
 def _absorb_counts(state: Vector, successes: float, failures: float) -> float:
     a, b = state[1], state[2]
     state[1], state[2] = a + successes, b + failures
-    if successes + failures > min(a, b):  # two ways to write one ratio: take the one with the smaller terms
-        return _log_beta(a + successes, b + failures) - _log_beta(a, b)
-    return log_rising(a, successes) + log_rising(b, failures) - log_rising(a + b, successes + failures)
+    before, trials = a + b, successes + failures
+    if trials == 0:
+        return 0.0
+    total = before + trials
+    # The prior and the data each fall short of their own peak at the posterior mean.
+    gap = failures * (a / total) - successes * (b / total)
+    log_p, log_q = math.log(state[1]) - math.log(total), math.log(state[2]) - math.log(total)
+    lost = _deviance(successes, gap, math.log(trials) + log_p) + _deviance(failures, -gap, math.log(trials) + log_q)
+    lost += _deviance(a, -gap, math.log(before) + log_p) + _deviance(b, gap, math.log(before) + log_q)
+    widths = (_stirling(state[1]) - _stirling(a)) + (_stirling(state[2]) - _stirling(b))
+    return float(widths - (_stirling(total) - _stirling(before)) - lost)
 
 
 @in_order
 def _absorb_events(state: Vector, events: float, exposure: float) -> float:
     shape, rate = state[1], state[2]
     state[1], state[2] = shape + events, rate + exposure
-    return float(log_rising(shape, events) - shape * _log_growth(rate, exposure) - events * math.log(rate + exposure))
+    gap, log_mean = shape * (exposure / state[2]) - events * (rate / state[2]), math.log(state[1]) - math.log(state[2])
+    lost = _deviance(events, gap, log_mean + (math.log(exposure) if exposure > 0 else 0.0))
+    return float(_stirling(state[1]) - _stirling(shape) - lost - _deviance(shape, -gap, log_mean + math.log(rate)))
 
 
 @in_order
@@ -93,7 +114,10 @@ def is_proper(family: int, state: Vector) -> bool:
 
 @in_order
 def absorb(family: int, state: Vector, log_constant: float, u: float, v: float, squares: float) -> None:
-    """Update on successes and failures; on events and exposure; or on a sample's count, mean and `squares`."""
+    """Update on successes and failures; on events and exposure; or on a sample's count, mean and `squares`.
+
+    For the first two, `log_constant` is the log of the likelihood's peak.
+    """
     if family == BETA:
         state[0] += log_constant + _absorb_counts(state, u, v)
     elif family == GAMMA:

@@ -75,6 +75,10 @@ class Likelihood(ABC):
         """Raise if a row is impossible whatever the unknowns are."""
         return
 
+    def rounding_warning(self, at: Scope, weights: Array) -> str | None:
+        """Why the log value cannot be trusted where a posterior lies, if so. `at` broadcasts to the weights' shape."""
+        return None
+
     def checksum(self) -> int:
         return 0
 

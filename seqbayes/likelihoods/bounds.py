@@ -71,10 +71,8 @@ def at_least(limit: float) -> Bound:
 
 
 def between(low: float, high: float) -> Bound:
-    """A value known only to lie from `low` to `high`, both included."""
+    """A value known only to lie from `low` to `high`, both included. Either may be infinite, or they may be equal."""
     bound = Bound(Relation.BETWEEN, _limit(low), _limit(high))
     if bound.limit > bound.upper:
         raise DataError(f"{bound} has its ends the wrong way round. Give the lower one first.")
-    if bound.limit == -math.inf and math.isfinite(bound.upper):  # the open class at the foot of grouped data
-        return at_most(bound.upper)
     return bound

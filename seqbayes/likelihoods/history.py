@@ -48,6 +48,9 @@ class History:
     def log_value(self, at: Scope, *, or_nan: bool = False) -> Array:
         return sum((batch.log_value(at, or_nan=or_nan) for batch in self.batches), np.zeros(shape_of(at)))
 
+    def rounding_warning(self, at: Scope, weights: Array) -> str | None:
+        return next(filter(None, (batch.rounding_warning(at, weights) for batch in self.batches)), None)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return History, attrs.astuple(self.folded(), recurse=False)
 

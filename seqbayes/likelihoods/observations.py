@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import DataError, shorten
 from seqbayes.expr import Labels, Value, label_key, label_text, pack, pick
 from seqbayes.likelihoods.bounds import Bound, Relation, read_bound
@@ -29,6 +29,18 @@ class Observations:
     """The upper limits of the `BETWEEN` rows."""
     counts: Array | None = None
     """How many identical observations each row stands for."""
+
+    def __attrs_post_init__(self) -> None:
+        """An interval with an infinite end is a bound, with two it says nothing, and with equal ends it is exact."""
+        if self.uppers is None or self.relations is None or isinstance(self.values, Labels):
+            return
+        cases = [self.values == self.uppers, self.values == -np.inf, self.uppers == np.inf]
+        _, no_low, no_high = cases = [case & (self.relations == Relation.BETWEEN) for case in cases]
+        if np.any(cases):
+            relations = np.select(cases, [Relation.EXACT, Relation.AT_MOST, Relation.AT_LEAST], self.relations)
+            values = np.select([no_low & no_high, no_low], [np.nan, self.uppers], self.values)
+            object.__setattr__(self, "relations", relations.astype(np.int8))
+            object.__setattr__(self, "values", values)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -106,7 +118,7 @@ def _entries(value: Any) -> Array | list[Any]:
     if getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M"):  # they would pass for counts of nanoseconds
         raise DataError("dates and durations have no unit that a model could know. Give numbers, such as of days.")
     if not _is_sequence(value):
-        return [value.item() if isinstance(value, np.ndarray) else value]
+        return [value.tolist() if isinstance(value, np.ndarray) else value]  # None if it is masked
     if isinstance(value, np.ma.MaskedArray):
         return list(value.tolist())
     if not hasattr(value, "__array__"):
@@ -124,6 +136,8 @@ def _plain(entry: Any, row: int) -> Any:
         return None
     if isinstance(entry, str):
         return entry
+    if np.ma.is_masked(entry):
+        return None
     try:
         return float(entry)
     except (TypeError, ValueError):
@@ -155,14 +169,19 @@ def read_observations(value: Any, labels: Iterable[Any] = ()) -> Observations:
     return Observations(pack(entries), relations, uppers)
 
 
-def read_covariate(name: str, value: Any, rows: int) -> Value:
-    """A covariate, with one entry for each row."""
+def read_covariate(name: str, value: Any, rows: int, needed: Numbers = True) -> Value:
+    """A covariate, with one entry for each row. It must not be masked on the rows that are `needed`."""
     if isinstance(value, Labels):
         return value
     entries = _entries(value)
     column = entries if isinstance(entries, np.ndarray) else pack(_plain(e, row) for row, e in enumerate(entries))
     if not _is_sequence(value):
-        return column[np.zeros(rows, int)]
+        column = column[np.zeros(rows, int)]
     if len(column) != rows:
         raise DataError(f'the covariate "{name}" has {len(column)} values for {rows} observations. Give one for each.')
+    if not isinstance(entries, np.ndarray):
+        masked = value.mask if isinstance(value, np.ma.MaskedArray) else list(map(np.ma.is_masked, entries))
+        for row in np.flatnonzero(np.logical_and(masked, needed)).tolist():
+            where = f"observation {row + 1}: " * (rows > 1)
+            raise DataError(f'{where}the covariate "{name}" is masked, but a value is needed. Fill it in.', row)
     return column

@@ -13,20 +13,26 @@ from seqbayes.arrays import Array
 
 @attrs.frozen(eq=False)
 class Counts:
-    """`log_constant + successes * log(x) + failures * log(1 - x)`"""
+    """`successes * log(x) + failures * log(1 - x)`, plus the constant that makes its highest value `log_peak`.
+
+    That constant itself would be as large as the counts, and would cancel in the evidence.
+    """
 
     fits: Array
-    log_constant: Array
+    log_peak: Array
     successes: Array
     failures: Array
 
 
 @attrs.frozen(eq=False)
 class Events:
-    """`log_constant + events * log(x) - exposure * x`"""
+    """`log_peak + events * (1 + log(x * exposure / events)) - exposure * x`, whose highest value is `log_peak`.
+
+    With no exposure there is no highest value, and 1 takes its place inside the log.
+    """
 
     fits: Array
-    log_constant: Array
+    log_peak: Array
     events: Array
     exposure: Array
 

@@ -18,12 +18,14 @@ X, S = np.array([0.03, 0.4, 0.97]), np.array([0.5, 1.0, 7.0])
 
 def counts(likelihood):
     shape = likelihood.as_counts("x")
-    return shape, special.xlogy(shape.successes[:, None], X) + special.xlogy(shape.failures[:, None], 1 - X)
+    hits, misses = shape.successes[:, None], shape.failures[:, None]
+    return shape, -special.rel_entr(hits, (hits + misses) * X) - special.rel_entr(misses, (hits + misses) * (1 - X))
 
 
 def events(likelihood):
     shape = likelihood.as_events("x")
-    return shape, special.xlogy(shape.events[:, None], X) - shape.exposure[:, None] * X
+    count, exposure = shape.events[:, None], shape.exposure[:, None]
+    return shape, count - special.rel_entr(count, X * np.where(exposure > 0, exposure, 1)) - exposure * X
 
 
 def readings(likelihood):
@@ -65,7 +67,8 @@ def test_a_shape_equals_the_log_likelihood(distribution, read, scale, rows, repe
         likelihood = attrs.evolve(likelihood, observations=seen)
     (shape, logs), truth = read(likelihood), likelihood.log_rows({"x": X, "s": S})
     assert shape.fits[[y in (1, None) for y, _, _ in rows]].all()
-    assert logs[shape.fits] + shape.log_constant[shape.fits, None] == approx(truth[shape.fits], abs=1e-10)
+    constant = shape.log_peak if read in (counts, events) else shape.log_constant
+    assert logs[shape.fits] + constant[shape.fits, None] == approx(truth[shape.fits], abs=1e-10)
 
 
 @pytest.mark.parametrize("family", [dist.Normal(mean="2 * x + 1", sd=3), dist.LogNormal(log_mean="s - x", log_sd=3)])

@@ -9,6 +9,7 @@ from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.counts import BinomialLaw
 from seqbayes.dist.domains import COUNT
 from seqbayes.dist.law import Law
+from seqbayes.dist.stirling import binomial_deviance
 from seqbayes.expr import Constant, Name, Scope, call, evaluate_numbers
 from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, Rows, known_law
 from seqbayes.kernels.conjugate import BETA
@@ -36,7 +37,14 @@ class BetaFilter(ConjugateFilter):
 
     def rows(self, likelihood: Likelihood) -> Rows | None:
         counts = likelihood.as_counts(*self.roles)
-        return (counts.fits, counts.log_constant, counts.successes, counts.failures) if counts else None
+        return (counts.fits, counts.log_peak, counts.successes, counts.failures) if counts else None
+
+    @quiet
+    def _total(self, log_constant: Array, u: Array, v: Array) -> tuple[float, float, float, float]:
+        log_peak, hits, misses = float(log_constant.sum()), float(u.sum()), float(v.sum())
+        if len(u) > 1 and hits and misses:  # at the pooled peak, each row is below its own
+            log_peak -= binomial_deviance(u, v, -np.log1p(misses / hits), -np.log1p(hits / misses))[0].sum()
+        return log_peak, hits, misses, 0.0
 
     def laws(self, parameters: Parameters) -> dict[str, Law]:
         return {self.roles[0]: BetaLaw(*parameters)}
@@ -59,7 +67,7 @@ class BetaFilter(ConjugateFilter):
             return None
         n, a, b = found
         if (most := int(np.max(n, initial=0))) <= 1:
-            return BinomialLaw(n, a / (a + b))
+            return BinomialLaw(n, a / (a + b), np.log(a) - np.log(a + b), np.log(b) - np.log(a + b))
         if most > _MOST_LISTED_TRIALS or most * np.size(a) > _MOST_CHANCES:
             return None
         return TableLaw(tuple(map(float, range(most + 1))), _beta_binomial(n, a, b))

@@ -63,9 +63,9 @@ class ConjugateFilter(ExactFilter):
     def next_law(self, parameters: Parameters, distribution: Distribution, covariates: Scope) -> Law | None:
         """The law of the next observation, if it has a closed form."""
 
-    def _total(self, u: Array, v: Array) -> tuple[float, float, float]:
-        """Many rows as one."""
-        return float(u.sum()), float(v.sum()), 0.0
+    @abstractmethod
+    def _total(self, log_constant: Array, u: Array, v: Array) -> tuple[float, float, float, float]:
+        """Many rows as one, in the terms that `absorb` takes."""
 
     @classmethod
     def batch_of(cls, priors: Priors, covariates: Scope, count: int) -> Batch | None:
@@ -93,7 +93,7 @@ class ConjugateFilter(ExactFilter):
             raise Declined(Reason.NO_CLOSED_FORM)
         _, log_constant, u, v = rows
         state = list(self.state)
-        kernels.absorb(self.family, state, float(log_constant.sum()), *self._total(u, v))
+        kernels.absorb(self.family, state, *self._total(log_constant, u, v))
         if not math.isfinite(state[-1]):
             raise DataError(f"{shorten(likelihood)} is so large that the arithmetic overflows. Use larger units.")
         return self.with_state(state)

@@ -3,10 +3,12 @@
 import numpy as np
 
 from seqbayes import dist
+from seqbayes.arrays import Array, quiet
 from seqbayes.dist.counts import NegativeBinomialLaw
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE
 from seqbayes.dist.gamma import GammaLaw, exposure_in
 from seqbayes.dist.law import Law
+from seqbayes.dist.stirling import deviance
 from seqbayes.expr import Scope
 from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, Rows, known_law
 from seqbayes.filters.exact.conjugate.laws import LomaxLaw
@@ -33,7 +35,16 @@ class GammaFilter(ConjugateFilter):
 
     def rows(self, likelihood: Likelihood) -> Rows | None:
         events = likelihood.as_events(*self.roles)
-        return (events.fits, events.log_constant, events.events, events.exposure) if events else None
+        return (events.fits, events.log_peak, events.events, events.exposure) if events else None
+
+    @quiet
+    def _total(self, log_constant: Array, u: Array, v: Array) -> tuple[float, float, float, float]:
+        log_peak, events, exposure = float(log_constant.sum()), float(u.sum()), float(v.sum())
+        if len(u) > 1 and events:  # at the pooled peak, each row is below its own
+            best = events / (exposure or 1.0)
+            lost = deviance(u, v * best - u, np.log(np.where(v > 0, v, 1.0) * best)).sum()
+            log_peak -= lost if exposure else lost + events
+        return log_peak, events, exposure, 0.0
 
     def laws(self, parameters: Parameters) -> dict[str, Law]:
         return {self.roles[0]: GammaLaw(*parameters)}

@@ -67,11 +67,11 @@ class NormalInverseGammaFilter(ConjugateFilter):
         return (sample.fits, sample.log_constant, sample.count, sample.value) if sample else None
 
     @quiet
-    def _total(self, u: Array, v: Array) -> tuple[float, float, float]:
+    def _total(self, log_constant: Array, u: Array, v: Array) -> tuple[float, float, float, float]:
         count, first = float(u.sum()), v[np.argmax(u > 0)]
         residuals = np.where(u > 0, v - first, 0.0)
         shift = u @ residuals / count
-        return count, float(first + shift), float(u @ np.square(residuals - shift))
+        return float(log_constant.sum()), count, float(first + shift), float(u @ np.square(residuals - shift))
 
     @quiet
     def _pair(self, parameters: Parameters) -> tuple[StudentLaw, InverseChiLaw]:

@@ -149,6 +149,16 @@ def _ndtr(z: Symbol) -> Numbers:
     return 0.5 * _apply(Op.ERFC, z * -math.sqrt(0.5))
 
 
+def _ndtri_exp(log_p: Symbol) -> Numbers:
+    """For `p` up to a half: Abramowitz and Stegun's 26.2.23, which has three digits, and then Newton's method."""
+    t = np.sqrt(-2 * log_p)
+    z = (2.515517 + t * (0.802853 + t * 0.010328)) / (1 + t * (1.432788 + t * (0.189269 + t * 0.001308))) - t
+    for _ in range(2):
+        log_tail = _log_ndtr(z)
+        z = z - (log_tail - log_p) * np.exp(log_tail + z * z / 2) * math.sqrt(2 * math.pi)
+    return z
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     np.add: _add,
     np.subtract: lambda a, b: _apply(Op.SUBTRACT, a, b) if isinstance(b, Symbol) else _add(a, -b),
@@ -189,6 +199,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     special.betaln: lambda a, b: special.gammaln(a) + special.gammaln(b) - special.gammaln(a + b),
     special.ndtr: _ndtr,
     special.log_ndtr: _log_ndtr,
+    special.ndtri_exp: _ndtri_exp,
 }
 
 
