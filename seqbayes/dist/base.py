@@ -15,7 +15,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.law import Law, zero_where_invalid
 from seqbayes.dist.namesakes import family_for, is_belief, only_of_beliefs
-from seqbayes.dist.thresholds import MOST_ROUNDING, ROUNDING_ERROR
+from seqbayes.dist.thresholds import MOST_COPIES, MOST_ROUNDING, ROUNDING_ERROR
 from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest
 from seqbayes.expr import (
     ROUNDING,
@@ -78,6 +78,11 @@ class Distribution(ABC):
     def probabilities(self) -> tuple[Expr, ...]:
         """Those of its expressions that are probabilities."""
         return ()
+
+    @functools.cached_property
+    def rounded(self) -> Expr | None:
+        """A probability whose form may let it round to 0 or 1, if it has one."""
+        return next((p for p in self.probabilities if not never_rounds(p)), None)
 
     def observe(self, value: Any, /, **covariates: Any) -> "Observed":
         """The likelihood of a value, a bound or a blank, or of a sequence of those.
@@ -294,10 +299,13 @@ class Observed(Likelihood):
             message = f"observing {self.describe(row)} is impossible. Correct the value, or choose another family."
             raise ImpossibleObservationError(message, row)
 
+    @property
+    def may_round(self) -> bool:
+        return self.distribution.rounded is not None
+
     @quiet
     def rounding_warning(self, at: Scope, weights: Array) -> str | None:
-        doubtful = [p for p in self.distribution.probabilities if not never_rounds(p)]
-        if not doubtful:
+        if not self.may_round:
             return None
         picks = np.searchsorted(np.cumsum(weights), np.sum(weights) * _PROBED_LEVELS)
         index = np.unravel_index(picks, np.shape(weights))
@@ -306,7 +314,7 @@ class Observed(Likelihood):
         if not np.any(moved > MOST_ROUNDING):
             return None
         return (
-            f'the probability "{shorten(doubtful[0])}" comes so near 0 or 1 that rounding changes the result. '
+            f'the probability "{shorten(self.distribution.rounded)}" comes so near 0 or 1 that rounding changes the result. '
             "Write it with logistic(z), normal_cdf(z) or 1 - exp(-z), which keep their precision."
         )
 
@@ -321,7 +329,7 @@ class Observed(Likelihood):
         """Without covariates all rows have one law, which is made and checked once."""
         if self.covariates or not self._groups:
             return Likelihood.log_value(self, at, or_nan=or_nan)
-        total, counts = np.zeros(shape_of(at)), self.observations.counts
+        total, counts = np.zeros(shape_of(at)), self.multipliers
         law, valid = self.distribution.bind(at) if or_nan else self.distribution.at(at)
         for relation, rows in self._groups:
             summed: Numbers = 0.0
@@ -331,6 +339,16 @@ class Observed(Likelihood):
                 summed = summed + (logs if counts is None else logs * counts[index]).sum(axis=0)
             total += self._checked(summed, valid, relation, at, {}, or_nan=or_nan)
         return total
+
+    @functools.cached_property
+    def multipliers(self) -> Array | None:
+        """The rows' counts, unless a log likelihood times those would be rounded too coarsely to compare points."""
+        if (counts := self.observations.counts) is not None and (total := self.weights.sum()) > MOST_COPIES:
+            raise DataError(
+                f"the counts of {shorten(self.distribution)} come to {total:.3g}, and without a closed form the limit "
+                f"is {MOST_COPIES:.0e}. Observe their total instead, as one Binomial or Poisson value."
+            )
+        return counts
 
     @functools.cached_property
     def _groups(self) -> list[tuple[Relation, Array]]:
@@ -352,12 +370,12 @@ class Observed(Likelihood):
 
     def _log_group(self, relation: Relation, rows: slice | Array, at: Scope, axes: int, or_nan: bool) -> Numbers:
         """The log likelihood of rows that all hold a value in one relation."""
-        seen, index = self.observations, (rows, *[None] * axes)
+        index = (rows, *[None] * axes)
         covariates = {name: values[index] for name, values in self.covariates.items()}
         scope = {**at, **covariates}
         law, valid = self.distribution.bind(scope) if or_nan else self.distribution.at(scope)
         logs = self._checked(self.log_under(law, relation, index), valid, relation, scope, covariates, or_nan=or_nan)
-        return logs if seen.counts is None else logs * seen.counts[index]
+        return logs if (counts := self.multipliers) is None else logs * counts[index]
 
     def _checked(
         self, logs: Numbers, valid: Numbers, relation: Relation, scope: Scope, covariates: Scope, *, or_nan: bool

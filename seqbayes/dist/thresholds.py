@@ -7,6 +7,12 @@ LARGE = 1e5
 # NumPy's samplers of counts work in 64-bit integers, and their rejection tests in log-gammas that cancel.
 MOST_SAMPLED = 1e12
 
+# A sum of this many log likelihoods is rounded to about 0.01, and any more would blur a posterior's shape.
+MOST_COPIES = 1e13
+
+# A truncated count with more values than this has its moments taken as if it were continuous.
+MOST_SUMMED = 1e6
+
 # Within this share of the mean, a saddle-point tail's correction is nearer to its limit than rounding lets it be found.
 CENTRAL = 1e-4
 

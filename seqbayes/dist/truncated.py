@@ -12,6 +12,7 @@ from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.base import Distribution, Fault, require_distribution
 from seqbayes.dist.counts import CountLaw
 from seqbayes.dist.law import Law
+from seqbayes.dist.thresholds import MOST_SUMMED
 from seqbayes.errors import ModelError
 from seqbayes.expr import Constant, Expr, Parameter, Scope, as_expr, check_functions, evaluate_numbers, substitute
 
@@ -68,8 +69,8 @@ class TruncatedLaw(Law):
 
     def _expect(self, function: Callable[[Array], Array]) -> Numbers:
         leading = (-1, *[1] * np.ndim(self.log_mass))
-        if self.discrete:
-            first, last = self.quantile(1e-17), self.upper_quantile(1e-17)
+        first, last = (self.quantile(1e-17), self.upper_quantile(1e-17)) if self.discrete else (0, math.inf)
+        if np.max(last - first) < MOST_SUMMED:
             values = first + np.arange(np.max(last - first) + 1).reshape(leading)
             weights = np.exp(self.log_pdf(values))
         else:

@@ -20,6 +20,7 @@ Logs: TypeAlias = tuple[Numbers, Numbers]
 """`log(p)` and `log(1 - p)`."""
 
 _LOG_ROUNDING = -40.0  # below this, `1 - (1 - q)**k` is `k * q`
+_LOG_CANCELLING = -1e-6  # with a log ratio above this, a difference has lost six digits
 
 
 @attrs.frozen(eq=False)
@@ -101,6 +102,10 @@ def never_rounds(expr: Expr) -> bool:
     match expr:
         case Call("-", (Constant(1.0), a)):
             return never_rounds(a)
+        case Call("/", (a, Call("+", terms))) if a in terms:
+            return all(map(never_rounds, terms))
+        case Call("if", (_, *branches)):
+            return all(map(never_rounds, branches))
     return not isinstance(expr, Call) or expr.function in ("logistic", "normal_cdf", "exp")
 
 
@@ -133,8 +138,9 @@ def _logistic(z: Numbers) -> Logs:
 def _difference(a: Logs, b: Logs) -> Logs:
     """Taken on the side where the two are small. If even there they all but cancel, the form has not helped."""
     low = a[0] < b[1]
-    larger, smaller = np.where(low, a[0], b[1]), np.where(low, b[0], a[1])
-    return np.where(larger - smaller > 1e-6, larger + log_complement(smaller - larger), np.nan), _log_add(a[1], b[0])
+    larger = np.where(low, a[0], b[1])
+    log_ratio = np.where(low, b[0], a[1]) - larger
+    return np.where(log_ratio < _LOG_CANCELLING, larger + log_complement(log_ratio), np.nan), _log_add(a[1], b[0])
 
 
 def _power(base: Logs, exponent: Numbers) -> Logs:

@@ -75,6 +75,11 @@ class Likelihood(ABC):
         """Raise if a row is impossible whatever the unknowns are."""
         return
 
+    @property
+    def may_round(self) -> bool:
+        """Whether `rounding_warning` can ever have something to say."""
+        return False
+
     def rounding_warning(self, at: Scope, weights: Array) -> str | None:
         """Why the log value cannot be trusted where a posterior lies, if so. `at` broadcasts to the weights' shape."""
         return None

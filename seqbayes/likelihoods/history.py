@@ -20,6 +20,11 @@ class History:
     earlier: "History | None" = None
     loose_rows: int = 0
     folded_rows: int = 0
+    may_round: bool = attrs.field()
+
+    @may_round.default
+    def _any_may_round(self) -> bool:
+        return bool(self.earlier and self.earlier.may_round) or any(each.may_round for each in self.newest)
 
     def add(self, likelihood: Likelihood) -> "History":
         longer = History((likelihood,), self, self.loose_rows + len(likelihood), self.folded_rows)
@@ -49,7 +54,8 @@ class History:
         return sum((batch.log_value(at, or_nan=or_nan) for batch in self.batches), np.zeros(shape_of(at)))
 
     def rounding_warning(self, at: Scope, weights: Array) -> str | None:
-        return next(filter(None, (batch.rounding_warning(at, weights) for batch in self.batches)), None)
+        batches = self.batches if self.may_round else ()
+        return next(filter(None, (batch.rounding_warning(at, weights) for batch in batches)), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return History, attrs.astuple(self.folded(), recurse=False)

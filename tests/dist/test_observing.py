@@ -148,3 +148,21 @@ def test_other_faults_are_named():
     for impossible in dist.Binomial(n=2, p="x").observe(3), dist.LogNormal(log_mean="x", log_sd=1).observe([1, 0]):
         with pytest.raises(sb.ImpossibleObservationError):
             impossible.refuse_impossible()
+
+
+@pytest.mark.parametrize("value", [np.ma.masked, [np.ma.masked], np.ma.array(3.0, mask=True), np.ma.masked_all(2)])
+def test_a_masked_value_is_missing_and_a_masked_covariate_is_an_error(value):
+    assert dist.Normal(mean="x", sd=1).observe(value).is_empty
+    family, rows = dist.Normal(mean="x + (c == 1)", sd=1), len(value) if np.iterable(value) else 1
+    assert family.observe([None] * rows, c=value).is_empty
+    with pytest.raises(sb.DataError, match="masked"):
+        family.observe([1] * rows, c=value)
+
+
+def test_an_interval_may_have_infinite_or_equal_ends():
+    ends = [(-math.inf, 2), (2, math.inf), (-math.inf, math.inf), (2, 2)]
+    logs = dist.Normal(mean="x", sd=1).observe([sb.between(*pair) for pair in ends]).log_rows({"x": X})
+    law = stats.norm(X)
+    assert logs == approx(np.array([law.logcdf(2), law.logsf(2), 0 * X, law.logpdf(2)]))
+    with pytest.raises(sb.DataError, match="finite"):
+        dist.Normal(mean="x", sd=1).observe(sb.between(math.inf, math.inf))

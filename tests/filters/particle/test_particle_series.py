@@ -34,6 +34,8 @@ TRACED = {
     "counts": (LEVEL, [dist.Poisson(mean="exp(x) * km").observe(COUNTS, km=2 + WAVE)], WALK),
     "a domain's edge": (LEVEL, [dist.Poisson(mean="x + 1").observe(COUNTS)], WALK),
     "passes": (LEVEL, [dist.Binomial(n=2, p="logistic(x)").observe(COUNTS)], WALK),
+    "links": (LEVEL, [dist.Binomial(n=2, p="0.1 + 0.9 * normal_cdf(x) ** 2").observe(COUNTS)], WALK),
+    "scores": (LEVEL, [dist.Normal(mean="probit(logistic(x)) + (x in [1, 2])", sd=1).observe(WAVE)], WALK),
     "shapes": (PAIR, [dist.Gamma(shape="exp(v)", rate="sqrt(1 + x**2)").observe(2 + WAVE)], {"x": WALK}),
     "scatter": (PAIR, [dist.NegativeBinomial(mean="10**(x / 3)", shape="2 + abs(v)").observe(COUNTS)], {"x": WALK}),
     "lives": (LEVEL, [dist.Weibull(shape=2, scale="3 + sin(x) * cos(x)").observe(2 + WAVE)], WALK),
