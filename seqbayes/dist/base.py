@@ -314,8 +314,8 @@ class Observed(Likelihood):
         if not np.any(moved > MOST_ROUNDING):
             return None
         return (
-            f'the probability "{shorten(self.distribution.rounded)}" comes so near 0 or 1 that rounding changes the result. '
-            "Write it with logistic(z), normal_cdf(z) or 1 - exp(-z), which keep their precision."
+            f'the probability "{shorten(self.distribution.rounded)}" comes so near 0 or 1 that rounding changes '
+            "the result. Write it with logistic(z), normal_cdf(z) or 1 - exp(-z), which keep their precision."
         )
 
     def log_rows(self, at: Scope) -> Array:
