@@ -139,7 +139,7 @@ def _difference(a: Logs, b: Logs) -> Logs:
     """Taken on the side where the two are small. If even there they all but cancel, the form has not helped."""
     low = a[0] < b[1]
     larger = np.where(low, a[0], b[1])
-    log_ratio = np.where(low, b[0], a[1]) - larger
+    log_ratio = np.subtract(np.where(low, b[0], a[1]), larger)
     return np.where(log_ratio < _LOG_CANCELLING, larger + log_complement(log_ratio), np.nan), _log_add(a[1], b[0])
 
 

@@ -51,6 +51,11 @@ def _deviance(k: float, gap: float, log_mean: float) -> float:
 
 
 @in_order
+def _times_log(count: float, total: float) -> float:
+    return count * math.log(count / total) if count else 0.0
+
+
+@in_order
 def _log_growth(x: float, step: float) -> float:
     """`log((x + step) / x)`, even where the ratio would overflow."""
     return math.log1p(step / x) if step < x else math.log(x + step) - math.log(x)
@@ -61,8 +66,9 @@ def _absorb_counts(state: Vector, successes: float, failures: float) -> float:
     a, b = state[1], state[2]
     state[1], state[2] = a + successes, b + failures
     before, trials = a + b, successes + failures
-    if trials == 0:
-        return 0.0
+    if trials < _STIRLING_FROM:  # too few for much to cancel, and this is quicker
+        peak = _times_log(successes, trials) + _times_log(failures, trials)
+        return log_rising(a, successes) + log_rising(b, failures) - log_rising(before, trials) - peak
     total = before + trials
     # The prior and the data each fall short of their own peak at the posterior mean.
     gap = failures * (a / total) - successes * (b / total)
