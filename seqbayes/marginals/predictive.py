@@ -133,7 +133,8 @@ class Cells:
             if formula == "log_pdf":
                 smooth = ripple < 1e-3 * answers
             else:
-                smooth = ripple <= np.minimum(SMOOTH_RIPPLE, 0.01 * answers)
+                smaller = np.minimum(answers, np.maximum(1 - answers, 1e-3))  # nearer to 1, the other tail is asked
+                smooth = ripple <= np.minimum(SMOOTH_RIPPLE, thresholds.RIPPLE_SHARE * smaller)
             return np.where(smooth | (answers == math.inf), answers, np.nan)
 
         return in_blocks(block, x, self.weights.size)

@@ -64,6 +64,8 @@ def _alternatives(event: Expr) -> Iterator[Expr]:
         case Call("or", (a, b)):
             yield from _alternatives(a)
             yield from (call("and", each, call("not", a)) for each in _alternatives(b))
+        case Call("not", (Call("not", (inner,)),)):
+            yield from _alternatives(inner)
         case Call("not", (Call("and", (a, b)),)):
             yield from _alternatives(call("or", call("not", a), call("not", b)))
         case _:

@@ -40,6 +40,7 @@ LOSS_TAIL = 1e-10  # the probability of the outermost values, which should add n
 
 # Predictions from a lattice.
 SMOOTH_RIPPLE = 3e-4  # a ripple this large in a probability means an error of at most a third of it
+RIPPLE_SHARE = 3e-3  # of a small tail, likewise: a quantile in an exponential tail is then within 1e-3 sd
 MOST_FINER_CELLS = 400_000  # a finer lattice than this costs more than lines do
 MOST_PREDICTIVE_SEGMENTS = 60_000  # fewer than for other queries, since each value is integrated afresh
 LOGIT_STEP = 1.5  # how much the log odds of a tail may change along one segment

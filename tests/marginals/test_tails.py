@@ -42,6 +42,13 @@ def test_an_event_that_is_impossible_or_far_under_the_promise_is_quiet(condition
     assert sb.Grid({"a": WAIT, "b": WAIT}).prob(condition) < 1e-9
 
 
+def test_a_closed_form_of_two_unknowns_finds_a_near_miss():
+    """The region is so small that the density is level across it."""
+    belief = sb.NormalInverseGamma(mean=0, n=1, scale=1, df=6)
+    density = stats.norm.pdf(1, 0, 1.5) * stats.invgamma.pdf(1.5**2, 3, scale=3) * 2 * 1.5
+    assert belief.prob("(mu - 1)**2 + (sigma - 1.5)**2 < 0.001**2") == close(density * math.pi * 1e-6)
+
+
 def test_a_faint_mode_that_the_lattice_left_out_is_found():
     values = [0, 0.1, -0.1, 0, 6, 6, 6.1]
     belief = sb.Grid({"x": dist.Normal(mean=0, sd=10)}).update(dist.StudentT(df=4, loc="x", scale=0.1).observe(values))
@@ -67,7 +74,8 @@ def test_the_far_quantiles_and_tails_of_an_expression(level):
         stats.beta(3, 6),
     )
     assert share.quantile(level) == approx(truth.ppf(level), abs=2e-3 * truth.std())
-    assert min(below := share.cdf(truth.ppf(level)), 1 - below) == close(min(level, 1 - level))
+    below = share.cdf(truth.ppf(level))
+    assert min(below, 1 - below) == close(min(level, 1 - level))
 
 
 def test_the_tail_of_a_prediction_may_lie_beyond_the_lattice():
@@ -77,6 +85,13 @@ def test_the_tail_of_a_prediction_may_lie_beyond_the_lattice():
     ours, truth = (each.predictive(dist.Normal(mean="x", sd=0.2)) for each in (belief, exact))
     assert ours.cdf(truth.quantile(2e-9)) == close(2e-9)
     assert ours.quantile(1e-8) == approx(truth.quantile(1e-8), abs=0.01 * truth.sd())
+
+
+@pytest.mark.parametrize("level", [1e-4, 0.01, 0.99, 0.995, 0.9999])
+def test_a_prediction_that_is_sharper_than_the_cells_has_its_far_quantiles(level):
+    reading, truth = dist.Normal(mean="x", sd=1e-6), stats.gamma(3)
+    found = sb.Grid({"x": dist.Gamma(shape=3, rate=1)}).predictive(reading).quantile(level)
+    assert found == approx(truth.ppf(level), abs=2e-3 * truth.std())
 
 
 def test_a_rare_outcome_of_the_next_observation():

@@ -151,7 +151,8 @@ class NormalInverseGammaFilter(ConjugateFilter):
         if len(condition.names) < 2:
             return super().prob(condition)
         chance = chance_of(self.laws(self.state[1:]), condition, {})
-        return self._joint.prob(condition) if chance is None else Answer(float(chance))
+        answer = self._joint.prob(condition) if chance is None else Answer(float(chance))
+        return self._as_grid().prob(condition) if answer.warnings else answer  # a grid can look for a rare event
 
     def corr(self, a: Expr, b: Expr) -> Answer:
         for quantity in a, b:
