@@ -128,12 +128,16 @@ class Confirmed(Delegating):
 
     def tail(self, x: Array, *, upper: bool) -> Array:
         tails = self._inner.tail(x, upper=upper)
-        for k in np.flatnonzero((np.minimum(tails, 1 - tails) < SMALL) & np.isfinite(x)):
-            if tails[k] < SMALL:
-                tails[k] = self._small_tail(x[k], tails[k], TAIL_SHARE, upper=upper)
-            else:
-                other = self._inner.tail(x[[k]], upper=not upper)[0]
-                tails[k] = 1 - self._small_tail(x[k], other, TAIL_SHARE, upper=not upper)
+        for side, small in (upper, tails < SMALL), (not upper, tails > 1 - SMALL):
+            if not len(rows := np.flatnonzero(small & np.isfinite(x))):
+                continue
+            rough = tails[rows] if side == upper else self._inner.tail(x[rows], upper=side)
+            for k in np.argsort(x[rows] if side else -x[rows]):
+                before = len(self.warnings)
+                p = self._small_tail(x[rows[k]], rough[k], TAIL_SHARE, upper=side)
+                tails[rows[k]] = p if side == upper else 1 - p
+                if p < TINY and len(self.warnings) == before:  # then so is every tail further out
+                    break
         return tails
 
     def pmf(self, x: Any) -> Numbers:
