@@ -27,8 +27,9 @@ from seqbayes.errors import (
     suggest,
 )
 from seqbayes.filters.exact.kalman.filter import KalmanBatch, KalmanFilter
+from seqbayes.inference.bounds import Pin, pin_to_bounds
 from seqbayes.inference.objective import Objective, check_maximum
-from seqbayes.likelihoods import Likelihood
+from seqbayes.likelihoods import Likelihood, LogLikelihood
 from seqbayes.numerics.lattice import Transform
 from seqbayes.numerics.newton import Quadratic, maximise
 
@@ -46,10 +47,11 @@ class Fit:
     log_likelihood: float
     aic: float
     bic: float
+    """NaN with a `LogLikelihood`, which does not say how many observations it stands for."""
     laplace: Gaussian
     """The normal approximation at the maximum, as a belief that can go on being updated.
 
-    Its `log_evidence` is Laplace's estimate. That is NaN for "mle" and with improper priors, where it has no meaning.
+    Its `log_evidence` is Laplace's estimate. That is NaN for "mle", with improper priors and on a bound.
     """
 
 
@@ -75,14 +77,19 @@ def best_fit(priors: Any, observed: Any, method: str, warnings: list[AccuracyWar
         raise ModelError(f'"{name}" is discrete, and a fit needs slopes. Make each of its values a model of a Mixture.')
     likelihoods = read_observed(observed, tuple(priors))
     objective = Objective.of(priors, likelihoods, with_priors=method == "map")
-    top = _highest(objective, warnings)
-    values = {name: float(value) for name, value in objective.values(top.point).items()}
-    log_likelihood, size = float(objective.log_likelihood(top.point[None])[0]), len(priors)
-    count = sum(float(likelihood.weights.sum()) for likelihood in likelihoods)
-    has_evidence = method == "map" and all(prior.proper for prior in priors.values())
-    laplace = cast(
-        Gaussian, belief_of(_laplace(objective.axes, top, has_evidence), sum(each.checksum() for each in likelihoods))
-    )
+    best, *others = _tops(objective)
+    free, top, pins = pin_to_bounds(objective, best)
+    warnings += check_maximum(free, top) if free.axes else []
+    warnings += [_on_bounds(objective, pins)] if pins else []
+    warnings += _other_peak(objective, best, others, pinned=bool(pins))
+    at, bounds = free.values(top.point[None]), {pin.name: pin.bound for pin in pins}
+    values = {name: float(bounds.get(name, at[name][0])) for name in priors}
+    log_likelihood, size = float(free.log_likelihood(at)[0]), len(priors)
+    # A function may stand for any number of observations.
+    count = sum(math.nan if isinstance(each, LogLikelihood) else float(each.weights.sum()) for each in likelihoods)
+    has_evidence = method == "map" and not pins and all(prior.proper for prior in priors.values())
+    normal = _laplace(values, free.axes, top, pins, has_evidence)
+    laplace = cast(Gaussian, belief_of(normal, sum(each.checksum() for each in likelihoods)))
     deviance = -2 * log_likelihood
     return Fit(values, log_likelihood, deviance + 2 * size, deviance + size * math.log(count), laplace)
 
@@ -100,7 +107,8 @@ def read_observed(observed: Any, unknowns: tuple[str, ...]) -> list[Likelihood]:
     return [each for each in likelihoods if not each.is_empty]
 
 
-def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> Quadratic:
+def _tops(objective: Objective) -> list[Quadratic]:
+    """The top of each mode that can be found, highest first."""
     rng = np.random.default_rng(0)
     thinned = objective.thinned(_SEARCH_ROWS, rng)
     starts = objective.scattered(rng)
@@ -120,15 +128,26 @@ def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> Quadratic
             "the observations are impossible at every value of the unknowns that was tried. "
             "Check them, and the ranges of the priors."
         )
-    best, *others = tops
-    warnings += check_maximum(objective, best)
+    return tops
+
+
+def _on_bounds(objective: Objective, pins: list[Pin]) -> AccuracyWarning:
+    where = ", ".join(f"{pin.name} = {pin.bound:.6g}" for pin in pins)
+    return AccuracyWarning(
+        f"{objective.what} is highest on a bound, at {where}, where the normal approximation and its sds do not hold. "
+        f"Take intervals from {objective.belief}."
+    )
+
+
+def _other_peak(
+    objective: Objective, best: Quadratic, others: list[Quadratic], *, pinned: bool
+) -> list[AccuracyWarning]:
     for other in others:
-        if other.height > best.height - _RIVAL_NATS and other.is_peak and _apart(best, other.point):
+        if other.height > best.height - _RIVAL_NATS and other.is_peak and (pinned or _apart(best, other.point)):
             where = ", ".join(f"{name} = {value:.6g}" for name, value in objective.values(other.point).items())
-            remedy = "A fit describes one; a Grid or Particle holds both."
-            warnings.append(AccuracyWarning(f"there is another peak about as high, at {where}. {remedy}"))
-            break
-    return best
+            remedy = f"A fit describes one; {objective.belief} holds both."
+            return [AccuracyWarning(f"there is another peak about as high, at {where}. {remedy}")]
+    return []
 
 
 def _apart(top: Quadratic, points: Array) -> Numbers:
@@ -156,12 +175,17 @@ def _maxima(objective: Objective, starts: Array, known: list[Quadratic]) -> list
     return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max()))
 
 
-def _laplace(axes: Sequence[Transform], top: Quadratic, has_evidence: bool) -> KalmanFilter:
+def _laplace(
+    values: dict[str, float], axes: Sequence[Transform], top: Quadratic, pins: list[Pin], has_evidence: bool
+) -> KalmanFilter:
     """At a maximum the slope is zero, so the curvature changes coordinates by the stretch alone."""
     stretches = np.exp([axis.log_stretch(u) for axis, u in zip(axes, top.point, strict=True)])
-    lower = np.linalg.qr(top.root * stretches).R.T  # never form the covariance: it would square the rounding
-    sds, means = np.diag(lower), np.array([axis.value(u) for axis, u in zip(axes, top.point, strict=True)])
-    names = tuple(axis.name for axis in axes)
+    names, means = tuple(values), np.array(list(values.values()))
+    widths, free = {pin.name: pin.width for pin in pins}, [names.index(axis.name) for axis in axes]
+    root = np.diag([widths.get(name, 0.0) for name in names])
+    root[np.ix_(free, free)] = top.root * stretches
+    lower = np.linalg.qr(root).R.T  # never form the covariance: it would square the rounding
+    sds = np.diag(lower)
     normal = KalmanBatch.from_factors(names, means[:, None], sds[:, None] ** 2, lower / sds)[0]
     log_evidence = top.height + float(np.sum(np.log(np.abs(sds)) + LOG_ROOT_TWO_PI))
     return attrs.evolve(normal, log_evidence=log_evidence if has_evidence else math.nan)

@@ -11,7 +11,8 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
-from seqbayes.errors import AccuracyWarning, ModelError
+from seqbayes.errors import AccuracyWarning, ModelError, SeqbayesError
+from seqbayes.filters.grid.filter import MOST_UNKNOWNS
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Transform
 from seqbayes.numerics.newton import Quadratic
@@ -19,6 +20,9 @@ from seqbayes.numerics.newton import Quadratic
 _DRAWS_PER_UNKNOWN = 128
 _DECADES = 13  # starts reach from 1e-13 to 1e13, and Newton's method goes on from there
 _THINNEST_RIDGE = 1e-12  # breadth over length: past this, only rounding tells one end from the other
+_SHRINKING = 10.0**-_DECADES  # leaves a coefficient too small to overflow with any covariate
+_HUGE = 1e140  # its square is still a float, as a variance must be
+_LEVEL = 1e-2  # the squared distance, in sds, that is left to climb at a true peak
 _HAIR = 1e-3
 _REACH = 10.0 ** np.arange(-1, 13)
 
@@ -29,6 +33,8 @@ class Objective:
     axes: tuple[Transform, ...]
     batches: tuple[Likelihood, ...]
     with_priors: bool
+    pinned: dict[str, float] = attrs.field(factory=dict)
+    """The unknowns that are held at a bound, and so have no axis."""
 
     @classmethod
     def of(cls, priors: dict[str, Distribution], likelihoods: Sequence[Likelihood], *, with_priors: bool) -> Self:
@@ -54,37 +60,66 @@ class Objective:
         return self if batches == self.batches else attrs.evolve(self, batches=batches)
 
     def values(self, points: Array) -> dict[str, Array]:
-        return {axis.name: axis.value(points[..., i]) for i, axis in enumerate(self.axes)}
+        held = {name: np.full(points.shape[:-1], value) for name, value in self.pinned.items()}
+        return held | {axis.name: axis.value(points[..., i]) for i, axis in enumerate(self.axes)}
+
+    @property
+    def what(self) -> str:
+        return "the posterior" if self.with_priors else "the likelihood"
+
+    @property
+    def belief(self) -> str:
+        """One that can hold these unknowns, for a message to advise."""
+        kind = "a Grid" if len(self.priors) <= MOST_UNKNOWNS else "a Particle"
+        return kind if all(prior.proper for prior in self.priors.values()) else f"{kind} with proper priors"
 
     def allows(self, points: Array) -> Array:
         """Which points are inside the ranges, once rounded."""
-        values = self.values(points)
-        return np.asarray(np.all([(values[a.name] > a.low) & (values[a.name] < a.high) for a in self.axes], axis=0))
+        return self._inside(self.values(points))
+
+    def _inside(self, at: dict[str, Array]) -> Array:
+        inside = [(at[a.name] > a.low) & (at[a.name] < a.high) for a in self.axes]
+        return np.asarray(np.all(inside or list(map(np.isfinite, at.values())), axis=0))
 
     def is_at_limit(self, index: int, point: Array) -> int:
         """-1 or 1 if an unknown has run as far that way as arithmetic can follow; or else 0."""
         axis, u = self.axes[index], point[index]
         value = axis.value(u)
         for bound, sign in (axis.low, -1), (axis.high, 1):
-            if math.isfinite(bound) and abs(value - bound) <= 1e-14 * abs(bound) + 1e-100:
+            if math.isfinite(bound) and abs(value - bound) <= 1e-14 * abs(bound) + 1 / _HUGE:
                 return sign
-        return int(np.sign(value)) if abs(value) > 1e100 else 0
+        return int(np.sign(value)) if abs(value) > _HUGE else 0
 
-    def log_likelihood(self, points: Array) -> Array:
-        at = self.values(points)
-        return sum((batch.log_value(at) for batch in self.batches), np.zeros(len(points)))
+    def is_summit(self, top: Quadratic) -> bool:
+        """Whether it is a smooth maximum, well inside the ranges."""
+        if not self.axes:
+            return True
+        is_level = top.is_peak and top.slope @ np.linalg.solve(top.curvature, top.slope) < _LEVEL
+        return bool(is_level) and not any(self.is_at_limit(index, top.point) for index in range(len(self.axes)))
+
+    def overflows(self, at: dict[str, Array]) -> bool:
+        """Whether an observation's density is so high that only the end of arithmetic stops it from rising."""
+        observed = (batch for batch in self.batches if isinstance(batch, Observed))
+        return any((each.log_rows_or_nan(at) > each.weights * math.log(_HUGE)).any() for each in observed)
+
+    def log_likelihood(self, at: dict[str, Array], *, or_nan: bool = False) -> Array:
+        return np.asarray(sum(batch.log_value(at, or_nan=or_nan) for batch in self.batches))
 
     def height(self, points: Array) -> Array:
+        return self.height_at(self.values(points))
+
+    def height_at(self, at: dict[str, Array]) -> Array:
         """A search strays far, where the model's arithmetic may overflow. Such a point is simply no candidate."""
         try:
-            return self._height(points)
+            return np.asarray(np.fmax(self._height(at, or_nan=True), -np.inf))
         except ModelError:
-            halves = np.array_split(points, 2)
-            return np.concatenate([self.height(half) for half in halves]) if len(points) > 1 else np.array([-np.inf])
+            if (count := len(next(iter(at.values())))) == 1:
+                return np.array([-np.inf])
+            return np.concatenate([self.height_at(_take(at, half)) for half in np.array_split(np.arange(count), 2)])
 
-    def _height(self, points: Array) -> Array:
-        heights, inside = np.full(len(points), -np.inf), np.flatnonzero(self.allows(points))
-        at = self.values(points[inside])
+    def _height(self, at: dict[str, Array], *, or_nan: bool) -> Array:
+        allowed = self._inside(at)
+        heights, inside, at = np.full(len(allowed), -np.inf), np.flatnonzero(allowed), _take(at, allowed)
         log_prior = np.zeros(len(inside))
         for name, prior in self.priors.items():
             if self.with_priors:
@@ -93,8 +128,18 @@ class Objective:
                 low, high = prior.bind(at)[0].support()
                 log_prior += np.where((at[name] >= low) & (at[name] <= high), 0.0, -np.inf)
         if (possible := np.isfinite(log_prior)).any():
-            heights[inside[possible]] = log_prior[possible] + self.log_likelihood(points[inside[possible]])
+            heights[inside[possible]] = log_prior[possible] + self.log_likelihood(_take(at, possible), or_nan=or_nan)
         return heights
+
+    def _refuse_faults(self, points: Array) -> None:
+        """A NaN this near is the model's own fault; unless it is overflow, which goes when the coefficients shrink."""
+        try:
+            self._height(self.values(points), or_nan=False)
+        except SeqbayesError as fault:
+            try:
+                self._height(self.values(points * _SHRINKING), or_nan=False)
+            except SeqbayesError:
+                raise fault from None
 
     def scattered(self, rng: np.random.Generator) -> Array:
         """Places to start from: draws of the priors, and as many again at every order of magnitude around them."""
@@ -102,13 +147,17 @@ class Objective:
         draws = _draws(self.priors, rng, count)
         near = np.stack([axis.coordinate(draws[axis.name]) for axis in self.axes], axis=1)
         near = np.where(np.isfinite(near), near, 0.0)
-        self._height(near[:8])  # a NaN this near is the model's own fault, and is reported as such
+        self._refuse_faults(near[:8])
         powers, signs = rng.uniform(-_DECADES, _DECADES, near.shape), rng.choice([-1, 1], near.shape)
         powers[::2] = powers[::2, :1]  # unknowns often share their units
         for i, axis in enumerate(self.axes):
             bounds = math.isfinite(axis.low) + math.isfinite(axis.high)
             powers[:, i] = (signs[:, i] * 10 ** powers[:, i], powers[:, i] * math.log(10), powers[:, i] / 2)[bounds]
         return np.concatenate([near, np.where(rng.random(near.shape) < 0.3, near, powers)])
+
+
+def _take(at: dict[str, Array], which: Array) -> dict[str, Array]:
+    return {name: values[which] for name, values in at.items()}
 
 
 def _draws(priors: dict[str, Distribution], rng: np.random.Generator, count: int) -> dict[str, Array]:
@@ -130,9 +179,9 @@ def check_maximum(objective: Objective, top: Quadratic) -> list[AccuracyWarning]
     _, breadths, directions = np.linalg.svd(np.nan_to_num(top.root / np.linalg.norm(top.root, axis=0)))
     is_thin = breadths[-1] < _THINNEST_RIDGE
     limits = [objective.is_at_limit(index, top.point) for index in range(len(objective.axes))]
-    if top.is_peak and not is_thin and not any(limits):
+    if objective.is_summit(top) and not is_thin:
         return []
-    what = "the posterior" if objective.with_priors else "the likelihood"
+    what = objective.what
     remedy = "Add data, or give proper priors" + ("." if objective.with_priors else ' and use method="map".')
     _refuse_one_unknown(objective, top, limits, what, remedy)
     loadings = np.abs(directions[0])
@@ -151,7 +200,7 @@ def check_maximum(objective: Objective, top: Quadratic) -> list[AccuracyWarning]
     if has_edge and not is_thin:
         raise ModelError(
             f"{what} is highest on a bound of {names}, past which it is zero, so it has no smooth maximum. "
-            "Use a belief such as Grid, which needs none."
+            f"Use {objective.belief}, which needs none."
         )
     keeps_falling = (np.isfinite(beyond) & (beyond > 2.5 * near) & (near > 0)).all()
     is_corner = (
@@ -159,9 +208,8 @@ def check_maximum(objective: Objective, top: Quadratic) -> list[AccuracyWarning]
     )
     if not is_corner or is_thin:
         raise ModelError(f"{what} has a flat ridge along {names}, so no one maximum. {remedy} Or fix an unknown.")
-    return [
-        AccuracyWarning(f"{what} has a corner at its maximum, so its curvature means little. Take the sds from a Grid.")
-    ]
+    remedy = f"Take the sds from {objective.belief}."
+    return [AccuracyWarning(f"{what} has a corner at its maximum, so its curvature means little. {remedy}")]
 
 
 def _holds_up(objective: Objective, top: Quadratic, steps: Array) -> bool:
@@ -182,6 +230,6 @@ def _refuse_one_unknown(objective: Objective, top: Quadratic, limits: list[int],
         bound = axis.low if limit < 0 or (down and not limit) else axis.high if limit or up else math.inf
         if math.isfinite(bound):
             raise ModelError(
-                f'{what} has no maximum inside the range of "{axis.name}": it is highest on the bound, at {bound:g}. '
-                "Add data, or use a belief such as Grid, which needs no maximum."
+                f'{what} has no maximum: it keeps rising as "{axis.name}" nears its bound, at {bound:g}. '
+                f"Add data, or use {objective.belief}, which needs no maximum."
             )

@@ -111,6 +111,8 @@ def local_quadratic(height_at: Height, point: Array, height: float, frame: Array
 def maximise(height_at: Height, point: Array) -> Quadratic:
     """The local maximum above the point; or, if there is none, where the search stopped."""
     height, size = float(height_at(point[None])[0]), len(point)
+    if not size:
+        return Quadratic(point, height, np.eye(0), point, np.eye(0), np.eye(0))
     axes = np.diag(1e-3 * np.abs(point) + 1e-3)
     frame, stalls = axes, 0
     for _ in range(_MOST_STEPS):

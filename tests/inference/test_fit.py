@@ -117,17 +117,28 @@ def test_a_maximum_just_inside_a_bound_is_a_maximum():
 
 UNIT = {"p": dist.Beta(a=1, b=1)}
 REFUSALS = {
-    "no successes": (UNIT, dist.Binomial(n=20, p="p").observe(0), "bound, at 0"),
-    "no failures": (UNIT, dist.Binomial(n=20, p="p").observe(20), "bound, at 1"),
-    "no events": ({"x": dist.LogFlat()}, dist.Poisson(mean="x").observe([0, 0]), "bound, at 0"),
-    "beyond the range": ({"x": dist.Uniform(low=2, high=3)}, dist.Normal(mean="x", sd=1).observe(5), "bound, at 3"),
+    "no events, on the log scale": ({"x": dist.Flat()}, dist.Poisson(mean="exp(x)").observe([0, 0]), "no maximum"),
+    "no failures, on the log scale": ({"x": dist.Flat()}, dist.Exponential(rate="exp(-x)").observe(">3"), "no maximum"),
+    "one result, on the log scale": (
+        {"x": dist.Flat()},
+        dist.Normal(mean=3, sd="exp(x)").observe(3),
+        "no maximum|no smooth",
+    ),
+    "a pole on a bound": (
+        {"x": dist.Uniform(low=0, high=2)},
+        sb.LogLikelihood(lambda x: -0.1 * np.log(2 - x)),
+        "no maximum",
+    ),
+    "a cliff across two unknowns": (
+        LINE,
+        dist.Uniform(low=0, high="a + b * t").observe([2, 1, 3], t=[1, 2, 3]),
+        "bound",
+    ),
     "one result": (VAGUE, NORMAL.observe(3.3), "no maximum"),
     "equal results": (VAGUE, NORMAL.observe([41.7] * 4), "no maximum"),
     "all censored": ({"x": dist.Flat()}, dist.Normal(mean="x", sd=1).observe([">3", ">4"]), "no maximum"),
     "all survived": (VAGUE, dist.LogNormal(log_mean="mu", log_sd="sigma").observe([">3", ">4"]), "no maximum|flat"),
     "separated": (LINE, dist.Bernoulli(p="logistic(a + b * t)").observe([0, 0, 1, 1], t=[1, 2, 3, 4]), "no maximum"),
-    "cliff": ({"x": dist.LogFlat()}, dist.Uniform(low=0, high="x").observe([1, 4]), "bound"),
-    "two cliffs": (LINE, dist.Uniform(low="a", high="b").observe(1e9 * NOISE), "bound"),
     "ridge beside a peak": (
         LINE | {"s": dist.LogFlat()},
         dist.Normal(mean="a + b", sd="s").observe(1e5 * NOISE),
@@ -155,6 +166,115 @@ def test_what_has_no_maximum_is_refused_with_the_reason(case):
         sb.fit(priors, observed, "mle")
 
 
+ON_BOUNDS = {
+    "no successes": (UNIT, dist.Binomial(n=20, p="p").observe(0), [0], 0),
+    "no failures": (UNIT, dist.Binomial(n=2e6, p="p").observe(2e6), [1], 0),
+    "no events": ({"x": dist.LogFlat()}, dist.Poisson(mean="1e9 * x").observe([0, 0]), [0], 0),
+    "no events, with no range": ({"x": dist.Flat()}, dist.Poisson(mean="x").observe([0, 0]), [0], 0),
+    "no failures, with no range": ({"x": dist.Flat()}, dist.Bernoulli(p="x").observe([1] * 30), [1], 0),
+    "all survived": ({"x": dist.LogFlat()}, dist.Exponential(rate="x").observe([">3", ">4"]), [0], 0),
+    "beyond the range": (
+        {"x": dist.Uniform(low=2, high=3)},
+        dist.Normal(mean="x", sd=1).observe(5),
+        [3],
+        stats.norm.logpdf(2),
+    ),
+    "a scatter that the noise explains": (
+        {"tau": dist.LogFlat(), "mu": dist.Flat()},
+        dist.Normal(mean="mu", sd="sqrt(tau**2 + 9)").observe(NOISE),
+        [0, NOISE.mean()],
+        stats.norm.logpdf(NOISE, NOISE.mean(), 3).sum(),
+    ),
+    "a slope of the wrong sign": (
+        {"mu": dist.Flat(), "b": dist.HalfNormal(sd=1), "sigma": dist.LogFlat()},
+        dist.Normal(mean="mu + b * t", sd="sigma").observe(NOISE, t=100 - NOISE),
+        [NOISE.mean(), 0, NOISE.std()],
+        stats.norm.logpdf(NOISE, NOISE.mean(), NOISE.std()).sum(),
+    ),
+    "two at once": (
+        UNIT | {"q": dist.Beta(a=1, b=1)},
+        [dist.Binomial(n=9, p="p").observe(0), dist.Binomial(n=9, p="q").observe(9)],
+        [0, 1],
+        0,
+    ),
+    "a cliff": ({"x": dist.LogFlat()}, dist.Uniform(low=0, high="x").observe([1, 4]), [4], -2 * math.log(4)),
+    "two cliffs": (
+        LINE,
+        dist.Uniform(low="a", high="b").observe(1e9 * NOISE),
+        [1e9 * NOISE.min(), 1e9 * NOISE.max()],
+        -40 * math.log(1e9 * np.ptp(NOISE)),
+    ),
+    "a threshold": (
+        {"x": dist.Flat(), "s": dist.LogFlat()},
+        sb.LogLikelihood(lambda x, s: stats.expon.logpdf([[12], [14], [19]], x, s).sum(axis=0)),
+        [12, 3],
+        -3 * math.log(3) - 3,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ON_BOUNDS)
+def test_a_maximum_on_a_bound_is_returned_with_a_warning(case):
+    priors, observed, values, log_likelihood = ON_BOUNDS[case]
+    with pytest.warns(sb.AccuracyWarning, match="highest on a bound"):
+        best = sb.fit(priors, observed, "mle")
+    assert list(best.values.values()) == approx(values, rel=1e-5, abs=0)
+    assert [best.laplace.mean(name) for name in priors] == approx(values, rel=1e-5)
+    assert best.log_likelihood == approx(log_likelihood, abs=1e-6)
+
+
+def test_a_posterior_on_a_bound_has_a_width_but_no_evidence():
+    none = dist.Poisson(mean="x").observe([0, 0, 0])
+    with pytest.warns(sb.AccuracyWarning, match="posterior is highest on a bound, at x = 0"):
+        best = sb.fit({"x": dist.Exponential(rate=2)}, none)
+    assert best.laplace.sd() == approx(0.5 / 5)
+    assert math.isnan(best.laplace.log_evidence)
+    with pytest.raises(sb.ModelError, match="no maximum"):
+        sb.fit({"x": dist.Gamma(shape=0.5, rate=2)}, none)
+
+
+def test_four_unknowns_are_not_sent_to_a_grid():
+    priors = dict.fromkeys("abcd", dist.Exponential(rate=1))
+    with pytest.warns(sb.AccuracyWarning, match="from a Particle"):
+        sb.fit(priors, [dist.Poisson(mean=name).observe(count) for count, name in enumerate(priors)])
+
+
+def test_a_function_does_not_say_how_many_observations_it_stands_for():
+    best = sb.fit({"x": dist.Flat()}, [dist.Normal(mean="x", sd=1).observe([0, 0]), sb.LogLikelihood(lambda x: -x * x)])
+    assert best.aic == approx(2 * math.log(2 * math.pi) + 2)
+    assert math.isnan(best.bic)
+
+
+@pytest.mark.parametrize(
+    ("model", "residual"),
+    [
+        (dist.Weibull(shape="k", scale="a * exp(b * kelvin + c * year)"), stats.gumbel_l),
+        (dist.Weibull(shape="k", scale="a * exp(b * kelvin) * exp(c * year)"), stats.gumbel_l),
+        (dist.LogNormal(log_mean="log(a) + b * kelvin + c * year", log_sd="1 / k"), stats.norm),
+        (dist.Exponential(rate="exp(-b * kelvin - c * year) / a"), stats.gumbel_l),
+    ],
+)
+def test_a_censored_regression_on_natural_scales_matches_one_on_standard_ones(model, residual):
+    kelvin, year, has_shape = np.linspace(350, 450, 40), 1990 + np.arange(40) * 7 % 30, "k" in model.names
+    design = np.c_[np.ones(40), (kelvin - 400) / 30, (year - 2005) / 9]
+    logs = design @ [9, -0.6, 0.3] + 0.5 * NOISE
+    ended, logs = logs < 9.5, np.minimum(logs, 9.5)
+
+    def deficit(p):
+        log_shape = p[3] if has_shape else 0
+        z = (logs - design @ p[:3]) * np.exp(log_shape)
+        return -np.where(ended, residual.logpdf(z) + log_shape - logs, residual.logsf(z)).sum()
+
+    truth = optimize.minimize(deficit, [9, 0, 0, 0])
+    lives = [life if end else sb.above(life) for life, end in zip(np.exp(logs), ended, strict=True)]
+    priors = {
+        name: dist.Flat() if name in "bc" else dist.LogFlat() for name in sorted(model.names - {"kelvin", "year"})
+    }
+    best = sb.fit(priors, model.observe(lives, kelvin=kelvin, year=year), "mle")
+    assert [best.values["b"], best.values["c"]] == approx(truth.x[1:3] / [30, 9], rel=1e-4)
+    assert best.log_likelihood == approx(-truth.fun, abs=1e-6)
+
+
 def test_a_prior_settles_a_ridge():
     priors = {"a": dist.Normal(mean=0, sd=100), "b": dist.Normal(mean=0, sd=100)}
     best = sb.fit(priors, dist.Normal(mean="a + b", sd=0.01).observe(4))
@@ -164,6 +284,8 @@ def test_a_prior_settles_a_ridge():
 def test_unusable_data_and_methods():
     with pytest.raises(sb.DataError, match="no observations"):
         sb.fit(VAGUE, NORMAL.observe([None]))
+    with pytest.raises(sb.DataError, match="infinite density"):
+        sb.fit({"k": dist.LogFlat()}, dist.Weibull(shape="k", scale=1).observe([0, 1]))
     with pytest.raises(sb.ImpossibleObservationError):
         sb.fit(UNIT, dist.Uniform(low=0, high="p").observe(2))
     with pytest.raises(sb.ModelError, match="mle"):
