@@ -7,8 +7,8 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, frozen_array
-from seqbayes.dist.domains import NON_NEGATIVE
+from seqbayes.arrays import Array, frozen_array, quiet
+from seqbayes.dist.domains import NON_NEGATIVE, REAL
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import (
     Expr,
@@ -52,8 +52,11 @@ class ChanceTable:
     formulas: tuple[tuple[int, int, Expr], ...] = ()
 
     @classmethod
-    def read(cls, table: Mapping[Any, Any], what: str, *, square: bool = False) -> Self:
-        """From `{row: {column: entry}}`. A square table has every label as a row and as a column, in one order."""
+    def read(cls, table: Mapping[Any, Any], what: str, *, square: bool = False, rates: bool = False) -> Self:
+        """From `{row: {column: entry}}`. A square table has every label as a row and as a column, in one order.
+
+        Among `rates`, the diagonal may be negative.
+        """
         rows = {row: entries_of(cells, _row_name(what, row)) if cells else {} for row, cells in table.items()}
         labels = [*(rows if square else ()), *(column for cells in rows.values() for column in cells)]
         columns: dict[Label, Label] = {}
@@ -66,9 +69,10 @@ class ChanceTable:
         numbers, formulas = np.zeros((len(columns) if square else len(rows), len(columns))), []
         for i, (row, cells) in enumerate(rows.items()):
             for column, cell in cells.items():
+                domain = REAL if rates and positions[column] == i else NON_NEGATIVE
                 if isinstance(plain := getattr(cell, "value", cell), float | int) and 0 <= plain < np.inf:
                     numbers[i, positions[column]] = plain
-                elif (expr := NON_NEGATIVE.read(f'in {_row_name(what, row)}, "{label_text(column)}"', cell)).names:
+                elif (expr := domain.read(f'in {_row_name(what, row)}, "{label_text(column)}"', cell)).names:
                     formulas.append((i, positions[column], expr))
                 else:
                     numbers[i, positions[column]] = evaluate_numbers(expr, {})
@@ -83,6 +87,17 @@ class ChanceTable:
             name = _row_name(what, self.rows[row])
             raise ModelError(f"{name} sums to {sums[row]:.8g}, not 1. Correct its probabilities.")
         return attrs.evolve(self, numbers=frozen_array(self.numbers / sums[:, None]))
+
+    def summing_to_zero(self, what: str) -> Self:
+        """The rates, once each row of plain numbers has been checked, and cleared of its diagonal."""
+        plain = np.ones(len(self.rows), bool)
+        plain[[row for row, _, _ in self.formulas]] = False
+        for row in np.flatnonzero(plain & ~are_rates(self.numbers)):
+            raise ModelError(
+                f"{_row_name(what, self.rows[row])} has a rate from the state to itself, but sums to "
+                f"{self.numbers[row].sum():.8g}, not 0. Correct it, or list only the rates to other states."
+            )
+        return attrs.evolve(self, numbers=frozen_array(self.numbers - np.diag(np.diag(self.numbers) * plain)))
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -109,6 +124,19 @@ class ChanceTable:
 def sums_to_one(chances: Array) -> Array:
     """Which rows, along the last axis, are probabilities."""
     return np.asarray((chances >= 0).all(axis=-1) & (np.abs(chances.sum(axis=-1) - 1) <= SUM_TOLERANCE))
+
+
+@quiet
+def are_rates(matrix: Array) -> Array:
+    """Which rows hold rates to other states, and on the diagonal either 0 or minus their sum."""
+    own, others = np.diagonal(matrix, axis1=-2, axis2=-1), off_diagonal(matrix)
+    leaving = others.sum(axis=-1)
+    balanced = (own == 0) | (np.abs(own + leaving) <= SUM_TOLERANCE * leaving)
+    return np.asarray((others >= 0).all(axis=-1) & (leaving < np.inf) & balanced)
+
+
+def off_diagonal(matrix: Array) -> Array:
+    return np.where(np.eye(matrix.shape[-1], dtype=bool), 0.0, matrix)
 
 
 def _stored(label: Any) -> Label:

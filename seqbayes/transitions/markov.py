@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
-from seqbayes.dist.chances import ChanceTable, entries_of, sums_to_one
+from seqbayes.dist.chances import ChanceTable, are_rates, entries_of, off_diagonal, sums_to_one
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Expr, Label, Scope, label_key, label_text
 from seqbayes.transitions.base import Transition
@@ -19,11 +19,15 @@ from seqbayes.transitions.base import Transition
 _LOG_TRUSTED = -650.0  # a plain sum above this has lost nothing that matters to underflow, which starts at -708
 _TERMS = 18  # with one jump expected, more than this many have a chance under 1e-17
 _BLOCK = 2**20  # terms summed at once
+_RATES = "rates that are 0 or more, and a diagonal, if any, that makes each row sum to 0"
 
 
 @attrs.frozen(init=False, repr=False)
 class Markov(Transition):
-    """`{from: {to: p}}` for each whole unit of time, or `rates={from: {to: rate}}` for a gap of any length."""
+    """`{from: {to: p}}` for each whole unit of time, or `rates={from: {to: rate}}` for a gap of any length.
+
+    Rates may come with their diagonal, as a generator matrix does, if each row then sums to zero.
+    """
 
     table: ChanceTable
     continuous: bool
@@ -35,10 +39,11 @@ class Markov(Transition):
         if (table is None) == (rates is None):
             raise ModelError("Markov takes a table of probabilities, or else rates=. Give one of the two.")
         what = "Markov's table" if rates is None else "Markov's rates"
-        chances = ChanceTable.read(entries_of(table if rates is None else rates, what), what, square=True)
-        if rates is not None and (np.diag(chances.numbers).any() or any(i == j for i, j, _ in chances.formulas)):
-            raise ModelError("Markov's rates lead from a state to itself. List only the rates to other states.")
-        object.__setattr__(self, "table", chances.summing_to_one(what) if rates is None else chances)
+        entries = entries_of(table if rates is None else rates, what)
+        chances = ChanceTable.read(entries, what, square=True, rates=rates is not None)
+        object.__setattr__(
+            self, "table", chances.summing_to_one(what) if rates is None else chances.summing_to_zero(what)
+        )
         object.__setattr__(self, "continuous", rates is not None)
 
     @property
@@ -73,11 +78,11 @@ class Markov(Transition):
             if label_key(state) not in self.table.row_positions:
                 raise ModelError(f'Markov\'s table has no row for the state "{label_text(state)}". Add one.')
         given = self.table.matrix(scope)
-        if self.table.formulas and not np.all(
-            (given >= 0) & (given < np.inf) if self.continuous else sums_to_one(given)
-        ):
-            wanted = "rates that are 0 or more" if self.continuous else "probabilities that sum to 1 in each row"
-            raise ModelError(f"the expressions in a Markov table must give {wanted}. Correct them.")
+        if self.table.formulas:
+            if not np.all(are_rates(given) if self.continuous else sums_to_one(given)):
+                wanted = _RATES if self.continuous else "probabilities that sum to 1 in each row"
+                raise ModelError(f"the expressions in a Markov table must give {wanted}. Correct them.")
+            given = off_diagonal(given) if self.continuous else given
         order = np.array([positions[label_key(label)] for label in self.table.rows])
         entries = np.zeros((*given.shape[:-2], len(states), len(states)))
         entries[..., order[:, None], order] = given
