@@ -33,7 +33,8 @@ def check(
     lines += [f"Unknowns: {', '.join(prior.unknowns)}.", *_choices(job)]
     kinds = table["belief"].to_numpy()
     for row in np.flatnonzero(kinds != prior.kind)[:1]:
-        lines.append(f"It hands over to a {kinds[row]} at {tried.cells.table.place(row)}: that row has no closed form.")
+        successor = "particles" if kinds[row] == "particle" else f"a {kinds[row]}"
+        lines.append(f"It hands over to {successor} at {tried.cells.table.place(row)}: that row has no closed form.")
     print("\n".join(part for line in lines for part in wrap(line)))
     for note in job.notes:
         tell(f"Note: {note}")

@@ -11,6 +11,7 @@ from seqbayes.cli.terminal import number, tabulate, tell, wrap
 from seqbayes.errors import SeqbayesError, shorten
 from seqbayes.expr import Name, label_text
 from seqbayes.inference.timeline import Timeline
+from seqbayes.plots.text import counted
 
 if TYPE_CHECKING:
     import polars as pl
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from seqbayes.scenario.plan import Plan
 
 _MOST_WARNINGS, _MOST_STATES = 5, 8
+_STANDINGS = {True: "RAISED", False: "not raised", None: "could not be judged"}
 
 
 def describe(plan: "Plan", timeline: Timeline) -> str:
@@ -50,7 +52,7 @@ def _final(plan: "Plan", table: "pl.DataFrame", belief: Belief) -> Iterator[str]
     for name in (report.name for report in plan.reports):
         yield from wrap(f"{name}: {_word(last[name])}", "  ")
     for alert in plan.alerts:
-        yield from wrap(f"alert {alert.name}: {'RAISED' if last[alert.name] else 'not raised'}", "  ")
+        yield from wrap(f"alert {alert.name}: {_STANDINGS[last[alert.name]]}", "  ")
     if last["log_evidence"] is not None:
         error = f" (numerical error about {last['error']:.1g})" if last["error"] else ""
         yield from wrap(f"log evidence: {last['log_evidence']:.4f}{error}", "  ")
@@ -92,10 +94,25 @@ def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
     if latest.height < table.height:
         yield from wrap("For each key's last row alone, add --latest.", "  ")
     for alert in plan.alerts:
-        raised = latest.filter(latest[alert.name])
-        names = shorten(", ".join("/".join(key) for key in raised[keys].head(50).iter_rows()), 200)
-        yield from wrap(
-            f"alert {alert.name}: " + (f"RAISED for {raised.height:,}: {names}" if names else "not raised"), "  "
+        standings = []
+        for standing in True, None:
+            if (some := latest.filter(latest[alert.name].eq_missing(standing))).height:
+                names = shorten(", ".join("/".join(key) for key in some[keys].head(50).iter_rows()), 200)
+                standings.append(f"{_STANDINGS[standing]} for {some.height:,}: {names}")
+        yield from wrap(f"alert {alert.name}: {'; '.join(standings) or _STANDINGS[False]}", "  ")
+
+
+def _where(plan: "Plan", rows: "pl.DataFrame") -> str:
+    place = ", ".join(f"{name} {rows[name][0]}" for name in (*plan.source.data.key, "step"))
+    return place + f" and {counted(rows.height - 1, 'more row')}" * (rows.height > 1)
+
+
+def tell_unjudged(plan: "Plan", table: "pl.DataFrame") -> None:
+    """Silence would read as all clear."""
+    for name in (alert.name for alert in plan.alerts if table[alert.name].has_nulls()):
+        tell(
+            f'Warning: the alert "{name}" could not be judged at {_where(plan, table.filter(table[name].is_null()))}, '
+            "where its condition uses a value that is undefined. Check the data, and whether they are enough yet."
         )
 
 
@@ -103,9 +120,7 @@ def tell_warnings(plan: "Plan", table: "pl.DataFrame") -> None:
     """Each distinct warning once, with where it begins."""
     flagged = table.filter(table["warning"].is_not_null())
     firsts = flagged.filter(flagged["warning"].is_first_distinct())
-    for row in firsts.head(_MOST_WARNINGS).iter_rows(named=True):
-        place = ", ".join(f"{name} {row[name]}" for name in (*plan.source.data.key, "step"))
-        count = int((flagged["warning"] == row["warning"]).sum())
-        tell(f"Warning at {place}{f' and {count - 1:,} more rows' * (count > 1)}: {row['warning']}")
+    for warning in firsts["warning"].head(_MOST_WARNINGS):
+        tell(f"Warning at {_where(plan, flagged.filter(flagged['warning'] == warning))}: {warning}")
     if firsts.height > _MOST_WARNINGS:
         tell(f"Warning: {firsts.height - _MOST_WARNINGS:,} more are in the warning column.")

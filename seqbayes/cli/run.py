@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from seqbayes.cli import options
-from seqbayes.cli.display import describe, tell_warnings
+from seqbayes.cli.display import describe, tell_unjudged, tell_warnings
 from seqbayes.cli.options import Format
 from seqbayes.cli.output import Output
 from seqbayes.cli.terminal import tell
@@ -93,6 +93,7 @@ def _show(plan: "Plan", timeline: "Timeline", output: Output) -> None:
     if timeline.smoothed and output.form != Format.table:
         tell("Note: these rows are smoothed, so each uses all the data. Only log_evidence is as filtered.")
     tell_warnings(plan, timeline.table)
+    tell_unjudged(plan, timeline.table)
 
 
 def _any_alert(plan: "Plan", table: "pl.DataFrame") -> bool:

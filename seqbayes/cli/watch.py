@@ -10,11 +10,12 @@ from typing import Any
 
 import polars as pl
 
-from seqbayes.cli.display import describe_rows, describe_standing, tell_warnings
+from seqbayes.cli.display import describe_rows, describe_standing, tell_unjudged, tell_warnings
 from seqbayes.cli.options import STANDARD_INPUT
 from seqbayes.cli.output import Output
 from seqbayes.cli.terminal import tell
 from seqbayes.errors import DataError, SeqbayesError
+from seqbayes.monitor.results import stacked
 from seqbayes.monitor.stream import Computed, Follower, answers
 from seqbayes.monitor.synchroniser import Synchroniser
 from seqbayes.monitor.workers import Runner
@@ -50,6 +51,9 @@ def _snapshot(
     for note in batch.notes:
         tell(f"Note: {note}")
     tell_warnings(synchroniser.plan, table)
+    # A key's last row sets the exit code, even if it was not computed now.
+    shown = stacked(synchroniser.plan, [table, lasts])
+    tell_unjudged(synchroniser.plan, shown.unique([*own.key, "step"], maintain_order=True))
     if page is not None:
         page.write(Job.prepare(synchroniser.plan, synchroniser.all_rows()), lasts if own.key else None, smooth=False)
     return lasts
@@ -77,6 +81,8 @@ def _stream(synchroniser: Synchroniser | Follower, output: Output, latest: bool)
                 lasts = synchroniser.latest()
             if refusal:
                 raise refusal
+    if isinstance(synchroniser, Synchroniser):  # some of these may be from an earlier run
+        tell_unjudged(synchroniser.plan, lasts)
     return lasts
 
 
@@ -117,6 +123,7 @@ def _telling(plan: Plan, batches: Iterator[Computed]) -> Iterator[pl.DataFrame]:
         for note in dict.fromkeys(note for note in batch.notes if note not in said):
             tell(f"Note: {note}")
         said.update(batch.notes)
+        tell_unjudged(plan, batch.table)
         if warnings := set(batch.table["warning"].drop_nulls()) - said:
             tell_warnings(plan, batch.table.filter(batch.table["warning"].is_in(list(warnings))))
         said = (said if len(said) < _MOST_REMEMBERED else set()) | warnings

@@ -104,7 +104,7 @@ class MixtureFilter(Filter):
     def predict(self, move: Move) -> Self:
         return self.after(RivalStep(dict.fromkeys(self.members, (move,))))
 
-    def after(self, step: Step) -> Self:
+    def after(self, step: Step, sampling: planner.Sampling = planner.USUAL) -> Self:
         """A model that cannot explain the data drops out. The others must have seen the same."""
         if not isinstance(step, RivalStep):
             return self.predict(step) if isinstance(step, Move) else self.update(step)
@@ -112,7 +112,7 @@ class MixtureFilter(Filter):
         for name, member in self._live.items():
             try:
                 with blaming(name):
-                    moved[name] = planner.advance_all(member, step.by_model[name])
+                    moved[name] = planner.advance_all(member, step.by_model[name], sampling)
             except ImpossibleObservationError as error:
                 ruled_out[name] = error
         if not moved:

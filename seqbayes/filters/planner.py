@@ -1,8 +1,9 @@
 """The one place that picks a filter: at the start, from the whole model, and again whenever one declines a step."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import attrs
 import numpy as np
@@ -23,7 +24,7 @@ from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import Batch, Declined, Filter, Reason
-from seqbayes.filters.steps import Step, Steps
+from seqbayes.filters.steps import RivalStep, Step, Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -37,6 +38,16 @@ _CLOSED_FORMS = (
     GammaFilter.batch_of,
     NormalInverseGammaFilter.batch_of,
 )
+
+
+class Sampling(NamedTuple):
+    """How to draw particles, if they are needed."""
+
+    particles: int = sizes.DEFAULT
+    seed: int = 0
+
+
+USUAL = Sampling()
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -66,10 +77,10 @@ class Planner:
             return "particle", "a grid cannot hold a discrete unknown"
         return "grid", "the priors have no closed form, and a grid holds up to three continuous unknowns"
 
-    def start(self, particles: int = sizes.DEFAULT, seed: int = 0) -> Filter:
+    def start(self, sampling: Sampling = USUAL) -> Filter:
         kind, _ = self.choice
         if kind == "particle":
-            return StillParticles.start(self.priors, particles, seed)
+            return StillParticles.start(self.priors, *sampling)
         if kind == "grid":
             return self._grid
         assert self._exact is not None, f"the planner has no way to start a {kind} filter"
@@ -96,8 +107,10 @@ class Planner:
         return StillGrid.of(self.priors)
 
 
-def advance(current: Filter, step: Step) -> Filter:
+def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
     """The filter after a step, which is another one if this one declines it."""
+    if isinstance(step, RivalStep):  # a mixture declines nothing, but its models may
+        return cast(Filter, cast(Any, current).after(step, sampling))
     try:
         return current.after(step)
     except Declined as declined:
@@ -107,40 +120,56 @@ def advance(current: Filter, step: Step) -> Filter:
         return after_bound(current, rest)
     if reason is Reason.MOVES and (moving := _moving(current)):
         return advance(moving, rest)
-    if isinstance(rest, Move):  # with no nearer successor, a grid takes over
+    if isinstance(rest, Move):  # with no nearer successor, a grid or particles take over
         for each in (each for each in rest.transitions.values() if each.between_states):
             raise each.refusal(current.kind.title().replace("-", ""))
         if priors := _drawn_from_a_point(current, rest):
-            return StillGrid.of(priors, (), current.log_evidence)
-    return advance(as_grid(current, _describe(rest)), rest)
+            return _numerical(priors, (), current.log_evidence, sampling)
+    return advance(hand_over(current, _describe(rest), sampling), rest)
 
 
-def advance_all(current: Filter, steps: Sequence[Step]) -> Filter:
-    return functools.reduce(advance, steps, current)
+def advance_all(current: Filter, steps: Sequence[Step], sampling: Sampling = USUAL) -> Filter:
+    for step in steps:
+        current = advance(current, step, sampling)
+    return current
 
 
 def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
     """The filter on each row given all the rows, by this filter or by one that takes over from it."""
+    if current.kind == "particle" and (len(current.unknowns) > MOST_UNKNOWNS or current.states):
+        raise ModelError(
+            "a particle belief cannot be smoothed, and a Grid cannot hold these unknowns. Run it without smoothing."
+        )
     try:
         return current.smooth(steps)
     except Declined as declined:
         reason, (current, steps) = declined.reason, declined.progress or (current, steps)
     if reason is Reason.MOVES and not steps.acting_moves:
         return smooth(current, steps)
-    return smooth((reason is Reason.MOVES and _moving(current)) or as_grid(current, "this series"), steps)
+    return smooth((reason is Reason.MOVES and _moving(current)) or hand_over(current, "this series"), steps)
 
 
-def as_grid(exact: Filter, what: str) -> StillGrid:
-    """The same belief on a grid, for something that has no closed form."""
+def hand_over(exact: Filter, what: str, sampling: Sampling = USUAL) -> Filter:
+    """The same belief in numerical form, for something that has no closed form."""
     priors, history = exact.as_priors()
-    lack = f"a {exact.kind.title()} belief has no closed form for {what}"
-    if len(priors) > MOST_UNKNOWNS:
-        raise ModelError(
-            f"{lack}, and its {len(priors)} unknowns are more than a Grid's {MOST_UNKNOWNS}. Use Particle."
-        )
     for name in (name for name, prior in priors.items() if prior.lacks_density({})):
-        raise ModelError(f'{lack}, and a Grid cannot hold "{name}", which is known exactly. Give it an sd above 0.')
-    return StillGrid.of(priors, history, exact.log_evidence)
+        raise ModelError(
+            f"a {exact.kind.title()} belief has no closed form for {what}, and no other can take over "
+            f'"{name}", which is known exactly. Give it an sd above 0.'
+        )
+    return _numerical(priors, history, exact.log_evidence, sampling)
+
+
+def _numerical(
+    priors: dict[str, Distribution], history: Sequence[Likelihood], log_evidence: float, sampling: Sampling
+) -> Filter:
+    """A grid if one can hold the unknowns, or else particles. It goes on from this evidence."""
+    if len(priors) <= MOST_UNKNOWNS:
+        return StillGrid.of(priors, history, log_evidence)
+    drawn = functools.reduce(StillParticles.update, history, StillParticles.start(priors, *sampling))
+    if math.isnan(log_evidence):
+        return attrs.evolve(drawn, has_evidence=False)
+    return attrs.evolve(drawn, cloud=attrs.evolve(drawn.cloud, log_evidence=log_evidence))
 
 
 def _moving(still: Filter) -> Filter | None:
@@ -153,7 +182,7 @@ def _moving(still: Filter) -> Filter | None:
 def _drawn_from_a_point(exact: Filter, move: Move) -> dict[str, Distribution] | None:
     """From a state that is known exactly, which no grid can hold, the transitions themselves are the new priors."""
     names, summary = exact.unknowns, exact.summary()
-    if any(summary[f"{name}_sd"] for name in names) or not len(move.transitions) == len(names) <= MOST_UNKNOWNS:
+    if any(summary[f"{name}_sd"] for name in names) or len(move.transitions) < len(names):
         return None
     known = move.scope | {name: summary[f"{name}_mean"] for name in names}
     priors = {}

@@ -73,7 +73,7 @@ def pointwise(belief: Filter, likelihoods: Sequence[Likelihood], checksum: int) 
             warning = _UNSURE if np.isnan(log_left_out).any() else None
             return Pointwise(counts, mean, variance, log_fit, log_left_out, warning)
     if isinstance(belief, KalmanFilter | ConjugateFilter) and len(belief.unknowns) <= MOST_UNKNOWNS:
-        belief = planner.as_grid(belief, "these observations")
+        belief = planner.hand_over(belief, "these observations")
     scope, log_weights, faces = _points(belief)
     mean, variance, log_fit, log_left_out, at_faces, share = np.hstack([*_scores(singles, scope, log_weights, faces)])
     if not np.isfinite(mean).all():

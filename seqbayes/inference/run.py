@@ -88,6 +88,8 @@ def _count_rows(sensors: list[Likelihood]) -> int:
 
 
 def _read_times(times: Any, rows: int) -> Clock:
+    if np.ma.is_masked(times) or (isinstance(times, list | tuple) and type(np.ma.masked) in set(map(type, times))):
+        raise DataError("a time is masked. Give every observation a time.")
     try:
         values: Array = np.asarray(times)
     except ValueError:

@@ -42,7 +42,7 @@ def alerts(job: Job, table: pl.DataFrame) -> Iterator[Status]:
         if raised[-1]:
             text = f"is raised, and has been since {_moment(job, np.flatnonzero(np.r_[True, ~raised])[-1])}."
         elif table[alert.name][-1] is None:
-            text = "cannot be decided on the last row."
+            text = "could not be judged on the last row."
         elif raised.any():
             text = f"is not raised. It last was at {_moment(job, np.flatnonzero(raised)[-1])}."
         else:

@@ -52,7 +52,7 @@ def follow(series: Series, needs: Needs) -> Iterator[Piece]:
     """The filtered beliefs. An error carries the row on which it arose."""
     if not isinstance(series.priors, Batch):
         for key in range(len(series.starts) - 1):
-            yield from _follow_key(series.prior(key), series.steps, series.rows_of(key), needs)
+            yield from _follow_key(series.prior(key), series, series.rows_of(key), needs)
         return
     for keys, steps, starts in _blocks(series):
         yield from _follow_batch(series, series.priors.take(keys), steps, starts, needs)
@@ -79,11 +79,11 @@ def _follow_batch(series: Series, priors: Batch, steps: Steps, starts: Array, ne
         yield Piece(done.summaries(), done, rows)
     for k in np.flatnonzero(~finished).tolist():
         reached = batch[int(ends[k])] if taken[k] else priors[k]
-        yield from _follow_key(reached, series.steps, slice(int(starts[k] + taken[k]), int(starts[k + 1])), needs)
+        yield from _follow_key(reached, series, slice(int(starts[k] + taken[k]), int(starts[k + 1])), needs)
 
 
-def _follow_key(current: Filter, steps: Steps, rows: slice, needs: Needs) -> Iterator[Piece]:
-    row, window = rows.start, _MOST_WINDOW
+def _follow_key(current: Filter, series: Series, rows: slice, needs: Needs) -> Iterator[Piece]:
+    steps, sampling, row, window = series.steps, series.sampling_at(rows.start), rows.start, _MOST_WINDOW
     while row < rows.stop:
         # A scan that is not a batch's keeps only its last filter.
         may_scan = needs.latest or not needs.filters or current.batch() is not None
@@ -91,21 +91,21 @@ def _follow_key(current: Filter, steps: Steps, rows: slice, needs: Needs) -> Ite
         if may_scan and (scan := current.scan(steps.take(slice(row, min(row + window, rows.stop))))):
             piece = Piece(scan.columns, scan.filters, range(row, row + len(scan)))
         else:
-            piece = _one_row(current, steps, row, needs)
+            piece = _one_row(current, steps, row, needs, sampling)
         row, current = row + len(piece), piece.final
         window = min(max(_LEAST_WINDOW, window // 2, 2 * len(piece)), _MOST_WINDOW)
         yield piece
 
 
-def _one_row(current: Filter, steps: Steps, row: int, needs: Needs) -> Piece:
+def _one_row(current: Filter, steps: Steps, row: int, needs: Needs, sampling: planner.Sampling) -> Piece:
     """The plain way. Every quicker way must agree with this one, wherever a series is split."""
     first, *updates = steps.in_parts() if needs.skip_bad else [steps]
     skipped = []
     try:
-        current = planner.advance_all(current, first.on(row))
+        current = planner.advance_all(current, first.on(row), sampling)
         for position, update in enumerate(updates):
             try:
-                current = planner.advance_all(current, update.on(row))
+                current = planner.advance_all(current, update.on(row), sampling)
             except DataError as error:
                 skipped.append((position, str(error)))
     except SeqbayesError as error:
@@ -129,7 +129,7 @@ def _smooth_each(series: Series, keys: range, needs: Needs) -> Iterator[Piece]:
         rows, prior = series.rows_of(key), series.prior(key)
         filtered = {name: np.empty(rows.stop - rows.start) for name in ("log_evidence", "error")}
         skipped: dict[int, tuple[tuple[int, str], ...]] = {}
-        for piece in _follow_key(prior, series.steps, rows, Needs(skip_bad=needs.skip_bad)):
+        for piece in _follow_key(prior, series, rows, Needs(skip_bad=needs.skip_bad)):
             for name, column in filtered.items():
                 column[np.asarray(piece.rows) - rows.start] = piece.columns[name]
             if piece.skipped:

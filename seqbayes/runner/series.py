@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
+from seqbayes.filters.planner import USUAL, Sampling
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
 
@@ -73,6 +74,8 @@ class Series:
     priors: Batch | Callable[[int], Filter]
     """A batch of them if they have a closed form; otherwise each is made when its turn comes."""
     captions: Captions = Captions()
+    sampling: Callable[[int], Sampling] | None = None
+    """For each key, in case a closed form hands over to particles."""
 
     @classmethod
     def alone(cls, prior: Filter, steps: Steps, captions: Captions | None = None) -> "Series":
@@ -81,6 +84,9 @@ class Series:
 
     def prior(self, key: int) -> Filter:
         return self.priors[key] if isinstance(self.priors, Batch) else self.priors(key)
+
+    def sampling_at(self, row: int) -> Sampling:
+        return self.sampling(int(self.starts.searchsorted(row, "right")) - 1) if self.sampling else USUAL
 
     def rows_of(self, key: int) -> slice:
         return slice(int(self.starts[key]), int(self.starts[key + 1]))

@@ -33,10 +33,14 @@ from seqbayes.likelihoods import LogLikelihood
 from seqbayes.runner.engine import Piece
 from seqbayes.scenario.cells import Cells
 from seqbayes.scenario.exceedance import Tails, chance
-from seqbayes.scenario.forecast import Forecaster
+from seqbayes.scenario.forecast import Forecaster, advanced
 from seqbayes.scenario.reports import NEXT, Query, Report, Target
 
 _QUANTILES = ("quantile", "median")  # the level of a median is one half
+_DRAWN = (
+    "a probability that compares the next observation with so many unknowns comes from particles, and is less "
+    "accurate than the belief. Make the observation's noise an unknown, and compare unknowns alone."
+)
 
 
 @attrs.define(eq=False)
@@ -78,6 +82,9 @@ class Answers:
         for expr in (expr for _, target in query.targets for expr in target.expressions) if covariates else ():
             for _, lacking in gaps(expr, covariates):
                 asked &= ~lacking
+        if ahead.any():  # a result that has the time column's name hides it
+            times = self.forecaster.times.difference(self.position, self.piece.columns, self.values)
+            covariates = advanced(covariates, times, ahead)
         if isinstance(batch := self.piece.filters, Batch) and asked.any():
             some = slice(None) if asked.all() else np.flatnonzero(asked)
             later = self.forecaster.of_batch(batch.take(some), rows[some], ahead[some])
@@ -100,7 +107,7 @@ class Answers:
                     self._forecasts = {(i, ahead): self.forecaster.of_filter(belief, row, ahead)}
                 belief = self._forecasts[i, ahead]
                 self.warnings += [(row, belief.warning)] if belief.warning else []
-            answer = _ask_filter(belief, query, level, constants)
+            answer = _ask_filter(belief, query, level, constants, lambda: self.forecaster.sampling_at(row))
         except SeqbayesError as error:
             error.row = row
             raise
@@ -155,7 +162,13 @@ def _ask_batch(batch: Batch, query: Query, level: Array, covariates: Scope) -> V
     return law.quantile(level) if query.statistic in _QUANTILES else getattr(law, query.statistic)()
 
 
-def _ask_filter(belief: Filter, query: Query, level: float, constants: Mapping[str, Constant]) -> Answer:
+def _ask_filter(
+    belief: Filter,
+    query: Query,
+    level: float,
+    constants: Mapping[str, Constant],
+    sampling: Callable[[], planner.Sampling],
+) -> Answer:
     targets = {model: _with(target, constants) for model, target in query.targets}
 
     def each(part: Callable[[Target], Any]) -> Any:
@@ -172,7 +185,7 @@ def _ask_filter(belief: Filter, query: Query, level: float, constants: Mapping[s
             return belief.prob(quantity)
         marginal = belief.marginal(quantity)
     elif query.statistic == "prob" and (isinstance(quantity, dict) or quantity.names != NEXT.names):
-        return _joint_chance(belief, targets)
+        return _joint_chance(belief, targets, sampling())
     else:
         marginal = belief.predictive(each(lambda target: target.distribution))
     if query.statistic == "prob" and first.distribution is not None:
@@ -192,7 +205,7 @@ def _with(target: Target, constants: Mapping[str, Constant]) -> Target:
     return Target(tuple(substitute(quantity, constants) for quantity in target.quantities), distribution)
 
 
-def _joint_chance(belief: Filter, targets: Mapping[str, Target]) -> Answer:
+def _joint_chance(belief: Filter, targets: Mapping[str, Target], sampling: planner.Sampling) -> Answer:
     """A condition on both the next observation and the unknowns: its probability is the evidence for it."""
 
     def log_chance(model: str, /, **unknowns: Array) -> Array:
@@ -205,8 +218,14 @@ def _joint_chance(belief: Filter, targets: Mapping[str, Target]) -> Answer:
 
     steps = steps_of_models({model: [LogLikelihood(functools.partial(log_chance, model))] for model in targets})
     try:
-        given = planner.advance_all(belief, steps)
+        given = planner.advance_all(belief, steps, sampling)
     except ImpossibleObservationError:
         return Answer(0.0)
     warnings = [AccuracyWarning(given.warning)] if given.warning and given.warning != belief.warning else []
+    if _count_drawn(given) > _count_drawn(belief):
+        warnings.append(AccuracyWarning(_DRAWN))
     return Answer(min(math.exp(given.log_evidence - belief.log_evidence), 1.0), warnings)
+
+
+def _count_drawn(belief: Filter) -> int:
+    return sum(member.kind == "particle" for member, _ in belief.models.values())

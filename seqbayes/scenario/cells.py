@@ -42,6 +42,14 @@ class Cells(Mapping[str, Value]):
     def take(self, rows: Array) -> "Cells":
         return Cells(self.table.take(rows), self.uses, None if self.joined is None else self.joined.take(rows))
 
+    def with_infinities(self, names: Iterable[str]) -> "Cells":
+        """The same, but in these columns `Inf` and `-Inf` are numbers."""
+        values = dict(self._values)
+        for name in names:
+            if self.uses[name].view == "cells" and (infinities := self.column(name).infinities).any():
+                values[name] = np.where(infinities, infinities, as_numbers(self[name]))
+        return Cells(self.table, self.uses, self.joined, values)
+
     def source(self, name: str) -> Table:
         return self.table if self.joined is None or self.uses[name].header in self.table else self.joined
 

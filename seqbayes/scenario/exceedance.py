@@ -37,10 +37,18 @@ class Tails:
         )
 
     def below(self, y: Numbers) -> Numbers:
-        return self.at_most(y if self.exactly is None else np.nextafter(y, -np.inf))
+        return self.at_most(self._just_below(y))
 
     def inside(self, low: Numbers, high: Numbers) -> Numbers:
-        return np.maximum(self.below(high) - self.at_most(low), 0)
+        """From the nearer tail, so that a far interval is not a difference of two numbers that round to 1."""
+        under = self.at_most(low)
+        is_upper = np.greater(under, 0.5)
+        from_below = 0.0 if is_upper.all() else self.below(high) - under
+        from_above = self.above(low) - self.above(self._just_below(high)) if is_upper.any() else 0.0
+        return np.maximum(np.where(is_upper, from_above, from_below), 0)
+
+    def _just_below(self, y: Numbers) -> Numbers:
+        return y if self.exactly is None else np.nextafter(y, -np.inf)
 
 
 def chance(condition: Expr, tails: Tails, labels: tuple[Label, ...], scope: Scope) -> Numbers:

@@ -26,7 +26,7 @@ from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.language import ORDERINGS, parts
 from seqbayes.scenario.plan import Plan
-from seqbayes.scenario.priors import key_covariates, make_priors
+from seqbayes.scenario.priors import key_covariates, make_priors, sampling_of
 from seqbayes.scenario.reports import Report
 from seqbayes.scenario.rows import Rows
 from seqbayes.scenario.steps import captions_of, make_steps
@@ -80,8 +80,10 @@ class Job:
         covariates = key_covariates(plan.models, rows, [point.covariates if point else None for point in resumed])
         steps = Steps.of_models(by_model)
         priors = _resume(make_priors(plan.models, plan.method, rows, covariates, steps), resumed)
-        series = Series(steps, rows.starts, priors, captions_of(plan, rows, by_model))
-        forecaster = Forecaster(evolution, rows.clock is not None)
+        sampling = functools.partial(sampling_of, plan.method, rows.keys)
+        series = Series(steps, rows.starts, priors, captions_of(plan, rows, by_model), sampling)
+        times = plan.source.time_names if rows.clock and not rows.clock.dated else frozenset()
+        forecaster = Forecaster(evolution, rows.clock is not None, times, series.sampling_at)
         return cls(plan, rows, series, forecaster, inspector.flags, (*rows.notes, *notes), resumed, covariates)
 
     def run(

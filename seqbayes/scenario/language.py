@@ -31,6 +31,12 @@ FAMILIES = {name: getattr(dist, name) for name in dist.__all__ if name not in ("
 _MOVERS = ("Markov", "RandomWalk", "Linear", "Jump", "Forget", "UpperBound", "LowerBound")
 TRANSITIONS = {name: getattr(transitions, name) for name in _MOVERS}
 ORDERINGS = ("<", "<=", ">", ">=")
+SHIFTING = (
+    "To shift a family, use its mean or loc if it has one, or take a known threshold from the value: "
+    'value = "life - 10". An unknown threshold needs Python: sb.LogLikelihood(lambda x: '
+    "sum(scipy.stats.weibull_min.logpdf(y, shape, x, scale) for y in lives))."
+)
+_SHIFT_WORDS = ("loc", "location", "shift", "threshold", "offset", "gamma")
 
 
 @contextlib.contextmanager
@@ -96,14 +102,14 @@ class Reader:
         finder = ColumnFinder(self.uses, place, {*self.unknowns, *known}, self.keys, time)
         return rewrite(self._expand(text), finder.replace)
 
-    def read_of_row(self, text: Any, place: str) -> Expr:
+    def read_of_row(self, text: Any, place: str, if_shifted: str = "") -> Expr:
         """An expression of the row alone. There a name means the column, even if `[let]` gives it to a distribution."""
         hidden = {name for name in as_expr(text).names & self.lets.keys() if is_distribution(self._let(name))}
         expr = self.read(substitute(as_expr(text), {name: call("col", Constant(name)) for name in hidden}), place)
         for name in sorted(expr.names.intersection(self.unknowns)):
-            raise ModelError(
-                f'"{name}" is an unknown, but only columns can be used here. If it is a column too, rename it.'
-            )
+            is_shift = any(part.function in ("+", "-") and name in part.names for part in parts(expr))
+            remedy = (is_shift and if_shifted) or "If it is a column too, rename it."
+            raise ModelError(f'"{name}" is an unknown, but only columns can be used here. {remedy}')
         return expr
 
     def _expand(self, value: Any) -> Expr:
@@ -162,13 +168,18 @@ def _make(expr: Expr, makers: Mapping[str, Any], wanted: str) -> Any:
                 f'"{shorten(expr)}" chooses {wanted} row by row. Choose among its parameters instead, '
                 "or write a block for each, with its own when."
             )
+        if isinstance(expr, Call) and expr.function in ("+", "-") and any(map(is_distribution, parts(expr))):
+            raise ModelError(f'"{shorten(expr)}" does arithmetic on a distribution. {SHIFTING}')
         word = expr.function if isinstance(expr, Call) and expr.function.isidentifier() else str(expr)
         raise ModelError(f'"{shorten(word)}" is not {wanted}. {suggest(word, makers)}')
     maker = makers[expr.function]
     signature = inspect.signature(maker)
     for key, _ in expr.keywords:
         if key not in signature.parameters:
-            raise ModelError(f'{expr.function} has no argument "{shorten(key)}". {suggest(key, signature.parameters)}')
+            remedy = suggest(key, signature.parameters) + f" {SHIFTING}" * (
+                key in _SHIFT_WORDS and is_distribution(expr)
+            )
+            raise ModelError(f'{expr.function} has no argument "{shorten(key)}". {remedy}')
     read = _matrix if expr.function == "Linear" else _argument
     try:
         bound = signature.bind(*map(read, expr.arguments), **{key: read(value) for key, value in expr.keywords})

@@ -11,7 +11,7 @@ from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Call, Expr, check_name
 from seqbayes.scenario import schema
 from seqbayes.scenario.columns import Use, expect_labels
-from seqbayes.scenario.language import Reader, blaming, check_plain, make_distribution, make_transition
+from seqbayes.scenario.language import SHIFTING, Reader, blaming, check_plain, make_distribution, make_transition
 from seqbayes.transitions import Forget, Linear, Move
 
 BOUNDS = {"below": 1, "at_most": 1, "above": 1, "at_least": 1, "between": 2}
@@ -174,7 +174,7 @@ def _read_update(reader: Reader, priors: dict[str, Distribution], block: schema.
         distribution = make_distribution(expr)
         distribution.require_proper("describe an observation")
     with blaming(reader.file, f"{at}.value"):
-        value = reader.read_of_row(block.value, f"{at}.value")
+        value = reader.read_of_row(block.value, f"{at}.value", if_shifted=SHIFTING)
         _check_value(value)
         expect_labels(reader.uses, value, distribution.labels or ())
     when, count = (

@@ -6,13 +6,14 @@ import json
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import polars as pl
 
 from seqbayes.beliefs.belief import belief_of, filter_of
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.dist import Distribution
 from seqbayes.errors import DataError, ScenarioError, SeqbayesError
 from seqbayes.expr import Call, Constant, Expr, Scope, evaluate, evaluate_numbers, pack, parse, pick
-from seqbayes.filters.planner import Planner
+from seqbayes.filters.planner import Planner, Sampling
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
 from seqbayes.scenario import schema
@@ -38,7 +39,7 @@ def make_priors(
 
     def member(model: Model, key: int) -> Filter:
         priors = tuple(priors_of_key(model, covariates, key).items())
-        return planner(model.name, priors).start(method.particles, _seed(method.seed, rows.key(key)))
+        return planner(model.name, priors).start(sampling_of(method, rows.keys, key))
 
     def prior_of(key: int) -> Filter:
         try:
@@ -67,11 +68,12 @@ def _chosen(expr: Expr, point: Scope) -> Distribution:
     return make_distribution(expr)
 
 
-def _seed(seed: int, key: tuple[str, ...]) -> int:
+def sampling_of(method: schema.Method, keys: list[pl.Series], key: int) -> Sampling:
     """A key's random numbers come from its own name, so that they do not depend on which other keys there are."""
-    if not key:
-        return seed
-    return int.from_bytes(hashlib.blake2b(json.dumps([seed, *key]).encode(), digest_size=8).digest(), "big")
+    if not keys:
+        return Sampling(method.particles, method.seed)
+    name = json.dumps([method.seed, *(column[key] for column in keys)])
+    return Sampling(method.particles, int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "big"))
 
 
 def key_covariates(models: tuple[Model, ...], rows: Rows, earlier: Sequence[Scope | None] = ()) -> Scope:

@@ -1,5 +1,6 @@
 """Read `[report]` and `[[alert]]`: expressions in which each query, such as `mean(x)`, stands for a number."""
 
+import math
 from typing import Any
 
 import attrs
@@ -8,7 +9,7 @@ from seqbayes.beliefs.arguments import check_states, require_condition
 from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten, suggest
-from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, label_text, substitute
+from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, call, label_text, substitute
 from seqbayes.expr.tree import CONDITIONS
 from seqbayes.scenario import schema
 from seqbayes.scenario.language import blaming, check_plain, is_distribution, make_distribution, parts, rewrite
@@ -105,13 +106,27 @@ def read_reports(document: schema.Document, models: tuple[Model, ...]) -> tuple[
         with blaming(file, place):
             if isinstance(report.written, Name) and report.written.name in numbers:
                 raise ModelError(f'"{report.written}" is a number. Compare it, as in "{report.written} > 0.5".')
-            return attrs.evolve(report, written=require_condition(report.written), expr=require_condition(report.expr))
+            expr = _null_if_undefined(require_condition(report.expr), {*known, *report.queries})
+            return attrs.evolve(report, written=require_condition(report.written), expr=expr)
 
     alerts = []
     for number, alert in enumerate(document.alert, 1):
         clear = None if alert.clear is None else condition(alert.clear, f"alert[{number}].clear")
         alerts.append(Alert(alert.name, condition(alert.when, f"alert[{number}].when"), clear))
     return reports, alerts
+
+
+def _null_if_undefined(condition: Expr, results: set[str]) -> Expr:
+    """A blank cell equals nothing. But whether an undefined result equals something cannot be judged."""
+
+    def guard(part: Expr) -> Expr | None:
+        if not (isinstance(part, Call) and part.function in ("==", "!=")):
+            return None
+        for side in [side for side in part.arguments if side.names & results]:
+            part = call("if", call("==", side, side), part, Constant(math.nan))
+        return part
+
+    return rewrite(condition, guard)
 
 
 def _read_report(

@@ -21,6 +21,7 @@ from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import Use
 from seqbayes.scenario.keys import each_id_once, keys_alike, look_up, not_listed, rank_keys
 from seqbayes.tables import MissingColumnError, ReadOptions, Table, read_table
+from seqbayes.tables.header import folded
 
 
 @attrs.frozen(eq=False)
@@ -77,6 +78,12 @@ class Source:
         named = {"data.time": self.data.time, "data.id": self.data.id}
         places = dict.fromkeys(self.data.key, "data.key") | {name: key for key, name in named.items() if name}
         return places | {use.header: use.place for use in self.uses.values() if use.header not in places}
+
+    @property
+    def time_names(self) -> frozenset[str]:
+        """What expressions call the cells of the time column."""
+        time = folded(self.data.time or "")
+        return frozenset(name for name, use in self.uses.items() if use.view == "cells" and folded(use.header) == time)
 
     @functools.cached_property
     def join(self) -> Table | None:

@@ -137,6 +137,8 @@ def _read_numbers(expr: Expr, inspector: Inspector, rows: Array) -> tuple[Observ
 def _read_bound(
     relation: Relation, limits: tuple[Expr, ...], inspector: Inspector, rows: Array
 ) -> tuple[Observations, Array]:
+    if relation == Relation.BETWEEN:
+        inspector = attrs.evolve(inspector, cells=inspector.cells.with_infinities(limits[0].names | limits[1].names))
     cells, ends = inspector.cells, []
     for limit in limits:
         column = cells.column(limit.name) if isinstance(limit, Name) else None
@@ -148,9 +150,12 @@ def _read_bound(
             ends.append(cells.numbers(limit))
             rows = inspector.require(limit, rows)
     low, high = ends[0], ends[-1]
+    is_empty = (low > high) | ((low == high) & np.isinf(low)) if relation == Relation.BETWEEN else False
     rows = rows & inspector.reject(
-        rows & (low > high),
-        lambda row: f"{cells.table.place(row)}: between({low[row]:g}, {high[row]:g}) needs its lower end first.",
+        rows & is_empty,
+        lambda row: (
+            f"{cells.table.place(row)}: between({low[row]:g}, {high[row]:g}) holds no value. Give its lower end first."
+        ),
     )
     return Observations(low, np.full(len(rows), relation, np.int8), high if len(ends) == 2 else None), rows
 

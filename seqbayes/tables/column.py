@@ -28,6 +28,7 @@ from seqbayes.tables.spelling import Spelling
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212]?[\d\s.,']+(?:[eE][-+]?\d+)?")
 _DOTTED_DATE = re.compile(r"\d+\. ?\d\d?\. ?\d+\.?")
 _PADDING = "\0 \t\n\r\f\v\u00a0\u2007\u2009\u202f\u3000\u200b\ufeff"
+_INFINITY = r"(?i)^([-+\u2212\u2013]?)(?:inf|infinity|\u221e)$"
 _SAMPLE_ROWS = 101
 _ONLY_A_VALUE = (
     "is a bound, but a plain number is needed here. Only an update's value can be a bound, with no arithmetic on it: "
@@ -106,6 +107,17 @@ class Column:
         numbers = values.cast(pl.Float64).to_numpy()
         infinite = np.isinf(numbers)
         return np.where(infinite, np.nan, numbers) if infinite.any() else numbers
+
+    @cached_property
+    def infinities(self) -> Array:
+        """Plus or minus infinity where a cell says so, and 0 elsewhere."""
+        signs = np.zeros(len(self))
+        if (others := np.flatnonzero(np.isnan(self.numbers) & ~self.blank)).size:
+            sign = _as_text(self._values.gather(others)).str.extract(_INFINITY)
+            signs[others] = np.where(
+                sign.is_null(), 0.0, np.where(sign.is_in(["", "+"]).fill_null(False), np.inf, -np.inf)
+            )
+        return signs
 
     @cached_property
     def relations(self) -> Array | None:

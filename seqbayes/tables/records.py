@@ -73,7 +73,7 @@ def cells_of(values: Sequence[Any]) -> Cells:
 
 
 def _text_of(value: Any) -> str | None:
-    if value is None:
+    if value is None or value is np.ma.masked:
         return None
     if isinstance(value, bool | np.bool_):
         return str(value).lower()

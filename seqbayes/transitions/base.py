@@ -14,7 +14,7 @@ from seqbayes.expr import Expr, Label, Scope, label_text, pack
 class Transition:
     __slots__ = ()
 
-    takers: ClassVar[str] = "Gaussian, Grid or Particle"
+    takers: ClassVar[str] = "a continuous unknown, in a Gaussian, Grid or Particle"
     """The beliefs that can take it, for the message of one that cannot."""
     between_states: ClassVar[bool] = False
     """Whether only an unknown with listed states can take it."""
@@ -71,7 +71,7 @@ class Redraw(Transition):
 
     distribution: Distribution
 
-    takers = "Grid or Particle (or Categorical, if it is discrete)"
+    takers = "a prior for the unknown that is discrete if the transition is, and continuous if not"
 
     def __attrs_post_init__(self) -> None:
         self.distribution.require_proper("be a transition")

@@ -95,11 +95,11 @@ class Linear(Transition):
 class UpperBound(Transition):
     """The old value is only an upper bound on the new: the density becomes proportional to `1 - F(x)`."""
 
-    takers = "Grid"
+    takers = "a model of at most three unknowns, all continuous, on a Grid"
 
 
 @attrs.frozen
 class LowerBound(Transition):
     """The old value is only a lower bound on the new: the density becomes proportional to `F(x)`."""
 
-    takers = "Grid"
+    takers = "a model of at most three unknowns, all continuous, on a Grid"

@@ -66,7 +66,7 @@ class Forget(Transition):
     keep: Expr
     toward: Distribution | dict[str, Distribution] = attrs.field(hash=False)
 
-    takers = "Categorical, Beta, Gamma, Gaussian, NormalInverseGamma or Grid"
+    takers = "a model with a closed form, or one of at most three continuous unknowns on a Grid"
 
     def __init__(self, keep: Parameter, toward: Distribution | Mapping[str, Distribution]) -> None:
         object.__setattr__(self, "keep", PROBABILITY.read("Forget's keep", keep))

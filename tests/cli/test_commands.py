@@ -138,3 +138,47 @@ for name in 'fire-alarm', 'traffic', 'nile', 'concrete', 'bridges':
     seqbayes.Scenario.load(name).run()
 assert not {'numba', 'matplotlib', 'dask', 'scipy.stats'} & set(sys.modules)"""
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+VAGUE = """
+[data]
+key = "mix"
+[prior]
+mu = "Flat()"
+sigma = "LogFlat()"
+[[update]]
+value = "y"
+dist = "Normal(mean=mu, sd=sigma)"
+[report]
+low = "median(mu) < 30"
+[[alert]]
+name = "weak"
+when = "%s"
+"""
+
+
+@pytest.mark.parametrize("when", ["low", "low == true", "median(mu) != 41"])
+def test_an_alert_that_cannot_be_judged_is_not_shown_as_clear(command, when):
+    code, out, err = command("run s.toml --data d.csv --fail-on-alert --latest", VAGUE % when, "mix,y\na,9\na,8\nb,9")
+    assert code == 3
+    assert "alert weak: RAISED for 1: a; could not be judged for 1: b" in out
+    assert 'the alert "weak" could not be judged at mix b, step 1,' in " ".join(err.split())
+
+
+@pytest.mark.parametrize(
+    "options", ["--data d.csv --state s.db", "--data -", "--data - --latest", "--data - --state s.db"]
+)
+def test_a_monitor_says_that_an_alert_cannot_be_judged_even_with_no_new_row(command, monkeypatch, options):
+    for sent in b"mix,y\na,9\n", b"mix,y\n" + b"a,9\n" * ("state" not in options):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(sent)))
+        code, _, err = command(f"run s.toml {options} --format jsonl --fail-on-alert", VAGUE % "low", "mix,y\na,9")
+        assert code == 0
+        assert "could not be judged" in " ".join(err.split())
+
+
+def test_a_state_remembers_an_infinite_end(command):
+    text, data = level("between(lo, hi)"), "lo,hi\n1,Inf\n0,3.5\n"
+    whole = command("run s.toml --data d.csv --latest --format jsonl --report r.html", text, data)
+    command("run s.toml --data d.csv --state s.db")
+    again = command("run s.toml --state s.db --latest --format jsonl --seed 1")
+    assert json.loads(again[1])["x_mean"] == approx(json.loads(whole[1])["x_mean"])

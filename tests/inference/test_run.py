@@ -102,3 +102,19 @@ def test_durations_count_in_days():
     times = np.array([0, 72], "timedelta64[h]")
     timeline = sb.run(sb.Gaussian(mean=0, sd=1), readings, transition=sb.RandomWalk(1), times=times)
     assert timeline.final.sd() == pytest.approx(2)
+
+
+@pytest.mark.parametrize("form", [np.ma.asarray, list])
+@pytest.mark.parametrize("kind", [float, int, "datetime64[D]"])
+def test_a_masked_time_is_refused(kind, form):
+    times = form(np.ma.array(np.arange(3).astype(kind), mask=[0, 1, 0]))
+    with pytest.raises(sb.DataError, match="time is masked"):
+        sb.run(sb.Gaussian(mean=0, sd=1), dist.Normal(mean="x", sd=1).observe([1, 2, 3]), times=times)
+
+
+@pytest.mark.parametrize("weights", [{"kept": 1, "out": 0}, {"out": 0, "kept": 1}])
+def test_a_model_of_weight_zero_may_be_left_out(weights):
+    start, seen = sb.Gaussian(mean=0, sd=1), dist.Normal(mean="x", sd=1).observe([1, 2])
+    rivals = sb.Mixture(dict.fromkeys(weights, start), weights)
+    table = sb.run(rivals, {"kept": seen}, transition={"kept": sb.RandomWalk(1)}).table
+    assert (table["x_mean"][-1], table["model_out"][-1]) == approx((1.5, 0))

@@ -216,7 +216,6 @@ def test_a_jump_hands_over_to_a_grid():
         (lambda: sb.Gaussian().predict(sb.Markov({0: {0: 1}})), "Categorical"),
         (lambda: sb.Gaussian().update({0: 1}), "Only a Categorical"),
         (lambda: TRIO.update([exactly("a", 1), dist.Poisson(mean="exp(b)").observe(1)]), "known exactly"),
-        (lambda: MANY.update(dist.Poisson(mean="exp(a)").observe(1)), "Particle"),
         (lambda: MANY.mean("a * b * c * d"), "4 combinations"),
     ],
 )
