@@ -16,7 +16,7 @@ READING = stats.norm(0, math.sqrt(2))
 
 @pytest.mark.parametrize(
     ("low", "high", "chance"),
-    [("1", "Inf", READING.sf(1))],
+    [("1", "Inf", READING.sf(1)), ("-inf", "1", READING.cdf(1)), ("\u2212\u221e", "+Infinity", 1)],
 )
 @pytest.mark.parametrize("value", ["between(lo, hi)", "between(2 * lo - 1, 2 * hi - 1)"])
 def test_an_interval_may_be_open_at_an_end(play, value, low, high, chance):
