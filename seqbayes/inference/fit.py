@@ -37,6 +37,11 @@ _MOST_STARTS = 6
 _SECOND_LOOKS = 8
 _SEARCH_ROWS = 2000  # enough to show where the modes are; only the last searches see every row
 _RIVAL_NATS = 3.0  # a second peak this near the first holds a share of the probability that matters
+_NEARBY_SDS = 10.0  # a prior that moves the peak further than this is in conflict with the data
+_ONLY_LOCAL = (
+    "this is only a local maximum: far from it, a prior makes the posterior rise without end. "
+    'Use method="mle", or fit the log of a scale with a Flat prior.'
+)
 
 
 @attrs.frozen(eq=False)
@@ -77,11 +82,7 @@ def best_fit(priors: Any, observed: Any, method: str, warnings: list[AccuracyWar
         raise ModelError(f'"{name}" is discrete, and a fit needs slopes. Make each of its values a model of a Mixture.')
     likelihoods = read_observed(observed, tuple(priors))
     objective = Objective.of(priors, likelihoods, with_priors=method == "map")
-    best, *others = _tops(objective)
-    free, top, pins = pin_to_bounds(objective, best)
-    warnings += check_maximum(free, top) if free.axes else []
-    warnings += [_on_bounds(objective, pins)] if pins else []
-    warnings += _other_peak(objective, best, others, pinned=bool(pins))
+    free, top, pins = _highest(objective, warnings)
     at, bounds = free.values(top.point[None]), {pin.name: pin.bound for pin in pins}
     values = {name: float(bounds.get(name, at[name][0])) for name in priors}
     log_likelihood, size = float(free.log_likelihood(at)[0]), len(priors)
@@ -105,6 +106,36 @@ def read_observed(observed: Any, unknowns: tuple[str, ...]) -> list[Likelihood]:
     if all(each.is_empty for each in likelihoods):
         raise DataError("there are no observations, or all of them are blank. Give at least one value.")
     return [each for each in likelihoods if not each.is_empty]
+
+
+def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> tuple[Objective, Quadratic, list[Pin]]:
+    best, *others = _tops(objective)
+    free, top, pins = pin_to_bounds(objective, best)
+    try:
+        warnings += check_maximum(free, top) if free.axes else []
+    except ModelError:
+        if (peak := _peak_of_the_data(objective)) is None:
+            raise
+        warnings.append(AccuracyWarning(_ONLY_LOCAL))
+        return objective, peak, []
+    warnings += [_on_bounds(objective, pins)] if pins else []
+    warnings += _other_peak(objective, best, others, pinned=bool(pins))
+    return free, top, pins
+
+
+def _peak_of_the_data(objective: Objective) -> Quadratic | None:
+    """The posterior's peak beside the likelihood's. `LogFlat` on a scale can rise without end far from it."""
+    if not objective.with_priors:
+        return None
+    likelihood = attrs.evolve(objective, with_priors=False)
+    if not likelihood.is_summit(start := _tops(likelihood)[0]):
+        return None
+    radius = _NEARBY_SDS * np.linalg.norm(start.root, axis=0)
+
+    def nearby(points: Array) -> Array:
+        return np.where((np.abs(points - start.point) < radius).all(axis=1), objective.height(points), -np.inf)
+
+    return peak if objective.is_summit(peak := maximise(nearby, start.point)) else None
 
 
 def _tops(objective: Objective) -> list[Quadratic]:

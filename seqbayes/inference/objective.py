@@ -23,6 +23,7 @@ _THINNEST_RIDGE = 1e-12  # breadth over length: past this, only rounding tells o
 _SHRINKING = 10.0**-_DECADES  # leaves a coefficient too small to overflow with any covariate
 _HUGE = 1e140  # its square is still a float, as a variance must be
 _LEVEL = 1e-2  # the squared distance, in sds, that is left to climb at a true peak
+_OR_MLE = ', try method="mle"'
 _HAIR = 1e-3
 _REACH = 10.0 ** np.arange(-1, 13)
 
@@ -231,5 +232,5 @@ def _refuse_one_unknown(objective: Objective, top: Quadratic, limits: list[int],
         if math.isfinite(bound):
             raise ModelError(
                 f'{what} has no maximum: it keeps rising as "{axis.name}" nears its bound, at {bound:g}. '
-                f"Add data, or use {objective.belief}, which needs no maximum."
+                f"Add data{_OR_MLE * objective.with_priors}, or use {objective.belief}, which needs no maximum."
             )

@@ -275,6 +275,17 @@ def test_a_censored_regression_on_natural_scales_matches_one_on_standard_ones(mo
     assert best.log_likelihood == approx(-truth.fun, abs=1e-6)
 
 
+def test_a_vague_scale_that_rises_without_end_leaves_a_local_maximum():
+    age = np.linspace(40, 80, 40)
+    logs, design = 9 - 0.05 * age + 0.5 * NOISE, np.c_[np.ones(40), age]
+    priors = {"a": dist.LogFlat(), "b": dist.Flat(), "s": dist.LogFlat()}
+    with pytest.warns(sb.AccuracyWarning, match="local maximum"):
+        best = sb.fit(priors, dist.LogNormal(log_mean="log(a) + b * age", log_sd="s").observe(np.exp(logs), age=age))
+    a, b, s = best.values.values()
+    residuals = logs - design @ [math.log(a), b]
+    assert [*(residuals @ design / s**2), residuals @ residuals / s**2] == approx([1, 0, 41], abs=1e-3)  # no slope
+
+
 def test_a_prior_settles_a_ridge():
     priors = {"a": dist.Normal(mean=0, sd=100), "b": dist.Normal(mean=0, sd=100)}
     best = sb.fit(priors, dist.Normal(mean="a + b", sd=0.01).observe(4))
