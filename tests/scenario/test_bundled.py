@@ -68,3 +68,15 @@ def test_the_vague_basis_is_students_t_on_the_logs():
 def test_only_the_slipping_mix_ends_with_an_alert():
     last = table("plant-qc").unique("mix", keep="last")
     assert last.filter("low_strength")["mix"].to_list() == ["C30-B"]
+
+
+def test_the_proof_loads_give_the_index_of_a_plain_sum():
+    scores, dead = np.meshgrid(np.linspace(-9, 9, 801), np.linspace(60, 380, 201))
+    reserve, weights = 600 * np.exp(0.11 * scores) - dead, stats.norm.pdf(scores) * stats.norm.pdf(dead, 220, 20)
+    chances = []
+    for load in -np.inf, 200, 320:
+        weights = weights * stats.norm.sf(load, reserve, 10)
+        chances.append(np.average(stats.gumbel_r.sf(reserve, 120, 15), weights=weights))
+    assert table("proof-load")["p_fail"].to_list() == approx(chances, rel=0.02, abs=0)
+    assert table("proof-load")["index"].to_list() == approx(stats.norm.isf(chances), abs=0.005)
+    assert table("proof-load")["index"][[0, 2]].to_list() == approx([3.9, 5.1], abs=0.05)
