@@ -30,7 +30,7 @@ Record: TypeAlias = Mapping[str, Any]
 
 
 class Reason(enum.Enum):
-    """Why a filter declines a step. Unless the planner knows a nearer successor, a grid takes over from `as_priors`."""
+    """Why a filter declines a step. Unless the planner knows a nearer successor, a grid or particles take `as_priors`."""
 
     NO_CLOSED_FORM = enum.auto()
     """The step has not the shape that the filter needs."""
@@ -117,7 +117,7 @@ class Filter(ABC):
         return self.update(step)
 
     def as_priors(self) -> tuple[dict[str, Distribution], list[Likelihood]]:
-        """Priors, and any likelihoods, whose product is this belief. A grid takes over from them."""
+        """Priors, and any likelihoods, whose product is this belief. A grid or particles take over from them."""
         raise ModelError(f"a {self.kind} belief cannot hand over to another.")
 
     # Many rows.
