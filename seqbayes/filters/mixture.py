@@ -18,7 +18,7 @@ from seqbayes.dist.categorical import TableLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, suggest
 from seqbayes.expr import Expr, Label, Labels, Value, evaluate, pack
 from seqbayes.filters import planner
-from seqbayes.filters.protocol import Filter, Record, Scan
+from seqbayes.filters.protocol import USUAL, Filter, Record, Sampling, Scan
 from seqbayes.filters.rivals import (
     MODEL,
     averaged_columns,
@@ -104,7 +104,7 @@ class MixtureFilter(Filter):
     def predict(self, move: Move) -> Self:
         return self.after(RivalStep(dict.fromkeys(self.members, (move,))))
 
-    def after(self, step: Step, sampling: planner.Sampling = planner.USUAL) -> Self:
+    def after(self, step: Step, sampling: Sampling = USUAL) -> Self:
         """A model that cannot explain the data drops out. The others must have seen the same."""
         if not isinstance(step, RivalStep):
             return self.predict(step) if isinstance(step, Move) else self.update(step)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 import attrs
 import numpy as np
@@ -20,11 +20,10 @@ from seqbayes.filters.grid.bounds import after_bound
 from seqbayes.filters.grid.filter import MOST_UNKNOWNS, GridFilter
 from seqbayes.filters.grid.moving.filter import MovingGrid
 from seqbayes.filters.grid.still.filter import StillGrid
-from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
-from seqbayes.filters.protocol import Batch, Declined, Filter, Reason
-from seqbayes.filters.steps import RivalStep, Step, Steps
+from seqbayes.filters.protocol import USUAL, Batch, Declined, Filter, Reason, Sampling
+from seqbayes.filters.steps import Step, Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -38,16 +37,6 @@ _CLOSED_FORMS = (
     GammaFilter.batch_of,
     NormalInverseGammaFilter.batch_of,
 )
-
-
-class Sampling(NamedTuple):
-    """How to draw particles, if they are needed."""
-
-    particles: int = sizes.DEFAULT
-    seed: int = 0
-
-
-USUAL = Sampling()
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -109,10 +98,8 @@ class Planner:
 
 def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
     """The filter after a step, which is another one if this one declines it."""
-    if isinstance(step, RivalStep):  # a mixture declines nothing, but its models may
-        return cast(Filter, cast(Any, current).after(step, sampling))
     try:
-        return current.after(step)
+        return current.after(step, sampling)
     except Declined as declined:
         reason, rest = declined.reason, cast(Any, step)
         current, rest = declined.progress or (current, rest)

@@ -10,7 +10,7 @@ import enum
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -29,8 +29,18 @@ Record: TypeAlias = Mapping[str, Any]
 """A filter as docs/saving.md describes it: numbers, text, lists, arrays, distributions, transitions, observations."""
 
 
+class Sampling(NamedTuple):
+    """How to draw particles, if they are needed."""
+
+    particles: int = 4000
+    seed: int = 0
+
+
+USUAL = Sampling()
+
+
 class Reason(enum.Enum):
-    """Why a filter declines a step. Unless the planner knows a nearer successor, a grid or particles take `as_priors`."""
+    """Why a filter declines a step. Failing a nearer successor, a grid or particles take over from `as_priors`."""
 
     NO_CLOSED_FORM = enum.auto()
     """The step has not the shape that the filter needs."""
@@ -109,7 +119,8 @@ class Filter(ABC):
     def predict(self, move: Move) -> "Filter":
         """After a move over one `dt`, which is more than 0."""
 
-    def after(self, step: Step) -> "Filter":
+    def after(self, step: Step, sampling: Sampling = USUAL) -> "Filter":
+        """`sampling` is for a filter that holds others, which may hand over."""
         if isinstance(step, Move):
             return self.predict(step)
         assert isinstance(step, Likelihood)

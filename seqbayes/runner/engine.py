@@ -15,7 +15,7 @@ from seqbayes.arrays import Array
 from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.filters import planner
 from seqbayes.filters.exact.blocks import rows_taken
-from seqbayes.filters.protocol import Batch, Filter, Scan
+from seqbayes.filters.protocol import Batch, Filter, Sampling, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.runner.series import Series
 
@@ -97,7 +97,7 @@ def _follow_key(current: Filter, series: Series, rows: slice, needs: Needs) -> I
         yield piece
 
 
-def _one_row(current: Filter, steps: Steps, row: int, needs: Needs, sampling: planner.Sampling) -> Piece:
+def _one_row(current: Filter, steps: Steps, row: int, needs: Needs, sampling: Sampling) -> Piece:
     """The plain way. Every quicker way must agree with this one, wherever a series is split."""
     first, *updates = steps.in_parts() if needs.skip_bad else [steps]
     skipped = []

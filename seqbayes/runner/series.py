@@ -7,8 +7,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.filters.planner import USUAL, Sampling
-from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.protocol import USUAL, Batch, Filter, Sampling
 from seqbayes.filters.steps import Steps
 
 if TYPE_CHECKING:

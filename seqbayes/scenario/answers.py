@@ -27,7 +27,7 @@ from seqbayes.expr import (
     substitute,
 )
 from seqbayes.filters import planner
-from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.steps import steps_of_models
 from seqbayes.likelihoods import LogLikelihood
 from seqbayes.runner.engine import Piece
@@ -167,7 +167,7 @@ def _ask_filter(
     query: Query,
     level: float,
     constants: Mapping[str, Constant],
-    sampling: Callable[[], planner.Sampling],
+    sampling: Callable[[], Sampling],
 ) -> Answer:
     targets = {model: _with(target, constants) for model, target in query.targets}
 
@@ -205,7 +205,7 @@ def _with(target: Target, constants: Mapping[str, Constant]) -> Target:
     return Target(tuple(substitute(quantity, constants) for quantity in target.quantities), distribution)
 
 
-def _joint_chance(belief: Filter, targets: Mapping[str, Target], sampling: planner.Sampling) -> Answer:
+def _joint_chance(belief: Filter, targets: Mapping[str, Target], sampling: Sampling) -> Answer:
     """A condition on both the next observation and the unknowns: its probability is the evidence for it."""
 
     def log_chance(model: str, /, **unknowns: Array) -> Array:

@@ -10,7 +10,7 @@ from seqbayes.dist.domains import COUNT, NON_NEGATIVE
 from seqbayes.errors import ModelError
 from seqbayes.expr import Scope, Value, as_numbers
 from seqbayes.filters import planner
-from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.rivals import live_models
 from seqbayes.filters.steps import ALONE, steps_of_models
 from seqbayes.transitions import Jump, Markov, Move, RandomWalk
@@ -25,7 +25,7 @@ class Forecaster:
     timed: bool
     times: frozenset[str]
     """The names of the time column, if it holds numbers."""
-    sampling_at: Callable[[int], planner.Sampling]
+    sampling_at: Callable[[int], Sampling]
 
     def of_batch(self, batch: Batch, rows: Array, ahead: Array) -> Batch | None:
         for move in self._moves(ALONE, rows, ahead):

@@ -13,8 +13,8 @@ from seqbayes.beliefs.mixture import Mixture
 from seqbayes.dist import Distribution
 from seqbayes.errors import DataError, ScenarioError, SeqbayesError
 from seqbayes.expr import Call, Constant, Expr, Scope, evaluate, evaluate_numbers, pack, parse, pick
-from seqbayes.filters.planner import Planner, Sampling
-from seqbayes.filters.protocol import Batch, Filter
+from seqbayes.filters.planner import Planner
+from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.steps import Steps
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Inspector
