@@ -68,6 +68,9 @@ def _quartiles(values: Array, weights: Array) -> Array:
 class StillDensity(LatticeDensity):
     """Between the cells it is interpolated, unless that fits badly: then it is `exact`."""
 
+    is_focused = False
+    """Whether its lattice was placed for an event."""
+
     def __init__(
         self, masses: Masses, target: Target, estimator: ErrorEstimator, logs: Array, log_total: float
     ) -> None:
@@ -77,7 +80,7 @@ class StillDensity(LatticeDensity):
 
     @functools.cached_property
     def exact(self) -> bool:
-        return float(np.vdot(self.mass, self.misfit)) > thresholds.MOST_MISFIT
+        return self.is_focused or float(np.vdot(self.mass, self.misfit)) > thresholds.MOST_MISFIT
 
     def log_density(self, index: Sequence[Numbers]) -> Array:
         if not self.exact:
@@ -94,7 +97,8 @@ class StillDensity(LatticeDensity):
     def lacks(self, chance: Callable[[Scope], Numbers], enough: float) -> float:
         points, masses = self._strays
         far = float(np.nansum(masses * chance(points))) if masses.sum() > enough / 4 else float(masses.sum())
-        between = 0.0 if self.exact else float(np.nansum(self.mass * self.misfit * chance(self.points)))
+        # Lines can step over a ridge that is too thin to interpolate, unless the lattice was placed for their event.
+        between = 0.0 if self.is_focused else float(np.nansum(self.mass * self.misfit * chance(self.points)))
         return super().lacks(chance, enough / 4) + far + between
 
     def _placed(self, likelihood: Likelihood, near: "StillDensity") -> "StillDensity | None":
@@ -135,6 +139,6 @@ class StillDensity(LatticeDensity):
                 placed, level, points = later, attrs.evolve(tilt, level=True), later.estimator.points
                 logs = np.fmax(placed.logs - tilt.log_value(points) + level.log_value(points), -np.inf)
             focused = self._of(self.target.given(level).folded(), placed.estimator, logs + placed.log_total)
-            focused.exact, focused.floor = True, thresholds.TAIL_FLOOR * focused.mass.max()
+            focused.is_focused, focused.floor = True, thresholds.TAIL_FLOOR * focused.mass.max()
             share = np.nansum(focused.mass * evaluate_numbers(event, focused.points))
             yield focused if share > thresholds.FAIR_SHARE else None, np.exp(focused.log_total - self.log_total)
