@@ -11,8 +11,8 @@ from seqbayes import dist
 
 def banana(draw):
     """Independent normals in disguise: `x`, what `y` has over a parabola in `x`, and what `z` has over `x * y`."""
-    size, rows, unit = draw.choice([2, 3]), draw.rows(20), draw.unit()
-    bend, twist, noise = draw.signed(0.05, 1), draw.signed(0.02, 0.2), draw.between(0.2, 3)
+    size, rows, unit = draw.choice([2, 3]), draw.rows(5), draw.unit()
+    bend, twist, noise = draw.signed(0.05, 1), draw.signed(0.02, 0.2), draw.between(0.1, 3)
     x, over = f"x / {unit}", f"(y - {bend} * (x / {unit}) ** 2)"
     priors = {
         "x": dist.Normal(mean=0, sd=unit),
