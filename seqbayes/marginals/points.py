@@ -102,7 +102,7 @@ class Points(Univariate):
         """Silverman's rule, on the scale of the densest quarter, so that separate modes are not run together."""
         values, weights = self.table
         quarters = self.sketch()[16:] - self.sketch()[:-16]
-        scale = min(math.sqrt(self.var()), 1.2 * quarters.min() / _NORMAL_QUARTER or math.inf)
+        scale = min(math.sqrt(Points.var(self)), 1.2 * quarters.min() / _NORMAL_QUARTER or math.inf)
         width = 0.9 * scale * float(weights @ weights) ** 0.2
         bins = np.floor((values - values[0]) / (width / 8))
         if len(values) > _MOST_KERNELS:

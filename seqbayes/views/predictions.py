@@ -16,6 +16,7 @@ from seqbayes.dist.base import Observed
 from seqbayes.dist.counts import outcomes
 from seqbayes.errors import AccuracyWarning, SeqbayesError
 from seqbayes.expr import Constant, Label, as_numbers, label_key, label_text, pick
+from seqbayes.filters.particle.checks import Checked
 from seqbayes.filters.steps import ALONE, Steps
 from seqbayes.likelihoods import Observations, Relation
 from seqbayes.marginals import Univariate
@@ -98,7 +99,9 @@ def _of_number(predictive: Univariate, observed: Observed) -> Prediction:
 
 
 def _of_label(predictive: Univariate, observed: Observed, labels: tuple[Label, ...]) -> Prediction:
-    seen, chances = observed.observations, np.asarray(predictive.pmf(list(labels)))
+    # A label that is too rare for particles to resolve is a surprise whatever its exact probability.
+    pmf = predictive.unchecked_pmf if isinstance(predictive, Checked) else predictive.pmf
+    seen, chances = observed.observations, np.asarray(pmf(list(labels)))
     if seen.having(Relation.EXACT)[0]:
         fits = np.array([label_key(label) == label_key(pick(seen.values, (1,), 0)) for label in labels])
     else:

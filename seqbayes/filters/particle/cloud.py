@@ -18,8 +18,19 @@ from seqbayes.dist.categorical import positions_among
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Value, as_numbers, label_text, pack, pick
-from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, RESAMPLE_BELOW, SLIGHT
+from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, HEAVIEST, RESAMPLE_BELOW, SLIGHT
 from seqbayes.kernels.genealogy import assess, parents_of
+
+GRID_UNKNOWNS = 3  # the most that a grid holds
+
+
+def relative_error(terms: Array, weights: Array, ancestors: Array) -> float:
+    """The standard error of a weighted average of terms, none of them negative, as a share of that average."""
+    if not (mean := float(dot(weights, terms))) > 1e-300:
+        return math.inf
+    pulls = weights * (terms / mean - 1)
+    shared = np.bincount(ancestors, pulls)
+    return math.sqrt(dot(shared, shared) + (HEAVIEST * pulls.max()) ** 2)
 
 
 @attrs.frozen(eq=False)
@@ -40,6 +51,11 @@ class Layout:
 
     def is_discrete(self, name: str) -> bool:
         return name in self.states or name in self.counts
+
+    @property
+    def or_a_grid(self) -> str:
+        """The end of a remedy, if a grid can hold these unknowns."""
+        return "" if len(self.names) > GRID_UNKNOWNS or self.states or self.counts else ", or a Grid"
 
     def has_sd(self, count: int) -> Array:
         """Which of so many rows have an sd worth judging: not that of a rare state, nor one that may be infinite."""

@@ -1,7 +1,7 @@
 """What the two particle filters share: a cloud, a random counter, and the answers that follow from the cloud."""
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Collection, Generator, Mapping
 from typing import Any, Self
 
 import attrs
@@ -12,15 +12,15 @@ from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
 from seqbayes.errors import Answer, ModelError
 from seqbayes.expr import Expr, Label, Name, Scope
-from seqbayes.filters.particle import tails
+from seqbayes.filters.particle import checks, tails
 from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
+from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.drawing import Stream
-from seqbayes.filters.points import PointFilter
+from seqbayes.filters.particle.thresholds import FEW_IN_STATE
+from seqbayes.filters.points import PointFilter, values_at
 from seqbayes.filters.protocol import Record, Scan
 from seqbayes.filters.steps import Steps
-from seqbayes.marginals import Heavy, Undefined, Univariate
-from seqbayes.marginals.mixtures import MixedLaws
-from seqbayes.marginals.points import Points
+from seqbayes.marginals import Undefined, Univariate
 
 IMPROPER = "the belief is still improper, so it has no probabilities. Observe more first, or give proper priors."
 
@@ -114,23 +114,56 @@ class ParticleFilter(PointFilter):
     def marginal(self, quantity: Expr) -> Univariate:
         if self.improper:
             return Undefined(IMPROPER)
-        marginal = super().marginal(quantity)
-        if marginal.discrete or not isinstance(marginal, Points):
-            return marginal
-        if not quantity.names.isdisjoint(counts := self.finite_moments):
-            count = counts[quantity.name] if isinstance(quantity, Name) else tails.count_moments(*marginal.given)
-            if count < 2:
-                return Heavy(marginal, None) if count else Heavy(marginal, math.nan, math.nan)
-        return tails.TailCheckedPoints(*marginal.given, discrete=False) if tails.may_have_pole(quantity) else marginal
+        draws = self._draws()
+        values = values_at(quantity, draws.scope, len(draws.weights))
+        plain = marginals.of_points(values, draws.weights, self.is_discrete(quantity))
+        marginal = checks.checked(plain, checks.Quantity(self, draws, quantity))
+        if isinstance(marginal, tails.TailCheckedPoints) and not marginal.discrete:
+            if not quantity.names.isdisjoint(counts := self.finite_moments):
+                named = isinstance(quantity, Name)
+                marginal.moments = counts[str(quantity)] if named else tails.count_moments(*marginal.given)
+            marginal.suspect = marginal.moments == 2 and tails.may_have_pole(quantity)
+        return marginal
 
     def predictive(self, distribution: Distribution) -> Univariate:
         if self.improper:
             return Undefined(IMPROPER)
-        smooth = not any(map(self.layout.is_discrete, distribution.names))  # a rare state is not a heavy tail
-        return marginals.of_mixed_laws(distribution, *self.points(), tails.TailCheckedLaws if smooth else MixedLaws)
+        draws = self._draws()
+        marginal = marginals.of_mixed_laws(distribution, draws.scope, draws.weights, checks.CheckedLaws)
+        if isinstance(marginal, tails.TailCheckedLaws):  # a rare state is not a heavy tail
+            marginal.suspect = not any(map(self.layout.is_discrete, distribution.names))
+        if not distribution.names:
+            return marginal
+        blind = self.has_faint_state(distribution.names)
+        return checks.checked(marginal, checks.NextObservation(self, draws, distribution, blind))
 
     def prob(self, condition: Expr) -> Answer:
-        return Answer.undefined(IMPROPER) if self.improper else super().prob(condition)
+        return Answer.undefined(IMPROPER) if self.improper else checks.probability(self, self._draws(), condition)
+
+    def _draws(self) -> checks.Draws:
+        (scope, weights), ancestors = self.points(), self.cloud.genealogy.ancestors
+        return checks.Draws(scope, weights, ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors)
+
+    @property
+    def supports(self) -> Supports:
+        return Supports(self.layout.states, self.layout.counts)
+
+    def has_faint_state(self, names: Collection[str]) -> bool:
+        """Whether one of these unknowns has a state that it can be in, but that hardly any particle is."""
+        for name in self.states.keys() & names:
+            codes = self.rows[self.unknowns.index(name), self.cloud.weights > 0].astype(np.intp)
+            counts = dict(zip(self.states[name], np.bincount(codes, minlength=len(self.states[name])), strict=True))
+            if any(counts[state] < FEW_IN_STATE for state in self.supports.states[name]):
+                return True
+        return False
+
+    def draws_within(self, condition: Expr) -> checks.Draws | None:
+        """Draws from where a rare condition holds, if it can find them and confirm their probability."""
+        return None
+
+    def threshold(self, quantity: Expr, chance: float) -> float | None:
+        """Roughly the value that a quantity reaches with this small probability, if it can find that."""
+        return None
 
     def corr(self, a: Expr, b: Expr) -> Answer:
         return Answer.undefined(IMPROPER) if self.improper else super().corr(a, b)

@@ -4,6 +4,7 @@ An unknown has two, one or none of those finite moments. They are counted only f
 only until the data have cut its tails.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -76,26 +77,34 @@ def _moment_warning(order: int, values: Numbers, weights: Array, centre: float |
 
 
 class TailCheckedPoints(Points):
-    """Draws of a quantity whose moments are checked when they are asked for."""
+    """Draws of a quantity that may lack a moment."""
+
+    moments = 2
+    """How many of the two it can have."""
+    suspect = False
+    """Whether to check those when they are asked for."""
 
     def mean(self) -> float:
-        self.warn(_moment_warning(1, *self.given))
-        return super().mean()
+        self.warn(_moment_warning(1, *self.given) if self.suspect else None)
+        return super().mean() if self.moments else math.nan
 
     def var(self) -> float:
-        self.warn(_moment_warning(2, *self.given))
-        return super().var()
+        self.warn(_moment_warning(2, *self.given) if self.suspect else None)
+        return super().var() if self.moments == 2 else math.inf if self.moments else math.nan
 
 
 class TailCheckedLaws(MixedLaws):
     """A law at each particle, likewise."""
 
+    suspect = False
+
     @quiet
     def mean(self) -> float:
-        self.warn(_moment_warning(1, self.law.mean(), self._weights))
+        self.warn(_moment_warning(1, self.law.mean(), self._weights) if self.suspect else None)
         return super().mean()
 
     @quiet
     def var(self) -> float:
-        self.warn(_moment_warning(2, np.hypot(self.law.mean() - super().mean(), self.law.sd()), self._weights, 0.0))
+        if self.suspect:
+            self.warn(_moment_warning(2, np.hypot(self.law.mean() - super().mean(), self.law.sd()), self._weights, 0.0))
         return super().var()

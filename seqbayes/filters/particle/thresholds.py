@@ -55,3 +55,27 @@ FAINTEST = 1e-12  # a shell with less probability than this is let go
 PROBES, NEAREST, FARTHEST = 400, 5, 1000  # how many, and their range of distances in sds
 HIGHER = 2.0  # a place this many nats denser than any particle is a mode that they have missed
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
+
+# Bridge sampling.
+BRIDGE_DF = 6  # of the fitted Student's t: wide enough for a skewed cloud, and still close to a normal one
+BRIDGE_ROUNDS = 25  # each at least halves what is left, if the two samples overlap well
+BRIDGED_STAGES = 3  # fewer stages of tempering leave too little lag to be worth the check
+AGREEMENT = 3.5  # standard errors, within which two estimates of one number agree
+
+# Small probabilities.
+RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
+HEAVIEST = 2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
+FEW_IN_STATE = 10  # particles, under which a state may be far likelier than it looks, and hold the whole of a rare event
+MOST_COMBINATIONS = 256  # of listed states, in which to try to rule a condition out
+MOST_CASES = 12  # a condition that has more ways to come true is sought as one, since each way costs two runs
+
+# Subset simulation.
+RUN_SIZES = 1000, 1000, 4000, 16_000  # the first two are enough unless the event has an awkward shape
+LEVEL_SHARE = 0.25  # of the particles, kept at each level: fewer would make the fitted moves poor in ten dimensions
+MOST_LEVELS = 60  # twenty reach `VANISHING`, and ties can make them shorter
+CONFIRMED = 0.07  # the relative error of two runs together: half of `RESOLVED`, since moves that mix poorly hide some
+VANISHING = 1e-12  # the search stops here with a bound, a safe way under the 1e-9 that is promised
+FEW_ANCESTORS = 0.7  # an error past which only one or two ancestors are left, so not even a bound is trusted
+MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is not followed to its end
+SCOUTS, SCOUT_SCALES = 4000, (2.0, 6.0)  # how many importance draws, at each of these widths in sds
+LUCKY_SCOUTS, MISSED = 3, 2.5  # without its heaviest few, their estimate is seldom this many times too high

@@ -6,23 +6,23 @@ import numpy as np
 
 from seqbayes.errors import ImpossibleObservationError
 from seqbayes.expr import Scope
-from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.thresholds import POOR_PROPOSAL_BELOW, WARN_BELOW, WARN_GROWN_BELOW
 from seqbayes.likelihoods import Likelihood
 
 
-def about_genealogy(cloud: Cloud, names: tuple[str, ...], least: int, *, still: bool) -> str | None:
-    genealogy = cloud.genealogy
+def about_genealogy(cloud: Cloud, layout: Layout, least: int, *, still: bool) -> str | None:
+    genealogy, names = cloud.genealogy, layout.names
     if genealogy.collapsed and still:
         return (
             "the particles could not follow the posterior, so results from here on may be wrong. "
-            "Check for an outlier or a prior that conflicts with the data; or use more particles, or a Grid."
+            f"Check for an outlier or a prior that conflicts with the data; or use more particles{layout.or_a_grid}."
         )
     if genealogy.collapsed:
         return (
             "the particles collapsed onto a handful of ancestors, so results from here on may be wrong. "
             "Check for an outlier or a sudden shift (StudentT and Jump allow for those); give an unknown that stays "
-            "still a small RandomWalk; or use more particles, or a Grid."
+            f"still a small RandomWalk; or use more particles{layout.or_a_grid}."
         )
     enough = WARN_GROWN_BELOW if len(cloud) >= 8 * least else min(WARN_BELOW, len(cloud) / 20)
     if genealogy.independent >= enough:
@@ -31,7 +31,7 @@ def about_genealogy(cloud: Cloud, names: tuple[str, ...], least: int, *, still: 
     remedy = "" if still or len(names) == 1 else " An unknown that stays still wears down unless given a RandomWalk."
     return (
         f"the particles are worth too few independent draws{about}, so estimates are rough. "
-        f"Use more particles, or a Grid.{remedy}"
+        f"Use more particles{layout.or_a_grid}.{remedy}"
     )
 
 
@@ -44,7 +44,7 @@ def about_proposal(cloud: Cloud) -> str | None:
     return None
 
 
-def impossible(likelihood: Likelihood, scope: Scope) -> ImpossibleObservationError:
+def impossible(likelihood: Likelihood, scope: Scope, layout: Layout) -> ImpossibleObservationError:
     """The error for a likelihood that is zero at every particle, which names the row that ended the last of them."""
     alive, row = np.array(True), 0
     for row in range(len(likelihood)):
@@ -53,6 +53,6 @@ def impossible(likelihood: Likelihood, scope: Scope) -> ImpossibleObservationErr
             break
     return ImpossibleObservationError(
         f"observing {likelihood.describe(row)} is impossible for every particle. "
-        "Correct the value or widen the model; if it is only very unlikely, use more particles, or a Grid.",
+        f"Correct the value or widen the model; if it is only very unlikely, use more particles{layout.or_a_grid}.",
         row,
     )

@@ -40,7 +40,7 @@ class Bootstrap(ParticleFilter):
 
     @property
     def warning(self) -> str | None:
-        return self.first_warning or warnings.about_genealogy(self.cloud, self.unknowns, self.least, still=False)
+        return self.first_warning or warnings.about_genealogy(self.cloud, self.layout, self.least, still=False)
 
     def predict(self, move: Move) -> Self:
         stream, start = self.stream(), self.cloud.without_dead()
@@ -61,7 +61,7 @@ class Bootstrap(ParticleFilter):
         elif cloud and (cloud.is_uneven or len(cloud) > self.least):
             cloud = cloud.assessed(self.layout)
         if cloud is None:
-            raise warnings.impossible(likelihood, scope)
+            raise warnings.impossible(likelihood, scope, self.layout)
         return self.following(stream, cloud=cloud, before=None)
 
     def _retried(

@@ -16,15 +16,17 @@ from seqbayes.arrays import Array, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError, SeqbayesError
-from seqbayes.expr import Scope
-from seqbayes.filters.particle import sizes, tails, warnings
+from seqbayes.expr import Expr, Scope
+from seqbayes.filters.particle import conditions, sizes, tails, warnings
+from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import Stream, key_of, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
 from seqbayes.filters.particle.still.probes import Probes
+from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
 from seqbayes.filters.particle.still.tempering import resample_move, temper
-from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
+from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW, VANISHING
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -56,7 +58,7 @@ class StillParticles(ParticleFilter):
             if not distribution.proper:
                 raise ModelError(
                     f'particles cannot be drawn from {distribution}, the improper prior of "{name}". '
-                    f"Give a proper prior, or proposal={{{name!r}: distribution}} to draw from, or use a Grid."
+                    f"Use a proper prior, or proposal={{{name!r}: distribution}} to draw from{layout.or_a_grid}."
                 )
         target, stream = Target(layout, priors, proposal), Stream(key_of(seed), 0, size)
         cloud = Cloud.of(draw_jointly(proposal or priors, layout, stream))
@@ -72,7 +74,7 @@ class StillParticles(ParticleFilter):
 
     @property
     def warning(self) -> str | None:
-        return self.first_warning or warnings.about_genealogy(self.cloud, self.unknowns, self.asked, still=True)
+        return self.first_warning or warnings.about_genealogy(self.cloud, self.layout, self.asked, still=True)
 
     @property
     def improper(self) -> bool:
@@ -86,12 +88,34 @@ class StillParticles(ParticleFilter):
     def priors(self) -> Mapping[str, Distribution]:
         return self.target.priors if self.target.first_move is None else {}
 
+    @property
+    def supports(self) -> conditions.Supports:
+        return self.target.supports()
+
+    def draws_within(self, condition: Expr) -> Draws | None:
+        supports = self.supports
+        cases = [case for case in conditions.cases(condition) if not supports.rule_out(case)]
+        with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
+            return search.draws_within(cases or [condition]) if (search := self._search()) else None
+        return None
+
+    def threshold(self, quantity: Expr, chance: float) -> float | None:
+        with contextlib.suppress(SeqbayesError):
+            return search.threshold(quantity, chance) if chance > VANISHING and (search := self._search()) else None
+        return None
+
+    def _search(self) -> Search | None:
+        """Its stream is thrown away, so the counter stays. Moves cannot be trusted to find a state that is empty."""
+        if self.cloud.genealogy.collapsed or self.has_faint_state(self.unknowns):
+            return None
+        return Search(self.target, self.cloud.without_dead(), self.stream().generator())
+
     def update(self, likelihood: Likelihood) -> Self:
         """Reweigh; temper if that was too sharp; and consult the probes."""
         target, start, stream = self.target, self.cloud.without_dead(), self.stream()
         scope = target.scope(start.rows)
         if (cloud := start.weighed(likelihood.log_value(scope))) is None:
-            raise warnings.impossible(likelihood, scope)
+            raise warnings.impossible(likelihood, scope, self.layout)
         later, limit = target.given(likelihood), self.limit
         # A function may stand for any number of observations.
         if self.improper and isinstance(likelihood, Observed) and self.observations_needed > likelihood.weights.sum():

@@ -183,7 +183,7 @@ def mixed(
 
     weights = copies.tilted(-defensive.log_boost(copies.rows)).weights
     chains = Chains(target, boosted, copies.rows, weights, rng)
-    _run_until_mixed(chains, weights)
+    run_until_mixed(chains, weights)
     log_boosts = defensive.log_boost(chains.rows)
     moved = attrs.evolve(copies, rows=chains.rows).tilted(-log_boosts)
     if are_long(moved, target.layout):
@@ -194,7 +194,7 @@ def mixed(
     return attrs.evolve(moved, rows=chains.rows)
 
 
-def _run_until_mixed(chains: Chains, weights: Array) -> None:
+def run_until_mixed(chains: Chains, weights: Array) -> None:
     """Move until the particles that have weight have forgotten where they were, or for long enough."""
     rows = chains.rows
     start = np.vstack([chains.points, chains.logs])

@@ -19,6 +19,7 @@ from seqbayes.dist.normal import NormalLaw
 from seqbayes.errors import ModelError
 from seqbayes.expr import Value
 from seqbayes.filters.particle.cloud import Cloud, Layout
+from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.drawing import Stream, draw, moved, stacked
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.transitions import Move
@@ -128,10 +129,20 @@ class Target:
         ends = [(-math.inf, math.inf)] * count
         unset = dict.fromkeys(self.layout.names, np.full(1, np.nan))
         for index, (name, prior) in enumerate(self.priors.items()):
-            if not self.layout.is_discrete(name):
+            if name not in self.layout.states:
                 low, high = prior.bind(unset)[0].support()
                 ends[index] = (-math.inf if np.ndim(low) else float(low), math.inf if np.ndim(high) else float(high))
         return ends
+
+    def supports(self) -> Supports:
+        """What the priors allow, of the unknowns that have not moved."""
+        layout, moving = self.layout, self.first_move.transitions if self.first_move else {}
+        ends = dict(zip(layout.names, self.bounds(len(layout.names)), strict=True))
+        states = dict(layout.states)
+        for name, labels in layout.states.items():
+            if name not in moving and not (prior := self.priors[name]).names:
+                states[name] = tuple(label for label in labels if prior.log_density(label, {}) > -np.inf)
+        return Supports(states, layout.counts, {name: pair for name, pair in ends.items() if name not in moving})
 
 
 def importance_weighted(target: Target, proposal: dict[str, Distribution], cloud: Cloud) -> Cloud:

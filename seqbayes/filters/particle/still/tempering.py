@@ -5,16 +5,21 @@ their effective number; they are then resampled, and moved by Metropolis steps t
 """
 
 import functools
+import math
 
+import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, dot, quiet
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream
+from seqbayes.filters.particle.still.bridge import log_integral
 from seqbayes.filters.particle.still.defensive import DefensiveSamples
 from seqbayes.filters.particle.still.metropolis import mixed
 from seqbayes.filters.particle.still.target import LogDensity, Target
 from seqbayes.filters.particle.thresholds import (
+    AGREEMENT,
+    BRIDGED_STAGES,
     LAST_STAGE_SHARE,
     MOST_COLLAPSED_STAGES,
     MOST_STAGES,
@@ -49,7 +54,7 @@ def temper(target: Target, cloud: Cloud, likelihood: Likelihood, stream: Stream)
         logs, rows = base(rows, spare)
         return logs + power * factor(rows), rows
 
-    power, stages = 0.0, MOST_COLLAPSED_STAGES if cloud.genealogy.collapsed else MOST_STAGES
+    start, power, stages = cloud, 0.0, MOST_COLLAPSED_STAGES if cloud.genealogy.collapsed else MOST_STAGES
     for stage in range(1, stages + 1):
         logs = factor(cloud.rows)
         share = 1.0 if stage == stages else _share_to_take(cloud, logs, 1 - power)
@@ -59,7 +64,28 @@ def temper(target: Target, cloud: Cloud, likelihood: Likelihood, stream: Stream)
         cloud = resample_move(target, weighed, posterior if share == 1 else functools.partial(partway, power), stream)
         if share == 1:
             break
-    return cloud
+    return cloud if stage < BRIDGED_STAGES else _bridged(target, start, posterior, cloud, stream)
+
+
+def _bridged(target: Target, start: Cloud, posterior: LogDensity, cloud: Cloud, stream: Stream) -> Cloud:
+    """With the evidence of the update taken by bridge sampling, if that is more precise or shows the stages wrong.
+
+    Moves never quite catch up with a density that keeps shifting. The stages then understate the evidence, in a way
+    that is common to all the particles, and that their genealogy therefore cannot show.
+    """
+    rng = attrs.evolve(stream).generator()  # from a copy of the stream, so that no later draw depends on the check
+    log_after, error = log_integral(target, posterior, cloud, rng)
+    bridged, earlier = log_after, 0.0
+    if not target.proposal:
+        seen = target.history.newest  # or else the integral is that of the priors
+        log_before, before_error = log_integral(target, target.posterior(), start, rng) if seen else (0.0, 0.0)
+        bridged, error = start.log_evidence + log_after - log_before, math.hypot(error, before_error)
+        earlier = start.error(start.concentration) ** 2
+    staged = max(cloud.error(cloud.concentration) ** 2 - earlier, 0)
+    if error**2 > staged and abs(bridged - cloud.log_evidence) < AGREEMENT * math.sqrt(staged + error**2):
+        return cloud
+    genealogy = attrs.evolve(cloud.genealogy, settled=cloud.genealogy.settled + error**2 - staged)
+    return attrs.evolve(cloud, log_evidence=bridged, genealogy=genealogy)
 
 
 @quiet

@@ -1,0 +1,277 @@
+"""Check each probability and quantile against its own size.
+
+A cloud of n holds nothing beyond 1 in n, and little a good way short of that. So an answer stands only if the relative
+error of its smaller side is small, summed over the genealogy. Otherwise the filter is asked for draws from within the
+rare event itself; and if it has none, the answer comes with a warning.
+"""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, Numbers, dot, quiet
+from seqbayes.dist import Distribution
+from seqbayes.dist.law import Law
+from seqbayes.errors import AccuracyWarning, Answer
+from seqbayes.expr import Constant, Expr, Label, Name, Scope, call
+from seqbayes.filters.particle import tails
+from seqbayes.filters.particle.cloud import relative_error
+from seqbayes.filters.particle.conditions import Supports
+from seqbayes.filters.particle.thresholds import RESOLVED, VANISHING
+from seqbayes.filters.points import numbers_at
+from seqbayes.marginals import Univariate
+from seqbayes.marginals.mixtures import chances_by
+from seqbayes.marginals.points import Labelled, Points
+
+TOO_RARE = (
+    "too few particles reach so far into the tail, so this probability or quantile may be far off. "
+    "Use more particles, or ask about a less rare event."
+)
+_OPPOSITE = {"<=": ">", ">": "<=", "==": "!="}
+
+
+@attrs.frozen(eq=False)
+class Draws:
+    """Weighted points that stand for the whole belief, or for the part of it in which some event happens."""
+
+    scope: Scope
+    weights: Array
+    """Normalised."""
+    ancestors: Array
+    mass: float = 1.0
+    """The probability of that part; or, if under `VANISHING`, a bound on it."""
+    error: float = 0.0
+    """The relative error of the mass."""
+
+    def values(self, quantity: Expr) -> Array:
+        return numbers_at(quantity, self.scope, len(self.weights))
+
+    def resolve(self, terms: Array) -> bool:
+        """Whether the average of the terms is known in proportion to its size."""
+        return math.hypot(self.error, relative_error(terms, self.weights, self.ancestors)) <= RESOLVED
+
+
+class Source(Protocol):
+    """A particle filter, as the checks see it."""
+
+    @property
+    def supports(self) -> Supports: ...
+
+    def draws_within(self, condition: Expr) -> Draws | None: ...
+
+    def threshold(self, quantity: Expr, chance: float) -> float | None: ...
+
+
+def probability(source: Source, draws: Draws, condition: Expr) -> Answer:
+    holds = draws.values(condition)
+    chance = min(1.0, float(dot(draws.weights, holds)))
+    if draws.resolve(1 - holds if (likely := chance > 0.5) else holds):
+        return Answer(chance)
+    rare = call("not", condition) if likely else condition
+    if not draws.values(rare).any() and source.supports.rule_out(rare):
+        return Answer(float(likely))
+    if (within := source.draws_within(rare)) is None:
+        return Answer(chance, [AccuracyWarning(TOO_RARE)])
+    return Answer(_complement(within.mass) if likely else within.mass)
+
+
+def _complement(chance: float) -> float:
+    """Only a certainty is given as 1."""
+    return min(1 - chance, math.nextafter(1, 0)) if chance else 1.0
+
+
+@attrs.frozen(eq=False)
+class Subject(ABC):
+    """What a marginal is the distribution of. An event is a comparison of it with a limit."""
+
+    source: Source
+    draws: Draws
+
+    @abstractmethod
+    def is_resolved(self, comparison: str, limit: Any) -> bool: ...
+
+    @abstractmethod
+    def is_ruled_out(self, comparison: str, limit: Any) -> bool: ...
+
+    def refined(self, comparison: str, limits: list[Any]) -> Iterator[float | None]:
+        """Probabilities that the cloud cannot resolve, from the likeliest down. None is one that stays in doubt."""
+        return (0.0 if self.is_ruled_out(comparison, limit) else None for limit in limits)
+
+    def refined_quantile(self, level: float) -> float | None:
+        return None
+
+    def has_placed(self, level: float, quantile: float) -> bool:
+        """Whether the cloud resolves the tail beyond a quantile. Beyond an atom, it need only be small enough."""
+        beyond, small = ">" if level > 0.5 else "<", min(level, 1 - level)
+        if self.is_resolved(beyond, quantile):
+            return True
+        within_reach = dot(self.draws.weights, self.draws.weights) < small * RESOLVED**2
+        return self.is_resolved(f"{beyond}=", quantile) and bool(within_reach or self.is_ruled_out(beyond, quantile))
+
+
+@attrs.frozen(eq=False)
+class Quantity(Subject):
+    expr: Expr
+
+    def _event(self, comparison: str, limit: Label) -> Expr:
+        return call(comparison, self.expr, Constant(limit if isinstance(limit, str) else float(limit)))
+
+    def is_resolved(self, comparison: str, limit: Any) -> bool:
+        return self.draws.resolve(self.draws.values(self._event(comparison, limit)))
+
+    def is_ruled_out(self, comparison: str, limit: Any) -> bool:
+        event = self._event(comparison, limit)
+        return not self.draws.values(event).any() and self.source.supports.rule_out(event)
+
+    def refined(self, comparison: str, limits: list[Any]) -> Iterator[float | None]:
+        """Each tail lies inside the one before, whose draws will often do for it too."""
+        within, nested, lost = None, comparison in ("<=", ">"), False
+        for limit in limits:
+            event = self._event(comparison, limit)
+            if self.is_ruled_out(comparison, limit):
+                yield 0.0
+            elif nested and within and within.mass < VANISHING:
+                yield within.mass
+            elif nested and within and within.resolve(holds := within.values(event)):
+                yield within.mass * float(dot(within.weights, holds))
+            else:
+                within = None if lost else self.source.draws_within(event)
+                lost = nested and within is None
+                yield None if within is None else within.mass
+
+    def refined_quantile(self, level: float) -> float | None:
+        """From draws within a tail that is a few times as likely."""
+        sign, small = (1.0, 1 - level) if level > 0.5 else (-1.0, level)
+        outward = call("*", Constant(sign), self.expr)
+        if (start := self.source.threshold(outward, 3 * small)) is None:
+            return None
+        within = self.source.draws_within(call(">=", outward, Constant(start)))
+        if within is None or not small < within.mass > VANISHING:
+            return None
+        values = within.values(outward)
+        found = np.quantile(values, 1 - small / within.mass, weights=within.weights, method="inverted_cdf")
+        return sign * float(found) if within.resolve(values >= found) else None
+
+
+@attrs.frozen(eq=False)
+class NextObservation(Subject):
+    distribution: Distribution
+    blind: bool
+    """Whether it hangs on a state that too few particles are in, so that any small probability may be due to that."""
+
+    @functools.cached_property
+    def _bound(self) -> tuple[Law, Numbers]:
+        return self.distribution.bind(self.draws.scope)
+
+    @quiet
+    def _terms(self, comparison: str, limit: Any) -> Array:
+        law, valid = self._bound
+        if comparison in ("==", "!="):
+            logs = law.log_pdf(limit)
+            terms = np.exp(logs) if comparison == "==" else -np.expm1(logs)
+        else:
+            limit = law.just_below(limit) if comparison in ("<", ">=") else limit
+            terms = chances_by("log_cdf" if "<" in comparison else "log_sf", law, np.asarray(limit))
+        return np.broadcast_to(np.where(valid, terms, 0.0), self.draws.weights.shape)
+
+    def is_resolved(self, comparison: str, limit: Any) -> bool:
+        terms, weights = self._terms(comparison, limit), self.draws.weights
+        if self.blind and dot(weights, terms) * RESOLVED**2 < dot(weights, weights):
+            return False
+        return self.draws.resolve(terms)
+
+    def is_ruled_out(self, comparison: str, limit: Any) -> bool:
+        if self._terms(comparison, limit).any() or isinstance(limit, str):
+            return False
+        law = self._bound[0]
+        if law.discrete and comparison == "==" and limit % 1 and not self.distribution.labels:
+            return True
+        low, high = (end if np.ndim(end) == 0 else side * math.inf for end, side in zip(law.support(), (-1, 1), strict=True))
+        supports = Supports({}, ("y",) * law.discrete, {"y": (float(low), float(high))})
+        return supports.rule_out(call(comparison, Name("y"), Constant(float(limit))))
+
+
+class Checked(Univariate):
+    """The answers that users ask for are checked. Searches and figures use `tail` and `density`, which are not."""
+
+    subject: Subject
+
+    @functools.cached_property
+    def _checked_quantiles(self) -> dict[float, float]:
+        return {}
+
+    def cdf(self, x: Numbers) -> Numbers:
+        return self._checked("<=", x, super().cdf(x))
+
+    def sf(self, x: Numbers) -> Numbers:
+        return self._checked(">", x, super().sf(x))
+
+    def pmf(self, x: Any) -> Numbers:
+        return self._checked("==", x, self.unchecked_pmf(x))
+
+    def unchecked_pmf(self, x: Any) -> Numbers:
+        return super().pmf(x)
+
+    def _checked(self, comparison: str, x: Any, rough: Numbers) -> Numbers:
+        chances = np.array(rough, float).ravel()
+        limits = np.asarray(x, object if isinstance(self, Labelled) else float).ravel()
+        rising = np.argsort(chances if comparison == "==" else limits if comparison == "<=" else -limits)
+        sides = (comparison, rising[chances[rising] <= 0.5]), (_OPPOSITE[comparison], rising[chances[rising] > 0.5][::-1])
+        for side, rarest_first in sides:
+            resolved = (k for k, i in enumerate(rarest_first) if self.subject.is_resolved(side, limits[i]))
+            doubtful = rarest_first[: next(resolved, None)][::-1]
+            for i, small in zip(doubtful, self.subject.refined(side, limits[doubtful].tolist()), strict=True):
+                if small is None:
+                    self.warn(TOO_RARE)
+                else:
+                    chances[i] = small if side == comparison else _complement(small)
+        return chances.reshape(np.shape(rough)) if np.ndim(rough) else float(chances[0])
+
+    def check_levels(self, levels: Array) -> None:
+        """A quantile that the cloud has not placed is found afresh, and kept for `quantile` to give."""
+        levels = np.unique(levels[(levels > 0) & (levels < 1)])
+        found = dict(zip(levels.tolist(), super().quantile(levels).tolist(), strict=True)) if len(levels) else {}
+        for rarest_first in (levels[levels <= 0.5], levels[levels > 0.5][::-1]):
+            for level in rarest_first.tolist():
+                if self.subject.has_placed(level, found[level]):
+                    break
+                if (better := self.subject.refined_quantile(level)) is None:
+                    self.warn(TOO_RARE)
+                else:
+                    found[level] = better
+        self._checked_quantiles.update(zip(found, sorted(found.values()), strict=True))
+
+    def quantile(self, p: Array) -> Array:
+        known = self._checked_quantiles
+        values = np.array([known.get(level, math.nan) for level in p.tolist()])
+        if (others := np.isnan(values)).any():
+            values[others] = super().quantile(p[others])
+        return values
+
+
+class CheckedPoints(Checked, tails.TailCheckedPoints):
+    pass
+
+
+class CheckedLabels(Checked, Labelled):
+    pass
+
+
+class CheckedLaws(Checked, tails.TailCheckedLaws):
+    pass
+
+
+def checked(marginal: Univariate, subject: Subject) -> Univariate:
+    """The marginal, if it is one that particles gave, with its answers checked."""
+    if isinstance(marginal, Points):
+        marginal = CheckedPoints(*marginal.given, discrete=marginal.discrete).with_warnings(marginal.warnings)
+    elif isinstance(marginal, Labelled):
+        marginal = CheckedLabels(*marginal.table).with_warnings(marginal.warnings)
+    if isinstance(marginal, Checked):
+        marginal.subject = subject
+    return marginal

@@ -1,0 +1,58 @@
+"""The integral of a density, from particles that follow it: bridge sampling (Meng and Wong).
+
+The particles are compared with fresh draws from a Student's t that is fitted to them. The estimate owes nothing to the
+path by which they came, so it is free of the lag that builds up along that path, and is a check on it.
+"""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from seqbayes.arrays import Array, dot, quiet
+from seqbayes.errors import SeqbayesError
+from seqbayes.filters.particle.cloud import Cloud, relative_error
+from seqbayes.filters.particle.still.metropolis import Chains
+from seqbayes.filters.particle.still.target import LogDensity, Target
+from seqbayes.filters.particle.thresholds import BRIDGE_DF, BRIDGE_ROUNDS
+
+
+@quiet
+def log_integral(target: Target, density: LogDensity, cloud: Cloud, rng: np.random.Generator) -> tuple[float, float]:
+    """With its standard error, which is infinite if there is no estimate."""
+    # One half is fitted and the other compared, since a fit flatters its own points.
+    fitted = cloud.weights * (np.arange(len(cloud)) % 2)
+    weights = cloud.weights - fitted
+    if not (fitted.any() and weights.any()):
+        return 0.0, math.inf
+    try:
+        chains = Chains(target, density, cloud.rows, fitted / fitted.sum(), rng)
+        fresh = importance_draws(chains, 1.0)[0]
+    except SeqbayesError:  # the model need not make sense so far out
+        return 0.0, math.inf
+    kept = weights > 0
+    own, weights = (chains.logs - _log_student(chains, chains.points, 1.0))[kept], weights[kept] / weights.sum()
+    estimate = float(np.median(own))
+    for _ in range(BRIDGE_ROUNDS):
+        from_own, from_fresh = special.expit(estimate - own), special.expit(fresh - estimate)
+        estimate += float(np.log(from_fresh.mean() / dot(weights, from_own))) / 2  # a whole step can overshoot
+    error = math.hypot(
+        relative_error(from_own, weights, cloud.genealogy.ancestors[kept]),
+        from_fresh.std() / from_fresh.mean() / math.sqrt(len(fresh)),
+    )
+    return (estimate, error) if math.isfinite(estimate + error) else (0.0, math.inf)
+
+
+def importance_draws(chains: Chains, scale: float) -> tuple[Array, Array]:
+    """Log importance weights and rows of draws from a Student's t, this many times as wide as the chains' cloud."""
+    size, rng = len(chains.logs), chains.rng
+    points = rng.standard_normal(chains.points.shape) * scale * np.sqrt(BRIDGE_DF / rng.chisquare(BRIDGE_DF, size))
+    logs, rows = chains.evaluate(points)
+    return np.fmax(logs - _log_student(chains, points, scale), -np.inf), rows
+
+
+def _log_student(chains: Chains, points: Array, scale: float) -> Array:
+    power = (BRIDGE_DF + len(points)) / 2
+    constant = math.lgamma(power) - math.lgamma(BRIDGE_DF / 2) - len(points) / 2 * math.log(BRIDGE_DF * math.pi)
+    log_volume = np.linalg.slogdet(chains.whitening.root * scale)[1]
+    return np.asarray(constant - log_volume - power * np.log1p(np.square(points / scale).sum(axis=0) / BRIDGE_DF))
