@@ -191,7 +191,9 @@ class NextObservation(Subject):
         law = self._bound[0]
         if law.discrete and comparison == "==" and limit % 1 and not self.distribution.labels:
             return True
-        low, high = (end if np.ndim(end) == 0 else side * math.inf for end, side in zip(law.support(), (-1, 1), strict=True))
+        low, high = (
+            end if np.ndim(end) == 0 else side * math.inf for end, side in zip(law.support(), (-1, 1), strict=True)
+        )
         supports = Supports({}, ("y",) * law.discrete, {"y": (float(low), float(high))})
         return supports.rule_out(call(comparison, Name("y"), Constant(float(limit))))
 
@@ -221,7 +223,10 @@ class Checked(Univariate):
         chances = np.array(rough, float).ravel()
         limits = np.asarray(x, object if isinstance(self, Labelled) else float).ravel()
         rising = np.argsort(chances if comparison == "==" else limits if comparison == "<=" else -limits)
-        sides = (comparison, rising[chances[rising] <= 0.5]), (_OPPOSITE[comparison], rising[chances[rising] > 0.5][::-1])
+        sides = (
+            (comparison, rising[chances[rising] <= 0.5]),
+            (_OPPOSITE[comparison], rising[chances[rising] > 0.5][::-1]),
+        )
         for side, rarest_first in sides:
             resolved = (k for k, i in enumerate(rarest_first) if self.subject.is_resolved(side, limits[i]))
             doubtful = rarest_first[: next(resolved, None)][::-1]

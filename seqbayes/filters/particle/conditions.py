@@ -51,10 +51,8 @@ class Supports:
         if function not in _MONOTONE or (function == "**" and expr.arguments[1].names):
             return (-1, 1) if function in ("sin", "cos") else LINE
         turns = [_turns(*self._span(argument)) for argument in expr.arguments]
-        if function in ("min", "max"):  # which may have too many arguments for every combination
-            corners = [np.array(each[:2]) for each in turns]
-        else:
-            corners = list(np.meshgrid(*turns))
+        rising = function in ("min", "max")  # these may have too many arguments for every combination
+        corners = [np.array(each[:2]) for each in turns] if rising else np.meshgrid(*turns)
         scope = {str(position): values for position, values in enumerate(corners)}
         return _hull(evaluate_numbers(call(function, *map(Name, scope)), scope))
 

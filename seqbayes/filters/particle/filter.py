@@ -142,7 +142,9 @@ class ParticleFilter(PointFilter):
 
     def _draws(self) -> checks.Draws:
         (scope, weights), ancestors = self.points(), self.cloud.genealogy.ancestors
-        return checks.Draws(scope, weights, ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors)
+        return checks.Draws(
+            scope, weights, ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors
+        )
 
     @property
     def supports(self) -> Supports:

@@ -64,18 +64,25 @@ AGREEMENT = 3.5  # standard errors, within which two estimates of one number agr
 
 # Small probabilities.
 RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
-HEAVIEST = 2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
-FEW_IN_STATE = 10  # particles, under which a state may be far likelier than it looks, and hold the whole of a rare event
+HEAVIEST = (
+    2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
+)
+FEW_IN_STATE = (
+    10  # particles, under which a state may be far likelier than it looks, and hold the whole of a rare event
+)
 MOST_COMBINATIONS = 256  # of listed states, in which to try to rule a condition out
 MOST_CASES = 12  # a condition that has more ways to come true is sought as one, since each way costs two runs
 
 # Subset simulation.
 RUN_SIZES = 1000, 1000, 4000, 16_000  # the first two are enough unless the event has an awkward shape
 LEVEL_SHARE = 0.25  # of the particles, kept at each level: fewer would make the fitted moves poor in ten dimensions
+LEAST_ROUNDS = 3  # of moves at each level: the body forgets its past sooner than the tail fills
+LOOSELY_MIXED = 0.4  # a correlation that will do in directions other than the height's
 MOST_LEVELS = 60  # twenty reach `VANISHING`, and ties can make them shorter
 CONFIRMED = 0.07  # the relative error of two runs together: half of `RESOLVED`, since moves that mix poorly hide some
 VANISHING = 1e-12  # the search stops here with a bound, a safe way under the 1e-9 that is promised
-FEW_ANCESTORS = 0.7  # an error past which only one or two ancestors are left, so not even a bound is trusted
+TRUSTED_BOUND = 0.5  # a relative error past which only a few ancestors are left, so not even a bound is trusted
 MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is not followed to its end
-SCOUTS, SCOUT_SCALES = 4000, (2.0, 6.0)  # how many importance draws, at each of these widths in sds
-LUCKY_SCOUTS, MISSED = 3, 2.5  # without its heaviest few, their estimate is seldom this many times too high
+SCOUTS = 12_000  # importance draws of each width: enough to find, in ten dimensions, a way that one unknown opens
+SCOUT_WIDTHS = (2.0, 1.0), (1.0, 5.0)  # in sds: in every direction, and then along one unknown at a time
+MISSED = 0.15  # nats by which their estimate, less two standard errors, must pass a run's: twice the run's own error

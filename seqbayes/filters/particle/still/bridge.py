@@ -27,11 +27,11 @@ def log_integral(target: Target, density: LogDensity, cloud: Cloud, rng: np.rand
         return 0.0, math.inf
     try:
         chains = Chains(target, density, cloud.rows, fitted / fitted.sum(), rng)
-        fresh = importance_draws(chains, 1.0)[0]
+        fresh = importance_draws(chains)[0]
     except SeqbayesError:  # the model need not make sense so far out
         return 0.0, math.inf
     kept = weights > 0
-    own, weights = (chains.logs - _log_student(chains, chains.points, 1.0))[kept], weights[kept] / weights.sum()
+    own, weights = (chains.logs - _log_student(chains, chains.points))[kept], weights[kept] / weights.sum()
     estimate = float(np.median(own))
     for _ in range(BRIDGE_ROUNDS):
         from_own, from_fresh = special.expit(estimate - own), special.expit(fresh - estimate)
@@ -43,16 +43,27 @@ def log_integral(target: Target, density: LogDensity, cloud: Cloud, rng: np.rand
     return (estimate, error) if math.isfinite(estimate + error) else (0.0, math.inf)
 
 
-def importance_draws(chains: Chains, scale: float) -> tuple[Array, Array]:
-    """Log importance weights and rows of draws from a Student's t, this many times as wide as the chains' cloud."""
-    size, rng = len(chains.logs), chains.rng
-    points = rng.standard_normal(chains.points.shape) * scale * np.sqrt(BRIDGE_DF / rng.chisquare(BRIDGE_DF, size))
+def importance_draws(chains: Chains, scale: float = 1.0, stretch: float = 1.0) -> tuple[Array, Array]:
+    """Log importance weights and rows of draws from the Student's t, made wider; and wider still along one row each."""
+    (count, size), rng = chains.points.shape, chains.rng
+    points = rng.standard_normal((count, size)) * scale * np.sqrt(BRIDGE_DF / rng.chisquare(BRIDGE_DF, size))
+    axes = _axes(chains)[np.arange(size) % count].T
+    points += (stretch - 1) * axes * (axes * points).sum(axis=0)
     logs, rows = chains.evaluate(points)
-    return np.fmax(logs - _log_student(chains, points, scale), -np.inf), rows
+    return np.fmax(logs - _log_student(chains, points, scale, stretch), -np.inf), rows
 
 
-def _log_student(chains: Chains, points: Array, scale: float) -> Array:
+def _axes(chains: Chains) -> Array:
+    """For each row, the direction in which it rises fastest."""
+    return np.asarray(chains.whitening.root / np.linalg.norm(chains.whitening.root, axis=1, keepdims=True))
+
+
+def _log_student(chains: Chains, points: Array, scale: float = 1.0, stretch: float = 1.0) -> Array:
     power = (BRIDGE_DF + len(points)) / 2
     constant = math.lgamma(power) - math.lgamma(BRIDGE_DF / 2) - len(points) / 2 * math.log(BRIDGE_DF * math.pi)
-    log_volume = np.linalg.slogdet(chains.whitening.root * scale)[1]
-    return np.asarray(constant - log_volume - power * np.log1p(np.square(points / scale).sum(axis=0) / BRIDGE_DF))
+    log_volume = np.linalg.slogdet(chains.whitening.root * scale)[1] + math.log(stretch)
+    squares = np.square(points).sum(axis=0, keepdims=True)
+    if stretch != 1:
+        squares = squares - (1 - stretch**-2) * np.square(_axes(chains) @ points)
+    logs = np.logaddexp.reduce(-power * np.log1p(squares / (BRIDGE_DF * scale**2))) - math.log(len(squares))
+    return np.asarray(constant - log_volume + logs)

@@ -7,6 +7,7 @@ modes a leap between them.
 """
 
 import math
+from collections.abc import Callable
 
 import attrs
 import numpy as np
@@ -152,6 +153,17 @@ class Chains:
         accepted = self._offer(self.points + scales * (self.points[:, first] - self.points[:, second]) + jitter)
         return float(accepted[~leaps].sum() / max(1, size - leaps.sum()))
 
+    def step_along(self, direction: Array) -> None:
+        """Steps of many sizes along one line, which fill a tail that is longer than a normal's."""
+        steps = self.rng.standard_normal(len(self.logs)) * np.exp(self.rng.normal(0.7, 0.8, len(self.logs)))
+        self._offer(self.points + (direction / np.linalg.norm(direction))[:, None] * steps)
+
+    def stretch(self) -> None:
+        """Steps toward or away from another particle, which grow with the distance, as a power law needs."""
+        count, size = self.points.shape
+        pivots, logs = self.points[:, self.rng.integers(size, size=size)], self.rng.normal(0, 1.5 / count**0.5, size)
+        self._offer(pivots + np.exp(logs) * (self.points - pivots), count * logs)
+
     def switch_states(self) -> None:
         """Offer each particle any state of one listed unknown, so that a state which all have left can come back."""
         if listed := [index for index, each in enumerate(self.whitening.transforms) if each.states]:
@@ -183,7 +195,7 @@ def mixed(
 
     weights = copies.tilted(-defensive.log_boost(copies.rows)).weights
     chains = Chains(target, boosted, copies.rows, weights, rng)
-    run_until_mixed(chains, weights)
+    _run_until_mixed(chains, weights)
     log_boosts = defensive.log_boost(chains.rows)
     moved = attrs.evolve(copies, rows=chains.rows).tilted(-log_boosts)
     if are_long(moved, target.layout):
@@ -194,7 +206,30 @@ def mixed(
     return attrs.evolve(moved, rows=chains.rows)
 
 
-def run_until_mixed(chains: Chains, weights: Array) -> None:
+@quiet
+def run_until_levelled(chains: Chains, height: Callable[[Array], Array]) -> None:
+    """Move until the particles have forgotten their order of height, since the highest will be the next to be kept."""
+
+    def ranks() -> Array:
+        heights = height(chains.rows)
+        return np.searchsorted(np.sort(heights), heights) / len(heights)
+
+    (count, size), first = chains.points.shape, ranks()
+    start, weights, reach = chains.points, np.full(size, 1 / size), 1.2 / math.sqrt(count)
+    uphill = start @ (first - first.mean())
+    for turn in range(1, 8 + 2 * count):
+        chains.switch_states()
+        chains.draw_afresh()
+        chains.step_along(uphill)
+        chains.stretch()
+        reach = min(1.0, reach * math.exp(3 * (chains.step_by_differences(reach) - 0.3)))
+        chains.step_along(uphill)
+        forgotten = _correlation(start, chains.points, weights) < thresholds.LOOSELY_MIXED
+        if turn >= thresholds.LEAST_ROUNDS and forgotten and _correlation(first[None], ranks()[None], weights) < MIXED:
+            break
+
+
+def _run_until_mixed(chains: Chains, weights: Array) -> None:
     """Move until the particles that have weight have forgotten where they were, or for long enough."""
     rows = chains.rows
     start = np.vstack([chains.points, chains.logs])

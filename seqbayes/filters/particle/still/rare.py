@@ -1,8 +1,9 @@
 """Rare events, while the posterior can be evaluated anywhere: subset simulation (Au and Beck).
 
 A copy of the cloud is walked into the event. At each level the particles that are nearest are kept, copied, and moved
-within that level; the probability is the product of the shares that were kept. Bridge sampling then gives it again, from
-the last level alone and more precisely. An answer needs the two to agree, and a second run to agree with the first.
+within that level; the probability is the product of the shares that were kept. Bridge sampling then gives it again,
+from the last level alone. An answer needs the two to agree, and a second run to agree with the first. Since levels lead
+toward whatever looks nearest at first, scouts are scattered too, to find any part of the event that lies another way.
 """
 
 import contextlib
@@ -13,7 +14,6 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
-from scipy import special
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.errors import SeqbayesError
@@ -23,9 +23,9 @@ from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.conditions import HOLDS, Margin
 from seqbayes.filters.particle.still.bridge import importance_draws, log_integral
-from seqbayes.filters.particle.still.metropolis import Chains, run_until_mixed
+from seqbayes.filters.particle.still.metropolis import Chains, run_until_levelled
 from seqbayes.filters.particle.still.target import LogDensity, Target
-from seqbayes.filters.particle.thresholds import AGREEMENT, LEVEL_SHARE, RUN_SIZES, VANISHING
+from seqbayes.filters.particle.thresholds import AGREEMENT, LEVEL_SHARE, MISSED, RUN_SIZES, VANISHING
 
 Height: TypeAlias = Callable[[Scope], Array]
 
@@ -60,7 +60,7 @@ class Search:
         """Draws from the union of these events, or None if its probability cannot be confirmed."""
         margins, runs, floor = list(map(Margin, cases)), list[Run](), VANISHING / len(cases)
         for margin in margins:
-            if (run := self._confirmed(margin, floor)) is None:
+            if (run := self._confirmed(margin, floor)) is None or (run := self._scouted(margin, run)) is None:
                 return None
             runs.append(run)
             floor = max(floor, thresholds.MINOR_CASE * math.exp(run.log_chance))
@@ -70,8 +70,6 @@ class Search:
         chances, errors = np.exp([run.log_chance for run in runs]), np.array([run.error for run in runs])
         weights = np.repeat(chances / sizes, sizes) / overlaps
         mass, error = float(weights.sum()), float(chances @ errors / chances.sum())
-        if self._missed(margins, mass):
-            return None
         return Draws(scope, weights / mass, np.arange(len(weights)), min(mass, 1.0), error)
 
     @quiet
@@ -106,26 +104,32 @@ class Search:
 
     def _run(self, margin: Margin, attempt: int, floor: float) -> Run | None:
         """Under the floor, it ends with a bound, which has no error. On a plateau, there is no way forward."""
-        start, log_whole, whole_error = self._start(attempt)
-        for height, cloud, density in self._levels(margin, start, HOLDS):
-            shares = np.bincount(cloud.genealogy.ancestors) / len(cloud)
-            log_chance, error = cloud.log_evidence, math.sqrt(shares @ shares)
-            if log_chance < math.log(floor):
-                return Run(log_chance, 0.0 if error < thresholds.FEW_ANCESTORS else 1.0, cloud.rows)
-            if height == HOLDS:
-                log_part, part_error = log_integral(self.target, density, cloud, self.rng)
-                bridged, bridge_error = log_part - log_whole, math.hypot(part_error, whole_error)
-                if (gap := abs(bridged - log_chance)) > AGREEMENT * math.hypot(error, bridge_error):
-                    return Run(bridged, gap, cloud.rows)
-                return Run(*((bridged, bridge_error) if bridge_error < error else (log_chance, error)), cloud.rows)
+        for height, cloud, density in self._levels(margin, self._start(attempt)[0], HOLDS):
+            if height == HOLDS or cloud.log_evidence < math.log(floor):
+                run = self._bridged(density, cloud, math.sqrt(_shared(cloud)), attempt)
+                is_bound = height < HOLDS and run.error < thresholds.TRUSTED_BOUND
+                return run if height == HOLDS else Run(cloud.log_evidence, 0.0 if is_bound else 1.0, cloud.rows)
         return None
+
+    def _bridged(self, density: LogDensity, cloud: Cloud, error: float, attempt: int) -> Run:
+        """The more precise of the cloud's own estimate and the bridge's. If they disagree, the gap is the error."""
+        _, log_whole, whole_error = self._start(attempt)
+        log_part, part_error = log_integral(self.target, density, cloud, self.rng)
+        bridged, bridge_error = log_part - log_whole, math.hypot(part_error, whole_error)
+        if (gap := abs(bridged - cloud.log_evidence)) > AGREEMENT * math.hypot(error, bridge_error):
+            return Run(bridged, gap, cloud.rows)
+        return (
+            Run(bridged, bridge_error, cloud.rows)
+            if bridge_error < error
+            else Run(cloud.log_evidence, error, cloud.rows)
+        )
 
     def _start(self, attempt: int) -> tuple[Cloud, float, float]:
         """A copy of the cloud for a run, and the log of the posterior's integral with its error."""
         if attempt not in self._starts:
-            size = min(RUN_SIZES[attempt], thresholds.MOST_NUMBERS // len(self.cloud.rows))
-            cloud = attrs.evolve(self._renewed(self.cloud, self._posterior, size), log_evidence=0.0)
-            self._starts[attempt] = cloud, *log_integral(self.target, self._posterior, cloud, self.rng)
+            density, start = self._posterior, attrs.evolve(self.cloud, log_evidence=0.0)
+            cloud = self._renewed(start, density, RUN_SIZES[attempt], lambda rows: density(rows, rows)[0])
+            self._starts[attempt] = cloud, *log_integral(self.target, density, cloud, self.rng)
         return self._starts[attempt]
 
     def _levels(self, height: Height, cloud: Cloud, goal: float) -> Iterator[Level]:
@@ -138,7 +142,11 @@ class Search:
             if (kept := cloud.weighed(np.where(heights >= least, 0.0, -np.inf))) is None:
                 return
             density = functools.partial(self._log_density_above, height, least)
-            yield Level(least, cloud := self._renewed(kept, density, len(cloud)), density)
+            yield Level(
+                least,
+                cloud := self._renewed(kept, density, len(cloud), functools.partial(self._heights, height)),
+                density,
+            )
 
     def _heights(self, height: Height, rows: Array) -> Array:
         return np.broadcast_to(height(self.target.scope(rows)), rows.shape[1])
@@ -147,25 +155,38 @@ class Search:
         logs, rows = self._posterior(rows, spare)
         return np.where(self._heights(height, rows) >= least, logs, -np.inf), rows
 
-    def _renewed(self, cloud: Cloud, density: LogDensity, size: int) -> Cloud:
-        copies = cloud.resampled(self.rng.random(), size)
+    def _renewed(self, cloud: Cloud, density: LogDensity, size: int, height: Callable[[Array], Array]) -> Cloud:
+        copies = cloud.resampled(self.rng.random(), min(size, thresholds.MOST_NUMBERS // len(cloud.rows)))
         chains = Chains(self.target, density, copies.rows, copies.weights, self.rng)
-        run_until_mixed(chains, copies.weights)
+        run_until_levelled(chains, height)
         return attrs.evolve(copies, rows=chains.rows)
 
-    def _missed(self, margins: list[Margin], chance: float) -> bool:
-        """Whether the cloud, or draws scattered far around it, show a part of the event that the levels led away from."""
+    def _scouts(self, height: Height) -> Iterator[Cloud]:
+        """Plain importance samples of the event: the cloud itself, and then draws that are scattered far around it."""
         start, log_whole, error = self._start(0)
-        scouts = [(self.cloud.log_weights, self.cloud.rows)]
+        samples = [(attrs.evolve(self.cloud, log_evidence=0.0), np.zeros(len(self.cloud)))]
         with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
             many = start.resampled(self.rng.random(), thresholds.SCOUTS)
             chains = Chains(self.target, self._posterior, many.rows, many.weights, self.rng)
-            for scale in thresholds.SCOUT_SCALES if math.isfinite(error) else ():
-                logs, rows = importance_draws(chains, scale)
-                scouts.append((logs - log_whole - math.log(len(logs)), rows))
-        for logs, rows in scouts:
-            inside = np.any([self._heights(margin, rows) >= HOLDS for margin in margins], axis=0)
-            surely = np.r_[-np.inf, np.sort(logs[inside])[: -thresholds.LUCKY_SCOUTS]]
-            if special.logsumexp(surely) > math.log(thresholds.MISSED * max(chance, 100 * VANISHING)):
-                return True
-        return False
+            for widths in thresholds.SCOUT_WIDTHS if math.isfinite(error) else ():
+                logs, rows = importance_draws(chains, *widths)
+                samples.append((Cloud.of(rows), logs - log_whole))
+        for cloud, logs in samples:
+            if inside := cloud.weighed(np.where(self._heights(height, cloud.rows) >= HOLDS, logs, -np.inf)):
+                yield inside
+
+    def _scouted(self, margin: Margin, run: Run) -> Run | None:
+        """The run, unless scouts show a part of the event that the levels led away from. Then they are the start."""
+        for scouts in self._scouts(margin):
+            error = math.sqrt(_shared(scouts))
+            if scouts.log_evidence + np.log(1 - 2 * error) > max(run.log_chance, math.log(VANISHING)) + MISSED:
+                density = functools.partial(self._log_density_above, margin, HOLDS)
+                cloud = self._renewed(scouts, density, RUN_SIZES[-1], functools.partial(self._heights, margin))
+                if (run := self._bridged(density, cloud, error, 2)).error > thresholds.RESOLVED:
+                    return None
+        return run
+
+
+def _shared(cloud: Cloud) -> float:
+    """The chance that two draws have one ancestor, which is about the variance of the log evidence."""
+    return float(np.square(np.bincount(cloud.genealogy.ancestors, cloud.weights)).sum())
