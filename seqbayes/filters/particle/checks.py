@@ -47,13 +47,19 @@ class Draws:
     """The probability of that part; or, if under `VANISHING`, a bound on it."""
     error: float = 0.0
     """The relative error of the mass."""
+    tolerance: float = RESOLVED
 
     def values(self, quantity: Expr) -> Array:
         return numbers_at(quantity, self.scope, len(self.weights))
 
+    @property
+    def reach(self) -> float:
+        """The least probability that they can be expected to resolve."""
+        return float(dot(self.weights, self.weights)) / self.tolerance**2
+
     def resolve(self, terms: Array) -> bool:
         """Whether the average of the terms is known in proportion to its size."""
-        return math.hypot(self.error, relative_error(terms, self.weights, self.ancestors)) <= RESOLVED
+        return math.hypot(self.error, relative_error(terms, self.weights, self.ancestors)) <= self.tolerance
 
 
 class Source(Protocol):
@@ -110,8 +116,8 @@ class Subject(ABC):
         beyond, small = ">" if level > 0.5 else "<", min(level, 1 - level)
         if self.is_resolved(beyond, quantile):
             return True
-        within_reach = dot(self.draws.weights, self.draws.weights) < small * RESOLVED**2
-        return self.is_resolved(f"{beyond}=", quantile) and bool(within_reach or self.is_ruled_out(beyond, quantile))
+        small_enough = small > self.draws.reach or self.is_ruled_out(beyond, quantile)
+        return small_enough and self.is_resolved(f"{beyond}=", quantile)
 
 
 @attrs.frozen(eq=False)
@@ -180,16 +186,15 @@ class NextObservation(Subject):
         return np.broadcast_to(np.where(valid, terms, 0.0), self.draws.weights.shape)
 
     def is_resolved(self, comparison: str, limit: Any) -> bool:
-        terms, weights = self._terms(comparison, limit), self.draws.weights
-        if self.blind and dot(weights, terms) * RESOLVED**2 < dot(weights, weights):
-            return False
-        return self.draws.resolve(terms)
+        terms, draws = self._terms(comparison, limit), self.draws
+        return draws.resolve(terms) and not (self.blind and dot(draws.weights, terms) < draws.reach)
 
     def is_ruled_out(self, comparison: str, limit: Any) -> bool:
-        if self._terms(comparison, limit).any() or isinstance(limit, str):
+        labels = self.distribution.labels
+        if self._terms(comparison, limit).any() or any(isinstance(y, str) for y in (limit, *labels)):
             return False
         law = self._bound[0]
-        if law.discrete and comparison == "==" and limit % 1 and not self.distribution.labels:
+        if law.discrete and comparison == "==" and limit % 1 and not labels:
             return True
         low, high = (
             end if np.ndim(end) == 0 else side * math.inf for end, side in zip(law.support(), (-1, 1), strict=True)

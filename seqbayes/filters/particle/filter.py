@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Generator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import attrs
 import numpy as np
@@ -16,7 +16,7 @@ from seqbayes.filters.particle import checks, tails
 from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.drawing import Stream
-from seqbayes.filters.particle.thresholds import FEW_IN_STATE
+from seqbayes.filters.particle.thresholds import FEW_IN_STATE, RESOLVED
 from seqbayes.filters.points import PointFilter, values_at
 from seqbayes.filters.protocol import Record, Scan
 from seqbayes.filters.steps import Steps
@@ -28,6 +28,8 @@ IMPROPER = "the belief is still improper, so it has no probabilities. Observe mo
 @attrs.frozen(eq=False)
 class ParticleFilter(PointFilter):
     kind = "particle"
+    tolerance: ClassVar[float] = RESOLVED
+    """The relative error up to which a probability from the cloud stands."""
 
     layout: Layout
     cloud: Cloud
@@ -142,9 +144,8 @@ class ParticleFilter(PointFilter):
 
     def _draws(self) -> checks.Draws:
         (scope, weights), ancestors = self.points(), self.cloud.genealogy.ancestors
-        return checks.Draws(
-            scope, weights, ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors
-        )
+        ancestors = ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors
+        return checks.Draws(scope, weights, ancestors, tolerance=self.tolerance)
 
     @property
     def supports(self) -> Supports:

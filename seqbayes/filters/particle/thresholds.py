@@ -64,6 +64,7 @@ AGREEMENT = 3.5  # standard errors, within which two estimates of one number agr
 
 # Small probabilities.
 RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
+TOLERATED = 0.17  # where nothing better can be had: just under this, 1 answer in 200 is off by that factor
 HEAVIEST = (
     2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
 )
@@ -84,5 +85,6 @@ VANISHING = 1e-12  # the search stops here with a bound, a safe way under the 1e
 TRUSTED_BOUND = 0.5  # a relative error past which only a few ancestors are left, so not even a bound is trusted
 MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is not followed to its end
 SCOUTS = 12_000  # importance draws of each width: enough to find, in ten dimensions, a way that one unknown opens
+MORE_SCOUTS = 12  # times as many, once those have raised a suspicion
 SCOUT_WIDTHS = (2.0, 1.0), (1.0, 5.0)  # in sds: in every direction, and then along one unknown at a time
 MISSED = 0.15  # nats by which their estimate, less two standard errors, must pass a run's: twice the run's own error

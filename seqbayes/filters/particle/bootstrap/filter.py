@@ -14,7 +14,7 @@ from seqbayes.filters.particle.bootstrap.compiled import CompiledScan
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
-from seqbayes.filters.particle.thresholds import MOST_RETRIES, RETRY_NUMBERS, TAIL_DISCOUNT
+from seqbayes.filters.particle.thresholds import MOST_RETRIES, RETRY_NUMBERS, TAIL_DISCOUNT, TOLERATED
 from seqbayes.filters.protocol import Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import run_passes
@@ -27,6 +27,7 @@ ROW_SECONDS, PARTICLE_SECONDS = 3e-4, 4e-8  # about what NumPy needs for a row, 
 @attrs.frozen(eq=False)
 class Bootstrap(ParticleFilter):
     form = "moving-particles"
+    tolerance = TOLERATED
 
     least: int = attrs.Factory(lambda self: self.asked, takes_self=True)
     """The size that the cloud never falls under: the one asked for, or more once it has met a `Jump`."""

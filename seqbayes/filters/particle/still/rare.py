@@ -60,7 +60,7 @@ class Search:
         """Draws from the union of these events, or None if its probability cannot be confirmed."""
         margins, runs, floor = list(map(Margin, cases)), list[Run](), VANISHING / len(cases)
         for margin in margins:
-            if (run := self._confirmed(margin, floor)) is None or (run := self._scouted(margin, run)) is None:
+            if (run := self._scouted(margin, self._confirmed(margin, floor))) is None:
                 return None
             runs.append(run)
             floor = max(floor, thresholds.MINOR_CASE * math.exp(run.log_chance))
@@ -161,30 +161,38 @@ class Search:
         run_until_levelled(chains, height)
         return attrs.evolve(copies, rows=chains.rows)
 
-    def _scouts(self, height: Height) -> Iterator[Cloud]:
-        """Plain importance samples of the event: the cloud itself, and then draws that are scattered far around it."""
-        start, log_whole, error = self._start(0)
-        samples = [(attrs.evolve(self.cloud, log_evidence=0.0), np.zeros(len(self.cloud)))]
-        with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-            many = start.resampled(self.rng.random(), thresholds.SCOUTS)
-            chains = Chains(self.target, self._posterior, many.rows, many.weights, self.rng)
-            for widths in thresholds.SCOUT_WIDTHS if math.isfinite(error) else ():
-                logs, rows = importance_draws(chains, *widths)
-                samples.append((Cloud.of(rows), logs - log_whole))
-        for cloud, logs in samples:
-            if inside := cloud.weighed(np.where(self._heights(height, cloud.rows) >= HOLDS, logs, -np.inf)):
-                yield inside
-
-    def _scouted(self, margin: Margin, run: Run) -> Run | None:
+    def _scouted(self, margin: Margin, run: Run | None) -> Run | None:
         """The run, unless scouts show a part of the event that the levels led away from. Then they are the start."""
-        for scouts in self._scouts(margin):
+        found = max(run.log_chance if run else -math.inf, math.log(VANISHING))
+        for scouts in self._scouts(margin, found + 2 * MISSED):
             error = math.sqrt(_shared(scouts))
-            if scouts.log_evidence + np.log(1 - 2 * error) > max(run.log_chance, math.log(VANISHING)) + MISSED:
+            if scouts.log_evidence + np.log(1 - 2 * error) > found + MISSED:
                 density = functools.partial(self._log_density_above, margin, HOLDS)
                 cloud = self._renewed(scouts, density, RUN_SIZES[-1], functools.partial(self._heights, margin))
-                if (run := self._bridged(density, cloud, error, 2)).error > thresholds.RESOLVED:
-                    return None
-        return run
+                run = self._bridged(density, cloud, error, 2)
+                found = run.log_chance
+        return run if run and run.error < thresholds.RESOLVED else None
+
+    def _scouts(self, margin: Margin, suspicious: float) -> Iterator[Cloud]:
+        """Importance samples of the event that make it suspiciously likely: the cloud, and draws from far around it."""
+
+        def inside(cloud: Cloud, logs: Array | float) -> Cloud | None:
+            kept = cloud.weighed(np.where(self._heights(margin, cloud.rows) >= HOLDS, logs, -np.inf))
+            return kept if kept and kept.log_evidence > suspicious else None
+
+        def scattered(widths: tuple[float, float], times: int) -> Cloud | None:
+            logs, rows = map(np.hstack, zip(*(importance_draws(chains, *widths) for _ in range(times)), strict=True))
+            return inside(Cloud.of(rows), logs - log_whole)
+
+        if own := inside(self.cloud, -self.cloud.log_evidence):
+            yield own
+        start, log_whole, error = self._start(0)
+        many = start.resampled(self.rng.random(), thresholds.SCOUTS)
+        chains = Chains(self.target, self._posterior, many.rows, many.weights, self.rng)
+        for widths in thresholds.SCOUT_WIDTHS if math.isfinite(error) else ():
+            with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
+                if scattered(widths, 1) and (scouts := scattered(widths, thresholds.MORE_SCOUTS)):
+                    yield scouts
 
 
 def _shared(cloud: Cloud) -> float:
