@@ -26,6 +26,7 @@ FOR_JUMPS = 32_000  # only the few particles that jump can find a new regime, an
 RETRY_BELOW = 700  # effective particles
 MOST_RETRIES = 256  # how many times as many particles the move may be redrawn with
 RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, which takes a fraction of a second
+REDRAWS = 64_000, 512_000  # draws of the move, for a tail of a prediction; the second only if the first came near
 TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth the genealogy overrates
 
 # Tempering.

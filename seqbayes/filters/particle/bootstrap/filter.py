@@ -5,20 +5,33 @@ are more particles: for one move that an observation leaves too few of, or throu
 """
 
 import math
+from collections.abc import Iterator
 from typing import Self
 
 import attrs
+import numpy as np
 
+from seqbayes.arrays import dot
+from seqbayes.expr import Expr
 from seqbayes.filters.particle import sizes, warnings
 from seqbayes.filters.particle.bootstrap.compiled import CompiledScan
-from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.checks import Draws
+from seqbayes.filters.particle.cloud import Cloud, relative_error
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
-from seqbayes.filters.particle.thresholds import MOST_RETRIES, RETRY_NUMBERS, TAIL_DISCOUNT, TOLERATED
+from seqbayes.filters.particle.thresholds import (
+    MOST_RETRIES,
+    REDRAWS,
+    RESOLVED,
+    RETRY_NUMBERS,
+    TAIL_DISCOUNT,
+    TOLERATED,
+)
 from seqbayes.filters.protocol import Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import run_passes
 from seqbayes.likelihoods import Likelihood
+from seqbayes.marginals.mixtures import take
 from seqbayes.transitions import Move
 
 ROW_SECONDS, PARTICLE_SECONDS = 3e-4, 4e-8  # about what NumPy needs for a row, and for each particle in it
@@ -81,6 +94,37 @@ class Bootstrap(ParticleFilter):
         genealogy = attrs.evolve(cloud.genealogy, independent=cloud.genealogy.independent * TAIL_DISCOUNT)
         cloud = attrs.evolve(cloud, genealogy=genealogy)
         return cloud.resampled(stream.fraction(), sizes.next_size(cloud, self.least, size))
+
+    def draws_within(self, condition: Expr) -> Draws | None:
+        """Just after a move, much of a tail is that move's own noise, and so more of it can be drawn."""
+        for start, many in self._redrawn():
+            holds = many.values(condition)
+            error = relative_error(holds.reshape(len(start), -1).mean(axis=1), start.weights, start.genealogy.ancestors)
+            if error <= RESOLVED:
+                mass, inside = float(dot(many.weights, holds)), holds > 0
+                weights, ancestors = many.weights[inside] / mass, many.ancestors[inside]
+                return Draws(take(many.scope, inside), weights, ancestors, mass, error, self.tolerance)
+            if not holds.any():
+                break
+        return None
+
+    def threshold(self, quantity: Expr, chance: float) -> float | None:
+        for _, many in self._redrawn():
+            level = max(1 - chance, 0)
+            return float(np.quantile(many.values(quantity), level, weights=many.weights, method="inverted_cdf"))
+        return None
+
+    def _redrawn(self) -> Iterator[tuple[Cloud, Draws]]:
+        """The cloud before the latest move, and ever more draws of that move from each particle. The counter stays."""
+        if self.before is None:
+            return
+        (start, move), stream = self.before, self.stream()
+        start = start.resampled(stream.fraction())
+        for draws in REDRAWS:
+            times = max(1, min(draws, RETRY_NUMBERS // len(start.rows)) // len(start))
+            stream.size = times * len(start)
+            scope = self.layout.scope(moved_rows(move, self.layout, start.rows.repeat(times, axis=1), stream))
+            yield start, Draws(scope, start.weights.repeat(times) / times, start.genealogy.ancestors.repeat(times))
 
     def scan(self, steps: Steps) -> Scan | None:
         growing = [move for move in steps.moves if sizes.least_for(move, self.least, len(self.unknowns)) > self.least]
