@@ -96,6 +96,7 @@ def agree(found, expected, tolerance):
         assert found[column] == approx(expected[column], abs=sds * unit), column
 
 
+@pytest.mark.filterwarnings("ignore:too few particles reach")  # a 99.9% interval is beyond moving particles
 @every_belief
 @FEW
 @given(st.data())

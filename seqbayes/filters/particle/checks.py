@@ -240,6 +240,8 @@ class Checked(Univariate):
                     self.warn(TOO_RARE)
                 else:
                     chances[i] = small if side == comparison else _complement(small)
+        if comparison != "==":  # neighbours may come from different draws, but a tail only ever grows
+            chances[rising] = np.sort(chances[rising])
         return chances.reshape(np.shape(rough)) if np.ndim(rough) else float(chances[0])
 
     def check_levels(self, levels: Array) -> None:
