@@ -26,6 +26,7 @@ FOR_JUMPS = 32_000  # only the few particles that jump can find a new regime, an
 RETRY_BELOW = 700  # effective particles
 MOST_RETRIES = 256  # how many times as many particles the move may be redrawn with
 RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, which takes a fraction of a second
+REDRAWS = 64_000, 512_000  # draws of the move, for a tail of a prediction; the second only if the first came near
 TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth the genealogy overrates
 
 # Tempering.
@@ -55,3 +56,36 @@ FAINTEST = 1e-12  # a shell with less probability than this is let go
 PROBES, NEAREST, FARTHEST = 400, 5, 1000  # how many, and their range of distances in sds
 HIGHER = 2.0  # a place this many nats denser than any particle is a mode that they have missed
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
+
+# Bridge sampling.
+BRIDGE_DF = 6  # of the fitted Student's t: wide enough for a skewed cloud, and still close to a normal one
+BRIDGE_ROUNDS = 25  # each at least halves what is left, if the two samples overlap well
+BRIDGED_STAGES = 3  # fewer stages of tempering leave too little lag to be worth the check
+AGREEMENT = 3.5  # standard errors, within which two estimates of one number agree
+
+# Small probabilities.
+RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
+TOLERATED = 0.17  # where nothing better can be had: just under this, 1 answer in 200 is off by that factor
+HEAVIEST = (
+    2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
+)
+FEW_IN_STATE = (
+    10  # particles, under which a state may be far likelier than it looks, and hold the whole of a rare event
+)
+MOST_COMBINATIONS = 256  # of listed states, in which to try to rule a condition out
+MOST_CASES = 12  # a condition that has more ways to come true is sought as one, since each way costs two runs
+
+# Subset simulation.
+RUN_SIZES = 1000, 1000, 4000, 16_000  # the first two are enough unless the event has an awkward shape
+LEVEL_SHARE = 0.25  # of the particles, kept at each level: fewer would make the fitted moves poor in ten dimensions
+LEAST_ROUNDS = 3  # of moves at each level: the body forgets its past sooner than the tail fills
+LOOSELY_MIXED = 0.4  # a correlation that will do in directions other than the height's
+MOST_LEVELS = 60  # twenty reach `VANISHING`, and ties can make them shorter
+CONFIRMED = 0.07  # the relative error of two runs together: half of `RESOLVED`, since moves that mix poorly hide some
+VANISHING = 1e-12  # the search stops here with a bound, a safe way under the 1e-9 that is promised
+TRUSTED_BOUND = 0.5  # a relative error past which only a few ancestors are left, so not even a bound is trusted
+MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is not followed to its end
+SCOUTS = 12_000  # importance draws of each width: enough to find, in ten dimensions, a way that one unknown opens
+MORE_SCOUTS = 12  # times as many, once those have raised a suspicion
+SCOUT_WIDTHS = (2.0, 1.0), (1.0, 5.0)  # in sds: in every direction, and then along one unknown at a time
+MISSED = 0.15  # nats by which their estimate, less two standard errors, must pass a run's: twice the run's own error
