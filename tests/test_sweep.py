@@ -2,11 +2,14 @@
 
 import pytest
 
+from benchmarks.sweep import moving
 from benchmarks.sweep.judge import BELIEFS, FAMILIES, LOUD, RIGHT, family_of, judge
 
 
 @pytest.mark.parametrize("belief", BELIEFS)
 @pytest.mark.parametrize("index", range(len(FAMILIES)), ids=lambda index: family_of(index).__name__)
-def test_a_random_model_is_right_or_loud(index, belief):
+def test_a_random_model_is_right(index, belief):
+    """Only particles that move may warn instead, since they cannot answer for a far tail."""
     (outcome,) = judge(index, [belief])
-    assert outcome.verdict in (RIGHT, LOUD), outcome.detail
+    may_warn = belief == "particle" and family_of(index) in moving.FAMILIES
+    assert outcome.verdict in ((RIGHT, LOUD) if may_warn else (RIGHT,)), outcome.detail

@@ -123,10 +123,6 @@ def advance_all(current: Filter, steps: Sequence[Step], sampling: Sampling = USU
 
 def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
     """The filter on each row given all the rows, by this filter or by one that takes over from it."""
-    if current.kind == "particle" and (len(current.unknowns) > MOST_UNKNOWNS or current.states):
-        raise ModelError(
-            "a particle belief cannot be smoothed, and a Grid cannot hold these unknowns. Run it without smoothing."
-        )
     try:
         return current.smooth(steps)
     except Declined as declined:

@@ -85,6 +85,8 @@ def best_fit(priors: Any, observed: Any, method: str, warnings: list[AccuracyWar
     free, top, pins = _highest(objective, warnings)
     at, bounds = free.values(top.point[None]), {pin.name: pin.bound for pin in pins}
     values = {name: float(bounds.get(name, at[name][0])) for name in priors}
+    rounded = (each.rounding_warning(values, np.ones(1)) for each in likelihoods)
+    warnings += [AccuracyWarning(message) for message in rounded if message]
     log_likelihood, size = float(free.log_likelihood(at)[0]), len(priors)
     # A function may stand for any number of observations.
     count = sum(math.nan if isinstance(each, LogLikelihood) else float(each.weights.sum()) for each in likelihoods)

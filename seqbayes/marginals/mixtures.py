@@ -15,7 +15,7 @@ from seqbayes.errors import AccuracyWarning, Answer, ModelError, shorten
 from seqbayes.expr import Labels, Scope, Value, pack
 from seqbayes.marginals.laws import lacks_scatter, of_law
 from seqbayes.marginals.points import Labelled, Points, in_blocks, of_points, pick_evenly, pooled_moments
-from seqbayes.marginals.thresholds import NEGLIGIBLE, UNSEEN
+from seqbayes.marginals.thresholds import NEGLIGIBLE, ROUGH_SHARE, SMALL, UNSEEN
 from seqbayes.marginals.univariate import SKETCH_LEVELS, Integrated, Undefined, Univariate
 
 Formula: TypeAlias = Literal["log_cdf", "log_sf", "log_pdf"]
@@ -155,8 +155,29 @@ class Averaged(Univariate):
     def take_warnings(self) -> list[AccuracyWarning]:
         return super().take_warnings() + [each for part in self._parts for each in part.take_warnings()]
 
+    # Each part may check the answers that users ask for.
+
+    def cdf(self, x: Numbers) -> Numbers:
+        return self._weighted([part.cdf(x) for part in self._parts])
+
+    def sf(self, x: Numbers) -> Numbers:
+        return self._weighted([part.sf(x) for part in self._parts])
+
+    def pmf(self, x: Any) -> Numbers:
+        return self._weighted([part.pmf(x) for part in self._parts]) if self.discrete else super().pmf(x)
+
+    def _weighted(self, chances: list[Numbers]) -> Numbers:
+        total = np.tensordot(self._weights, chances, 1).clip(0, 1)
+        return total if total.ndim else float(total)
+
     def check_levels(self, levels: Array) -> None:
+        """A far quantile is sought among tails that may be rough, so they are compared with the checked ones."""
         self._parts[int(self._weights.argmax())].check_levels(levels)
+        for level in levels[(np.abs(levels - 0.5) > 0.5 - SMALL) & (levels > 0) & (levels < 1)]:
+            x, upper = self.quantile(np.array([level])), level > 0.5
+            gap = (self.sf if upper else self.cdf)(x) - self.tail(x, upper=upper)
+            if abs(gap[0]) > ROUGH_SHARE * min(level, 1 - level):
+                self.warn("a quantile this far out could not be confirmed among the models. Ask each model on its own.")
 
     def mode(self) -> float:
         modes = np.array([part.mode() for part in self._parts])

@@ -18,6 +18,7 @@ SMALL = 0.03  # above this, the absolute accuracy of the lines is within the sha
 TINY = 3e-10  # of anything less, it is only promised that it is under 1e-9
 TAIL_SHARE = 0.008  # of a small probability: the most that its estimated errors may add up to, of the 2% promised
 QUANTILE_ACCURACY, LEAST_SHARE = 1e-3, 5e-4  # in sds, half the promise; and the least share of a tail that this may ask
+ROUGH_SHARE = 0.25  # of a tail, by which particles may miss it and still place its quantile within their promise
 STEEPEST = 3.0  # nats along one segment, over which Gauss's rule is right to 0.04%
 FEWEST_LINES = {1: 0, 2: 24, 3: 100}  # that must meet an event, or their groups could agree by chance
 

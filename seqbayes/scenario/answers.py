@@ -27,6 +27,7 @@ from seqbayes.expr import (
     substitute,
 )
 from seqbayes.filters import planner
+from seqbayes.filters.particle.checks import TOO_RARE
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.steps import steps_of_models
 from seqbayes.likelihoods import LogLikelihood
@@ -220,7 +221,7 @@ def _joint_chance(belief: Filter, targets: Mapping[str, Target], sampling: Sampl
     try:
         given = planner.advance_all(belief, steps, sampling)
     except ImpossibleObservationError:
-        return Answer(0.0)
+        return Answer(0.0, [AccuracyWarning(TOO_RARE)] if _count_drawn(belief) else [])
     warnings = [AccuracyWarning(given.warning)] if given.warning and given.warning != belief.warning else []
     if _count_drawn(given) > _count_drawn(belief):
         warnings.append(AccuracyWarning(_DRAWN))

@@ -7,7 +7,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.filters import planner
-from seqbayes.filters.protocol import Filter
+from seqbayes.filters.protocol import Filter, Sampling
 from seqbayes.filters.steps import Steps
 from seqbayes.runner import engine
 from seqbayes.runner.series import Series
@@ -45,10 +45,11 @@ def spread(series: Series, key: int, kind: str) -> Array:
 def revisit(series: Series, key: int, rows: Array) -> Iterator[Moment]:
     """The filtered beliefs on some of a key's rows, which rise."""
     belief, done, moves = series.prior(key), series.rows_of(key).start, series.steps.in_parts()[0]
+    sampling = series.sampling_at(done)
     for row in rows.tolist():
-        belief = _advanced(belief, series.steps.take(slice(done, row)))
-        expecting = planner.advance_all(belief, moves.on(row))
-        belief, done = _advanced(belief, series.steps.take(slice(row, row + 1))), row + 1
+        belief = _advanced(belief, series.steps.take(slice(done, row)), sampling)
+        expecting = planner.advance_all(belief, moves.on(row), sampling)
+        belief, done = _advanced(belief, series.steps.take(slice(row, row + 1)), sampling), row + 1
         yield Moment(row, expecting, belief)
 
 
@@ -60,8 +61,9 @@ def smoothed(series: Series, key: int, rows: Array) -> Iterator[Filter]:
         yield from (piece.filter_at(int(row - piece.rows[0])) for row in wanted[first:last])
 
 
-def _advanced(belief: Filter, steps: Steps) -> Filter:
+def _advanced(belief: Filter, steps: Steps, sampling: Sampling) -> Filter:
     if len(steps):
-        for piece in engine.follow(Series.alone(belief, steps), attrs.evolve(AS_BEFORE, latest=True)):
+        alone = attrs.evolve(Series.alone(belief, steps), sampling=lambda _: sampling)
+        for piece in engine.follow(alone, attrs.evolve(AS_BEFORE, latest=True)):
             belief = piece.final
     return belief

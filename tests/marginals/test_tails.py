@@ -103,3 +103,20 @@ def test_a_grid_that_has_moved_warns_of_an_event_that_its_lines_may_have_missed(
     assert moved.prob("x > 6") == close(stats.norm.sf(6 / 1.25**0.5))
     with pytest.warns(sb.AccuracyWarning, match="could not be confirmed"):
         moved.prob(NEAR_MISS[0])
+
+
+def test_rival_models_pass_on_the_checks_of_their_particles():
+    rivals = sb.Mixture({"a": sb.Particle({"x": STANDARD}), "b": sb.Gaussian(3, 1)}).marginal("x")
+    assert rivals.cdf(-5) == approx(stats.norm.cdf(-5) / 2, rel=1 / 3, abs=0)
+    with pytest.warns(sb.AccuracyWarning, match="among the models"):
+        rivals.quantile(1e-7)
+
+
+@pytest.mark.parametrize("moves", [False, True])
+@pytest.mark.parametrize("kind", [sb.Grid, sb.Particle])
+def test_a_probability_that_rounds_in_an_unknown_form_is_loud(kind, moves):
+    trials = dist.Binomial(n="n", p="abs(logistic(x * load))")
+    belief = kind({"x": dist.Normal(mean=0, sd=5)}).update(trials.observe(380, n=400, load=1))
+    belief = belief.predict(sb.RandomWalk(1)) if moves else belief
+    with pytest.warns(sb.AccuracyWarning, match="round"):
+        belief.update(trials.observe(0, n=1, load=40))

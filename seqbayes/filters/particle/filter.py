@@ -1,7 +1,7 @@
 """What the two particle filters share: a cloud, a random counter, and the answers that follow from the cloud."""
 
 import math
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import attrs
@@ -13,12 +13,12 @@ from seqbayes.dist import Distribution
 from seqbayes.errors import Answer, ModelError
 from seqbayes.expr import Expr, Label, Name, Scope
 from seqbayes.filters.particle import checks, tails
-from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
+from seqbayes.filters.particle.cloud import GRID_UNKNOWNS, Cloud, Genealogy, Layout
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.drawing import Stream
 from seqbayes.filters.particle.thresholds import FEW_IN_STATE, RESOLVED
 from seqbayes.filters.points import PointFilter, values_at
-from seqbayes.filters.protocol import Record, Scan
+from seqbayes.filters.protocol import Batch, Filter, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals import Undefined, Univariate
 
@@ -167,6 +167,13 @@ class ParticleFilter(PointFilter):
     def threshold(self, quantity: Expr, chance: float) -> float | None:
         """Roughly the value that a quantity reaches with this small probability, if it can find that."""
         return None
+
+    def smooth(self, steps: Steps) -> "Batch | Sequence[Filter]":
+        if len(self.unknowns) > GRID_UNKNOWNS or self.states:
+            raise ModelError(
+                "a particle belief cannot be smoothed, and a Grid cannot hold these unknowns. Run it without smoothing."
+            )
+        return super().smooth(steps)
 
     def corr(self, a: Expr, b: Expr) -> Answer:
         return Answer.undefined(IMPROPER) if self.improper else super().corr(a, b)

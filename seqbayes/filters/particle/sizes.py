@@ -12,9 +12,10 @@ from seqbayes.errors import ModelError, shorten
 from seqbayes.filters.particle import thresholds
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.thresholds import AMPLE, ENOUGH, FOR_JUMPS, MOST_GROWTH, MOST_NUMBERS, MOST_PARTICLES
+from seqbayes.filters.protocol import USUAL
 from seqbayes.transitions import Jump, Move
 
-DEFAULT = 4000
+DEFAULT = USUAL.particles
 MAX_PARTICLES = 10_000_000
 MAX_NUMBERS = 50_000_000  # particles times unknowns: 400 MB for one copy of the cloud
 

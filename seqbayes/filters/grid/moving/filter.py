@@ -111,7 +111,11 @@ class MovingGrid(GridFilter):
         return self._taking(move)
 
     def update(self, likelihood: Likelihood) -> "MovingGrid":
-        return self._taking(likelihood)
+        grid = self._taking(likelihood)
+        if likelihood.may_round and not grid.inherited.warning:
+            warning = likelihood.rounding_warning(grid.masses.lattice.points, grid.masses.mass)
+            return attrs.evolve(grid, inherited=Inherited(grid.inherited.error, warning))
+        return grid
 
     @quiet
     def _taking(self, step: Step) -> "MovingGrid":
@@ -199,7 +203,8 @@ class MovingGrid(GridFilter):
 
     @quiet
     def scan(self, steps: Steps) -> Scan | None:
-        return Scan.joined(self._scans(steps)) if self.quality.unknowns == 1 else None
+        checked = any(each.may_round for each in steps.likelihoods)
+        return Scan.joined(self._scans(steps)) if self.quality.unknowns == 1 and not checked else None
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         """Take in blocks the rows on which the cells can stay as they are, and the others one by one."""

@@ -112,7 +112,12 @@ class StillGrid(GridFilter):
     @property
     def warning(self) -> str | None:
         """An improper posterior needs none, since it gives no answers."""
-        return self.inherited.warning or (None if self.improper else self.own_warning)
+        return self.inherited.warning or (None if self.improper else self.own_warning or self._rounding_warning)
+
+    @functools.cached_property
+    def _rounding_warning(self) -> str | None:
+        history = self.target.history
+        return history.rounding_warning(self.masses.lattice.points, self.masses.mass) if history.may_round else None
 
     @functools.cached_property
     def _estimate(self) -> Estimate:

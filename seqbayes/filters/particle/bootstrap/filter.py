@@ -76,7 +76,10 @@ class Bootstrap(ParticleFilter):
             cloud = cloud.assessed(self.layout)
         if cloud is None:
             raise warnings.impossible(likelihood, scope, self.layout)
-        return self.following(stream, cloud=cloud, before=None)
+        later = self.following(stream, cloud=cloud, before=None)
+        if likelihood.may_round and not self.first_warning:
+            return attrs.evolve(later, first_warning=likelihood.rounding_warning(*later.points()))
+        return later
 
     def _retried(
         self, start: Cloud, move: Move, likelihood: Likelihood, failed: Cloud | None, stream: Stream
@@ -132,7 +135,8 @@ class Bootstrap(ParticleFilter):
         if self.finite_moments or not len(steps):
             return None
         seconds = len(steps) * (ROW_SECONDS + PARTICLE_SECONDS * self.cloud.rows.size)
-        if self.layout.states or run_passes.choose(seconds) is run_passes.plain:
+        checked = any(each.may_round for each in steps.likelihoods)
+        if checked or self.layout.states or run_passes.choose(seconds) is run_passes.plain:
             return Scan.joined(self.row_by_row(steps))
         return CompiledScan(self, steps, self.least).scan()
 

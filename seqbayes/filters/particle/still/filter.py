@@ -74,7 +74,10 @@ class StillParticles(ParticleFilter):
 
     @property
     def warning(self) -> str | None:
-        return self.first_warning or warnings.about_genealogy(self.cloud, self.layout, self.asked, still=True)
+        found = self.first_warning or warnings.about_genealogy(self.cloud, self.layout, self.asked, still=True)
+        if found or self.improper or not self.target.history.may_round:
+            return found
+        return self.target.history.rounding_warning(*self.points())
 
     @property
     def improper(self) -> bool:
