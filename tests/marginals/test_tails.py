@@ -116,7 +116,8 @@ def test_rival_models_pass_on_the_checks_of_their_particles():
 @pytest.mark.parametrize("kind", [sb.Grid, sb.Particle])
 def test_a_probability_that_rounds_in_an_unknown_form_is_loud(kind, moves):
     trials = dist.Binomial(n="n", p="abs(logistic(x * load))")
-    belief = kind({"x": dist.Normal(mean=0, sd=5)}).update(trials.observe(380, n=400, load=1))
-    belief = belief.predict(sb.RandomWalk(1)) if moves else belief
+    belief = kind({"x": dist.Normal(mean=0, sd=5)})
+    if moves:
+        belief = belief.update(dist.Normal(mean="x", sd=0.1).observe(0.9)).predict(sb.RandomWalk(0.1))
     with pytest.warns(sb.AccuracyWarning, match="round"):
-        belief.update(trials.observe(0, n=1, load=40))
+        belief.update(trials.observe([380, 0], n=[400, 1], load=[1, 40]))

@@ -150,7 +150,7 @@ def test_memory_does_not_grow_with_the_steps():
     ("prior", "transition", "message"),
     [
         (dist.Beta(a=1, b=1), sb.UpperBound(), "Grid"),
-        (dist.Beta(a=1, b=1), sb.Forget(0.9, dist.Beta(a=1, b=1)), "Gaussian"),
+        (dist.Beta(a=1, b=1), sb.Forget(0.9, dist.Beta(a=1, b=1)), "closed form"),
         (dist.Beta(a=1, b=1), sb.Markov({0: {0: 1}}), "Categorical"),
         (dist.Poisson(mean=3), sb.RandomWalk(1), "discrete"),
         (dist.Bernoulli(p=0.5), dist.Poisson(mean=3), "not one of its states"),
