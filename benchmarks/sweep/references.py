@@ -37,7 +37,10 @@ def mixed(weights, means, variances=0.0):
 
 
 def lattice_quantile(points, masses, natural=lambda u: u):
-    area = CubicSpline(points, masses).antiderivative()
+    # A spline through the masses themselves would ring where a tail falls steeply.
+    logs = CubicSpline(points, np.log(np.maximum(masses, 1e-40 * masses.max())))
+    points = np.linspace(points[0], points[-1], 16 * len(points))
+    area = CubicSpline(points, np.exp(logs(points))).antiderivative()
     return lambda p: natural(brentq(lambda u: area(u) / area(points[-1]) - p, points[0], points[-1], xtol=1e-13))
 
 

@@ -3,7 +3,7 @@
 A copy of the cloud is walked into the event. At each level the particles that are nearest are kept, copied, and moved
 within that level; the probability is the product of the shares that were kept. Bridge sampling then gives it again,
 from the last level alone. An answer needs the two to agree, and a second run to agree with the first. Since levels lead
-toward whatever looks nearest at first, scouts are scattered too, to find any part of the event that lies another way.
+toward whatever looks nearest at first, wide draws are scattered too, to find any part of the event that lies another way.
 """
 
 import contextlib
@@ -60,7 +60,7 @@ class Search:
         """Draws from the union of these events, or None if its probability cannot be confirmed."""
         margins, runs, floor = list(map(Margin, cases)), list[Run](), VANISHING / len(cases)
         for margin in margins:
-            if (run := self._scouted(margin, self._confirmed(margin, floor))) is None:
+            if (run := self._cross_checked(margin, self._confirmed(margin, floor))) is None:
                 return None
             runs.append(run)
             floor = max(floor, thresholds.MINOR_CASE * math.exp(run.log_chance))
@@ -161,19 +161,19 @@ class Search:
         run_until_levelled(chains, height)
         return attrs.evolve(copies, rows=chains.rows)
 
-    def _scouted(self, margin: Margin, run: Run | None) -> Run | None:
-        """The run, unless scouts show a part of the event that the levels led away from. Then they are the start."""
+    def _cross_checked(self, margin: Margin, run: Run | None) -> Run | None:
+        """The run, unless wide draws show a part of the event that the levels led away from. Then they are the start."""
         found = max(run.log_chance if run else -math.inf, math.log(VANISHING))
-        for scouts in self._scouts(margin, found + 2 * MISSED):
-            error = math.sqrt(_shared(scouts))
-            if scouts.log_evidence + np.log(1 - 2 * error) > found + MISSED:
+        for wide in self._wide_draws(margin, found + 2 * MISSED):
+            error = math.sqrt(_shared(wide))
+            if wide.log_evidence + np.log(1 - 2 * error) > found + MISSED:
                 density = functools.partial(self._log_density_above, margin, HOLDS)
-                cloud = self._renewed(scouts, density, RUN_SIZES[-1], functools.partial(self._heights, margin))
+                cloud = self._renewed(wide, density, RUN_SIZES[-1], functools.partial(self._heights, margin))
                 run = self._bridged(density, cloud, error, 2)
                 found = run.log_chance
         return run if run and run.error < thresholds.RESOLVED else None
 
-    def _scouts(self, margin: Margin, suspicious: float) -> Iterator[Cloud]:
+    def _wide_draws(self, margin: Margin, suspicious: float) -> Iterator[Cloud]:
         """Importance samples of the event that make it suspiciously likely: the cloud, and draws from far around it."""
 
         def inside(cloud: Cloud, logs: Array | float) -> Cloud | None:
@@ -187,12 +187,12 @@ class Search:
         if own := inside(self.cloud, -self.cloud.log_evidence):
             yield own
         start, log_whole, error = self._start(0)
-        many = start.resampled(self.rng.random(), thresholds.SCOUTS)
+        many = start.resampled(self.rng.random(), thresholds.WIDE_DRAWS)
         chains = Chains(self.target, self._posterior, many.rows, many.weights, self.rng)
-        for widths in thresholds.SCOUT_WIDTHS if math.isfinite(error) else ():
+        for widths in thresholds.DRAW_WIDTHS if math.isfinite(error) else ():
             with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-                if scattered(widths, 1) and (scouts := scattered(widths, thresholds.MORE_SCOUTS)):
-                    yield scouts
+                if scattered(widths, 1) and (wide := scattered(widths, thresholds.MORE_WIDE_DRAWS)):
+                    yield wide
 
 
 def _shared(cloud: Cloud) -> float:
