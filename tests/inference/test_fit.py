@@ -88,7 +88,7 @@ def test_censored_lives_match_the_profile_equation(unit):
     assert best.bic - best.aic == approx(2 * math.log(60) - 4)
 
 
-def test_a_long_series_is_scouted_on_a_sample_but_fitted_whole():
+def test_a_long_series_is_explored_on_a_sample_but_fitted_whole():
     values = stats.gumbel_r.rvs(300, 40, size=20_000, random_state=4)
     best = sb.fit(VAGUE, dist.Gumbel(loc="mu", scale="sigma").observe(values), "mle")
     assert list(best.values.values()) == approx(stats.gumbel_r.fit(values), rel=1e-6)

@@ -3,7 +3,7 @@
 A copy of the cloud is walked into the event. At each level the particles that are nearest are kept, copied, and moved
 within that level; the probability is the product of the shares that were kept. Bridge sampling then gives it again,
 from the last level alone. An answer needs the two to agree, and a second run to agree with the first. Since levels lead
-toward whatever looks nearest at first, wide draws are scattered too, to find any part of the event that lies another way.
+toward whatever looks nearest at first, wide draws are made too, to find any part of the event that lies another way.
 """
 
 import contextlib
@@ -162,7 +162,7 @@ class Search:
         return attrs.evolve(copies, rows=chains.rows)
 
     def _cross_checked(self, margin: Margin, run: Run | None) -> Run | None:
-        """The run, unless wide draws show a part of the event that the levels led away from. Then they are the start."""
+        """The run, unless wide draws show a part of the event that the levels led away from. Then it starts there."""
         found = max(run.log_chance if run else -math.inf, math.log(VANISHING))
         for wide in self._wide_draws(margin, found + 2 * MISSED):
             error = math.sqrt(_shared(wide))
