@@ -17,12 +17,12 @@ from seqbayes.filters.exact.conjugate.gamma import GammaFilter
 from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.grid.bounds import after_bound
-from seqbayes.filters.grid.filter import MOST_UNKNOWNS, GridFilter
+from seqbayes.filters.grid.filter import GridFilter
 from seqbayes.filters.grid.moving.filter import MovingGrid
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
-from seqbayes.filters.protocol import USUAL, Batch, Declined, Filter, Reason, Sampling
+from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Batch, Declined, Filter, Reason, Sampling
 from seqbayes.filters.steps import Step, Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move

@@ -29,6 +29,10 @@ Record: TypeAlias = Mapping[str, Any]
 """A filter as docs/saving.md describes it: numbers, text, lists, arrays, distributions, transitions, observations."""
 
 
+MOST_UNKNOWNS = 3
+"""That a grid holds. Particles need it too, to know when they may advise one."""
+
+
 class Sampling(NamedTuple):
     """How to draw particles, if they are needed."""
 

@@ -87,6 +87,11 @@ class Steps:
         """The moves that do something on some row."""
         return [move for move in self.moves if move.transitions and np.any(move.dt)]
 
+    @property
+    def may_round(self) -> bool:
+        """Whether each row must be checked for a probability that rounds, which a block of rows is not."""
+        return any(each.may_round for each in self.likelihoods)
+
     def before(self, moves: Sequence[Move]) -> "Steps":
         """The rows that pass before any of these moves acts."""
         firsts = [int(np.argmax(move.dt != 0)) for move in moves if move.transitions and np.any(move.dt)]

@@ -12,7 +12,7 @@ from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.errors import AccuracyWarning, ModelError, SeqbayesError
-from seqbayes.filters.grid.filter import MOST_UNKNOWNS
+from seqbayes.filters.protocol import MOST_UNKNOWNS
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Transform
 from seqbayes.numerics.newton import Quadratic

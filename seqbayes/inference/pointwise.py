@@ -22,10 +22,9 @@ from seqbayes.filters.exact.conjugate.beta import BetaFilter
 from seqbayes.filters.exact.conjugate.filter import ConjugateFilter
 from seqbayes.filters.exact.conjugate.gamma import GammaFilter
 from seqbayes.filters.exact.kalman.filter import KalmanFilter
-from seqbayes.filters.grid.filter import MOST_UNKNOWNS
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.particle.still.filter import StillParticles
-from seqbayes.filters.protocol import Filter
+from seqbayes.filters.protocol import MOST_UNKNOWNS, Filter
 from seqbayes.likelihoods import Likelihood, Readings
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
 from seqbayes.marginals.mixtures import flatten, take

@@ -49,9 +49,9 @@ def hidden_mass(joint: LatticeDensity, event: Expr) -> float:
         return 0.0
     values = [np.broadcast_to(evaluate_numbers(each, joint.points), joint.mass.shape) for each in filter(None, margins)]
     nearness = joined(event, (each / _change(each) for each in values), np.minimum, np.maximum)
-    suspect = nearness > -1
+    suspect, margin = nearness > -1, joined(event, iter(values), np.minimum, np.maximum)
     for axis in range(suspect.ndim):
-        rises = np.diff(joined(event, iter(values), np.minimum, np.maximum), axis=axis)
+        rises = np.diff(margin, axis=axis)
         inner, wide = np.delete(rises, -1, axis) >= 0, [(k == axis,) * 2 for k in range(suspect.ndim)]
         suspect &= np.pad(inner & (np.delete(rises, 0, axis) <= 0), np.array(wide, int))
     return float(joint.mass[suspect].sum())

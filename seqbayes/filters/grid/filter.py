@@ -18,7 +18,6 @@ from seqbayes.marginals.densities import LatticeDensity
 from seqbayes.numerics.lattice import Lattice, Masses, Transform
 from seqbayes.transitions import LowerBound, Move, UpperBound
 
-MOST_UNKNOWNS = 3
 IMPROPER = "the posterior is improper so far, so it has no answers. Add observations, or use proper priors."
 
 

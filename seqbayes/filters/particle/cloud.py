@@ -19,9 +19,8 @@ from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Value, as_numbers, label_text, pack, pick
 from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, HEAVIEST, RESAMPLE_BELOW, SLIGHT
+from seqbayes.filters.protocol import MOST_UNKNOWNS
 from seqbayes.kernels.genealogy import assess, parents_of
-
-GRID_UNKNOWNS = 3  # the most that a grid holds
 
 
 def relative_error(terms: Array, weights: Array, ancestors: Array) -> float:
@@ -55,7 +54,7 @@ class Layout:
     @property
     def or_a_grid(self) -> str:
         """The end of a remedy, if a grid can hold these unknowns."""
-        return "" if len(self.names) > GRID_UNKNOWNS or self.states or self.counts else ", or a Grid"
+        return "" if len(self.names) > MOST_UNKNOWNS or self.states or self.counts else ", or a Grid"
 
     def has_sd(self, count: int) -> Array:
         """Which of so many rows have an sd worth judging: not that of a rare state, nor one that may be infinite."""

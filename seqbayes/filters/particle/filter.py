@@ -13,12 +13,12 @@ from seqbayes.dist import Distribution
 from seqbayes.errors import Answer, ModelError
 from seqbayes.expr import Expr, Label, Name, Scope
 from seqbayes.filters.particle import checks, tails
-from seqbayes.filters.particle.cloud import GRID_UNKNOWNS, Cloud, Genealogy, Layout
+from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.drawing import Stream
 from seqbayes.filters.particle.thresholds import FEW_IN_STATE, RESOLVED
 from seqbayes.filters.points import PointFilter, values_at
-from seqbayes.filters.protocol import Batch, Filter, Record, Scan
+from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Filter, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals import Undefined, Univariate
 
@@ -169,7 +169,7 @@ class ParticleFilter(PointFilter):
         return None
 
     def smooth(self, steps: Steps) -> "Batch | Sequence[Filter]":
-        if len(self.unknowns) > GRID_UNKNOWNS or self.states:
+        if len(self.unknowns) > MOST_UNKNOWNS or self.states:
             raise ModelError(
                 "a particle belief cannot be smoothed, and a Grid cannot hold these unknowns. Run it without smoothing."
             )

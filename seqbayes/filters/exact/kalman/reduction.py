@@ -12,8 +12,8 @@ from seqbayes.dist import Normal
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Call, Constant, Expr, Name, as_affine, call
 from seqbayes.filters.exact.kalman.factors import Normals
-from seqbayes.filters.grid.filter import MOST_UNKNOWNS
 from seqbayes.filters.grid.still.filter import StillGrid
+from seqbayes.filters.protocol import MOST_UNKNOWNS
 
 _INDEPENDENT = 1e-10  # a combination counts as new if this part of its sd is not explained by the others
 

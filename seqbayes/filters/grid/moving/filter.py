@@ -203,8 +203,7 @@ class MovingGrid(GridFilter):
 
     @quiet
     def scan(self, steps: Steps) -> Scan | None:
-        checked = any(each.may_round for each in steps.likelihoods)
-        return Scan.joined(self._scans(steps)) if self.quality.unknowns == 1 and not checked else None
+        return Scan.joined(self._scans(steps)) if self.quality.unknowns == 1 and not steps.may_round else None
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         """Take in blocks the rows on which the cells can stay as they are, and the others one by one."""

@@ -16,7 +16,7 @@ from seqbayes.arrays import Array, log_sum_exp, quiet
 from seqbayes.dist import Distribution
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Scope
-from seqbayes.filters.grid.filter import IMPROPER, MOST_UNKNOWNS, GridFilter, Inherited, side_of
+from seqbayes.filters.grid.filter import IMPROPER, GridFilter, Inherited, side_of
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.density import StillDensity
 from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, rising
@@ -24,7 +24,7 @@ from seqbayes.filters.grid.still.layout import next_review
 from seqbayes.filters.grid.still.placing import Impossible, Search, Start
 from seqbayes.filters.grid.still.probes import around
 from seqbayes.filters.grid.still.target import Target
-from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, Scan
+from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Declined, Filter, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.numerics.lattice import Lattice, Masses, Transform

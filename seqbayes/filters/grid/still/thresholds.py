@@ -76,9 +76,7 @@ LONGEST_RIDGE = 1e12  # in steps across it; any longer, and it is lost to roundi
 
 # Queries.
 MOST_MISFIT = 2e-4  # of the mass; past this, queries evaluate the posterior between the cells and do not interpolate
-TILT_SHARE = (
-    0.12  # of its shortfall: a comparison's next scale, which takes a normal tail of 1e-9 in two or three steps
-)
+TILT_SHARE = 0.12  # of its shortfall: a comparison's next scale, which reaches a normal tail of 1e-9 in a few steps
 MOST_TILTS = 16  # each can close in on an event by a factor of 8
 FAIR_SHARE = 0.01  # of a tilted posterior that the event must hold to be worth integrating
 TAIL_FLOOR = 1e-7  # of the heaviest cell; lighter ones need no lines, so that the others can have more

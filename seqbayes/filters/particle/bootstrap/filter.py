@@ -135,8 +135,7 @@ class Bootstrap(ParticleFilter):
         if self.finite_moments or not len(steps):
             return None
         seconds = len(steps) * (ROW_SECONDS + PARTICLE_SECONDS * self.cloud.rows.size)
-        checked = any(each.may_round for each in steps.likelihoods)
-        if checked or self.layout.states or run_passes.choose(seconds) is run_passes.plain:
+        if steps.may_round or self.layout.states or run_passes.choose(seconds) is run_passes.plain:
             return Scan.joined(self.row_by_row(steps))
         return CompiledScan(self, steps, self.least).scan()
 
