@@ -97,6 +97,7 @@ class Document:
     alert: list[Alert] = attrs.field(factory=list)
     model: dict[str, Rival] = attrs.field(factory=dict)
     belief: Method = Method()
+    labels: dict[str, str] = attrs.field(factory=dict)
 
 
 def read_text(path: Path) -> str:
@@ -114,9 +115,15 @@ def read_text(path: Path) -> str:
 
 def read_document(text: str, name: str) -> Document:
     try:
-        return _converter.structure(tomllib.loads(text), Document)
+        tables = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ScenarioError(f"{name} is not valid TOML: {shorten(error, 200)}. {_remedy(text, str(error))}") from None
+    return as_document(tables, name)
+
+
+def as_document(tables: Any, name: str) -> Document:
+    try:
+        return _converter.structure(tables, Document)
     except cattrs.BaseValidationError as errors:
         raise ScenarioError(f"{name}{_first_complaint(errors)}") from None
 
