@@ -122,12 +122,13 @@ def fleet(y, **constants):
     return lambda: scenario_table(text, frame)["log_evidence"].gather_every(steps, offset=steps - 1).sum()
 
 
-def from_scenario(template):
-    def prepare(y, **constants):
-        text, frame = template.format(**constants), pl.DataFrame({"y": y})
-        return lambda: scenario_table(text, frame)["log_evidence"][-1]
+def scenario(text, y):
+    frame = pl.DataFrame({"y": y})
+    return lambda: scenario_table(text, frame)["log_evidence"][-1]
 
-    return prepare
+
+def from_scenario(template):
+    return lambda y, **constants: scenario(template.format(**constants), y)
 
 
 level_scenario, counts_scenario = from_scenario(LEVEL), from_scenario(COUNTS)

@@ -120,8 +120,10 @@ class MixtureFilter(Filter):
         require_same_observations({name: seen for name, seen in step.checksums().items() if name in moved})
         return type(self)(self.members | moved, self.log_priors | dict.fromkeys(ruled_out, -math.inf))
 
-    def scan(self, steps: Steps) -> Scan | None:
+    def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         """As many rows as every model can take at once. A model's warning counts by its weight, which varies by row."""
+        if keep:
+            return None
         scans: dict[str, Scan] = {}
         for name, member in self._live.items():
             if (scan := member.scan(steps.rivals[name])) is None or scan.final.warning:

@@ -2,7 +2,7 @@
 
 A filter is one algorithm together with its state, and is immutable. Its arguments have been checked. It raises no
 warning: one about its state is in `warning`, and one about an answer comes with that answer.
-A new filter needs only the abstract methods of `Filter`. `Batch` and `Scan` are for speed.
+A new filter needs only the abstract methods of `Filter`. `Batch`, `Scan` and `Snapshots` are for speed.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from seqbayes.expr import Expr, Label, Scope, Value
 from seqbayes.filters.steps import ALONE, Step, Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals import Univariate
+from seqbayes.marginals.snapshots.base import Snapshots
 from seqbayes.transitions import Move
 
 Record: TypeAlias = Mapping[str, Any]
@@ -31,6 +32,10 @@ Record: TypeAlias = Mapping[str, Any]
 
 MOST_UNKNOWNS = 3
 """That a grid holds. Particles need it too, to know when they may advise one."""
+
+
+MOST_KEPT = 2**20
+"""The weights that a scan's snapshots may hold, about."""
 
 
 class Sampling(NamedTuple):
@@ -137,8 +142,15 @@ class Filter(ABC):
 
     # Many rows.
 
-    def scan(self, steps: Steps) -> "Scan | None":
-        """A quicker way through the first rows, as many as is easy. It stops short of one that would raise."""
+    def scan(self, steps: Steps, *, keep: bool = False) -> "Scan | None":
+        """A quicker way through the first rows, as many as is easy. It stops short of one that would raise.
+
+        With `keep`, queries will be put to every row, so the scan needs a batch or snapshots.
+        """
+        return None
+
+    def snapshot(self) -> Snapshots | None:
+        """Itself as the snapshots of one row, if it holds weights on points."""
         return None
 
     def smooth(self, steps: Steps) -> "Batch | Sequence[Filter]":
@@ -237,6 +249,8 @@ class Scan:
     """As `Filter.summary`, with an entry for each row."""
     filters: Batch | Filter
     """The filter after each row, or only after the last."""
+    snapshots: Sequence[Snapshots] = attrs.field(default=(), kw_only=True)
+    """If there are any, they cover the rows in order."""
 
     @classmethod
     def of_row(cls, start: Filter, steps: Steps, row: int) -> "Scan":
@@ -245,20 +259,29 @@ class Scan:
         return cls({name: np.array([value]) for name, value in final.summary().items()}, final)
 
     @classmethod
-    def joined(cls, scans: Generator["Scan", None, None]) -> "Scan | None":
+    def joined(cls, scans: Generator["Scan", None, None], *, keep: bool = False) -> "Scan | None":
         """Successive scans as one, up to the first that fails or has another warning. The runner meets that again."""
-        taken, warning = list[Scan](), None
+        columns, snapshots, final, warning, kept = [], list[Snapshots](), None, None, 0
         with contextlib.suppress(SeqbayesError, Declined), contextlib.closing(scans):
             for scan in scans:
-                warning = warning if taken else scan.final.warning
-                if scan.final.warning != warning:
+                warning = warning if final else scan.final.warning
+                if scan.final.warning != warning or (keep and not (parts := scan.all_snapshots())):
                     break
-                taken.append(scan)
-        if not taken:
+                columns.append(scan.columns)
+                final = scan.final
+                if keep:
+                    snapshots += parts
+                    if (kept := kept + sum(part.weights.size for part in parts)) >= MOST_KEPT:
+                        break
+        if final is None:
             return None
         return cls(
-            {name: np.concatenate([s.columns[name] for s in taken]) for name in taken[0].columns}, taken[-1].final
+            {name: np.concatenate([c[name] for c in columns]) for name in columns[0]}, final, snapshots=snapshots
         )
+
+    def all_snapshots(self) -> Sequence[Snapshots]:
+        """A single row needs none of its own, since its filter has one."""
+        return self.snapshots or ([only] if len(self) == 1 and (only := self.final.snapshot()) else [])
 
     def __len__(self) -> int:
         return len(self.columns["log_evidence"])

@@ -18,7 +18,7 @@ from seqbayes.dist.normal import NormalLaw
 from seqbayes.expr import Expr, Scope
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.interpolation import Surface, misfit
-from seqbayes.numerics.lattice import Masses
+from seqbayes.numerics.lattice import Lattice, Masses
 
 _STEP, _REACH = 0.25, 37.0  # a law's cells, in normal scores; beyond that reach a tail underflows
 _FALLS = np.arange(10.0)  # nats below a face at which to look for an event; lattices reach at least 17 below the peak
@@ -63,13 +63,51 @@ class Density(ABC):
 
     @functools.cached_property
     def classes(self) -> Array:
-        """Which of the interleaved lattices of twice the spacing each cell is on."""
-        return np.tensordot(2 ** np.arange(self.mass.ndim), np.indices(self.mass.shape) % 2, 1)
+        return parity_classes(self.mass.shape)
 
     def corners(self, names: frozenset[str]) -> Iterator[Scope]:
         """Each combination of these unknowns' bounds."""
         for corner in itertools.product(*(self.bounds[name] for name in names)):
             yield dict(zip(names, corner, strict=True))
+
+
+def parity_classes(shape: tuple[int, ...]) -> Array:
+    """Which of the interleaved lattices of twice the spacing each cell is on."""
+    return np.tensordot(2 ** np.arange(len(shape)), np.indices(shape) % 2, 1)
+
+
+def _faces(terms: Array) -> Iterator[tuple[int, int, Array, Array]]:
+    """Each face's axis, its place on that, its terms, and the rate at which their sum shrinks from layer to layer."""
+    cells = tuple(range(1, terms.ndim))
+    for axis in cells:
+        for outer, inner in ((0, 1), (length - 1, length - 2)) if (length := terms.shape[axis]) > 1 else ():
+            face = terms.take([outer], axis)
+            rate = face.sum(cells, keepdims=True) / terms.take([inner], axis).sum(cells, keepdims=True)
+            yield axis, outer, face, np.fmin(rate, 1 - 1 / length)
+
+
+@quiet
+def beyond_faces(terms: Array) -> Array:
+    """What sums over a lattice may lack, for each row on the first axis.
+
+    Each face's layers go on shrinking at the rate of the last two, or else go on for the lattice's length.
+    """
+    parts = ((face * rate / (1 - rate)).reshape(len(terms), -1).sum(1) for _, _, face, rate in _faces(terms))
+    return np.minimum(sum(parts, np.zeros(len(terms))), 1e300)
+
+
+@quiet
+def carried_outward(mass: Array, lattice: Lattice, chance: Callable[[Scope], Numbers]) -> Array:
+    """Likewise for the mean of a chance: the mass of each face is carried to wherever the chance is not zero."""
+    total = np.zeros(1)
+    for axis, outer, face, rate in _faces(mass):
+        index: list[Numbers] = list(np.indices(face.shape, float, sparse=True))
+        layers = _FALLS.reshape([-1 if k == axis else 1 for k in range(face.ndim)]) / -np.log(rate)
+        index[axis] = outer + (layers if outer else -layers)
+        chances = np.nan_to_num(face * chance(lattice.values(index[1:])) + 0 * layers)
+        met, rate = chances.sum(axis=tuple(k for k in range(1, face.ndim) if k != axis)), rate.ravel()
+        total = total + np.maximum(met[:, 1:], met[:, :-1]) @ np.exp(-_FALLS[:-1]) * rate**0.5 / (1 - rate)
+    return total
 
 
 class LatticeDensity(Density):
@@ -90,13 +128,7 @@ class LatticeDensity(Density):
         return self.surface(index)
 
     def beyond(self, terms: Array) -> float:
-        """Each face's layers go on shrinking at the rate of the last two, or else go on for the lattice's length."""
-        total = 0.0
-        for axis, length in enumerate(terms.shape):
-            for outer, inner in ((0, 1), (-1, -2)) if length > 1 else ():
-                last, before = float(terms.take(outer, axis).sum()), float(terms.take(inner, axis).sum())
-                total += last * (min(last / (before - last), length) if before > last else length)
-        return min(total, 1e300)
+        return float(beyond_faces(terms[None])[0])
 
     # What small probabilities need.
 
@@ -105,28 +137,11 @@ class LatticeDensity(Density):
         """About how far the interpolated log density is off beside each cell."""
         return misfit(self.masses.log_mass)
 
-    @quiet
     def lacks(self, chance: Callable[[Scope], Numbers], enough: float) -> float:
-        """How much the mean of a chance may lack. An estimate under `enough` is not worth making closer.
-
-        The mass of each face is carried outward, shrinking as in `beyond`, to wherever the chance is not zero.
-        """
+        """How much the mean of a chance may lack. An estimate under `enough` is not worth making closer."""
         if self.unseen <= enough:
             return self.unseen
-        total, shape = 0.0, self.mass.shape
-        for axis, length in enumerate(shape):
-            for outer, way in (0, -1), (length - 1, 1):
-                face = self.mass.take([outer], axis)
-                rate = min(face.sum() / self.mass.take(outer - way, axis).sum(), 1 - 1 / length)
-                if not rate > 0:
-                    continue
-                index: list[Numbers] = list(np.indices(face.shape, float, sparse=True))
-                layers = _FALLS / -math.log(rate)
-                index[axis] = outer + way * layers.reshape([-1 if k == axis else 1 for k in range(len(shape))])
-                chances = np.nan_to_num(face * chance(self.values(index)) + 0 * index[axis])
-                met = chances.sum(axis=tuple(k for k in range(len(shape)) if k != axis))
-                total += np.maximum(met[1:], met[:-1]) @ np.exp(-_FALLS[:-1]) * rate**0.5 / (1 - rate)
-        return total
+        return float(carried_outward(self.mass[None], self.masses.lattice, chance)[0])
 
     def focused_on(self, event: Expr) -> Iterator[tuple["LatticeDensity | None", float]]:
         """Densities that are ever more confined to an event, or None while it is too rare there; each with a weight.

@@ -59,11 +59,11 @@ def switches(expr: Expr) -> Iterator[Expr]:
     yield from (switch for switch in found if switch.names)
 
 
-def _phases(expr: Expr) -> Iterator[Expr]:
+def phases(expr: Expr) -> Iterator[Expr]:
     """The arguments of sines and cosines."""
     if isinstance(expr, Call) and expr.names:
         for argument in expr.arguments:
-            yield from _phases(argument)
+            yield from phases(argument)
         if expr.function in ("sin", "cos"):
             yield expr.arguments[0]
 
@@ -107,7 +107,7 @@ class LineQuadrature:
         self._names = frozenset[str]().union(*(expr.names for expr in exprs))
         self._switches = list(dict.fromkeys(switch for expr in exprs for switch in switches(expr)))
         self._made: dict[int, Segments] = {}
-        self._phases = list(dict.fromkeys(phase for expr in exprs for phase in _phases(expr)))
+        self._phases = list(dict.fromkeys(phase for expr in exprs for phase in phases(expr)))
         self._turned = self._waves_unresolved = False
         self.warnings = warnings
 

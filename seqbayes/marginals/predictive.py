@@ -6,6 +6,7 @@ checks that it does. If not, a finer lattice is tried, and then lines that are c
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from scipy import special
@@ -123,18 +124,24 @@ class Cells:
     @quiet
     def average(self, formula: Formula, x: Array) -> Array:
         """NaN where the terms ripple too much for their sum to be trusted."""
-        from scipy import ndimage
+
+        def mean(terms: Array) -> Array:
+            return np.asarray(terms.reshape(len(terms), self.weights.size) @ self.weights.ravel())
 
         def block(x: Array) -> Array:
-            terms, weights = self.terms(formula, x), self.weights.ravel()
-            answers = terms.reshape(len(x), len(weights)) @ weights
-            ripples = (ndimage.correlate1d(terms, _EIGHTH, axis, mode="nearest") for axis in range(1, terms.ndim))
-            ripple = sum(np.abs(each).reshape(len(x), len(weights)) @ weights for each in ripples)
-            if formula == "log_pdf":
-                smooth = ripple < 1e-3 * answers
-            else:
-                smaller = np.minimum(answers, np.maximum(1 - answers, 1e-3))  # nearer to 1, the other tail is asked
-                smooth = ripple <= np.minimum(SMOOTH_RIPPLE, thresholds.RIPPLE_SHARE * smaller)
-            return np.where(smooth | (answers == math.inf), answers, np.nan)
+            answers = mean(terms := self.terms(formula, x))
+            return np.where(is_smooth(formula, terms, answers, mean) | (answers == math.inf), answers, np.nan)
 
         return in_blocks(block, x, self.weights.size)
+
+
+def is_smooth(formula: Formula, terms: Array, answers: Array, mean: Callable[[Array], Array]) -> Array:
+    """Whether the terms, which have a lattice's axes after their first, ripple little enough to trust their mean."""
+    from scipy import ndimage
+
+    ripples = (ndimage.correlate1d(terms, _EIGHTH, axis, mode="nearest") for axis in range(1, terms.ndim))
+    ripple = sum(mean(np.abs(each)) for each in ripples)
+    if formula == "log_pdf":
+        return np.asarray(ripple < 1e-3 * answers)
+    smaller = np.minimum(answers, np.maximum(1 - answers, 1e-3))  # nearer to 1, the other tail is asked
+    return np.asarray(ripple <= np.minimum(SMOOTH_RIPPLE, thresholds.RIPPLE_SHARE * smaller))

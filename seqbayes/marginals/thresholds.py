@@ -46,3 +46,10 @@ MOST_FINER_CELLS = 400_000  # a finer lattice than this costs more than lines do
 MOST_PREDICTIVE_SEGMENTS = 60_000  # fewer than for other queries, since each value is integrated afresh
 LOGIT_STEP = 1.5  # how much the log odds of a tail may change along one segment
 CERTAIN = 1e-8  # a tail this near 0 or 1 needs no more cuts
+
+# Many rows at once.
+BLOCK = 2**18  # weights that are worked on together: enough to repay the analysis, and few enough for the cache
+MOST_LINED_CELLS = 2**18  # with more, lines that skip the light cells are quicker than running totals over them all
+ALIAS_EXPONENT = 12.0  # a sum over a normal is off by 2 exp(-2 pi^2 / bend); other shapes call for this smaller number
+NEWTON_STEPS = 8  # from a start within a cell, two or three reach a quantile
+LAST_STEP = 1e-3  # in normal score: after one this short, a quantile is right to under the square of it

@@ -4,9 +4,10 @@ A closed-form fleet goes through its kernel as one batch. Any other filter scans
 row that no quick way will take goes through the planner, step by step. No mathematics happens here.
 """
 
+import bisect
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 import numpy as np
@@ -31,9 +32,14 @@ class Piece(Scan):
     rows: range | Array
     skipped: tuple[tuple[int, str], ...] = ()
     """For a single row: the position of each update that was left out, and why."""
+    replay: Callable[[int], Filter] | None = None
+    """The filter at an earlier position than the last, if it is not in a batch."""
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def filter_at(self, position: int) -> Filter:
+        return self.replay(position) if self.replay and position < len(self) - 1 else super().filter_at(position)
 
 
 @attrs.frozen
@@ -84,17 +90,36 @@ def _follow_batch(series: Series, priors: Batch, steps: Steps, starts: Array, ne
 
 def _follow_key(current: Filter, series: Series, rows: slice, needs: Needs) -> Iterator[Piece]:
     steps, sampling, row, window = series.steps, series.sampling_at(rows.start), rows.start, _MOST_WINDOW
+    keep = needs.filters and not needs.latest
     while row < rows.stop:
-        # A scan that is not a batch's keeps only its last filter.
-        may_scan = needs.latest or not needs.filters or current.batch() is not None
         # A window that follows the recent progress keeps the cost linear, however often a scan stops short.
-        if may_scan and (scan := current.scan(steps.take(slice(row, min(row + window, rows.stop))))):
-            piece = Piece(scan.columns, scan.filters, range(row, row + len(scan)))
+        if scan := current.scan(steps.take(slice(row, min(row + window, rows.stop))), keep=keep):
+            replay = _replayer(current, series, row, needs) if scan.snapshots else None
+            piece = Piece(scan.columns, scan.filters, range(row, row + len(scan)), (), replay, snapshots=scan.snapshots)
         else:
             piece = _one_row(current, steps, row, needs, sampling)
         row, current = row + len(piece), piece.final
         window = min(max(_LEAST_WINDOW, window // 2, 2 * len(piece)), _MOST_WINDOW)
         yield piece
+
+
+def _replayer(start: Filter, series: Series, first: int, needs: Needs) -> Callable[[int], Filter]:
+    """The filter on any row from `first` on, taken there afresh from the nearest one that is known."""
+    known, positions = {-1: start}, [-1]
+
+    def filter_at(position: int) -> Filter:
+        before = positions[bisect.bisect_right(positions, position) - 1]
+        if before == position - 1:
+            known[position] = Scan.of_row(known[before], series.steps, first + position).final
+        elif before < position:
+            rows = slice(first + before + 1, first + position + 1)
+            *_, last = _follow_key(known[before], series, rows, attrs.evolve(needs, latest=True))
+            known[position] = last.final
+        if before < position:
+            bisect.insort(positions, position)
+        return known[position]
+
+    return filter_at
 
 
 def _one_row(current: Filter, steps: Steps, row: int, needs: Needs, sampling: Sampling) -> Piece:

@@ -1,5 +1,6 @@
-"""Put a scenario's queries to the beliefs: to a whole batch at once if it can answer, or else to one at a time."""
+"""Put a scenario's queries to the beliefs: to a batch or snapshots if they can answer, or else to one at a time."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.domains import PROBABILITY
+from seqbayes.dist.law import Law
 from seqbayes.errors import AccuracyWarning, Answer, ImpossibleObservationError, ModelError, SeqbayesError, inaccuracies
 from seqbayes.expr import (
     Call,
@@ -31,6 +33,8 @@ from seqbayes.filters.particle.checks import TOO_RARE
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.steps import steps_of_models
 from seqbayes.likelihoods import LogLikelihood
+from seqbayes.marginals.mixtures import take
+from seqbayes.marginals.snapshots.base import Predictions, Snapshots, merged
 from seqbayes.runner.engine import Piece
 from seqbayes.scenario.cells import Cells
 from seqbayes.scenario.exceedance import Tails, chance
@@ -90,14 +94,35 @@ class Answers:
             some = slice(None) if asked.all() else np.flatnonzero(asked)
             later = self.forecaster.of_batch(batch.take(some), rows[some], ahead[some])
             if later is not None:
-                answer = _ask_batch(later, query, level[some], {name: v[some] for name, v in covariates.items()})
+                answer = _ask_many(later, query, level[some], {name: v[some] for name, v in covariates.items()})
                 if answer is not None:
                     return _scatter(answer, asked)
-        answers: list[Any] = [None] * len(rows)
-        for i in np.flatnonzero(asked).tolist():
+        quick = self._ask_snapshots(query, level, covariates, asked, ahead)
+        if not (rest := asked & np.isnan(quick)).any():
+            return quick
+        answers: list[Any] = [None if math.isnan(value) else value for value in quick.tolist()]
+        for i in np.flatnonzero(rest).tolist():
             constants = {name: Constant(pick(values, shape, i)) for name, values in covariates.items()}
             answers[i] = self._ask_one(query, i, float(level[i]), float(ahead[i]), constants)
         return pack(answers)
+
+    @functools.cached_property
+    def _snapshots(self) -> list[Snapshots]:
+        return list(merged(self.piece.all_snapshots()))
+
+    def _ask_snapshots(self, query: Query, level: Array, covariates: Scope, asked: Array, ahead: Array) -> Array:
+        """NaN on the rows that they cannot answer. An error is for the filter to explain."""
+        answers, first = np.full(len(asked), np.nan), 0
+        if self._snapshots and not self.forecaster.moves_nothing(np.asarray(self.piece.rows)[asked], ahead[asked]):
+            asked = asked & (ahead == 0)
+        for whole in self._snapshots:
+            if len(some := np.flatnonzero(asked[first : first + len(whole)])):
+                part, rows = whole if len(some) == len(whole) else whole.take(some), first + some
+                with contextlib.suppress(SeqbayesError):
+                    answer = _ask_many(part, query, level[rows], take(covariates, rows))
+                    answers[rows] = np.nan if answer is None else answer
+            first += len(whole)
+        return answers
 
     def _ask_one(self, query: Query, i: int, level: float, ahead: float, constants: Mapping[str, Constant]) -> Any:
         row = int(self.piece.rows[i])
@@ -105,7 +130,9 @@ class Answers:
             belief = self.piece.filter_at(i)
             if ahead:
                 if (i, ahead) not in self._forecasts:
-                    self._forecasts = {(i, ahead): self.forecaster.of_filter(belief, row, ahead)}
+                    if isinstance(self.piece.filters, Batch):  # which has no limit on its rows
+                        self._forecasts.clear()
+                    self._forecasts[i, ahead] = self.forecaster.of_filter(belief, row, ahead)
                 belief = self._forecasts[i, ahead]
                 self.warnings += [(row, belief.warning)] if belief.warning else []
             answer = _ask_filter(belief, query, level, constants, lambda: self.forecaster.sampling_at(row))
@@ -146,19 +173,17 @@ def _as_column(value: Value, rows: int) -> Array:
     return np.array([*value.levels, math.nan], object)[value.codes] if isinstance(value, Labels) else np.asarray(value)
 
 
-def _ask_batch(batch: Batch, query: Query, level: Array, covariates: Scope) -> Value | None:
+def _ask_many(beliefs: Batch | Snapshots, query: Query, level: Array, covariates: Scope) -> Value | None:
     _, target = query.targets[0]
     quantity, distribution = target.quantities[0], target.distribution
-    if query.statistic == "corr":
-        return None
     if query.statistic == "prob" and distribution is None:
-        return batch.prob(quantity, covariates)
-    if distribution is not None and not quantity.names <= {NEXT.name, *covariates}:
+        return beliefs.prob(quantity, covariates)
+    if query.statistic == "corr" or (distribution is not None and not quantity.names <= {NEXT.name, *covariates}):
         return None
-    law = batch.law(quantity if distribution is None else distribution, covariates)
-    if law is None:
+    if (law := beliefs.law(quantity if distribution is None else distribution, covariates)) is None:
         return None
     if query.statistic == "prob" and distribution is not None:
+        assert isinstance(law, Law | Predictions)
         return chance(quantity, Tails.of(law), distribution.labels, covariates)
     return law.quantile(level) if query.statistic in _QUANTILES else getattr(law, query.statistic)()
 

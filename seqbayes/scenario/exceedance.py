@@ -13,6 +13,7 @@ from seqbayes.arrays import Numbers
 from seqbayes.dist.law import Law
 from seqbayes.expr import Expr, Label, Scope, evaluate_numbers
 from seqbayes.marginals import Univariate
+from seqbayes.marginals.snapshots.base import Predictions
 from seqbayes.scenario.language import parts
 from seqbayes.scenario.reports import NEXT
 
@@ -27,8 +28,8 @@ class Tails:
     """None if it is continuous."""
 
     @classmethod
-    def of(cls, source: Law | Univariate) -> "Tails":
-        if isinstance(source, Univariate):
+    def of(cls, source: Law | Univariate | Predictions) -> "Tails":
+        if not isinstance(source, Law):
             return cls(source.cdf, source.sf, source.pmf if source.discrete else None)
         return cls(
             lambda y: np.exp(source.log_cdf(y)),

@@ -34,6 +34,9 @@ class Forecaster:
             batch = later
         return batch
 
+    def moves_nothing(self, rows: Array, ahead: Array) -> bool:
+        return not any(move.transitions for move in self._moves(ALONE, rows, ahead))
+
     def of_filter(self, current: Filter, row: int, ahead: float) -> Filter:
         moves = {model: self._moves(model, np.array([row]), np.array([ahead])) for model in live_models(current)}
         acting = {model: [m.row(0) for m in each if m.transitions and m.dt[0]] for model, each in moves.items()}

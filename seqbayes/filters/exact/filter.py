@@ -17,6 +17,6 @@ class ExactFilter(Filter):
     def summary(self) -> dict[str, float]:
         return {name: float(column[0]) for name, column in self.batch().summaries().items()}
 
-    def scan(self, steps: Steps) -> Scan | None:
+    def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         rows, _ = self.batch().scan(steps, np.array([0, len(steps)]), latest=False)
         return Scan(rows.summaries(), rows) if len(rows) else None

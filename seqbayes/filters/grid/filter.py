@@ -15,6 +15,7 @@ from seqbayes.filters.steps import Steps
 from seqbayes.marginals import Undefined, Univariate, on_lattice
 from seqbayes.marginals.correlation import corr_of_marginals
 from seqbayes.marginals.densities import LatticeDensity
+from seqbayes.marginals.snapshots.lattice import LatticeSnapshots
 from seqbayes.numerics.lattice import Lattice, Masses, Transform
 from seqbayes.transitions import LowerBound, Move, UpperBound
 
@@ -87,14 +88,20 @@ class GridFilter(Filter):
             )
         return self.smooth_over_moves(steps)
 
+    @abstractmethod
+    def snapshot(self) -> LatticeSnapshots | None: ...
+
     def marginal(self, quantity: Expr) -> Univariate:
-        return Undefined(IMPROPER) if self.improper else on_lattice.marginal(self.density, quantity)
+        if (snapshot := self.snapshot()) is None:
+            return Undefined(IMPROPER)
+        return snapshot.ahead_of(on_lattice.marginal(self.density, quantity), quantity)
 
     def predictive(self, distribution: Distribution) -> Univariate:
         return Undefined(IMPROPER) if self.improper else on_lattice.predictive(self.density, distribution)
 
     def prob(self, condition: Expr) -> Answer:
-        return self.marginal(condition).truth()
+        quick = None if (snapshot := self.snapshot()) is None else snapshot.prob(condition, {})
+        return self.marginal(condition).truth() if quick is None or np.isnan(quick[0]) else Answer(float(quick[0]))
 
     def corr(self, a: Expr, b: Expr) -> Answer:
         return Answer.undefined(IMPROPER) if self.improper else corr_of_marginals(self.marginal, a, b)

@@ -13,7 +13,7 @@ from seqbayes.dist.law import Law, PositiveLaw
 from seqbayes.dist.student import StudentLaw
 from seqbayes.dist.transformed import LineLaw, LogScaleLaw
 from seqbayes.expr import Call, Expr, Name, Scope, as_affine, evaluate_numbers
-from seqbayes.filters.exact.ranges import chance_of_range
+from seqbayes.marginals.ranges import chance_of_range
 
 
 @attrs.frozen(eq=False)

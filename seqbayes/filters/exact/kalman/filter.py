@@ -29,12 +29,12 @@ from seqbayes.filters.exact.kalman.plan import (
 )
 from seqbayes.filters.exact.kalman.reduction import affine_expr, reduce_to_normals, standard_normals
 from seqbayes.filters.exact.kalman.smoother import smooth_back
-from seqbayes.filters.exact.ranges import chance_of_range
 from seqbayes.filters.protocol import Batch, Declined, Reason, Record
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.correlation import corr_of_deviations
+from seqbayes.marginals.ranges import chance_of_range
 from seqbayes.transitions import LinearStep, Move
 
 SMALLEST_SD = 1e-150

@@ -19,6 +19,7 @@ from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
+from seqbayes.marginals.snapshots.lattice import LatticeSnapshots
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Move
 
@@ -202,23 +203,28 @@ class MovingGrid(GridFilter):
         return attrs.evolve(self, twins=twins, quality=quality, checkpoints=tuple(checkpoints))
 
     @quiet
-    def scan(self, steps: Steps) -> Scan | None:
-        return Scan.joined(self._scans(steps)) if self.quality.unknowns == 1 and not steps.may_round else None
+    def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
+        if self.quality.unknowns > 1 or steps.may_round:
+            return None
+        return Scan.joined(self._scans(steps, keep=keep), keep=keep)
 
-    def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
+    def snapshot(self) -> LatticeSnapshots:
+        return LatticeSnapshots(self.twins.fine.lattice, self.twins.fine.masses.mass[None])
+
+    def _scans(self, steps: Steps, *, keep: bool) -> Generator[Scan, None, None]:
         """Take in blocks the rows on which the cells can stay as they are, and the others one by one."""
         grid, row, stride, misses = self, 0, 16, 0
         while row < len(steps):
             due = misses % 64 in (0, 1, 2, 4, 8, 16, 32)  # where blocks keep failing, they are tried more seldom
             try:
-                block = grid.with_room().scanned_block(steps.take(slice(row, row + stride))) if due else None
+                block = grid.with_room().scanned_block(steps.take(slice(row, row + stride)), keep=keep) if due else None
             except SeqbayesError:
                 block = None
             yield (scan := block or Scan.of_row(grid, steps, row))
             stride, misses = max(16, 2 * len(scan), stride * 3 // 4), 0 if block else misses + 1
             grid, row = scan.final, row + len(scan)
 
-    def scanned_block(self, steps: Steps) -> Scan | None:
+    def scanned_block(self, steps: Steps, *, keep: bool) -> Scan | None:
         length, old_gap = self.checkpoints[-1].length, self.checkpoints[0].start.evidence_gap
         is_young = len(self.checkpoints) == 1 and length < thresholds.FIRST_TRIM
         room = (thresholds.FIRST_TRIM if is_young else thresholds.CHECKPOINT_STEPS) - length
@@ -229,7 +235,9 @@ class MovingGrid(GridFilter):
             return None  # the warning would change
         errors = self.inherited.error + np.maximum(gaps, self.unresolved)
         columns = self.columns([block.moments], block.log_evidences, errors)
-        return Scan(columns, self.having(block.twins, steps.take(np.arange(len(gaps))), block.length))
+        final = self.having(block.twins, steps.take(np.arange(len(gaps))), block.length)
+        snapshots = [LatticeSnapshots(self.twins.fine.lattice, block.masses())] if keep else []
+        return Scan(columns, final, snapshots=snapshots)
 
     @quiet
     def smooth_over_moves(self, steps: Steps) -> Sequence["MovingGrid"]:

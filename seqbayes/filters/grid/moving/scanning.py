@@ -5,6 +5,7 @@ checks at all, the checks are then made on every row together, and the rows befo
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
@@ -38,6 +39,7 @@ class Block(NamedTuple):
     moments: tuple[Array, Array]
     log_evidences: Array
     evidence_gaps: Array
+    masses: Callable[[], Array]
 
 
 @attrs.frozen(eq=False)
@@ -129,7 +131,8 @@ def scan_block(twins: Twins, steps: Steps, quality: Quality, room: int, limit: f
     log_evidences, order = np.cumsum(np.concatenate([[twins.log_evidence], gains])), np.nonzero(happens[: len(ends)])
     states = _state_after(twins.fine, fine, steps, order), _state_after(twins.coarse, coarse, steps, order)
     final = Twins(*states, float(log_evidences[length]), float(evidence_gaps[length]), tuple(cusums[length].tolist()))
-    return Block(final, length, (fine.means[ends], fine.sds[ends]), log_evidences[ends], evidence_gaps[ends])
+    said = (fine.means[ends], fine.sds[ends]), log_evidences[ends], evidence_gaps[ends]
+    return Block(final, length, *said, lambda: fine.history[ends])
 
 
 def _first_false(flags: Array) -> int:

@@ -27,6 +27,7 @@ from seqbayes.filters.grid.still.target import Target
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Declined, Filter, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
+from seqbayes.marginals.snapshots.lattice import LatticeSnapshots
 from seqbayes.numerics.lattice import Lattice, Masses, Transform
 from seqbayes.transitions import Move
 
@@ -209,22 +210,34 @@ class StillGrid(GridFilter):
             row,
         )
 
-    def scan(self, steps: Steps) -> Scan | None:
+    def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         """The first rows on which nothing moves, a block at a time, with the decisions that `update` would make."""
         # Once it has freed this much in one piece, glibc stops returning each block's arrays to the system.
         np.empty(16 * _BLOCK)
-        return Scan.joined(self._scans(steps.before(steps.moves)))
+        return Scan.joined(self._scans(steps.before(steps.moves), keep=keep), keep=keep)
 
-    def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
+    def snapshot(self) -> LatticeSnapshots | None:
+        return None if self.improper else self._snapshots(self.logs[None])
+
+    def _snapshots(self, logs: Array) -> LatticeSnapshots:
+        """From normalised log masses, with a row for each belief."""
+        lattice, probes = self.estimator.lattice, self.estimator.probes
+        mass, off = np.exp(logs[:, : lattice.size]).reshape(-1, *lattice.shape), np.isfinite(probes.ceilings)
+        strays = probes.values[:, off], logs[:, lattice.size :][:, off]
+        return LatticeSnapshots(lattice, mass, frozenset(self.masses.orders), strays)
+
+    def _scans(self, steps: Steps, *, keep: bool) -> Generator[Scan, None, None]:
         still, done = self, 0
         while done < len(steps):
-            yield (scan := still.rows_held(steps, done) or Scan.of_row(still, steps, done))
+            yield (scan := still.rows_held(steps, done, keep=keep) or Scan.of_row(still, steps, done))
             still, done = scan.final, done + len(scan)
 
     @quiet
-    def rows_held(self, steps: Steps, first: int) -> Scan | None:
-        """The rows from `first` on that this lattice holds."""
+    def rows_held(self, steps: Steps, first: int, *, keep: bool) -> Scan | None:
+        """The rows from `first` on that this lattice holds; or, to keep their snapshots, one block of those."""
         each, logs, gain, rows, end = len(steps.likelihoods), self.logs, 0.0, self.rows, first
+        if keep and (self.improper or not each):
+            return None
         if not each:
             return Scan({name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self)
         parts: list[dict[str, Array]] = []
@@ -244,11 +257,11 @@ class StillGrid(GridFilter):
             taken = (len(holds) if holds.all() else int(np.argmin(holds))) // each
             if taken:
                 columns = self._columns(estimate, gain + estimate.log_total)
-                parts.append({name: column[each - 1 : taken * each : each] for name, column in columns.items()})
-                last = taken * each - 1
+                ends, last = slice(each - 1, taken * each, each), taken * each - 1
+                parts.append({name: column[ends] for name, column in columns.items()})
                 logs, rows, end = stack[last] - estimate.log_total[last], int(counts[last]), end + taken
                 gain, minima = gain + float(estimate.log_total[last]), lows[last].copy()
-            if not holds.all():
+            if keep or not holds.all():
                 break
         if not parts:
             return None
@@ -257,7 +270,8 @@ class StillGrid(GridFilter):
             if not (seen := likelihood.take(slice(first, end))).is_empty:
                 target = target.given(seen)
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return Scan(columns, self._advanced(target, logs, gain, rows, minima))
+        snapshots = [self._snapshots(stack[ends] - estimate.log_total[ends, None])] if keep else []
+        return Scan(columns, self._advanced(target, logs, gain, rows, minima), snapshots=snapshots)
 
     def record(self) -> Record:
         return {

@@ -129,7 +129,9 @@ class Bootstrap(ParticleFilter):
             scope = self.layout.scope(moved_rows(move, self.layout, start.rows.repeat(times, axis=1), stream))
             yield start, Draws(scope, start.weights.repeat(times) / times, start.genealogy.ancestors.repeat(times))
 
-    def scan(self, steps: Steps) -> Scan | None:
+    def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
+        if keep:
+            return None
         growing = [move for move in steps.moves if sizes.least_for(move, self.least, len(self.unknowns)) > self.least]
         steps = steps.before(growing)
         if self.finite_moments or not len(steps):

@@ -153,7 +153,9 @@ class StillParticles(ParticleFilter):
             cloud = resample_move(target, cloud, target.posterior(), stream)
         raise Declined(Reason.MOVES, (attrs.evolve(self, cloud=cloud, counter=stream.counter), move))
 
-    def scan(self, steps: Steps) -> Scan | None:
+    def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
+        if keep:
+            return None
         if self.improper or self.finite_moments:
             return None
         steps = steps.before(steps.moves)

@@ -14,7 +14,7 @@ def chance_of_range(
     condition: Expr, unknowns: Collection[str], covariates: Scope, law_of: Callable[[Expr], Law | None]
 ) -> Numbers | None:
     """None unless the condition is a range of a quantity that has a law."""
-    if (found := _range_of(condition, unknowns, covariates)) is None:
+    if (found := range_of(condition, unknowns, covariates)) is None:
         return None
     quantity, low, high = found
     if np.isnan(low).any() or np.isnan(high).any() or (law := law_of(quantity)) is None:
@@ -26,11 +26,11 @@ def chance_of_range(
     return np.exp(law.log_between(low, np.maximum(low, high)))
 
 
-def _range_of(condition: Expr, unknowns: Collection[str], covariates: Scope) -> tuple[Expr, Numbers, Numbers] | None:
+def range_of(condition: Expr, unknowns: Collection[str], covariates: Scope) -> tuple[Expr, Numbers, Numbers] | None:
     """A quantity and two limits, such that the condition is `low < quantity <= high`."""
     match condition:
         case Call("and", parts):
-            a, b = (_range_of(part, unknowns, covariates) for part in parts)
+            a, b = (range_of(part, unknowns, covariates) for part in parts)
             return (a[0], np.maximum(a[1], b[1]), np.minimum(a[2], b[2])) if a and b and a[0] == b[0] else None
         case Call("<" | "<=" as sign, (small, large)) | Call(">" | ">=" as sign, (large, small)):
             # Whether an end belongs matters only for a quantity that is known exactly.

@@ -1,0 +1,1 @@
+"""A query put to the beliefs on many rows at once."""
