@@ -18,7 +18,7 @@ from seqbayes.inference.criteria import criteria
 from seqbayes.inference.fit import fit
 from seqbayes.inference.run import run
 from seqbayes.inference.timeline import Timeline
-from seqbayes.likelihoods import LogLikelihood, above, at_least, at_most, below, between
+from seqbayes.likelihoods import LogLikelihood, above, at_least, at_most, below, between, censored
 from seqbayes.marginals.losses import Huber
 from seqbayes.monitor.monitor import Monitor
 from seqbayes.saving.text import dumps, loads
@@ -60,6 +60,7 @@ __all__ = [
     "at_most",
     "below",
     "between",
+    "censored",
     "criteria",
     "dist",
     "dumps",

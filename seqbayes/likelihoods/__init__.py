@@ -3,7 +3,7 @@
 from seqbayes.likelihoods.base import Likelihood, LogLikelihood, StateLikelihood, shape_of
 from seqbayes.likelihoods.bounds import Bound, Relation, above, at_least, at_most, below, between
 from seqbayes.likelihoods.history import History
-from seqbayes.likelihoods.observations import Observations, read_covariate, read_observations
+from seqbayes.likelihoods.observations import Observations, censored, read_covariate, read_observations
 from seqbayes.likelihoods.shapes import Counts, Events, Reading, Readings, Sample
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "at_most",
     "below",
     "between",
+    "censored",
     "read_covariate",
     "read_observations",
     "shape_of",

@@ -12,7 +12,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import DataError, shorten
 from seqbayes.expr import Labels, Value, label_key, label_text, pack, pick
-from seqbayes.likelihoods.bounds import Bound, Relation, read_bound
+from seqbayes.likelihoods.bounds import Bound, Relation, read_bound, read_limit
 
 CHECKSUM_MODULUS = 2**64
 _pack_float = struct.Struct("<d").pack
@@ -167,6 +167,38 @@ def read_observations(value: Any, labels: Iterable[Any] = ()) -> Observations:
     for row, bound in bounds.items():
         relations[row], uppers[row] = bound.relation, bound.upper
     return Observations(pack(entries), relations, uppers)
+
+
+def censored(
+    values: Iterable[Any], below: Iterable[Any] | bool = False, above: Iterable[Any] | bool = False
+) -> list[float | str | Bound | None]:
+    """A sequence for `observe`, in which each flagged value is the limit of a bound. A blank flag is not set.
+
+    >>> censored([1.5, 0.5, 3], below=[False, True, False], above=[0, 0, 1])
+    [1.5, below(0.5), above(3)]
+    """
+    read = [entry if isinstance(entry, Bound) else _plain(entry, row) for row, entry in enumerate(_entries(values))]
+    lower, higher = _flags("below", below, len(read)), _flags("above", above, len(read))
+    for row in np.flatnonzero(lower | higher).tolist():
+        if lower[row] and higher[row]:
+            raise DataError(f"observation {row + 1} is flagged both below and above its value. Clear one flag.", row)
+        try:
+            read[row] = Bound(Relation.BELOW if lower[row] else Relation.ABOVE, read_limit(read[row]))
+        except DataError as error:
+            raise DataError(f"observation {row + 1} is flagged, but {error}", row) from None
+    return read
+
+
+def _flags(name: str, given: Any, rows: int) -> Array:
+    entries = _entries(given)
+    if _is_sequence(given) and len(entries) != rows:
+        raise DataError(f"{name} has {len(entries)} flags for {rows} values. Give True or False for each.")
+    flags = entries if isinstance(entries, np.ndarray) else [_plain(entry, row) for row, entry in enumerate(entries)]
+    for row, flag in enumerate(flags):
+        if flag not in (0, 1, None) and flag == flag:  # any text, "no" too, would pass for true
+            remedy = f'Give True or False, as in {name}=(flags == "{"<" if name == "below" else ">"}").'
+            raise DataError(f'observation {row + 1}: {name} is "{shorten(label_text(flag))}". {remedy}', row)
+    return np.broadcast_to(np.array(flags, float) == 1, rows)
 
 
 def read_covariate(name: str, value: Any, rows: int, needed: Numbers = True) -> Value:
