@@ -19,6 +19,7 @@ from seqbayes.filters.rivals import MODEL, for_each, in_model
 from seqbayes.filters.steps import ALONE
 from seqbayes.likelihoods import Likelihood, StateLikelihood
 
+MOST_DRAWS = 10**8  # 800 MB for each unknown
 _NUMBERS = (float, int, np.integer, np.floating)
 
 
@@ -98,6 +99,15 @@ def read_gap(dt: Any) -> float:
     if not (isinstance(dt, _NUMBERS) and 0 <= dt < math.inf):
         raise ModelError(f"dt is {shorten(dt)}. Give a finite number, 0 or more: time does not run backwards.")
     return float(dt)
+
+
+def read_draws(n: Any, seed: Any) -> tuple[int, np.random.Generator]:
+    if not (isinstance(n, int | np.integer) and 0 <= n <= MOST_DRAWS):
+        raise ModelError(f"the number of draws is {shorten(n)}. Give a whole number from 0 to {MOST_DRAWS:,}.")
+    try:
+        return int(n), np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise ModelError(f"the seed is {shorten(repr(seed))}. Give a whole number, 0 or more.") from None
 
 
 def require_condition(expr: Expr) -> Expr:

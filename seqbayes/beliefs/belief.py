@@ -1,7 +1,7 @@
 """What every belief can do. The mathematics is in the filter that it holds."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import attrs
 import numpy as np
@@ -10,6 +10,7 @@ from seqbayes.arrays import Array
 from seqbayes.beliefs.arguments import (
     as_list,
     check_states,
+    read_draws,
     read_gap,
     read_likelihood,
     read_prediction,
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 AnyTransition = Transition | Distribution
-MOST_DRAWS = 10**8  # 800 MB for each unknown
 _CLASSES: dict[str, type["Belief"]] = {}
 
 
@@ -73,7 +73,7 @@ class Belief:
         """Why this belief may be less accurate than promised, and what to do."""
         return self._filter.warning
 
-    def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> "Belief":
+    def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> Self:
         """The belief given an observation: `distribution.observe(...)`, a `LogLikelihood`, or a list of those."""
         later, checksum = self._filter, self._checksum
         for each in as_list(likelihood):
@@ -81,7 +81,7 @@ class Belief:
                 later, checksum = planner.advance(later, step), checksum + step.checksum()
         return self._followed_by(later, checksum)
 
-    def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> "Belief":
+    def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> Self:
         """The belief a time `dt` later, under one transition or `{unknown: transition}`."""
         step = self._read_move(transition, read_gap(dt))
         return self if step is None else self._followed_by(planner.advance(self._filter, step), self._checksum)
@@ -112,13 +112,7 @@ class Belief:
 
     def sample(self, n: int, seed: int | None = None) -> dict[str, Array]:
         """Random draws of every unknown."""
-        if not (isinstance(n, int | np.integer) and 0 <= n <= MOST_DRAWS):
-            raise ModelError(f"the number of draws is {shorten(n)}. Give a whole number from 0 to {MOST_DRAWS:,}.")
-        try:
-            rng = np.random.default_rng(seed)
-        except (TypeError, ValueError):
-            raise ModelError(f"the seed is {shorten(repr(seed))}. Give a whole number, 0 or more.") from None
-        draws = self._filter.sample(int(n), rng)
+        draws = self._filter.sample(*read_draws(n, seed))
         return {k: np.array(v.levels)[v.codes] if isinstance(v, Labels) else v for k, v in draws.items()}
 
     def plot(self, prior: "Belief | None" = None) -> "Figure":
@@ -153,11 +147,12 @@ class Belief:
         if start.warning:
             raise_warnings([AccuracyWarning(start.warning)])
 
-    def _followed_by(self, later: Filter, checksum: int) -> "Belief":
+    def _followed_by(self, later: Filter, checksum: int) -> Self:
+        """The class changes at a hand-over, which no type can foresee. `Self` lets `b = b.update(...)` be checked."""
         if (warning := later.warning) and warning != self.warning:
             raise_warnings([AccuracyWarning(warning)])
         unchanged = later is self._filter and checksum == self._checksum
-        return self if unchanged else belief_of(later, checksum, class_after(self, later))
+        return self if unchanged else cast(Self, belief_of(later, checksum, class_after(self, later)))
 
     def _read_update(self, given: Any) -> Likelihood | RivalStep | None:
         """None if there is nothing to do, as in `_read_move`."""

@@ -1,18 +1,23 @@
 """What users can ask about one quantity. This checks their arguments, and raises the warnings of the answers."""
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seqbayes.arrays import Array, Numbers
+from seqbayes.beliefs.arguments import read_draws
 from seqbayes.errors import ModelError, UndefinedWarning, raise_warnings, shorten, suggest
 from seqbayes.marginals import Univariate
 from seqbayes.marginals.losses import Huber
 from seqbayes.marginals.univariate import at_each
 
 T = TypeVar("T")
+Many: TypeAlias = Collection[Any]
+"""A list, an array or a column, of any shape."""
+Floats: TypeAlias = NDArray[np.float64]
 
 
 class Marginal:
@@ -32,12 +37,16 @@ class Marginal:
         return self._moment("sd", self._source.sd())
 
     def median(self) -> float:
-        return float(self.quantile(0.5))
+        return self.quantile(0.5)
 
     def mode(self) -> Any:
-        """The value with the highest density, or the most probable one."""
+        """The value with the highest density, or the most probable one: a number, or a state's label."""
         return self._warned(self._source.mode())
 
+    @overload
+    def quantile(self, p: float) -> float: ...
+    @overload
+    def quantile(self, p: Many) -> Floats: ...
     def quantile(self, p: Numbers) -> Numbers:
         """The least value with a probability of at least `p` at or below it."""
 
@@ -56,20 +65,45 @@ class Marginal:
         low, high = self.quantile([(1 - level) / 2, (1 + level) / 2])
         return float(low), float(high)
 
+    @overload
+    def cdf(self, x: float) -> float: ...
+    @overload
+    def cdf(self, x: Many) -> Floats: ...
     def cdf(self, x: Numbers) -> Numbers:
         """The probability of `x` or less."""
         return self._warned(self._source.cdf(x))
 
+    @overload
+    def pdf(self, x: float) -> float: ...
+    @overload
+    def pdf(self, x: Many) -> Floats: ...
     def pdf(self, x: Numbers) -> Numbers:
         """The density of a continuous quantity."""
         if self._source.discrete:
             raise ModelError("this quantity is discrete, so it has no density. Use pmf.")
         return self._warned(at_each(self._source.density, x, "the argument of pdf"))
 
+    @overload
+    def pmf(self, x: float | str) -> float: ...
+    @overload
+    def pmf(self, x: Many) -> Floats: ...
     def pmf(self, x: Any) -> Numbers:
         """The probability of one value of a discrete quantity."""
         return self._warned(self._source.pmf(x))
 
+    def sample(self, n: int, seed: int | None = None) -> Array:
+        """Independent random draws: numbers, or the labels of states. The same seed gives the same ones.
+
+        >>> import seqbayes as sb
+        >>> sb.Gamma(2, 1).predictive(sb.dist.Poisson(mean="x")).sample(1000, seed=1).shape
+        (1000,)
+        """
+        return self._warned(self._source.sample(*read_draws(n, seed)))
+
+    @overload
+    def estimate(self, loss: Literal["squared", "absolute"] | Callable[[Any], Any] = ...) -> float: ...
+    @overload
+    def estimate(self, loss: str) -> Any: ...
     def estimate(self, loss: str | Callable[[Any], Any] = "squared") -> Any:
         """The number to report if a miss costs `loss(estimate - truth)`.
 

@@ -42,6 +42,9 @@ class Density(ABC):
     def log_density(self, index: Sequence[Numbers]) -> Array:
         """The log of the mass per cell."""
 
+    @abstractmethod
+    def draw(self, n: int, rng: np.random.Generator) -> Scope: ...
+
     def exact_mass(self, low: Array, high: Array) -> Array | None:
         """The probability between two indices, if there is a formula."""
         return None
@@ -88,6 +91,9 @@ class LatticeDensity(Density):
 
     def log_density(self, index: Sequence[Numbers]) -> Array:
         return self.surface(index)
+
+    def draw(self, n: int, rng: np.random.Generator) -> Scope:
+        return self.values(list(self.surface.draw(n, rng)))
 
     def beyond(self, terms: Array) -> float:
         """Each face's layers go on shrinking at the rate of the last two, or else go on for the lattice's length."""
@@ -173,6 +179,9 @@ class LawDensity(Density):
 
     def log_density(self, index: Sequence[Numbers]) -> Array:
         return np.asarray(_STANDARD.log_pdf(index[0] * _STEP - _REACH) + math.log(_STEP))
+
+    def draw(self, n: int, rng: np.random.Generator) -> Scope:
+        return self.values([(rng.standard_normal(n) + _REACH) / _STEP])
 
     def exact_mass(self, low: Array, high: Array) -> Array:
         side = np.where(low * _STEP > _REACH, -1, 1)  # from the nearer tail

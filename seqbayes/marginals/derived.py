@@ -197,6 +197,12 @@ class Derived(Integrated):
         values = pieces.trace[2, pick_evenly(pieces.mass, (np.arange(1024) + 0.5) / 1024)]
         return np.asarray(np.sort(values)[(SKETCH_LEVELS * 1024).astype(int)])
 
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        draws = np.array(self._function(self._joint.draw(n, rng)), float)
+        if (blank := np.isnan(draws)).any():  # with a negligible probability, which every answer leaves out
+            draws[blank] = super().sample(int(blank.sum()), rng)
+        return draws
+
     def chance(self, x: float) -> float:
         pieces = self._pieces
         return float(pieces.mass[pieces.flat & (pieces.least == x)].sum() / pieces.totals.sum())

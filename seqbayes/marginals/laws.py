@@ -48,6 +48,9 @@ class OfLaw(Univariate):
         low, high = self.support()
         return np.where(p == 0, low, np.where(p == 1, high, self._law.quantile(p) + 0.0))
 
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        return np.asarray(self._law.sample(rng, n), float)
+
     def support(self) -> tuple[float, float]:
         low, high = self._law.support()
         return float(low), float(high)

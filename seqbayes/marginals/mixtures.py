@@ -61,6 +61,12 @@ class MixedLaws(Integrated):
         low, high = self.law.support()
         return float(np.min(low)), float(np.max(high))
 
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        return self._draws(take(self._scope, pick_evenly(self._weights, rng.random(n))), n, rng)
+
+    def _draws(self, scope: Scope, n: int, rng: np.random.Generator) -> Array:
+        return np.asarray(self._distribution.bind(scope)[0].sample(rng, n), float)
+
     def sketch(self) -> Array:
         return self._sketched
 
@@ -151,6 +157,10 @@ class Averaged(Univariate):
     def sketch(self) -> Array:
         values = np.ravel([part.sketch() for part in self._parts])
         return Points(values, np.repeat(self._weights, len(SKETCH_LEVELS)), discrete=False).sketch()
+
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        counts = zip(self._parts, rng.multinomial(n, self._weights).tolist(), strict=True)
+        return rng.permutation(np.concatenate([part.sample(count, rng) for part, count in counts]))
 
     def take_warnings(self) -> list[AccuracyWarning]:
         return super().take_warnings() + [each for part in self._parts for each in part.take_warnings()]

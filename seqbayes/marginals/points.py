@@ -68,6 +68,9 @@ class Points(Univariate):
         values, weights = self.table
         return np.where(p == 1, values[-1], values[pick_evenly(weights, p * (1 - TIE))])
 
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        return Points.quantile(self, rng.random(n))  # not a subclass's, which may check each level
+
     def support(self) -> tuple[float, float]:
         return self.table[0][0], self.table[0][-1]
 
@@ -135,6 +138,9 @@ class Labelled(Univariate):
 
     def mode(self) -> Label:
         return self._labels[self._chances.argmax()]
+
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        return rng.choice(np.array(self._labels), n, p=self._chances)
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         listed = shorten(", ".join(map(label_text, self._labels)))

@@ -51,6 +51,12 @@ class Predictive(MixedLaws):
         quadrature = LineQuadrature(self._joint, self._distribution.expressions, [], self._centre)
         return integrals.moments(quadrature, self._conditional)
 
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        scope = self._joint.draw(n, rng)
+        valid = np.broadcast_to(self._distribution.bind(scope)[1], n)  # the cells, all valid, make up for the others
+        kept = self._draws(take(scope, valid), int(valid.sum()), rng)
+        return rng.permutation(np.r_[kept, super().sample(n - len(kept), rng)])
+
     def check_levels(self, levels: Array) -> None:
         tails = np.minimum(levels, 1 - levels)
         for level in levels[(tails > 0) & (tails < QUANTILE_MARGIN * self._joint.unseen)]:

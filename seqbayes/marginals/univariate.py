@@ -101,6 +101,9 @@ class Univariate(ABC):
         """Warn of quantiles that lie too far out to be trusted."""
         return
 
+    def sample(self, n: int, rng: np.random.Generator) -> Array:
+        return self.quantile(rng.random(n))
+
     def chance(self, x: float) -> float:
         """The probability of exactly this value."""
         return float(self.density(np.array([x]))[0]) if self.discrete else 0.0
@@ -261,6 +264,7 @@ class Delegating(Univariate):
     quantile = _of_inner("quantile")
     check_levels = _of_inner("check_levels")
     mode = _of_inner("mode")
+    sample = _of_inner("sample")
     support = _of_inner("support")
     sketch = _of_inner("sketch")
     outline = _of_inner("outline")
