@@ -26,6 +26,7 @@ from seqbayes.filters.protocol import Filter
 from seqbayes.filters.steps import RivalStep, Step
 from seqbayes.likelihoods import Likelihood
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
+from seqbayes.plots.text import Glossary
 from seqbayes.transitions import Move, Transition
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class Belief:
     _filter: Filter
     _checksum: int = 0
     """Of the observations so far, by which rival models and criteria can tell that they were given the same."""
+    _labels: Glossary | None = None
+    """Of the scenario that it came from, for its figure."""
 
     observe = only_of_distributions()
 
@@ -124,9 +127,8 @@ class Belief:
         if prior is not None and not (isinstance(prior, Belief) and set(prior.unknowns) & set(self.unknowns)):
             about = ", ".join(self.unknowns)
             raise ModelError(f"the prior is {shorten(repr(prior))}. Give an earlier belief about {shorten(about)}.")
-        panels = belief_panels(
-            self._filter, None if prior is None else filter_of(prior), found := list[AccuracyWarning]()
-        )
+        before, found = None if prior is None else filter_of(prior), list[AccuracyWarning]()
+        panels = belief_panels(self._filter, before, self._labels or Glossary(), found)
         raise_warnings(inaccuracies(found))
         return figure(panels, warning=self.warning, stacked=False)
 
@@ -152,7 +154,7 @@ class Belief:
         if (warning := later.warning) and warning != self.warning:
             raise_warnings([AccuracyWarning(warning)])
         unchanged = later is self._filter and checksum == self._checksum
-        return self if unchanged else cast(Self, belief_of(later, checksum, class_after(self, later)))
+        return self if unchanged else cast(Self, belief_of(later, checksum, class_after(self, later), self._labels))
 
     def _read_update(self, given: Any) -> Likelihood | RivalStep | None:
         """None if there is nothing to do, as in `_read_move`."""
@@ -182,10 +184,12 @@ def _warned(answer: Answer) -> float:
 # How the rest of the package passes between a belief and its filter. As functions, they add no name to a belief.
 
 
-def belief_of(held: Filter, checksum: int = 0, cls: type[Belief] | None = None) -> Belief:
+def belief_of(
+    held: Filter, checksum: int = 0, cls: type[Belief] | None = None, labels: Glossary | None = None
+) -> Belief:
     """The belief that holds a filter: of the class for its kind, unless one is given."""
     belief = object.__new__(cls or _CLASSES.get(held.kind, Belief))
-    Belief.__init__(belief, held, checksum % CHECKSUM_MODULUS)
+    Belief.__init__(belief, held, checksum % CHECKSUM_MODULUS, labels)
     return belief
 
 

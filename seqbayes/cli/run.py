@@ -49,8 +49,8 @@ def run(
 ) -> None:
     """Run a scenario, and give the belief after every row."""
     from seqbayes.monitor.workers import runner
-    from seqbayes.report import ReportFile
     from seqbayes.scenario.execution import Job
+    from seqbayes.scenario.page import ReportFile
 
     plan, streaming = options.load(scenario, belief, particles, seed), data == options.STANDARD_INPUT
     _refuse_clashes(smooth, streaming, state, workers, cluster)

@@ -19,8 +19,8 @@ from seqbayes.monitor.results import stacked
 from seqbayes.monitor.stream import Computed, Follower, answers
 from seqbayes.monitor.synchroniser import Synchroniser
 from seqbayes.monitor.workers import Runner
-from seqbayes.report import ReportFile
 from seqbayes.scenario.execution import Job
+from seqbayes.scenario.page import ReportFile
 from seqbayes.scenario.plan import Plan
 from seqbayes.tables import MissingColumnError, stream_tables
 

@@ -1,5 +1,6 @@
 """A whole series from Python."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from seqbayes.filters.rivals import for_each, live_models
 from seqbayes.filters.steps import Steps
 from seqbayes.inference.timeline import Timeline, announce
 from seqbayes.likelihoods import Likelihood
+from seqbayes.report.run import Run
 from seqbayes.runner import engine
 from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.engine import with_progress
@@ -73,9 +75,14 @@ def run(
             raise
         row = error.row if order is None else int(order[error.row])
         raise type(error)(f"observation {row + 1}: {error}", row) from None
-    timeline = Timeline(builder.frame(leading), piece.final, series, smooth, prior=belief)
+    described = Run(series, f"The belief about {', '.join(start.unknowns)}", functools.partial(_place, order))
+    timeline = Timeline(builder.frame(leading), piece.final, series, smooth, prior=belief, run=described)
     announce(timeline.table)
     return timeline
+
+
+def _place(order: Array | None, row: int) -> str:
+    return f"observation {(row if order is None else order[row]) + 1}"
 
 
 def _count_rows(sensors: list[Likelihood]) -> int:

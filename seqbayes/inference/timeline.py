@@ -1,6 +1,8 @@
 """The result of a run."""
 
 import functools
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
@@ -9,6 +11,7 @@ from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, class_after
 from seqbayes.errors import AccuracyWarning, DataError, inaccuracies, raise_warnings, shorten, suggest
 from seqbayes.filters.protocol import Filter
 from seqbayes.plots.text import counted
+from seqbayes.report.run import Run
 from seqbayes.runner.series import Series
 
 if TYPE_CHECKING:
@@ -31,12 +34,14 @@ class Timeline:
     """What was left out of the data, such as how many blank values."""
     _prior: Belief | None = None
     """If it was given as a belief, which may have seen observations already."""
+    _run: Run | None = None
+    """For the report. Every timeline that reaches a user has it."""
 
     @functools.cached_property
     def final(self) -> Belief:
         """The belief after the last row; in a fleet, that of the last key."""
         seen = self._series.checksum(len(self._series.starts) - 2) + (checksum_of(self._prior) if self._prior else 0)
-        return belief_of(self._last, seen, class_after(self._prior, self._last))
+        return belief_of(self._last, seen, class_after(self._prior, self._last), self._series.captions.labels)
 
     def plot(self, key: object = None) -> "Figure":
         """A matplotlib figure of the belief over time, the observations and the reports. A fleet shows one key.
@@ -57,6 +62,13 @@ class Timeline:
         warnings = table["warning"].drop_nulls()
         panels = [*content.beliefs, *content.checks(unless_shown=True), *content.columns()]
         return figure(panels, heading, warnings[0] if len(warnings) else None, stacked=True)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report: one page that stands alone. It is written whole or not at all, and never over an input."""
+        from seqbayes.report.page import write_page
+
+        assert self._run is not None
+        write_page(Path(path), self._run, self.table, smooth=self.smoothed)
 
     @property
     def _complete(self) -> bool:
@@ -81,7 +93,8 @@ class Timeline:
         if wanted not in keys:
             near = suggest(", ".join(wanted), map(", ".join, keys[:10_000]))
             raise DataError(f'"{shorten(", ".join(wanted))}" is not a key of this timeline. {near}')
-        return keys.index(wanted), ", ".join(f"{column} {part}" for column, part in zip(columns, wanted, strict=True))
+        parts = (f"{self._series.captions.labels[column]} {part}" for column, part in zip(columns, wanted, strict=True))
+        return keys.index(wanted), ", ".join(parts)
 
     def _repr_html_(self) -> str:
         from seqbayes.views.card import html_table

@@ -10,7 +10,6 @@ The rows are the record, and the beliefs only a cache. Other code than wrote the
 import collections
 import hashlib
 import json
-import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -274,8 +273,8 @@ class Synchroniser:
 
 
 def _fingerprint(plan: Plan) -> str:
-    """The same for scenarios that differ only in layout, comments, the title, and where their data is."""
-    document = tomllib.loads(plan.text)
+    """The same for scenarios that differ only in layout, comments, the title, labels, and where their data is."""
+    document = {name: table for name, table in plan.tables.items() if name != "labels"}
     data = {name: value for name, value in document.get("data", {}).items() if name not in _WHERE_THE_DATA_IS}
     document |= {"title": None, "data": sorted(data.items()), "belief": attrs.asdict(plan.method)}
     return hashlib.sha256(json.dumps(sorted(document.items()), default=str).encode()).hexdigest()

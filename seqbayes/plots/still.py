@@ -7,7 +7,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.plots import style
-from seqbayes.plots.text import literal, percent, rounded
+from seqbayes.plots.text import literal, percent, rounded, wrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,7 +21,7 @@ class Absent:
     caption: str
 
     def draw(self, axes: "Axes") -> None:
-        style.note(axes, f"{literal(self.name)}:\n{self.caption}")
+        style.note(axes, f"{wrapped(self.name, 40)}:\n{self.caption}")
 
 
 @attrs.frozen(eq=False)
@@ -83,7 +83,7 @@ class Chances:
                 axes.bar_label(drawn, list(map(percent, chances)), padding=3, fontsize=style.SMALL, color=style.MUTED)
         _name_rows(axes, self.labels)
         axes.set(xlim=(0, 1.25 * max(chances.max() for chances, *_ in bars)), xticks=[])
-        axes.set_xlabel(f"probability of {literal(self.name, 24)}", color=style.INK, fontsize=style.NORMAL)
+        style.label_axis(axes.xaxis, self.name, "(probability)")
 
 
 @attrs.frozen(eq=False)

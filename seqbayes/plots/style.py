@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from seqbayes.plots.text import literal, tick
+from seqbayes.plots.text import tick, wrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -14,6 +14,7 @@ GREY, RED, AMBER, PURPLE = "#9aa3ad", "#c0392b", "#e0a030", "#7b4fa3"
 STATES = ("#2f6fae", "#9fd0bd", "#eeaa44", "#c9573f", "#8d72b5", "#9cc7e8", "#8c6d52", "#c4c9cf")
 """Neighbours differ in lightness too, so that they stay apart on a grey printer."""
 SMALL, NORMAL = 9, 10
+_LETTERS_ACROSS, _LETTERS_UP = 44, 28  # what fits along the smallest panel
 
 
 class Panel(Protocol):
@@ -35,18 +36,24 @@ def prepare(axes: "Axes") -> None:
     axes.set_axisbelow(True)
 
 
+def label_axis(axis: "Axis", name: str, remark: str = "") -> None:
+    width = _LETTERS_ACROSS if axis is axis.axes.xaxis else _LETTERS_UP
+    gap = " " if len(name) + len(remark) < width else "\n"
+    axis.set_label_text(wrapped(name, width) + (remark and gap + remark), color=INK, fontsize=NORMAL)
+
+
 def name_axis(axis: "Axis", name: str, *, log: bool = False) -> None:
     """Label an axis, once its scale and limits are set."""
     from matplotlib import ticker
 
-    axis.set_label_text(literal(name, 28) + (" (log scale)" if log else ""), color=INK, fontsize=NORMAL)
+    label_axis(axis, name, "(log scale)" if log else "")
     low, high = sorted(axis.get_view_interval())
     size = max(abs(low), abs(high))
     if log:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=7))
         axis.set_minor_locator(ticker.NullLocator())
     else:
-        long = axis.axis_name == "x" and not 1e-2 < size < 1e4  # type: ignore[attr-defined]
+        long = axis is axis.axes.xaxis and not 1e-2 < size < 1e4
         axis.set_major_locator(ticker.MaxNLocator(3 if long else 5, steps=[1, 2, 5, 10], min_n_ticks=3))
     if log or high - low > 1e-5 * size:  # else matplotlib's own labels, which take out an offset
         powers = size > 1e7 or (low < 1e-5 if log else size < 2e-4)

@@ -1,6 +1,7 @@
 """Numbers and names as a reader wants them in a picture or on a page."""
 
 import math
+import textwrap
 from decimal import Decimal
 
 from seqbayes.errors import shorten
@@ -8,6 +9,13 @@ from seqbayes.errors import shorten
 UNDEFINED = "undefined"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _MINUS, _TIMES = "\N{MINUS SIGN}", "\N{NO-BREAK SPACE}\N{MULTIPLICATION SIGN}\N{NO-BREAK SPACE}"
+
+
+class Glossary(dict[str, str]):
+    """The words that a reader is shown for a name. A name with no label stands for itself."""
+
+    def __missing__(self, name: str) -> str:
+        return name
 
 
 def rounded(value: float | None, scale: float | None = None) -> str:
@@ -67,3 +75,17 @@ def literal(text: str, width: int = 40) -> str:
     """Users' text, such that matplotlib neither reads `$...$` as a formula nor hides a label that starts with `_`."""
     shown = shorten("".join(character if character.isprintable() else " " for character in text), width)
     return " " * shown.startswith("_") + shown.replace("$", r"\$")
+
+
+def wrapped(text: str, width: int, lines: int = 4) -> str:
+    """Users' text on a few lines of like length, so that a long label keeps the unit at its end.
+
+    >>> print(wrapped("Cost of a repair ($ a metre)", 20))
+    Cost of a repair
+    (\\$ a metre)
+    """
+    even = min(len(text) // math.ceil(len(text) / width or 1) + 3, width)
+    parts = min((textwrap.wrap(text, each, break_long_words=each == width) for each in (even, width)), key=len)
+    if len(parts) > lines:
+        parts[lines - 2 :] = [parts[lines - 2] + "...", parts[-1]]
+    return "\n".join(literal(part, width + 3) for part in parts)

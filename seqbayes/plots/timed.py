@@ -55,7 +55,7 @@ class Times:
             axes.xaxis.set_major_locator(ticker.MaxNLocator(bins, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:{',' if last >= 1e4 else ''}.12g}")
         axes.set_xlim(first - margin, last + margin)
-        axes.set_xlabel(literal(self.name), color=style.INK, fontsize=style.NORMAL)
+        style.label_axis(axes.xaxis, self.name)
         axes.grid(axis="y", color=style.RULE, lw=0.6)
 
 
@@ -177,7 +177,7 @@ class Outcomes:
             look: dict[str, Any] = {"color": colour, "ms": size, "clip_on": False, "zorder": 3}
             if len(self.x[rows]):
                 axes.plot(self.x[rows], self.chances[rows], marker, label=literal(label, 20), **look)
-        _as_chances(axes, f"chance of {self.name}")
+        _as_chances(axes, self.name)
         self.times.draw(axes)
 
 
@@ -234,7 +234,7 @@ class Trace:
         for (name, rows), colour in zip(self.alerts.items(), (style.RED, style.AMBER, style.PURPLE), strict=False):
             if (raised := np.logical_or.reduceat(rows, starts)).any():
                 y, size = np.fmax.reduceat(self.values, starts)[raised], 5 if len(starts) <= 100 else 2.5
-                axes.plot(self.x[starts][raised], y, "D", ms=size, color=colour, label=f"alert: {literal(name, 24)}")
+                axes.plot(self.x[starts][raised], y, "D", ms=size, color=colour, label=f"alert: {literal(name)}")
         # A probability that has fallen to 1e-30 is plainly zero, and needs no thirty decades.
         log = spans_decades(self.values) and np.nanmax(self.values) < 1e9 * np.nanmin(self.values)
         axes.set_yscale("log" if log else "linear")
@@ -252,7 +252,7 @@ def _bars(axes: "Axes", x: Array, low: Array, high: Array, colour: str, width: f
 
 def _as_chances(axes: "Axes", name: str) -> None:
     axes.set_ylim(0, 1)
-    style.name_axis(axes.yaxis, name)
+    style.label_axis(axes.yaxis, name, "(probability)")
     axes.set_yticks(np.linspace(0, 1, 5), ["0%", "25%", "50%", "75%", "100%"])
 
 

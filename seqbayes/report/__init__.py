@@ -1,5 +1,1 @@
 """A run as one HTML page that stands alone, for someone who will not read a table of numbers."""
-
-from seqbayes.report.file import ReportFile
-
-__all__ = ["ReportFile"]

@@ -1,5 +1,6 @@
 """Does the model fit? Count the observations that fell outside their predictions, and find the most surprising."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -10,12 +11,12 @@ from seqbayes.arrays import Array, quiet
 from seqbayes.errors import AccuracyWarning, shorten
 from seqbayes.expr import label_key
 from seqbayes.plots.text import counted, percent, rounded
-from seqbayes.report.parts import Picture, Section, Table, key_name, time_of
-from seqbayes.scenario.execution import Job
+from seqbayes.report.parts import Picture, Section, Table
+from seqbayes.report.run import Run
 from seqbayes.views import replay
 from seqbayes.views.predictions import Prediction, predictions
 from seqbayes.views.surprise import MOST_FIRST_ROWS, Search, search
-from seqbayes.views.timeline_figure import TimelineFigure, sensor_name
+from seqbayes.views.timeline_figure import TimelineFigure, sensor_name, time_name
 
 _HEADING = "Does the model fit?"
 _LEAST_LISTED, _MOST_LISTED = 3, 10
@@ -26,32 +27,32 @@ _FALSE_ALARM = 0.01  # how often each of the two verdicts would condemn a model 
 
 @quiet
 def check(
-    job: Job, table: pl.DataFrame, figures: Mapping[int, TimelineFigure], warnings: list[AccuracyWarning]
+    run: Run, table: pl.DataFrame, figures: Mapping[int, TimelineFigure], warnings: list[AccuracyWarning]
 ) -> Section:
-    """`figures` are those of the keys that were drawn, by the key's position in the job."""
+    """`figures` are those of the keys that were drawn, by the key's position in the run."""
     found = [each for figure in figures.values() for each in figure.predictions]
-    total = sum(int(np.count_nonzero(each.weights)) for each in job.series.steps.likelihoods)
+    total = sum(int(np.count_nonzero(each.weights)) for each in run.series.steps.likelihoods)
     tails, among, scope = np.array([each.tail for each in found]), "", ""
-    if sum(len(figure.rows) for figure in figures.values()) < len(job.rows):
-        searched = search(job.series, table["log_evidence"].to_numpy() if table.height == len(job.rows) else None)
-        found += _examine(job, searched.rows, warnings)
+    if sum(len(figure.rows) for figure in figures.values()) < len(run):
+        searched = search(run.series, table["log_evidence"].to_numpy() if table.height == len(run) else None)
+        found += _examine(run, searched.rows, warnings)
         found = list({(each.row, each.sensor): each for each in found}.values())
-        scope = _scope(searched, len(job.rows))
+        scope = _scope(searched, len(run))
         if searched.tails is not None and len(searched.tails) == total:
             tails = searched.tails
-        elif len(figures) == len(job.rows.starts) - 1:
+        elif len(figures) == len(run.series.starts) - 1:
             among = " in the rows that are drawn"
         else:  # the keys that are drawn were chosen for being extreme, so they are no fair sample
             tails = tails[:0]
     if not found:
         return Section(_HEADING, ["No observation had a prediction to set it against."])
-    worst = _worst(found, job.rows.starts)
+    worst = _worst(found, run.series.starts)
     wild = [i for i, (each, first) in enumerate(worst) if each.tail * total < _FALSE_ALARM and not first]
     text = " ".join(_verdict(tails, among, wild=bool(wild)))
-    shown = [] if job.rows.keys else [Picture.of(panel, wide=True) for panel in figures[0].checks()]
+    shown = [] if run.keys else [Picture.of(panel, wide=True) for panel in figures[0].checks()]
     footnote = "The chance is that of an observation at least this surprising, if the model is right."
     footnote += " A row marked * was predicted from the prior alone." * any(first for _, first in worst)
-    return Section(_HEADING, [text], shown, [_table(job, worst, wild)], f"{footnote} {scope}")
+    return Section(_HEADING, [text], shown, [_table(run, worst, wild)], f"{footnote} {scope}")
 
 
 def _scope(searched: Search, rows: int) -> str:
@@ -69,11 +70,11 @@ def _worst(found: Sequence[Prediction], starts: Array) -> list[tuple[Prediction,
     return [(ordered[i], bool(first[i])) for n, i in enumerate(kept) if n < _LEAST_LISTED or ordered[i].tail < _OUTSIDE]
 
 
-def _examine(job: Job, rows: Array, warnings: list[AccuracyWarning]) -> Iterator[Prediction]:
-    keys = np.searchsorted(job.rows.starts, rows, "right") - 1
+def _examine(run: Run, rows: Array, warnings: list[AccuracyWarning]) -> Iterator[Prediction]:
+    keys = np.searchsorted(run.series.starts, rows, "right") - 1
     for key in np.unique(keys).tolist():
-        for moment in replay.revisit(job.series, key, rows[keys == key]):
-            yield from predictions(job.series, moment, warnings)
+        for moment in replay.revisit(run.series, key, rows[keys == key]):
+            yield from predictions(run.series, moment, warnings)
 
 
 def _verdict(tails: Array, among: str, *, wild: bool) -> Iterator[str]:
@@ -92,22 +93,22 @@ def _verdict(tails: Array, among: str, *, wild: bool) -> Iterator[str]:
         yield "Nothing here speaks against the model." if count >= 10 else "So few rows can say little about the model."
 
 
-def _table(job: Job, worst: Sequence[tuple[Prediction, bool]], wild: list[int]) -> Table:
-    rows, data, table = job.rows, job.plan.source.data, job.rows.cells.table
-    several = len(job.series.steps.likelihoods) > 1
-    header = ["Most surprising", *[" / ".join(data.key)] * bool(data.key), *filter(None, [data.time])]
-    header += ["Of"] * several
+def _table(run: Run, worst: Sequence[tuple[Prediction, bool]], wild: list[int]) -> Table:
+    series, keyed, timed = run.series, bool(run.keys), run.series.captions.clock is not None
+    several = len(series.steps.likelihoods) > 1
+    header = ["Most surprising", *[run.key_heading] * keyed, *[time_name(series)] * timed, *["Of"] * several]
     lines = []
     for each, first in worst:
-        line = [table.place(each.row).removeprefix(f"{table.name}, ") + " *" * first]
-        line += [key_name(rows, int(np.searchsorted(rows.starts, each.row, "right")) - 1)] if data.key else []
-        line += [time_of(rows, each.row)] * bool(data.time) + [shorten(sensor_name(job.series, each.sensor))] * several
+        line = [run.place(each.row) + " *" * first, *[run.key_name(run.key_of(each.row))] * keyed]
+        line += [run.time_of(each.row)] * timed + [shorten(sensor_name(series, each.sensor))] * several
         lines.append([*line, _observed(each), _expected(each), _odds(each.tail)])
     return Table([*header, "Observed", "Predicted", "Chance"], lines, len(header), wild)
 
 
 def _observed(prediction: Prediction) -> str:
-    """As it was written, unless that is a computed number with all its digits."""
+    """As it was written, unless that is a bound, or a computed number with all its digits."""
+    if prediction.quantiles and (bound := re.fullmatch(r"(\w+)\((.*)\)", prediction.observed)):
+        return f"{bound[1].replace('_', ' ')} {bound[2].replace(',', ' and')}"
     value = label_key(prediction.observed)
     if isinstance(value, str) or len(prediction.observed) <= 12 or not prediction.quantiles:
         return prediction.observed

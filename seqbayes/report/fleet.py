@@ -13,9 +13,8 @@ from seqbayes.expr import label_text
 from seqbayes.plots.still import Histogram, Ranking
 from seqbayes.plots.style import Panel
 from seqbayes.plots.text import UNDEFINED, counted, percent
-from seqbayes.report.parts import Section, Status, Table, key_name, listing, pictures, time_of, word
-from seqbayes.report.single import definitions
-from seqbayes.scenario.execution import Job
+from seqbayes.report.parts import Section, Status, Table, listing, pictures, word
+from seqbayes.report.run import Run
 from seqbayes.views.timeline_figure import TimelineFigure
 
 MOST_DRAWN, _MOST_BARS, _MOST_LISTED, _MOST_NAMED = 6, 12, 50, 5
@@ -24,7 +23,7 @@ _MOST_COLUMNS, _MOST_PANELS = 6, 4
 
 @attrs.frozen(eq=False, slots=False)
 class Fleet:
-    job: Job
+    run: Run
     latest: pl.DataFrame
     """Each key's last row."""
     measure: str
@@ -34,80 +33,74 @@ class Fleet:
     order: Array
 
     @classmethod
-    def rank(cls, job: Job, latest: pl.DataFrame) -> "Fleet":
+    def rank(cls, run: Run, latest: pl.DataFrame) -> "Fleet":
         """Alerts first; then by the first report or else the first unknown, highest first, and the undefined last."""
-        reports = [report.name for report in job.plan.reports if latest[report.name].dtype != pl.String]
-        measure = [*reports, *_summaries(job, latest), "log_evidence"][0]
+        reports = [name for name in run.reports if latest[name].dtype != pl.String]
+        measure = [*reports, *_summaries(run, latest), "log_evidence"][0]
         values = latest[measure].cast(pl.Float64).to_numpy()
         alerted = np.zeros(latest.height, bool)
-        for alert in job.plan.alerts:
-            alerted |= latest[alert.name].fill_null(False).to_numpy()
-        return cls(job, latest, measure, values, alerted, np.lexsort([-values, ~alerted]))
+        for name in run.alerts:
+            alerted |= latest[name].fill_null(False).to_numpy()
+        return cls(run, latest, measure, values, alerted, np.lexsort([-values, ~alerted]))
 
     def answer(self) -> str:
-        keys, rows = counted(self.latest.height, "key"), counted(len(self.job.rows), "row")
-        opening = f"Among {keys} ({rows})"
+        keys, rows = counted(self.latest.height, "key"), counted(len(self.run), "row")
+        opening = f"Among {keys} ({rows}), {self.run.labels[self.measure]}"
         if np.isnan(self.values).all():
-            return f"{opening}, {self.measure} is still {UNDEFINED} for all."
+            return f"{opening} is still {UNDEFINED} for all."
         top, bottom = int(np.nanargmax(self.values)), int(np.nanargmin(self.values))
         highest, lowest = (f"{self._title(key)} ({self._cell(self.measure, key)})" for key in (top, bottom))
         ending = f" and lowest for {lowest}" if top != bottom else ""
         raised = int(self.alerted.sum())
         alerts = f" {counted(raised, 'key')} {'has' if raised == 1 else 'have'} an alert raised." * bool(raised)
-        return f"{opening}, {self.measure} is highest for {highest}{ending}.{alerts}"
+        return f"{opening} is highest for {highest}{ending}.{alerts}"
 
     def alerts(self) -> Iterator[Status]:
-        for position, alert in enumerate(self.job.plan.alerts):
-            keys = self.order[self.latest[alert.name].fill_null(False).to_numpy()[self.order]]
-            names = [self._name(key) for key in keys[:_MOST_NAMED].tolist()]
+        for alert, rule in self.run.alerts.items():
+            keys = self.order[self.latest[alert].fill_null(False).to_numpy()[self.order]]
+            names = [self.run.key_name(key) for key in keys[:_MOST_NAMED].tolist()]
             names += [f"{len(keys) - _MOST_NAMED:,} more"] * (len(keys) > _MOST_NAMED)
             text = f"is raised for {listing(names)}." if names else "is not raised for any key."
-            if undecided := self.latest[alert.name].null_count():
+            if undecided := self.latest[alert].null_count():
                 text += f" It cannot be decided for {counted(undecided, 'key')}."
-            yield Status.of(self.job.plan, position, bool(names), text)
+            yield Status(self.run.labels[alert], bool(names), text, rule)
 
     def ranking(self) -> Section:
-        plan, top, known = self.job.plan, self.order[:_MOST_BARS], self.values[np.isfinite(self.values)]
+        run, top, known = self.run, self.order[:_MOST_BARS], self.values[np.isfinite(self.values)]
+        measure = run.labels[self.measure]
         panels: list[Panel] = []
         if len(known):
             panels.append(
-                Ranking(self.measure, tuple(map(self._name, top.tolist())), self.values[top], self.alerted[top])
+                Ranking(measure, tuple(map(self.run.key_name, top.tolist())), self.values[top], self.alerted[top])
             )
         if len(known) > _MOST_BARS and np.ptp(known) > 1e-9 * np.abs(known).max():
-            panels.append(Histogram(self.measure, known))
-        names = [
-            self.measure,
-            *(report.name for report in plan.reports),
-            *_summaries(self.job, self.latest, every=True),
-        ]
+            panels.append(Histogram(measure, known))
+        names = [self.measure, *run.reports, *_summaries(run, self.latest, every=True)]
         names = list(dict.fromkeys(names))[:_MOST_COLUMNS] + ["warning"] * bool(self.latest["warning"].count())
-        names[1:1] = [alert.name for alert in plan.alerts[:_MOST_COLUMNS]]
+        names[1:1] = list(run.alerts)[:_MOST_COLUMNS]
         listed = self.order[:_MOST_LISTED].tolist()
         rows = [
-            [str(rank), self._name(key), *(self._cell(name, key) for name in names)]
+            [str(rank), self.run.key_name(key), *(self._cell(name, key) for name in names)]
             for rank, key in enumerate(listed, 1)
         ]
-        table = Table(
-            ["#", " / ".join(plan.source.data.key), *names], rows, 2, np.flatnonzero(self.alerted[listed]).tolist()
-        )
-        meaning = definitions(self.job).get(self.measure)
-        rule = "Keys with an alert come first, and then the order is by" if plan.alerts else "The order is by"
-        text = f"{rule} {self.measure} on each key's last row, highest first." + f" It is defined as {meaning}." * bool(
-            meaning
-        )
+        header = ["#", run.key_heading, *(run.labels[name] for name in names)]
+        table = Table(header, rows, 2, np.flatnonzero(self.alerted[listed]).tolist())
+        rule = "Keys with an alert come first, and then the order is by" if run.alerts else "The order is by"
+        text = f"{rule} {measure} on each key's last row, highest first."
+        text += f" It is defined as {run.reports[self.measure]}." if self.measure in run.reports else ""
         cut = f"These are the first {len(listed)} of {self.latest.height:,} keys. For all, use --latest --output FILE."
         return Section("Ranking", [text], pictures(panels), [table], cut * (len(listed) < self.latest.height))
 
     def close_ups(self, keys: Sequence[int], figures: Sequence[TimelineFigure], view: str) -> Iterator[Section]:
         every = len(keys) == self.latest.height
         yield Section("Each key" if every else f"The first {len(keys)} keys", [view])
-        rows = self.job.rows
+        run = self.run
         for rank, (key, figure) in enumerate(zip(keys, figures, strict=True), 1):
             facts = counted(figure.length, "row")
-            if time := time_of(rows, rows.starts[key + 1] - 1):
+            if time := run.time_of(run.series.starts[key + 1] - 1):
                 facts += f", up to {time}"
             facts += f"; {len(figure.rows):,} are drawn" * figure.sampled
-            raised = [alert.name for alert in self.job.plan.alerts if self.latest[alert.name][key]]
+            raised = [run.labels[name] for name in run.alerts if self.latest[name][key]]
             facts += f". Alert raised: {listing(raised)}." if raised else "."
             others = [*figure.columns()[:1], *figure.checks(unless_shown=True)[:1]]
             panels = [*figure.beliefs[: _MOST_PANELS - len(others)], *others]
@@ -115,15 +108,11 @@ class Fleet:
 
     @functools.cached_property
     def _chances(self) -> set[str]:
-        states = self.job.series.prior(0).states
+        states = self.run.series.prior(0).states
         return {f"{name}_{label_text(state)}" for name in states for state in states[name]}
 
     def _title(self, key: int) -> str:
-        pairs = zip(self.job.plan.source.data.key, self.job.rows.key(key), strict=True)
-        return shorten(", ".join(f"{column} {value}" for column, value in pairs), 100)
-
-    def _name(self, key: int) -> str:
-        return key_name(self.job.rows, key)
+        return shorten(", ".join(f"{self.run.labels[column.name]} {column[key]}" for column in self.run.keys), 100)
 
     def _cell(self, name: str, key: int) -> str:
         value, sd = self.latest[name][key], name.removesuffix("_mean") + "_sd"
@@ -134,9 +123,9 @@ class Fleet:
         return word(value, self.latest[sd][key] if sd in self.latest.columns else None)
 
 
-def _summaries(job: Job, latest: pl.DataFrame, *, every: bool = False) -> list[str]:
+def _summaries(run: Run, latest: pl.DataFrame, *, every: bool = False) -> list[str]:
     """The columns about the unknowns. Unless `every`, a discrete unknown's is its last state, usually the worst."""
-    prior = job.series.prior(0)
+    prior = run.series.prior(0)
     names = [name for name in prior.summary() if name in latest.columns and name not in ("log_evidence", "error")]
     if every:
         return names

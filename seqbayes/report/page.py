@@ -3,17 +3,20 @@
 import importlib.metadata
 from collections.abc import Iterator
 from importlib import resources
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from seqbayes.errors import AccuracyWarning, inaccuracies, shorten
+from seqbayes.plots.figures import require_extra
 from seqbayes.plots.text import counted
 from seqbayes.report import single
 from seqbayes.report.check import check
 from seqbayes.report.fleet import MOST_DRAWN, Fleet
-from seqbayes.report.parts import key_name, listing, time_of
-from seqbayes.scenario.execution import Job
+from seqbayes.report.parts import listing
+from seqbayes.report.run import Run
+from seqbayes.tables import atomic_output, check_output
 from seqbayes.views.card import Card
 from seqbayes.views.timeline_figure import TimelineFigure
 
@@ -23,25 +26,34 @@ _FILTERED = "These pictures are filtered: each point uses only the data up to it
 _SMOOTHED = "These pictures are smoothed: each point uses all the data, the later rows too."
 
 
-def render(job: Job, table: pl.DataFrame, smooth: bool, checksums: list[tuple[str, str]]) -> str:
+def write_page(path: Path, run: Run, table: pl.DataFrame, *, smooth: bool) -> None:
+    """The table is the run's timeline, or each key's last row."""
+    require_extra("matplotlib", "jinja2")
+    check_output(path, run.inputs)  # before the drawing, which may be slow
+    page = _render(run, table, smooth)
+    with atomic_output(path, run.inputs) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
     import jinja2
 
-    plan, rows, view = job.plan, job.rows, _SMOOTHED if smooth else _FILTERED
-    complete, ends = table.height == len(rows), rows.starts[1:] - 1
-    latest = table[ends] if complete else table
+    checksums = [(stamp.path.name, stamp.checksum()) for stamp in run.stamps]
+    view = _SMOOTHED if smooth else _FILTERED
+    latest = table[run.series.starts[1:] - 1] if table.height == len(run) else table
     found: list[AccuracyWarning] = []
-    if rows.keys:
-        fleet = Fleet.rank(job, latest)
-        figures = {key: _figure(job, table, key, smooth, found) for key in fleet.order[:MOST_DRAWN].tolist()}
+    if run.keys:
+        fleet = Fleet.rank(run, latest)
+        figures = {key: _figure(run, table, key, smooth, found) for key in fleet.order[:MOST_DRAWN].tolist()}
         answer, alerts = fleet.answer(), list(fleet.alerts())
         sections = [fleet.ranking(), *fleet.close_ups(list(figures), list(figures.values()), view)]
     else:
-        figures = {0: (figure := _figure(job, table, 0, smooth, found))}
+        figures = {0: (figure := _figure(run, table, 0, smooth, found))}
         assert figure.table is not None
         table, last, card = figure.table, latest.row(0, named=True), Card.of(figure.final, found)
-        answer, alerts = single.answer(job, last, card), list(single.alerts(job, table))
-        sections = list(single.sections(job, last, figure, card, view, found))
-    sections.append(check(job, table, figures, found))
+        answer, alerts = single.answer(run, last, card), list(single.alerts(run, table))
+        sections = list(single.sections(run, last, figure, card, view, found))
+    sections.append(check(run, table, figures, found))
     drawing = dict.fromkeys(map(str, inaccuracies(found)))
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
@@ -49,66 +61,59 @@ def render(job: Job, table: pl.DataFrame, smooth: bool, checksums: list[tuple[st
     files = resources.files("seqbayes.report")
     return environment.from_string((files / "page.html").read_text("utf-8")).render(
         style=(files / "page.css").read_text("utf-8"),
-        title=shorten(plan.title, 300),
-        subtitle=_subtitle(job, smooth),
-        warnings=[*_warnings(job, table), *(f"In drawing this page: {each}" for each in list(drawing)[:2])],
-        notes=job.notes,
+        title=shorten(run.title, 300),
+        subtitle=_subtitle(run, smooth),
+        warnings=[*_warnings(run, table), *(f"In drawing this page: {each}" for each in list(drawing)[:2])],
+        notes=run.notes,
         answer=answer,
         alerts=alerts,
         sections=sections,
-        facts=list(_facts(job, latest)),
+        facts=list(_facts(run, latest)),
         checksums=checksums,
-        scenario=plan.text[:_LONGEST_SCENARIO],
-        cut=len(plan.text) > _LONGEST_SCENARIO,
+        scenario=run.scenario[:_LONGEST_SCENARIO],
+        cut=len(run.scenario) > _LONGEST_SCENARIO,
     )
 
 
-def _figure(job: Job, table: pl.DataFrame, key: int, smooth: bool, warnings: list[AccuracyWarning]) -> TimelineFigure:
-    """Where only the last rows were kept, the key is run again by itself, which gives the same result."""
-    rows = job.series.rows_of(key)
-    if table.height == len(job.rows):
-        return TimelineFigure.of(job.series, key, table[rows], warnings, smooth=smooth)
-    alone = Job.prepare(job.plan, job.rows.take(np.arange(rows.start, rows.stop))) if job.rows.keys else job
-    return TimelineFigure.of(job.series, key, alone.run(smooth=smooth).table, warnings, smooth=smooth)
+def _figure(run: Run, table: pl.DataFrame, key: int, smooth: bool, warnings: list[AccuracyWarning]) -> TimelineFigure:
+    own = run.rerun(key, smooth) if run.rerun and table.height < len(run) else table[run.series.rows_of(key)]
+    return TimelineFigure.of(run.series, key, own, warnings, smooth=smooth)
 
 
-def _subtitle(job: Job, smooth: bool) -> str:
-    rows = job.rows
-    parts = [counted(len(rows), "row"), *[counted(len(rows.starts) - 1, "key")] * bool(rows.keys)]
-    if rows.clock is not None and not np.isnan(ticks := rows.clock.ticks).all():
-        parts.append(
-            " to ".join(dict.fromkeys(time_of(rows, int(find(ticks))) for find in (np.nanargmin, np.nanargmax)))
-        )
+def _subtitle(run: Run, smooth: bool) -> str:
+    parts = [counted(len(run), "row"), *[counted(len(run.series.starts) - 1, "key")] * bool(run.keys)]
+    if (clock := run.series.captions.clock) is not None and not np.isnan(clock.ticks).all():
+        ends = (run.time_of(int(find(clock.ticks))) for find in (np.nanargmin, np.nanargmax))
+        parts.append(" to ".join(dict.fromkeys(ends)))
     return " · ".join([*parts, "smoothed" if smooth else "filtered"])
 
 
-def _warnings(job: Job, table: pl.DataFrame) -> Iterator[str]:
+def _warnings(run: Run, table: pl.DataFrame) -> Iterator[str]:
     """Each distinct warning once, with where it begins. Skipped rows count even if the table leaves them out."""
-    rows, column = job.rows, table["warning"]
+    starts, column = run.series.starts, table["warning"]
     flagged = column.is_not_null().arg_true().to_numpy()
-    places = flagged if table.height == len(rows) else rows.starts[1:][flagged] - 1
-    texts = job.flags | dict(zip(places.tolist(), column.drop_nulls(), strict=True))
+    places = flagged if table.height == len(run) else starts[1:][flagged] - 1
+    texts = dict(run.flags) | dict(zip(places.tolist(), column.drop_nulls(), strict=True))
     by_text: dict[str, list[int]] = {}
     for row in sorted(texts):
         by_text.setdefault(texts[row], []).append(row)
     # Warnings about the answer come before skipped rows, of which there may be thousands.
     ordered = sorted(by_text.items(), key=lambda item: item[0].startswith("Skipped"))
     for text, (first, *others) in ordered[:_MOST_WARNINGS]:
-        key = int(np.searchsorted(rows.starts, first, "right")) - 1
-        place = (f"{key_name(rows, key)}, step" if rows.keys else "Step") + f" {first - rows.starts[key] + 1:,}"
+        key = run.key_of(first)
+        place = (f"{run.key_name(key)}, step" if run.keys else "Step") + f" {first - starts[key] + 1:,}"
         place += f" and {counted(len(others), 'more row')}" * bool(others)
         yield f"{place}: {shorten(text, 1000)}"
     if len(ordered) > _MOST_WARNINGS:
         yield f"The timeline's warning column has {len(ordered) - _MOST_WARNINGS:,} more."
 
 
-def _facts(job: Job, latest: pl.DataFrame) -> Iterator[tuple[str, str]]:
-    kinds, method = latest["belief"].unique().sort().to_list(), job.plan.method
-    drawn = "particle" in kinds or method.kind == "particle"
-    yield "Belief", listing(kinds) + f" ({method.particles:,} particles, seed {method.seed})" * drawn
+def _facts(run: Run, latest: pl.DataFrame) -> Iterator[tuple[str, str]]:
+    kinds = latest["belief"].unique().sort().to_list()
+    yield "Belief", listing(kinds) + f" ({run.particles})" * bool(run.particles)
     if latest["log_evidence"].null_count() == 0:
         error = float(latest["error"].sum())
-        total = f"{latest['log_evidence'].sum():,.4f}" + " over all keys" * bool(job.rows.keys)
+        total = f"{latest['log_evidence'].sum():,.4f}" + " over all keys" * bool(run.keys)
         yield "Log evidence", total + f" (numerical error about {error:.1g})" * bool(error)
     try:
         yield "Made by", f"seqbayes {importlib.metadata.version('seqbayes')}"

@@ -1,7 +1,6 @@
 """The things that a page is made of. They hold plain text, and the template escapes all of it."""
 
 import base64
-import tomllib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +11,6 @@ from seqbayes.plots.figures import svg
 from seqbayes.plots.still import Chances, Ranking
 from seqbayes.plots.style import Panel
 from seqbayes.plots.text import rounded
-from seqbayes.scenario.plan import Plan
-from seqbayes.scenario.rows import Rows
 
 _WIDE, _NARROW = 8.4, 4.1  # inches: a whole column of the page, and half of one or a phone
 
@@ -31,7 +28,7 @@ class Picture:
         height = 0.9 + 0.22 * max(len(panel.labels), 7) if isinstance(panel, Chances | Ranking) else 2.6
         narrow = _address(svg(panel, _NARROW, height))
         return cls(
-            shorten(panel.name, 80), panel.caption, narrow, _address(svg(panel, _WIDE, height)) if wide else None
+            shorten(panel.name, 160), panel.caption, narrow, _address(svg(panel, _WIDE, height)) if wide else None
         )
 
 
@@ -63,14 +60,6 @@ class Status:
     text: str
     rule: str
 
-    @classmethod
-    def of(cls, plan: Plan, position: int, raised: bool, text: str) -> "Status":
-        written = tomllib.loads(plan.text)["alert"][position]
-        until = f", and holds until {shorten(written['clear'], 160)}" if "clear" in written else ""
-        return cls(
-            plan.alerts[position].name, raised, text, f"It is raised when {shorten(written['when'], 160)}{until}."
-        )
-
 
 @attrs.frozen
 class Section:
@@ -92,12 +81,3 @@ def word(value: Any, scale: float | None = None) -> str:
 
 def listing(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-
-
-def key_name(rows: Rows, key: int) -> str:
-    return shorten(" / ".join(rows.key(key)), 80)
-
-
-def time_of(rows: Rows, row: int) -> str:
-    time = None if rows.clock is None else rows.clock.take(slice(row, row + 1)).column()[0]
-    return "" if time is None else str(time).replace("T", " ")

@@ -9,6 +9,7 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.filters.protocol import USUAL, Batch, Filter, Sampling
 from seqbayes.filters.steps import Steps
+from seqbayes.plots.text import Glossary
 
 if TYPE_CHECKING:
     import polars as pl
@@ -63,6 +64,7 @@ class Captions:
     events: Mapping[str, Array] = attrs.field(factory=dict)
     """For each event, an array that is not zero on the rows where it happens."""
     alerts: tuple[str, ...] = ()
+    labels: Glossary = attrs.field(factory=Glossary)
 
 
 @attrs.frozen(eq=False)

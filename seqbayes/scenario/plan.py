@@ -1,12 +1,20 @@
-"""A scenario file, read and checked as far as it can be without its data."""
+"""A scenario, read and checked as far as it can be without its data."""
 
+import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
+import numpy as np
 
-from seqbayes.errors import ScenarioError
+from seqbayes.errors import ScenarioError, shorten
+from seqbayes.plots.text import Glossary
+from seqbayes.report.stamp import Stamp
 from seqbayes.scenario import schema
 from seqbayes.scenario.columns import Use
+from seqbayes.scenario.labels import read_labels
 from seqbayes.scenario.model import Model, read_models, read_row_expression, refuse_stray_overrides
 from seqbayes.scenario.reports import Alert, Report, read_reports
 from seqbayes.scenario.rows import Source
@@ -14,20 +22,41 @@ from seqbayes.scenario.rows import Source
 
 @attrs.frozen(eq=False)
 class Plan:
-    path: Path
+    file: Stamp | None
+    """None if it came from Python."""
     text: str
+    tables: dict[str, Any]
+    """As written. The document has them checked, and their defaults filled in."""
+    document: schema.Document
     title: str
     source: Source
     models: tuple[Model, ...]
     reports: list[Report]
     alerts: list[Alert]
+    labels: Glossary
     method: schema.Method
 
     @classmethod
     def read(cls, path: Path, name: str) -> "Plan":
         """`name` is what messages call the file."""
-        text = schema.read_text(path)
-        document = schema.read_document(text, name)
+        file, text = Stamp.of(path), schema.read_text(path)
+        return cls._of(schema.read_tables(text, name), name, path, file, text)
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any], name: str) -> "Plan":
+        """Its files are in the working folder, and its text is JSON."""
+        if not isinstance(mapping, Mapping):
+            raise ScenarioError(f"{name} is {shorten(repr(mapping))}. Give a dict; for a file, use Scenario.load.")
+        try:
+            tables = _as_toml_gives(mapping)
+        except RecursionError:
+            raise ScenarioError(f"{name} contains itself, or is nested too deeply. Give plain tables.") from None
+        text = json.dumps(tables, indent=2, ensure_ascii=False, default=str)
+        return cls._of(tables, name, Path("Scenario"), None, text)
+
+    @classmethod
+    def _of(cls, tables: dict[str, Any], name: str, path: Path, file: Stamp | None, text: str) -> "Plan":
+        document = schema.as_document(tables, name)
         data, uses = document.data, dict[str, Use]()
         _check_data(data, name)
         models = read_models(document, name, uses)
@@ -37,7 +66,8 @@ class Plan:
         unknowns = frozenset(unknown for model in models for unknown in model.priors)
         others = frozenset([*document.report, *(let for model in models for let in model.reader.lets)])
         source = Source(name, path.parent, data, uses, where, unknowns, others)
-        return cls(path, text, document.title or path.stem, source, models, reports, alerts, document.belief)
+        title, labels = document.title or path.stem, read_labels(document, models, source)
+        return cls(file, text, tables, document, title, source, models, reports, alerts, labels, document.belief)
 
     @property
     def all_reports(self) -> list[Report]:
@@ -46,8 +76,26 @@ class Plan:
 
     def inputs(self, data: str | Path | None = None) -> list[Path]:
         """The files that a run reads or that the scenario names, which no output may replace."""
-        named = (self.source.data.path, self.source.data.join)
-        return [self.path, *(self.path.parent / name for name in named if name), *([Path(data)] if data else [])]
+        named = [self.source.folder / name for name in (self.source.data.path, self.source.data.join) if name]
+        return [*([self.file.path] if self.file else []), *named, *([Path(data)] if data else [])]
+
+    def stamps(self, data: Any = None) -> list[Stamp]:
+        """Of the scenario's file, and of those that a run on this data is about to read."""
+        own = self.source.data
+        paths = [Path(data)] if isinstance(data, str | os.PathLike) else []
+        paths += [self.source.folder / name for name in (own.path if data is None else None, own.join) if name]
+        return [*filter(None, [self.file]), *map(Stamp.of, paths)]
+
+
+def _as_toml_gives(value: Any) -> Any:
+    """A copy in plain types, so that a dict and its file are one model to a state, and later edits change nothing."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = (value.astype("datetime64[us]") if value.dtype.kind == "M" else value).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _as_toml_gives(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_toml_gives, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _check_data(data: schema.Data, file: str) -> None:

@@ -1,6 +1,7 @@
 """Scenario files, from Python: the user's own, and those that ship with seqbayes as NAME.toml beside their data."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ FOLDERS = (Path(__file__).parent / "bundled", Path(__file__).parents[2] / "scena
 
 @attrs.frozen(eq=False, repr=False)
 class Scenario:
-    """A model, and how to read its data, from a TOML file.
+    """A model, and how to read its data, from a TOML file or a dict.
 
     >>> round(Scenario.load("nile").run().final.log_evidence, 4)
     -641.5856
@@ -32,15 +33,28 @@ class Scenario:
 
         return cls(Plan.read(find(Path(path)), os.fspath(path)))
 
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any]) -> "Scenario":
+        """Check a scenario that has the structure of the TOML file. Its paths are relative to the working folder.
+
+        >>> coin = {"prior": {"p": "Beta(a=1, b=1)"}, "update": [{"value": "heads", "dist": "Bernoulli(p=p)"}]}
+        >>> Scenario.from_dict(coin).run([{"heads": 1}, {"heads": 1}]).final.mean()
+        0.75
+        """
+        from seqbayes.scenario.plan import Plan
+
+        return cls(Plan.from_dict(mapping, "the scenario"))
+
     def run(self, data: Any = None, *, latest: bool = False, smooth: bool = False, progress: bool = False) -> Timeline:
         """Run the scenario's own data, or else a path or a data frame. `latest` keeps only each key's last row."""
         from seqbayes.scenario.execution import Job
+        from seqbayes.scenario.page import describe_run
 
-        source = self._plan.source
+        source, stamps = self._plan.source, self._plan.stamps(data)
         job = Job.prepare(self._plan, source.arrange(source.read(data)))
         timeline = job.run(latest=latest, smooth=smooth, progress=progress)
         announce(timeline.table)
-        return timeline
+        return attrs.evolve(timeline, run=describe_run(job, timeline.table, stamps))
 
     def __repr__(self) -> str:
         return f"Scenario({self._plan.title!r})"

@@ -113,12 +113,11 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_document(text: str, name: str) -> Document:
+def read_tables(text: str, name: str) -> dict[str, Any]:
     try:
-        tables = tomllib.loads(text)
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ScenarioError(f"{name} is not valid TOML: {shorten(error, 200)}. {_remedy(text, str(error))}") from None
-    return as_document(tables, name)
 
 
 def as_document(tables: Any, name: str) -> Document:

@@ -191,6 +191,8 @@ def _subject(value: Expr, plan: Plan) -> str:
     match value:
         case Call("if", (_, *branches)):
             return _subject(min(branches[::-1], key=lambda branch: not isinstance(branch, Name)), plan)
+        case Call(bound, (limit,)) if bound in BOUNDS:
+            return _subject(limit, plan)
         case Name(name) if name in plan.source.uses:
             return plan.source.uses[name].header
     return str(value)

@@ -13,6 +13,7 @@ from seqbayes.marginals import Univariate, of_law
 from seqbayes.marginals.univariate import Undefined
 from seqbayes.plots.still import Absent, Chances, Density, Joint, Side
 from seqbayes.plots.style import STATES, Panel
+from seqbayes.plots.text import Glossary
 from seqbayes.plots.timed import is_skewed
 
 MOST_UNKNOWNS = 12
@@ -25,11 +26,13 @@ _DRAWS, _CELLS = 200_000, 90
 
 
 @quiet
-def belief_panels(belief: Filter, prior: Filter | None, warnings: list[AccuracyWarning]) -> list[Panel]:
+def belief_panels(
+    belief: Filter, prior: Filter | None, labels: Glossary, warnings: list[AccuracyWarning]
+) -> list[Panel]:
     """A panel for each unknown, and then for the pairs that are most strongly correlated."""
-    panels = [_one(belief, prior, name, warnings) for name in belief.unknowns[:MOST_UNKNOWNS]]
-    smooth = [panel for panel in panels if isinstance(panel, Density) and not panel.discrete]
-    return [*panels, *(_pairs(belief, smooth) if len(smooth) > 1 else ())]
+    panels = {name: _one(belief, prior, name, labels[name], warnings) for name in belief.unknowns[:MOST_UNKNOWNS]}
+    smooth = {name: panel for name, panel in panels.items() if isinstance(panel, Density) and not panel.discrete}
+    return [*panels.values(), *(_pairs(belief, smooth) if len(smooth) > 1 else ())]
 
 
 def listed_states(belief: Filter, name: str) -> tuple[Label, ...]:
@@ -56,14 +59,14 @@ def chances_of(belief: Filter, name: str, states: Sequence[Label]) -> Array:
     return np.asarray(belief.marginal(Name(name)).pmf(list(states)))
 
 
-def _one(belief: Filter, prior: Filter | None, name: str, warnings: list[AccuracyWarning]) -> Panel:
+def _one(belief: Filter, prior: Filter | None, name: str, title: str, warnings: list[AccuracyWarning]) -> Panel:
     if states := listed_states(belief, name):
         beliefs = [belief, *([prior] if prior is not None and name in prior.states else [])]
         labels, chances = likeliest(states, np.array([chances_of(b, name, states) for b in beliefs]).T, _MOST_BARS)
         if np.isfinite(chances[:, 0]).all():
-            return Chances(name, labels, chances[:, 0], chances[:, 1] if np.isfinite(chances[:, 1:]).any() else None)
+            return Chances(title, labels, chances[:, 0], chances[:, 1] if np.isfinite(chances[:, 1:]).any() else None)
     after, before = belief.marginal(Name(name)), _prior_marginal(prior or belief, name, prior is not None)
-    panel = _of_marginal(name, after, before)
+    panel = _of_marginal(title, after, before)
     warnings += after.take_warnings() + (before.take_warnings() if before else [])
     return panel
 
@@ -117,9 +120,9 @@ def _density(name: str, after: Univariate, outline: Array, before: Univariate | 
     return Density(name, x, *curves, interval, after.support(), bool(log), after.discrete)
 
 
-def _pairs(belief: Filter, panels: list[Density]) -> list[Joint]:
-    draws = belief.sample(_DRAWS, np.random.default_rng(0))
-    values = np.array([np.log(draws[p.name]) if p.log else draws[p.name] for p in panels], float)
+def _pairs(belief: Filter, by_name: dict[str, Density]) -> list[Joint]:
+    draws, panels = belief.sample(_DRAWS, np.random.default_rng(0)), list(by_name.values())
+    values = np.array([np.log(draws[name]) if p.log else draws[name] for name, p in by_name.items()], float)
     ends = np.nanquantile(values, [0.004, 0.996], axis=1, method="nearest")[..., None]
     body = np.isfinite(values) & (values >= ends[0]) & (values <= ends[1])
     strengths = np.abs(np.corrcoef(values[:, body.all(axis=0)]))

@@ -39,6 +39,7 @@ class TimelineFigure:
     rows: Array
     """The rows that were looked at closely: all of the key's, or a sample."""
     beliefs: list[Panel]
+    """One for each of the first unknowns, in their order."""
     predictions: list[Prediction]
     final: Filter
 
@@ -62,16 +63,16 @@ class TimelineFigure:
         figure = cls(series, key, table if complete else None, rows, [], predicted, moment.belief)
         times, x = figure._times(), figure._x(rows)
         for name, listed in states.items():
-            values = np.array(columns[name]).T
+            values, title = np.array(columns[name]).T, series.captions.labels[name]
             if listed:
-                figure.beliefs.append(Shares(name, times, x, *likeliest(listed, values, len(STATES))))
+                figure.beliefs.append(Shares(title, times, x, *likeliest(listed, values, len(STATES))))
             elif not np.isfinite(values).any():
-                figure.beliefs.append(Absent(name, "no probabilities yet"))
+                figure.beliefs.append(Absent(title, "no probabilities yet"))
             else:
                 values[:, ~np.isfinite(values).all(axis=0)] = np.nan
                 marks = tuple(marks for _, marks in figure._readings(name))
                 figure.beliefs.append(
-                    Band(name, times, x, values, belief.marginal(Name(name)).support()[0] >= 0, marks)
+                    Band(title, times, x, values, belief.marginal(Name(name)).support()[0] >= 0, marks)
                 )
         return figure
 
@@ -86,7 +87,8 @@ class TimelineFigure:
     @quiet
     def checks(self, *, unless_shown: bool = False) -> list[Panel]:
         """The observations against their predictions; if `unless_shown`, only those that no band has drawn on it."""
-        bands = [panel.name for panel in self.beliefs if isinstance(panel, Band) and unless_shown]
+        drawn = zip(self.series.prior(self.key).unknowns, self.beliefs, strict=False) if unless_shown else ()
+        bands = [name for name, panel in drawn if isinstance(panel, Band)]
         shown = {sensor for name in bands for sensor, _ in self._readings(name)}
         panels: list[Panel] = []
         for sensor in sorted({each.sensor for each in self.predictions} - shown)[:_MOST_SENSORS]:
@@ -116,11 +118,12 @@ class TimelineFigure:
             name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.captions.alerts
         }
         names = [name for name in names if name not in alerts] or names
-        x, times = self._x(self._all_rows), self._times()
+        x, times, labels = self._x(self._all_rows), self._times(), self.series.captions.labels
+        raised = {labels[name]: rows for name, rows in alerts.items()}
         panels: list[Panel] = []
         for name in names[:_MOST_COLUMNS]:
-            values, marked = table[name].cast(pl.Float64).to_numpy(), {} if panels or name in alerts else alerts
-            panels.append(Trace(name, times, x, values, marked, table[name].dtype == pl.Boolean))
+            values, marked = table[name].cast(pl.Float64).to_numpy(), {} if panels or name in alerts else raised
+            panels.append(Trace(labels[name], times, x, values, marked, table[name].dtype == pl.Boolean))
         return panels
 
     @property
@@ -138,18 +141,17 @@ class TimelineFigure:
         return clock.ticks[rows].astype("datetime64[us]") if clock.dated else np.asarray(clock.ticks[rows])
 
     def _times(self) -> Times:
-        rows = self._all_rows
+        rows, labels = self._all_rows, self.series.captions.labels
         x = self._x(rows)
         events = {
-            label: _thinned(x[happens[rows] != 0], _MOST_TICKS)
-            for label, happens in self.series.captions.events.items()
+            labels[name]: _thinned(x[happens[rows] != 0], _MOST_TICKS)
+            for name, happens in self.series.captions.events.items()
             if happens[rows].any()
         }
         warned = x[:0] if self.table is None else x[self.table["warning"].is_not_null().to_numpy()]
         known = x[~np.isnan(x)]
-        return Times(
-            self.series.captions.time if self._clock else "step", known[[0, -1]], events, _thinned(warned, _MOST_TICKS)
-        )
+        title = time_name(self.series) if self._clock else labels["step"]
+        return Times(title, known[[0, -1]], events, _thinned(warned, _MOST_TICKS))
 
     def _readings(self, name: str) -> Iterator[tuple[int, Marks]]:
         """Observations that measure this unknown alone, in its own units: a count is divided by its exposure."""
@@ -200,8 +202,14 @@ def _profile(
 
 def sensor_name(series: Series, sensor: int) -> str:
     if series.captions.sensors:
-        return series.captions.sensors[sensor]
+        return series.captions.labels[series.captions.sensors[sensor]]
     return "observed" if len(series.steps.likelihoods) == 1 else f"sensor {sensor + 1}"
+
+
+def time_name(series: Series) -> str:
+    """The time's label, which may be given for its column or for `time`."""
+    captions = series.captions
+    return captions.labels.get(captions.time) or captions.labels.get("time", captions.time)
 
 
 def _thinned(values: Array, most: int) -> Array:

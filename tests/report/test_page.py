@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import seqbayes as sb
 from seqbayes.cli import main
 from seqbayes.report import parts
 
@@ -163,3 +164,84 @@ def test_first_rows_under_a_poor_prior_do_not_hide_an_outlier(report):
     page = report(FLEET, "site,y\n" + rows)
     assert re.findall(r"<tr class=marked><td class=text>(line \d+)", page) == ["line 25"]
     assert "Of 120 observations, 79 fell within" in page
+
+
+def images(page):
+    drawn = (ElementTree.fromstring(base64.b64decode(code)) for code in re.findall(r'base64,([^"]+)', page))
+    return " ".join(" ".join(image.itertext()) for image in drawn)
+
+
+@pytest.mark.parametrize("data", ['time = "t"', 'time = "t", key = "site"'])
+def test_labels_stand_for_names_everywhere_and_stay_text(report, data):
+    labels = {"x": r"<b>Cost $\x$", "y": "Paid ($)", "t": "Week", "level": "Typical & usual", "low": "Too cheap"}
+    labels |= {"site": "Depot"} if "site" in data else {}
+    text = FLEET.replace('key = "site"', data) + "[labels]\n" + "".join(f"{k} = '{v}'\n" for k, v in labels.items())
+    page = report(text, "site,t,y\na,1,-4\na,2,-5\n", draw=True).split("<h2>For the record")[0]
+    assert "<b>" not in page
+    assert [label for label in labels.values() if label not in words(page) + images(page)] == []
+    assert labels["x"] in images(page)
+    assert "It is raised when “Typical & usual” < -2." in words(page)
+    assert not re.search(rf"(?<![\w\\/])({'|'.join(labels)}|x_mean|x_sd)\b", words(page) + images(page))
+
+
+def test_a_label_leaves_functions_keywords_and_quoted_text_alone(report):
+    text = LEVEL.replace("x", "p") + """[report]\nmean = "quantile(p, p=0.5) + mean(p) * (y == 'p')"\n"""
+    page = report(text + '[labels]\np = "Level"\nmean = "Middle"', column([1]))
+    assert "Middle quantile(“Level”, p=0.5) + mean(“Level”) * (y == 'p')" in words(page)
+
+
+def test_a_bound_is_put_in_words(report):
+    assert re.search(r"at least 9\b", words(report(LEVEL, column([0, ">=9"]))))
+
+
+@pytest.mark.parametrize(("text", "data"), [(LEVEL, column([1, 3, 2])), (FLEET, SITES)])
+@pytest.mark.parametrize("option", ["latest", "smooth"])
+def test_a_timeline_writes_the_page_that_the_command_does(report, text, data, option):
+    page = report(text, data, f"--{option}")
+    sb.Scenario.load("s.toml").run("d.csv", **{option: True}).to_html("python.html")
+    assert Path("python.html").read_text(encoding="utf-8") == page
+
+
+def test_a_timeline_never_writes_over_its_inputs(report, tmp_path, monkeypatch):
+    report(LEVEL, column([1]))
+    timeline = sb.Scenario.load("s.toml").run("d.csv")
+    monkeypatch.chdir(tmp_path.parent)
+    for name, complaint in ("d.csv", "is an input"), ("s.toml", "is an input"), ("nowhere/r.html", "does not exist"):
+        with pytest.raises(sb.DataError, match=complaint):
+            timeline.to_html(tmp_path / name)
+
+
+def test_a_file_that_changed_after_the_run_gets_no_checksum(report):
+    report(LEVEL, column([1]))
+    timeline = sb.Scenario.load("s.toml").run("d.csv")
+    Path("d.csv").write_text(column([1, 2]))
+    timeline.to_html("r.html")
+    page = words(Path("r.html").read_text(encoding="utf-8"))
+    assert "d.csv no checksum: the file has changed" in page
+    assert f"s.toml SHA-256 {hashlib.sha256(Path('s.toml').read_bytes()).hexdigest()}" in page
+
+
+def test_a_run_with_no_scenario_has_a_page(tmp_path):
+    tosses = sb.dist.Bernoulli(p="x").observe([1] * 4)
+    sb.run(sb.Beta(1, 1), tosses, times=[40, 10, 20, 30]).to_html(tmp_path / "r.html")
+    page = words((tmp_path / "r.html").read_text(encoding="utf-8"))
+    assert f"4 rows · 10 to 40 · filtered After 4 rows, x is about {0.5**0.2:.3f}" in page
+    assert "observation 2 * 10" in page  # as it was given, not as it was sorted
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda: sb.Categorical({0: 0.5, 1: 0.5}),
+        lambda: sb.Particle({"x": sb.dist.Normal(mean=0, sd=1)}),
+        lambda: sb.Mixture({"near": sb.Gaussian(0, 1), "far": sb.Gaussian(3, 1)}),
+        lambda: sb.prior({"x": sb.dist.Flat()}),
+    ],
+)
+def test_any_belief_and_likelihood_have_a_page(prior, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "svg", lambda *_: "")
+    readings = sb.dist.Normal(mean="x", sd=1).observe([0.5, None, sb.above(0)])
+    sb.run(prior(), readings).to_html(tmp_path / "r.html")
+    assert "After 3 rows" in (tmp_path / "r.html").read_text(encoding="utf-8")
+    sb.run(prior(), sb.LogLikelihood(lambda x: -(x**2))).to_html(tmp_path / "r.html")
+    assert "No observation had a prediction" in (tmp_path / "r.html").read_text(encoding="utf-8")

@@ -153,7 +153,7 @@ def test_each_part_of_a_model_comes_back_from_a_record_as_it_was(part):
 def test_a_cache_that_cannot_be_trusted_gives_way_to_the_record(spoil):
     belief = sb.Grid(NORMAL).update(READING.observe(3))
     document, other = json.loads(sb.dumps(belief)), json.loads(sb.dumps(sb.Grid(NORMAL)))["cache"]
-    objects = json.dumps([{"seqbayes.report.file:ReportFile": {"path": "p", "inputs": [], "checksums": []}}])
+    objects = json.dumps([{"seqbayes.scenario.page:ReportFile": {"path": "p", "stamps": []}}])
     signed = hashlib.sha256((document["checksum"] + objects).encode()).hexdigest()
     document["cache"] = {
         "stamp": other | {"stamp": "another release"},

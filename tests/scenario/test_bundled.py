@@ -9,7 +9,7 @@ from pytest import approx
 from scipy import stats
 
 import seqbayes as sb
-from seqbayes.scenario.scenario import bundled
+from seqbayes.scenario.scenario import bundled, plan_of
 
 
 @functools.cache
@@ -19,9 +19,16 @@ def table(name):
 
 @pytest.mark.parametrize("name", bundled())
 def test_it_runs_without_a_warning_and_says_where_its_data_come_from(name):
-    story = " ".join(line for line in bundled()[name].read_text().split("title =")[0].splitlines())
+    story = " ".join(line for line in bundled()[name].read_text("utf-8").split("title =")[0].splitlines())
     assert any(source in story for source in ("simulated", "Real data", "made-up"))
     assert table(name)["warning"].is_null().all()
+
+
+@pytest.mark.parametrize("name", bundled())
+def test_all_that_its_report_shows_has_a_label(name):
+    plan = plan_of(name)
+    shown = {*plan.source.unknowns, *(each.name for each in (*plan.reports, *plan.alerts)), *plan.source.data.key}
+    assert shown <= plan.labels.keys()
 
 
 @pytest.mark.parametrize(

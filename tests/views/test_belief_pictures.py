@@ -11,7 +11,7 @@ import seqbayes as sb
 from seqbayes import dist
 from seqbayes.beliefs.belief import filter_of
 from seqbayes.plots.figures import svg
-from seqbayes.plots.text import rounded, tick
+from seqbayes.plots.text import Glossary, rounded, tick
 from seqbayes.views.belief_figure import belief_panels
 
 READING = dist.Normal(mean="x", sd=1)
@@ -33,7 +33,7 @@ BELIEFS = {
 
 
 def panels_of(belief, prior=None):
-    return belief_panels(filter_of(belief), prior and filter_of(prior), [])
+    return belief_panels(filter_of(belief), prior and filter_of(prior), Glossary(), [])
 
 
 @pytest.mark.parametrize("name", BELIEFS)

@@ -79,7 +79,7 @@ def test_a_fleet_draws_the_key_that_is_asked_for_with_its_events():
     events = timeline._series.captions.events["repair"]
     key = timeline.table["bridge"][int(np.searchsorted(timeline._series.starts, events.argmax(), "right")) - 1]
     figure = timeline.plot(key)
-    assert figure.get_suptitle().startswith(f"bridge {key}: filtered")
+    assert figure.get_suptitle().startswith(f"Bridge {key}: filtered")
     assert "repair" in figure.axes[0].get_legend_handles_labels()[1]
     with pytest.raises(sb.DataError, match="Did you mean"):
         timeline.plot("B0033")
