@@ -1,7 +1,7 @@
 """What every belief can do. The mathematics is in the filter that it holds."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import attrs
 import numpy as np
@@ -10,6 +10,7 @@ from seqbayes.arrays import Array
 from seqbayes.beliefs.arguments import (
     as_list,
     check_states,
+    read_draws,
     read_gap,
     read_likelihood,
     read_prediction,
@@ -25,13 +26,13 @@ from seqbayes.filters.protocol import Filter
 from seqbayes.filters.steps import RivalStep, Step
 from seqbayes.likelihoods import Likelihood
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
+from seqbayes.plots.text import Glossary
 from seqbayes.transitions import Move, Transition
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 AnyTransition = Transition | Distribution
-MOST_DRAWS = 10**8  # 800 MB for each unknown
 _CLASSES: dict[str, type["Belief"]] = {}
 
 
@@ -42,6 +43,8 @@ class Belief:
     _filter: Filter
     _checksum: int = 0
     """Of the observations so far, by which rival models and criteria can tell that they were given the same."""
+    _labels: Glossary | None = None
+    """Of the scenario that it came from, for its figure."""
 
     observe = only_of_distributions()
 
@@ -73,7 +76,7 @@ class Belief:
         """Why this belief may be less accurate than promised, and what to do."""
         return self._filter.warning
 
-    def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> "Belief":
+    def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> Self:
         """The belief given an observation: `distribution.observe(...)`, a `LogLikelihood`, or a list of those."""
         later, checksum = self._filter, self._checksum
         for each in as_list(likelihood):
@@ -81,7 +84,7 @@ class Belief:
                 later, checksum = planner.advance(later, step), checksum + step.checksum()
         return self._followed_by(later, checksum)
 
-    def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> "Belief":
+    def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> Self:
         """The belief a time `dt` later, under one transition or `{unknown: transition}`."""
         step = self._read_move(transition, read_gap(dt))
         return self if step is None else self._followed_by(planner.advance(self._filter, step), self._checksum)
@@ -112,13 +115,7 @@ class Belief:
 
     def sample(self, n: int, seed: int | None = None) -> dict[str, Array]:
         """Random draws of every unknown."""
-        if not (isinstance(n, int | np.integer) and 0 <= n <= MOST_DRAWS):
-            raise ModelError(f"the number of draws is {shorten(n)}. Give a whole number from 0 to {MOST_DRAWS:,}.")
-        try:
-            rng = np.random.default_rng(seed)
-        except (TypeError, ValueError):
-            raise ModelError(f"the seed is {shorten(repr(seed))}. Give a whole number, 0 or more.") from None
-        draws = self._filter.sample(int(n), rng)
+        draws = self._filter.sample(*read_draws(n, seed))
         return {k: np.array(v.levels)[v.codes] if isinstance(v, Labels) else v for k, v in draws.items()}
 
     def plot(self, prior: "Belief | None" = None) -> "Figure":
@@ -130,9 +127,8 @@ class Belief:
         if prior is not None and not (isinstance(prior, Belief) and set(prior.unknowns) & set(self.unknowns)):
             about = ", ".join(self.unknowns)
             raise ModelError(f"the prior is {shorten(repr(prior))}. Give an earlier belief about {shorten(about)}.")
-        panels = belief_panels(
-            self._filter, None if prior is None else filter_of(prior), found := list[AccuracyWarning]()
-        )
+        before, found = None if prior is None else filter_of(prior), list[AccuracyWarning]()
+        panels = belief_panels(self._filter, before, self._labels or Glossary(), found)
         raise_warnings(inaccuracies(found))
         return figure(panels, warning=self.warning, stacked=False)
 
@@ -153,11 +149,12 @@ class Belief:
         if start.warning:
             raise_warnings([AccuracyWarning(start.warning)])
 
-    def _followed_by(self, later: Filter, checksum: int) -> "Belief":
+    def _followed_by(self, later: Filter, checksum: int) -> Self:
+        """The class changes at a hand-over, which no type can foresee. `Self` lets `b = b.update(...)` be checked."""
         if (warning := later.warning) and warning != self.warning:
             raise_warnings([AccuracyWarning(warning)])
         unchanged = later is self._filter and checksum == self._checksum
-        return self if unchanged else belief_of(later, checksum, class_after(self, later))
+        return self if unchanged else cast(Self, belief_of(later, checksum, class_after(self, later), self._labels))
 
     def _read_update(self, given: Any) -> Likelihood | RivalStep | None:
         """None if there is nothing to do, as in `_read_move`."""
@@ -187,10 +184,12 @@ def _warned(answer: Answer) -> float:
 # How the rest of the package passes between a belief and its filter. As functions, they add no name to a belief.
 
 
-def belief_of(held: Filter, checksum: int = 0, cls: type[Belief] | None = None) -> Belief:
+def belief_of(
+    held: Filter, checksum: int = 0, cls: type[Belief] | None = None, labels: Glossary | None = None
+) -> Belief:
     """The belief that holds a filter: of the class for its kind, unless one is given."""
     belief = object.__new__(cls or _CLASSES.get(held.kind, Belief))
-    Belief.__init__(belief, held, checksum % CHECKSUM_MODULUS)
+    Belief.__init__(belief, held, checksum % CHECKSUM_MODULUS, labels)
     return belief
 
 
