@@ -8,7 +8,7 @@ rare event itself; and if it has none, the answer comes with a warning.
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import attrs
@@ -24,6 +24,7 @@ from seqbayes.filters.particle.cloud import relative_error
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.thresholds import RESOLVED, VANISHING
 from seqbayes.filters.points import numbers_at
+from seqbayes.likelihoods.base import shape_of
 from seqbayes.marginals import Univariate
 from seqbayes.marginals.mixtures import chances_by
 from seqbayes.marginals.points import Labelled, Points
@@ -47,7 +48,6 @@ class Draws:
     """The probability of that part; or, if under `VANISHING`, a bound on it."""
     error: float = 0.0
     """The relative error of the mass."""
-    tolerance: float = RESOLVED
 
     def values(self, quantity: Expr) -> Array:
         return numbers_at(quantity, self.scope, len(self.weights))
@@ -55,11 +55,11 @@ class Draws:
     @property
     def reach(self) -> float:
         """The least probability that they can be expected to resolve."""
-        return float(dot(self.weights, self.weights)) / self.tolerance**2
+        return float(dot(self.weights, self.weights)) / RESOLVED**2
 
     def resolve(self, terms: Array) -> bool:
         """Whether the average of the terms is known in proportion to its size."""
-        return math.hypot(self.error, relative_error(terms, self.weights, self.ancestors)) <= self.tolerance
+        return math.hypot(self.error, relative_error(terms, self.weights, self.ancestors)) <= RESOLVED
 
 
 class Source(Protocol):
@@ -71,6 +71,8 @@ class Source(Protocol):
     def draws_within(self, condition: Expr) -> Draws | None: ...
 
     def threshold(self, quantity: Expr, chance: float) -> float | None: ...
+
+    def average(self, chances: Callable[[Scope], Array]) -> float | None: ...
 
 
 def probability(source: Source, draws: Draws, condition: Expr) -> Answer:
@@ -104,9 +106,9 @@ class Subject(ABC):
     @abstractmethod
     def is_ruled_out(self, comparison: str, limit: Any) -> bool: ...
 
+    @abstractmethod
     def refined(self, comparison: str, limits: list[Any]) -> Iterator[float | None]:
         """Probabilities that the cloud cannot resolve, from the likeliest down. None is one that stays in doubt."""
-        return (0.0 if self.is_ruled_out(comparison, limit) else None for limit in limits)
 
     def refined_quantile(self, level: float) -> float | None:
         return None
@@ -175,15 +177,27 @@ class NextObservation(Subject):
         return self.distribution.bind(self.draws.scope)
 
     @quiet
-    def _terms(self, comparison: str, limit: Any) -> Array:
-        law, valid = self._bound
+    def _terms(self, comparison: str, limit: Any, scope: Scope | None = None) -> Array:
+        """The event's chance at each of the draws, or at other points."""
+        law, valid = self._bound if scope is None else self.distribution.bind(scope)
         if comparison in ("==", "!="):
             logs = law.log_pdf(limit)
             terms = np.exp(logs) if comparison == "==" else -np.expm1(logs)
         else:
             limit = law.just_below(limit) if comparison in ("<", ">=") else limit
             terms = chances_by("log_cdf" if "<" in comparison else "log_sf", law, np.asarray(limit))
-        return np.broadcast_to(np.where(valid, terms, 0.0), self.draws.weights.shape)
+        return np.broadcast_to(np.where(valid, terms, 0.0), shape_of(scope or self.draws.scope))
+
+    def refined(self, comparison: str, limits: list[Any]) -> Iterator[float | None]:
+        """Once a tail is lost, or is too small to matter, so is each that lies inside it."""
+        small: float | None = 1.0
+        for limit in limits:
+            if self.is_ruled_out(comparison, limit):
+                yield 0.0
+                continue
+            if comparison not in ("<=", ">") or (small is not None and small >= VANISHING):
+                small = self.source.average(functools.partial(self._terms, comparison, limit))
+            yield small
 
     def is_resolved(self, comparison: str, limit: Any) -> bool:
         terms, draws = self._terms(comparison, limit), self.draws

@@ -113,6 +113,8 @@ class Genealogy:
     """The row of that unknown."""
     collapsed: bool = False
     """Whether a handful of ancestors ever held all the weight. Nothing later can mend that."""
+    renewals: int = 0
+    """How often every particle has become an ancestor afresh."""
 
 
 @attrs.frozen(eq=False)
@@ -188,7 +190,9 @@ class Cloud:
         size, old = size or len(self), self.genealogy
         parents = (parents_of.compiled if compiled else parents_of.plain)(self.log_weights, offset, size)
         current = old.current + self.concentration - 1 / size
-        genealogy = Genealogy(old.ancestors[parents], old.settled, current, old.independent, old.worst, old.collapsed)
+        genealogy = Genealogy(
+            old.ancestors[parents], old.settled, current, old.independent, old.worst, old.collapsed, old.renewals
+        )
         log_weights = np.full(size, -math.log(size))
         return Cloud(self.rows.take(parents, axis=1), log_weights, 1 / size, self.log_evidence, genealogy)
 
@@ -205,7 +209,7 @@ class Cloud:
         found = 1 / max(variance, self.concentration), int(worst), old.collapsed or bool(collapse)
         decorrelated = correlation < DECORRELATED and correlation * excess < max(self.concentration, SLIGHT)
         if collapse or (decorrelated and (mixed or self.is_uneven)):
-            genealogy = Genealogy(np.arange(len(self)), old.settled + excess, 0.0, *found)
+            genealogy = Genealogy(np.arange(len(self)), old.settled + excess, 0.0, *found, old.renewals + 1)
         else:
-            genealogy = Genealogy(old.ancestors, old.settled, excess, *found)
+            genealogy = Genealogy(old.ancestors, old.settled, excess, *found, old.renewals)
         return Cloud(self.rows, self.log_weights, self.concentration, self.log_evidence, genealogy)

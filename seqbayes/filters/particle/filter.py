@@ -1,8 +1,8 @@
 """What the two particle filters share: a cloud, a random counter, and the answers that follow from the cloud."""
 
 import math
-from collections.abc import Collection, Generator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -16,7 +16,7 @@ from seqbayes.filters.particle import checks, tails
 from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.drawing import Stream
-from seqbayes.filters.particle.thresholds import FEW_IN_STATE, RESOLVED
+from seqbayes.filters.particle.thresholds import FEW_IN_STATE, LIGHT
 from seqbayes.filters.points import PointFilter, values_at
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Filter, Record, Scan
 from seqbayes.filters.steps import Steps
@@ -28,8 +28,6 @@ IMPROPER = "the belief is still improper, so it has no probabilities. Observe mo
 @attrs.frozen(eq=False)
 class ParticleFilter(PointFilter):
     kind = "particle"
-    tolerance: ClassVar[float] = RESOLVED
-    """The relative error up to which a probability from the cloud stands."""
 
     layout: Layout
     cloud: Cloud
@@ -145,7 +143,7 @@ class ParticleFilter(PointFilter):
     def _draws(self) -> checks.Draws:
         (scope, weights), ancestors = self.points(), self.cloud.genealogy.ancestors
         ancestors = ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors
-        return checks.Draws(scope, weights, ancestors, tolerance=self.tolerance)
+        return checks.Draws(scope, weights, np.where(weights < LIGHT / len(weights), 0, ancestors + 1))
 
     @property
     def supports(self) -> Supports:
@@ -160,12 +158,25 @@ class ParticleFilter(PointFilter):
                 return True
         return False
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it holds no Python function, whose variables may have changed by the time of a replay."""
+        return True
+
+    def widened(self, stream: Stream) -> Cloud:
+        """The cloud of the unknowns, with as much of their tails as it can give."""
+        return self.cloud
+
     def draws_within(self, condition: Expr) -> checks.Draws | None:
         """Draws from where a rare condition holds, if it can find them and confirm their probability."""
         return None
 
     def threshold(self, quantity: Expr, chance: float) -> float | None:
         """Roughly the value that a quantity reaches with this small probability, if it can find that."""
+        return None
+
+    def average(self, chances: Callable[[Scope], Array]) -> float | None:
+        """The probability of an event that has these chances given the unknowns, if it can confirm that."""
         return None
 
     def smooth(self, steps: Steps) -> "Batch | Sequence[Filter]":

@@ -44,6 +44,15 @@ def next_size(cloud: Cloud, least: int, size: int) -> int:
     return max(least, min(wanted, MOST_PARTICLES, MOST_NUMBERS // len(cloud.rows)))
 
 
+def may_replay(cloud: Cloud, asked: int) -> bool:
+    """Whether to keep a checkpoint of this cloud. A replay would be no better than a very large one."""
+    return asked >= DEFAULT and not cloud.genealogy.collapsed and asked * len(cloud.rows) <= MOST_NUMBERS
+
+
+def of_replays(asked: int, unknowns: int) -> list[int]:
+    return sorted({min(times * asked, thresholds.MOST_REPLAYED // unknowns) for times in thresholds.REPLAY_SIZES})
+
+
 def retry_below(size: int) -> float:
     """Effective particles, under which the latest move is made again with more."""
     return size / 10 if size < DEFAULT else thresholds.RETRY_BELOW

@@ -7,7 +7,7 @@ SLIGHT = 1e-3  # but common descent must also add less than this to the variance
 
 # Warnings, in effective numbers. Someone who asks for few particles has accepted their error, so limits shrink with n.
 WARN_BELOW = 200  # independent draws, under which a mean or an sd is uncertain by more than 0.07 sd
-WARN_GROWN_BELOW = 500  # a cloud that has grown eightfold and is still poor will stay so, so it is held to 0.045 sd
+WARN_MOVING_BELOW = 700  # moving clouds can be poor for many rows, so 0.15 sd must be four standard errors
 COLLAPSE_BELOW = 30  # ancestors, under which they cannot even tell their own error
 POOR_PROPOSAL_BELOW = 50  # first draws, under which a few of them hold all the weight
 
@@ -26,8 +26,26 @@ FOR_JUMPS = 32_000  # only the few particles that jump can find a new regime, an
 RETRY_BELOW = 700  # effective particles
 MOST_RETRIES = 256  # how many times as many particles the move may be redrawn with
 RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, which takes a fraction of a second
-REDRAWS = 64_000, 512_000  # draws of the move, for a tail of a prediction; the second only if the first came near
+RETRY_MARGIN = 3  # times as many are then aimed for
 TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth the genealogy overrates
+
+# Replays.
+REPLAY_BELOW = 800
+REPLAY_SIZES = 4, 24
+MOST_REPLAYED = 400_000
+REPLAY_RESOLVED = 0.12
+STRETCHES, LEAST_STEPS, MOST_STEPS = 3, 8, 1000
+USUAL_ROWS = 20
+SLIGHT_SURPRISE, MOST_SURPRISE, LASTING_SURPRISE = 1.5, 5.0, 4.5
+
+WIDENED, WIDENED_SCALE = 4, 1.5
+
+# Splitting.
+BODY_SHARE = 0.3
+MIDDLE_DEPTH = 12
+WEIGHT_WINDOW = 2
+WIDE_NOISE, WIDE_WEIGHT = 3.0, 0.02
+SPLIT_RETRY_SHARE, MOST_SPLIT_RETRIES = 0.1, 16
 
 # Tempering.
 MOST_STAGES = 1000  # each moves the cloud by about 0.8 of its sd; what is then left is taken at once
@@ -65,7 +83,7 @@ AGREEMENT = 3.5  # standard errors, within which two estimates of one number agr
 
 # Small probabilities.
 RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
-TOLERATED = 0.17  # where nothing better can be had: just under this, 1 answer in 200 is off by that factor
+LIGHT = 0.05  # of an even weight: particles under it, such as defensive samples, may share an error that does not show
 HEAVIEST = (
     2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
 )

@@ -7,11 +7,12 @@ import numpy as np
 from seqbayes.errors import ImpossibleObservationError
 from seqbayes.expr import Scope
 from seqbayes.filters.particle.cloud import Cloud, Layout
-from seqbayes.filters.particle.thresholds import POOR_PROPOSAL_BELOW, WARN_BELOW, WARN_GROWN_BELOW
+from seqbayes.filters.particle.thresholds import POOR_PROPOSAL_BELOW, WARN_BELOW, WARN_MOVING_BELOW
+from seqbayes.filters.protocol import USUAL
 from seqbayes.likelihoods import Likelihood
 
 
-def about_genealogy(cloud: Cloud, layout: Layout, least: int, *, still: bool) -> str | None:
+def about_genealogy(cloud: Cloud, layout: Layout, asked: int, *, still: bool) -> str | None:
     genealogy, names = cloud.genealogy, layout.names
     if genealogy.collapsed and still:
         return (
@@ -24,7 +25,7 @@ def about_genealogy(cloud: Cloud, layout: Layout, least: int, *, still: bool) ->
             "Check for an outlier or a sudden shift (StudentT and Jump allow for those); give an unknown that stays "
             f"still a small RandomWalk; or use more particles{layout.or_a_grid}."
         )
-    enough = WARN_GROWN_BELOW if len(cloud) >= 8 * least else min(WARN_BELOW, len(cloud) / 20)
+    enough = min(WARN_BELOW, len(cloud) / 20) if still or asked < USUAL.particles else WARN_MOVING_BELOW
     if genealogy.independent >= enough:
         return None
     about = f" of {names[genealogy.worst]}" if genealogy.worst < len(names) else ""

@@ -15,15 +15,15 @@ from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
 from seqbayes.expr import evaluate_numbers
 from seqbayes.filters.particle import sizes
+from seqbayes.filters.particle.bootstrap.stepwise import Stepwise
 from seqbayes.filters.particle.bootstrap.tracing import Recipe, TapeWriter, Trace
 from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import moved
-from seqbayes.filters.particle.filter import ParticleFilter
 from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
 from seqbayes.filters.protocol import Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import BLOCK, Tape, run_passes
-from seqbayes.likelihoods import Relation
+from seqbayes.likelihoods import Likelihood, Relation
 from seqbayes.transitions import Move
 
 BLOCKS_PER_THREAD = 24  # with fewer, waking a thread for each pass costs more than it saves
@@ -51,8 +51,8 @@ class Program:
     registers: int
     rows: Array
     """The row of each pass."""
-    parts: Array
-    """For each event, its place among the moves and then the likelihoods."""
+    places: Array
+    """For each event, its row, and its place among the moves and then the likelihoods."""
     noises: Array
     """How many noises are drawn before each pass."""
     moves: Array
@@ -83,7 +83,7 @@ class Program:
         unfinished = ~weighs & ~np.r_[moves[1:], False][: len(moves)]
         plain = np.flatnonzero(np.r_[untraced | unfinished, True])
         tape = writer.tape(events, starts)
-        return cls(tape, writer.registers + 1, rows[starts[:-1]], parts, drawn[starts], moves, weighs, plain)
+        return cls(tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], drawn[starts], moves, weighs, plain)
 
 
 def _recipes(steps: Steps, layout: Layout) -> Iterator[tuple[int, Array, Recipe | None]]:
@@ -119,8 +119,7 @@ def _weighing(observed: Observed, relation: Relation, layout: Layout, trace: Tra
 class CompiledScan:
     """The kernel takes passes until the weights grow uneven. What it declines goes the plain way."""
 
-    def __init__(self, particles: ParticleFilter, steps: Steps, least: int) -> None:
-        self.least = least
+    def __init__(self, particles: Stepwise, steps: Steps) -> None:
         self.start, self.steps, self.program = particles, steps, Program.of(steps, particles.layout)
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(particles.unknowns)))
         self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(thread_count())
@@ -148,9 +147,10 @@ class CompiledScan:
         if not rows or done != stop:
             return None
         latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
-        return Scan(dict(zip(self.names, self.table[latest].T, strict=True)), particles)
+        final = attrs.evolve(particles, trail=particles.trail.detached())
+        return Scan(dict(zip(self.names, self.table[latest].T, strict=True)), final)
 
-    def _follow(self, particles: ParticleFilter, index: int, stop: int) -> tuple[ParticleFilter, int, int | None]:
+    def _follow(self, particles: Stepwise, index: int, stop: int) -> tuple[Stepwise, int, int | None]:
         """The last sound filter at the end of a row, the passes that led to it, and the pass that was not sound."""
         rows, warning, sound = self.program.rows, particles.warning, (particles, index)
         while index < stop:
@@ -167,29 +167,34 @@ class CompiledScan:
                 sound = particles, index
         return particles, index, None
 
+    def _events(self, index: int, stop: int) -> range:
+        return range(self.program.tape.passes[index], self.program.tape.passes[stop])
+
+    def _step(self, event: int) -> Move | Likelihood:
+        (row, part), steps = self.program.places[event].tolist(), self.steps
+        if part < len(steps.moves):
+            return steps.moves[part].row(row)
+        return steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1))
+
     def _plainly(self, particles: Any, index: int) -> Any:
-        steps, row, passes = self.steps, int(self.program.rows[index]), self.program.tape.passes
-        for part in self.program.parts[passes[index] : passes[index + 1]]:
-            if part < len(steps.moves):
-                particles = particles.after(steps.moves[part].row(row))
-            else:
-                particles = particles.after(steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1)))
+        for event in self._events(index, index + 1):
+            particles = particles.after(self._step(event))
         self.table[index + 1] = list(particles.summary().values())
         return particles
 
-    def _in_bulk(self, particles: ParticleFilter, index: int, stop: int) -> tuple[ParticleFilter | None, int]:
+    def _in_bulk(self, particles: Stepwise, index: int, stop: int) -> tuple[Stepwise | None, int]:
         """As many passes as the kernel takes, which may be none."""
         program, cloud, stream = self.program, particles.cloud, particles.stream()
         stop = min(stop, int(program.plain[program.plain.searchsorted(index)]), index + 1 + MOST_WORK // len(cloud))
         if stop == index:
             return None, index
         if cloud.is_uneven and program.moves[index]:
-            cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, self.least, len(cloud)), compiled=True)
+            cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, particles.least, len(cloud)), compiled=True)
         if len(cloud) != self.clouds.shape[2]:
             self._make_room(*cloud.rows.shape)
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
-        if grown := len(cloud) > self.least:  # a hard stretch is assessed after every observation
+        if (grown := len(cloud) > particles.least) or particles.is_in_doubt:  # a hard stretch is assessed after every observation
             stop = index + 1
         counter = stream.counter - int(program.noises[index])
         if (reached := self._run(index, stop, (np.uint64(stream.key), counter))) == index:
@@ -204,9 +209,15 @@ class CompiledScan:
             last = last.assessed(particles.layout, compiled=True)
             errors[-1] = last.error(last.concentration)
         stream.counter = counter + int(program.noises[reached])
+        weighing = index + program.weighs[index:reached].nonzero()[0]
+        surprise, calm = particles.surprise.after(self.results[weighing + 1, 0].tolist())
+        trail = particles.trail.extended(functools.partial(self._step, each) for each in self._events(index, reached))
+        later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
+        if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):
+            return self._in_bulk(particles, index, int(weighing[:calm + 1][-1]))  # a replay is made the plain way
         table[:, :-2] = results[:, 2:]
         table[:, -2], table[:, -1] = particles.evidence_columns(log_evidence, errors).values()
-        return particles.following(stream, cloud=last, before=None), reached
+        return later.checkpointed(cloud), reached
 
     def _run(self, index: int, stop: int, noise: tuple[np.uint64, int]) -> int:
         def call(thread: int, passes: tuple[int, int], blocks: tuple[int, int]) -> int:

@@ -6,7 +6,7 @@ that resampling makes. Most rows only multiply the weights, and a series takes t
 
 import contextlib
 import functools
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Self
 
 import attrs
@@ -22,11 +22,13 @@ from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import Stream, key_of, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
+from seqbayes.filters.particle.still.bridge import importance_draws
+from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.probes import Probes
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
 from seqbayes.filters.particle.still.tempering import resample_move, temper
-from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW, VANISHING
+from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -95,6 +97,23 @@ class StillParticles(ParticleFilter):
     def supports(self) -> conditions.Supports:
         return self.target.supports()
 
+    @property
+    def is_repeatable(self) -> bool:
+        return all(isinstance(each, Observed) for each in self.target.history.batches)
+
+    @quiet
+    def widened(self, stream: Stream) -> Cloud:
+        """Many importance draws from far around the cloud, unless they are worth less than it is."""
+        cloud, target = self.cloud.without_dead(), self.target
+        with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
+            many = cloud.resampled(stream.fraction(), WIDENED * stream.size)
+            chains = Chains(target, target.posterior(), many.rows, many.weights, stream.generator())
+            logs, rows = importance_draws(chains, WIDENED_SCALE)
+            if (wide := Cloud.of(rows).weighed(logs)) and wide.concentration * self.ess < 1:
+                genealogy = attrs.evolve(wide.genealogy, settled=self.error**2)
+                cloud = attrs.evolve(wide, log_evidence=cloud.log_evidence, genealogy=genealogy)
+        return attrs.evolve(cloud, rows=target.unknowns_at(cloud.rows))
+
     def draws_within(self, condition: Expr) -> Draws | None:
         supports = self.supports
         cases = [case for case in conditions.cases(condition) if not supports.rule_out(case)]
@@ -107,11 +126,16 @@ class StillParticles(ParticleFilter):
             return search.threshold(quantity, chance) if chance > VANISHING and (search := self._search()) else None
         return None
 
+    def average(self, chances: Callable[[Scope], Array]) -> float | None:
+        with contextlib.suppress(SeqbayesError):
+            return search.average(chances) if (search := self._search()) else None
+        return None
+
     def _search(self) -> Search | None:
         """Its stream is thrown away, so the counter stays. Moves cannot be trusted to find a state that is empty."""
         if self.cloud.genealogy.collapsed or self.has_faint_state(self.unknowns):
             return None
-        return Search(self.target, self.cloud.without_dead(), self.stream().generator())
+        return Search(self.target, self.cloud.without_dead(), self.stream().generator(), self.target.scope)
 
     def update(self, likelihood: Likelihood) -> Self:
         """Reweigh; temper if that was too sharp; and consult the probes."""

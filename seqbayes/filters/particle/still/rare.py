@@ -14,10 +14,11 @@ from typing import NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
+from scipy import special
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.errors import SeqbayesError
-from seqbayes.expr import Expr, Scope, evaluate_numbers
+from seqbayes.expr import Constant, Expr, Name, Scope, call, evaluate_numbers
 from seqbayes.filters.particle import thresholds
 from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import Cloud
@@ -49,6 +50,8 @@ class Search:
     target: Target
     cloud: Cloud
     rng: np.random.Generator
+    scope: Callable[[Array], Scope]
+    """What an event can read at some points."""
     _starts: dict[int, tuple[Cloud, float, float]] = attrs.field(factory=dict)
 
     @functools.cached_property
@@ -65,12 +68,23 @@ class Search:
             runs.append(run)
             floor = max(floor, thresholds.MINOR_CASE * math.exp(run.log_chance))
         rows = np.hstack([run.rows for run in runs])
-        scope, sizes = self.target.scope(rows), [run.rows.shape[1] for run in runs]
+        scope, sizes = self.scope(rows), [run.rows.shape[1] for run in runs]
         overlaps = np.maximum(sum(margin(scope) >= HOLDS for margin in margins), 1)
         chances, errors = np.exp([run.log_chance for run in runs]), np.array([run.error for run in runs])
         weights = np.repeat(chances / sizes, sizes) / overlaps
         mass, error = float(weights.sum()), float(chances @ errors / chances.sum())
         return Draws(scope, weights / mass, np.arange(len(weights)), min(mass, 1.0), error)
+
+    def average(self, chances: Height) -> float | None:
+        """The mean of a chance is the probability that one more unknown, a standard normal, is under its probit."""
+
+        def scope(rows: Array) -> Scope:
+            probits = special.ndtri(np.clip(chances(self.scope(rows)), 1e-300, 1 - 2**-53))
+            return {"margin": probits - rows[-1]}
+
+        cloud = attrs.evolve(self.cloud, rows=np.vstack([self.cloud.rows, self.rng.standard_normal(len(self.cloud))]))
+        within = Search(self.target, cloud, self.rng, scope).draws_within([call(">", Name("margin"), Constant(0.0))])
+        return None if within is None else within.mass
 
     @quiet
     def threshold(self, quantity: Expr, chance: float) -> float | None:
@@ -149,7 +163,7 @@ class Search:
             )
 
     def _heights(self, height: Height, rows: Array) -> Array:
-        return np.broadcast_to(height(self.target.scope(rows)), rows.shape[1])
+        return np.broadcast_to(height(self.scope(rows)), rows.shape[1])
 
     def _log_density_above(self, height: Height, least: float, rows: Array, spare: Array) -> tuple[Array, Array]:
         logs, rows = self._posterior(rows, spare)

@@ -1,0 +1,117 @@
+"""The bootstrap filter: particles move by the transition's own noise, and are weighed by the likelihood.
+
+After a move the posterior can no longer be evaluated, so nothing can part the copies that resampling makes. The cures
+are more particles, for one move or through a hard stretch; and a replay of the latest steps that holds the tails.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Self
+
+import attrs
+
+from seqbayes.dist.base import Observed
+from seqbayes.errors import SeqbayesError
+from seqbayes.filters.particle import sizes, warnings
+from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
+from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.drawing import Stream, moved_rows
+from seqbayes.filters.particle.filter import ParticleFilter
+from seqbayes.filters.particle.thresholds import MOST_RETRIES, REPLAY_BELOW, RETRY_MARGIN, RETRY_NUMBERS, TAIL_DISCOUNT
+from seqbayes.likelihoods import Likelihood
+from seqbayes.transitions import Move
+
+
+@attrs.frozen(eq=False)
+class Stepwise(ParticleFilter):
+    """One step at a time, which defines the result."""
+
+    least: int = attrs.Factory(lambda self: self.asked, takes_self=True)
+    """The size that the cloud never falls under: the one asked for, or more once it has met a `Jump`."""
+    before: tuple[Cloud, Move] | None = None
+    """The latest move and the cloud that it started from, until something is observed."""
+    trail: Trail = attrs.field(default=Trail(), metadata={"dispensable": True})
+    surprise: Surprise = Surprise()
+
+    @property
+    def warning(self) -> str | None:
+        return self.first_warning or warnings.about_genealogy(self.cloud, self.layout, self.asked, still=False)
+
+    def predict(self, move: Move) -> Self:
+        stream, start = self.stream(), self.cloud.without_dead()
+        cloud, least = start, sizes.least_for(move, self.least, len(self.unknowns))
+        if start.is_uneven or least > len(start):
+            cloud = start.resampled(stream.fraction(), sizes.next_size(start, least, len(start)))
+        cloud, trail = self._moved(cloud, move, stream), self.trail.extended([move])
+        return self.following(stream, cloud=cloud, least=least, before=(start, move), trail=trail)
+
+    def _moved(self, cloud: Cloud, move: Move, stream: Stream) -> Cloud:
+        stream.size = len(cloud)
+        return attrs.evolve(cloud, rows=moved_rows(move, self.layout, cloud.rows, stream))
+
+    def update(self, likelihood: Likelihood) -> Self:
+        stream, start = self.stream(), self.cloud.without_dead()
+        cloud = start.weighed(likelihood.log_value(scope := self.layout.scope(start.rows)))
+        if self.before and (cloud is None or cloud.concentration * sizes.retry_below(len(start)) > 1):
+            cloud = self._retried(*self.before, likelihood, cloud, stream)
+        elif cloud and (cloud.is_uneven or len(cloud) > self.least):
+            cloud = cloud.assessed(self.layout)
+        if cloud is None:
+            raise warnings.impossible(likelihood, scope, self.layout)
+        # A function may read variables that have changed by the time of a replay.
+        trail = self.trail.extended([likelihood]) if isinstance(likelihood, Observed) else Trail()
+        surprise, _ = self.surprise.after([cloud.log_evidence - start.log_evidence])
+        later = self.following(stream, cloud=cloud, before=None, trail=trail, surprise=surprise)
+        later = later._mended() if later.is_in_doubt else later.checkpointed(start)
+        if likelihood.may_round and not self.first_warning:
+            return attrs.evolve(later, first_warning=likelihood.rounding_warning(*later.points()))
+        return later
+
+    def _retried(
+        self, start: Cloud, move: Move, likelihood: Likelihood, failed: Cloud | None, stream: Stream
+    ) -> Cloud | None:
+        """Make the latest move again with many more particles, and keep some of those that fit."""
+        size = len(start)
+        enough = RETRY_MARGIN * sizes.retry_below(size)
+        wanted = enough * failed.concentration * len(failed) / size if failed else math.inf
+        most = 4 if start.genealogy.collapsed else min(MOST_RETRIES, RETRY_NUMBERS // start.rows.size)
+        many = start.resampled(stream.fraction(), size * max(1, math.ceil(min(wanted, most))))
+        many = self._moved(many, move, stream)
+        cloud = many.weighed(likelihood.log_value(self.layout.scope(many.rows))) or failed
+        if cloud is None:
+            return None
+        cloud = cloud.assessed(self.layout, size)
+        genealogy = attrs.evolve(cloud.genealogy, independent=cloud.genealogy.independent * TAIL_DISCOUNT)
+        cloud = attrs.evolve(cloud, genealogy=genealogy)
+        return cloud.resampled(stream.fraction(), sizes.next_size(cloud, self.least, size))
+
+    def checkpointed(self, earlier: Cloud) -> Self:
+        """With a new stretch of the trail, if the ancestors have been renewed since that cloud."""
+        renewed = self.cloud.genealogy.renewals > earlier.genealogy.renewals
+        if not (renewed and self.trail.is_due and sizes.may_replay(self.cloud, self.asked)):
+            return self
+        return attrs.evolve(self, trail=self.trail.marked(attrs.evolve(self, trail=Trail())))
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the trail is to be replayed."""
+        return bool(self.trail) and (self.cloud.genealogy.independent < REPLAY_BELOW or self.surprise.is_lasting)
+
+    def _mended(self) -> Self:
+        """With the cloud of the smallest replay that is enough. Once one has collapsed, nothing more is spent."""
+        cloud = None
+        for replayed in self.replays(self.trail):
+            cloud = replayed.assessed(self.layout)
+            if cloud.genealogy.collapsed or cloud.genealogy.independent >= REPLAY_BELOW:
+                break
+        trail = Trail() if cloud is None or cloud.genealogy.collapsed else self.trail.held()
+        return attrs.evolve(self, cloud=cloud or self.cloud, trail=trail)
+
+    def replays(self, trail: Trail) -> Iterator[Cloud]:
+        """The present cloud as ever larger replays of a trail give it. The counter stays."""
+        with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
+            for size in sizes.of_replays(self.asked, len(self.unknowns)) if trail else ():
+                if (cloud := trail.replayed(size)) is None:
+                    return
+                yield cloud
