@@ -223,14 +223,14 @@ def run_passes(
 ) -> int:
     """Take these blocks through these passes, and return the first pass that was not taken.
 
-    Pass `p` reads `clouds[p % 2]` (the unknowns, then log weights whose total is in `results[p]`) and writes the other
-    one, and `results[p + 1]`. The run ends after a pass whose concentration is over the first limit, and before one
+    Pass `p` reads cloud `p` of a ring (the unknowns, then log weights whose total is in `results[p]`) and writes the
+    next, and `results[p + 1]`. The run ends after a pass whose concentration is over the first limit, and before one
     that fails or is over the second. Only the call with the last block concludes a pass, from every block's sums.
     """
     count, size = clouds.shape[1] - 1, clouds.shape[2]
     _execute(tape, tape.events[-1], registers, BLOCK, noise[0], 0, 0)
     for index in range(passes[0], passes[1]):
-        old, new = clouds[index % 2], clouds[1 - index % 2]
+        old, new = clouds[index % len(clouds)], clouds[(index + 1) % len(clouds)]
         for block in range(blocks[0], blocks[1]):
             first = block * BLOCK
             width, sound = min(BLOCK, size - first), True

@@ -10,7 +10,7 @@ from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist.law import TIE
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Label, Labels, Value, as_labels, as_numbers, label_key, label_text
-from seqbayes.marginals.thresholds import NEGLIGIBLE
+from seqbayes.marginals.thresholds import NEGLIGIBLE, WEIGHT_TIE
 from seqbayes.marginals.univariate import SKETCH_LEVELS, Univariate
 from seqbayes.numerics.roots import peak
 
@@ -66,7 +66,9 @@ class Points(Univariate):
 
     def quantile(self, p: Array) -> Array:
         values, weights = self.table
-        return np.where(p == 1, values[-1], values[pick_evenly(weights, p * (1 - TIE))])
+        return np.where(
+            p == 1, values[-1], values[pick_evenly(weights, p * (1 - (TIE if self.discrete else WEIGHT_TIE)))]
+        )
 
     def sample(self, n: int, rng: np.random.Generator) -> Array:
         return Points.quantile(self, rng.random(n))  # not a subclass's, which may check each level

@@ -16,6 +16,7 @@ from seqbayes.filters.particle import checks, tails
 from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.drawing import Stream
+from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.thresholds import FEW_IN_STATE, LIGHT
 from seqbayes.filters.points import PointFilter, values_at
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Filter, Record, Scan
@@ -139,6 +140,13 @@ class ParticleFilter(PointFilter):
 
     def prob(self, condition: Expr) -> Answer:
         return Answer.undefined(IMPROPER) if self.improper else checks.probability(self, self._draws(), condition)
+
+    def snapshot(self) -> CloudSnapshots | None:
+        if self.improper:
+            return None
+        return CloudSnapshots(
+            self.layout, self.rows[:, None], self.cloud.weights[None], self.cloud.genealogy.ancestors[None]
+        )
 
     def _draws(self) -> checks.Draws:
         (scope, weights), ancestors = self.points(), self.cloud.genealogy.ancestors

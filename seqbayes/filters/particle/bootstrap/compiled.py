@@ -19,14 +19,16 @@ from seqbayes.filters.particle.bootstrap.stepwise import Stepwise
 from seqbayes.filters.particle.bootstrap.tracing import Recipe, TapeWriter, Trace
 from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import moved
+from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
-from seqbayes.filters.protocol import Scan
+from seqbayes.filters.protocol import MOST_KEPT, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import BLOCK, Tape, run_passes
 from seqbayes.likelihoods import Likelihood, Relation
 from seqbayes.transitions import Move
 
 BLOCKS_PER_THREAD = 24  # with fewer, waking a thread for each pass costs more than it saves
+MOST_RING = 16  # passes in one call, when the cloud after each is kept
 MOST_WORK = 2**25  # particles times passes in one call, so that Ctrl-C is heard
 
 
@@ -119,7 +121,9 @@ def _weighing(observed: Observed, relation: Relation, layout: Layout, trace: Tra
 class CompiledScan:
     """The kernel takes passes until the weights grow uneven. What it declines goes the plain way."""
 
-    def __init__(self, particles: Stepwise, steps: Steps) -> None:
+    def __init__(self, particles: Stepwise, steps: Steps, *, keep: bool) -> None:
+        self.kept: dict[int, CloudSnapshots | None] = {0: particles.snapshot()} if keep else {}
+        """If queries will need them: the particles at the start, and after each pass."""
         self.start, self.steps, self.program = particles, steps, Program.of(steps, particles.layout)
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(particles.unknowns)))
         self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(thread_count())
@@ -132,7 +136,7 @@ class CompiledScan:
     def _make_room(self, count: int, size: int) -> None:
         self.blocks = -(-size // BLOCK)
         self.threads = max(1, min(thread_count(), self.blocks // BLOCKS_PER_THREAD))
-        self.clouds = np.empty((2, count + 1, size))
+        self.clouds = np.empty((2 + bool(self.kept) * min(MOST_RING, MOST_KEPT // size), count + 1, size))
         self.registers = _aligned(self.threads * self.program.registers * BLOCK).reshape(self.threads, -1, BLOCK)
         self.sums = np.empty((self.blocks, 2 + 2 * count))
         self.limits = 1 / (size * RESAMPLE_BELOW), 1 / sizes.retry_below(size)
@@ -147,8 +151,9 @@ class CompiledScan:
         if not rows or done != stop:
             return None
         latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
+        snapshots = [snapshot for each in latest.tolist() if (snapshot := self.kept.get(each))]
         final = attrs.evolve(particles, trail=particles.trail.detached())
-        return Scan(dict(zip(self.names, self.table[latest].T, strict=True)), final)
+        return Scan(dict(zip(self.names, self.table[latest].T, strict=True)), final, snapshots=snapshots)
 
     def _follow(self, particles: Stepwise, index: int, stop: int) -> tuple[Stepwise, int, int | None]:
         """The last sound filter at the end of a row, the passes that led to it, and the pass that was not sound."""
@@ -163,8 +168,12 @@ class CompiledScan:
             if following is None or following.warning != warning:
                 return *sound, reached - 1
             particles, index = following, reached
+            if self.kept:
+                self.kept[index] = particles.snapshot()
             if index == stop or rows[index] != rows[index - 1]:
                 sound = particles, index
+                if index < stop and len(self.kept) * len(particles.cloud) > MOST_KEPT + len(particles.cloud):
+                    return *sound, index
         return particles, index, None
 
     def _events(self, index: int, stop: int) -> range:
@@ -192,7 +201,9 @@ class CompiledScan:
             cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, particles.least, len(cloud)), compiled=True)
         if len(cloud) != self.clouds.shape[2]:
             self._make_room(*cloud.rows.shape)
-        self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
+        ring = len(self.clouds)
+        self.clouds[index % ring, :-1], self.clouds[index % ring, -1] = cloud.rows, cloud.log_weights
+        stop = min(stop, index + ring - 1) if self.kept else stop
         self.results[index, 0] = 0.0
         if (grown := len(cloud) > particles.least) or particles.is_in_doubt:  # a hard stretch is assessed after every observation
             stop = index + 1
@@ -202,7 +213,7 @@ class CompiledScan:
 
         results, table = self.results[index + 1 : reached + 1], self.table[index + 1 : reached + 1]
         log_evidence = cloud.log_evidence + (results[:, 0] * program.weighs[index:reached]).cumsum()
-        rows, log_weights = self.clouds[reached % 2, :-1].copy(), self.clouds[reached % 2, -1] - results[-1, 0]
+        rows, log_weights = self.clouds[reached % ring, :-1].copy(), self.clouds[reached % ring, -1] - results[-1, 0]
         last = Cloud(rows, log_weights, float(results[-1, 1]), float(log_evidence[-1]), cloud.genealogy)
         errors = cloud.error(results[:, 1])
         if last.is_uneven or (grown and program.weighs[index]):
@@ -215,6 +226,10 @@ class CompiledScan:
         later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
         if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):
             return self._in_bulk(particles, index, int(weighing[:calm + 1][-1]))  # a replay is made the plain way
+        for each in range(index + 1, reached) if self.kept else ():
+            held, ancestors = self.clouds[each % ring, :, None], cloud.genealogy.ancestors[None]
+            weights = np.exp(held[-1] - self.results[each, 0])
+            self.kept[each] = CloudSnapshots(particles.layout, held[:-1].copy(), weights, ancestors)
         table[:, :-2] = results[:, 2:]
         table[:, -2], table[:, -1] = particles.evidence_columns(log_evidence, errors).values()
         return later.checkpointed(cloud), reached

@@ -67,16 +67,14 @@ class Bootstrap(Stepwise):
                 yield Draws(self.layout.scope(cloud.rows), cloud.weights, cloud.genealogy.ancestors)
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
-        if keep:
-            return None
         growing = [move for move in steps.moves if sizes.least_for(move, self.least, len(self.unknowns)) > self.least]
         steps = steps.before(growing)
         if self.finite_moments or not len(steps):
             return None
         seconds = len(steps) * (ROW_SECONDS + PARTICLE_SECONDS * self.cloud.rows.size)
         if steps.may_round or self.layout.states or run_passes.choose(seconds) is run_passes.plain:
-            return Scan.joined(self.row_by_row(steps))
-        return CompiledScan(self, steps).scan()
+            return Scan.joined(self.row_by_row(steps), keep=keep)
+        return CompiledScan(self, steps, keep=keep).scan()
 
     @classmethod
     def from_record(cls, record: Record) -> Self:

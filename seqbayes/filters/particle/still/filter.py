@@ -22,6 +22,7 @@ from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import Stream, key_of, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
+from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.still.bridge import importance_draws
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.probes import Probes
@@ -178,13 +179,11 @@ class StillParticles(ParticleFilter):
         raise Declined(Reason.MOVES, (attrs.evolve(self, cloud=cloud, counter=stream.counter), move))
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
-        if keep:
-            return None
         if self.improper or self.finite_moments:
             return None
         steps = steps.before(steps.moves)
         in_bulk = steps.likelihoods and all(len(likelihood) == len(steps) for likelihood in steps.likelihoods)
-        return Scan.joined(self._scans(steps) if in_bulk else self.row_by_row(steps))
+        return Scan.joined(self._scans(steps) if in_bulk else self.row_by_row(steps), keep=keep)
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         """A row that needs more than reweighing goes the plain way, so every decision is made in one place."""
@@ -256,17 +255,18 @@ def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
         return None
     ends, last = slice(sensors - 1, count * sensors, sensors), count * sensors - 1
     concentrations, log_evidence = concentrations[ends], cloud.log_evidence + gains[ends]
-    columns = particles.layout.summaries(rows, weights[ends] / totals[ends, None])
+    snapshots = [CloudSnapshots(particles.layout, rows[:, None], weights[ends] / totals[ends, None], cloud.genealogy.ancestors[None])]
+    columns = particles.layout.summaries(rows, snapshots[0].weights)
     columns |= particles.evidence_columns(log_evidence, cloud.error(concentrations))
     following = target
     for likelihood in steps.take(slice(count)).likelihoods:
         following = following if likelihood.is_empty else following.given(likelihood)
     if following is target:
-        return Scan(columns, particles)
+        return Scan(columns, particles, snapshots=snapshots)
     log_weights = logs[last] - log_totals[last]
     cloud = Cloud(cloud.rows, log_weights, float(concentrations[-1]), float(log_evidence[-1]), cloud.genealogy)
     probes = attrs.evolve(probes, slack=gains[last] - scores[last])
-    return Scan(columns, attrs.evolve(particles, cloud=cloud, target=following, probes=probes))
+    return Scan(columns, attrs.evolve(particles, cloud=cloud, target=following, probes=probes), snapshots=snapshots)
 
 
 def _running(steps: Steps, scope: Scope, running: Array) -> Array:
