@@ -57,11 +57,11 @@ def _quantile_loop(values: Array, weights: Array, level: float) -> float:
     scale = scale if scale < np.inf else 0.0
     bins, totals = np.empty(len(values), np.uint32), np.zeros(_BINS)
     for i in range(len(values)):
-        bins[i] = min(np.uint32((values[i] - low) * scale if scale else 0.0), _BINS - 1)
+        bins[i] = np.uint32((values[i] - low) * scale if scale else 0.0)
     for i in range(len(values)):
         totals[bins[i]] += weights[i]
-    chosen = 0
-    while chosen < bins[values.argmax()] and totals[chosen] < level:
+    chosen, last = 0, bins.max()
+    while chosen < last and totals[chosen] < level:
         chosen, level = chosen + 1, level - totals[chosen]
     members = np.flatnonzero(bins == chosen)
     for i in members[np.argsort(values[members])]:

@@ -12,11 +12,11 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.law import Law
 from seqbayes.errors import AccuracyWarning, Answer, ModelError, shorten
-from seqbayes.expr import Labels, Scope, Value, pack
+from seqbayes.expr import Label, Labels, Scope, Value, label_key, pack
 from seqbayes.marginals.laws import lacks_scatter, of_law
 from seqbayes.marginals.points import Labelled, Points, in_blocks, of_points, pick_evenly, pooled_moments
 from seqbayes.marginals.thresholds import NEGLIGIBLE, ROUGH_SHARE, SMALL, UNSEEN
-from seqbayes.marginals.univariate import SKETCH_LEVELS, Integrated, Undefined, Univariate
+from seqbayes.marginals.univariate import SKETCH_LEVELS, Delegating, Integrated, Undefined, Univariate
 
 Formula: TypeAlias = Literal["log_cdf", "log_sf", "log_pdf"]
 
@@ -197,6 +197,41 @@ class Averaged(Univariate):
         return self._peak_among(modes)
 
 
+class Pooled(Delegating):
+    """The tables of discrete marginals as one, with the probabilities that each part has checked."""
+
+    def __init__(self, table: Univariate, parts: Sequence[Univariate], weights: Array) -> None:
+        super().__init__(table)
+        self._parts, self._weights, self._averaged = parts, weights, Averaged(parts, weights)
+
+    def cdf(self, x: Numbers) -> Numbers:
+        self._inner.cdf(x)  # which refuses, if the states have no order
+        return self._averaged.cdf(x)
+
+    def pmf(self, x: Any) -> Numbers:
+        def chance(part: Univariate, label: Label) -> float:
+            states = part.table[0] if isinstance(part, Labelled) else None
+            known = (
+                isinstance(label_key(label), float) if states is None else label_key(label) in map(label_key, states)
+            )
+            return float(part.pmf(label)) if known else 0.0
+
+        shape, labels = np.shape(self._inner.pmf(x)), np.asarray(x, object).ravel()
+        return np.reshape([self._weights @ [chance(part, y) for part in self._parts] for y in labels], shape)[()]
+
+    def sf(self, x: Numbers) -> Numbers:
+        return self._averaged.sf(x)
+
+    def check_levels(self, levels: Array) -> None:
+        self._averaged.check_levels(levels)
+
+    def describe(self) -> str:
+        return self._inner.describe()
+
+    def take_warnings(self) -> list[AccuracyWarning]:
+        return super().take_warnings() + self._averaged.take_warnings()
+
+
 def of_mixture(marginals: Sequence[Univariate], weights: Numbers) -> Univariate:
     """The weighted average of the marginals of rival models."""
     warnings = [each for part in marginals for each in part.take_warnings()]
@@ -212,7 +247,9 @@ def _average(marginals: Sequence[Univariate], weights: Array) -> Univariate:
     tables = [part.table for part in parts if isinstance(part, Labelled | Points) and part.discrete]
     if len(tables) == len(parts):
         chances = np.concatenate([weight * table[1] for weight, table in zip(weights, tables, strict=True)])
-        return of_points(pack([label for table in tables for label in table[0]]), chances, discrete=True)
+        pooled = of_points(pack([label for table in tables for label in table[0]]), chances, discrete=True)
+        are_exact = all(type(part) in (Labelled, Points) for part in parts)
+        return pooled if are_exact else Pooled(pooled, parts, weights)
     if any(isinstance(part, Labelled) for part in parts):
         raise ModelError("this quantity is a label in one model and a number in another. Ask each model on its own.")
     return Averaged(parts, weights)

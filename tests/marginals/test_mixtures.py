@@ -122,3 +122,13 @@ def test_an_undefined_model_spoils_the_average_unless_it_has_no_weight():
     assert of_mixture(parts, [0, 1]).mean() == 3
     with pytest.warns(UndefinedWarning):
         assert math.isnan(of_mixture(parts, [1, 1]).median())
+
+
+def test_a_rare_count_among_rival_clouds_is_checked():
+    priors = {"k": dist.Poisson(mean=3), "z": dist.Normal(mean=0, sd=1)}
+    count = sb.Mixture({"a": sb.Particle(priors, seed=1), "b": sb.Particle(priors, seed=2)}).marginal("k")
+    assert 2 / 3 < count.pmf(14) / stats.poisson.pmf(14, 3) < 1.5
+    assert 2 / 3 < (1 - count.cdf(13)) / stats.poisson.sf(13, 3) < 1.5
+    assert count.pmf([2, 3]) == pytest.approx(stats.poisson.pmf([2, 3], 3), abs=0.03)
+    with pytest.warns(sb.AccuracyWarning, match="among the models"):
+        count.quantile(1 - 1e-6)

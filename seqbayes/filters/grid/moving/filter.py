@@ -29,7 +29,7 @@ UNCONFIRMED = (
     "give a Jump's target the same bounds as the prior, or compare with Particle."
 )
 CAPPED = (
-    "the grid reached its cap of {cells:,} cells and may be inaccurate. Use less vague priors, or Particle; "
+    "the grid reached its cap on cells and may be inaccurate. Use less vague priors, or Particle; "
     "or Gaussian, if the model is linear and normal."
 )
 
@@ -98,8 +98,7 @@ class MovingGrid(GridFilter):
         worst = max(self.unresolved, twins.disagreement, twins.fine.mass_error, abs(twins.evidence_gap) / 2)
         if self.inherited.warning or worst <= thresholds.ALARMING:
             return self.inherited.warning
-        cap = thresholds.MOST_CELLS[self.quality.unknowns - 1]
-        return CAPPED.format(cells=cap) if twins.fine.mass_error == 1 else UNCONFIRMED
+        return CAPPED if twins.fine.mass_error == 1 else UNCONFIRMED
 
     @quiet
     def summary(self) -> dict[str, float]:
