@@ -1,8 +1,11 @@
 """Run a plain Python function as it is, or through numba once there is enough work to repay that."""
 
+import contextlib
 import functools
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
@@ -16,6 +19,10 @@ PATIENCE_SECONDS = 0.5
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 _unregistered: list[tuple[Callable[..., Any], dict[str, Any]]] = []
 _looped: list[tuple[Callable[..., Any], Callable[..., Any]]] = []
+
+# All that a kernel can call. It is read on import, since an upgrade may replace the files while this code runs.
+_FILES = (*sorted(Path(__file__).parent.rglob("*.py")), Path(__file__).parents[1] / "arrays.py")
+_SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).hexdigest()
 
 
 def helper(**options: Any) -> Callable[[Function], Function]:
@@ -60,17 +67,18 @@ class Kernel(Generic[Function]):
         import numba
         from numba.extending import overload, register_jitable
 
+        from seqbayes.kernels.cache import CheckedCache
+
         while _unregistered:
             function, options = _unregistered.pop()
             register_jitable(**_OPTIONS | options)(function)
         while _looped:
             function, make_loop = _looped.pop()
             overload(function, jit_options=_OPTIONS | {"forceinline": True}, strict=False)(_always(make_loop()))
-        compile_with = functools.partial(numba.njit, self._function, nogil=True, **_OPTIONS | self._options)
-        try:
-            return cast(Function, compile_with(cache=True))
-        except RuntimeError:  # neither the install nor the user's cache folder is writable
-            return cast(Function, compile_with(cache=False))
+        compiled = numba.njit(self._function, nogil=True, **_OPTIONS | self._options)
+        with contextlib.suppress(RuntimeError):  # neither the install nor the user's cache folder is writable
+            compiled._cache = CheckedCache(self._function, _SOURCE)  # noqa: SLF001 (as `cache=True` would set it)
+        return cast(Function, compiled)
 
 
 def _always(loop: Function) -> Callable[..., Function]:
