@@ -12,6 +12,7 @@ from seqbayes.beliefs.belief import AnyTransition, Belief, filter_of, require_be
 from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.filters.rivals import for_each, live_models
 from seqbayes.filters.steps import Steps
+from seqbayes.hangs import refuse_broken_fork
 from seqbayes.inference.timeline import Timeline, announce
 from seqbayes.likelihoods import Likelihood
 from seqbayes.runner import engine
@@ -41,6 +42,7 @@ def run(
     """
     import polars as pl
 
+    refuse_broken_fork()
     start = filter_of(require_belief(belief, "the first argument of run"))
     members, observed_in, moving_in = (
         live_models(start),

@@ -8,6 +8,7 @@ import attrs
 from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, class_after
 from seqbayes.errors import AccuracyWarning, DataError, inaccuracies, raise_warnings, shorten, suggest
 from seqbayes.filters.protocol import Filter
+from seqbayes.hangs import refuse_broken_fork
 from seqbayes.plots.text import counted
 from seqbayes.runner.series import Series
 
@@ -47,6 +48,7 @@ class Timeline:
         from seqbayes.views.timeline_figure import TimelineFigure
 
         require_extra("matplotlib")
+        refuse_broken_fork()
         index, name = self._find(key)
         rows = self._series.rows_of(index)
         table = self.table[rows] if self._complete else self.table[index]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from seqbayes.beliefs.belief import Belief
 from seqbayes.errors import DataError, shorten
+from seqbayes.hangs import refuse_broken_fork
 from seqbayes.inference.timeline import announce
 from seqbayes.scenario.scenario import Scenario, plan_of
 
@@ -31,6 +32,7 @@ class Monitor:
     def __init__(self, scenario: Scenario | str | os.PathLike[str], state: str | os.PathLike[str]) -> None:
         from seqbayes.monitor.synchroniser import Synchroniser  # it loads polars, which `import seqbayes` must not
 
+        refuse_broken_fork()
         self._synchroniser = Synchroniser(plan_of(scenario), Path(state))
         self.notes: tuple[str, ...] = ()
         """What the last call had to say besides its rows: that the model has changed, say."""
@@ -39,6 +41,7 @@ class Monitor:
         """Add rows, or replace them by `id`: a dict, a list of dicts, a frame or a path. Gives the rows computed."""
         if rows is None:
             raise DataError("add needs rows. To read the scenario's own data, call sync().")
+        refuse_broken_fork()
         table = self._synchroniser.plan.source.read([rows] if isinstance(rows, Mapping) else rows)
         return self._announce(self._synchroniser.add(table))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from seqbayes.errors import ScenarioError, suggest
+from seqbayes.hangs import refuse_broken_fork
 from seqbayes.inference.timeline import Timeline, announce
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Scenario:
         """Run the scenario's own data, or else a path or a data frame. `latest` keeps only each key's last row."""
         from seqbayes.scenario.execution import Job
 
+        refuse_broken_fork()
         source = self._plan.source
         job = Job.prepare(self._plan, source.arrange(source.read(data)))
         timeline = job.run(latest=latest, smooth=smooth, progress=progress)
