@@ -5,14 +5,16 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import Literal, TextIO, get_args
 
 import polars as pl
 
 from seqbayes.errors import DataError
+from seqbayes.tables.spreadsheet import write_workbook
 
-Format = Literal["csv", "jsonl", "parquet"]
-_ENDINGS: dict[str, Format] = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+Format = Literal["csv", "jsonl", "parquet", "xlsx"]
+BINARY_FORMATS = ("parquet", "xlsx")
+_ENDINGS: dict[str, Format] = {f".{each}": each for each in get_args(Format)} | {".ndjson": "jsonl"}
 _FORMULA = r"^(?:\s*[-=+@]|[\t\r])"
 _NUMBER = r"^[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$"
 _ROWS_AT_ONCE = 50_000  # A stream is sent text in slices, so that the whole never exists twice.
@@ -21,16 +23,16 @@ _ROWS_AT_ONCE = 50_000  # A stream is sent text in slices, so that the whole nev
 def format_of(path: Path) -> Format:
     """The format that a file's ending asks for."""
     if path.suffix.lower() not in _ENDINGS:
-        raise DataError(f"{path}: the ending names no format. Use .csv, .jsonl or .parquet, or give --format.")
+        raise DataError(f"{path}: the ending names no format. Use .csv, .jsonl, .parquet or .xlsx, or give --format.")
     return _ENDINGS[path.suffix.lower()]
 
 
 def write_table(frame: pl.DataFrame, destination: Path | TextIO, format: Format, *, header: bool = True) -> None:
     """Write a frame. `header=False` goes on with CSV that has been begun."""
-    if format == "parquet":
+    if format in BINARY_FORMATS:
         if not isinstance(destination, Path):
-            raise DataError("Parquet cannot be printed. Give --output a file that ends in .parquet.")
-        frame.write_parquet(destination)
+            raise DataError(f"{format} cannot be printed. Give --output a file that ends in .{format}.")
+        (_write_parquet if format == "parquet" else write_workbook)(frame, destination)
     elif isinstance(destination, Path):
         with destination.open("w", encoding="utf-8", newline="") as file:
             write_table(frame, file, format, header=header)
@@ -40,6 +42,13 @@ def write_table(frame: pl.DataFrame, destination: Path | TextIO, format: Format,
             destination.write(_inert(names).write_csv(include_header=False))
         for part in _with_iso_times(frame).iter_slices(_ROWS_AT_ONCE):
             destination.write(_inert(part).write_csv(include_header=False) if format == "csv" else part.write_ndjson())
+
+
+def _write_parquet(frame: pl.DataFrame, path: Path) -> None:
+    try:
+        frame.write_parquet(path)
+    except pl.exceptions.ComputeError as error:  # how polars reports a full disk
+        raise OSError(str(error).rpartition(": ")[2]) from None
 
 
 def _with_iso_times(frame: pl.DataFrame) -> pl.DataFrame:
@@ -81,7 +90,10 @@ def atomic_output(path: Path, inputs: Iterable[Path]) -> Iterator[Path]:
     """A temporary path beside `path`, which takes its place if the block succeeds and vanishes if not."""
     check_output(path, inputs)
     if _is_device(path):
-        yield path
+        try:
+            yield path
+        except OSError as error:
+            raise _unwritable(path, error) from None
         return
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{os.urandom(6).hex()}.part{target.suffix[:16]}")

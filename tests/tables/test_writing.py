@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import zipfile
 from pathlib import Path
 
 import polars as pl
@@ -29,8 +30,25 @@ def test_other_formats_keep_text_as_it_is(tmp_path):
     assert pl.read_parquet(tmp_path / "a.PARQUET").equals(FRAME)
 
 
+def test_a_workbook_holds_numbers_as_numbers_and_text_as_text(tmp_path):
+    texts = ["=1+1", "{=A1}", "007", "mailto:a", "<r>&</r>", " a\nb ", "TRUE", None]
+    numbers = [-1 / 3, 1e-300, 1e22, None, 0, 1, 2, 3]
+    frame = pl.DataFrame({"=key": texts, "y": numbers, "high": [True, False, None, True] * 2})
+    write_table(frame, path := tmp_path / "a.xlsx", format_of(path))
+    assert pl.read_excel(path).to_dict(as_series=False) == frame.to_dict(as_series=False)
+    sheet = zipfile.ZipFile(path).read("xl/worksheets/sheet1.xml")
+    assert b"</f>" not in sheet
+    assert b"hyperlink" not in sheet
+
+
+@pytest.mark.parametrize("columns", [{"a": ["x" * 32_768]}, dict.fromkeys(map(str, range(16_385)), 1)])
+def test_a_workbook_is_never_cut_short(tmp_path, columns):
+    with pytest.raises(DataError, match=r"32,767|16,384"):
+        write_table(pl.DataFrame(columns), tmp_path / "a.xlsx", "xlsx")
+
+
 def test_a_format_that_cannot_be_written_is_refused():
-    with pytest.raises(DataError, match=r"\.csv, \.jsonl or \.parquet"):
+    with pytest.raises(DataError, match=r"\.csv, \.jsonl, \.parquet or \.xlsx"):
         format_of(Path("out.xls"))
     with pytest.raises(DataError, match="--output"):
         write_table(FRAME, io.StringIO(), "parquet")
