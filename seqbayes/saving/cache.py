@@ -33,7 +33,7 @@ def stamp() -> str:
     """A checksum of the package's source. Any change to the code changes it, so no field of a class is a format."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))  # a clone on Windows is the same code
     return digest.hexdigest()
 
 

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -7,8 +8,9 @@ from pathlib import Path
 import distributed
 import psutil
 import pytest
-from fleet_examples import SENSORS, assert_same, csv_text, readings
+from fleet_examples import SENSORS, assert_same, csv_text, json_lines, readings
 
+from seqbayes.errors import DataError
 from seqbayes.monitor import workers
 
 FILE = ("--data", "data.csv")
@@ -68,10 +70,44 @@ def test_a_worker_killed_in_the_middle_of_a_task_loses_nothing(command, cluster,
     assert marker.exists()
 
 
-def test_an_address_with_no_scheduler_is_named(command, monkeypatch):
+def test_workers_of_another_version_are_refused(command, cluster, monkeypatch):
+    monkeypatch.setattr(workers, "stamp", os.getpid)  # which differs in each worker
+    done = command(*FILE, "--cluster", cluster.scheduler_address)
+    assert (done.code, done.rows) == (2, [])
+    assert "the worker at tcp://127.0.0.1" in done.err
+    assert "version" in done.err
+
+
+def test_a_worker_that_joins_later_checks_its_own_version():
+    assert "version" in str(pickle.loads(workers._work("another", b"", False, False, False)))
+
+
+def test_a_cluster_that_loses_all_its_workers_is_given_up_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(workers, "_WORKER_SECONDS", 0.1)
+    with (
+        workers.local_cluster(0) as empty,
+        distributed.Client(empty, set_as_default=False) as client,
+        pytest.raises(DataError, match="could not finish"),
+    ):
+        workers._result(client.submit(abs, 1))
+
+
+def test_ctrl_c_reaches_the_run_and_not_its_workers(start):
+    process = start("--data", "-", "--format", "jsonl", "--workers", "1", process_group=0)
+    print(*json_lines(readings(3)), sep="", end="", file=process.stdin, flush=True)
+    assert all(process.stdout.readline() for _ in range(3))
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+@pytest.mark.parametrize("port", ["closed", "silent"])
+def test_an_address_with_no_scheduler_is_named(command, monkeypatch, port):
     monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.3)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
+        if port == "silent":
+            ours.listen()
         address = f"tcp://127.0.0.1:{ours.getsockname()[1]}"
         done = command(*FILE, "--cluster", address)
     assert done.code == 2
