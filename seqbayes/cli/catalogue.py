@@ -1,5 +1,6 @@
 """`seqbayes list` and `seqbayes new`: the bundled scenarios."""
 
+import contextlib
 import shutil
 import tomllib
 from pathlib import Path
@@ -7,15 +8,15 @@ from typing import Annotated
 
 import typer
 
+from seqbayes.cli.terminal import show
 from seqbayes.errors import ScenarioError, suggest
 from seqbayes.scenario.scenario import bundled
 
 
 def list_scenarios() -> None:
     """List the bundled scenarios."""
-    scenarios = bundled()
-    for name, path in scenarios.items():
-        print(f"{name:<{max(map(len, scenarios))}}  {tomllib.loads(path.read_text(encoding='utf-8'))['title']}")
+    titles = {name: tomllib.loads(path.read_text(encoding="utf-8"))["title"] for name, path in bundled().items()}
+    show(f"{name:<{max(map(len, titles))}}  {title}" for name, title in titles.items())
 
 
 def new(
@@ -23,6 +24,8 @@ def new(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put the copy.")],
 ) -> None:
     """Copy a bundled scenario and its data, to start from."""
+    from seqbayes.tables import atomic_output
+
     scenarios = bundled()
     if name not in scenarios:
         raise ScenarioError(f'there is no bundled scenario "{name}". {suggest(name, scenarios)}')
@@ -33,6 +36,7 @@ def new(
         if (folder / file).exists():
             raise ScenarioError(f"{folder / file} already exists, and is left as it is. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    for file in files:
-        shutil.copyfile(source.parent / file, folder / file)
-    print(f"Wrote {', '.join(files)} in {folder}. Run it with: seqbayes run {folder / source.name}")
+    with contextlib.ExitStack() as drafts:  # all of the files, or none
+        for file in files:
+            shutil.copyfile(source.parent / file, drafts.enter_context(atomic_output(folder / file, [])))
+    show([f"Wrote {', '.join(files)} in {folder}. Run it with: seqbayes run {folder / source.name}"])

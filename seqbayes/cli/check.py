@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from seqbayes.cli import options
-from seqbayes.cli.terminal import tell, wrap
+from seqbayes.cli.terminal import show, tell, wrap
 from seqbayes.filters.planner import Planner
 from seqbayes.plots.text import counted
 
@@ -35,7 +35,7 @@ def check(
     for row in np.flatnonzero(kinds != prior.kind)[:1]:
         successor = "particles" if kinds[row] == "particle" else f"a {kinds[row]}"
         lines.append(f"It hands over to {successor} at {tried.cells.table.place(row)}: that row has no closed form.")
-    print("\n".join(part for line in lines for part in wrap(line)))
+    show(part for line in lines for part in wrap(line))
     for note in job.notes:
         tell(f"Note: {note}")
     if job.flags:

@@ -4,7 +4,7 @@ import sys
 
 from seqbayes.cli import options
 from seqbayes.cli.options import Format
-from seqbayes.cli.terminal import tabulate, tell, wrap
+from seqbayes.cli.terminal import printing, show, tabulate, tell, wrap
 
 
 def fit(scenario: options.ScenarioName, data: options.DataOption = None, form: options.FormatOption = None) -> None:
@@ -16,8 +16,9 @@ def fit(scenario: options.ScenarioName, data: options.DataOption = None, form: o
     table, notes = fit_table(plan, plan.source.arrange(plan.source.read(data)))
     if form is None or form == Format.table:
         shown = table if plan.models[0].name else table.drop("model")
-        print("\n".join([*wrap(plan.title), "", *tabulate(shown)]))
+        show([*wrap(plan.title), "", *tabulate(shown)])
     else:
-        write_table(table, sys.stdout, "csv" if form == Format.csv else "jsonl")
+        with printing(sys.stdout) as out:
+            write_table(table, out, "csv" if form == Format.csv else "jsonl")
     for note in notes:
         tell(f"Note: {note}")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 import attrs
 
 from seqbayes.cli.options import Format
-from seqbayes.cli.terminal import RunningTable
+from seqbayes.cli.terminal import RunningTable, printing
+from seqbayes.errors import DataError
 
 if TYPE_CHECKING:
     import polars as pl
@@ -32,12 +33,22 @@ class Output:
             check_output(path, inputs)
         return cls(path, form.value if form else "table" if path is None else format_of(path), inputs)
 
-    def write(self, table: "pl.DataFrame", in_words: Callable[[], str]) -> None:
-        from seqbayes.tables import atomic_output, write_table
+    def check_room(self, rows: int) -> None:
+        from seqbayes.tables.spreadsheet import MOST_ROWS
 
-        if self.path is not None and self.form == "parquet":
+        if self.form == "xlsx" and rows > MOST_ROWS:
+            raise DataError(
+                f"{self.path}: the results reach {rows:,} rows, and a sheet holds {MOST_ROWS:,} under its header. "
+                "Write a .csv or .parquet file, or add --latest for each key's last row alone."
+            )
+
+    def write(self, table: "pl.DataFrame", in_words: Callable[[], str]) -> None:
+        from seqbayes.tables.writing import BINARY_FORMATS, atomic_output, write_table
+
+        self.check_room(table.height)
+        if self.path is not None and self.form in BINARY_FORMATS:
             with atomic_output(self.path, self.inputs) as draft:
-                write_table(table, draft, "parquet")
+                write_table(table, draft, self.form)
             return
         with self._opened() as file:
             if self.form == Format.table:
@@ -47,13 +58,19 @@ class Output:
 
     @contextlib.contextmanager
     def flowing(self, plan: "Plan", closing_words: Callable[[], str]) -> Iterator[Callable[["pl.DataFrame"], None]]:
-        """A function that writes more rows at once. Parquet cannot be written in that way, and waits for the end."""
+        """A function that writes more rows at once. Parquet and workbooks cannot grow, and wait for the end."""
         from seqbayes.monitor.results import no_rows, stacked
-        from seqbayes.tables import write_table
+        from seqbayes.tables.writing import BINARY_FORMATS, write_table
 
-        if self.form == "parquet":
-            tables: list[pl.DataFrame] = []
-            yield tables.append
+        if self.form in BINARY_FORMATS:
+            tables, rows = list["pl.DataFrame"](), 0
+
+            def gather(table: "pl.DataFrame") -> None:
+                nonlocal rows
+                self.check_room(rows := rows + table.height)
+                tables.append(table)
+
+            yield gather
             self.write(stacked(plan, tables), closing_words)
             return
         with self._opened() as file:
@@ -77,8 +94,8 @@ class Output:
         from seqbayes.tables import atomic_output
 
         if self.path is None:
-            yield sys.stdout
-            sys.stdout.flush()  # a closed pipe shows now, while it can still be handled
+            with printing(sys.stdout) as file:
+                yield file
         else:
             with atomic_output(self.path, self.inputs) as draft, draft.open("w", encoding="utf-8", newline="") as file:
                 yield file

@@ -30,7 +30,9 @@ def run(
     particles: options.ParticlesOption = None,
     seed: options.SeedOption = None,
     form: options.FormatOption = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a .csv, .jsonl or .parquet file.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a .csv, .jsonl, .parquet or .xlsx file.")
+    ] = None,
     latest: Annotated[bool, typer.Option("--latest", help="Give only each key's last row.")] = False,
     smooth: Annotated[bool, typer.Option("--smooth", help="Let each row use the later rows too.")] = False,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page with pictures.")] = None,
@@ -64,6 +66,7 @@ def run(
             table = watch(plan, data, state, run_job, destination, page, latest)
         else:
             job = Job.prepare(plan, plan.source.arrange(plan.source.read(data)))
+            destination.check_room(len(job.rows.starts) - 1 if latest else len(job.rows))
             timeline = run_job(job, latest=latest, smooth=smooth)
             _show(plan, timeline, destination)
             table = timeline.table

@@ -1,17 +1,20 @@
 """Plain text for people: tables that fit the terminal, and messages on standard error."""
 
+import contextlib
 import math
+import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
-from seqbayes.errors import shorten
+from seqbayes.errors import DataError, shorten
 
 if TYPE_CHECKING:
     import polars as pl
 
+CLOSED_PIPE_EXIT_CODE = 141  # as a shell reports a death by SIGPIPE
 _MOST_ROWS, _HEAD, _TAIL = 40, 10, 20
 _GAP = "  "
 _ROOM = 10  # for a number to four digits, with a sign and an exponent
@@ -26,8 +29,29 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
+@contextlib.contextmanager
+def printing(stream: TextIO) -> Iterator[TextIO]:
+    """Standard output or error, flushed at the end. If its reader has left, as `head` does, the run ends quietly."""
+    try:
+        yield stream
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python would flush it again on exit
+        if isinstance(error, BrokenPipeError):
+            sys.exit(CLOSED_PIPE_EXIT_CODE)
+        raise DataError(
+            f"standard output cannot be written: {error.strerror}. Free some space, or send it elsewhere."
+        ) from None
+
+
+def show(lines: Iterable[str]) -> None:
+    with printing(sys.stdout) as out:
+        out.writelines(line + "\n" for line in lines)
+
+
 def tell(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    with printing(sys.stderr) as out:
+        print(printable(message), file=out)
 
 
 def wrap(text: str, indent: str = "") -> list[str]:

@@ -31,7 +31,10 @@ def watch(
     plan: Plan, data: str | None, state: Path | None, run: Runner, output: Output, page: ReportFile | None, latest: bool
 ) -> pl.DataFrame:
     """Take the rows and show those computed. This returns the last row of every key, computed now or not."""
-    synchroniser = Follower(plan, run) if state is None else Synchroniser(plan, state, run, sparse=latest)
+    # A look at the last rows leaves any undelivered ones for a run that shows them.
+    synchroniser = (
+        Follower(plan, run) if state is None else Synchroniser(plan, state, run, sparse=latest, redeliver=not latest)
+    )
     with contextlib.closing(synchroniser):
         if isinstance(synchroniser, Synchroniser) and data != STANDARD_INPUT:
             return _snapshot(synchroniser, data, output, page, latest)
@@ -48,6 +51,7 @@ def _snapshot(
     lasts = synchroniser.latest()
     table = lasts if latest else batch.table
     output.write(table, lambda: describe_rows(synchroniser.plan, table) + _standing(synchroniser, lasts))
+    synchroniser.acknowledge()
     for note in batch.notes:
         tell(f"Note: {note}")
     tell_warnings(synchroniser.plan, table)
@@ -68,21 +72,34 @@ def _stream(synchroniser: Synchroniser | Follower, output: Output, latest: bool)
             lasts = synchroniser.latest()
             output.write(lasts, lambda: describe_rows(synchroniser.plan, lasts) + _standing(synchroniser, lasts))
         else:
-            refusal, saved = None, False
-            with output.flowing(synchroniser.plan, lambda: "\n" + _standing(synchroniser, lasts)) as write:
-                try:
-                    for table in tables:
-                        write(table)
-                        saved |= isinstance(synchroniser, Synchroniser) and table.height > 0
-                except SeqbayesError as error:
-                    if not (saved and output.path):
-                        raise
-                    refusal = error  # no later run computes the saved rows again, so their file must be finished
-                lasts = synchroniser.latest()
-            if refusal:
-                raise refusal
+            lasts = _flow(synchroniser, tables, output)
     if isinstance(synchroniser, Synchroniser):  # some of these may be from an earlier run
         tell_unjudged(synchroniser.plan, lasts)
+    return lasts
+
+
+def _flow(synchroniser: Synchroniser | Follower, tables: Iterator[pl.DataFrame], output: Output) -> pl.DataFrame:
+    """Write each batch as it comes, and return each key's last row. A file holds its rows only once it is finished."""
+    refusal, saved = None, False
+    with output.flowing(synchroniser.plan, lambda: "\n" + _standing(synchroniser, lasts)) as write:
+        while True:
+            try:
+                table = next(tables)
+            except StopIteration:
+                break
+            except SeqbayesError as error:
+                if not (saved and output.path):
+                    raise
+                refusal = error  # the rows before it have been saved, so their file is finished first
+                break
+            write(table)
+            saved |= isinstance(synchroniser, Synchroniser) and table.height > 0
+            if output.path is None:
+                synchroniser.acknowledge()
+        lasts = synchroniser.latest()
+    synchroniser.acknowledge()
+    if refusal:
+        raise refusal
     return lasts
 
 

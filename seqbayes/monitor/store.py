@@ -6,12 +6,15 @@ as it was after some batch of rows. SQLite checks its own structure but not the 
 
 import contextlib
 import json
+import os
 import sqlite3
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import filelock
 
 from seqbayes.errors import DataError, shorten
 
@@ -23,9 +26,11 @@ _TABLES = {
     "rows": "position INTEGER PRIMARY KEY, key TEXT NOT NULL, id TEXT, cells TEXT NOT NULL, place TEXT",
     "keys": "key TEXT PRIMARY KEY, step INTEGER, tick REAL, digest TEXT, place TEXT, latest TEXT",
     "beliefs": "key TEXT PRIMARY KEY, carried TEXT, belief TEXT",
+    "undelivered": "key TEXT PRIMARY KEY, delivered INTEGER",
 }
+_CREATE = {table: f"CREATE TABLE {table} ({columns}, checksum INTEGER)" for table, columns in _TABLES.items()}
 _SCHEMA = (
-    *(f"CREATE TABLE {table} ({columns}, checksum INTEGER)" for table, columns in _TABLES.items()),
+    *_CREATE.values(),
     "CREATE INDEX rows_by_key ON rows (key)",
     "CREATE INDEX rows_by_id ON rows (id) WHERE id IS NOT NULL",
     f"PRAGMA application_id = {APPLICATION_ID}",
@@ -57,20 +62,30 @@ class Standing(NamedTuple):
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self.path, self._turn = path, threading.RLock()
+        self.path, self._turn, self._process = path, threading.RLock(), os.getpid()
         if path.exists() and not path.is_file():
             raise self._not_a_state()
         with self._explaining():
             self._database = sqlite3.connect(
-                path.absolute(), _WAIT_SECONDS, isolation_level=None, check_same_thread=False
+                path.absolute(), timeout=_WAIT_SECONDS, isolation_level=None, check_same_thread=False
             )
+        # SQLite's lock is lost when any code in this process closes the file, as a backup does. This kind is not.
+        self._lock = filelock.FileLock(f"{path.resolve()}-lock", timeout=_WAIT_SECONDS, thread_local=False)
         try:
+            self._acquire()
             with self.transaction():
                 self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 self._recognise()
         except BaseException:
             self.close()
             raise
+
+    def _acquire(self) -> None:
+        try:
+            self._lock.acquire()
+        except OSError as error:
+            fault = _FAULTS[sqlite3.SQLITE_BUSY if isinstance(error, filelock.Timeout) else sqlite3.SQLITE_CANTOPEN]
+            raise DataError(f"{self.path} {fault}") from None
 
     def _recognise(self) -> None:
         ((owner, version),) = self._database.execute("SELECT * FROM pragma_application_id, pragma_user_version")
@@ -86,22 +101,34 @@ class Store:
             raise self.damaged(shorten(" ".join(verdict.split())))
 
     def upgrade(self) -> None:
-        """Format 1 had the same tables with no checksums. This is undone if the rest of its transaction fails."""
+        """Format 1 had no checksums, and one table less. This is undone if the rest of its transaction fails."""
         if self._database.execute("PRAGMA user_version").fetchone()[0] == VERSION:
             return
         self._database.execute("DELETE FROM beliefs")
-        for table in _TABLES:
+        self._database.execute(_CREATE["undelivered"])
+        for table in "settings", "rows", "keys", "beliefs":
             self._database.execute(f"ALTER TABLE {table} ADD COLUMN checksum INTEGER")
             self._put(table, [line[:-1] for line in self._database.execute(f"SELECT * FROM {table}")])
         self._database.execute(f"PRAGMA user_version = {VERSION}")
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._turn:
             self._database.close()
+            if self._lock.is_locked:
+                with contextlib.suppress(OSError):
+                    Path(self._lock.lock_file).unlink()
+                self._lock.release()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """All of the changes in the block are on the disk when it ends; or, if it raises, none of them."""
+        if os.getpid() != self._process:  # it shares the lock, so nothing else would keep two writers apart
+            raise DataError(
+                f"{self.path} was opened by the process that this one was forked from, and a state has one writer. "
+                "Add the rows there, or spawn processes that each have a state of their own."
+            )
         with self._turn, self._explaining():
             self._database.execute("BEGIN EXCLUSIVE")
             with self._database:
@@ -155,6 +182,19 @@ class Store:
 
     def put_belief(self, key: str, carried: str, belief: str) -> None:
         self._put("beliefs", [(key, carried, belief)])
+
+    def undelivered(self, keys: Iterable[str] | None = None) -> dict[str, int]:
+        """The keys with results that no output is known to hold, and how many of their rows come before those."""
+        return dict(self._select("undelivered", "key", keys))
+
+    def put_undelivered(self, delivered: dict[str, int]) -> None:
+        before = self.undelivered(delivered)
+        self._put(
+            "undelivered", [(key, count) for key, count in delivered.items() if count < before.get(key, count + 1)]
+        )
+
+    def clear_undelivered(self) -> None:
+        self._database.execute("DELETE FROM undelivered WHERE true")  # with no WHERE, even an empty table is written
 
     def forget(self, keys: Iterable[str]) -> None:
         """Drop what was computed for some keys. Their rows stay."""

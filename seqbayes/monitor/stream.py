@@ -1,5 +1,6 @@
 """Rows that arrive in batches of no particular size. The answers must not depend on where the batches were cut."""
 
+import contextlib
 import sqlite3
 from collections.abc import Callable, Iterator
 
@@ -11,7 +12,7 @@ from seqbayes.errors import DataError, SeqbayesError, shorten
 from seqbayes.monitor import results
 from seqbayes.monitor.entries import compact, entries_of, key_names, positions_in
 from seqbayes.monitor.store import Entry
-from seqbayes.monitor.workers import Runner
+from seqbayes.monitor.workers import ClusterError, Runner
 from seqbayes.runner.series import Clock
 from seqbayes.scenario.execution import Checkpoint, Job
 from seqbayes.scenario.plan import Plan
@@ -31,8 +32,8 @@ def answers(add: Callable[[Table], Computed], table: Table) -> Iterator[Computed
     """Add the rows. Those before one that is refused are still answered, as if they had come more slowly."""
     try:
         batch = add(table)
-    except SeqbayesError:
-        if len(table) < 2:
+    except SeqbayesError as error:
+        if len(table) < 2 or isinstance(error, ClusterError):
             raise
         for half in np.array_split(np.arange(len(table)), 2):
             yield from answers(add, table.take(half))
@@ -68,7 +69,7 @@ class Follower:
 
     def add(self, table: Table) -> Computed:
         """Take the rows in the order given, or none of them."""
-        with self._seen:
+        with self._remembering():
             rows = self.plan.source.arrange(table)
             dated = check_same_clock(rows, self._dated)
             notes, rows = rows.notes, self._in_order(self._not_seen(table, rows))
@@ -82,11 +83,24 @@ class Follower:
         self._lasts |= zip(keys, answered[rows.starts[1:] - 1].iter_rows(named=True), strict=True)
         return Computed(results.as_they_arrived(answered, rows.starts, rows.cells.table.lines), (*notes, *job.notes))
 
+    def acknowledge(self) -> None:
+        """With no state, there is no later run to tell."""
+
     def latest(self) -> pl.DataFrame:
         return results.from_saved(self.plan, list(self._lasts.values()))
 
     def checkpoint(self, key: tuple[str, ...]) -> Checkpoint | None:
         return self._points.get(compact(key))
+
+    @contextlib.contextmanager
+    def _remembering(self) -> Iterator[None]:
+        try:
+            with self._seen:
+                yield
+        except sqlite3.OperationalError as error:
+            raise DataError(
+                f"the stream's ids cannot be kept in the temporary folder ({error}). Free some space, or set TMPDIR."
+            ) from None
 
     def _not_seen(self, table: Table, rows: Rows) -> Rows:
         if self.plan.source.data.id is None:

@@ -5,6 +5,9 @@ belief goes on from there; otherwise it starts again from the prior. Appending, 
 changed join are all this one rule.
 
 The rows are the record, and the beliefs only a cache. Other code than wrote them recomputes them from the rows.
+
+Results are saved before they are written out, and writing can fail. So the state also keeps which are undelivered,
+and the next run computes those again.
 """
 
 import collections
@@ -35,6 +38,7 @@ from seqbayes.monitor.entries import (
 from seqbayes.monitor.store import Entry, Standing, Store
 from seqbayes.monitor.stream import Computed, check_same_clock
 from seqbayes.monitor.workers import Runner
+from seqbayes.plots.text import counted
 from seqbayes.saving.cache import read_cache, stamp, write_cache
 from seqbayes.scenario.execution import Checkpoint, Job
 from seqbayes.scenario.plan import Plan
@@ -46,10 +50,15 @@ _WHERE_THE_DATA_IS = ("path", "rows", "join", "sheet", "encoding")
 
 
 class Synchroniser:
-    """Each public method is one transaction. With `sparse`, a batch has only the last row of each key computed."""
+    """Each public method is one transaction. With `sparse`, a batch has only the last row of each key computed.
 
-    def __init__(self, plan: Plan, path: Path, run: Runner = Job.run, sparse: bool = False) -> None:
-        self.plan, self.run, self.sparse = plan, run, sparse
+    With `redeliver`, each row that is computed comes out of every `sync` or `refresh` until `acknowledge` is called.
+    """
+
+    def __init__(
+        self, plan: Plan, path: Path, run: Runner = Job.run, *, sparse: bool = False, redeliver: bool = False
+    ) -> None:
+        self.plan, self.run, self.sparse, self.redeliver = plan, run, sparse, redeliver
         self.model = _fingerprint(plan)
         self._join: tuple[Any, str] = ((), "")
         self.store = Store(path)
@@ -73,18 +82,25 @@ class Synchroniser:
             if gone := _count_gone(before, entries):
                 notes.append(f"{gone:,} rows of {self.store.path} are no longer in {table.name}, and were dropped.")
             self.store.set(dated=rows.clock and rows.clock.dated)
-            batch = self._settle(rows, [entries[at] for at in positions.tolist()], self.store.standings(), stale)
+            kept = [entries[at] for at in positions.tolist()]
+            batch = self._settle(rows, kept, self.store.standings(), self._undelivered(), stale)
             return Computed(batch.table, (*notes, *rows.notes, *batch.notes))
 
     def refresh(self) -> Computed:
         """Catch up with a change to the scenario or to its join."""
         with self.store.transaction():
-            return self._refresh()
+            return self._refresh(self._undelivered())
+
+    def acknowledge(self) -> None:
+        """Every row that has been computed has reached its output."""
+        if self.redeliver:
+            with self.store.transaction():
+                self.store.clear_undelivered()
 
     def add(self, table: Table) -> Computed:
         """Add rows. One whose id is known takes the place of the row that had it."""
         with self.store.transaction():
-            caught_up, source = self._refresh(), self.plan.source
+            caught_up, source = self._refresh({}), self.plan.source
             chosen = _last_of_each_id(table, source.data.id)
             rows = source.arrange(table.take(chosen))
             if (dated := check_same_clock(rows, self.store.settings().get("dated"))) is not None:
@@ -160,11 +176,15 @@ class Synchroniser:
                 raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
         return self._join[1]
 
-    def _refresh(self) -> Computed:
-        if (changes := self._adopt_scenario(snapshot=False)) is None:
+    def _undelivered(self) -> dict[str, int]:
+        self.store.upgrade()  # format 1 has no such table
+        return self.store.undelivered() if self.redeliver else {}
+
+    def _refresh(self, delivered: dict[str, int]) -> Computed:
+        if (changes := self._adopt_scenario(snapshot=False)) is None and not delivered:
             return Computed(results.no_rows(self.plan))
-        notes, stale = changes
-        batch = self._settle(*self._stored_rows(None), self.store.standings(), stale)
+        (notes, stale), keys = changes or ([], False), None if changes else delivered
+        batch = self._settle(*self._stored_rows(keys), self.store.standings(keys), delivered, stale, not changes)
         return Computed(batch.table, (*notes, *batch.notes))
 
     def _enter(self, entries: dict[int, Entry]) -> tuple[dict[int, Entry], set[str]]:
@@ -193,7 +213,7 @@ class Synchroniser:
         onward = np.flatnonzero(np.repeat([key not in disturbed for key in keys], np.diff(rows.starts)))
         batches = [self._compute(rows.take(onward), [entries[at] for at in onward.tolist()], standings, arriving=True)]
         if disturbed:
-            batches.append(self._settle(*self._stored_rows(disturbed), self.store.standings(disturbed)))
+            batches.append(self._settle(*self._stored_rows(disturbed), self.store.standings(disturbed), {}))
         return batches
 
     def _stored_rows(self, keys: Iterable[str] | None) -> tuple[Rows, list[Entry]]:
@@ -203,29 +223,42 @@ class Synchroniser:
         return rows, [entries[at] for at in positions_in(table, rows).tolist()]
 
     def _settle(
-        self, rows: Rows, entries: list[Entry], standings: dict[str, Standing], stale: bool = False
+        self,
+        rows: Rows,
+        entries: list[Entry],
+        standings: dict[str, Standing],
+        delivered: dict[str, int],
+        stale: bool = False,
+        arriving: bool = False,
     ) -> Computed:
-        """Given all the rows of some keys, and how those keys stood, compute the rows that have not been.
+        """Given all the rows of some keys, and how those keys stood, compute the rows that have not been given out.
 
-        `stale` beliefs are worked out again first. Their rows have been given out before, and so are not now.
+        A belief is first worked out again, silently, if it is `stale` or has gone past the rows that were `delivered`.
         """
         keys, starts = key_names(rows), rows.starts.tolist()
         self.store.forget(standings.keys() - set(keys))
-        sound, pending = {}, np.ones(len(rows), bool)
+        sound, again, pending, owed = {}, np.zeros(len(rows), bool), np.ones(len(rows), bool), 0
         for key, joined, start, end in zip(
             keys, joined_meanings(self.plan.source, rows), starts, starts[1:], strict=False
         ):
             if (standing := standings.get(key)) is None or (stop := start + standing.step) > end:
                 continue
             if _digest(joined, entries[start:stop]) == standing.digest:
-                sound[key], pending[start:stop] = standing, False
+                given = min(start + delivered.get(key, standing.step), stop)
+                pending[start:given], owed = False, owed + stop - given
+                if stale or given < stop:
+                    again[start:given] = True
+                    continue
+                sound[key] = standing
                 if stop == end and standing.place != entries[end - 1].place:
                     self.store.put_standings([_moved(standing, entries[end - 1].place)])
-        if stale:
-            done = np.flatnonzero(~pending)
-            self._compute(rows.take(done), [entries[at] for at in done.tolist()], {}, sparse=True)
+        if (chosen := np.flatnonzero(again)).size:
+            self._compute(rows.take(chosen), replayed := [entries[at] for at in chosen.tolist()], {}, silent=True)
+            sound |= self.store.standings({entry.key for entry in replayed})
         chosen = np.flatnonzero(pending)
-        return self._compute(rows.take(chosen), [entries[at] for at in chosen.tolist()], sound)
+        batch = self._compute(rows.take(chosen), [entries[at] for at in chosen.tolist()], sound, arriving)
+        note = f"This output has {counted(owed, 'row')} that an earlier run saved, but did not finish writing out."
+        return Computed(batch.table, (*[note] * bool(owed), *batch.notes))
 
     def _compute(
         self,
@@ -233,12 +266,12 @@ class Synchroniser:
         entries: list[Entry],
         standings: dict[str, Standing],
         arriving: bool = False,
-        sparse: bool = False,
+        silent: bool = False,
     ) -> Computed:
         """Take each key through these rows, from where it stands or else from its prior, and save it."""
         if not len(rows):
             return Computed(results.no_rows(self.plan))
-        keys, starts, sparse = key_names(rows), rows.starts.tolist(), sparse or self.sparse
+        keys, starts, sparse = key_names(rows), rows.starts.tolist(), silent or self.sparse
         resumed = self._checkpoints({key: standings[key] for key in keys if key in standings})
         job = Job.prepare(self.plan, attrs.evolve(rows, notes=()), [resumed.get(key) for key in keys])
 
@@ -257,6 +290,8 @@ class Synchroniser:
             digest = _digest(standings[key].digest if key in standings else joined[index], own)
             saved.append(Standing(key, last["step"], ticks[index], digest, own[-1].place, compact(last)))
         self.store.put_standings(saved)
+        if self.redeliver and not silent:
+            self.store.put_undelivered({key: standings[key].step if key in standings else 0 for key in keys})
         if arriving and not sparse:
             table = results.as_they_arrived(table, rows.starts, np.array([entry.position for entry in entries]))
         return Computed(table, job.notes)

@@ -44,6 +44,18 @@ def test_a_belief_remembers_what_it_has_seen_across_runs(gauges, tmp_path):
     assert sb.Mixture({"saved": belief, "fresh": rival}).prob("model == 'saved'") == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize("kind", ["auto", "grid"])
+def test_criteria_accept_a_belief_that_was_resumed_replayed_and_saved(scenario, tmp_path, kind):
+    text = '[prior]\nx = "Gamma(shape=2, rate=1)"\n[[update]]\nvalue = "y"\ndist = "Poisson(mean=x)"\n[data]\nid = "id"'
+    for rows in [{"id": 1, "y": 1}, {"id": 2, "y": 7}], {"id": 2, "y": 2}, {"id": 3, "y": 4}:
+        with sb.Monitor(scenario(f'{text}\n[belief]\nkind = "{kind}"'), tmp_path / "s.db") as monitor:
+            monitor.add(rows)
+            belief = sb.loads(sb.dumps(monitor.belief()))
+    counts = sb.dist.Poisson(mean="x").observe([1, 2, 4])
+    exact = sb.criteria(sb.Gamma(2, 1).update(counts), counts)
+    assert sb.criteria(belief, counts).loo == pytest.approx(exact.loo, abs=1e-4)
+
+
 def test_a_flipped_bit_gives_the_right_rows_or_a_refusal(gauges, tmp_path):
     def go_on(path):
         with sb.Monitor(gauges, path) as monitor:

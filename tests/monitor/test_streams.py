@@ -7,6 +7,7 @@ import pytest
 from fleet_examples import SENSORS, assert_same, csv_text, json_lines, readings
 
 STREAM = ("--data", "-")
+READERS = {"csv": pl.read_csv, "parquet": pl.read_parquet, "xlsx": pl.read_excel}
 either_way = pytest.mark.parametrize("state", [(), ("--state", "s.db")], ids=["stateless", "state"])
 any_batches = pytest.mark.parametrize("cut", [list, "".join], ids=["row by row", "at once"])
 
@@ -65,11 +66,11 @@ def test_a_torn_last_line_is_not_a_row(command, state):
 
 
 @either_way
-@pytest.mark.parametrize("ending", ["csv", "parquet"])
+@pytest.mark.parametrize("ending", READERS)
 def test_a_stream_can_end_in_a_file(command, state, ending):
     rows = [row | {"t": row["t"] / 2} for row in readings(4)]
     assert command(*STREAM, *state, "--output", f"out.{ending}", stdin=json_lines(rows), form=None).code == 0
-    assert getattr(pl, f"read_{ending}")(f"out.{ending}")["time"].to_list() == [0, 0.5, 1, 1.5]
+    assert READERS[ending](f"out.{ending}")["time"].to_list() == [0, 0.5, 1, 1.5]
 
 
 @pytest.mark.parametrize(("form", "stop"), [("table", signal.SIGINT), ("csv", signal.SIGTERM)])
@@ -94,7 +95,7 @@ def test_a_reader_that_leaves_causes_no_traceback(start):
     process.stdout.close()
     process.stdin.write(second)
     process.stdin.flush()
-    assert process.stderr.read() == ""
+    assert (process.stderr.read(), process.wait()) == ("", 141)
 
 
 @either_way
@@ -130,10 +131,10 @@ def test_a_garbled_line_or_a_blank_id_can_be_skipped(command, state, cut, form):
     assert f"line {len(lines)}," in done.rows[-1]["warning"]
 
 
-@pytest.mark.parametrize("ending", ["csv", "parquet"])
+@pytest.mark.parametrize("ending", READERS)
 def test_rows_that_were_saved_before_a_bad_one_reach_the_file(command, ending):
     rows = readings(4)
     rows[3]["y"] = "oops"
     done = command(*STREAM, "--state", "s.db", "--output", f"out.{ending}", stdin=json_lines(rows), form=None)
     assert done.code == 2
-    assert getattr(pl, f"read_{ending}")(f"out.{ending}")["time"].to_list() == [0, 1, 2]
+    assert READERS[ending](f"out.{ending}")["time"].to_list() == [0, 1, 2]
