@@ -10,9 +10,10 @@ import polars as pl
 
 from seqbayes.errors import DataError, SeqbayesError, shorten
 from seqbayes.monitor import results
+from seqbayes.monitor.cluster import ClusterError
 from seqbayes.monitor.entries import compact, entries_of, key_names, positions_in
 from seqbayes.monitor.store import Entry
-from seqbayes.monitor.workers import ClusterError, Runner
+from seqbayes.monitor.workers import Runner
 from seqbayes.runner.series import Clock
 from seqbayes.scenario.execution import Checkpoint, Job
 from seqbayes.scenario.plan import Plan

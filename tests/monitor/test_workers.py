@@ -11,6 +11,7 @@ import pytest
 from fleet_examples import SENSORS, assert_same, csv_text, json_lines, readings
 
 from seqbayes.errors import DataError
+from seqbayes.monitor import cluster as clusters
 from seqbayes.monitor import workers
 
 FILE = ("--data", "data.csv")
@@ -18,7 +19,7 @@ FILE = ("--data", "data.csv")
 
 @pytest.fixture(scope="module")
 def cluster():
-    with workers.local_cluster(2) as started:
+    with clusters.local_cluster(2) as started:
         yield started
 
 
@@ -71,7 +72,7 @@ def test_a_worker_killed_in_the_middle_of_a_task_loses_nothing(command, cluster,
 
 
 def test_workers_of_another_version_are_refused(command, cluster, monkeypatch):
-    monkeypatch.setattr(workers, "stamp", os.getpid)  # which differs in each worker
+    monkeypatch.setattr(clusters, "stamp", os.getpid)  # which differs in each worker
     done = command(*FILE, "--cluster", cluster.scheduler_address)
     assert (done.code, done.rows) == (2, [])
     assert "the worker at tcp://127.0.0.1" in done.err
@@ -83,10 +84,10 @@ def test_a_worker_that_joins_later_checks_its_own_version():
 
 
 def test_a_cluster_that_loses_all_its_workers_is_given_up_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.3)
-    monkeypatch.setattr(workers, "_WORKER_SECONDS", 0.1)
+    monkeypatch.setattr(clusters, "_CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(clusters, "_WORKER_SECONDS", 0.1)
     with (
-        workers.local_cluster(0) as empty,
+        clusters.local_cluster(0) as empty,
         distributed.Client(empty, set_as_default=False) as client,
         pytest.raises(DataError, match="could not finish"),
     ):
@@ -103,7 +104,7 @@ def test_ctrl_c_reaches_the_run_and_not_its_workers(start):
 
 @pytest.mark.parametrize("port", ["closed", "silent"])
 def test_an_address_with_no_scheduler_is_named(command, monkeypatch, port):
-    monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(clusters, "_CONNECT_SECONDS", 0.3)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         if port == "silent":
