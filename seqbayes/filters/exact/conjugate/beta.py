@@ -87,6 +87,6 @@ def _beta_binomial(n: Numbers, a: Numbers, b: Numbers) -> Array:
     n, a, b = (np.expand_dims(value, -1) for value in np.broadcast_arrays(n, a, b))
     k = np.arange(n.max())
     log_ratios = np.where(k < n, np.log((n - k) / (k + 1) * (a + k) / (b + (n - k - 1))), -np.inf)
-    logs = np.cumulative_sum(log_ratios, axis=-1, include_initial=True)
+    logs = np.insert(np.cumsum(log_ratios, axis=-1), 0, 0.0, axis=-1)
     chances = np.exp(logs - logs.max(axis=-1, keepdims=True))
     return np.asarray(chances / chances.sum(axis=-1, keepdims=True))

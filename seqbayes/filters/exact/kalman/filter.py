@@ -205,7 +205,8 @@ class KalmanBatch(Normals, Batch):
         if np.isinf(sds).any() or np.triu(slopes).any():
             return None
         lower = unit_inverse(np.eye(len(unknowns)) - slopes)
-        columns = cls.from_factors(unknowns, np.matvec(lower, offsets).T, sds.T**2, lower.transpose(1, 2, 0)).columns
+        means = np.vecdot(lower, offsets[:, None])
+        columns = cls.from_factors(unknowns, means.T, sds.T**2, lower.transpose(1, 2, 0)).columns
         if not np.isfinite(columns).all() or np.min(sds, where=sds > 0, initial=1.0) < SMALLEST_SD:
             raise ModelError(OUT_OF_RANGE)
         return cls(unknowns, np.broadcast_to(columns, (len(columns), count)))

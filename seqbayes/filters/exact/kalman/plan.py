@@ -128,4 +128,6 @@ def _fading(kept: Array, slopes: Array, offsets: Array, sds: Array) -> Iterator[
 
 @quiet
 def _replacing(mixing: Array, offsets: Array, sds: Array, where: Array) -> Operation:
-    return moving(LinearStep(np.zeros(mixing.shape[1:]), np.matvec(mixing, offsets), mixing * sds[:, None]), where)
+    return moving(
+        LinearStep(np.zeros(mixing.shape[1:]), np.vecdot(mixing, offsets[:, None]), mixing * sds[:, None]), where
+    )
