@@ -188,10 +188,8 @@ class Store:
         return dict(self._select("undelivered", "key", keys))
 
     def put_undelivered(self, delivered: dict[str, int]) -> None:
-        before = self.undelivered(delivered)
-        self._put(
-            "undelivered", [(key, count) for key, count in delivered.items() if count < before.get(key, count + 1)]
-        )
+        known = self.undelivered(delivered)
+        self._put("undelivered", [(key, min(count, known.get(key, count))) for key, count in delivered.items()])
 
     def clear_undelivered(self) -> None:
         self._database.execute("DELETE FROM undelivered WHERE true")  # with no WHERE, even an empty table is written
