@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from seqbayes.errors import ScenarioError, suggest
+from seqbayes.hangs import refuse_broken_fork
 from seqbayes.inference.timeline import Timeline, announce
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Scenario:
         from seqbayes.scenario.execution import Job
         from seqbayes.scenario.page import describe_run
 
+        refuse_broken_fork()
         source, stamps = self._plan.source, self._plan.stamps(data)
         job = Job.prepare(self._plan, source.arrange(source.read(data)))
         timeline = job.run(latest=latest, smooth=smooth, progress=progress)
