@@ -69,6 +69,7 @@ class Timeline:
         """Write the report: one page that stands alone. It is written whole or not at all, and never over an input."""
         from seqbayes.report.page import write_page
 
+        refuse_broken_fork()
         assert self._run is not None
         write_page(Path(path), self._run, self.table, smooth=self.smoothed)
 
