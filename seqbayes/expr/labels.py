@@ -6,6 +6,7 @@ Labels match whatever their case and outer spaces, and those that read as number
 import functools
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -39,7 +40,7 @@ def label_key(label: Any) -> Label:
 
 @functools.lru_cache(maxsize=2**13)
 def _text_key(label: str) -> Label:
-    text = label.strip().casefold()
+    text = unicodedata.normalize("NFC", label.strip().casefold())
     return float(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text, text)
 
 

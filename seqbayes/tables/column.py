@@ -10,9 +10,9 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten
+from seqbayes.tables.date_formats import MOMENT
 from seqbayes.tables.dates import (
     LIKE_NUMBERS,
-    MOMENT,
     NO_OFFSET,
     OFFSETS,
     as_digits,
@@ -20,7 +20,7 @@ from seqbayes.tables.dates import (
     parse_dates,
     what_settles,
 )
-from seqbayes.tables.numbers import parse_numbers, parse_relations, why_not_a_number
+from seqbayes.tables.numbers import as_bounds, parse_numbers, parse_relations, why_not_a_number
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.patterns import patterns_in
 from seqbayes.tables.spelling import Spelling
@@ -99,7 +99,9 @@ class Column:
         """Each cell's number, or its bound's limit. NaN for a blank, and for anything that is not a finite number."""
         values = self._values
         if values.dtype == pl.String:
-            values = parse_numbers(values, self.spelling.marks, self.spelling.options.decimal)
+            values = parse_numbers(self._figures, self.spelling.marks, self.spelling.options.decimal)
+        elif values.dtype == pl.Float32:
+            values = values.cast(pl.String)  # widened as it is, 0.1 would be 0.10000000149
         elif values.dtype.is_temporal():
             return np.full(len(self), np.nan)
         if self._stored is not None:
@@ -107,6 +109,10 @@ class Column:
         numbers = values.cast(pl.Float64).to_numpy()
         infinite = np.isinf(numbers)
         return np.where(infinite, np.nan, numbers) if infinite.any() else numbers
+
+    @cached_property
+    def _figures(self) -> pl.Series:
+        return as_bounds(self._values)
 
     @cached_property
     def infinities(self) -> Array:
@@ -122,9 +128,9 @@ class Column:
     @cached_property
     def relations(self) -> Array | None:
         """0 for an exact cell, 1 for `<`, 2 for `<=`, 3 for `>` and 4 for `>=`; None if no cell is a bound."""
-        if self._values.dtype != pl.String or not patterns_in(self._values, {"bound": "^[<>=≤⩽≥⩾]"}):
+        if self._values.dtype != pl.String or not patterns_in(self._figures, {"bound": "^[<>=≤⩽≥⩾]"}):
             return None
-        relations = np.where(np.isnan(self.numbers), np.int8(0), parse_relations(self._values).to_numpy())
+        relations = np.where(np.isnan(self.numbers), np.int8(0), parse_relations(self._figures).to_numpy())
         return relations if relations.any() else None
 
     def text(self) -> pl.Series:
@@ -133,7 +139,14 @@ class Column:
 
     @cached_property
     def _text(self) -> pl.Series:
-        return _as_text(self._values).alias(self.name)
+        return _as_text(self._composed).alias(self.name)
+
+    @cached_property
+    def _composed(self) -> pl.Series:
+        """An é is one character or two, by the system that wrote it."""
+        values = self._values
+        accented = values.dtype == pl.String and patterns_in(values, {"accented": r"[^\x00-\xff]"})
+        return values.str.normalize("NFC") if accented else values
 
     def labels(self) -> tuple[Array, tuple[str, ...]]:
         """Each cell's position among the distinct texts (-1 for a blank), and those texts in order of appearance."""
@@ -141,7 +154,7 @@ class Column:
 
     @cached_property
     def _labels(self) -> tuple[Array, tuple[str, ...]]:
-        lengths, heads = self._values.rle().struct.unnest()  # a key's rows mostly come together
+        lengths, heads = self._composed.rle().struct.unnest()  # a key's rows mostly come together
         distinct = heads.drop_nulls().unique(maintain_order=True)
         if distinct.is_empty():
             return np.full(len(self), -1), ()
@@ -165,7 +178,7 @@ class Column:
         """How numbers like 1,234 were read, if the column has some and none of its own cells settles it."""
         if self._values.dtype != pl.String or self.spelling.options.decimal:
             return None
-        if not patterns_in(self._values, {"either": r",[0-9]{3}$"}) or self.spelling.number_clues & {".", ","}:
+        if not patterns_in(self._figures, {"either": r",[0-9]{3}$"}) or self.spelling.number_clues & {".", ","}:
             return None
         if (mark := self.spelling.marks.get(",")) is None:
             return None
@@ -207,7 +220,10 @@ class Column:
         if OFFSETS in self.spelling.date_clues and re.search(NO_OFFSET, self.cell(row)):
             return f"{shown} has no time zone, though other times do. Add its offset, as in +01:00."
         if form := self.spelling.options.date_format:
-            return f'{shown} is not a date of the form "{shorten(form)}". Correct it, or data.date_format.'
+            return (
+                f'{shown} is not a date of the form "{shorten(form)}", or not in one way only. '
+                "Correct it, with any leading zeros, or data.date_format."
+            )
         return f"{shown} is not a date that can be read in one way. Write it like 2024-02-13, or set data.date_format."
 
     @property

@@ -8,13 +8,17 @@ import re
 
 import polars as pl
 
-from seqbayes.errors import DataError, shorten
+from seqbayes.errors import shorten
+from seqbayes.tables.date_formats import MOMENT, by_format, counts_from_new_year, date_part, strictly
 from seqbayes.tables.patterns import patterns_in
 
-MOMENT = pl.Datetime("us")
 DAY_FIRST, MONTH_FIRST = "day first", "month first"
 YEAR_FIRST = "a short year may come first"
 OFFSETS = "offsets from UTC"
+AT = " at "
+"""What joins a date to a time of day in bare digits: hours, unless some time in the column has more than two."""
+_MINUTES, _SECONDS = "bare times have minutes", "bare times have seconds"
+_WEEKS, _PADDED = "2024-10 may be a week", "2024.1 has lost a zero"
 NO_OFFSET = r"(?i)[ t]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? *(?:[ap]m)?$"
 
 _MONTH_NAMES = (
@@ -50,7 +54,7 @@ _QUICK_FORMS = {
 }
 """The ISO forms in which long logs are kept. Polars reads them several times faster than the patterns below."""
 
-_FORMAT_CODE = r"%[-.:]?[aAbBdDefFhHIjmMpRsSTuUVwWGyYzZ%]"
+_CLOCK = r"(?i)^(.*?)(?:t|,? +| at )(\d\d?:\d\d.*)$"
 _RESPELLINGS = {
     r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +": "",
     r"(\d)(?:st|nd|rd|th)\b(?: of)?": "${1}",
@@ -72,12 +76,17 @@ _CLUES = {
     OFFSETS: r":\d\d(?:[.,]\d+)? *(?:UTC|GMT)?[-+](?:0?[1-9]|1\d)(?::?\d\d)?$",
     DAY_FIRST: rf"{_WEEKDAY}{_PAST_TWELVE}[-/. ]+{_TO_TWELVE}{_YEAR_LAST}",
     MONTH_FIRST: rf"{_WEEKDAY}{_TO_TWELVE}[-/. ]+{_PAST_TWELVE}{_YEAR_LAST}",
+    _MINUTES: rf"{AT}\d{{3,4}}$",
+    _SECONDS: rf"{AT}\d{{5,6}}$",
+    _PADDED: r"^\d{4}\.0\d$",
 }
 LIKE_NUMBERS = {
     "%Y%m%d": r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])$",
     "%Y%m%d%H%M": r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])[0-2]\d[0-5]\d$",
     "%Y%m%d%H%M%S": r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])[0-2]\d[0-5]\d[0-5]\d$",
     "%Y%m": r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])$",
+    "%G%V": r"^(?:19|20)\d\d(?:0[1-9]|[1-4]\d|5[0-3])$",
+    "%Y%j": r"^(?:19|20)\d\d(?:00[1-9]|0[1-9]\d|[12]\d\d|3[0-5]\d|36[0-6])$",
     "%Y.%m": r"^(?:19|20)\d\d\.(?:0[1-9]|1[0-2])$",
     "%m.%Y": r"^(?:0[1-9]|1[0-2])\.(?:19|20)\d\d$",
 }
@@ -99,6 +108,14 @@ def date_clues(cells: pl.Series) -> frozenset[str]:
         clues |= patterns_in(cells, _CLUES)
         if re.match(_ALL_SHORT, first) and _runs_year_first(cells):
             clues.add(YEAR_FIRST)
+        # One thirteenth month is a slip of the hand.
+        if (
+            re.fullmatch(r"\d{4}\D\d\d?", first)
+            and cells.str.extract(r"^\d{4}\D(1[3-9]|[2-9]\d)$").drop_nulls().n_unique() > 1
+        ):
+            clues.add(_WEEKS)
+    elif cells.dtype.is_float() and re.fullmatch(r"\d{4}\.\d\d?", first):
+        clues.add(_PADDED)
     return frozenset(clues)
 
 
@@ -118,55 +135,52 @@ def as_digits(cells: pl.Series) -> pl.Series:
     return text.str.strip_suffix(".0") if cells.dtype.is_float() else text
 
 
-def parse_dates(text: pl.Series, orders: frozenset[str], form: str | None) -> pl.Series:
+def parse_dates(text: pl.Series, clues: frozenset[str], form: str | None) -> pl.Series:
     """Each cell's moment in UTC, or null. Cells that do not fit `form` keep to its order of day and month."""
     if form is None:
         first = text.first(ignore_nulls=True)
         iso = next((iso for shape, iso in _QUICK_FORMS.items() if re.fullmatch(shape, str(first))), None)
-        moments = _by_format(text, iso) if iso else pl.Series(dtype=MOMENT).extend_constant(None, len(text))
+        moments = strictly(text, iso) if iso else pl.Series(dtype=MOMENT).extend_constant(None, len(text))
     else:
-        moments = _by_format(text, form)
+        # As a number, October's 2024.10 is 2024.1.
+        moments = by_format(text.str.replace(r"\.1$", ".10") if form == "%Y.%m" and _PADDED in clues else text, form)
         day, month = (form.replace("%-", "%").find(code) for code in ("%d", "%m"))
         if min(day, month) >= 0 and form[:2].lower() != "%y":
-            orders = frozenset({DAY_FIRST if day < month else MONTH_FIRST})
+            clues = clues - {DAY_FIRST, MONTH_FIRST, YEAR_FIRST} | {DAY_FIRST if day < month else MONTH_FIRST}
+        if counts_from_new_year(form):
+            clues |= {_WEEKS}
     unread = (moments.is_null() & text.is_not_null()).arg_true()
     if not len(unread):
         return moments
     rest = text.gather(unread)
     distinct = rest.unique()
-    return moments.scatter(unread, rest.replace_strict(distinct, _by_parts(distinct, orders), return_dtype=MOMENT))
+    spelt = _with_colons(distinct, clues)
+    found = _by_parts(spelt if form is None else _with_iso_dates(spelt, form), clues)
+    return moments.scatter(unread, rest.replace_strict(distinct, found, return_dtype=MOMENT))
 
 
-def _by_format(text: pl.Series, form: str) -> pl.Series:
-    if "%" in re.sub(_FORMAT_CODE, "", form):
-        raise _unusable(form)
-    # Polars wants a whole date and a whole time, where strftime fills in what is left out.
-    whole = form.replace(".%f", "%.f").replace("%f", "%6f").replace("%z", "%#z")
-    lacking = {
-        "%m": not any(code in form for code in ("m", "%b", "%B", "%h", "%j", "%F", "%D", "%s", "%V", "%U", "%W")),
-        "%d": not any(code in form for code in ("d", "%e", "%j", "%F", "%D", "%s", "%V", "%U", "%W")),
-        "%M": "%M" not in form and ("%H" in form or "%I" in form),
-    }
-    for code in filter(lacking.get, lacking):
-        text, whole = text + ("|00" if code == "%M" else "|01"), f"{whole}|{code}"
-    try:
-        moments = text.str.to_datetime(whole, time_unit="us", strict=False, cache=False).dt.replace_time_zone(None)
-    except pl.exceptions.PolarsError:
-        raise _unusable(form) from None
-    # %Y also takes the 24 of 13/02/24, as a year of antiquity.
-    return moments.set(~moments.dt.year().is_between(1000, 9999).fill_null(False), None)
+def _with_colons(text: pl.Series, clues: frozenset[str]) -> pl.Series:
+    """Times of day in bare digits, such as 14 or 630, as a clock shows them."""
+    date, digits = text.str.extract_groups(rf"^(.*){AT}(\d{{1,6}})$").struct.unnest()
+    digits = digits.str.zfill(6 if _SECONDS in clues else 4 if _MINUTES in clues else 2).str.pad_end(6, "0")
+    return (date + " " + digits.str.replace(r"(..)(..)(..)", "${1}:${2}:${3}")).fill_null(text)
 
 
-def _unusable(form: str) -> DataError:
-    return DataError(f'data.date_format "{shorten(form)}" is not usable. Write one like "%d/%m/%Y %H:%M".')
+def _with_iso_dates(text: pl.Series, form: str) -> pl.Series:
+    """A date that fits the form is read by it, whether or not a time of day follows, and however that is written."""
+    if not (form := date_part(form)):
+        return text
+    date, clock = text.str.extract_groups(_CLOCK).struct.unnest()
+    iso = by_format(date.fill_null(text), form).dt.to_string("%Y-%m-%d")
+    return (iso + (" " + clock).fill_null("")).fill_null(text)
 
 
-def _by_parts(text: pl.Series, orders: frozenset[str]) -> pl.Series:
+def _by_parts(text: pl.Series, clues: frozenset[str]) -> pl.Series:
     text = text.str.to_lowercase().str.replace_all(r"\s+", " ")
     for pattern, replacement in _RESPELLINGS.items():
         text = text.str.replace(pattern, replacement)
     parts = text.str.extract_groups(_PARTS).struct.unnest()
-    parts = parts.select(*_calendar(orders), clock=_clock())
+    parts = parts.select(*_calendar(clues), clock=_clock())
     stamp = pl.concat_str("year", "month", "day", separator="-").str.to_date("%Y-%m-%d", strict=False)
     moment = stamp.cast(MOMENT) + pl.duration(microseconds="clock")
     return parts.select(pl.when(pl.col("year") >= 1000).then(moment)).to_series()
@@ -176,22 +190,24 @@ def _whole(part: str) -> pl.Expr:
     return pl.col(part).cast(pl.Int64, strict=False)
 
 
-def _calendar(orders: frozenset[str]) -> list[pl.Expr]:
+def _calendar(clues: frozenset[str]) -> list[pl.Expr]:
     """Year, month and day from the tokens a, b and c."""
-    a, b, c = map(_whole, "abc")
+    # Three digits are a day of the year, and no month.
+    a, b, c = (pl.when(pl.col(part).str.len_bytes() != 3).then(_whole(part)) for part in "abc")
+    no_day = pl.col("c").is_null() & (_WEEKS not in clues)
     named_a, named_b = (pl.col(part).replace_strict(_MONTHS, default=None, return_dtype=pl.Int64) for part in "ab")
     long_a, long_b, long_c = (_whole(part).is_not_null() & (pl.col(part).str.len_bytes() == 4) for part in "abc")
     short_year = pl.when(pl.col("c").str.len_bytes() == 2).then(
         c + pl.when(c < _CENTURY_TURNS).then(2000).otherwise(1900)
     )
     last = pl.when(long_c).then(c).otherwise(short_year)
-    known = orders & {DAY_FIRST, MONTH_FIRST}
+    known = clues & {DAY_FIRST, MONTH_FIRST}
     # 24-02-13 is as often year first as year last.
-    year_last = long_c | ((pl.col("mark") != "-") & (YEAR_FIRST not in orders))
+    year_last = long_c | ((pl.col("mark") != "-") & (YEAR_FIRST not in clues))
     dotted = pl.col("mark").str.starts_with(".") & (not known)
     layouts = [
-        (long_a, a, pl.coalesce(b, named_b), c.fill_null(1)),
-        (long_b & c.is_null(), b, pl.coalesce(a, named_a), pl.lit(1)),
+        (long_a, a, pl.coalesce(b, named_b), pl.when(no_day).then(1).otherwise(c)),
+        (long_b & no_day, b, pl.coalesce(a, named_a), pl.lit(1)),
         (named_a.is_not_null(), last, named_a, b),
         (named_b.is_not_null(), last, named_b, a),
         (year_last & (dotted | (a == b) | (known == {DAY_FIRST})), last, b, a),
@@ -220,6 +236,7 @@ def _clock() -> pl.Expr:
 
 def in_doubt(text: pl.Series) -> pl.Series:
     """Which of these unread cells would be dates, if only the order of day and month were known."""
+    text = _with_colons(text, frozenset({_SECONDS}))
     day_first, month_first = (_by_parts(text, frozenset({order})) for order in (DAY_FIRST, MONTH_FIRST))
     return day_first.is_not_null() | month_first.is_not_null()
 
@@ -228,8 +245,12 @@ def what_settles(cell: str, orders: frozenset[str]) -> str | None:
     """The doubt about such a cell, and the remedy."""
     shown = f'"{shorten(cell)}"'
     mark = next((character for character in cell if character in "-/. "), "/")
-    year = "%Y" if re.search(r"\d{4}", cell) else "%y"
+    year = "%Y" if re.search(r"\d{4}", cell.partition(AT)[0]) else "%y"
     remedy = f'data.date_format to "%d{mark}%m{mark}{year}" or "%m{mark}%d{mark}{year}"'
+    if _WEEKS in orders:
+        return (
+            f'{shown} looks like a month, but others are past the 12th. For weeks, set data.date_format = "%G{mark}%V".'
+        )
     if YEAR_FIRST in orders:
         return f'{shown} could have its year first or last. Set {remedy} or "%y{mark}%m{mark}%d".'
     if {DAY_FIRST, MONTH_FIRST} <= orders:

@@ -53,14 +53,19 @@ def _polars_cells(values: pl.Series) -> Cells:
     if kind.is_integer() or kind.is_float() or kind in (pl.String, pl.Boolean, pl.Date, pl.Datetime):
         return Cells(values)
     if kind.is_decimal():
-        return Cells(values.cast(pl.Float64) if getattr(kind, "scale", 0) else values.cast(pl.Int128))
+        text = values.cast(pl.String).str.replace(
+            r"\.0*$|(\.\d*[1-9])0*$", "${1}"
+        )  # a float has too few digits for a key
+        return Cells(text, text.cast(pl.Float64)) if getattr(kind, "scale", 0) else Cells(values.cast(pl.Int128))
     return cells_of(values.to_list())
 
 
 def _pandas_cells(values: Any) -> Cells:
     if getattr(values.dtype, "tz", None):
         values = values.dt.tz_convert(None)
-    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biufM":
+    if values.dtype.kind == "f":  # pandas' own kinds of float too, each at its precision
+        return Cells(pl.Series(values.to_numpy(getattr(values.dtype, "numpy_dtype", None), na_value=np.nan)))
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuM":
         array = values.to_numpy()
         return Cells(pl.Series(array.astype("datetime64[us]") if array.dtype.kind == "M" else array))
     return cells_of(values.astype(object).where(values.notna(), None).tolist())

@@ -47,15 +47,34 @@ _CLUES = {
     "hundreds": r"^-?[1-9][0-9]{2}$",
     "ungrouped": r"^-?[0-9]{4,}$",
 }
-_NON_DETECT = re.compile(
-    r"(?i)n\.?[dn]\.?|b\.?[dq]\.?l\.?|bl[dq]|u|<|(?:<|below|less than)?\s*(?:lo[dqr]|[mpl]?[drq]l)"
-    r"|(?:not|non)[- ]?detect(?:s|ed)?|undetected|below detection.*|trace"
+_UNDETECTED = (
+    r"n[./]? ?[dn]\.?|b\.?[dq]\.?l\.?|bl[dq]|(?:not|non)[- ]?detect(?:s|ed)?|undetected"
+    r"|(?:<|below|less than)\s*(?:lo[dqr]|[mpl]?[drq]l)"
 )
+_NO_LIMIT = re.compile(rf"(?i){_UNDETECTED}|uj?|<|lo[dqr]|[mpl]?[drq]l|below detection.*|trace")
+_LIMIT = rf"([.,]?[0-9](?:(?:[0-9.,]|{_GAP})*[0-9])?(?:[eE][-+\u2212]?[0-9]+)?)"
+# A small u is left out, as it also stands for micro.
+_WITH_LIMIT = (
+    rf"^(?:(?i:{_UNDETECTED})\s*[:@]?\s*(?:<?\s*{_LIMIT}|<?\s*[(\[]\s*<?\s*{_LIMIT}\s*[)\]])"
+    rf"|<?\s*{_LIMIT}\s*(?:UJ?|\(UJ?\)|(?i:nd|\(nd\)))|<\s*{_LIMIT}\s*u)$"
+)
+
+
+def as_bounds(text: pl.Series) -> pl.Series:
+    """The cells, with each non-detect that has a limit (`ND<10`, `ND(0.5)`, `0.5 U`) written as a bound."""
+    if not patterns_in(text, {"lettered": "[DdLlNnUu]"}):
+        return text
+    return text.str.replace(_WITH_LIMIT, "<${1}${2}${3}${4}")
+
+
+def is_non_detect(cell: str) -> bool:
+    """Whether a cell says that nothing was detected, with a limit or without."""
+    return bool(_NO_LIMIT.fullmatch(cell) or re.match(_WITH_LIMIT, cell))
 
 
 def number_clues(text: pl.Series) -> frozenset[str]:
     """What these cells show about the way their numbers are written."""
-    return patterns_in(text, _CLUES)
+    return patterns_in(as_bounds(text), _CLUES)
 
 
 def decimal_marks(column: frozenset[str], file: frozenset[str], separator: str | None) -> dict[str, str]:
@@ -119,18 +138,22 @@ def parse_relations(text: pl.Series) -> pl.Series:
 def why_not_a_number(cell: str, stated: str | None) -> str:
     """The fault in a cell that could not be read, and the remedy."""
     shown = f'"{shorten(cell)}"'
-    if _NON_DETECT.fullmatch(cell):
+    if _NO_LIMIT.fullmatch(cell):
         return (
             f'{shown} is a non-detect with no limit. Write its limit, as in "<0.5", or take it from another column '
             "with below(...). Listing it under data.missing drops it, which biases the result upward."
         )
-    if re.fullmatch(r"[0-9.,]+\s*(?:UJ?|ND)", cell):
-        return f'{shown} looks like a non-detect at its limit. Write it as a bound, as in "<0.5".'
+    cell = as_bounds(pl.Series([cell])).item()
     if re.match(_EITHER, cell) and not stated:
         return f'{shown} could hold a decimal mark or a thousands separator. Set data.decimal to "." or ",".'
     fits = {mark for mark, pattern in {".": _WITH_POINT, ",": _WITH_COMMA}.items() if re.match(pattern, cell)}
     if stated and fits and stated not in fits:
         return f'{shown} is not a number when data.decimal is "{stated}". Correct the one or the other.'
+    # Listing one of these as a blank would drop the lowest results, or the highest.
+    if re.match(_RELATION, cell):
+        return f'{shown} is not a bound that can be read. Write the sign and its limit alone, as in "<0.5".'
+    if re.search(rf"(?i)(?:^|[\W\d])(?:{_UNDETECTED}|lo[dq]|mdl|uj?)(?:[^\w/]|\d|$)", cell):
+        return f'{shown} looks like a non-detect. Write it as a bound with its limit alone, as in "<0.5".'
     if re.match(rf"{_WITH_POINT}|(?i:{_LEAD}inf(?:inity)?$)", cell):
         return f"{shown} is not a finite number. Correct it, or list it under data.missing."
     if re.match(rf"{_LEAD}(?:[$€£]\s*[0-9]|[0-9][0-9.,]*\s*(?:[^\W\d]|[%°$€£]))", cell):

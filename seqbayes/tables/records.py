@@ -81,6 +81,9 @@ def _text_of(value: Any) -> str | None:
         return str(value).removesuffix(".0")
     if isinstance(value, datetime.date):
         return value.isoformat()
+    if isinstance(value, bytes):
+        text = value.rstrip(b"\0").decode(errors="surrogateescape")
+        return text if text.isprintable() else value.hex()
     # JSON can spell half of a character, which no encoding holds.
     return str(value).encode(errors="replace").decode()
 

@@ -47,13 +47,15 @@ def test_a_number_with_one_reading_needs_no_clue(cell):
         ("41.2 MPa", "Remove the unit"),
         ("5%", "Remove the unit"),
         ("ND", "no limit"),
+        ("<true", "not a bound"),
         ("<LOD", "no limit"),
-        ("0.5 U", "non-detect"),
+        ("0.5 u", "non-detect"),
+        ("ND(1,234)", "data.decimal"),
         ("bdl", "no limit"),
         ("inf", "finite"),
         ("1e999", "finite"),
         ("1,234", "data.decimal"),
-        *[(cell, "not a number") for cell in ("-", "none", "Na", "1,2,3", "1.2.3", "12 5", "1-2", "#DIV/0!", "<true")],
+        *[(cell, "not a number") for cell in ("-", "none", "Na", "1,2,3", "1.2.3", "12 5", "1-2", "#DIV/0!")],
     ],
 )
 def test_other_text_is_neither_blank_nor_number(cell, words):
@@ -105,6 +107,35 @@ def test_bounds():
     assert cells.relations.tolist() == [0, 1, 2, 3, 4, 0]
     assert "bound" in cells.complaint(1)
     assert "blank" in cells.complaint(5)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    "ND<0.5|ND < 0,5|nd(0.5)|ND ( 0,5 )|N.D. (<.5)|ND@5E-1|BDL [0.5]|<LOD (0.5)|<0.5 U|< 0,5U|0.5 U|0,5\xa0UJ|0.5 ND".split(
+        "|"
+    ),
+)
+def test_a_non_detect_with_a_limit_is_a_bound(cell):
+    cells = column("2", cell)
+    assert (cells.numbers.tolist(), cells.relations.tolist(), cells.cell(1)) == ([2, 0.5], [0, 1], cell)
+
+
+def test_a_non_detect_shows_the_decimal_mark():
+    assert column("1.250", "ND(0,5)", "1 000 U").numbers.tolist() == [1250, 0.5, 1000]
+
+
+@pytest.mark.parametrize(
+    "cell", ["ND", "N/D", "ND*", "ND<", "ND (0.5 mg/L)", "<0.5 mg/L", "<0.5 J", "0.5 U*", "> range"]
+)
+def test_no_message_advises_dropping_a_non_detect(cell):
+    complaint = column(cell).complaint(0)
+    assert "limit" in complaint
+    assert "missing" not in complaint or "biases" in complaint
+
+
+def test_an_accent_is_the_same_composed_or_not():
+    codes, levels = column("Gene\u0300ve", "Gen\u00e8ve").labels()
+    assert (codes.tolist(), levels) == ([0, 0], ("Gen\u00e8ve",))
 
 
 def test_blanks_and_listed_spellings():
@@ -169,12 +200,56 @@ def test_a_date_with_one_reading_needs_no_format(cell):
         ("Feb-24", "%b-%y", "2024-02-01"),
         (2024, "%Y", "2024-01-01"),
         ("2024 044", "%Y %j", "2024-02-13"),
+        ("112", "%m%y", "2012-01-01"),
+        (1013, "%m%y", "2013-10-01"),
+        (12012, "%m%Y", "2012-01-01"),
+        (50324, "%d%m%y", "2024-03-05"),
+        ("20241", "%Y%m", "2024-01-01"),
+        ("20240213 930", "%Y%m%d %H%M", "2024-02-13T09:30"),
+        ("20245", "%Y%j", "2024-01-05"),
+        ("2024-003", "%Y-%j", "2024-01-03"),
+        ("2024-02", "%Y-%W", "2024-01-08"),
+        ("2025-00", "%Y-%W", "2025-01-01"),
+        ("2024-02", "%Y-%U", "2024-01-14"),
+        ("2025-01", "%G-%V", "2024-12-30"),
+        ("2020-W53", "%Y-W%V", "2020-12-28"),
+        ("2024-W07-2", "%G-W%V-%u", "2024-02-13"),
+        (202407, "%G%V", "2024-02-12"),
+        ("2024-02-13", "%Y-%W", "2024-02-13"),
+        ("24/02/13 10:30", "%y/%m/%d", "2024-02-13T10:30"),
+        ("24/02/13", "%y/%m/%d %H:%M", "2024-02-13"),
         ("13/02/2024 10", "%d/%m/%Y %H", "2024-02-13T10:00"),
         ("13|02|2024 10:30:01.5 +0100", "%d|%m|%Y %H:%M:%S.%f %z", "2024-02-13T09:30:01.5"),
     ],
 )
 def test_a_format_settles_the_rest(cell, form, moment):
     assert column(cell, date_format=form).times()[0] == np.datetime64(moment)
+
+
+@pytest.mark.parametrize(
+    ("cell", "form"),
+    [
+        ("11224", "%d%m%y"),
+        ("2024111", "%Y%m%d"),
+        ("20240213 130", "%Y%m%d %H%M"),
+        ("2024/02", "%Y-%W"),
+        ("2021-53", "%G-%V"),
+    ],
+)
+def test_a_cell_that_fits_a_format_in_two_ways_or_none_is_refused(cell, form):
+    with pytest.raises(DataError, match="date_format"):
+        column(cell, date_format=form).times()
+
+
+@pytest.mark.parametrize("cells", [[2024.09, 2024.1], ["2024.09", "2024.1"]])
+def test_october_is_not_january_for_want_of_a_zero(cells):
+    assert column(*cells, date_format="%Y.%m").times()[1] == np.datetime64("2024-10-01")
+
+
+def test_weeks_are_not_months_even_where_bad_rows_are_skipped():
+    with pytest.raises(DataError, match="%G-%V"):
+        _ = column("2024-12", "2024-13", "2024-14").readable_times
+    assert np.isnat(column("2024-12", "2024-13").readable_times).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +261,10 @@ def test_a_format_settles_the_rest(cell, form, moment):
         (["Feb-24"], "date_format"),
         (["24/02/13", "24/02/28", "24/03/13"], "year first or last.*date_format"),
         ([20240131, 20240201], 'date_format = "%Y%m%d"'),
+        ([202352, 202401], 'date_format = "%G%V"'),
+        ([2023365, 2024001], 'date_format = "%Y%j"'),
+        (["2024-003", "2024-008"], "date_format"),
+        (["003/2024"], "date_format"),
         (["2024.09", "2024.10"], 'date_format = "%Y.%m"'),
         (["2024-02-13", "2024-02-30"], "row 2.*2024-02-30"),
         (["2024-02-13 25:00"], "not a date"),

@@ -83,6 +83,37 @@ def test_every_type_of_column(values, numbers):
     assert_array_equal(cells.labels()[0] < 0, cells.blank)
 
 
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pl.DataFrame({"y": [0.1, None]}, {"y": pl.Float32}),
+        pl.DataFrame({"y": [decimal.Decimal("0.1"), None]}, {"y": pl.Decimal(38, 30)}),
+        pd.DataFrame({"y": [0.1, None]}, dtype="float32"),
+        pd.DataFrame({"y": [0.1, None]}, dtype="Float32"),
+        [{"y": np.float32(0.1)}, {}],
+    ],
+)
+def test_a_number_of_another_precision_is_what_it_shows(frame):
+    cells = read_table(frame, ["y"], ReadOptions())["y"]
+    assert_array_equal(cells.numbers, [0.1, np.nan])
+    assert cells.cell(0) == "0.1"
+
+
+@pytest.mark.parametrize(
+    ("keys", "texts"),
+    [
+        (["Genève".encode(), b"b\0\0"], ("Genève", "b")),
+        ([b"\0\1", b"\1\0", b"\xff"], ("0001", "0100", "ff")),
+        (
+            [*map(decimal.Decimal, ["900000000000000001.5", "900000000000000002.5", "70"])],
+            ("900000000000000001.5", "900000000000000002.5", "70"),
+        ),
+    ],
+)
+def test_binary_and_decimal_keys_keep_their_text(keys, texts):
+    assert read_table(pl.DataFrame({"key": keys}), ["key"], ReadOptions())["key"].labels()[1] == texts
+
+
 def test_a_workbook_behind_a_cover_sheet(read):
     rows = list(zip(*RESULTS.values(), strict=True))
     content = workbook(Cover=[["y"]], Empty=[], Results=[[], ["Plant 2"], list(RESULTS), rows[0], [], *rows[1:]])
