@@ -15,7 +15,7 @@ def no_rows(plan: Plan) -> pl.DataFrame:
     """An empty timeline, with its columns."""
     data, (*summaries, evidence, error) = plan.source.data, summary_columns(plan.models)
     types: dict[str, Any] = dict.fromkeys(data.key, pl.String) | {"step": pl.Int64}
-    types |= {"time": pl.Int64} if data.time else {}
+    types |= {"time": pl.Int64} if data.time is not None else {}
     types |= {"belief": pl.String} | dict.fromkeys(summaries, pl.Float64)
     types |= {report.name: pl.Boolean if report.is_condition else pl.Float64 for report in plan.reports}
     types |= {alert.name: pl.Boolean for alert in plan.alerts}

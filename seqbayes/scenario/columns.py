@@ -28,6 +28,8 @@ class Use:
     """The key in the scenario that uses it first."""
     worded: bool = False
     """Whether a word such as NA is expected there as a label, and so is not a blank."""
+    observed: bool = False
+    """Whether an update's value uses it."""
 
 
 def expect_labels(uses: dict[str, Use], column: Expr, labels: Iterable[object]) -> None:
@@ -76,7 +78,7 @@ class ColumnFinder:
         match part:
             case Call("col", (Constant(str(header)),), ()):
                 return str(part), header
-            case Name("time") if self.time:
+            case Name("time") if self.time is not None:
                 return f"col({self.time!r})", self.time
             case Name(header) if self._is_column(part):
                 return header, header

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -83,6 +84,8 @@ class Reader:
     """The columns that are text even where they look like numbers."""
     mentioned: set[str] = attrs.field(factory=set)
     """Every name in the expressions so far."""
+    numerals: dict[str, str] = attrs.field(factory=dict)
+    """Numbers that would be meant as columns if the data had such headers, each with the key that has it."""
     _expanded: dict[str, Expr] = attrs.field(factory=dict)
     _pending: list[str] = attrs.field(factory=list)
 
@@ -110,6 +113,11 @@ class Reader:
             is_shift = any(part.function in ("+", "-") and name in part.names for part in parts(expr))
             remedy = (is_shift and if_shifted) or "If it is a column too, rename it."
             raise ModelError(f'"{name}" is an unknown, but only columns can be used here. {remedy}')
+        # Beside a column, a number is just that; but a value is seldom worked out from a year.
+        source = str(self.lets[text][1] if text in self.lets else text).strip()
+        number = r"\d+(?:\.\d+)?" if not expr.names else r"(?:19|20)\d\d" if if_shifted else None
+        found = re.findall(rf"""(?<![\w.'"]){number}(?![\w.'"])""", re.sub(r"col\(.*?\)", "", source)) if number else []
+        self.numerals |= dict.fromkeys(found if expr.names else [source, *found], place)
         return expr
 
     def _expand(self, value: Any) -> Expr:

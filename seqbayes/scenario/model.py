@@ -177,11 +177,24 @@ def _read_update(reader: Reader, priors: dict[str, Distribution], block: schema.
         value = reader.read_of_row(block.value, f"{at}.value", if_shifted=SHIFTING)
         _check_value(value)
         expect_labels(reader.uses, value, distribution.labels or ())
+        reader.uses.update(
+            {name: attrs.evolve(reader.uses[name], observed=True) for name in _results(value) or value.names}
+        )
     when, count = (
         None if text is None else read_row_expression(reader, text, f"{at}.{key}")
         for key, text in (("when", block.when), ("count", block.count))
     )
     return Update(at, value, distribution, distribution.names.difference(priors), when, count)
+
+
+def _results(value: Expr) -> frozenset[str]:
+    """The columns that a value is made of, apart from those that only choose it or give a limit."""
+    match value:
+        case Call("if", (_, yes, no)):
+            return _results(yes) | _results(no)
+        case Call(bound) if bound in BOUNDS:
+            return frozenset()
+    return value.names
 
 
 def _check_value(expr: Expr) -> None:

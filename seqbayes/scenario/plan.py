@@ -36,7 +36,8 @@ class Plan:
         refuse_stray_overrides(document, models)
         unknowns = frozenset(unknown for model in models for unknown in model.priors)
         others = frozenset([*document.report, *(let for model in models for let in model.reader.lets)])
-        source = Source(name, path.parent, data, uses, where, unknowns, others)
+        numerals = {text: place for model in models for text, place in model.reader.numerals.items()}
+        source = Source(name, path.parent, data, uses, where, unknowns, others, numerals)
         return cls(path, text, document.title or path.stem, source, models, reports, alerts, document.belief)
 
     @property

@@ -20,7 +20,7 @@ from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import Use
 from seqbayes.scenario.keys import each_id_once, keys_alike, look_up, not_listed, rank_keys
-from seqbayes.tables import MissingColumnError, ReadOptions, Table, read_table
+from seqbayes.tables import MissingColumnError, ReadOptions, Table, Unpivot, read_table
 from seqbayes.tables.header import folded
 
 
@@ -66,17 +66,33 @@ class Source:
     where: Expr | None
     unknowns: frozenset[str]
     other_names: frozenset[str]
+    numerals: Mapping[str, str]
+    """Numbers in expressions that must not also be headers, each with its key."""
 
-    @property
+    def __attrs_post_init__(self) -> None:
+        if self.data.unpivot and self.data.id is not None and folded(self.data.id) != folded(self.data.unpivot.names):
+            raise ScenarioError(
+                f"{self.file}, data.id: the rows that data.unpivot makes of one would share its id. Remove data.id."
+            )
+
+    @functools.cached_property
     def options(self) -> ReadOptions:
-        data, worded = self.data, tuple(use.header for use in self.uses.values() if use.worded)
-        return ReadOptions(data.sheet, data.encoding, data.decimal, data.date_format, data.missing, data.naming, worded)
+        data, uses = self.data, self.uses.values()
+        return ReadOptions(
+            *(data.sheet, data.encoding, data.decimal, data.date_format, data.missing, data.naming),
+            worded=tuple(use.header for use in uses if use.worded),
+            observed=tuple(use.header for use in uses if use.observed),
+            time=() if data.time is None else data.time.parts,
+            unpivot=None if data.unpivot is None else Unpivot(**attrs.asdict(data.unpivot, recurse=False)),
+        )
 
     @property
     def places(self) -> dict[str, str]:
         """Each column that is needed, and the key that asks for it."""
         named = {"data.time": self.data.time, "data.id": self.data.id}
-        places = dict.fromkeys(self.data.key, "data.key") | {name: key for key, name in named.items() if name}
+        places = dict.fromkeys(self.data.key, "data.key") | {
+            name: key for key, name in named.items() if name is not None
+        }
         return places | {use.header: use.place for use in self.uses.values() if use.header not in places}
 
     @property
@@ -89,7 +105,7 @@ class Source:
     def join(self) -> Table | None:
         if self.data.join is None:
             return None
-        options = attrs.evolve(self.options, sheet=None)
+        options = attrs.evolve(self.options, sheet=None, time=(), unpivot=None)
         return read_table(self.folder / self.data.join, self.data.key, options, optional=list(self.places))
 
     @property
@@ -119,11 +135,14 @@ class Source:
         hint = f" Or it may not be meant as a column. {near}" if near.startswith("Did") else ""
         if self.data.join and self.places.get(error.column) not in _OWN:
             hint += f" Nor is it in {self.data.join}. {suggest(error.column, self.join.header if self.join else ())}"
-        return DataError(f"{self.file}, {self.places.get(error.column, 'data')}: {error}{hint}")
+        parts = dict.fromkeys(self.options.time, "data.time")
+        place = (parts | self.places).get(error.column, "data.unpivot" if self.data.unpivot else "data")
+        return DataError(f"{self.file}, {place}: {error}{hint}")
 
     def arrange(self, table: Table) -> Rows:
         self._refuse_clashes(table)
-        cells, notes, skip = Cells(table, self.uses), [], self.data.on_bad == "skip"
+        cells, skip = Cells(table, self.uses), self.data.on_bad == "skip"
+        notes = [*table.notes, *(() if self.join is None else self.join.notes)]
         early = self.where is not None and all(self.uses[name].header in table for name in self.where.names)
         for stage in (self._filtered, self._keyed) if early else (self._keyed, self._filtered):
             inspector = Inspector(cells, skip)
@@ -159,6 +178,11 @@ class Source:
                     f'{self.file}, prior.{name}: "{name}" is both an unknown and a column of {source}. '
                     "Rename the unknown."
                 )
+        for text in (text for text in self.numerals if text.casefold() in headers):
+            raise ScenarioError(
+                f'{self.file}, {self.numerals[text]}: "{text}" is both a number and a column of '
+                f"{headers[text.casefold()]}. Write col('{text}') for the column, or spell the number another way."
+            )
         own = {header.strip().casefold() for header in table.header}
         for name in self.places.keys() - self.needed:
             if name.strip().casefold() in own:

@@ -15,7 +15,9 @@ from cattrs.cols import list_structure_factory
 
 from seqbayes.errors import ScenarioError, shorten, suggest
 from seqbayes.filters.planner import Asked
-from seqbayes.tables.reading import decode
+from seqbayes.tables.header import folded
+from seqbayes.tables.options import joint_name
+from seqbayes.tables.text import encoding_of, file_blocks
 
 MAX_BYTES = 5_000_000
 MAX_ENTRIES = 1000  # of any one kind: names, unknowns, blocks, reports, alerts or models
@@ -30,11 +32,30 @@ Sheet = NewType("Sheet", str)
 """A title. A number counts from 1."""
 
 
+class Time(str):
+    """The name of the time's column. If it is spread over several, they are its `parts`."""
+
+    parts: tuple[str, ...]
+
+
+@attrs.frozen
+class Unpivot:
+    names: str
+    values: str
+    columns: Names | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if len({folded(self.names), folded(self.values)} - {""}) < 2:
+            raise TypeError('each new column needs a name of its own, as in { names = "year", values = "rating" }.')
+        if self.columns == ():
+            raise TypeError("columns is empty. List the headers, or leave it out.")
+
+
 @attrs.frozen
 class Data:
     path: str | None = None
     rows: list[dict[str, Any]] | None = None
-    time: str | None = None
+    time: Time | None = None
     unit: Literal["second", "minute", "hour", "day", "week", "year"] = "day"
     start: Moment | None = None
     where: Formula | None = None
@@ -47,11 +68,12 @@ class Data:
     encoding: str | None = None
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None
+    unpivot: Unpivot | None = None
 
     @property
     def naming(self) -> tuple[str, ...]:
         """The columns that name things, and so are text however they are spelt."""
-        return (*self.key, self.id) if self.id else self.key
+        return self.key if self.id is None else (*self.key, self.id)
 
 
 @attrs.frozen
@@ -108,9 +130,9 @@ def read_text(path: Path) -> str:
         raise ScenarioError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     if len(content) > MAX_BYTES:
         raise ScenarioError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Keep data in a file of its own.")
-    if (text := decode(content)) is None:
+    if (encoding := encoding_of(content)) is None:
         raise ScenarioError(f"{path} is not text. Save the scenario as UTF-8.")
-    return text
+    return "".join(file_blocks(content, str(path), encoding))
 
 
 def read_document(text: str, name: str) -> Document:
@@ -196,6 +218,15 @@ def _names(value: Any, _: Any) -> tuple[str, ...]:
     return tuple(str(_require(each, str | int | float, "text in quotes")) for each in listed)
 
 
+def _time(value: Any, _: Any) -> Time:
+    parts = tuple(_require(each, str, "text in quotes") for each in (value if isinstance(value, list) else [value]))
+    if not 0 < len(parts) <= 6 or len(set(parts)) < len(parts):
+        raise TypeError("list a date and a time of day; or year, month, day, and any of hour, minute and second.")
+    time = Time(joint_name(parts))
+    time.parts = parts
+    return time
+
+
 def _checked(kinds: type, wanted: str, make_hook: Any) -> Any:
     """Wrap cattrs' own hook for a container, which would take any iterable, in a check of the TOML type."""
 
@@ -225,6 +256,7 @@ def _make_converter() -> cattrs.Converter:
         float: lambda value, _: float(_require(value, int | float, "a number")),
         Formula: lambda value, _: str(_require(value, str | int | float, "an expression in quotes")),
         Names: _names,
+        Time: _time,
         Moment: _moment,
     }
     for kind, hook in hooks.items():

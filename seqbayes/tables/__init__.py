@@ -6,7 +6,7 @@ they were written until someone asks for them as numbers, labels or times, so an
 
 from seqbayes.tables.column import Column
 from seqbayes.tables.header import MissingColumnError
-from seqbayes.tables.options import ReadOptions
+from seqbayes.tables.options import ReadOptions, Unpivot
 from seqbayes.tables.reading import read_table
 from seqbayes.tables.streams import stream_tables
 from seqbayes.tables.table import Table
@@ -17,6 +17,7 @@ __all__ = [
     "MissingColumnError",
     "ReadOptions",
     "Table",
+    "Unpivot",
     "atomic_output",
     "check_output",
     "format_of",

@@ -119,7 +119,7 @@ class Column:
         """Plus or minus infinity where a cell says so, and 0 elsewhere."""
         signs = np.zeros(len(self))
         if (others := np.flatnonzero(np.isnan(self.numbers) & ~self.blank)).size:
-            sign = _as_text(self._values.gather(others)).str.extract(_INFINITY)
+            sign = as_text(self._values.gather(others)).str.extract(_INFINITY)
             signs[others] = np.where(
                 sign.is_null(), 0.0, np.where(sign.is_in(["", "+"]).fill_null(False), np.inf, -np.inf)
             )
@@ -139,7 +139,7 @@ class Column:
 
     @cached_property
     def _text(self) -> pl.Series:
-        return _as_text(self._composed).alias(self.name)
+        return as_text(self._composed).alias(self.name)
 
     @cached_property
     def _composed(self) -> pl.Series:
@@ -159,11 +159,11 @@ class Column:
         if distinct.is_empty():
             return np.full(len(self), -1), ()
         codes = heads.replace_strict(distinct, np.arange(len(distinct)), default=-1, return_dtype=pl.Int32)
-        return np.repeat(codes.to_numpy(), lengths.to_numpy()), tuple(_as_text(distinct).to_list())
+        return np.repeat(codes.to_numpy(), lengths.to_numpy()), tuple(as_text(distinct).to_list())
 
     def cell(self, row: int) -> str:
         """One cell's text; empty for a blank."""
-        return _as_text(self._values.slice(int(row), 1)).item() or ""
+        return as_text(self._values.slice(int(row), 1)).item() or ""
 
     def complaint(self, row: int) -> str:
         """What is wrong with this cell where a plain number is needed, and the remedy."""
@@ -203,7 +203,7 @@ class Column:
         moments = parse_dates(self._text, clues, form).to_numpy()
         unread = np.isnat(moments) & ~self.blank
         if form is None and unread.any():
-            unread[unread] = in_doubt(self._text.filter(unread))
+            unread[unread] = in_doubt(self._text.filter(unread), clues)
             if unread.any() and (remedy := what_settles(self.cell(int(unread.argmax())), clues)):
                 raise self._error(unread, remedy)
         if OFFSETS in clues:
@@ -275,7 +275,7 @@ def _without_blanks(values: pl.Series, usual: list[str], missing: Sequence[str])
         kind = values.dtype if values.dtype.is_float() else pl.Float64
         blank = values.cast(kind).is_in(pl.Series(codes, dtype=kind).implode())
     else:
-        text = _as_text(values)
+        text = as_text(values)
         blank = text.str.to_lowercase().is_in(listed.to_list())
         if codes:
             decimals = text.str.contains(r"[.,]") & ~text.str.contains(r"^-?\d{1,3},\d{3}$")
@@ -283,7 +283,7 @@ def _without_blanks(values: pl.Series, usual: list[str], missing: Sequence[str])
     return values.to_frame("cell").select(pl.when(~blank.fill_null(False)).then("cell")).to_series()
 
 
-def _as_text(values: pl.Series) -> pl.Series:
+def as_text(values: pl.Series) -> pl.Series:
     if values.dtype == pl.Datetime:
         return values.dt.to_string("%Y-%m-%dT%H:%M:%S%.f").str.strip_suffix("T00:00:00")
     return as_digits(values)

@@ -27,7 +27,7 @@ def date_part(form: str) -> str:
 def by_format(text: pl.Series, form: str) -> pl.Series:
     """Each cell's moment in UTC, or null.
 
-    Where nothing parts two numbers, as in %m%y, a cell may lack a leading zero. It is read if only one date can be meant.
+    Where nothing parts two numbers, as in %m%y, a cell may lack a leading zero. It is read if it has one meaning.
     """
     if "%" in re.sub(_CODE, "", form):
         raise _unusable(form)

@@ -234,9 +234,9 @@ def _clock() -> pl.Expr:
     return pl.when(valid).then((60 * hour + minute - offset) * 60_000_000 + (second * 1e6).round().cast(pl.Int64))
 
 
-def in_doubt(text: pl.Series) -> pl.Series:
+def in_doubt(text: pl.Series, clues: frozenset[str] = frozenset()) -> pl.Series:
     """Which of these unread cells would be dates, if only the order of day and month were known."""
-    text = _with_colons(text, frozenset({_SECONDS}))
+    text = _with_colons(text, clues)
     day_first, month_first = (_by_parts(text, frozenset({order})) for order in (DAY_FIRST, MONTH_FIRST))
     return day_first.is_not_null() | month_first.is_not_null()
 

@@ -7,37 +7,37 @@ import numpy as np
 import polars as pl
 
 from seqbayes.errors import DataError, shorten
+from seqbayes.tables.assembly import build_table
 from seqbayes.tables.column import Cells, Origin
-from seqbayes.tables.header import Wanted
-from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.records import cells_of
-from seqbayes.tables.table import Table, build_table
+from seqbayes.tables.table import Table
+from seqbayes.tables.wanted import Wanted
 
 
-def read_parquet(source: Path | bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+def read_parquet(source: Path | bytes, name: str, wanted: Wanted) -> Table:
     try:
-        return read_polars(pl.scan_parquet(source, glob=False), name, wanted, options)
+        return read_polars(pl.scan_parquet(source, glob=False), name, wanted)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise DataError(f"{name} cannot be read as Parquet ({shorten(error, 100)}). Export it again.") from None
 
 
-def read_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+def read_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, wanted: Wanted) -> Table:
     header = frame.collect_schema().names()
-    positions = wanted.positions(name, header)
-    kept = sorted(set(positions.values()))
+    kept = wanted.columns(name, header)
     found = frame.lazy().select(pl.nth(kept) if kept else pl.len()).collect()
     cells = {at: _polars_cells(found.to_series(order)) for order, at in enumerate(kept)}
-    return build_table(_numbered(name, len(found) if kept else found.item()), header, positions, cells, options)
+    return build_table(_numbered(name, len(found) if kept else found.item()), header, wanted, cells)
 
 
-def read_pandas(frame: Any, name: str, wanted: Wanted, options: ReadOptions) -> Table:
-    """A named index counts as a column."""
+def read_pandas(frame: Any, name: str, wanted: Wanted) -> Table:
+    """A named index counts as a column; one with no name, as a first column with no header."""
+    if "" in wanted.needed and "" not in frame.columns and frame.index.names == [None]:
+        frame = frame.rename_axis("")
     indexes = [level for level in frame.index.names if level is not None and level not in frame.columns]
     frame = frame.reset_index(indexes) if indexes else frame
     header = [str(column) for column in frame.columns]
-    positions = wanted.positions(name, header)
-    cells = {at: _pandas_cells(frame.iloc[:, at]) for at in positions.values()}
-    return build_table(_numbered(name, len(frame)), header, positions, cells, options)
+    cells = {at: _pandas_cells(frame.iloc[:, at]) for at in wanted.columns(name, header)}
+    return build_table(_numbered(name, len(frame)), header, wanted, cells)
 
 
 def _numbered(name: str, rows: int) -> Origin:

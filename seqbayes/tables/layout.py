@@ -1,26 +1,37 @@
 """The layout of a text file. The separator is whichever one splits some line into the names that the job needs."""
 
-import csv
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from seqbayes.tables.header import HEADER_ROWS, Candidate, Wanted
+import attrs
+
+from seqbayes.tables.header import Candidate
+from seqbayes.tables.splitting import SPACES, reader, single_quotes_kept, split_line
+from seqbayes.tables.units import MOST_UNIT_ROWS, may_be_units
+from seqbayes.tables.wanted import Wanted
 
 SEPARATORS = (",", ";", "\t", "|")
-SPACES = " "
 LONGEST_ROW = 1_000_000
 """In characters: far above any real row, and a bound on what a stream or an unclosed quote can pile up."""
+SPLIT_NUMBER = r"(?:^|,)[-+<>= ]*\d+,\d+(?:\.\d+)? *(?:,|$)"
+"""A whole number and then bare digits, as when a comma inside a number is taken for a separator."""
 
 _HEADER_LINES = 10  # A spreadsheet's header cells may hold line breaks.
+_ROW_NAME = re.compile(r'"|(?:\d+|[^\W\d][^\t]*)\s')
 
 
-def top_lines(text: str) -> list[str]:
-    return [line[0] for line in itertools.islice(re.finditer(r".*\n", text), HEADER_ROWS)]
+class Layout(NamedTuple):
+    separator: str
+    last_line: int
+    """Of the header."""
+    header_line: str
+    row_names: bool = False
 
 
 def candidates(head: Sequence[str], separators: Sequence[str] = SEPARATORS) -> Iterator[Candidate]:
-    """Each line, split in each way that it could be. `where` is the separator, the header's last line and its text."""
+    """Each line, split in each way that it could be."""
     stated = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t]*\s*', head[0]) if head else None
     if stated and stated[1] != '"':
         separators = [stated[1]]
@@ -30,29 +41,62 @@ def candidates(head: Sequence[str], separators: Sequence[str] = SEPARATORS) -> I
         commented = line.startswith("#")
         # In a file of one column a comma is a decimal mark, so the separator is taken to be something else.
         for separator in [mark for mark in separators if stated or mark in line or line.count('"') % 2] or ["\t"]:
-            lines = head[row : row + _HEADER_LINES]
-            rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-            try:
-                names = [name.strip() for name in next(rows)]
-            except csv.Error:
-                continue
-            where = (separator, row + rows.line_num, line[:-1])
+            rows = reader([single_quotes_kept(line, separator), *head[row + 1 : row + _HEADER_LINES]], separator)
+            names = [_name(name) for name in next(rows)]
+            where = Layout(separator, row + rows.line_num, line[:-1])
             yield Candidate(row, names, where, commented and names[0] != "#" and line[1] in " #")
             if commented:
                 yield Candidate(row, [names[0].lstrip("# "), *names[1:]], where, commented=True)
 
 
+def _name(cell: str) -> str:
+    return re.sub(r"^'(.*)'$", r"\1", cell.strip()).strip()
+
+
 def find_header(head: Sequence[str], wanted: Wanted) -> Candidate | None:
-    return wanted.find_header(candidates(head))
+    """The header among a whole file's first lines."""
+    # The column of R's row names is not in the header as written.
+    named = attrs.evolve(wanted, needed=tuple(filter(None, wanted.needed)))
+    if (header := wanted.find_header(candidates(head)) or named.find_header(candidates(head))) is None:
+        return wanted.find_header(_spaced_candidates(head, wanted))
+    ways = [header]
+    if len(header.names) == 1 and header.where.header_line.startswith('"'):  # it shows no separator
+        ways += [attrs.evolve(header, where=header.where._replace(separator=mark)) for mark in (SPACES, ",", ";")]
+    return next(filter(None, (_with_row_names(way, head) for way in ways)), header)
 
 
-def find_spaced_header(head: Sequence[str], wanted: Wanted) -> Candidate | None:
-    """Columns set apart by spaces. Any sentence looks like that, so the next row must line up with it."""
-    rows = [(row, re.findall(r'"[^"]*"|\S+', line.lstrip("# "))) for row, line in enumerate(head) if line.strip()]
-    return wanted.find_header(
-        Candidate(
-            row, [name.strip('"') for name in names], (SPACES, row + 1, head[row][:-1]), head[row].startswith("#")
-        )
-        for (row, names), (_, below) in itertools.pairwise(rows)
-        if len(names) == len(below) and not any(mark in head[row] for mark in ",;|")
-    )
+def _spaced_candidates(head: Sequence[str], wanted: Wanted) -> Iterator[Candidate]:
+    """Columns set apart by spaces. Any sentence looks like that, so the rows below must line up with it."""
+    rows = [(row, split_line(line.lstrip("# "), SPACES)) for row, line in enumerate(head) if line.strip()]
+    for at, (row, words) in enumerate(rows):
+        line, names = head[row][:-1], [_name(word.strip('"')) for word in words]
+        if any(mark in line for mark in ",;|") or wanted.lacking(["", *names]):
+            continue
+        header = Candidate(row, names, Layout(SPACES, row + 1, line), line.startswith("#"))
+        below = [cells for _, cells in rows[at + 1 : at + 2 + MOST_UNIT_ROWS]]
+        if named := _with_row_names(header, head):
+            yield named
+        elif len(names) in map(len, [*below[:1], *itertools.islice(itertools.dropwhile(may_be_units, below), 1)]):
+            yield header
+
+
+def _with_row_names(header: Candidate, head: Sequence[str]) -> Candidate | None:
+    """The header of a table as R writes it, if this is one: each row starts with a name, which has no heading."""
+    separator, last_line, header_line, _ = header.where
+    lines = [line[:-1] for line in head[last_line:] if line.strip() and not line.startswith("#")]
+    names = set()
+    for line in lines:
+        cells = split_line(line, separator)
+        if len(cells) != len(header.names) + 1 or cells[0] in names or not _ROW_NAME.match(line):
+            return None
+        names.add(cells[0])
+    # An extra cell has commoner causes: a separator that ends the row, or a comma in a number or in text.
+    if not lines or (separator != SPACES and any(line.rstrip(" ").endswith(separator) for line in lines)):
+        return None
+    if separator not in (SPACES, "\t") or len(header.names) == 1:
+        quoted = all(line.startswith('"') for line in (header_line, *lines))
+        if not (quoted or separator == "\t") or (
+            separator == "," and all(re.search(SPLIT_NUMBER, line) for line in lines)
+        ):
+            return None
+    return attrs.evolve(header, names=["", *header.names], where=header.where._replace(row_names=True))

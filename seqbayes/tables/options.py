@@ -1,6 +1,6 @@
 """What a user can say about a file that does not speak for itself."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import attrs
 
@@ -12,8 +12,22 @@ BLANK_WORDS = ["NA", "na", "N/A", "n/a", "N/a", "n.a.", "N.A.", "#N/A", "#NA", "
 BLANK_WORDS += ["NaN", "nan", "NAN", "-nan", "null", "NULL", "Null", "(null)"]
 
 
+def joint_name(columns: Sequence[str]) -> str:
+    """The name of the one column that several make."""
+    return " + ".join(columns)
+
+
 def _spellings(values: Iterable[object]) -> tuple[str, ...]:
     return tuple(str(value).strip() for value in ([values] if isinstance(values, str) else values))
+
+
+@attrs.frozen
+class Unpivot:
+    """Columns that become rows: by default, each whose header is a number or a date."""
+
+    names: str
+    values: str
+    columns: tuple[str, ...] | None = None
 
 
 @attrs.frozen
@@ -29,6 +43,11 @@ class ReadOptions:
     """Columns of names, in which only an empty cell is blank: NA may be North America."""
     worded: tuple[str, ...] = ()
     """Columns in which the job expects a word such as NA as a label, so that only `missing` can make it a blank."""
+    observed: tuple[str, ...] = ()
+    """Columns of results, each of which must count just once."""
+    time: tuple[str, ...] = ()
+    """The columns of the time. If there are several, the table has one more, under their `joint_name`."""
+    unpivot: Unpivot | None = None
 
     def blanks_in(self, column: str) -> tuple[list[str], tuple[str, ...]]:
         """The usual spellings of a blank that hold in a column, and the user's own."""

@@ -1,26 +1,27 @@
 """Any source to a table. A file is known by its content, since its name often lies."""
 
-import codecs
-import math
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import polars as pl
 
 from seqbayes.errors import DataError
-from seqbayes.tables.delimited import blocks, read_delimited
+from seqbayes.tables.archives import ZIP, unpacked
+from seqbayes.tables.delimited import read_delimited
 from seqbayes.tables.frames import read_pandas, read_parquet, read_polars
-from seqbayes.tables.header import Wanted
 from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.records import json_rows, read_records
+from seqbayes.tables.records import json_array, json_rows, read_records
 from seqbayes.tables.table import Table
+from seqbayes.tables.text import encoding_of, file_blocks
+from seqbayes.tables.wanted import Wanted
 
-JSON_LINES = re.compile(r'\s*(?:\[\s*)?\{\s*["}]')
-_USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_PARQUET, _WORKBOOKS = b"PAR1\x15", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+JSON = re.compile(r'\s*(?:\[\s*)?\{\s*["}]')
+_PARQUET, _WORKBOOKS = b"PAR1\x15", (ZIP, b"\xd0\xcf\x11\xe0")
 
 
 def read_table(
@@ -32,49 +33,49 @@ def read_table(
     >>> table["lead"].numbers.tolist(), table["lead"].relations.tolist()
     ([0.5, nan, 2.0], [1, 0, 0])
     """
-    wanted = Wanted(tuple(needed), tuple(optional))
+    wanted = Wanted.of(needed, optional, options)
     if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source), name or Path(source).name, wanted, options)
+        return _read_file(Path(source), name or Path(source).name, wanted)
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return read_polars(source, name or "the data frame", wanted, options)
+        return read_polars(source, name or "the data frame", wanted)
     if hasattr(source, "iloc") and hasattr(source, "columns"):
-        return read_pandas(source, name or "the data frame", wanted, options)
+        return read_pandas(source, name or "the data frame", wanted)
     if isinstance(source, Sequence):
-        return read_records(enumerate(source, 1), name or "data.rows", "row", wanted, options)
+        return read_records(enumerate(source, 1), name or "data.rows", "row", wanted)
     raise DataError(f"Data of type {type(source).__name__} cannot be read. Give a path, or a polars or pandas frame.")
 
 
-def _read_file(path: Path, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+def _read_file(path: Path, name: str, wanted: Wanted) -> Table:
     try:
         with path.open("rb") as file:
             if file.peek().startswith(_PARQUET):
-                return read_parquet(path if file.seekable() else file.read(), name, wanted, options)
+                return read_parquet(path if file.seekable() else file.read(), name, wanted)
             content = file.read()
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    content = unpacked(content, name)
+    if content.startswith(_PARQUET):
+        return read_parquet(content, name, wanted)
     if content.startswith(_WORKBOOKS):
         from seqbayes.tables.workbook import read_workbook
 
-        return read_workbook(content, name, wanted, options)
-    if (text := decode(content, options.encoding)) is None:
+        return read_workbook(content, name, wanted)
+    if (encoding := encoding_of(content, wanted.options.encoding)) is None:
         raise DataError(f"{name} cannot be read as text. Set data.encoding, or save it as CSV in UTF-8.")
-    del content
-    if JSON_LINES.match(text):
-        lines = (line for block in blocks(text) for line in block.split("\n")[:-1])
-        return read_records(json_rows(lines, name), name, "line", wanted, options)
-    return read_delimited(text, name, wanted, options)
+    table = _read_text(file_blocks(content, name, encoding), name, wanted)
+    if wanted.options.encoding or encoding == "utf-8":
+        return table
+    note = f"{name} is not UTF-8, and was read as {encoding}. If letters are garbled, set data.encoding."
+    return attrs.evolve(table, notes=(note, *table.notes))
 
 
-def decode(content: bytes, encoding: str | None = None) -> str | None:
-    """A file's text, with each line ending in a line feed; or None if it is not text."""
-    from charset_normalizer import from_bytes
-
-    # The first of these that fits is taken: left to judge by looks, the library reads a short Western file as Chinese.
-    encodings = [codecs.lookup(encoding).name.removesuffix("-sig")] if encoding else _USUAL_ENCODINGS
-    match = from_bytes(
-        content, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
-    ).best()
-    if match is None or str(match).count("\0", 0, 20) > 1:
-        return None
-    text = str(match).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return text if text.endswith("\n") else text + "\n"
+def _read_text(blocks: Iterator[str], name: str, wanted: Wanted) -> Table:
+    first = next(blocks, "")
+    blocks = itertools.chain([first], blocks)
+    if not JSON.match(first):
+        return read_delimited(blocks, name, wanted)
+    if first.lstrip().startswith("["):
+        return read_records(json_array("".join(blocks), name), name, "row", wanted)
+    return read_records(
+        json_rows((line for block in blocks for line in block.split("\n")[:-1]), name), name, "line", wanted
+    )

@@ -1,4 +1,4 @@
-"""Rows that name their own cells: a scenario's inline rows, and JSON Lines. A key that a row lacks is a blank."""
+"""Rows that name their own cells: a scenario's inline rows, and JSON. A key that a row lacks is a blank."""
 
 import datetime
 import json
@@ -10,20 +10,19 @@ import numpy as np
 import polars as pl
 
 from seqbayes.errors import DataError, shorten
+from seqbayes.tables.assembly import build_table
 from seqbayes.tables.column import Cells, Origin
-from seqbayes.tables.header import Wanted, folded
-from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.table import Table, build_table
+from seqbayes.tables.header import folded
+from seqbayes.tables.table import Table
+from seqbayes.tables.wanted import Wanted
 
 Numbered = tuple[int, Mapping[str, Any]]
 _EXACT_INTEGERS = 2**53  # Past this a float would change an identifier.
 
 
-def read_records(
-    rows: Iterable[Numbered], name: str, unit: str, wanted: Wanted, options: ReadOptions, known: Iterable[str] = ()
-) -> Table:
+def read_records(rows: Iterable[Numbered], name: str, unit: str, wanted: Wanted, known: Iterable[str] = ()) -> Table:
     """The table in numbered rows. `known` are columns that exist even if none of these rows has them."""
-    asked = {column.strip() for column in (*wanted.needed, *wanted.optional)}
+    asked = {column.strip() for column in (*wanted.needed, *wanted.optional, *wanted.listed)}
     keys = set(map(folded, asked))
     header: dict[str, None] = {}
     kept: dict[str, list[Any]] = {}
@@ -32,19 +31,24 @@ def read_records(
         if not isinstance(row, Mapping):
             raise DataError(f"{name}, {unit} {line}: {shorten(row)} is not a row. Give each value its column's name.")
         if not row.keys() <= header.keys():
-            kept |= {key: [None] * len(lines) for key in row if key not in header and folded(str(key)) in keys}
+            new = (key for key in row if key not in header)
+            kept |= {
+                key: [None] * len(lines) for key in new if folded(str(key)) in keys or wanted.may_unpivot(str(key))
+            }
             header |= dict.fromkeys(row)
         for key, values in kept.items():
             values.append(row.get(key))
         lines.append(line)
     _merge_spellings(kept, header, asked)
     present = {folded(str(key)) for key in header}
-    keyed = [*header, *(key for key in (known if lines else (*known, *wanted.needed)) if folded(key) not in present)]
+    keyed = [
+        *header,
+        *(key for key in (known if lines else (*known, *wanted.needed, *wanted.listed)) if folded(key) not in present),
+    ]
     keyed = list(dict.fromkeys(keyed))
     names = [str(key).strip() for key in keyed]
-    positions = wanted.positions(name, names)
-    cells = {at: cells_of(kept.get(keyed[at], [None] * len(lines))) for at in positions.values()}
-    return build_table(Origin(name, unit, np.array(lines, np.int64)), names, positions, cells, options)
+    cells = {at: cells_of(kept.get(keyed[at], [None] * len(lines))) for at in wanted.columns(name, names)}
+    return build_table(Origin(name, unit, np.array(lines, np.int64)), names, wanted, cells)
 
 
 def _merge_spellings(kept: dict[str, list[Any]], header: dict[str, None], asked: set[str]) -> None:
@@ -86,6 +90,16 @@ def _text_of(value: Any) -> str | None:
         return text if text.isprintable() else value.hex()
     # JSON can spell half of a character, which no encoding holds.
     return str(value).encode(errors="replace").decode()
+
+
+def json_array(text: str, name: str) -> Iterator[Numbered]:
+    try:
+        return enumerate(json.loads(text), 1)
+    except json.JSONDecodeError as error:
+        fault = f", line {error.lineno}: this is not one whole JSON array ({error.msg})"
+    except (ValueError, RecursionError):
+        fault = ": a value in the JSON is too long, or nested too deeply"
+    raise DataError(f"{name}{fault}. Correct it, or export it again.")
 
 
 def json_rows(lines: Iterable[str], name: str, first: int = 1) -> Iterator[Numbered]:

@@ -4,9 +4,7 @@ Each read takes whatever has arrived, so a slow sensor gets an answer to every r
 follow the rules of a file, except that only the rows so far can show how numbers and dates are spelled.
 """
 
-import codecs
 import difflib
-import io
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -14,13 +12,15 @@ from typing import IO
 
 from seqbayes.errors import DataError, shorten
 from seqbayes.tables.delimited import Reader
-from seqbayes.tables.header import HEADER_ROWS, Wanted, folded, missing_column
-from seqbayes.tables.layout import LONGEST_ROW, candidates, find_header
+from seqbayes.tables.header import HEADER_ROWS, folded, missing_column
+from seqbayes.tables.layout import LONGEST_ROW, candidates
 from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.reading import JSON_LINES
+from seqbayes.tables.reading import JSON
 from seqbayes.tables.records import Numbered, json_rows, read_records
 from seqbayes.tables.spelling import Spelling
 from seqbayes.tables.table import Table
+from seqbayes.tables.text import text_blocks
+from seqbayes.tables.wanted import Wanted
 
 _READ_BYTES = 1 << 18  # Several thousand rows: enough to spread the cost of a batch, and well under LONGEST_ROW.
 
@@ -43,7 +43,7 @@ def stream_tables(
 
     A line that is not a row goes to `on_malformed`, and is left out if that returns.
     """
-    wanted = Wanted(tuple(needed), tuple(optional))
+    wanted = Wanted.of(needed, optional, options)
     blocks = _whole_lines(binary_stream, name, options.encoding, on_torn)
     line = 1
     for first in blocks:
@@ -53,10 +53,10 @@ def stream_tables(
     else:
         return
     rest = itertools.chain([first], blocks)
-    if JSON_LINES.match(first):
-        tables = _json_tables(rest, line, name, wanted, options, on_malformed)
+    if JSON.match(first):
+        tables = _json_tables(rest, line, name, wanted, on_malformed)
     else:
-        tables = _delimited_tables(rest, line, name, wanted, options, on_torn, on_malformed)
+        tables = _delimited_tables(rest, line, name, wanted, on_torn, on_malformed)
     spellings: dict[str, Spelling] = {}
     for table in filter(len, tables):
         for asked, column in table.columns.items():
@@ -67,36 +67,15 @@ def stream_tables(
 
 def _whole_lines(stream: IO[bytes], name: str, encoding: str | None, on_torn: Callable[[str], None]) -> Iterator[str]:
     """Blocks of complete lines, each ending in a line feed."""
-    # Undecodable bytes become lone surrogates, so that the lines before them are still answered.
-    decoder = codecs.getincrementaldecoder(encoding or "utf-8")(errors="surrogateescape")
-    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
-    read = getattr(stream, "read1", stream.read)
-    pending, line, more = "", 1, True
-    while more:
-        chunk = read(_READ_BYTES)
-        more = bool(chunk)
-        fault = None
-        try:
-            text = pending + newlines.decode(chunk, final=not more)
-            end = text.rfind("\n") + 1
-            text[:end].encode()
-        except UnicodeError as error:
-            fault = f"the text is not {encoding or 'UTF-8'}. Set data.encoding."
-            text, end = (
-                (text, text.rfind("\n", 0, error.start) + 1) if isinstance(error, UnicodeEncodeError) else ("", 0)
-            )
-        block, pending = text[:end].removeprefix("\ufeff"), text[end:]
-        if block:
+    line = 1
+    for block in text_blocks(stream, name, encoding or "UTF-8", _READ_BYTES, LONGEST_ROW):
+        if block.endswith("\n"):
             yield block
             line += block.count("\n")
-        if len(pending) > LONGEST_ROW:
-            fault = f"the line is longer than the limit of {LONGEST_ROW:,} characters. End each row with a line break."
-        if fault:
-            raise DataError(f"{name}, line {line}: {fault}")
-    if _is_whole_object(pending := pending.removeprefix("\ufeff")):
-        yield pending + "\n"
-    elif pending.strip():
-        on_torn(_torn(name, line, pending))
+        elif _is_whole_object(block):
+            yield block + "\n"
+        elif block.strip():
+            on_torn(_torn(name, line, block))
 
 
 def _is_whole_object(text: str) -> bool:
@@ -117,7 +96,6 @@ def _delimited_tables(
     line: int,
     name: str,
     wanted: Wanted,
-    options: ReadOptions,
     on_torn: Callable[[str], None],
     on_malformed: Callable[[DataError], None],
 ) -> Iterator[Table]:
@@ -125,14 +103,15 @@ def _delimited_tables(
     header = None
     for block in blocks:
         head += [text + "\n" for text in block.split("\n")[:-1]]
-        header = find_header(head[:HEADER_ROWS], wanted)
+        header = wanted.find_header(candidates(head[:HEADER_ROWS]))
         if (header and not header.commented) or len(head) >= HEADER_ROWS or _has_begun(head):
             break
     if header is None:
         raise wanted.not_found(name, candidates(head[:HEADER_ROWS]))
-    reader = Reader(name, header, wanted, options)
+    reader = Reader(name, header, wanted)
     for block in itertools.chain(["".join(head[reader.line - 1 :])], blocks):
         yield from _good_rows(reader, block, on_malformed)
+    yield reader.table(reader.feed("", last=True))
     if reader.unfinished:
         on_torn(_torn(name, reader.line, reader.unfinished))
 
@@ -167,12 +146,12 @@ def _json_tables(
     line: int,
     name: str,
     wanted: Wanted,
-    options: ReadOptions,
     on_malformed: Callable[[DataError], None],
 ) -> Iterator[Table]:
     """A row may leave a key out, so a needed one is missing only if a near match stands in, or it never comes."""
-    asked = {folded(column) for column in (*wanted.needed, *wanted.optional)}
-    unseen, known = list(wanted.needed), dict.fromkeys(wanted.needed)
+    asked = {folded(column) for column in (*wanted.needed, *wanted.optional, *wanted.listed)}
+    unseen = wanted.lacking([])
+    known = dict.fromkeys(unseen)
     others: list[str] = []
     for block in blocks:
         lines = block.split("\n")[:-1]
@@ -186,8 +165,9 @@ def _json_tables(
         except DataError as error:
             fault = error
         line += len(lines)
-        table = read_records(rows, name, "line", wanted, options, known)
+        table = read_records(rows, name, "line", wanted, known)
         known |= dict.fromkeys(column for column in wanted.optional if column in table)
+        known |= dict.fromkeys(filter(wanted.may_unpivot, table.header[:-2]))
         if unseen and rows:
             others = list(dict.fromkeys(key for _, row in rows for key in row))
             unseen = Wanted(tuple(unseen)).lacking(others)

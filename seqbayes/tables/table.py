@@ -1,16 +1,14 @@
 """The columns that a job needs, with the place that each row came from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import attrs
 import numpy as np
-import polars as pl
 from numpy.typing import ArrayLike
 
 from seqbayes.arrays import Array
-from seqbayes.tables.column import Cells, Column, Origin
+from seqbayes.tables.column import Column, Origin
 from seqbayes.tables.header import folded, missing_column
-from seqbayes.tables.options import ReadOptions
 
 
 @attrs.frozen(eq=False)
@@ -18,17 +16,19 @@ class Table:
     """Rows of a file. `header` lists all of the file's columns, though only those asked for are held."""
 
     header: tuple[str, ...]
-    _origin: Origin
+    origin: Origin
     columns: Mapping[str, Column]
+    notes: tuple[str, ...] = ()
+    """What the reader assumed, or left out."""
 
     @property
     def name(self) -> str:
-        return self._origin.name
+        return self.origin.name
 
     @property
     def lines(self) -> Array:
-        """The file's own line, or the sheet's own row, on which each row starts."""
-        return self._origin.lines
+        """A number for each row, rising through the file: unless it was unpivoted, the line on which it starts."""
+        return self.origin.lines
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -50,25 +50,12 @@ class Table:
     def place(self, row: int, column: str | None = None) -> str:
         """Where a row or a cell is, for a message: `breaks.csv, line 14, column "strength"`."""
         found = None if column is None else self._find(column)
-        return self._origin.place(row, column if found is None else found.name)
+        return self.origin.place(row, column if found is None else found.name)
 
     def take(self, indices: ArrayLike) -> "Table":
         """These rows, in this order. Each keeps its line and its meaning."""
         rows = np.asarray(indices)
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64, copy=False)
-        origin = attrs.evolve(self._origin, lines=self.lines[rows])
-        return Table(self.header, origin, {name: column.take(rows, origin) for name, column in self.columns.items()})
-
-
-def build_table(
-    origin: Origin,
-    header: Sequence[str],
-    positions: Mapping[str, int],
-    cells: Mapping[int, Cells],
-    options: ReadOptions,
-    separator: str | None = None,
-    nearby: pl.Series | None = None,
-) -> Table:
-    """A table from the position of each name asked for, and the cells found at those positions."""
-    columns = {at: Column.read(header[at], found, origin, options, separator, nearby) for at, found in cells.items()}
-    return Table(tuple(header), origin, {name: columns[at] for name, at in positions.items()})
+        origin = attrs.evolve(self.origin, lines=self.lines[rows])
+        columns = {name: column.take(rows, origin) for name, column in self.columns.items()}
+        return Table(self.header, origin, columns, self.notes)

@@ -1,72 +1,78 @@
 """Spreadsheet workbooks. The data are on the one sheet that has the needed columns, whatever stands before it."""
 
-import io
-import re
-import zipfile
-from collections.abc import Iterator
+import bisect
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
-from xml.etree import ElementTree
 
-import fastexcel
+import numpy as np
 import polars as pl
 
 from seqbayes.errors import DataError, shorten, suggest
+from seqbayes.tables.assembly import build_table
 from seqbayes.tables.column import Cells, Origin
 from seqbayes.tables.dates import as_digits
 from seqbayes.tables.footer import count_data_rows
-from seqbayes.tables.header import HEADER_ROWS, Candidate, Wanted, folded
-from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.table import Table, build_table
+from seqbayes.tables.header import HEADER_ROWS, Candidate, folded
+from seqbayes.tables.sheets import Bound, Merge, Row, Sheet, other_sheets, xlsx_sheets
+from seqbayes.tables.table import Table
+from seqbayes.tables.units import SAMPLE_ROWS, count_unit_rows, is_value, skipped_units
+from seqbayes.tables.wanted import Wanted
 
-_INDEX_PARTS = ("workbook.xml", "_rels/workbook.xml.rels")
-_ERROR_CELL = re.compile(r'<c r="([A-Z]+)([0-9]+)"[^>]* t="e"[^>]*(?<!/)>(?:<f[^<]*(?:</f>)?)?<v>([^<]*)</v>')
+
+class _Unreadable(Exception):
+    """A library gave up on the file. They raise errors of every kind."""
 
 
-def read_workbook(content: bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
+@contextlib.contextmanager
+def _guarded() -> Iterator[None]:
     try:
-        return _read(content, name, wanted, options)
-    except (fastexcel.FastExcelError, pl.exceptions.PanicException, zipfile.BadZipFile, ElementTree.ParseError):
-        raise DataError(f"{name} cannot be read as a workbook. Save it again as xlsx, with no password.") from None
+        yield
+    except (Exception, pl.exceptions.PanicException) as error:
+        raise _Unreadable from error
 
 
-def _read(content: bytes, name: str, wanted: Wanted, options: ReadOptions) -> Table:
-    book = fastexcel.read_excel(content)
-    sheets = {title: _load(book, title, "string") for title in _titles(book, name, options.sheet)}
-    texts = {title: sheet.to_polars() for title, sheet in sheets.items()}
-    headers = {title: header for title, text in texts.items() if (header := wanted.find_header(_candidates(text)))}
+def read_workbook(content: bytes, name: str, wanted: Wanted) -> Table:
+    bare = (
+        f"Only the values of {name} could be read. If it has merged cells, error cells, or formats that show a bound, "
+        "save it again as xlsx."
+    )
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of what openpyxl could not write back
+        with contextlib.suppress(_Unreadable):
+            return _read(xlsx_sheets, content, name, wanted, [])
+        with contextlib.suppress(_Unreadable):
+            return _read(other_sheets, content, name, wanted, [bare])
+    raise DataError(f"{name} cannot be read as a workbook. Save it again as xlsx, with no password.")
+
+
+def _read(load: Callable[[bytes], list[Sheet]], content: bytes, name: str, wanted: Wanted, notes: list[str]) -> Table:
+    with _guarded():
+        sheets = {sheet.title: sheet for sheet in load(content)}
+    if not sheets:
+        raise _Unreadable
+    rows = {title: _filled(sheets[title]) for title in _titles(list(sheets), name, wanted.options.sheet)}
+    heads = {title: list(itertools.islice(filled, HEADER_ROWS + 1)) for title, filled in rows.items()}
+    headers = {title: header for title, head in heads.items() if (header := wanted.find_header(_candidates(head)))}
     if not headers:
-        raise wanted.not_found(name, (row for text in texts.values() for row in _candidates(text)))
+        raise wanted.not_found(name, (row for head in heads.values() for row in _candidates(head)))
 
     # A hidden sheet, an empty form, or a cover that only mentions a column is no rival.
     def rank(title: str) -> tuple[bool, bool, bool]:
-        header = headers[title]
-        return len(texts[title]) > header.row + 1, sheets[title].visible == "visible", header.width > 1
+        return heads[title][-1][0] > headers[title].row, sheets[title].visible, headers[title].width > 1
 
     best = max(map(rank, headers))
     title, *rivals = (title for title in headers if rank(title) == best)
     if rivals:
         listed = shorten(", ".join(f'"{each}"' for each in (title, *rivals)), 300)
         raise DataError(f"{name}: the sheets {listed} all have the needed columns. Choose one with data.sheet.")
-
-    source, header = f'{name}, sheet "{title}"', headers[title]
-    text = _with_errors(texts[title], _sheet_xml(content, title))
-    positions = wanted.positions(source, header.names)
-    filled = text.select(pl.any_horizontal(pl.all().str.strip_chars() != "").fill_null(False)).to_series()
-    repeated_header = text.select(pl.all_horizontal(pl.all().eq_missing(pl.all().get(header.row)))).to_series()
-    rows = (filled & ~repeated_header).arg_true().cast(pl.Int64)
-    rows = rows.filter(rows > header.row)
-    leftmost = next(at for at, heading in enumerate(header.names) if heading)
-    written = {at: text.to_series(at).gather(rows) for at in (leftmost, *positions.values())}
-    rows = rows.head(count_data_rows(Origin(source, "row", rows.to_numpy() + 1), written, positions.values()))
-    origin = Origin(source, "row", rows.to_numpy() + 1)
-    readings = [text, _load(book, title, "float").to_polars(), _load(book, title, "boolean").to_polars()]
-    cells = {at: _cells(*(each.to_series(at).gather(rows) for each in readings)) for at in positions.values()}
-    return build_table(origin, header.names, positions, cells, options)
+    below = _below(headers[title], itertools.chain(heads[title], rows[title]))
+    return _table(f'{name}, sheet "{title}"', headers[title], below, sheets[title].merges(), wanted, notes)
 
 
-def _titles(book: fastexcel.ExcelReader, name: str, sheet: str | int | None) -> list[str]:
+def _titles(titles: list[str], name: str, sheet: str | int | None) -> list[str]:
     """The sheets to look in. A number that is no sheet's title counts from 1."""
-    titles = book.sheet_names
     if sheet is None:
         return titles
     if named := [title for title in titles if folded(title) == folded(str(sheet))]:
@@ -76,56 +82,76 @@ def _titles(book: fastexcel.ExcelReader, name: str, sheet: str | int | None) -> 
     raise DataError(f'{name} has no sheet "{shorten(sheet)}" (data.sheet). {suggest(sheet, titles)}')
 
 
-def _load(book: fastexcel.ExcelReader, title: str, kind: Any) -> fastexcel.ExcelSheet:
-    # Without skip_rows=0, empty rows at the top are dropped and the row numbers shift.
-    return book.load_sheet(title, header_row=None, skip_rows=0, dtypes=kind)
+def _filled(sheet: Sheet) -> Iterator[Row]:
+    with _guarded():
+        yield from (row for row in sheet.rows if any(map(_text, row[1].values())))
 
 
-def _sheet_xml(content: bytes, title: str) -> str:
-    """A sheet of an xlsx file as it is stored; nothing for the other kinds of workbook."""
-    if not zipfile.is_zipfile(io.BytesIO(content)):
-        return ""
-    with zipfile.ZipFile(io.BytesIO(content)) as package:
-        try:
-            book, links = (ElementTree.fromstring(package.read(f"xl/{part}")) for part in _INDEX_PARTS)
-            (sheet,) = (each for each in book.iterfind(".//{*}sheet") if each.get("name") == title)
-            (link,) = (value for key, value in sheet.items() if key.endswith("}id"))
-            (target,) = (each.attrib["Target"] for each in links if each.get("Id") == link)
-            return package.read(target[1:] if target.startswith("/") else f"xl/{target}").decode(errors="replace")
-        except (KeyError, ValueError):
-            return ""
+def _text(cell: Any) -> str:
+    if isinstance(cell, Bound):
+        return cell.sign + _text(cell.limit)
+    return cell.strip() if isinstance(cell, str) else repr(cell).removesuffix(".0")
 
 
-def _with_errors(text: pl.DataFrame, xml: str) -> pl.DataFrame:
-    """The reader gives a blank for #VALUE! and its kin, which would hide a non-detect that a formula choked on."""
-    if ' t="e"' not in xml:
-        return text
-    # The reader also drops the empty columns on the left.
-    left = min(map(_column_number, set(re.findall(r'<c r="([A-Z]+)[0-9]+"[^>]*(?<!/)><(?!/)', xml))), default=0)
-    by_column: dict[int, dict[int, str]] = {}
-    for letters, row, error in _ERROR_CELL.findall(xml):
-        if 0 <= (at := _column_number(letters) - left) < text.width and int(row) <= text.height:
-            by_column.setdefault(at, {})[int(row) - 1] = error
-    return text.with_columns(text[:, at].scatter([*cells], [*cells.values()]) for at, cells in by_column.items())
+def _candidates(head: Sequence[Row]) -> Iterator[Candidate]:
+    """`where` is the column of each name. Columns with nothing in them from the row down are left out."""
+    last = {column: number for number, cells in head for column in cells}
+    for number, cells in head[:HEADER_ROWS]:
+        columns = sorted(column for column, bottom in last.items() if bottom >= number)
+        yield Candidate(number, [_text(cells.get(column, "")) for column in columns], columns)
 
 
-def _column_number(letters: str) -> int:
-    return sum((ord(letter) - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))
+def _below(header: Candidate, rows: Iterable[Row]) -> list[Row]:
+    """The rows under the header, but for repeats of it, and stray cells that are below them and to one side."""
+    (_, names), *below = (row for row in rows if row[0] >= header.row)
+    below = [row for row in below if row[1] != names]
+    while len(below) > 1 and below[-1][0] > below[-2][0] + 1 and names.keys().isdisjoint(below[-1][1]):
+        below.pop()
+    return below
 
 
-def _candidates(text: pl.DataFrame) -> Iterator[Candidate]:
-    for row, cells in enumerate(text.head(HEADER_ROWS).iter_rows()):
-        yield Candidate(row, [(cell or "").strip() for cell in cells])
+def _table(
+    name: str, header: Candidate, rows: list[Row], merges: list[Merge], wanted: Wanted, notes: list[str]
+) -> Table:
+    sample = [[_text(cells.get(column, "")) for column in header.where] for _, cells in rows[:SAMPLE_ROWS]]
+    units = count_unit_rows(sample)
+    notes = notes + [skipped_units(f"{name}, row {rows[at][0]}", sample[at]) for at in range(units)]
+    rows, read = rows[units:], wanted.columns(name, header.names)
+    leftmost = next(at for at, heading in enumerate(header.names) if heading)
+    lines = np.array([number for number, _ in rows], np.int64)
+    written = {at: _cells(rows, header.where[at]).values for at in (leftmost, *read)}
+    count = count_data_rows(Origin(name, "row", lines), written, read)
+    rows, origin = rows[:count], Origin(name, "row", lines[:count])
+    observed = {*map(folded, wanted.options.observed)}
+    results = {at for at in read if folded(header.names[at]) in observed} | {*wanted.unpivoted(name, header.names)}
+    for at in read:
+        _unmerge(rows, merges, origin, header.where[at], header.names[at], at in results)
+    return build_table(origin, header.names, wanted, {at: _cells(rows, header.where[at]) for at in read}, notes=notes)
 
 
-def _cells(text: pl.Series, numbers: pl.Series, truths: pl.Series) -> Cells:
-    """Join three readings of a column. As text, numbers lose digits; as floats, text is parsed; only true numbers
-    and logical cells have a truth value."""
-    written, number = pl.col("text"), pl.col("number")
-    frame = pl.DataFrame({"text": text, "number": numbers, "digits": as_digits(numbers), "truth": truths})
-    is_number = pl.col("truth").is_not_null() & ~written.is_in(["true", "false"])
-    undated = written.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", "${1}").str.replace(r"^1899-12-3[01] ", "")
-    cells = frame.select(
-        text=pl.when(is_number).then("digits").otherwise(undated), number=pl.when(is_number).then(number)
+def _unmerge(rows: list[Row], merges: list[Merge], origin: Origin, column: int, name: str, result: bool) -> None:
+    """Give each row of a merged cell its content. But a result may be one observation or several."""
+    for left, top, right, bottom in merges:
+        if not left <= column <= right:
+            continue
+        first, end = bisect.bisect_left(origin.lines, top), bisect.bisect_right(origin.lines, bottom)
+        if first == end or rows[first][0] != top or (cell := rows[first][1].get(left)) is None:
+            continue
+        if (result and end > first + 1) if left == column else is_value(_text(cell)):
+            raise DataError(
+                f'{origin.place(first, name)}: "{shorten(_text(cell))}" is in a merged cell, so it could count once or '
+                "several times. Unmerge it, and write it wherever it counts."
+            )
+        for _, cells in rows[first:end] if left == column else ():
+            cells[column] = cell
+
+
+def _cells(rows: Sequence[Row], column: int) -> Cells:
+    """A column's text, with its true numbers stored beside it."""
+    cells = [row.get(column) for _, row in rows]
+    numbers = [cell.limit if isinstance(cell, Bound) else cell if isinstance(cell, float) else None for cell in cells]
+    stored = pl.Series(numbers, dtype=pl.Float64)
+    text = pl.Series(
+        [None if cell is None or isinstance(cell, float) else _text(cell) for cell in cells], dtype=pl.String
     )
-    return Cells(cells["text"], cells["number"])
+    return Cells(text.fill_null(as_digits(stored)), stored)

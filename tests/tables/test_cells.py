@@ -111,9 +111,10 @@ def test_bounds():
 
 @pytest.mark.parametrize(
     "cell",
-    "ND<0.5|ND < 0,5|nd(0.5)|ND ( 0,5 )|N.D. (<.5)|ND@5E-1|BDL [0.5]|<LOD (0.5)|<0.5 U|< 0,5U|0.5 U|0,5\xa0UJ|0.5 ND".split(
-        "|"
-    ),
+    [
+        *("ND<0.5", "ND < 0,5", "nd(0.5)", "ND ( 0,5 )", "N.D. (<.5)", "ND@5E-1", "BDL [0.5]", "<LOD (0.5)"),
+        *("<0.5 U", "< 0,5U", "0.5 U", "0,5\xa0UJ", "0.5 ND"),
+    ],
 )
 def test_a_non_detect_with_a_limit_is_a_bound(cell):
     cells = column("2", cell)

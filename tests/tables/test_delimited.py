@@ -1,5 +1,9 @@
 import csv
+import gzip
 import io
+import json
+import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -8,9 +12,24 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from seqbayes.errors import DataError
-from seqbayes.tables import MissingColumnError, ReadOptions, delimited, read_table
+from seqbayes.tables import MissingColumnError, ReadOptions, archives, read_table, text
 
 PLAIN = "t,y,site\n1,2.5,Müller\n2,,µ °C\n3,7,b\n"
+ROWS = [{"t": 1, "y": 2.5, "site": "Müller"}, {"t": 2, "site": "µ °C"}, {"t": 3, "y": 7, "site": "b"}]
+FROM_R = '"t" "y" "site"\n"1" 1 2.5 "Müller"\n"2" 2 NA "µ °C"\n"5" 3 7 "b"\n'
+
+
+def zipped(members):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, member in members.items():
+            archive.writestr(name, member)
+    return content.getvalue()
+
+
+def with_units(row):
+    return PLAIN.replace("site\n", f"site\n{row}\n")
+
+
 FORMS = {
     "plain": (PLAIN, [2, 3, 4]),
     "no last line break": (PLAIN[:-1], [2, 3, 4]),
@@ -38,6 +57,32 @@ FORMS = {
     "inch marks": ('t,y,site,pipe\n1,2.5,Müller,6" main\n2,,µ °C,\n3,7,b,8"\n', [2, 3, 4]),
     "line breaks": ('t,y,site,"a\nb"\n1,2.5,Müller,"wet,\n\nsoft"\n2,,µ °C\n3,7,b\n', [3, 6, 7]),
     "spreadsheet text": (PLAIN.replace(",b", ',="b"'), [2, 3, 4]),
+    "units": (with_units("s,mg/L,"), [3, 4, 5]),
+    "units in brackets": (with_units("[ticks],(10^6 widgets),[-]"), [3, 4, 5]),
+    "units in a comment": (with_units("#ticks,widgets,name"), [3, 4, 5]),
+    "a logger's units": ('"TOA5","Pier4"\n' + with_units('"TS","",""\n"","Avg","Smp"'), [5, 6, 7]),
+    "a buoy's units": ('#t y site\n#yr m/s -\n1 2.5 Müller\n2 NA "µ °C"\n3 7 b\n', [3, 4, 5]),
+    "a station's short units": ('Site y\n t y site\n   degC\n1 2.5 Müller\n2 NA "µ °C"\n3 7 b\n', [4, 5, 6]),
+    "single quotes": (
+        "'t','a, b','y','site'\n1,'ST MARY'S RD, 8\" MAIN',2.5,'Müller  '\n"
+        "2,'BOYS' RANCH, N','','µ °C'\n3,'O''NEIL, A','7',b\n",
+        [2, 3, 4],
+    ),
+    "single quotes and spaces": (
+        "t y site road\n1 2.5 'Müller' 'St Mary's Rd'\n2 NA 'µ °C' a\n3 7 b O'Neil\n",
+        [2, 3, 4],
+    ),
+    "apostrophes": ("a,t,y,site,b\n'90s,1,2.5,Müller,6'\n'007,2,,µ °C,\n,3,7,b,boys'\n", [2, 3, 4]),
+    "a huge cell": (PLAIN.replace("site", "site,outline").replace("ller", f'ller,"{"1 2, " * 50_000}"'), [2, 3, 4]),
+    **{f"R by {mark!r}": (FROM_R.replace(" ", mark).replace(f"µ{mark}", "µ "), [2, 3, 4]) for mark in " \t,;"},
+    "R with no quotes": ("t\ty\tsite\nfirst one\t1\t2.5\tMüller\nb\t2\tNA\tµ °C\n7\t3\t7\tb\n", [2, 3, 4]),
+    "gzip": (gzip.compress(PLAIN.encode("cp1252")), [2, 3, 4]),
+    "zip from a Mac": (
+        zipped({"lab/": "", "lab/a.csv": PLAIN, "lab/.DS_Store": "x", "__MACOSX/lab/._a.csv": "x"}),
+        [2, 3, 4],
+    ),
+    "JSON array": (json.dumps(ROWS, indent=2), [1, 2, 3]),
+    "JSON array in a gzip": (gzip.compress(json.dumps(ROWS).encode()), [1, 2, 3]),
     **{name: (PLAIN.encode(name), [2, 3, 4]) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},
 }
 
@@ -70,7 +115,15 @@ def test_every_way_of_saving_gives_the_same_rows_at_their_own_lines(read, form):
         ("t,y,y\n1,2,3\n", '"y" appears twice'),
         ("t,Y,Y \n1,2,3\n", '"y" appears twice'),
         ("id,t,y\na,1,2\nb,2,4\nAverage:,1.5,3\nSD,1,1\n", "line 4.*summary"),
-        ('[{"t": 1, "y": 2}]', "not a JSON object"),
+        ('[{"t": 1, "y": 2},\n{"t": 2', "line 3.*JSON array"),
+        ('[{"t": 1, "y": 2}, 7]', "row 2.*not a row"),
+        ("t,y\n1,41,5\n2,44,5\n", "line 2.*more cells"),
+        ('"t","y"\n"1",41,5\n"2",44,5\n', "line 2.*more cells"),
+        ("t\ty\n1\t2\t\n2\t3\tlate\n", "line 3.*more cells"),
+        ("t\ty\n1\t2\t3\n1\t3\t4\n", "line 2.*more cells"),
+        (zipped({"a.csv": PLAIN, "b.csv": PLAIN}), r"2 files \(a.csv, b.csv\)"),
+        (gzip.compress(PLAIN.encode())[:-9], "damaged"),
+        (gzip.compress(tarfile.TarInfo("a.csv").tobuf() + PLAIN.encode()), "Unpack it"),
         ("", "no column"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "data.encoding"),
         ("t,y\n1,2\n".encode("utf-16-le"), "data.encoding"),
@@ -84,6 +137,51 @@ def test_a_row_that_may_have_slipped_is_refused(read, content, words):
 @pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le", "utf-16", "utf-8-sig", "koi8-r"])
 def test_a_stated_encoding_is_used(read, encoding):
     assert read("t,y\n1,мост\n".encode(encoding), encoding=encoding)["y"].cell(0) == "мост"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-32"])
+def test_a_note_names_an_encoding_that_was_not_stated(read, encoding):
+    (note,) = read(PLAIN.encode(encoding)).notes
+    assert encoding in note
+    assert read(PLAIN.encode(encoding), encoding=encoding).notes == read(PLAIN.encode("utf-8-sig")).notes == ()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [gzip.compress(b"\n" * 5000), zipped({"a.csv": "\n" * 5000}), zipped({"xl/workbook.xml": " " * 5000})],
+    ids=["gzip", "zip", "xlsx"],
+)
+def test_a_file_that_expands_past_the_limit_is_refused(read, monkeypatch, content):
+    monkeypatch.setattr(archives, "LARGEST", 4000)
+    with pytest.raises(DataError, match=r"data\.csv expands past the limit of 4,000 bytes"):
+        read(content)
+
+
+def test_skipped_units_are_noted(read):
+    assert read(with_units("s,mg/L,")).notes == ('data.csv, line 2: "s, mg/L" was taken for units, and skipped.',)
+
+
+@pytest.mark.parametrize(
+    "first", ["a,ND", "a,(ND)", "m,pending", "a,41.2 mg/L", "1,mg/L", "a,(5)", "a,N/A", "a,#N/A", "in,"]
+)
+def test_a_first_row_that_may_be_a_result_is_not_units(read, first):
+    assert len(read(f"t,y\n{first}\nb,2\nc,3\n")) == 3
+
+
+def test_labels_that_look_like_units_are_kept(read):
+    assert read("y\nm\nf\n", ["y"])["y"].text().to_list() == ["m", "f"]
+    assert read("y\nin\n", ["y"])["y"].text().to_list() == ["in"]
+
+
+def test_quotes_that_are_part_of_a_cell_stay(read):
+    table = read('t,y\n"Old" Mill,"41"5\n\'O\'Neil\',"""a"""\n')
+    assert (table["t"].text().to_list(), table["y"].text().to_list()) == (['"Old" Mill', "O'Neil"], ['"41"5', '"a"'])
+
+
+@pytest.mark.parametrize("content", [",y,\na,1,\n", '"","y"\n"a",1\n', '"y"\n"a" 1\n', "y\na\t1\n"])
+def test_a_first_column_with_no_header_has_the_empty_name(read, content):
+    table = read(content, ["", "y"])
+    assert (table[""].cell(0), table["y"].cell(0)) == ("a", "1")
 
 
 def test_one_column_keeps_written_blanks_and_reads_a_comma_as_decimal(read):
@@ -138,7 +236,7 @@ def test_what_the_csv_module_writes_is_read_back_across_blocks(read, rows, separ
     file = io.StringIO()
     csv.writer(file, delimiter=separator, quoting=quoting).writerows([["t", "y", "z"], *rows])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "_BLOCK", 20)
+        patch.setattr(text, "_BLOCK", 20)
         table = read(file.getvalue(), ["t", "y", "z"])
     assert list(zip(*(table[name].text() for name in "tyz"), strict=True)) == rows
     spans = [1 + "".join(row).count("\n") for row in rows]

@@ -1,6 +1,8 @@
 import datetime
 import decimal
+import gzip
 import io
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -16,13 +18,14 @@ DAYS = [datetime.date(2024, 2, 1), datetime.date(2024, 2, 2), datetime.date(2024
 RESULTS = {"T": DAYS, "y": [1e-9 / 3, None, 1.234], "id": [7, 8, 9]}
 
 
-def workbook(**sheets):
+def workbook(finish=lambda book, sheet: None, **sheets):
     content = io.BytesIO()
     with xlsxwriter.Workbook(content, {"default_date_format": "mm/dd/yy", "nan_inf_to_errors": True}) as book:
         for title, rows in sheets.items():
             sheet = book.add_worksheet(title)
             for number, row in enumerate(rows):
                 sheet.write_row(number, 1, row)
+        finish(book, sheet)
     return content.getvalue()
 
 
@@ -57,6 +60,7 @@ def test_a_file_is_known_by_its_content(read, write):
     content = io.BytesIO()
     write(pl.DataFrame(RESULTS), content)
     check(read(content.getvalue(), ["t", "y", "id"]))
+    check(read(gzip.compress(content.getvalue()), ["t", "y", "id"]))
 
 
 def test_numbers_in_a_frame_are_not_copied():
@@ -127,6 +131,91 @@ def test_a_sheets_text_follows_its_clues_and_its_numbers_stay_numbers(read):
     table = read(workbook(A=[["t", "y"], ["007", "2,5"], ["7", 1.234], [1e-12, "1.234"], [7, "<0,5"]]))
     assert table["t"].text().to_list() == ["007", "7", "1e-12", "7"]
     assert table["y"].numbers.tolist() == [2.5, 1.234, 1234, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("value", "form", "text", "number"),
+    [
+        (0.5, '"<"0.0', "<0.5", 0.5),
+        (5, r"\>\ General", ">5", 5),
+        (1.234, '[Red]"≤ "#,##0.000" mg/L"', "≤1.234", 1.234),
+        (0.5, '0.0" U"', "<0.5", 0.5),
+        (0.5, '"ND("0.0")"', "<0.5", 0.5),
+        (0.2, '[<0.5]"<0.5";0.0', "<0.5", 0.5),
+        (0.7, '[<0.5]"<0.5";0.0', "0.7", 0.7),
+        (0, '0.0;-0.0;"ND"', "ND", np.nan),
+        (2, '0.0;-0.0;"ND"', "2", 2),
+        (-0.5, '0.0;"<"0.0', "<0.5", 0.5),
+        (-5, '"<"0', "<-5", -5),
+        (0, '_(* #,##0_);_(* (#,##0);_(* "-"_);_(@_)', "0", 0),
+        (3, '0.0" m"', "3", 3),
+        ("0.5", '"<"@', "<0.5", 0.5),
+        (datetime.time(6, 30), "hh:mm", "06:30:00", np.nan),
+        (1, "[h]:mm", "24:00:00", np.nan),
+        (float("inf"), "0", "#DIV/0!", np.nan),
+    ],
+)
+def test_a_sheets_cell_is_what_its_format_shows(read, value, form, text, number):
+    content = workbook(lambda book, sheet: sheet.write("B2", value, book.add_format({"num_format": form})), A=[["y"]])
+    cells = read(content, ["y"])["y"]
+    assert cells.cell(0) == text
+    assert_array_equal(cells.numbers, [number])
+
+
+def merged(cells, value):
+    rows = [["site", "t", "y"], ["a", 1, 5], ["b", 2, 6], ["c", 3, 7]]
+    return workbook(lambda book, sheet: sheet.merge_range(cells, value, book.add_format()), A=rows)
+
+
+def test_a_merged_cell_holds_for_all_its_rows(read):
+    assert read(merged("B2:B3", "north"), ["site", "y"])["site"].text().to_list() == ["north", "north", "c"]
+    assert read(merged("C3:C4", 9))["t"].numbers.tolist() == [1, 9, 9]
+    assert read(merged("C3:D3", "not sampled"))["y"].blank.tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("cells", ["D2:D3", "C2:D2"])
+def test_a_merged_result_is_neither_doubled_nor_lost(read, cells):
+    with pytest.raises(DataError, match=r'row 2, column "y".*merged'):
+        read(merged(cells, "<1"), observed=("y",))
+
+
+def test_a_stray_cell_far_away_is_no_row(read):
+    content = workbook(lambda _, sheet: sheet.write("XFD1000000", "x"), A=[["t", "y"], [1, 2]])
+    assert read(content).lines.tolist() == [2]
+
+
+def test_a_sheet_may_have_units_and_a_first_column_with_no_header(read):
+    content = workbook(lambda _, sheet: sheet.write("A1", "Lab"), A=[[], [None, "y"], [None, "MPa"], [DAYS[0], 2]])
+    table = read(content, ["", "y"])
+    assert (table.lines.tolist(), table[""].cell(0)) == ([4], "2024-02-01")
+    assert "row 3" in table.notes[0]
+
+
+def test_the_values_of_another_kind_of_workbook_are_read_with_a_note(read):
+    spaces = (
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"' for name in ("office", "table", "text")
+    )
+    rows = (
+        '<table:table-cell office:value-type="string"><text:p>y</text:p></table:table-cell>',
+        '<table:table-cell office:value-type="float" office:value="1.234"/>',
+    )
+    table = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as ods:
+        ods.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        ods.writestr("META-INF/manifest.xml", "<manifest/>")
+        ods.writestr(
+            "content.xml",
+            f"<office:document-content {' '.join(spaces)}><office:body><office:spreadsheet>"
+            f'<table:table table:name="A">{table}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+    table = read(content.getvalue(), ["y"], decimal=",")
+    assert table["y"].numbers.tolist() == [1.234]
+    assert "Only the values" in table.notes[0]
+
+
+def test_a_pandas_index_with_no_name_is_a_first_column_with_no_header():
+    assert read_table(pd.DataFrame({"y": [1]}, ["a"]), [""], ReadOptions())[""].cell(0) == "a"
 
 
 def test_a_sheets_total_is_not_a_result(read):

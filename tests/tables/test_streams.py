@@ -32,6 +32,7 @@ def stream(content, size=1 << 20, **keywords):
             '\ufeffPlant 2\r\nT;Y;note\r\n13/01/2024;2,5;"é\r\nb"\r\n\r\n01/02/2024;1.234;\r\n02/03/2024;;\r\n',
             [3, 6, 7],
         ),
+        ("t;y;note\n[date];m;\n;Avg;\n13/01/2024;2,5;'a; b'\n01/02/2024;1.234;\n02/03/2024;;\n", [4, 5, 6]),
         ('\n{"t": "13/01/2024", "y": "2,5"}\n{"t": "01/02/2024", "y": 1234}\n\n{"t": "02/03/2024"}\n', [2, 3, 5]),
     ],
 )
@@ -90,6 +91,16 @@ def test_a_key_may_come_late_but_must_come():
     assert sum(map(len, stream(b'{"t": 1}\n{"t": 2, "y": 3}\n', 1))) == 2
     with pytest.raises(MissingColumnError):
         list(stream(b'{"t": 1}\n'))
+
+
+def test_a_lone_row_that_looks_like_units_is_a_row():
+    assert [table["y"].cell(0) for table in stream(b"t,y\na,m\n")] == ["m"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1251"])
+def test_a_stated_encoding_is_used(encoding):
+    (table,) = stream_tables(Drip("y\r\nщит\r\n".encode(encoding), 1), ["y"], ReadOptions(encoding=encoding))
+    assert table["y"].cell(0) == "щит"
 
 
 def test_an_empty_stream_has_no_rows():
