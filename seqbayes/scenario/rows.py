@@ -81,6 +81,7 @@ class Source:
         return ReadOptions(
             *(data.sheet, data.encoding, data.decimal, data.date_format, data.missing, data.naming),
             worded=tuple(use.header for use in uses if use.worded),
+            coded=tuple(use.header for use in uses if use.coded),
             observed=tuple(use.header for use in uses if use.observed),
             time=() if data.time is None else data.time.parts,
             unpivot=None if data.unpivot is None else Unpivot(**attrs.asdict(data.unpivot, recurse=False)),

@@ -20,6 +20,7 @@ from seqbayes.tables.dates import (
     parse_dates,
     what_settles,
 )
+from seqbayes.tables.header import folded
 from seqbayes.tables.numbers import as_bounds, parse_numbers, parse_relations, why_not_a_number
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.patterns import patterns_in
@@ -112,7 +113,9 @@ class Column:
 
     @cached_property
     def _figures(self) -> pl.Series:
-        return as_bounds(self._values)
+        return (
+            self._values if folded(self.name) in map(folded, self.spelling.options.coded) else as_bounds(self._values)
+        )
 
     @cached_property
     def infinities(self) -> Array:

@@ -11,7 +11,6 @@ MOMENT = pl.Datetime("us")
 
 _CODE = r"%[-.:]?[aAbBdDefFhHIjmMpRsSTuUVwWGyYzZ%]"
 _DIGITS = {"%Y": 4, "%G": 4, "%j": 3, **dict.fromkeys(["%y", "%m", "%d", "%H", "%M", "%S", "%U", "%V", "%W"], 2)}
-_MOST_ADJACENT = 6  # From the year to the second. Each one doubles the ways of sharing out the digits.
 
 
 def counts_from_new_year(form: str) -> bool:
@@ -21,7 +20,7 @@ def counts_from_new_year(form: str) -> bool:
 
 def date_part(form: str) -> str:
     """A format without the time of day that ends it."""
-    return re.sub(r"[ T,:_-]*%-?[HIRT](?:%[-.:]?[MSfpzZ]|[^%])*$", "", form)
+    return re.sub(r"%s|[ T,:_-]*%-?[HIRT](?:%[-.:]?[MSfpzZ]|[^%])*$", "", form)
 
 
 def by_format(text: pl.Series, form: str) -> pl.Series:
@@ -37,31 +36,26 @@ def by_format(text: pl.Series, form: str) -> pl.Series:
     }
     if not adjacent:
         return _filled_in(text, form)
-    if len(adjacent) > _MOST_ADJACENT:
-        raise _unusable(form)
-    whole, *short = itertools.product(*(_spellings(token, at in adjacent, at == 0) for at, token in enumerate(tokens)))
-
-    def read(cells: pl.Series, spelling: tuple[tuple[str, str], ...]) -> pl.Series:
-        pattern = "^" + "".join(f"({shape})" for shape, _ in spelling) + "$"
-        padded = "".join(f"{zeros}${{{group}}}" for group, (_, zeros) in enumerate(spelling, 1))
-        cells = cells.str.extract(pattern, 0)
-        return _filled_in(cells if spelling is whole else cells.str.replace(pattern, padded), form)
-
-    moments = read(text, whole)
-    if not short or not len(unread := (moments.is_null() & text.is_not_null()).arg_true()):
+    whole = [f"[0-9]{{{_DIGITS[token]}}}" if at in adjacent else _anything(token) for at, token in enumerate(tokens)]
+    moments = _filled_in(text.str.extract(f"^{''.join(whole)}$", 0), form)
+    if not len(unread := (moments.is_null() & text.is_not_null()).arg_true()):
         return moments
-    readings = pl.DataFrame({str(way): read(text.gather(unread), spelling) for way, spelling in enumerate(short)})
-    first, last = pl.min_horizontal(pl.all()), pl.max_horizontal(pl.all())
-    return moments.scatter(unread, readings.select(pl.when(first == last).then(first)).to_series())
+    rest, readings = text.gather(unread), [moments.gather(unread)]
+    for at in adjacent:
+        digits = _DIGITS[tokens[at]]
+        if digits < 4 and (tokens[at] != "%y" or at == 0):  # a year loses a zero only at the start of a number
+            for zeros in range(1, digits):
+                short = f"^({''.join(whole[:at])})([0-9]{{{digits - zeros}}}{''.join(whole[at + 1 :])})$"
+                readings.append(
+                    _filled_in(rest.str.extract(short, 0).str.replace(short, f"${{1}}{'0' * zeros}${{2}}"), form)
+                )
+    first, last = pl.min_horizontal(readings), pl.max_horizontal(readings)
+    return moments.scatter(unread, pl.select(pl.when(first == last).then(first)).to_series())
 
 
-def _spellings(token: str, adjacent: bool, leading: bool) -> list[tuple[str, str]]:
-    """The patterns that a part of a format may match, the fullest first, each with the zeros that it lacks."""
-    if not adjacent:
-        return [(".*?" if token.startswith("%") else r"\s*" if token.isspace() else re.escape(token), "")]
-    digits = _DIGITS[token]
-    fewest = digits if digits == 4 or (token == "%y" and not leading) else 1
-    return [(f"[0-9]{{{count}}}", "0" * (digits - count)) for count in range(digits, fewest - 1, -1)]
+def _anything(token: str) -> str:
+    """A pattern that passes whatever this part of a format might."""
+    return ".*?" if token.startswith("%") else r"\s*" if token.isspace() else re.escape(token)
 
 
 def _filled_in(text: pl.Series, form: str) -> pl.Series:

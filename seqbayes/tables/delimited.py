@@ -16,7 +16,7 @@ from seqbayes.tables.column import Cells, Origin
 from seqbayes.tables.footer import count_data_rows
 from seqbayes.tables.header import HEADER_ROWS, Candidate
 from seqbayes.tables.layout import LONGEST_ROW, SEPARATORS, SPLIT_NUMBER, Layout, candidates, find_header
-from seqbayes.tables.splitting import SPACES, split_block, unquoted
+from seqbayes.tables.splitting import SPACES, split_block, unquoted, without_escapes
 from seqbayes.tables.table import Table
 from seqbayes.tables.units import MOST_UNIT_ROWS, SAMPLE_ROWS, count_unit_rows, may_be_units, skipped_units
 from seqbayes.tables.wanted import Wanted
@@ -64,7 +64,7 @@ class Reader:
 
     def feed(self, block: str, last: bool = False) -> pl.DataFrame:
         """The line and the wanted cells of each row that is complete once these whole lines are added."""
-        block = self.unfinished + block
+        block = self.unfinished + (without_escapes(block) if self.layout.row_names else block)
         rows, self.unfinished = split_block(block, self.separator, self.fields)
         spans = rows["span"].cast(pl.Int64)
         rows = rows.with_columns(line=self.line + spans.cum_sum() - spans, count=pl.col("cells").list.len())

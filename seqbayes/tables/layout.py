@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from seqbayes.tables.header import Candidate
-from seqbayes.tables.splitting import SPACES, reader, single_quotes_kept, split_line
+from seqbayes.tables.splitting import SPACES, reader, single_quotes_kept, split_line, without_escapes
 from seqbayes.tables.units import MOST_UNIT_ROWS, may_be_units
 from seqbayes.tables.wanted import Wanted
 
@@ -19,7 +19,7 @@ SPLIT_NUMBER = r"(?:^|,)[-+<>= ]*\d+,\d+(?:\.\d+)? *(?:,|$)"
 """A whole number and then bare digits, as when a comma inside a number is taken for a separator."""
 
 _HEADER_LINES = 10  # A spreadsheet's header cells may hold line breaks.
-_ROW_NAME = re.compile(r'"|(?:\d+|[^\W\d][^\t]*)\s')
+_ROW_NAME = re.compile(r'"[^"]*"[\s,;|]|(?:\d+|[^\W\d][^\t]*)\s')
 
 
 class Layout(NamedTuple):
@@ -83,20 +83,21 @@ def _spaced_candidates(head: Sequence[str], wanted: Wanted) -> Iterator[Candidat
 def _with_row_names(header: Candidate, head: Sequence[str]) -> Candidate | None:
     """The header of a table as R writes it, if this is one: each row starts with a name, which has no heading."""
     separator, last_line, header_line, _ = header.where
-    lines = [line[:-1] for line in head[last_line:] if line.strip() and not line.startswith("#")]
-    names = set()
-    for line in lines:
-        cells = split_line(line, separator)
+    names, lines = set(), []
+    for line in (line[:-1] for line in head[last_line:] if line.strip() and not line.startswith("#")):
+        cells = split_line(without_escapes(line), separator)
         if len(cells) != len(header.names) + 1 or cells[0] in names or not _ROW_NAME.match(line):
             return None
         names.add(cells[0])
-    # An extra cell has commoner causes: a separator that ends the row, or a comma in a number or in text.
+        lines.append(line)
+    # An extra cell has commoner causes: a separator that ends the row, a comma in a number, or a flag with no heading.
     if not lines or (separator != SPACES and any(line.rstrip(" ").endswith(separator) for line in lines)):
         return None
-    if separator not in (SPACES, "\t") or len(header.names) == 1:
-        quoted = all(line.startswith('"') for line in (header_line, *lines))
-        if not (quoted or separator == "\t") or (
-            separator == "," and all(re.search(SPLIT_NUMBER, line) for line in lines)
-        ):
-            return None
+    if all(line.startswith('"') for line in (header_line, *lines)):
+        doubtful = separator == "," and all(re.search(SPLIT_NUMBER, line) for line in lines)
+    else:
+        spaced = separator == "\t" or (separator == SPACES and len(header.names) > 1)
+        doubtful = not spaced or len(lines) < 2 or all(re.fullmatch(r"(?:18|19|20)\d\d", name) for name in names)
+    if doubtful:
+        return None
     return attrs.evolve(header, names=["", *header.names], where=header.where._replace(row_names=True))

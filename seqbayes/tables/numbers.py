@@ -69,7 +69,12 @@ def as_bounds(text: pl.Series) -> pl.Series:
 
 def is_non_detect(cell: str) -> bool:
     """Whether a cell says that nothing was detected, with a limit or without."""
-    return bool(_NO_LIMIT.fullmatch(cell) or re.match(_WITH_LIMIT, cell))
+    return bool(_NO_LIMIT.fullmatch(cell) or has_limit(cell))
+
+
+def has_limit(cell: str) -> bool:
+    """Whether a cell is a non-detect with its limit."""
+    return bool(re.match(_WITH_LIMIT, cell))
 
 
 def number_clues(text: pl.Series) -> frozenset[str]:

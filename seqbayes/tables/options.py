@@ -43,6 +43,8 @@ class ReadOptions:
     """Columns of names, in which only an empty cell is blank: NA may be North America."""
     worded: tuple[str, ...] = ()
     """Columns in which the job expects a word such as NA as a label, so that only `missing` can make it a blank."""
+    coded: tuple[str, ...] = ()
+    """Columns in which the job expects a code such as 2U as a label, so that it is no non-detect."""
     observed: tuple[str, ...] = ()
     """Columns of results, each of which must count just once."""
     time: tuple[str, ...] = ()

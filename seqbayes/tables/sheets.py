@@ -127,10 +127,7 @@ def _moment(text: str) -> str:
 def _shown(value: Any, form: str | None) -> Any:
     """A cell as text, a float or a `Bound`."""
     if isinstance(value, str):
-        if "_x" in value:
-            from openpyxl.utils.escape import unescape
-
-            value = unescape(value).encode(errors="replace").decode()
+        value = re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)  # a line break, mostly
         shown = _displayed(next((part for part in _SECTION.findall(form) if "@" in part), "")) if form else ""
         return shown.replace(_DIGITS, value) if shown and _is_censored(shown) else _moment(value)
     if isinstance(value, bool):

@@ -15,7 +15,8 @@ import polars as pl
 SPACES = " "
 
 _JOINT = "\r"  # No text has one left. Cells go to polars joined by it, which is twenty times quicker than as lists.
-_WORD = r""""[^"]*"|'[^']*'(?:[^\s']+[^']*')*|\S+"""
+_QUOTED = r'"(?:[^"]|"")*"'
+_WORD = rf"""{_QUOTED}|'[^']*'(?:[^\s']+[^']*')*|\S+"""
 _LARGEST_CELL = 2**31 - 1  # The limit of `csv` is too small for a cell that holds a map's outline.
 
 
@@ -28,6 +29,11 @@ def split_line(line: str, separator: str) -> list[str]:
     )
 
 
+def without_escapes(text: str) -> str:
+    """R writes a quote inside text with a backslash, where CSV doubles it."""
+    return text.replace('\\"', '""')
+
+
 def reader(lines: Iterable[str], separator: str) -> Any:
     csv.field_size_limit(_LARGEST_CELL)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -36,7 +42,7 @@ def reader(lines: Iterable[str], separator: str) -> Any:
 def single_quotes_kept(line: str, separator: str) -> str:
     """The line with double quotes around each cell in single ones, which ends at the first ' before a separator."""
     mark = re.escape(separator)
-    cell = rf"""(?:^|(?<={mark})) *(?:"(?:[^"]|"")*"|('.{{0,1000}}?') *(?={mark}|$))"""
+    cell = rf"""(?:^|(?<={mark})) *(?:{_QUOTED}|('.{{0,1000}}?') *(?={mark}|$))"""
     return re.sub(cell, lambda found: '"' + found[1].replace('"', '""') + '"' if found[1] else found[0], line)
 
 
@@ -74,16 +80,17 @@ def _quoted(lines: list[str], separator: str) -> tuple[pl.DataFrame, str]:
     if len(ends) - 2 < len(lines):
         lines = ["\n".join(lines[start:end]) for start, end in itertools.pairwise(ends[:-1])]
     records = pl.Series(lines, dtype=pl.String)
-    partly = rf'(?:^|\x{ord(separator):02x}) *("[^"]*" *[^"\s\x{ord(separator):02x}][^\x{ord(separator):02x}]*)'
+    mark = f"\\U{ord(separator):08x}"
+    partly = rf'(?:^|{mark}) *({_QUOTED} *[^"\s{mark}][^{mark}]*)'
     for row in records.str.contains(partly).arg_true():
-        joined[row] = _JOINT.join(_as_written(joined[row].split(_JOINT), re.findall(partly, lines[row])))
+        joined[row] = _JOINT.join(_as_written(joined[row].split(_JOINT), re.findall(partly, lines[row]), separator))
     split = pl.Series(joined[:-1], dtype=pl.String).str.split(_JOINT)
     return pl.DataFrame({"record": records, "span": spans, "cells": split}), rest
 
 
-def _as_written(cells: list[str], partly_quoted: list[str]) -> Iterator[str]:
+def _as_written(cells: list[str], partly_quoted: list[str], separator: str) -> Iterator[str]:
     """`csv` drops the quotes of a cell that only starts with some, and so would make 415 of "41"5."""
-    written = {cell.replace('"', "", 2): cell for cell in partly_quoted}
+    written = {next(reader([cell], separator))[0]: cell for cell in partly_quoted}
     return (written.get(cell, cell) for cell in cells)
 
 

@@ -125,6 +125,7 @@ def test_a_fault_in_a_wide_table_is_named(play, data, content, words):
 SHAPES = {
     "wide": (FLEET + UNPIVOT, WIDE),
     "spread": ('time = ["date", "hour"]', "date,hour,y\n13/02/2024,6,1\n01/03/2024,7,ND<2\n"),
+    "codes that look like non-detects": ("where = \"rack == '2U'\"", "rack,y\n2U,1\n1U,2\n2U,4 U\n"),
     "unnamed": ('time = ""', ",y\n1,1\n3,2\n"),
 }
 

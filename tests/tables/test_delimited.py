@@ -75,6 +75,10 @@ FORMS = {
     "apostrophes": ("a,t,y,site,b\n'90s,1,2.5,Müller,6'\n'007,2,,µ °C,\n,3,7,b,boys'\n", [2, 3, 4]),
     "a huge cell": (PLAIN.replace("site", "site,outline").replace("ller", f'ller,"{"1 2, " * 50_000}"'), [2, 3, 4]),
     **{f"R by {mark!r}": (FROM_R.replace(" ", mark).replace(f"µ{mark}", "µ "), [2, 3, 4]) for mark in " \t,;"},
+    "R with inch marks": (
+        '"a" "t" "y" "site"\n"1" "8\\" main" 1 2.5 "Müller"\n"2" "6\\"" 2 NA "µ °C"\n"3" "" 3 7 "b"\n',
+        [2, 3, 4],
+    ),
     "R with no quotes": ("t\ty\tsite\nfirst one\t1\t2.5\tMüller\nb\t2\tNA\tµ °C\n7\t3\t7\tb\n", [2, 3, 4]),
     "gzip": (gzip.compress(PLAIN.encode("cp1252")), [2, 3, 4]),
     "zip from a Mac": (
@@ -121,6 +125,7 @@ def test_every_way_of_saving_gives_the_same_rows_at_their_own_lines(read, form):
         ('"t","y"\n"1",41,5\n"2",44,5\n', "line 2.*more cells"),
         ("t\ty\n1\t2\t\n2\t3\tlate\n", "line 3.*more cells"),
         ("t\ty\n1\t2\t3\n1\t3\t4\n", "line 2.*more cells"),
+        ("t\ty\n1871\t2\t3\n1872\t3\t4\n", "line 2.*more cells"),
         (zipped({"a.csv": PLAIN, "b.csv": PLAIN}), r"2 files \(a.csv, b.csv\)"),
         (gzip.compress(PLAIN.encode())[:-9], "damaged"),
         (gzip.compress(tarfile.TarInfo("a.csv").tobuf() + PLAIN.encode()), "Unpack it"),
@@ -178,7 +183,7 @@ def test_quotes_that_are_part_of_a_cell_stay(read):
     assert (table["t"].text().to_list(), table["y"].text().to_list()) == (['"Old" Mill', "O'Neil"], ['"41"5', '"a"'])
 
 
-@pytest.mark.parametrize("content", [",y,\na,1,\n", '"","y"\n"a",1\n', '"y"\n"a" 1\n', "y\na\t1\n"])
+@pytest.mark.parametrize("content", [",y,\na,1,\n", '"","y"\n"a",1\n', '"y"\n"a" 1\n', "y\na\t1\nb\t2\n"])
 def test_a_first_column_with_no_header_has_the_empty_name(read, content):
     table = read(content, ["", "y"])
     assert (table[""].cell(0), table["y"].cell(0)) == ("a", "1")
