@@ -181,7 +181,7 @@ class Column:
         """How numbers like 1,234 were read, if the column has some and none of its own cells settles it."""
         if self._values.dtype != pl.String or self.spelling.options.decimal:
             return None
-        if not patterns_in(self._figures, {"either": r",[0-9]{3}$"}) or self.spelling.number_clues & {".", ","}:
+        if self.spelling.number_clues & {".", ","} or not patterns_in(self._figures, {"either": r",[0-9]{3}$"}):
             return None
         if (mark := self.spelling.marks.get(",")) is None:
             return None

@@ -33,8 +33,8 @@ def read_delimited(blocks: Iterator[str], name: str, wanted: Wanted) -> Table:
     if (header := find_header(head, wanted)) is None:
         raise wanted.not_found(name, candidates(head))
     reader = Reader(name, header, wanted)
-    top = top[sum(map(len, head[: reader.line - 1])) :]
-    rows = pl.concat([*map(reader.feed, itertools.chain([top], blocks)), reader.feed("", last=True)])
+    below = itertools.chain([top[sum(map(len, head[: reader.line - 1])) :]], blocks)
+    rows = pl.concat([*map(reader.feed, below), reader.feed("", last=True)])
     reader.finish()
     origin = Origin(name, "line", rows["line"].to_numpy())
     count = count_data_rows(origin, {at: rows[str(at)] for at in (0, *reader.read)}, reader.read)

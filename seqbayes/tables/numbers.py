@@ -39,9 +39,8 @@ def _proof_of(mark: str, other: str) -> str:
     return rf"{_LEAD}(?:(?:{'|'.join(fractions)}|{millions})$|{scientific})"
 
 
-_CLUES = {
-    ".": _proof_of(".", ","),
-    ",": _proof_of(",", "."),
+_PROOFS = {".": _proof_of(".", ","), ",": _proof_of(",", ".")}
+_HINTS = {
     "round .": r"^-?[1-9][0-9]{0,2}\.[0-9]{2}0$",
     "round ,": r"^-?[1-9][0-9]{0,2},[0-9]{2}0$",
     "hundreds": r"^-?[1-9][0-9]{2}$",
@@ -79,7 +78,8 @@ def has_limit(cell: str) -> bool:
 
 def number_clues(text: pl.Series) -> frozenset[str]:
     """What these cells show about the way their numbers are written."""
-    return patterns_in(as_bounds(text), _CLUES)
+    text = as_bounds(text)
+    return patterns_in(text, _PROOFS) or patterns_in(text, _HINTS)
 
 
 def decimal_marks(column: frozenset[str], file: frozenset[str], separator: str | None) -> dict[str, str]:

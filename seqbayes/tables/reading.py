@@ -62,7 +62,9 @@ def _read_file(path: Path, name: str, wanted: Wanted) -> Table:
         return read_workbook(content, name, wanted)
     if (encoding := encoding_of(content, wanted.options.encoding)) is None:
         raise DataError(f"{name} cannot be read as text. Set data.encoding, or save it as CSV in UTF-8.")
-    table = _read_text(file_blocks(content, name, encoding), name, wanted)
+    blocks = file_blocks(content, name, encoding)
+    del content  # so that it is freed with the last block
+    table = _read_text(blocks, name, wanted)
     if wanted.options.encoding or encoding == "utf-8":
         return table
     note = f"{name} is not UTF-8, and was read as {encoding}. If letters are garbled, set data.encoding."

@@ -65,7 +65,7 @@ def split_block(block: str, separator: str, width: int) -> tuple[pl.DataFrame, s
         rows, rest = _quoted(lines.to_list(), separator)
     else:
         rows = lines.to_frame("record").with_columns(span=1, cells=record.str.split(separator))
-    return _with_single_quotes(rows, separator, width) if "'" in block else rows, rest
+    return (_with_single_quotes(rows, separator, width) if "'" in block else rows), rest
 
 
 def _quoted(lines: list[str], separator: str) -> tuple[pl.DataFrame, str]:
