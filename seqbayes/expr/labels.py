@@ -40,8 +40,13 @@ def label_key(label: Any) -> Label:
 
 @functools.lru_cache(maxsize=2**13)
 def _text_key(label: str) -> Label:
-    text = unicodedata.normalize("NFC", label.strip().casefold())
+    text = composed(label.strip().casefold())
     return float(text) if _NUMBER.fullmatch(text) else _TRUTHS.get(text, text)
+
+
+def composed(text: str) -> str:
+    """Text as a table gives it, with its accents composed and its spaces plain."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
 
 def label_text(label: Any) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from seqbayes.beliefs.belief import Belief
 from seqbayes.errors import DataError, shorten
+from seqbayes.expr.labels import composed
 from seqbayes.inference.timeline import announce
 from seqbayes.scenario.scenario import Scenario, plan_of
 
@@ -54,7 +55,7 @@ class Monitor:
     def belief(self, *key: object) -> Belief:
         """A key's belief after its last row. Give a value for each column of `data.key`."""
         self.notes = self._synchroniser.refresh().notes
-        if (point := self._synchroniser.checkpoint([str(part) for part in key])) is None:
+        if (point := self._synchroniser.checkpoint([composed(str(part)) for part in key])) is None:
             raise DataError(
                 f"{self._synchroniser.store.path} has no rows of the key {shorten(key)}. latest() lists the keys."
             )

@@ -9,6 +9,7 @@ from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten, suggest
 from seqbayes.scenario.cells import Cells
 from seqbayes.tables import Table
+from seqbayes.tables.footer import SUMMARY
 
 
 def rank_keys(table: Table, names: Sequence[str]) -> tuple[Array, list[pl.Series]]:
@@ -37,12 +38,20 @@ def _shown(key: str) -> str:
     return shorten(key.replace("\x1f", ", "))
 
 
-def keys_alike(keys: Sequence[pl.Series]) -> list[str]:
-    """A note if two keys differ only in case: they are kept apart, which may not be what was meant."""
-    if not keys or not (alike := _spelt(keys).str.to_lowercase().is_duplicated()).any():
+def doubtful_keys(keys: Sequence[pl.Series]) -> list[str]:
+    """Notes of keys that may not be meant: two that differ only in case, and a row of totals."""
+    if not keys:
         return []
-    first = _spelt(keys).filter(alike)[0]
-    return [f'Some keys, such as "{_shown(first)}", differ from another only in case. They are kept apart.']
+    spelt = _spelt(keys)
+    alike, totals = spelt.filter(spelt.str.to_lowercase().is_duplicated()), spelt.filter(keys[0].str.contains(SUMMARY))
+    notes = [
+        f'Some keys, such as "{_shown(key)}", differ from another only in case. They are kept apart.'
+        for key in alike[:1]
+    ]
+    return notes + [
+        f'"{_shown(key)}" is run as a key. If it sums up the others, leave it out with data.where.'
+        for key in totals[:1]
+    ]
 
 
 def look_up(table: Table, join: Table, names: Sequence[str]) -> Array:

@@ -19,7 +19,7 @@ from seqbayes.runner.series import Clock
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import Use
-from seqbayes.scenario.keys import each_id_once, keys_alike, look_up, not_listed, rank_keys
+from seqbayes.scenario.keys import doubtful_keys, each_id_once, look_up, not_listed, rank_keys
 from seqbayes.tables import MissingColumnError, ReadOptions, Table, Unpivot, read_table
 from seqbayes.tables.header import folded
 
@@ -159,7 +159,7 @@ class Source:
             if repeats := before - len(cells.table):
                 notes.append(f"Left out {counted(repeats, 'repeated row')}: each id counts once.")
         codes, keys = rank_keys(cells.table, self.data.key)
-        notes += keys_alike(keys)
+        notes += doubtful_keys(keys)
         notes += dict.fromkeys(filter(None, (cells.column(name).assumption for name in self.uses)))
         inspector = Inspector(cells, skip)
         clock = None if self.data.time is None else self._read_times(inspector, self.data.time)

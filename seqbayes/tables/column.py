@@ -131,7 +131,9 @@ class Column:
     @cached_property
     def relations(self) -> Array | None:
         """0 for an exact cell, 1 for `<`, 2 for `<=`, 3 for `>` and 4 for `>=`; None if no cell is a bound."""
-        if self._values.dtype != pl.String or not patterns_in(self._figures, {"bound": "^[<>=≤⩽≥⩾]"}):
+        if self._values.dtype != pl.String or str(self._figures.max()) < "<":  # digits and signs sort before any bound
+            return None
+        if not patterns_in(self._figures, {"bound": "^[<>=≤⩽≥⩾]"}):
             return None
         relations = np.where(np.isnan(self.numbers), np.int8(0), parse_relations(self._figures).to_numpy())
         return relations if relations.any() else None
@@ -146,10 +148,11 @@ class Column:
 
     @cached_property
     def _composed(self) -> pl.Series:
-        """An é is one character or two, by the system that wrote it."""
+        """Text that looks the same is the same: an é may be one character or two, and a space may be a no-break one."""
         values = self._values
-        accented = values.dtype == pl.String and patterns_in(values, {"accented": r"[^\x00-\xff]"})
-        return values.str.normalize("NFC") if accented else values
+        if values.dtype != pl.String or not patterns_in(values, {"unusual": r"[^\x00-\x9f\xa1-\xff]"}):
+            return values
+        return values.str.normalize("NFC").str.replace_all("\xa0", " ", literal=True)
 
     def labels(self) -> tuple[Array, tuple[str, ...]]:
         """Each cell's position among the distinct texts (-1 for a blank), and those texts in order of appearance."""

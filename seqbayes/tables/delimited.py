@@ -116,7 +116,7 @@ class Reader:
         record, count, mark = pl.col("record"), pl.col("count"), self.mark
         if len(self.header) == 1:
             # A lone "" stays: it is how a file of one column writes a blank. So does #N/A.
-            return ~record.str.contains(r"^(?:[\s,;\x1a]*$|#+\s|#+$)")
+            return ~record.str.contains(r"^(?:[\s,;\x1a]*$|#+\s|#+$|```$)")
         empty, rule, formats = rf'(?:[\s{mark}\x1a]|"\s*")*', rf"[ +:{mark}]*[-=]{{3}}[-=+: {mark}]*", r"\d+[sdn]"
         furniture = record.str.contains(rf"^(?:{empty}|{rule}|```|{formats}(?:\t{formats})+)$")
         # A cell may start with # too, as sample numbers do, but then its row is as wide as the header.

@@ -9,7 +9,7 @@ from seqbayes.errors import DataError
 from seqbayes.tables.column import Origin
 
 _FOOTER_ROWS = 12  # Room for the mean, the scatter, the extremes and some notes.
-_SUMMARY = r"(?i)^\s*(?:(?:grand )?total[se]?|summ?e?|suma|somme|gesamt|average|avg|mean|mittelwert|moyenne)\s*:?\s*$"
+SUMMARY = r"(?i)^\s*(?:(?:grand )?total[se]?|summ?e?|suma|somme|gesamt|average|avg|mean|mittelwert|moyenne)\s*:?\s*$"
 _PROSE = r"^\D*\p{L}{2}.*\s\p{L}{2}|\p{L}:"
 
 
@@ -20,7 +20,7 @@ def count_data_rows(origin: Origin, text: Mapping[int, pl.Series], read: Collect
     last = first.slice(top)
     # A total's label is an error in a column that is read. In one that is not, its numbers would pass for results.
     if min(text) not in read:
-        for row in last.str.contains(_SUMMARY).arg_true():
+        for row in last.str.contains(SUMMARY).arg_true():
             if (first == last[row]).sum() == 1:
                 raise DataError(
                     f'{origin.place(top + row)}: "{last[row].strip()}" looks like a summary of the rows above it. '

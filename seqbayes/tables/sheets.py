@@ -6,6 +6,7 @@ fastexcel gives the bare values of the other kinds of workbook, and of an xlsx f
 
 import datetime
 import io
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -64,33 +65,19 @@ def xlsx_sheets(content: bytes) -> list[Sheet]:
     custom = dict(enumerate(styles.number_formats, BUILTIN_FORMATS_MAX_SIZE))
     formats = {at: custom[style.numFmtId] for at, style in enumerate(styles.cell_styles) if style.numFmtId in custom}
     formats = {at: form for at, form in formats.items() if re.search(r'["\\<>≤≥⩽⩾]', form)}
+    dates = book.wb.epoch, styles.date_formats, styles.timedelta_formats
+
+    def row(number: int, cells: list[dict[str, Any]]) -> Row:
+        filled = (cell for cell in cells if cell["value"] is not None)
+        return number, {cell["column"]: _shown(cell["value"], formats.get(cell["style_id"])) for cell in filled}
 
     def sheet(title: str, state: str, path: str) -> Sheet:
-        parser = WorkSheetParser(
-            book.archive.open(path),
-            book.shared_strings,
-            True,
-            book.wb.epoch,
-            styles.date_formats,
-            styles.timedelta_formats,
-        )
-        rows = (
-            (
-                number,
-                {
-                    cell["column"]: _shown(cell["value"], formats.get(cell["style_id"]))
-                    for cell in cells
-                    if cell["value"] is not None
-                },
-            )
-            for number, cells in parser.parse()
-        )
-        return Sheet(
-            title,
-            state == "visible",
-            rows,
-            lambda: [Merge(*each.bounds) for each in getattr(parser.merged_cells, "mergeCell", ())],
-        )
+        parser = WorkSheetParser(book.archive.open(path), book.shared_strings, book.data_only, *dates)
+
+        def merges() -> list[Merge]:
+            return [Merge(*each.bounds) for each in getattr(parser.merged_cells, "mergeCell", ())]
+
+        return Sheet(title, state == "visible", itertools.starmap(row, parser.parse()), merges)
 
     return [sheet(each.name, each.state, link.target) for each, link in book.parser.find_sheets()]
 
@@ -143,7 +130,7 @@ def _shown(value: Any, form: str | None) -> Any:
         return shown
     sign = next((sign for sign in sorted(RELATIONS, key=len, reverse=True) if shown.startswith(sign)), "<")
     # A section of its own shows a negative number with no minus, unless it has one written in.
-    unsigned = "-" not in shown and _section(form, value) != _SECTION.findall(form)[0]
+    unsigned = "-" not in shown and ("[<0]" in form or _section(form, value) != _SECTION.findall(form)[0])
     return Bound(sign, float(abs(value) if unsigned else value))
 
 

@@ -37,11 +37,13 @@ def is_value(cell: str) -> bool:
 
 
 def may_be_units(row: Sequence[str]) -> bool:
-    return not any(map(is_value, row)) and any(map(_is_unit, row))
+    return not any(map(is_value, row)) and any(_units_in(row))
 
 
-def _is_unit(cell: str) -> bool:
-    return len(cell) < 100 and cell not in BLANK_WORDS and bool(_UNIT.fullmatch(cell))
+def _units_in(row: Sequence[str]) -> list[bool]:
+    if {*row} == {"", "-"}:  # a dash says that there is no unit, where no other cell makes it a result
+        return [cell == "-" for cell in row]
+    return [len(cell) < 100 and cell not in BLANK_WORDS and bool(_UNIT.fullmatch(cell)) for cell in row]
 
 
 def count_unit_rows(rows: Sequence[Sequence[str]], aligned: bool = True) -> int:
@@ -56,7 +58,7 @@ def count_unit_rows(rows: Sequence[Sequence[str]], aligned: bool = True) -> int:
     numeric = [2 * sum(map(is_value, cells)) > len(cells) for cells in columns]
 
     def heads_values(row: Sequence[str]) -> bool:
-        return any(map(_is_unit, itertools.compress(row, numeric))) if aligned else any(numeric)
+        return any(itertools.compress(_units_in(row), numeric)) if aligned else any(numeric)
 
     return len(list(itertools.takewhile(heads_values, top)))
 

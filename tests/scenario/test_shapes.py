@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import math
 
 import polars as pl
 import pytest
@@ -163,6 +164,29 @@ def test_a_number_that_is_also_a_header_is_asked_about(play, value):
 @pytest.mark.parametrize(("value", "mean"), [("col('2019')", 1), ("2019.0", 1009.5), ("area * 100", 50)])
 def test_a_number_that_is_plainly_one_or_the_other_is_not(play, value, mean):
     assert play(level(value), "area,2019,100\n1,2,3\n")["x_mean"][0] == pytest.approx(mean)
+
+
+def test_a_row_of_totals_that_becomes_a_key_is_noted(scenario, tmp_path):
+    timeline = scenario(drifting(data=FLEET + UNPIVOT), data=WIDE + "Total,,1,2,3\n").run(tmp_path / "data.csv")
+    assert '"Total" is run as a key' in timeline.notes[0]
+
+
+def test_a_merged_result_is_refused_but_a_merged_limit_is_not(scenario, tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "lab.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["y", "limit"])
+        sheet.write_column(1, 0, ["ND", "ND"])
+        sheet.merge_range("B2:B3", 0, book.add_format())
+    timeline = scenario(level("below(limit) if y == 'ND' else y")).run(tmp_path / "lab.xlsx")
+    assert timeline.final.log_evidence == pytest.approx(math.log(1 / 3), abs=1e-4)  # both below the median, by symmetry
+    with pytest.raises(sb.DataError, match="merged"):
+        scenario(level("limit", data="where = 'present(y)'")).run(tmp_path / "lab.xlsx")
+
+
+def test_a_key_is_found_as_it_was_given(scenario, tmp_path):
+    with sb.Monitor(scenario(level(data='key = "site"')), tmp_path / "state.db") as monitor:
+        monitor.add({"site": "Gene\u0300ve", "y": 2})
+        assert monitor.belief("Gene\u0300ve").mean() == monitor.belief("Gen\u00e8ve").mean() == pytest.approx(1)
 
 
 def test_a_label_matches_with_its_accent_composed_or_not(play):

@@ -134,9 +134,9 @@ def test_no_message_advises_dropping_a_non_detect(cell):
     assert "missing" not in complaint or "biases" in complaint
 
 
-def test_an_accent_is_the_same_composed_or_not():
-    codes, levels = column("Gene\u0300ve", "Gen\u00e8ve").labels()
-    assert (codes.tolist(), levels) == ([0, 0], ("Gen\u00e8ve",))
+def test_text_that_looks_the_same_is_the_same():
+    codes, levels = column("Gene\u0300ve 1", "Gen\u00e8ve\xa01").labels()
+    assert (codes.tolist(), levels) == ([0, 0], ("Gen\u00e8ve 1",))
 
 
 def test_blanks_and_listed_spellings():

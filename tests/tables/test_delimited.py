@@ -59,6 +59,7 @@ FORMS = {
     "spreadsheet text": (PLAIN.replace(",b", ',="b"'), [2, 3, 4]),
     "units": (with_units("s,mg/L,"), [3, 4, 5]),
     "units in brackets": (with_units("[ticks],(10^6 widgets),[-]"), [3, 4, 5]),
+    "no units": (with_units(",-,"), [3, 4, 5]),
     "units in a comment": (with_units("#ticks,widgets,name"), [3, 4, 5]),
     "a logger's units": ('"TOA5","Pier4"\n' + with_units('"TS","",""\n"","Avg","Smp"'), [5, 6, 7]),
     "a buoy's units": ('#t y site\n#yr m/s -\n1 2.5 Müller\n2 NA "µ °C"\n3 7 b\n', [3, 4, 5]),
@@ -167,7 +168,7 @@ def test_skipped_units_are_noted(read):
 
 
 @pytest.mark.parametrize(
-    "first", ["a,ND", "a,(ND)", "m,pending", "a,41.2 mg/L", "1,mg/L", "a,(5)", "a,N/A", "a,#N/A", "in,"]
+    "first", ["a,ND", "a,-", "a,(ND)", "m,pending", "a,41.2 mg/L", "1,mg/L", "a,(5)", "a,N/A", "a,#N/A", "in,"]
 )
 def test_a_first_row_that_may_be_a_result_is_not_units(read, first):
     assert len(read(f"t,y\n{first}\nb,2\nc,3\n")) == 3
