@@ -89,6 +89,8 @@ def read_reports(document: schema.Document, models: tuple[Model, ...]) -> tuple[
     named += [(f"alert[{number}].name", alert.name) for number, alert in enumerate(document.alert, 1)]
     for place, name in named:
         with blaming(file, place):
+            if place == "data.key" and not name.strip():
+                raise ModelError("a key needs a header, to name its column in the output. Give it one in the file.")
             if name in taken or not name.strip():
                 raise ModelError(f'the output would have two columns named "{shorten(name)}". Rename one.')
             if place.startswith("report") and any(name in (*m.priors, *m.reader.lets) for m in models):

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 
 from seqbayes.errors import DataError, shorten
@@ -66,8 +67,10 @@ class Reader:
         """The line and the wanted cells of each row that is complete once these whole lines are added."""
         block = self.unfinished + (without_escapes(block) if self.layout.row_names else block)
         rows, self.unfinished = split_block(block, self.separator, self.fields)
-        spans = rows["span"].cast(pl.Int64)
-        rows = rows.with_columns(line=self.line + spans.cum_sum() - spans, count=pl.col("cells").list.len())
+        spans = rows["span"].to_numpy().astype(np.int64)
+        rows = rows.hstack(
+            [pl.Series("line", self.line + spans.cumsum() - spans), rows["cells"].list.len().alias("count")]
+        )
         self.line += int(spans.sum())
         if len(self.unfinished) > LONGEST_ROW:
             self.finish()

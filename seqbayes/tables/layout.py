@@ -62,7 +62,7 @@ def find_header(head: Sequence[str], wanted: Wanted) -> Candidate | None:
     ways = [header]
     if len(header.names) == 1 and header.where.header_line.startswith('"'):  # it shows no separator
         ways += [attrs.evolve(header, where=header.where._replace(separator=mark)) for mark in (SPACES, ",", ";")]
-    return next(filter(None, (_with_row_names(way, head) for way in ways)), header)
+    return next(filter(None, (_with_row_names(way, head, wanted) for way in ways)), header)
 
 
 def _spaced_candidates(head: Sequence[str], wanted: Wanted) -> Iterator[Candidate]:
@@ -74,19 +74,19 @@ def _spaced_candidates(head: Sequence[str], wanted: Wanted) -> Iterator[Candidat
             continue
         header = Candidate(row, names, Layout(SPACES, row + 1, line), line.startswith("#"))
         below = [cells for _, cells in rows[at + 1 : at + 2 + MOST_UNIT_ROWS]]
-        if named := _with_row_names(header, head):
+        if named := _with_row_names(header, head, wanted):
             yield named
         elif len(names) in map(len, [*below[:1], *itertools.islice(itertools.dropwhile(may_be_units, below), 1)]):
             yield header
 
 
-def _with_row_names(header: Candidate, head: Sequence[str]) -> Candidate | None:
+def _with_row_names(header: Candidate, head: Sequence[str], wanted: Wanted) -> Candidate | None:
     """The header of a table as R writes it, if this is one: each row starts with a name, which has no heading."""
     separator, last_line, header_line, _ = header.where
-    names, lines = set(), []
+    names, lines, asked = set(), [], "" in wanted.needed
     for line in (line[:-1] for line in head[last_line:] if line.strip() and not line.startswith("#")):
         cells = split_line(without_escapes(line), separator)
-        if len(cells) != len(header.names) + 1 or cells[0] in names or not _ROW_NAME.match(line):
+        if len(cells) != len(header.names) + 1 or cells[0] in names or not (asked or _ROW_NAME.match(line)):
             return None
         names.add(cells[0])
         lines.append(line)
@@ -98,6 +98,6 @@ def _with_row_names(header: Candidate, head: Sequence[str]) -> Candidate | None:
     else:
         spaced = separator == "\t" or (separator == SPACES and len(header.names) > 1)
         doubtful = not spaced or len(lines) < 2 or all(re.fullmatch(r"(?:18|19|20)\d\d", name) for name in names)
-    if doubtful:
+    if doubtful and not asked:
         return None
     return attrs.evolve(header, names=["", *header.names], where=header.where._replace(row_names=True))

@@ -61,7 +61,7 @@ _WITH_LIMIT = (
 
 def as_bounds(text: pl.Series) -> pl.Series:
     """The cells, with each non-detect that has a limit (`ND<10`, `ND(0.5)`, `0.5 U`) written as a bound."""
-    if not text.str.contains_any([*"DLNUdlnu"]).any():
+    if not patterns_in(text, {"lettered": "^[A-Za-z<]|[A-Za-z)]$"}):
         return text
     return text.str.replace(_WITH_LIMIT, "<${1}${2}${3}${4}")
 

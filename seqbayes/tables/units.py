@@ -22,10 +22,13 @@ _WORDS = (
     r"|mn|hour|hr|day|dy|week|month|mo|year|yr|deg(?:ree)?[ _]?[cfkt]?|celsius|fahrenheit|kelvin|north|east|percent|pct"
     r"|[kmgh]pa|ml|pp[mbt]v?|psi|ksi|psf|kip|lbf?|ton|tonne|in|inch|inches|ft|feet|mi|mile|nmi|mph|kph|kt|knot|gal|cfs"
     r"|gpm|mgd|ntu|fnu|psu|su|cfu|mpn|db|dba|rpm|cycle|count|veh|rh|unit|unitless|utc|gmt|(?:yy|dd|hh|ss|mm)+"
+    r"|date|time|ph|s\.u|mmhg|inhg|knm|vehicle|usd|eur|gbp"
     r"|ts|rn|smp|avg|max|tot|std|wvc"  # A Campbell logger's names for its stamps, and for how it sums up.
 )
 _TERM = rf"(?:{_SYMBOLS}|(?i:(?:{_WORDS})s?))(?:\^?-?[1-4]|[⁻¹²³]+)?"
-_UNIT = re.compile(rf"(?:1/)?{_TERM}(?:[-/.:·*_ ]+(?:per |100 ?)?{_TERM}){{0,6}}\.?|[(\[].*[)\]]|#\s*[a-z(\[].*")
+_UNIT = re.compile(
+    rf"(?:1/)?{_TERM}(?:[-/.:·*_ ]+(?:per |100 ?)?{_TERM}){{0,6}}\.?|{_TERM}/{_TERM} .*|[(\[].*[)\]]|#\s*[a-z(\[].*"
+)
 _VALUE = re.compile(r"[-+\u2212<>=≤≥\s]*[$€£]?[.,]?\d.*|[(\[][-+<>=\s\d.,]*\d\s*[)\]]|[A-Za-z]{3,9}\.?[-, ]+\d\d.*")
 
 

@@ -45,7 +45,9 @@ class Wanted:
 
     def may_unpivot(self, name: str) -> bool:
         """A quick test that every header passes which is unpivoted for being a number or a date."""
-        return self.options.unpivot is not None and not self.listed and bool(re.search(r"\d", name))
+        return (
+            self.options.unpivot is not None and not self.listed and bool(re.fullmatch(r"[^;|\t\d]*\d[^;|\t]*", name))
+        )
 
     def unpivoted(self, source: str, header: Sequence[str]) -> list[int]:
         """Where each column that becomes rows is in the header."""

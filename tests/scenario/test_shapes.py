@@ -99,6 +99,10 @@ def test_listed_columns_become_rows_whose_names_can_be_used(play):
     assert table.equals(play(drifting(data='time = "t"'), "t,y\n1990-02,2\n1991-01,3\n"))
 
 
+def test_headers_with_decimal_commas_show_no_separator(play):
+    assert play(drifting(data='time = "year"\n' + UNPIVOT), "site;0,5;1,5\na;1,5;2\n")["time"].to_list() == [0.5, 1.5]
+
+
 def test_a_header_that_is_nearly_a_year_is_noted(scenario, tmp_path):
     timeline = scenario(drifting(data=FLEET + UNPIVOT), data="bridge,2019,2021*\nB1,1,2\n").run(tmp_path / "data.csv")
     assert '"2021*"' in timeline.notes[0]

@@ -58,6 +58,7 @@ FORMS = {
     "line breaks": ('t,y,site,"a\nb"\n1,2.5,Müller,"wet,\n\nsoft"\n2,,µ °C\n3,7,b\n', [3, 6, 7]),
     "spreadsheet text": (PLAIN.replace(",b", ',="b"'), [2, 3, 4]),
     "units": (with_units("s,mg/L,"), [3, 4, 5]),
+    "units with more words": (with_units(",mg/L as N,"), [3, 4, 5]),
     "units in brackets": (with_units("[ticks],(10^6 widgets),[-]"), [3, 4, 5]),
     "no units": (with_units(",-,"), [3, 4, 5]),
     "units in a comment": (with_units("#ticks,widgets,name"), [3, 4, 5]),
@@ -184,7 +185,7 @@ def test_quotes_that_are_part_of_a_cell_stay(read):
     assert (table["t"].text().to_list(), table["y"].text().to_list()) == (['"Old" Mill', "O'Neil"], ['"41"5', '"a"'])
 
 
-@pytest.mark.parametrize("content", [",y,\na,1,\n", '"","y"\n"a",1\n', '"y"\n"a" 1\n', "y\na\t1\nb\t2\n"])
+@pytest.mark.parametrize("content", [",y,\na,1,\n", '"","y"\n"a",1\n', '"y"\n"a" 1\n', "y\na\t1\n"])
 def test_a_first_column_with_no_header_has_the_empty_name(read, content):
     table = read(content, ["", "y"])
     assert (table[""].cell(0), table["y"].cell(0)) == ("a", "1")
