@@ -81,7 +81,7 @@ def _quoted(lines: list[str], separator: str) -> tuple[pl.DataFrame, str]:
         lines = ["\n".join(lines[start:end]) for start, end in itertools.pairwise(ends[:-1])]
     records = pl.Series(lines, dtype=pl.String)
     mark = f"\\U{ord(separator):08x}"
-    partly = rf'(?:^|{mark}) *({_QUOTED} *[^"\s{mark}][^{mark}]*)'
+    partly = rf'(?:^|{mark}) *({_QUOTED} *[^"\s{mark}][^{mark}\n]*)'
     for row in records.str.contains(partly).arg_true():
         joined[row] = _JOINT.join(_as_written(joined[row].split(_JOINT), re.findall(partly, lines[row]), separator))
     split = pl.Series(joined[:-1], dtype=pl.String).str.split(_JOINT)
@@ -96,7 +96,8 @@ def _as_written(cells: list[str], partly_quoted: list[str], separator: str) -> I
 
 def _with_single_quotes(rows: pl.DataFrame, separator: str, width: int) -> pl.DataFrame:
     """An apostrophe is mostly just that, so it quotes a separator only where a row would have too many cells."""
-    wide = ((rows["cells"].list.len() > width) & rows["record"].str.contains("'", literal=True)).arg_true()
+    suspect = (rows["span"] == 1) & rows["record"].str.contains("'", literal=True)
+    wide = (suspect & (rows["cells"].list.len() > width)).arg_true()
     again = [_JOINT.join(split_line(record, separator)) for record in rows["record"].gather(wide)]
     cells = pl.repeat(None, len(rows), dtype=pl.String, eager=True).scatter(wide, again).str.split(_JOINT)
     return rows.with_columns(cells=pl.when(cells.list.len() >= width).then(cells).otherwise("cells"))

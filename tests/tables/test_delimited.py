@@ -7,7 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -238,6 +238,7 @@ def test_a_file_that_is_not_there_is_named(tmp_path):
 CELLS = st.text('ab ,;"\n\té', max_size=6).map(lambda cell: f"x{cell}x")
 
 
+@example(rows=[("x", "x", 'x,";\nx')], separator=",", quoting=0)
 @given(st.lists(st.tuples(CELLS, CELLS, CELLS), max_size=8), st.sampled_from(",;\t|"), st.sampled_from([0, 1]))
 def test_what_the_csv_module_writes_is_read_back_across_blocks(read, rows, separator, quoting):
     file = io.StringIO()
@@ -251,7 +252,8 @@ def test_what_the_csv_module_writes_is_read_back_across_blocks(read, rows, separ
 
 
 @given(
-    st.sampled_from([b"", b"t,y\n", b"t;y\n", b'{"t":']), st.binary() | st.text('ty12,;"\n\r\t #={}:').map(str.encode)
+    st.sampled_from([b"", b"t,y\n", b"t;y\n", b'{"t":']),
+    st.binary() | st.text("ty12m,;\"'\n\r\t #={}[]:").map(str.encode),
 )
 def test_any_bytes_give_a_table_or_the_projects_error(read, start, rest):
     try:
