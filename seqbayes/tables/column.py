@@ -10,9 +10,9 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten
+from seqbayes.tables.date_formats import MOMENT
 from seqbayes.tables.dates import (
     LIKE_NUMBERS,
-    MOMENT,
     NO_OFFSET,
     OFFSETS,
     as_digits,
@@ -20,7 +20,8 @@ from seqbayes.tables.dates import (
     parse_dates,
     what_settles,
 )
-from seqbayes.tables.numbers import parse_numbers, parse_relations, why_not_a_number
+from seqbayes.tables.header import folded
+from seqbayes.tables.numbers import as_bounds, parse_numbers, parse_relations, why_not_a_number
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.patterns import patterns_in
 from seqbayes.tables.spelling import Spelling
@@ -99,7 +100,9 @@ class Column:
         """Each cell's number, or its bound's limit. NaN for a blank, and for anything that is not a finite number."""
         values = self._values
         if values.dtype == pl.String:
-            values = parse_numbers(values, self.spelling.marks, self.spelling.options.decimal)
+            values = parse_numbers(self._figures, self.spelling.marks, self.spelling.options.decimal)
+        elif values.dtype == pl.Float32:
+            values = values.cast(pl.String)  # widened as it is, 0.1 would be 0.10000000149
         elif values.dtype.is_temporal():
             return np.full(len(self), np.nan)
         if self._stored is not None:
@@ -109,11 +112,17 @@ class Column:
         return np.where(infinite, np.nan, numbers) if infinite.any() else numbers
 
     @cached_property
+    def _figures(self) -> pl.Series:
+        return (
+            self._values if folded(self.name) in map(folded, self.spelling.options.coded) else as_bounds(self._values)
+        )
+
+    @cached_property
     def infinities(self) -> Array:
         """Plus or minus infinity where a cell says so, and 0 elsewhere."""
         signs = np.zeros(len(self))
         if (others := np.flatnonzero(np.isnan(self.numbers) & ~self.blank)).size:
-            sign = _as_text(self._values.gather(others)).str.extract(_INFINITY)
+            sign = as_text(self._values.gather(others)).str.extract(_INFINITY)
             signs[others] = np.where(
                 sign.is_null(), 0.0, np.where(sign.is_in(["", "+"]).fill_null(False), np.inf, -np.inf)
             )
@@ -122,9 +131,11 @@ class Column:
     @cached_property
     def relations(self) -> Array | None:
         """0 for an exact cell, 1 for `<`, 2 for `<=`, 3 for `>` and 4 for `>=`; None if no cell is a bound."""
-        if self._values.dtype != pl.String or not patterns_in(self._values, {"bound": "^[<>=≤⩽≥⩾]"}):
+        if self._values.dtype != pl.String or str(self._figures.max()) < "<":  # digits and signs sort before any bound
             return None
-        relations = np.where(np.isnan(self.numbers), np.int8(0), parse_relations(self._values).to_numpy())
+        if not patterns_in(self._figures, {"bound": "^[<>=≤⩽≥⩾]"}):
+            return None
+        relations = np.where(np.isnan(self.numbers), np.int8(0), parse_relations(self._figures).to_numpy())
         return relations if relations.any() else None
 
     def text(self) -> pl.Series:
@@ -133,7 +144,15 @@ class Column:
 
     @cached_property
     def _text(self) -> pl.Series:
-        return _as_text(self._values).alias(self.name)
+        return as_text(self._composed).alias(self.name)
+
+    @cached_property
+    def _composed(self) -> pl.Series:
+        """Text that looks the same is the same: an é may be one character or two, and a space may be a no-break one."""
+        values = self._values
+        if values.dtype != pl.String or not patterns_in(values, {"unusual": r"[^\x00-\x9f\xa1-\xff]"}):
+            return values
+        return values.str.normalize("NFC").str.replace_all("\xa0", " ", literal=True)
 
     def labels(self) -> tuple[Array, tuple[str, ...]]:
         """Each cell's position among the distinct texts (-1 for a blank), and those texts in order of appearance."""
@@ -141,16 +160,16 @@ class Column:
 
     @cached_property
     def _labels(self) -> tuple[Array, tuple[str, ...]]:
-        lengths, heads = self._values.rle().struct.unnest()  # a key's rows mostly come together
+        lengths, heads = self._composed.rle().struct.unnest()  # a key's rows mostly come together
         distinct = heads.drop_nulls().unique(maintain_order=True)
         if distinct.is_empty():
             return np.full(len(self), -1), ()
         codes = heads.replace_strict(distinct, np.arange(len(distinct)), default=-1, return_dtype=pl.Int32)
-        return np.repeat(codes.to_numpy(), lengths.to_numpy()), tuple(_as_text(distinct).to_list())
+        return np.repeat(codes.to_numpy(), lengths.to_numpy()), tuple(as_text(distinct).to_list())
 
     def cell(self, row: int) -> str:
         """One cell's text; empty for a blank."""
-        return _as_text(self._values.slice(int(row), 1)).item() or ""
+        return as_text(self._values.slice(int(row), 1)).item() or ""
 
     def complaint(self, row: int) -> str:
         """What is wrong with this cell where a plain number is needed, and the remedy."""
@@ -165,7 +184,7 @@ class Column:
         """How numbers like 1,234 were read, if the column has some and none of its own cells settles it."""
         if self._values.dtype != pl.String or self.spelling.options.decimal:
             return None
-        if not patterns_in(self._values, {"either": r",[0-9]{3}$"}) or self.spelling.number_clues & {".", ","}:
+        if self.spelling.number_clues & {".", ","} or not patterns_in(self._figures, {"either": r",[0-9]{3}$"}):
             return None
         if (mark := self.spelling.marks.get(",")) is None:
             return None
@@ -190,7 +209,7 @@ class Column:
         moments = parse_dates(self._text, clues, form).to_numpy()
         unread = np.isnat(moments) & ~self.blank
         if form is None and unread.any():
-            unread[unread] = in_doubt(self._text.filter(unread))
+            unread[unread] = in_doubt(self._text.filter(unread), clues)
             if unread.any() and (remedy := what_settles(self.cell(int(unread.argmax())), clues)):
                 raise self._error(unread, remedy)
         if OFFSETS in clues:
@@ -207,7 +226,10 @@ class Column:
         if OFFSETS in self.spelling.date_clues and re.search(NO_OFFSET, self.cell(row)):
             return f"{shown} has no time zone, though other times do. Add its offset, as in +01:00."
         if form := self.spelling.options.date_format:
-            return f'{shown} is not a date of the form "{shorten(form)}". Correct it, or data.date_format.'
+            return (
+                f'{shown} is not a date of the form "{shorten(form)}", or not in one way only. '
+                "Correct it, with any leading zeros, or data.date_format."
+            )
         return f"{shown} is not a date that can be read in one way. Write it like 2024-02-13, or set data.date_format."
 
     @property
@@ -259,7 +281,7 @@ def _without_blanks(values: pl.Series, usual: list[str], missing: Sequence[str])
         kind = values.dtype if values.dtype.is_float() else pl.Float64
         blank = values.cast(kind).is_in(pl.Series(codes, dtype=kind).implode())
     else:
-        text = _as_text(values)
+        text = as_text(values)
         blank = text.str.to_lowercase().is_in(listed.to_list())
         if codes:
             decimals = text.str.contains(r"[.,]") & ~text.str.contains(r"^-?\d{1,3},\d{3}$")
@@ -267,7 +289,7 @@ def _without_blanks(values: pl.Series, usual: list[str], missing: Sequence[str])
     return values.to_frame("cell").select(pl.when(~blank.fill_null(False)).then("cell")).to_series()
 
 
-def _as_text(values: pl.Series) -> pl.Series:
+def as_text(values: pl.Series) -> pl.Series:
     if values.dtype == pl.Datetime:
         return values.dt.to_string("%Y-%m-%dT%H:%M:%S%.f").str.strip_suffix("T00:00:00")
     return as_digits(values)
