@@ -25,7 +25,6 @@ from seqbayes.marginals.univariate import SKETCH_LEVELS, Integrated, Univariate
 FAR_QUANTILE = (
     "a quantile so far out lies near the edge of what was computed, and may be off. Ask for a less extreme one."
 )
-_GAUSS_DIVISOR = 2_016_000  # in the error of Gauss's rule of three nodes
 _CHECKED = [2, 13, 30, 48, 61]  # spread over a sketch, but unevenly, so that no symmetry can flatter them all
 
 
@@ -146,16 +145,6 @@ class Derived(Integrated):
 
     def tail(self, x: Array, *, upper: bool) -> Array:
         return self._pieces.pooled(functools.partial(Pieces.tail, upper=upper), x).clip(0, 1)
-
-    def tail_error(self, x: float, *, upper: bool) -> float:
-        """From how far the groups of lines disagree on one tail, and how steep the density is along them."""
-        pieces = self._pieces
-        met = pieces.most > x if upper else pieces.least <= x
-        if len(np.unique(pieces.segments.line[met])) < thresholds.FEWEST_LINES[self._joint.mass.ndim]:
-            return math.inf
-        of_steepness = pieces.mass[met] @ np.minimum(pieces.segments.fall[met] ** 6 / _GAUSS_DIVISOR, 1)
-        deviation = pool(pieces.tail(np.array([x]), upper=upper), pieces.totals)[1][0]
-        return float(deviation / 3 + of_steepness / pieces.totals.sum())
 
     @quiet
     def density(self, x: Array) -> Array:

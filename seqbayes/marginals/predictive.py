@@ -13,6 +13,7 @@ from scipy import special
 
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
+from seqbayes.dist.law import Law
 from seqbayes.errors import Answer
 from seqbayes.expr import Scope
 from seqbayes.marginals import integrals, thresholds
@@ -136,7 +137,10 @@ class Cells:
 
         def block(x: Array) -> Array:
             answers = mean(terms := self.terms(formula, x))
-            return np.where(is_smooth(formula, terms, answers, mean) | (answers == math.inf), answers, np.nan)
+            smooth = is_smooth(formula, terms, answers, mean)
+            if (vanished := answers == 0).any():
+                smooth &= ~vanished | stays_negligible(formula, self._law, x.reshape(-1, *[1] * self.weights.ndim))
+            return np.where(smooth | (answers == math.inf), answers, np.nan)
 
         return in_blocks(block, x, self.weights.size)
 
@@ -151,3 +155,13 @@ def is_smooth(formula: Formula, terms: Array, answers: Array, mean: Callable[[Ar
         return np.asarray(ripple < 1e-3 * answers)
     smaller = np.minimum(answers, np.maximum(1 - answers, 1e-3))  # nearer to 1, the other tail is asked
     return np.asarray(ripple <= np.minimum(SMOOTH_RIPPLE, thresholds.RIPPLE_SHARE * smaller))
+
+
+def stays_negligible(formula: Formula, law: Law, x: Array) -> Array:
+    """Terms that have all underflowed show no ripple. Their logs still show whether they could peak between cells."""
+    logs = np.asarray(getattr(law, formula)(x))
+    cells = tuple(range(1, logs.ndim))
+    bends = sum(np.abs(np.diff(logs, 2, axis)).max(cells, initial=0) for axis in cells)
+    low, high = law.support()
+    outside = x <= np.min(low) if formula == "log_cdf" else x >= np.max(high)
+    return np.asarray(outside.ravel() | (logs.max(cells) + bends < math.log(thresholds.TINY)))

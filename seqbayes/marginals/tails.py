@@ -118,11 +118,8 @@ class Confirmed(Delegating):
         if isinstance(self._quantity, Distribution):
             answer = of_observation(self._joint, self._quantity.observe((above if upper else at_most)(x)), p, share)
         else:
-            assert isinstance(self._inner, Derived)
-            event = call(">" if upper else "<=", self._quantity, Constant(x))
-            holds, error = functools.partial(evaluate_numbers, event), self._inner.tail_error(x, upper=upper)
-            sure = p >= TINY and _is_sure(self._joint, holds, p, error, share)
-            answer = Answer(p) if sure else _of_event(self._joint, event, share)
+            # The inner marginal only interpolates the quantity, and a steep tail magnifies what that misses.
+            answer = _of_event(self._joint, call(">" if upper else "<=", self._quantity, Constant(x)), share)
         self.warnings += answer.warnings
         return answer.value
 

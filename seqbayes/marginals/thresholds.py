@@ -51,6 +51,7 @@ CERTAIN = 1e-8  # a tail this near 0 or 1 needs no more cuts
 BLOCK = 2**18  # weights that are worked on together: enough to repay the analysis, and few enough for the cache
 MOST_LINED_CELLS = 2**18  # with more, lines that skip the light cells are quicker than running totals over them all
 ALIAS_EXPONENT = 12.0  # a sum over a normal is off by 2 exp(-2 pi^2 / bend); other shapes call for this smaller number
+TAIL_CAUTION = 5.0  # in a tail that falls ever faster, the error of lines can be this many times its estimate
 NEWTON_STEPS = 8  # from a start within a cell, two or three reach a quantile
 LAST_STEP = 1e-3  # in normal score: after one this short, a quantile is right to under the square of it
 WEIGHT_TIE = 1e-10  # so that rounding in a sum of many equal weights cannot push a quantile one particle on

@@ -94,7 +94,7 @@ class GridFilter(Filter):
     def marginal(self, quantity: Expr) -> Univariate:
         if (snapshot := self.snapshot()) is None:
             return Undefined(IMPROPER)
-        return snapshot.ahead_of(on_lattice.marginal(self.density, quantity), quantity)
+        return snapshot.quickened(on_lattice.marginal(self.density, quantity), quantity)
 
     def predictive(self, distribution: Distribution) -> Univariate:
         return Undefined(IMPROPER) if self.improper else on_lattice.predictive(self.density, distribution)

@@ -70,22 +70,22 @@ class CloudSnapshots(Snapshots):
     def prob(self, condition: Expr, covariates: Scope) -> Array:
         holds = self._full(evaluate_numbers(condition, self.scope(covariates)))
         chances = self.average(holds)
-        smaller = self.resolved(np.abs(holds - self.down(chances > 0.5)))
+        smaller = self.resolved(np.abs(holds - self.by_row(chances > 0.5)))
         return np.where(np.isnan(smaller), np.nan, chances)
 
     @quiet
     def marginals(self, quantity: Expr, covariates: Scope) -> Marginals:
-        return Quantity(self, quantity, self._full(evaluate_numbers(quantity, self.scope(covariates))))
+        return CloudMarginals(self, quantity, self._full(evaluate_numbers(quantity, self.scope(covariates))))
 
     def predictive(self, distribution: Distribution, covariates: Scope) -> Marginals | None:
         """A state that few particles are in calls for more checks."""
         if distribution.names & self.layout.states.keys():
             return None
-        return NextObservation(self, distribution, covariates).if_plain()
+        return CloudPredictions(self, distribution, covariates).if_plain()
 
 
 @attrs.frozen(eq=False)
-class Quantity(Marginals):
+class CloudMarginals(Marginals):
     snapshots: CloudSnapshots
     expr: Expr
     values: Array
@@ -110,7 +110,7 @@ class Quantity(Marginals):
         return np.where(finite & (p > 0) & (p < 1) & ~np.isnan(snapshots.resolved(beyond)), x, np.nan)
 
 
-class NextObservation(Predictions):
+class CloudPredictions(Predictions):
     _snapshots: CloudSnapshots
 
     def moments(self) -> tuple[Array, Array]:
@@ -118,5 +118,5 @@ class NextObservation(Predictions):
         return (unknown := np.full(len(self._snapshots), np.nan)), unknown
 
     def _is_sure(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:
-        smaller = np.abs(terms - self._snapshots.down(chances > 0.5)) if (chances > 0.5).any() else terms
+        smaller = np.abs(terms - self._snapshots.by_row(chances > 0.5)) if (chances > 0.5).any() else terms
         return np.asarray(~np.isnan(self._snapshots.resolved(smaller)) | (chances > 1 - SMALL) & (formula != "log_pdf"))

@@ -61,12 +61,12 @@ class Snapshots(ABC):
             return self.predictive(target, covariates)
         return self.marginals(target, covariates)
 
-    def down(self, values: Numbers) -> Numbers:
+    def by_row(self, values: Numbers) -> Numbers:
         """Values with an entry for each row, shaped to broadcast against the weights."""
         return values[(slice(None), *[None] * (self.weights.ndim - 1))] if getattr(values, "shape", ()) else values
 
     def scope(self, covariates: Scope, points: Scope | None = None) -> Scope:
-        return {**{name: self.down(values) for name, values in covariates.items()}, **(points or self.points)}
+        return {**{name: self.by_row(values) for name, values in covariates.items()}, **(points or self.points)}
 
     def average(self, terms: Numbers) -> Array:
         terms = np.broadcast_to(terms, np.broadcast_shapes(np.shape(terms), (1, *self.weights.shape[1:])))
@@ -75,7 +75,7 @@ class Snapshots(ABC):
     def moments(self, means: Numbers, variances: Numbers = 0.0) -> tuple[Array, Array]:
         """The mean and variance of a quantity, from those at each point."""
         centre = self.average(means)
-        residuals = means - self.down(centre)
+        residuals = means - self.by_row(centre)
         shift = self.average(residuals)  # so that a large offset costs no precision
         return centre + shift, self.average(np.square(residuals) + variances) - shift**2
 
@@ -141,7 +141,7 @@ class Predictions(Marginals):
     def _terms(self, formula: Formula, x: Array, law: Law | None = None) -> Array:
         """Counts repeat from row to row, so each is worked out once."""
         values, positions = np.unique(x, return_inverse=True) if self._is_shared else (x, slice(None))
-        return chances_by(formula, law or self._law, self._snapshots.down(values))[positions]
+        return chances_by(formula, law or self._law, self._snapshots.by_row(values))[positions]
 
     @quiet
     def _chance(self, formula: Formula, x: Numbers) -> Array:

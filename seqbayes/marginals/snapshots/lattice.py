@@ -15,7 +15,7 @@ from seqbayes.marginals import integrals, thresholds
 from seqbayes.marginals.densities import beyond_faces, carried_outward, parity_classes
 from seqbayes.marginals.mixtures import Formula, chances_by
 from seqbayes.marginals.points import in_blocks
-from seqbayes.marginals.predictive import is_smooth
+from seqbayes.marginals.predictive import is_smooth, stays_negligible
 from seqbayes.marginals.ranges import range_of
 from seqbayes.marginals.snapshots.base import Marginals, Predictions, Snapshots
 from seqbayes.marginals.snapshots.lines import STENCIL_CELLS, Lines, Rising, Tail, aliasing
@@ -59,14 +59,14 @@ class LatticeSnapshots(Snapshots):
         marginals = self.marginals(quantity, covariates)
         return None if marginals is None else marginals.between(np.full(len(self), low), np.full(len(self), high))
 
-    def marginals(self, quantity: Expr, covariates: Scope) -> "Quantity | None":
+    def marginals(self, quantity: Expr, covariates: Scope) -> "LatticeMarginals | None":
         is_fit = not (quantity.names.isdisjoint(self.lattice.names) or integrals.is_stepwise(quantity))
-        return Quantity(self, quantity, covariates) if is_fit else None
+        return LatticeMarginals(self, quantity, covariates) if is_fit else None
 
     def predictive(self, distribution: Distribution, covariates: Scope) -> Marginals | None:
-        return NextObservation(self, distribution, covariates).if_plain()
+        return LatticePredictions(self, distribution, covariates).if_plain()
 
-    def ahead_of(self, marginal: Univariate, quantity: Expr) -> Univariate:
+    def quickened(self, marginal: Univariate, quantity: Expr) -> Univariate:
         """A single row's marginal, with the tails and quantiles that it would have among many rows."""
         quick = self.marginals(quantity, {})
         return marginal if quick is None else QuickFirst(marginal, quick, self.weights.size)
@@ -98,7 +98,7 @@ class LatticeSnapshots(Snapshots):
     @quiet
     def confirms(self, p: Array, error: Numbers, chance: Callable[[Scope], Numbers], share: float) -> Array:
         """Whether `p`, the mean of a chance, is right; and if it is small, right to this share of itself."""
-        room = np.minimum(np.maximum(share * p, TINY - p), SETTLED) - error
+        room = np.minimum(np.maximum(share * p, TINY - p) - thresholds.TAIL_CAUTION * error, SETTLED - error)
         if (small := (p < SMALL) & (room > 0)).any():
             lacks = self._unseen
             if (far := small & (lacks > room / 4)).any():
@@ -117,9 +117,9 @@ class LatticeSnapshots(Snapshots):
     ) -> tuple[Array, Array]:
         """As `moments`, where interleaved lattices agree on them and next to nothing of them lies beyond the cells."""
         mean, var = self.moments(means, variances)
-        scores = (means - self.down(mean)) / self.down(np.sqrt(var))
+        scores = (means - self.by_row(mean)) / self.by_row(np.sqrt(var))
         squares, classes = (
-            self.weights * (scores * scores + variances / self.down(var)),
+            self.weights * (scores * scores + variances / self.by_row(var)),
             parity_classes(self.lattice.shape),
         )
         members = np.eye(2**self.lattice.ndim)[classes.ravel()]
@@ -136,7 +136,7 @@ def _everywhere(flags: Array) -> Array:
     return np.asarray(flags.reshape(len(flags), -1).all(1))
 
 
-class Quantity(Marginals):
+class LatticeMarginals(Marginals):
     """With a single row, its arguments may have any number of entries."""
 
     def __init__(self, snapshots: LatticeSnapshots, expr: Expr, covariates: Scope) -> None:
@@ -177,7 +177,7 @@ class Quantity(Marginals):
 
     def _chance(self, low: Array, high: Array, inside: Array) -> Callable[[Scope], Numbers]:
         """Of being in a range, or on the rows where `inside` is false, of being out of it."""
-        low, high, inside = map(self._snapshots.down, (low, high, inside))
+        low, high, inside = map(self._snapshots.by_row, (low, high, inside))
         return lambda points: (((values := self._at(points)) > low) & (values <= high)) == inside
 
     @quiet
@@ -224,7 +224,7 @@ class Quantity(Marginals):
 class QuickFirst(Delegating):
     """The inner marginal is asked only for what the quick way cannot confirm."""
 
-    def __init__(self, inner: Univariate, quick: Quantity, cells: int) -> None:
+    def __init__(self, inner: Univariate, quick: LatticeMarginals, cells: int) -> None:
         super().__init__(inner)
         self._quick, self._cells = quick, cells
 
@@ -245,7 +245,7 @@ class QuickFirst(Delegating):
         return self._either(self._quick.quantile, self._inner.quantile, p)
 
 
-class NextObservation(Predictions):
+class LatticePredictions(Predictions):
     _snapshots: LatticeSnapshots
 
     @quiet
@@ -261,9 +261,12 @@ class NextObservation(Predictions):
             if points is snapshots.points:
                 return terms
             law, valid = self._distribution.bind(snapshots.scope(self._covariates, points))
-            return np.where(valid, chances_by(formula, law, snapshots.down(x)), 0.0)
+            return np.where(valid, chances_by(formula, law, snapshots.by_row(x)), 0.0)
 
-        return is_smooth(formula, terms, chances, snapshots.average) & snapshots.confirms(chances, 0.0, chance, share)
+        smooth = is_smooth(formula, terms, chances, snapshots.average)
+        if (vanished := chances == 0).any():
+            smooth &= ~vanished | stays_negligible(formula, self._law, snapshots.by_row(x))
+        return smooth & snapshots.confirms(chances, 0.0, chance, share)
 
     def _has_placed(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:
         return self._is_sure(formula, x, terms, chances, TAIL_SHARE if self.discrete else LEAST_SHARE)

@@ -20,6 +20,8 @@ _POWERS = np.linalg.inv(np.vander(_STENCIL.astype(float), increasing=True))  # f
 _NODES, _WEIGHTS = (legendre.leggauss(3) + np.array([[1], [0]])) / 2
 _AT_NODES = np.pad(np.vander(_NODES, len(_STENCIL), increasing=True) @ _POWERS, [(0, 0), (1, 0)])
 _MISS = np.array([1, -8, 28, -56, 70, -56, 28, -8, 1]) * 35 / 32768  # the first term that the polynomial leaves out
+_KINK = 4.0  # the trapezoid rule is off at a kink by up to half this times the roughness around it
+_OUTWARD = np.array([-1, 1])
 _WILD = 0.1  # with a larger miss, the polynomial may have lost even the mass of the cell
 _GAUSS_SCALE = 11.2  # over an interval on which a log falls by k, the rule is off by (k / this) ** 6
 
@@ -32,6 +34,11 @@ def _padded(values: Array) -> Array:
 
 def _filtered(padded: Array, taps: Array) -> Array:
     return np.correlate(padded.ravel(), taps, "same").reshape(padded.shape)[..., _REACH:-_REACH]
+
+
+def _roughness(values: Array, axis: int) -> Array:
+    """About how far a polynomial along this axis is off."""
+    return np.moveaxis(np.abs(_filtered(_padded(np.moveaxis(values, axis, -1)), _MISS)), -1, axis)
 
 
 def _coefficients(padded: Array, lines: tuple[Array, Array], cell: Array) -> Array:
@@ -104,8 +111,12 @@ class Lines:
         chances, errors = (self.totals[side, k, *own, cell + side] for k in (0, 1))
         chances += part
         errors += self.shares[*own, cell] * np.maximum(part, heights[-1]) + blur * heights[-1]
-        across = chances.reshape(len(cell), *self.shape)
-        errors += chances * sum(aliasing(across, k).reshape(cell.shape) for k in range(1, across.ndim))
+        for axis in range(1, 1 + len(self.shape)):
+            # The sum across lines fails if their tails differ sharply, or if the limit's path over them has a kink.
+            errors += chances * aliasing(chances.reshape(len(cell), *self.shape), axis).reshape(cell.shape)
+            errors += (
+                _KINK * heights[-1] * _roughness((cell + t).reshape(len(cell), *self.shape), axis).reshape(cell.shape)
+            )
         chance = chances.sum(1) / whole
         return Tail(chance, upper, errors.sum(1) + np.abs(whole - 1) * chance, (heights[-1] * stretch).sum(1))
 
@@ -117,9 +128,14 @@ class Rising:
     def __init__(self, lines: Lines, values: Array) -> None:
         self._lines, self._values = lines, values.reshape(len(values), *lines.mass.shape[1:])
         self._padded = _padded(self._values)
-        misses = (_filtered(_padded(np.moveaxis(values, k, -1)), _MISS) for k in range(1, values.ndim))
-        blur = sum(np.moveaxis(np.abs(each), -1, k) for k, each in enumerate(misses, 1))
-        self._blur = np.reshape(blur, self._values.shape)
+        self._blur = np.reshape(sum(_roughness(values, axis) for axis in range(1, values.ndim)), self._values.shape)
+        # Where the lines' ends turn back, a limit that misses them all may yet pass between two.
+        self._ends = values[..., [0, -1]] * _OUTWARD
+        self._reaches = self._ends.copy()
+        for axis in range(1, values.ndim - 1):
+            steps = np.diff(np.moveaxis(self._ends, axis, 0), axis=0)
+            turns = (steps[:-1] >= 0) & (steps[1:] <= 0)
+            np.moveaxis(self._reaches, axis, 0)[1:-1] += np.where(turns, steps[:-1] - steps[1:], 0)
 
     @quiet
     def tail(self, x: Array) -> Tail:
@@ -139,7 +155,9 @@ class Rising:
         inside = (passed > 0) & (passed < values.shape[-1])
         stretch, blur = np.where(inside, np.abs([1 / slope, (self._blur[*own, cell] + np.abs(miss)) / slope]), 0)
         cell, t = (np.broadcast_to(each, (count, cell.shape[1])) for each in (cell, np.where(inside, t, passed > 0)))
-        return self._lines.tail(cell, t, stretch, blur)
+        tail, limits = self._lines.tail(cell, t, stretch, blur), x.reshape(-1, *[1] * (self._ends.ndim - 1)) * _OUTWARD
+        hidden = ((self._ends <= limits) & (limits < self._reaches)).any(tuple(range(1, limits.ndim)))
+        return tail._replace(error=np.where(hidden, np.inf, tail.error))
 
     @functools.cached_property
     def _sorted(self) -> tuple[Array, Array]:
