@@ -18,6 +18,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
+from seqbayes.errors import ModelError
 from seqbayes.filters.protocol import Filter
 from seqbayes.likelihoods import LogLikelihood
 from seqbayes.likelihoods.history import History
@@ -107,11 +108,20 @@ class _Writer:
                 entry = {"array": _write_array(source)}
             else:
                 kind: type = type(source)
-                fields = {name: self.value(getattr(source, name)) for name in _fields(kind) or ()}
+                fields = {name: self.field(source, name) for name in _fields(kind) or ()}
                 entry = {f"{kind.__module__}:{kind.__name__}": fields}
             self.written[id(value)] = len(self.objects), value
             self.objects.append(entry)
         return self.written[id(value)][0]
+
+    def field(self, source: Any, name: str) -> Any:
+        """One that the filter can do without is left at its default, if it has no form as text."""
+        try:
+            return self.value(getattr(source, name))
+        except ModelError:
+            if not (field := attrs.fields_dict(type(source))[name]).metadata.get("dispensable"):
+                raise
+            return self.value(field.default)
 
     def flattened(self, history: History) -> History:
         """The history, with no long chain of links left to recurse down."""

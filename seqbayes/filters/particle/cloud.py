@@ -12,7 +12,7 @@ from typing import Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, dot
+from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import positions_among
 from seqbayes.dist.counts import states_of
@@ -184,6 +184,14 @@ class Cloud:
         weights = self.weights
         means = dot(self.rows, weights)
         return means, dot(np.square(self.rows - means[:, None]), weights) + np.square(1e-14 * means)
+
+    @quiet
+    def distance(self, other: "Cloud") -> float:
+        """The greatest gap between a mean or an sd of the two, in sds."""
+        (means, variances), (other_means, other_variances) = self.moments(), other.moments()
+        sds, other_sds = np.sqrt(variances), np.sqrt(other_variances)
+        gaps = np.maximum(np.abs(means - other_means), np.abs(sds - other_sds))
+        return float(np.max(gaps / np.maximum(sds, other_sds), where=gaps > 0, initial=0.0))
 
     def resampled(self, offset: float, size: int | None = None, *, compiled: bool = False) -> "Cloud":
         """Equal weights, by systematic resampling. The offset is a uniform random number."""

@@ -163,6 +163,10 @@ class ParticleFilter(PointFilter):
         """Whether it holds no Python function, whose variables may have changed by the time of a replay."""
         return True
 
+    def best_fit(self) -> tuple[float, float]:
+        """Roughly the greatest log likelihood of all that it has observed, if it knows that; and how much that is."""
+        return math.nan, 0
+
     def widened(self, stream: Stream) -> Cloud:
         """The cloud of the unknowns, with as much of their tails as it can give."""
         return self.cloud

@@ -11,7 +11,7 @@ from seqbayes.arrays import is_whole
 from seqbayes.errors import ModelError, shorten
 from seqbayes.filters.particle import thresholds
 from seqbayes.filters.particle.cloud import Cloud
-from seqbayes.filters.particle.thresholds import AMPLE, ENOUGH, FOR_JUMPS, MOST_GROWTH, MOST_NUMBERS, MOST_PARTICLES
+from seqbayes.filters.particle.thresholds import AMPLE, ENOUGH, FOR_COPIES, MOST_GROWTH, MOST_NUMBERS, MOST_PARTICLES
 from seqbayes.filters.protocol import USUAL
 from seqbayes.transitions import Jump, Move
 
@@ -30,8 +30,9 @@ def checked(n: Any, unknowns: int) -> int:
 
 def least_for(move: Move, least: int, unknowns: int) -> int:
     """The least size from this move on."""
-    if least >= DEFAULT and any(isinstance(step, Jump) for step in move.transitions.values()):
-        return max(least, min(FOR_JUMPS, MOST_NUMBERS // unknowns))
+    renewed = sum(not isinstance(step, Jump) for step in move.transitions.values())
+    if least >= DEFAULT and renewed < unknowns:
+        return max(least, min(FOR_COPIES, MOST_NUMBERS // unknowns))
     return least
 
 
@@ -49,8 +50,10 @@ def may_replay(cloud: Cloud, asked: int) -> bool:
     return asked >= DEFAULT and not cloud.genealogy.collapsed and asked * len(cloud.rows) <= MOST_NUMBERS
 
 
-def of_replays(asked: int, unknowns: int) -> list[int]:
-    return sorted({min(times * asked, thresholds.MOST_REPLAYED // unknowns) for times in thresholds.REPLAY_SIZES})
+def of_replays(sizes: tuple[int, ...], asked: int, unknowns: int, steps: int) -> list[int]:
+    """Those that are not much smaller than the cloud, and do not take too long or too much room."""
+    most = min(thresholds.MOST_REPLAYED // max(steps, 1), thresholds.RETRY_NUMBERS // (2 * unknowns))
+    return [size for size in sizes if asked / 2 <= size <= most]
 
 
 def retry_below(size: int) -> float:

@@ -20,7 +20,7 @@ LONG_KURTOSIS = 10  # an exponential has 9; past that, the sd of plain draws res
 ENOUGH, AMPLE = 1000, 3000  # independent draws, under which it grows (an error of 0.03 sd) and over which it halves
 MOST_GROWTH = 4  # at one resampling
 MOST_PARTICLES, MOST_NUMBERS = 64_000, 256_000  # growth stops here, where a row takes a few milliseconds
-FOR_JUMPS = 32_000  # only the few particles that jump can find a new regime, and by the time that shows it is too late
+FOR_COPIES = 32_000  # where a move leaves copies alike (a `Jump`, or a still unknown), growth would come too late
 
 # Making a move again, when an observation leaves too few particles.
 RETRY_BELOW = 700  # effective particles
@@ -31,9 +31,11 @@ TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose 
 
 # Replays.
 REPLAY_BELOW = 800
-REPLAY_SIZES = 4, 24
-MOST_REPLAYED = 400_000
-REPLAY_RESOLVED = 0.12
+REPLAYS = 16_000, 80_000
+QUERY_REPLAYS = *REPLAYS, 320_000
+MOST_REPLAYED = 25_000_000
+REACH = 4
+HOPELESS = 1.5
 STRETCHES, LEAST_STEPS, MOST_STEPS = 3, 8, 1000
 USUAL_ROWS = 20
 SLIGHT_SURPRISE, MOST_SURPRISE, LASTING_SURPRISE = 1.5, 5.0, 4.5
@@ -42,10 +44,10 @@ WIDENED, WIDENED_SCALE = 4, 1.5
 
 # Splitting.
 BODY_SHARE = 0.3
-MIDDLE_DEPTH = 12
+MIDDLE_DEPTH = 8
 WEIGHT_WINDOW = 2
-WIDE_NOISE, WIDE_WEIGHT = 3.0, 0.02
-SPLIT_RETRY_SHARE, MOST_SPLIT_RETRIES = 0.1, 16
+WIDE_NOISE = 2.5
+SPLIT_RETRY_SHARE, MOST_SPLIT_RETRIES = 0.1, 8
 
 # Tempering.
 MOST_STAGES = 1000  # each moves the cloud by about 0.8 of its sd; what is then left is taken at once
@@ -73,6 +75,11 @@ FAINTEST = 1e-12  # a shell with less probability than this is let go
 # Probes.
 PROBES, NEAREST, FARTHEST = 400, 5, 1000  # how many, and their range of distances in sds
 HIGHER = 2.0  # a place this many nats denser than any particle is a mode that they have missed
+INWARD = 0.8  # of the nearest distance: they may climb this far in, to where the particles begin
+MATTERS = 8.0  # nats under the cloud's own variance, at which that of a far mode is worth weighing
+WATCHED = 2.0  # the most slack for a probe on such a mode, in nats
+RIVALS, RIVAL_DRAWS = 6, 24_000  # the best of those probes, and the importance draws around them and the cloud
+MISPLACED = 0.02  # sds, beyond two standard errors, by which they must shift a mean or an sd to replace the cloud
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
 
 # Bridge sampling.

@@ -11,11 +11,12 @@ from seqbayes.expr import Expr, Scope
 from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.bootstrap.compiled import CompiledScan
 from seqbayes.filters.particle.bootstrap.stepwise import Stepwise
-from seqbayes.filters.particle.bootstrap.trail import Trail
+from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
 from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import relative_error
+from seqbayes.filters.particle.conditions import Margin
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
-from seqbayes.filters.particle.thresholds import REPLAY_RESOLVED, VANISHING
+from seqbayes.filters.particle.thresholds import CONFIRMED, HOPELESS, QUERY_REPLAYS, REACH, RESOLVED
 from seqbayes.filters.protocol import Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import run_passes
@@ -34,36 +35,47 @@ class Bootstrap(Stepwise):
         moving = attrs.evolve(cls(**shared), cloud=attrs.evolve(still.cloud, rows=still.rows))
         if not sizes.may_replay(still.cloud, still.asked):
             return moving
-        return attrs.evolve(moving, trail=Trail().marked(still if still.is_repeatable else moving))
+        trail = Trail().marked(still if still.is_repeatable else moving)
+        return attrs.evolve(moving, trail=trail, surprise=Surprise.of_start(still))
 
     def draws_within(self, condition: Expr) -> Draws | None:
-        for draws in self.deeper_draws():
-            holds = draws.values(condition)
-            if (error := relative_error(holds, draws.weights, draws.ancestors)) <= REPLAY_RESOLVED:
-                mass, inside = float(dot(draws.weights, holds)), holds > 0
-                return Draws(take(draws.scope, inside), draws.weights[inside] / mass, draws.ancestors[inside], mass, error)
-        return None
+        margins = np.asarray(Margin(condition)(self.layout.scope(self.rows)))
+        if (middle := float(np.median(margins))) + REACH * (float(margins.max()) - middle) < 0:
+            return None
+        if (found := self._resolving(lambda draws: draws.values(condition))) is None:
+            return None
+        draws, holds, error = found
+        mass, inside = float(dot(draws.weights, holds)), holds > 0
+        return Draws(take(draws.scope, inside), draws.weights[inside] / mass, draws.ancestors[inside], mass, error)
+
+    def average(self, chances: Callable[[Scope], Array]) -> float | None:
+        found = self._resolving(lambda draws: chances(draws.scope))
+        return None if found is None else float(dot(found[0].weights, found[1]))
 
     def threshold(self, quantity: Expr, chance: float) -> float | None:
-        for draws in self.deeper_draws():
+        for draws in self._deeper_draws():
             level = max(1 - chance, 0)
             return float(np.quantile(draws.values(quantity), level, weights=draws.weights, method="inverted_cdf"))
         return None
 
-    def average(self, chances: Callable[[Scope], Array]) -> float | None:
-        for draws in self.deeper_draws():
-            if relative_error(terms := chances(draws.scope), draws.weights, draws.ancestors) <= REPLAY_RESOLVED:
-                return float(dot(draws.weights, terms))
-        return None
+    def _resolving(self, terms_of: Callable[[Draws], Array]) -> tuple[Draws, Array, float] | None:
+        """The first replay that confirms the average of some terms, or else the last if it resolves it."""
+        found = None
+        for draws in self._deeper_draws():
+            error = relative_error(terms := terms_of(draws), draws.weights, draws.ancestors)
+            found = (draws, terms, error) if error <= RESOLVED else None
+            if not CONFIRMED < error < HOPELESS:
+                break
+        return found
 
-    def deeper_draws(self) -> Iterator[Draws]:
+    def _deeper_draws(self) -> Iterator[Draws]:
         """With no trail, the latest move can still be made again. Splitting cannot find a state that is empty."""
         trail = self.trail
         if self.before and not trail:
             start, move = self.before
             trail = trail.marked(attrs.evolve(self, cloud=start)).extended([move])
         if not (self.cloud.genealogy.collapsed or self.has_faint_state(self.unknowns)):
-            for cloud in self.replays(trail):
+            for cloud in self.replays(trail, QUERY_REPLAYS):
                 yield Draws(self.layout.scope(cloud.rows), cloud.weights, cloud.genealogy.ancestors)
 
     def scan(self, steps: Steps) -> Scan | None:

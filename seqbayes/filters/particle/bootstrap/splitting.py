@@ -18,9 +18,11 @@ from seqbayes.expr import Value
 from seqbayes.filters.particle import thresholds
 from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import Stream, moved_rows
-from seqbayes.filters.particle.thresholds import BODY_SHARE, MIDDLE_DEPTH, WEIGHT_WINDOW, WIDE_NOISE, WIDE_WEIGHT
+from seqbayes.filters.particle.thresholds import BODY_SHARE, MIDDLE_DEPTH, WEIGHT_WINDOW, WIDE_NOISE
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
+
+_SCORES = np.linspace(-12, 12, 801)
 
 
 def advanced(
@@ -75,22 +77,24 @@ class _WidenedNoise:
         return scores
 
     def uniform(self) -> Numbers:
-        return np.clip(special.ndtr(self.normal()), 1e-300, 1 - 2**-53)
+        return np.clip(special.ndtr(self.normal()), 2**-53, 1 - 2**-53)
 
     def sample(self, law: Law) -> Value:
-        return self.stream.sample(law)
+        """A sampler cannot be widened, so by quantiles. They are slow, and one law for all is read off a table."""
+        if law.discrete or np.ndim(law.mean() + law.var()):
+            return law.from_normal(self.normal())
+        return np.interp(self.normal(), _SCORES, law.from_normal(_SCORES))
 
 
 @quiet
 def _moved(cloud: Cloud, move: Move, layout: Layout, stream: Stream) -> Cloud:
-    """Two children each. The wide one weighs little, unless it goes where the ordinary one hardly could."""
+    """Two children each, one ordinary and one wide, weighed as draws from the mixture of the two."""
     parents, stream.size = np.arange(len(cloud)).repeat(2), 2 * len(cloud)
     noise = _WidenedNoise(stream, np.tile([1.0, WIDE_NOISE], len(cloud)))
     rows = moved_rows(move, layout, cloud.rows.repeat(2, axis=1), noise)
-    shares = np.tile([0.0, math.log(WIDE_WEIGHT)], len(cloud))
-    return _descendants(cloud, parents, rows, shares - np.log1p(WIDE_WEIGHT * np.exp(noise.log_ratios)))
+    return _descendants(cloud, parents, rows, -np.log1p(np.exp(noise.log_ratios)))
 
 
-def _descendants(cloud: Cloud, parents: Array, rows: Array, log_shares: Array) -> Cloud:
+def _descendants(cloud: Cloud, parents: Array, rows: Array, log_shares: Numbers) -> Cloud:
     genealogy = attrs.evolve(cloud.genealogy, ancestors=cloud.genealogy.ancestors[parents])
     return attrs.evolve(cloud, rows=rows, log_weights=cloud.log_weights[parents], genealogy=genealogy).tilted(log_shares)

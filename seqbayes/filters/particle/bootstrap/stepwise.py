@@ -18,7 +18,7 @@ from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter
-from seqbayes.filters.particle.thresholds import MOST_RETRIES, REPLAY_BELOW, RETRY_MARGIN, RETRY_NUMBERS, TAIL_DISCOUNT
+from seqbayes.filters.particle.thresholds import MOST_RETRIES, REPLAY_BELOW, REPLAYS, RETRY_MARGIN, RETRY_NUMBERS, TAIL_DISCOUNT
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -28,7 +28,7 @@ class Stepwise(ParticleFilter):
     """One step at a time, which defines the result."""
 
     least: int = attrs.Factory(lambda self: self.asked, takes_self=True)
-    """The size that the cloud never falls under: the one asked for, or more once it has met a `Jump`."""
+    """The size that the cloud never falls under: the one asked for, or more after a move that leaves copies alike."""
     before: tuple[Cloud, Move] | None = None
     """The latest move and the cloud that it started from, until something is observed."""
     trail: Trail = attrs.field(default=Trail(), metadata={"dispensable": True})
@@ -99,19 +99,20 @@ class Stepwise(ParticleFilter):
         return bool(self.trail) and (self.cloud.genealogy.independent < REPLAY_BELOW or self.surprise.is_lasting)
 
     def _mended(self) -> Self:
-        """With the cloud of the smallest replay that is enough. Once one has collapsed, nothing more is spent."""
-        cloud = None
-        for replayed in self.replays(self.trail):
-            cloud = replayed.assessed(self.layout)
-            if cloud.genealogy.collapsed or cloud.genealogy.independent >= REPLAY_BELOW:
-                break
-        trail = Trail() if cloud is None or cloud.genealogy.collapsed else self.trail.held()
-        return attrs.evolve(self, cloud=cloud or self.cloud, trail=trail)
+        """With the cloud of the smallest replay that is enough. If none is, no more is spent on this trail."""
+        cloud = self.cloud
+        for replayed in self.replays(self.trail, REPLAYS):
+            replayed = replayed.assessed(self.layout)
+            if (worth := replayed.genealogy.independent) >= REPLAY_BELOW and not replayed.genealogy.collapsed:
+                return attrs.evolve(self, cloud=replayed, trail=self.trail.held())
+            if self.surprise.is_lasting or worth > cloud.genealogy.independent:
+                cloud = replayed
+        return attrs.evolve(self, cloud=cloud, trail=Trail() if cloud.genealogy.collapsed or cloud is self.cloud else self.trail.held())
 
-    def replays(self, trail: Trail) -> Iterator[Cloud]:
+    def replays(self, trail: Trail, wanted: tuple[int, ...]) -> Iterator[Cloud]:
         """The present cloud as ever larger replays of a trail give it. The counter stays."""
         with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-            for size in sizes.of_replays(self.asked, len(self.unknowns)) if trail else ():
+            for size in sizes.of_replays(wanted, self.asked, len(self.unknowns), len(trail.entries)) if trail else ():
                 if (cloud := trail.replayed(size)) is None:
                     return
                 yield cloud

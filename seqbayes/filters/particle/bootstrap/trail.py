@@ -73,6 +73,10 @@ class Trail:
     def __bool__(self) -> bool:
         return bool(self.checkpoints)
 
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return sum(self.stretches, ())
+
     def extended(self, entries: Iterable[Entry]) -> "Trail":
         if not self:
             return self
@@ -92,14 +96,14 @@ class Trail:
 
     def held(self) -> "Trail":
         """As one stretch, so that its start is not dropped while replays from there are needed."""
-        return Trail(self.checkpoints[:1], (sum(self.stretches, ()),))
+        return Trail(self.checkpoints[:1], (self.entries,))
 
     def detached(self) -> "Trail":
         """With no reference to a whole series."""
         return Trail(self.checkpoints, tuple(tuple(map(_step, each)) for each in self.stretches))
 
     def replayed(self, size: int) -> Cloud | None:
-        return self.checkpoints[0].replayed(sum(self.stretches, ()), size)
+        return self.checkpoints[0].replayed(self.entries, size)
 
 
 @attrs.frozen
@@ -111,6 +115,14 @@ class Surprise:
 
     usual: float = math.nan
     total: float = 0.0
+
+    @classmethod
+    def of_start(cls, still: ParticleFilter) -> Self:
+        """A conflict with the prior has no usual evidence before it, so it is held against the best possible fit."""
+        best, observations = still.best_fit()
+        if not (shortfall := best - still.log_evidence) > thresholds.LASTING_SURPRISE:
+            return cls()
+        return cls(best / observations - 1, shortfall)
 
     @property
     def is_lasting(self) -> bool:

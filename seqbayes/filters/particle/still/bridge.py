@@ -45,12 +45,25 @@ def log_integral(target: Target, density: LogDensity, cloud: Cloud, rng: np.rand
 
 def importance_draws(chains: Chains, scale: float = 1.0, stretch: float = 1.0) -> tuple[Array, Array]:
     """Log importance weights and rows of draws from the Student's t, made wider; and wider still along one row each."""
-    (count, size), rng = chains.points.shape, chains.rng
-    points = rng.standard_normal((count, size)) * scale * np.sqrt(BRIDGE_DF / rng.chisquare(BRIDGE_DF, size))
+    count, size = chains.points.shape
+    points = _student(chains, size) * scale
     axes = _axes(chains)[np.arange(size) % count].T
     points += (stretch - 1) * axes * (axes * points).sum(axis=0)
     logs, rows = chains.evaluate(points)
     return np.fmax(logs - _log_student(chains, points, scale, stretch), -np.inf), rows
+
+
+def draws_around(chains: Chains, centres: Array, size: int) -> tuple[Array, Array]:
+    """As `importance_draws`, from an even mixture of the Student's t moved to each of these points."""
+    points = _student(chains, size) + centres[:, np.arange(size) % centres.shape[1]]
+    logs, rows = chains.evaluate(points)
+    parts = [_log_student(chains, points - centre[:, None]) for centre in centres.T]
+    return np.fmax(logs - special.logsumexp(parts, axis=0) + math.log(len(parts)), -np.inf), rows
+
+
+def _student(chains: Chains, size: int) -> Array:
+    normals = chains.rng.standard_normal((len(chains.points), size))
+    return normals * np.sqrt(BRIDGE_DF / chains.rng.chisquare(BRIDGE_DF, size))
 
 
 def _axes(chains: Chains) -> Array:

@@ -6,6 +6,7 @@ that resampling makes. Most rows only multiply the weights, and a series takes t
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Generator, Mapping
 from typing import Self
 
@@ -27,8 +28,8 @@ from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.probes import Probes
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
-from seqbayes.filters.particle.still.tempering import resample_move, temper
-from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
+from seqbayes.filters.particle.still.tempering import log_integral_so_far, resample_move, temper
+from seqbayes.filters.particle.thresholds import ENOUGH, MISPLACED, WATCHED, PROBES, RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -101,6 +102,14 @@ class StillParticles(ParticleFilter):
     def is_repeatable(self) -> bool:
         return all(isinstance(each, Observed) for each in self.target.history.batches)
 
+    def best_fit(self) -> tuple[float, float]:
+        history = self.target.history
+        if self.probes is None or not history.newest:
+            return super().best_fit()
+        rows = np.hstack([self.probes.rows, self.cloud.without_dead().rows[:, :: max(1, len(self.cloud) // PROBES)]])
+        best = np.nanmax(history.log_value(self.target.scope(rows), or_nan=True))
+        return float(best), float(sum(each.weights.sum() for each in history.batches))
+
     @quiet
     def widened(self, stream: Stream) -> Cloud:
         """Many importance draws from far around the cloud, unless they are worth less than it is."""
@@ -155,11 +164,8 @@ class StillParticles(ParticleFilter):
             limit = 1 / (len(cloud) * RESAMPLE_BELOW)
         elif self.probes:
             probes = self.probes.after(likelihood, target, start, cloud)
-        about_to_move = target.first_move and not target.history.newest
-        if probes.are_ahead if probes else not about_to_move:
-            climb = probes is not None and not cloud.genealogy.collapsed
-            probes = Probes.sent(later, cloud, stream.generator(), climb=climb)
-            cloud = cloud.as_collapsed() if probes.are_ahead else cloud
+        if probes is None or probes.are_ahead:
+            cloud, probes = _probed(target, start, later, cloud, stream, climb=probes is not None)
         return self.following(stream, cloud=cloud, target=later, probes=probes, observations_needed=0.0, limit=limit)
 
     def predict(self, move: Move) -> Self:
@@ -222,6 +228,25 @@ class StillParticles(ParticleFilter):
         needed = sum(not prior.proper for prior in target.priors.values()) - sum(each.weights.sum() for each in seen)
         limit = 1 / (len(cloud) * RESAMPLE_BELOW) if seen else _first_limit(target, cloud)
         return cls(*shared, target, limit, max(float(needed), 0.0))
+
+
+def _probed(
+    target: Target, start: Cloud, later: Target, cloud: Cloud, stream: Stream, *, climb: bool
+) -> tuple[Cloud, Probes]:
+    """New probes after an update, and the cloud as they leave it: as it was, mended, or lost."""
+    if start.genealogy.collapsed:
+        return cloud, Probes.idle(cloud)
+    probes, draws = Probes.sent(later, cloud, stream.generator(), climb=climb)
+    if draws is None or draws.concentration * ENOUGH > 1 or target.proposal:
+        return cloud.as_collapsed() if probes.are_ahead else cloud, probes
+    if cloud.genealogy.collapsed or cloud.distance(draws) > MISPLACED + 2 * cloud.concentration**0.5:
+        log_before, error = log_integral_so_far(target, start, stream.generator())
+        if not math.isfinite(error):
+            return cloud.as_collapsed(), probes
+        genealogy = attrs.evolve(draws.genealogy, settled=start.error(start.concentration) ** 2 + error**2)
+        draws = attrs.evolve(draws, log_evidence=start.log_evidence + draws.log_evidence - log_before, genealogy=genealogy)
+        cloud = resample_move(later, draws, later.posterior(), stream)
+    return cloud, attrs.evolve(probes, slack=np.where(probes.slack < 0, WATCHED, probes.slack))
 
 
 def _first_limit(target: Target, cloud: Cloud) -> float:

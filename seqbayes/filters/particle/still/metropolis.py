@@ -127,7 +127,7 @@ class Chains:
         """The log density in the whitened coordinates, and the points as rows."""
         lines = self.whitening.lines(points)
         rows = np.array([each.from_line(line) for each, line in zip(self.whitening.transforms, lines, strict=True)])
-        logs, rows = self.density(rows, self.rows)
+        logs, rows = self.density(rows, self.rows if rows.shape == self.rows.shape else self.rows[:, :1])
         return logs + self.whitening.log_jacobian(rows, lines), rows
 
     def _offer(self, points: Array, log_odds: Numbers = 0.0) -> Array:

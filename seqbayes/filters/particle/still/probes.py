@@ -1,8 +1,9 @@
 """Watch for a mode that no particle holds, which heavy-tailed readings can raise far from the cloud.
 
 Probes are points scattered 5 to 1,000 sds out. They have no weight, but every observation is scored at them too. When
-one has made up half of its distance behind the cloud, new probes are sent, and climb. If they find a density well above
-that at any particle, the cloud is in the wrong place.
+one has made up half of its distance behind the cloud, new probes are sent, and climb. If they find a place that may matter,
+importance draws are made around it and the cloud together. If the cloud cannot be mended from those, and the place is
+far denser than any particle, the cloud is lost.
 """
 
 import math
@@ -14,10 +15,17 @@ import numpy as np
 from seqbayes.arrays import Array, quiet
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.still.bridge import draws_around
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.target import Target
-from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, NEAREST, PROBES
+from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, INWARD, MATTERS, NEAREST, PROBES, RIVAL_DRAWS, RIVALS, WATCHED
 from seqbayes.likelihoods import Likelihood
+
+
+def _stakes(points: Array, log_densities: Array) -> Array:
+    """Nats by which a mode at each probe would matter. None would that is no denser than an exponential tail there."""
+    squares = np.square(points).sum(axis=0)
+    return np.asarray(np.fmax(log_densities + np.minimum(np.log(squares) + MATTERS, np.sqrt(squares)), -np.inf))
 
 
 @attrs.frozen(eq=False)
@@ -28,26 +36,35 @@ class Probes:
 
     @classmethod
     @quiet
-    def sent(cls, target: Target, cloud: Cloud, rng: np.random.Generator, *, climb: bool) -> Self:
+    def sent(cls, target: Target, cloud: Cloud, rng: np.random.Generator, *, climb: bool) -> tuple[Self, Cloud | None]:
+        """The probes; and importance draws, whose evidence is the posterior's integral, if the cloud is in doubt."""
         chosen = cloud.resampled(rng.random(), PROBES)
         chains = Chains(target, target.posterior(), chosen.rows, chosen.weights, rng)
         nearest = NEAREST * math.sqrt(len(cloud.rows))
         points = rng.standard_normal(chosen.rows.shape)
         distances = nearest * (FARTHEST / NEAREST) ** rng.random(PROBES)
         points *= distances / np.linalg.norm(points, axis=0)
+        peak, draws = chains.logs.max(), None
         try:
             logs, rows = chains.evaluate(points)
-            for _ in range(CLIMBS * climb):
+            for _ in range(CLIMBS * (climb or (_stakes(points, logs - peak) > -WATCHED).any())):
                 tried = points + rng.standard_normal(points.shape) * distances * 10 ** rng.uniform(-3, -1, PROBES)
                 found, places = chains.evaluate(tried)
-                up = (found > logs) & (np.linalg.norm(tried, axis=0) > nearest)
+                up = (found > logs) & (np.linalg.norm(tried, axis=0) > INWARD * nearest)
                 points, logs, rows = np.where(up, tried, points), np.where(up, found, logs), np.where(up, places, rows)
+            stakes = _stakes(points, logs - peak)
+            rivals = np.argsort(-stakes)[: min(RIVALS, np.count_nonzero(stakes > 0))]
+            if len(rivals) or cloud.genealogy.collapsed:
+                centres = np.hstack([points[:, rivals], np.zeros((len(points), 1 + len(rivals) // 2))])
+                log_weights, places = draws_around(chains, centres, RIVAL_DRAWS)
+                draws = Cloud.of(places).weighed(log_weights)
         except SeqbayesError:  # the model need not make sense that far out
-            return cls._idle(cloud)
-        return cls(rows, np.nan_to_num(chains.logs.max() + HIGHER - logs, nan=np.inf, posinf=np.inf) / 2)
+            return cls.idle(cloud), None
+        slack = np.nan_to_num(peak + HIGHER - logs, nan=np.inf, posinf=np.inf) / 2
+        return cls(rows, np.minimum(slack, np.fmax(WATCHED, -stakes))), draws
 
     @classmethod
-    def _idle(cls, cloud: Cloud) -> Self:
+    def idle(cls, cloud: Cloud) -> Self:
         return cls(cloud.rows[:, [cloud.log_weights.argmax()]], np.full(1, np.inf))
 
     @property
@@ -60,5 +77,5 @@ class Probes:
         try:
             logs = likelihood.log_value(target.scope(self.rows))
         except SeqbayesError:
-            return self._idle(cloud)
+            return self.idle(cloud)
         return attrs.evolve(self, slack=self.slack + (cloud.log_evidence - before.log_evidence) - logs)

@@ -67,6 +67,11 @@ def temper(target: Target, cloud: Cloud, likelihood: Likelihood, stream: Stream)
     return cloud if stage < BRIDGED_STAGES else _bridged(target, start, posterior, cloud, stream)
 
 
+def log_integral_so_far(target: Target, cloud: Cloud, rng: np.random.Generator) -> tuple[float, float]:
+    """Of the posterior, with its error. With nothing observed, it is that of the priors."""
+    return log_integral(target, target.posterior(), cloud, rng) if target.history.newest else (0.0, 0.0)
+
+
 def _bridged(target: Target, start: Cloud, posterior: LogDensity, cloud: Cloud, stream: Stream) -> Cloud:
     """With the evidence of the update taken by bridge sampling, if that is more precise or shows the stages wrong.
 
@@ -77,8 +82,7 @@ def _bridged(target: Target, start: Cloud, posterior: LogDensity, cloud: Cloud, 
     log_after, error = log_integral(target, posterior, cloud, rng)
     bridged, earlier = log_after, 0.0
     if not target.proposal:
-        seen = target.history.newest  # or else the integral is that of the priors
-        log_before, before_error = log_integral(target, target.posterior(), start, rng) if seen else (0.0, 0.0)
+        log_before, before_error = log_integral_so_far(target, start, rng)
         bridged, error = start.log_evidence + log_after - log_before, math.hypot(error, before_error)
         earlier = start.error(start.concentration) ** 2
     staged = max(cloud.error(cloud.concentration) ** 2 - earlier, 0)
