@@ -50,10 +50,10 @@ def may_replay(cloud: Cloud, asked: int) -> bool:
     return asked >= DEFAULT and not cloud.genealogy.collapsed and asked * len(cloud.rows) <= MOST_NUMBERS
 
 
-def of_replays(sizes: tuple[int, ...], asked: int, unknowns: int, steps: int) -> list[int]:
+def of_replays(sizes: tuple[int, ...], least: int, unknowns: int, steps: int) -> list[int]:
     """Those that are not much smaller than the cloud, and do not take too long or too much room."""
     most = min(thresholds.MOST_REPLAYED // max(steps, 1), thresholds.RETRY_NUMBERS // (2 * unknowns))
-    return [size for size in sizes if asked / 2 <= size <= most]
+    return [size for size in sizes if least / 4 <= size <= most]
 
 
 def retry_below(size: int) -> float:

@@ -7,7 +7,7 @@ SLIGHT = 1e-3  # but common descent must also add less than this to the variance
 
 # Warnings, in effective numbers. Someone who asks for few particles has accepted their error, so limits shrink with n.
 WARN_BELOW = 200  # independent draws, under which a mean or an sd is uncertain by more than 0.07 sd
-WARN_MOVING_BELOW = 700  # moving clouds can be poor for many rows, so 0.15 sd must be four standard errors
+WARN_MOVING_BELOW = 500  # moving clouds can be poor for many rows, so 0.15 sd must be four standard errors
 COLLAPSE_BELOW = 30  # ancestors, under which they cannot even tell their own error
 POOR_PROPOSAL_BELOW = 50  # first draws, under which a few of them hold all the weight
 
@@ -30,9 +30,10 @@ RETRY_MARGIN = 3  # times as many are then aimed for
 TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth the genealogy overrates
 
 # Replays.
-REPLAY_BELOW = 800
+REPLAY_BELOW = 600
+QUICK_REPLAY = 4000
 REPLAYS = 16_000, 80_000
-QUERY_REPLAYS = *REPLAYS, 320_000
+QUERY_REPLAYS = 16_000, 80_000, 320_000
 MOST_REPLAYED = 25_000_000
 REACH = 4
 HOPELESS = 1.5
@@ -43,6 +44,7 @@ SLIGHT_SURPRISE, MOST_SURPRISE, LASTING_SURPRISE = 1.5, 5.0, 4.5
 WIDENED, WIDENED_SCALE = 4, 1.5
 
 # Splitting.
+FAR, FAINT = 8, 1e-5
 BODY_SHARE = 0.3
 MIDDLE_DEPTH = 8
 WEIGHT_WINDOW = 2
@@ -75,10 +77,10 @@ FAINTEST = 1e-12  # a shell with less probability than this is let go
 # Probes.
 PROBES, NEAREST, FARTHEST = 400, 5, 1000  # how many, and their range of distances in sds
 HIGHER = 2.0  # a place this many nats denser than any particle is a mode that they have missed
-INWARD = 0.8  # of the nearest distance: they may climb this far in, to where the particles begin
 MATTERS = 8.0  # nats under the cloud's own variance, at which that of a far mode is worth weighing
 WATCHED = 2.0  # the most slack for a probe on such a mode, in nats
-RIVALS, RIVAL_DRAWS = 6, 24_000  # the best of those probes, and the importance draws around them and the cloud
+RIVALS, RIVAL_DRAWS = 4, 24_000  # the best of those probes, and the importance draws around them and the cloud
+RIVAL_SCALES = 1, 1.5, 3, 10, 30  # in sds, of those around the cloud: the wide ones are for a broad mode
 MISPLACED = 0.02  # sds, beyond two standard errors, by which they must shift a mean or an sd to replace the cloud
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
 

@@ -12,11 +12,11 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist.law import Law
 from seqbayes.expr import Value
 from seqbayes.filters.particle import thresholds
-from seqbayes.filters.particle.cloud import Cloud, Layout
+from seqbayes.filters.particle.cloud import Cloud, Layout, relative_error
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.thresholds import BODY_SHARE, MIDDLE_DEPTH, WEIGHT_WINDOW, WIDE_NOISE
 from seqbayes.likelihoods import Likelihood
@@ -40,6 +40,18 @@ def advanced(
         return first
     most = max(size, thresholds.RETRY_NUMBERS // (2 * len(cloud.rows)))
     return attempt(int(min(size * min(2 * shortfall, thresholds.MOST_SPLIT_RETRIES), most)))
+
+
+@quiet
+def assessed(cloud: Cloud, layout: Layout) -> Cloud:
+    """It is worth nothing while a far mode grows from a few ancestors, since that may be far larger than it looks."""
+    weights, (means, variances), later = cloud.weights, cloud.moments(), cloud.assessed(layout)
+    for squares in (np.square(cloud.rows - means[:, None]) / variances[:, None])[layout.has_sd(len(means))]:
+        far = np.where(squares > thresholds.FAR**2, squares, 0.0)
+        rough = relative_error(far, weights, cloud.genealogy.ancestors) > thresholds.TRUSTED_BOUND
+        if rough and dot(weights, far) > thresholds.FAINT:
+            return attrs.evolve(later, genealogy=attrs.evolve(later.genealogy, independent=1.0))
+    return later
 
 
 @quiet

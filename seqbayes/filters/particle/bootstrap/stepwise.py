@@ -14,11 +14,12 @@ import attrs
 from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle import sizes, warnings
+from seqbayes.filters.particle.bootstrap.splitting import assessed
 from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter
-from seqbayes.filters.particle.thresholds import MOST_RETRIES, REPLAY_BELOW, REPLAYS, RETRY_MARGIN, RETRY_NUMBERS, TAIL_DISCOUNT
+from seqbayes.filters.particle.thresholds import MOST_RETRIES, QUICK_REPLAY, REPLAY_BELOW, REPLAYS, RETRY_MARGIN, RETRY_NUMBERS, TAIL_DISCOUNT
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -99,20 +100,22 @@ class Stepwise(ParticleFilter):
         return bool(self.trail) and (self.cloud.genealogy.independent < REPLAY_BELOW or self.surprise.is_lasting)
 
     def _mended(self) -> Self:
-        """With the cloud of the smallest replay that is enough. If none is, no more is spent on this trail."""
-        cloud = self.cloud
-        for replayed in self.replays(self.trail, REPLAYS):
-            replayed = replayed.assessed(self.layout)
-            if (worth := replayed.genealogy.independent) >= REPLAY_BELOW and not replayed.genealogy.collapsed:
-                return attrs.evolve(self, cloud=replayed, trail=self.trail.held())
-            if self.surprise.is_lasting or worth > cloud.genealogy.independent:
-                cloud = replayed
-        return attrs.evolve(self, cloud=cloud, trail=Trail() if cloud.genealogy.collapsed or cloud is self.cloud else self.trail.held())
+        """With the cloud of the least replay that is enough. If none does any good, the trail is let go."""
+        lasting, cloud, kept = self.surprise.is_lasting, self.cloud, Trail()
+        quick = [] if lasting else [(self.trail.shortened(), (QUICK_REPLAY,))]
+        for trail, wanted in [*quick, (self.trail, REPLAYS)]:
+            for replayed in self.replays(trail, wanted):
+                found = assessed(replayed, self.layout)
+                if lasting or found.genealogy.independent > cloud.genealogy.independent:
+                    cloud, kept = found, Trail() if found.genealogy.collapsed else trail.held()
+                    if kept and found.genealogy.independent >= REPLAY_BELOW:
+                        return attrs.evolve(self, cloud=cloud, trail=kept)
+        return attrs.evolve(self, cloud=cloud, trail=kept)
 
     def replays(self, trail: Trail, wanted: tuple[int, ...]) -> Iterator[Cloud]:
         """The present cloud as ever larger replays of a trail give it. The counter stays."""
         with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-            for size in sizes.of_replays(wanted, self.asked, len(self.unknowns), len(trail.entries)) if trail else ():
+            for size in sizes.of_replays(wanted, self.least, len(self.unknowns), len(trail.entries)) if trail else ():
                 if (cloud := trail.replayed(size)) is None:
                     return
                 yield cloud

@@ -94,6 +94,10 @@ class Trail:
         kept = slice(-thresholds.STRETCHES, None)
         return Trail((*self.checkpoints, Checkpoint(particles))[kept], (*self.stretches, ())[kept])
 
+    def shortened(self) -> "Trail":
+        """From the last checkpoint but one."""
+        return Trail(self.checkpoints[-2:], self.stretches[-2:])
+
     def held(self) -> "Trail":
         """As one stretch, so that its start is not dropped while replays from there are needed."""
         return Trail(self.checkpoints[:1], (self.entries,))

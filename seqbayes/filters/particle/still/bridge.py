@@ -14,7 +14,7 @@ from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle.cloud import Cloud, relative_error
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.target import LogDensity, Target
-from seqbayes.filters.particle.thresholds import BRIDGE_DF, BRIDGE_ROUNDS
+from seqbayes.filters.particle.thresholds import BRIDGE_DF, BRIDGE_ROUNDS, RIVAL_SCALES
 
 
 @quiet
@@ -54,11 +54,12 @@ def importance_draws(chains: Chains, scale: float = 1.0, stretch: float = 1.0) -
 
 
 def draws_around(chains: Chains, centres: Array, size: int) -> tuple[Array, Array]:
-    """As `importance_draws`, from an even mixture of the Student's t moved to each of these points."""
-    points = _student(chains, size) + centres[:, np.arange(size) % centres.shape[1]]
+    """As `importance_draws`, from a mixture: ever wider ones at the cloud, and one moved to each of these points."""
+    parts = [(0.0, scale) for scale in RIVAL_SCALES] + [(centre[:, None], 1.0) for centre in centres.T]
+    points = np.hstack([centre + scale * _student(chains, size // len(parts)) for centre, scale in parts])
     logs, rows = chains.evaluate(points)
-    parts = [_log_student(chains, points - centre[:, None]) for centre in centres.T]
-    return np.fmax(logs - special.logsumexp(parts, axis=0) + math.log(len(parts)), -np.inf), rows
+    each = [_log_student(chains, points - centre, scale) for centre, scale in parts]
+    return np.fmax(logs - special.logsumexp(each, axis=0) + math.log(len(parts)), -np.inf), rows
 
 
 def _student(chains: Chains, size: int) -> Array:

@@ -29,7 +29,7 @@ from seqbayes.filters.particle.still.probes import Probes
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
 from seqbayes.filters.particle.still.tempering import log_integral_so_far, resample_move, temper
-from seqbayes.filters.particle.thresholds import ENOUGH, MISPLACED, WATCHED, PROBES, RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
+from seqbayes.filters.particle.thresholds import ENOUGH, MISPLACED, MOST_DEFENDED, WATCHED, PROBES, RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -236,10 +236,13 @@ def _probed(
     """New probes after an update, and the cloud as they leave it: as it was, mended, or lost."""
     if start.genealogy.collapsed:
         return cloud, Probes.idle(cloud)
-    probes, draws = Probes.sent(later, cloud, stream.generator(), climb=climb)
+    # Draws from the priors have no defensive samples, so nothing watches the gap between them and the probes.
+    exposed = not target.history.newest and len(cloud.rows) <= MOST_DEFENDED and len(cloud) >= sizes.DEFAULT
+    probes, draws = Probes.sent(later, cloud, stream.generator(), climb=climb, doubted=exposed or cloud.genealogy.collapsed)
     if draws is None or draws.concentration * ENOUGH > 1 or target.proposal:
         return cloud.as_collapsed() if probes.are_ahead else cloud, probes
-    if cloud.genealogy.collapsed or cloud.distance(draws) > MISPLACED + 2 * cloud.concentration**0.5:
+    variance = cloud.concentration + 1 / draws.assessed(later.layout).genealogy.independent
+    if cloud.genealogy.collapsed or cloud.distance(draws) > MISPLACED + 2 * math.sqrt(variance):
         log_before, error = log_integral_so_far(target, start, stream.generator())
         if not math.isfinite(error):
             return cloud.as_collapsed(), probes

@@ -18,7 +18,7 @@ from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.still.bridge import draws_around
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.target import Target
-from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, INWARD, MATTERS, NEAREST, PROBES, RIVAL_DRAWS, RIVALS, WATCHED
+from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, MATTERS, NEAREST, PROBES, RIVAL_DRAWS, RIVALS, WATCHED
 from seqbayes.likelihoods import Likelihood
 
 
@@ -36,7 +36,7 @@ class Probes:
 
     @classmethod
     @quiet
-    def sent(cls, target: Target, cloud: Cloud, rng: np.random.Generator, *, climb: bool) -> tuple[Self, Cloud | None]:
+    def sent(cls, target: Target, cloud: Cloud, rng: np.random.Generator, *, climb: bool, doubted: bool) -> tuple[Self, Cloud | None]:
         """The probes; and importance draws, whose evidence is the posterior's integral, if the cloud is in doubt."""
         chosen = cloud.resampled(rng.random(), PROBES)
         chains = Chains(target, target.posterior(), chosen.rows, chosen.weights, rng)
@@ -47,16 +47,15 @@ class Probes:
         peak, draws = chains.logs.max(), None
         try:
             logs, rows = chains.evaluate(points)
-            for _ in range(CLIMBS * (climb or (_stakes(points, logs - peak) > -WATCHED).any())):
+            for _ in range(CLIMBS * (climb or (_stakes(points, logs - peak) > 0).any())):
                 tried = points + rng.standard_normal(points.shape) * distances * 10 ** rng.uniform(-3, -1, PROBES)
                 found, places = chains.evaluate(tried)
-                up = (found > logs) & (np.linalg.norm(tried, axis=0) > INWARD * nearest)
+                up = (found > logs) & (np.linalg.norm(tried, axis=0) > nearest)
                 points, logs, rows = np.where(up, tried, points), np.where(up, found, logs), np.where(up, places, rows)
             stakes = _stakes(points, logs - peak)
             rivals = np.argsort(-stakes)[: min(RIVALS, np.count_nonzero(stakes > 0))]
-            if len(rivals) or cloud.genealogy.collapsed:
-                centres = np.hstack([points[:, rivals], np.zeros((len(points), 1 + len(rivals) // 2))])
-                log_weights, places = draws_around(chains, centres, RIVAL_DRAWS)
+            if len(rivals) or doubted:
+                log_weights, places = draws_around(chains, points[:, rivals], RIVAL_DRAWS)
                 draws = Cloud.of(places).weighed(log_weights)
         except SeqbayesError:  # the model need not make sense that far out
             return cls.idle(cloud), None
