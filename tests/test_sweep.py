@@ -2,14 +2,14 @@
 
 import pytest
 
-from benchmarks.sweep import still
+from benchmarks.sweep import moving
 from benchmarks.sweep.judge import BELIEFS, FAMILIES, LOUD, RIGHT, family_of, judge
 
 
 @pytest.mark.parametrize("belief", BELIEFS)
 @pytest.mark.parametrize("index", range(len(FAMILIES)), ids=lambda index: family_of(index).__name__)
 def test_a_random_model_is_right(index, belief):
-    """Only particles may warn instead, and only of a far tail after a move or of a prediction."""
+    """Only particles may warn instead, and only after a move."""
     (outcome,) = judge(index, [belief])
-    may_warn = belief == "particle" and family_of(index) not in still.FAMILIES
+    may_warn = belief == "particle" and family_of(index) in moving.FAMILIES
     assert outcome.verdict in ((RIGHT, LOUD) if may_warn else (RIGHT,)), outcome.detail

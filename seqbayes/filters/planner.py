@@ -152,7 +152,7 @@ def _numerical(
     drawn = functools.reduce(StillParticles.update, history, StillParticles.start(priors, *sampling))
     if math.isnan(log_evidence):
         return attrs.evolve(drawn, has_evidence=False)
-    return attrs.evolve(drawn, cloud=attrs.evolve(drawn.cloud, log_evidence=log_evidence))
+    return drawn.with_evidence(log_evidence)
 
 
 def _moving(still: Filter) -> Filter | None:

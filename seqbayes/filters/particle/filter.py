@@ -143,6 +143,7 @@ class ParticleFilter(PointFilter):
     def _draws(self) -> checks.Draws:
         (scope, weights), ancestors = self.points(), self.cloud.genealogy.ancestors
         ancestors = ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors
+        # Light particles count as one family, so a tail that only they hold is not taken on trust.
         return checks.Draws(scope, weights, np.where(weights < LIGHT / len(weights), 0, ancestors + 1))
 
     @property

@@ -7,7 +7,7 @@ SLIGHT = 1e-3  # but common descent must also add less than this to the variance
 
 # Warnings, in effective numbers. Someone who asks for few particles has accepted their error, so limits shrink with n.
 WARN_BELOW = 200  # independent draws, under which a mean or an sd is uncertain by more than 0.07 sd
-WARN_MOVING_BELOW = 500  # moving clouds can be poor for many rows, so 0.15 sd must be four standard errors
+WARN_MOVING_BELOW = 500  # a moving cloud that no replay mends stays poor for many rows, so it is held to 0.045 sd
 COLLAPSE_BELOW = 30  # ancestors, under which they cannot even tell their own error
 POOR_PROPOSAL_BELOW = 50  # first draws, under which a few of them hold all the weight
 
@@ -29,27 +29,30 @@ RETRY_NUMBERS = 2_500_000  # but no more particles times unknowns than this, whi
 RETRY_MARGIN = 3  # times as many are then aimed for
 TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose worth the genealogy overrates
 
-# Replays.
-REPLAY_BELOW = 600
-QUICK_REPLAY = 4000
-REPLAYS = 16_000, 80_000
-QUERY_REPLAYS = 16_000, 80_000, 320_000
-MOST_REPLAYED = 25_000_000
-REACH = 4
-HOPELESS = 1.5
-STRETCHES, LEAST_STEPS, MOST_STEPS = 3, 8, 1000
-USUAL_ROWS = 20
-SLIGHT_SURPRISE, MOST_SURPRISE, LASTING_SURPRISE = 1.5, 5.0, 4.5
+# The trail, and its replays.
+STRETCHES = 3  # two whole ones are long enough for the tails to fill, down to 1e-9
+LEAST_STEPS, MOST_STEPS = 8, 1000  # moves and updates: the least in a stretch, and the most in the trail
+REPLAY_BELOW = 600  # independent draws: an ordinary series falls under this once in a few hundred rows
+QUICK_REPLAY = 4000  # particles, which is enough for those rows
+REPLAYS = 16_000, 80_000  # for a real outlier or shift
+QUERY_REPLAYS = *REPLAYS, 320_000  # for a small probability
+MOST_REPLAYED = 25_000_000  # particles times steps, which takes a few seconds
+HOPELESS = 1.5  # a relative error at which one ancestor is all there is, so a larger replay is not tried
+REACH = 4  # times as far as the cloud's farthest particle: some 14 sds, past which an event is not sought
+WIDENED, WIDENED_SCALE = 4, 1.5  # importance draws for each particle of a replay from the start, and their width in sds
 
-WIDENED, WIDENED_SCALE = 4, 1.5
+# Surprise, in nats by which an observation's evidence falls short of the usual.
+USUAL_ROWS = 20  # over which the usual is averaged
+SLIGHT_SURPRISE = 1.5  # forgiven on each row: a normal reading has this much at 2 sds
+MOST_SURPRISE, LASTING_SURPRISE = 5.0, 4.5  # for one row, and in all: so one outlier is not lasting, but two are
 
 # Splitting.
-FAR, FAINT = 8, 1e-5
-BODY_SHARE = 0.3
-MIDDLE_DEPTH = 8
-WEIGHT_WINDOW = 2
-WIDE_NOISE = 2.5
-SPLIT_RETRY_SHARE, MOST_SPLIT_RETRIES = 0.1, 8
+BODY_SHARE = 0.3  # of the particles, shared by weight; the rest are shared by depth
+MIDDLE_DEPTH = 8  # nats: half of those lie deeper than this
+WEIGHT_WINDOW = 2  # a factor of the weight for its place, within which a particle is left alone
+WIDE_NOISE = 2.5  # times the ordinary, so that a step of 6 sds is commonly drawn
+SPLIT_RETRY_SHARE, MOST_SPLIT_RETRIES = 0.1, 8  # with a smaller share effective, up to so many times the particles move
+FAR, FAINT = 8, 1e-5  # sds, and a share of the variance beyond them: a mode on a few ancestors can be 30,000 times low
 
 # Tempering.
 MOST_STAGES = 1000  # each moves the cloud by about 0.8 of its sd; what is then left is taken at once
@@ -80,6 +83,7 @@ HIGHER = 2.0  # a place this many nats denser than any particle is a mode that t
 MATTERS = 8.0  # nats under the cloud's own variance, at which that of a far mode is worth weighing
 WATCHED = 2.0  # the most slack for a probe on such a mode, in nats
 RIVALS, RIVAL_DRAWS = 4, 24_000  # the best of those probes, and the importance draws around them and the cloud
+TRUSTED_DRAWS = 400  # effective ones, which weigh the modes to within 5%
 RIVAL_SCALES = 1, 1.5, 3, 10, 30  # in sds, of those around the cloud: the wide ones are for a broad mode
 MISPLACED = 0.02  # sds, beyond two standard errors, by which they must shift a mean or an sd to replace the cloud
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
@@ -88,6 +92,7 @@ CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, s
 BRIDGE_DF = 6  # of the fitted Student's t: wide enough for a skewed cloud, and still close to a normal one
 BRIDGE_ROUNDS = 25  # each at least halves what is left, if the two samples overlap well
 BRIDGED_STAGES = 3  # fewer stages of tempering leave too little lag to be worth the check
+BRIDGED_ERROR = 0.03  # nats: but lag builds up over many short updates too, so it is checked whenever the error is this
 AGREEMENT = 3.5  # standard errors, within which two estimates of one number agree
 
 # Small probabilities.

@@ -4,10 +4,12 @@ import pickle
 import numpy as np
 import pytest
 from pytest import approx
-from scipy import stats
+from scipy import special, stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.beliefs.belief import filter_of
+from seqbayes.filters.particle import thresholds
 
 STANDARD = {"x": dist.Normal(mean=0, sd=1)}
 READING = dist.Normal(mean="x", sd=1)
@@ -77,8 +79,63 @@ def test_a_cloud_grows_through_a_hard_stretch_and_then_shrinks():
         belief = belief.predict(walk).update(READING.observe(value))
         _, mean, sd = kalman(y[:count], 1, 0.2)
         assert (belief.mean(), belief.sd()) == approx((mean, sd), abs=0.15 * sd)
-        sizes.append(len(pickle.dumps(belief)))
+        sizes.append(len(filter_of(belief).cloud))
     assert sizes[-1] < 0.6 * max(sizes)
+
+
+def test_an_outlier_beyond_every_particle_is_mended_by_a_replay():
+    y = np.r_[WAVE, 8, 0]
+    table = sb.run(sb.Particle(STANDARD), READING.observe(y), transition=sb.RandomWalk(0.3)).table
+    for rows in len(y) - 1, len(y):
+        log_evidence, mean, sd = kalman(y[:rows], 1, 0.3)
+        assert table.select("x_mean", "x_sd").row(rows - 1) == approx((mean, sd), abs=0.12 * sd)
+        assert table["log_evidence"][rows - 1] == approx(log_evidence, abs=4 * table["error"][rows - 1])
+
+
+@pytest.mark.filterwarnings("ignore::seqbayes.AccuracyWarning")
+def test_a_shift_that_leaves_the_weights_even_is_right_or_loud():
+    y, x = np.r_[WAVE[:12], 18 + WAVE[:10]], np.linspace(-10, 30, 801)
+    observed = dist.StudentT(df=4, loc="x", scale=1).observe(y)
+    table = sb.run(sb.Particle(STANDARD), observed, transition=sb.RandomWalk(0.3)).table
+    masses, step = stats.norm.pdf(x), stats.norm.pdf(x[:, None], x, 0.3)
+    for value, (mean, sd, warning) in zip(y, table.select("x_mean", "x_sd", "warning").rows(), strict=True):
+        masses = step @ masses * stats.t.pdf(value, 4, x)
+        masses /= masses.sum()
+        true_sd = math.sqrt(masses @ (x - masses @ x) ** 2)
+        assert warning or (mean, sd) == approx((masses @ x, true_sd), abs=0.15 * true_sd)
+    assert masses @ x > 17 and table["warning"][:14].null_count() == 14
+
+
+def test_a_conflict_with_the_prior_is_followed_from_the_start():
+    """The scatter explains the first readings, while a mode in which the level does so grows unseen."""
+    y, sigma = [31.1, 30.3, 27.9], np.geomspace(0.1, 40, 600)
+    priors = {"s": dist.LogNormal(log_mean=0.14, log_sd=0.5), "x": dist.Normal(mean=0, sd=4.4)}
+    final = sb.run(
+        sb.Particle(priors), dist.Normal(mean="x", sd="s").observe(y), transition={"x": sb.RandomWalk(1)}
+    ).final
+    logs, means, sds = np.transpose([kalman(y, 4.4, 1, each) for each in sigma])
+    weights = special.softmax(logs + stats.norm.logpdf(np.log(sigma), 0.14, 0.5))
+    sd = math.sqrt(weights @ (sds**2 + (means - weights @ means) ** 2))
+    assert (final.mean("x"), final.sd("x")) == approx((weights @ means, sd), abs=0.1 * sd)
+
+
+def test_the_trail_is_bounded_and_a_scan_leaves_none_of_its_series_there():
+    final = sb.run(sb.Particle(STANDARD), READING.observe(np.resize(WAVE, 700)), transition=sb.RandomWalk(0.3)).final
+    assert 0 < len(filter_of(final).trail.entries) < 100
+    assert sb.loads(sb.dumps(final)).prob("x > 3") == final.prob("x > 3")
+    for _ in range(thresholds.MOST_STEPS):
+        final = final.predict(sb.RandomWalk(0.3))
+    assert not filter_of(final).trail
+
+
+def test_steps_with_no_form_as_text_do_not_stop_a_save():
+    class Drift(sb.transitions.Transition):
+        def as_distribution(self, name):
+            return dist.Normal(mean=name, sd=0.3)
+
+    start = sb.run(sb.Particle(STANDARD), READING.observe(WAVE[:3]), transition=sb.RandomWalk(0.3)).final
+    for belief in start.predict(Drift()).update(READING.observe(0)), start.update(sb.LogLikelihood(lambda x: -x * x)):
+        assert sb.loads(sb.dumps(belief)).mean() == belief.mean()
 
 
 def test_the_sd_under_rare_jumps():

@@ -64,10 +64,11 @@ OTHERS = {
     "a sampler": (LEVEL, [READING.observe(WAVE)], dist.StudentT(df=5, loc="x", scale=0.3)),
     "still": (PAIR, [dist.Normal(mean="x", sd="exp(v)").observe(GAPPY), READING.observe(BOUNDS)], None),
     "a shift": (LEVEL, [READING.observe(WAVE + 3 * (np.arange(ROWS) > 10))], WALK),
+    "a lasting surprise": (LEVEL, [dist.StudentT(df=3, loc="x", scale=1).observe(WAVE + 8 * (TIMES > 17))], WALK),
     "a far mode": (LEVEL, [dist.StudentT(df=2, loc="x", scale=1).observe(GAPPY + 12)], None),
     "states": ({**LEVEL, "v": dist.Bernoulli(p=0.5)}, [dist.Normal(mean="x + v", sd=0.5).observe(GAPPY)], None),
 }
-GROWING = "jumps", "a shift", "sharp"  # only a cloud of the default size or more does
+GROWING = "jumps", "a shift", "sharp", "a lasting surprise"  # only a cloud of the default size or more does
 
 
 @pytest.fixture(autouse=True)

@@ -96,11 +96,49 @@ def test_a_rare_state_is_loud_and_so_is_whatever_it_could_explain():
             ask()
 
 
-def test_a_tail_of_the_next_observation_that_rests_on_a_few_particles_is_loud():
+def test_a_tail_of_the_next_observation_is_answered_and_its_far_quantile_is_loud():
     reading = sb.Particle({"x": UNIT}).predictive(dist.Normal(mean="x", sd=0.2))
-    for ask in lambda: reading.cdf(-5), lambda: reading.quantile(1e-6):
-        with pytest.warns(sb.AccuracyWarning, match="tail"):
-            ask()
+    assert reading.cdf(-5) == roughly(sf(5 / math.hypot(1, 0.2)))
+    with pytest.warns(sb.AccuracyWarning, match="tail"):
+        reading.quantile(1e-6)
+
+
+def test_a_tail_down_a_funnel_is_not_taken_from_the_defensive_samples():
+    lives = [0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2, 1.3]
+    priors = {"life": dist.LogNormal(log_mean=0.7, log_sd=1), "k": dist.LogNormal(log_mean=0.7, log_sd=0.4)}
+    u, v = np.meshgrid(np.linspace(-2, 5, 1401), np.linspace(-2.5, 2.5, 201))
+    logs = sum(stats.weibull_min.logpdf(y, np.exp(v), scale=np.exp(u)) for y in lives)
+    masses = np.exp(logs) * stats.norm.pdf(u, 0.7, 1) * stats.norm.pdf(v, 0.7, 0.4)
+    for seed in range(2):
+        final = sb.run(sb.Particle(priors, seed=seed), dist.Weibull(shape="k", scale="life").observe(lives)).final
+        assert final.prob("log(life) > 1.3") == roughly(masses[u > 1.3].sum() / masses.sum())
+
+
+@pytest.mark.parametrize(("rows", "step_sd"), [(4, 0.2), (60, 0.2), (60, 3)])
+def test_moving_particles_answer_for_a_far_tail(rows, step_sd):
+    reading, walk = dist.Normal(mean="x", sd=1).observe(np.cos(np.arange(rows))), sb.RandomWalk(step_sd)
+    ours, exact = (sb.run(start({"x": UNIT}), reading, transition=walk).final for start in (sb.Particle, sb.prior))
+    assert ours.prob(f"x < {exact.marginal().quantile(1e-8)}") == roughly(1e-8)
+    assert exact.marginal().cdf(ours.marginal().quantile(1e-4)) == roughly(1e-4)
+    sharp = dist.Normal(mean="x", sd=0.1)
+    assert ours.predictive(sharp).cdf(exact.predictive(sharp).quantile(1e-6)) == roughly(1e-6)
+
+
+def test_a_tail_that_only_a_jump_reaches():
+    prior = dist.Gamma(shape=2, rate=1)
+    later = sb.Particle({"x": dist.Uniform(low=0, high=1)}).predict(sb.Jump(0.01, prior))
+    assert later.prob("x > 15") == roughly(0.01 * stats.gamma.sf(15, 2))
+
+
+def test_what_was_asked_before_changes_no_answer():
+    def walked(ask):
+        belief = sb.Particle({"x": UNIT})
+        for y in 0.3, -0.2, 0.5, 0.1:
+            belief = belief.predict(sb.RandomWalk(0.5)).update(dist.Normal(mean="x", sd=1).observe(y))
+            ask(belief.predict(sb.RandomWalk(0.1)))
+        return belief.prob("x > 3")
+
+    assert walked(lambda belief: belief.prob("x > 3")) == walked(lambda belief: None)
 
 
 def test_moving_particles_are_right_or_loud_and_a_forecast_reaches_further():

@@ -103,24 +103,37 @@ def test_one_run_knows_its_own_error():
     assert 0.6 < np.mean([belief.error for belief in beliefs]) / actual < 1.6
 
 
-def test_a_mode_that_every_particle_has_left_is_announced_once_probes_find_it():
-    belief = sb.Particle({"x": dist.Normal(mean=0, sd=10)})
+def test_a_mode_that_every_particle_has_left_is_taken_up_once_probes_find_it():
+    y, x = np.r_[np.cos(np.arange(30)), 20 + np.cos(np.arange(45))], np.linspace(-5, 25, 3001)
     model = dist.StudentT(df=3, loc="x", scale=1)
-    belief = belief.update(model.observe(np.cos(np.arange(30))))
-    with pytest.warns(sb.AccuracyWarning, match="could not follow"):
-        belief.update(model.observe(20 + np.cos(np.arange(45))))
+    belief = sb.Particle({"x": dist.Normal(mean=0, sd=10)}).update(model.observe(y[:30])).update(model.observe(y[30:]))
+    logs = stats.norm.logpdf(x, 0, 10) + stats.t.logpdf(y[:, None], 3, x).sum(axis=0)
+    log_evidence, moments = on_points(x, logs)
+    assert_near(belief, log_evidence, x=moments)
 
 
-def test_a_far_mode_that_grows_while_the_weights_stay_even_is_announced_in_time():
-    y, x = 300 + np.cos(np.arange(30)), np.linspace(-100, 400, 20001)
-    logs = stats.norm.logpdf(x, 0, 15) + stats.t.logpdf(y[:, None], 2, x).cumsum(axis=0)
-    with pytest.warns(sb.AccuracyWarning, match="could not follow"):
-        table = sb.run(
-            sb.Particle({"x": dist.Normal(mean=0, sd=15)}), dist.StudentT(df=2, loc="x", scale=1).observe(y)
-        ).table
-    far = special.softmax(logs, axis=1)[:, x > 200].sum(axis=1)
-    assert table["warning"].is_not_null().to_numpy()[far > 0.5].all()
+@pytest.mark.filterwarnings("ignore::seqbayes.AccuracyWarning")
+@pytest.mark.parametrize(("distance", "df"), [(300, 2), (70, 1.5)])
+def test_a_far_mode_that_grows_while_the_weights_stay_even_is_right_or_loud(distance, df):
+    y, x = distance + np.cos(np.arange(30)), np.linspace(-100, 400, 20001)
+    logs = stats.norm.logpdf(x, 0, 15) + stats.t.logpdf(y[:, None], df, x).cumsum(axis=0)
+    table = sb.run(
+        sb.Particle({"x": dist.Normal(mean=0, sd=15)}), dist.StudentT(df=df, loc="x", scale=1).observe(y)
+    ).table
+    for row, (mean, sd, warning) in zip(logs, table.select("x_mean", "x_sd", "warning").rows(), strict=True):
+        _, truth = on_points(x, row)
+        assert warning or (mean, sd) == approx(truth, abs=0.15 * truth[1])
+    far = special.softmax(logs, axis=1)[:, x > distance - 5].sum(axis=1)
     assert table["warning"].is_null().to_numpy()[far < 1e-9].all()
+
+
+def test_the_evidence_does_not_lag_over_many_short_updates_down_a_funnel():
+    y = -7 + 0.5 * np.cos(np.arange(18))
+    priors = {"m": dist.Normal(mean=0, sd=1), "s": dist.LogNormal(log_mean=-0.35, log_sd=0.5)}
+    m, u = np.meshgrid(np.linspace(-9, 3, 601), np.linspace(-2.5, 3, 111))
+    logs = stats.norm.logpdf(m) + stats.norm.logpdf(u, -0.35, 0.5) + sum(stats.norm.logpdf(v, m, np.exp(u)) for v in y)
+    final = sb.run(sb.Particle(priors), dist.Normal(mean="m", sd="s").observe(y)).final
+    assert_near(final, special.logsumexp(logs) + math.log(0.02 * 0.05))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -83,7 +83,9 @@ class Program:
         unfinished = ~weighs & ~np.r_[moves[1:], False][: len(moves)]
         plain = np.flatnonzero(np.r_[untraced | unfinished, True])
         tape = writer.tape(events, starts)
-        return cls(tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], drawn[starts], moves, weighs, plain)
+        return cls(
+            tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], drawn[starts], moves, weighs, plain
+        )
 
 
 def _recipes(steps: Steps, layout: Layout) -> Iterator[tuple[int, Array, Recipe | None]]:
@@ -189,12 +191,16 @@ class CompiledScan:
         if stop == index:
             return None, index
         if cloud.is_uneven and program.moves[index]:
-            cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, particles.least, len(cloud)), compiled=True)
+            cloud = cloud.resampled(
+                stream.fraction(), sizes.next_size(cloud, particles.least, len(cloud)), compiled=True
+            )
         if len(cloud) != self.clouds.shape[2]:
             self._make_room(*cloud.rows.shape)
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
-        if (grown := len(cloud) > particles.least) or particles.is_in_doubt:  # a hard stretch is assessed after every observation
+        if (
+            grown := len(cloud) > particles.least
+        ) or particles.is_in_doubt:  # a hard stretch is assessed after every observation
             stop = index + 1
         counter = stream.counter - int(program.noises[index])
         if (reached := self._run(index, stop, (np.uint64(stream.key), counter))) == index:
@@ -214,7 +220,7 @@ class CompiledScan:
         trail = particles.trail.extended(functools.partial(self._step, each) for each in self._events(index, reached))
         later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
         if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):
-            return self._in_bulk(particles, index, int(weighing[:calm + 1][-1]))  # a replay is made the plain way
+            return self._in_bulk(particles, index, int(weighing[: calm + 1][-1]))  # a replay is made the plain way
         table[:, :-2] = results[:, 2:]
         table[:, -2], table[:, -1] = particles.evidence_columns(log_evidence, errors).values()
         return later.checkpointed(cloud), reached

@@ -109,4 +109,6 @@ def _moved(cloud: Cloud, move: Move, layout: Layout, stream: Stream) -> Cloud:
 
 def _descendants(cloud: Cloud, parents: Array, rows: Array, log_shares: Numbers) -> Cloud:
     genealogy = attrs.evolve(cloud.genealogy, ancestors=cloud.genealogy.ancestors[parents])
-    return attrs.evolve(cloud, rows=rows, log_weights=cloud.log_weights[parents], genealogy=genealogy).tilted(log_shares)
+    return attrs.evolve(cloud, rows=rows, log_weights=cloud.log_weights[parents], genealogy=genealogy).tilted(
+        log_shares
+    )

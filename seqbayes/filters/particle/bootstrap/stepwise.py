@@ -19,7 +19,15 @@ from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter
-from seqbayes.filters.particle.thresholds import MOST_RETRIES, QUICK_REPLAY, REPLAY_BELOW, REPLAYS, RETRY_MARGIN, RETRY_NUMBERS, TAIL_DISCOUNT
+from seqbayes.filters.particle.thresholds import (
+    MOST_RETRIES,
+    QUICK_REPLAY,
+    REPLAY_BELOW,
+    REPLAYS,
+    RETRY_MARGIN,
+    RETRY_NUMBERS,
+    TAIL_DISCOUNT,
+)
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -33,6 +41,7 @@ class Stepwise(ParticleFilter):
     before: tuple[Cloud, Move] | None = None
     """The latest move and the cloud that it started from, until something is observed."""
     trail: Trail = attrs.field(default=Trail(), metadata={"dispensable": True})
+    """Empty if there is nothing to replay."""
     surprise: Surprise = Surprise()
 
     @property

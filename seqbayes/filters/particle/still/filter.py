@@ -28,8 +28,18 @@ from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.probes import Probes
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
-from seqbayes.filters.particle.still.tempering import log_integral_so_far, resample_move, temper
-from seqbayes.filters.particle.thresholds import ENOUGH, MISPLACED, MOST_DEFENDED, WATCHED, PROBES, RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
+from seqbayes.filters.particle.still.tempering import resample_move, temper, with_integral
+from seqbayes.filters.particle.thresholds import (
+    MISPLACED,
+    MOST_DEFENDED,
+    PROBES,
+    RESAMPLE_BELOW,
+    TRUSTED_DRAWS,
+    VANISHING,
+    WATCHED,
+    WIDENED,
+    WIDENED_SCALE,
+)
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -98,6 +108,11 @@ class StillParticles(ParticleFilter):
     def supports(self) -> conditions.Supports:
         return self.target.supports()
 
+    def with_evidence(self, log_evidence: float) -> Self:
+        """The same posterior, going on from another filter's evidence."""
+        target = attrs.evolve(self.target, log_scale=self.target.log_scale + log_evidence - self.cloud.log_evidence)
+        return attrs.evolve(self, target=target, cloud=attrs.evolve(self.cloud, log_evidence=log_evidence))
+
     @property
     def is_repeatable(self) -> bool:
         return all(isinstance(each, Observed) for each in self.target.history.batches)
@@ -149,6 +164,8 @@ class StillParticles(ParticleFilter):
     def update(self, likelihood: Likelihood) -> Self:
         """Reweigh; temper if that was too sharp; and consult the probes."""
         target, start, stream = self.target, self.cloud.without_dead(), self.stream()
+        if not (target.history.newest or target.proposal):
+            target = attrs.evolve(target, log_scale=start.log_evidence)
         scope = target.scope(start.rows)
         if (cloud := start.weighed(likelihood.log_value(scope))) is None:
             raise warnings.impossible(likelihood, scope, self.layout)
@@ -238,16 +255,17 @@ def _probed(
         return cloud, Probes.idle(cloud)
     # Draws from the priors have no defensive samples, so nothing watches the gap between them and the probes.
     exposed = not target.history.newest and len(cloud.rows) <= MOST_DEFENDED and len(cloud) >= sizes.DEFAULT
-    probes, draws = Probes.sent(later, cloud, stream.generator(), climb=climb, doubted=exposed or cloud.genealogy.collapsed)
-    if draws is None or draws.concentration * ENOUGH > 1 or target.proposal:
+    probes, draws = Probes.sent(
+        later, cloud, stream.generator(), climb=climb, doubted=exposed or cloud.genealogy.collapsed
+    )
+    if draws is None or draws.concentration * TRUSTED_DRAWS > 1 or target.proposal:
         return cloud.as_collapsed() if probes.are_ahead else cloud, probes
     variance = cloud.concentration + 1 / draws.assessed(later.layout).genealogy.independent
     if cloud.genealogy.collapsed or cloud.distance(draws) > MISPLACED + 2 * math.sqrt(variance):
-        log_before, error = log_integral_so_far(target, start, stream.generator())
-        if not math.isfinite(error):
+        error = float(draws.error(draws.concentration))
+        draws = with_integral(draws, draws.log_evidence, error, target, start, stream.generator())
+        if not math.isfinite(draws.genealogy.settled):
             return cloud.as_collapsed(), probes
-        genealogy = attrs.evolve(draws.genealogy, settled=start.error(start.concentration) ** 2 + error**2)
-        draws = attrs.evolve(draws, log_evidence=start.log_evidence + draws.log_evidence - log_before, genealogy=genealogy)
         cloud = resample_move(later, draws, later.posterior(), stream)
     return cloud, attrs.evolve(probes, slack=np.where(probes.slack < 0, WATCHED, probes.slack))
 

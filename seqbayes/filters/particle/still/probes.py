@@ -18,7 +18,17 @@ from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.still.bridge import draws_around
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.target import Target
-from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, MATTERS, NEAREST, PROBES, RIVAL_DRAWS, RIVALS, WATCHED
+from seqbayes.filters.particle.thresholds import (
+    CLIMBS,
+    FARTHEST,
+    HIGHER,
+    MATTERS,
+    NEAREST,
+    PROBES,
+    RIVAL_DRAWS,
+    RIVALS,
+    WATCHED,
+)
 from seqbayes.likelihoods import Likelihood
 
 
@@ -36,7 +46,9 @@ class Probes:
 
     @classmethod
     @quiet
-    def sent(cls, target: Target, cloud: Cloud, rng: np.random.Generator, *, climb: bool, doubted: bool) -> tuple[Self, Cloud | None]:
+    def sent(
+        cls, target: Target, cloud: Cloud, rng: np.random.Generator, *, climb: bool, doubted: bool
+    ) -> tuple[Self, Cloud | None]:
         """The probes; and importance draws, whose evidence is the posterior's integral, if the cloud is in doubt."""
         chosen = cloud.resampled(rng.random(), PROBES)
         chains = Chains(target, target.posterior(), chosen.rows, chosen.weights, rng)

@@ -80,12 +80,14 @@ class Target:
     """What the particles were drawn from in place of the priors, for as long as they are those first draws."""
     first_move: Move | None = None
     history: History = attrs.field(factory=History)
+    log_scale: float = math.nan
+    """The log evidence less the log of the posterior's integral, if that is known: the evidence at the start."""
 
     def unknowns_at(self, rows: Array) -> Array:
         """The rows of the unknowns as they are now."""
-        if self.first_move is None:
-            return rows
         count = len(self.layout.names)
+        if self.first_move is None:
+            return rows[:count]
         return stacked(moved(self.first_move, self.layout, rows[:count], Scores(list(rows[count:]))), rows.shape[1])
 
     def scope(self, rows: Array) -> dict[str, Value]:

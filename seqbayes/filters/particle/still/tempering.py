@@ -19,6 +19,7 @@ from seqbayes.filters.particle.still.metropolis import mixed
 from seqbayes.filters.particle.still.target import LogDensity, Target
 from seqbayes.filters.particle.thresholds import (
     AGREEMENT,
+    BRIDGED_ERROR,
     BRIDGED_STAGES,
     LAST_STAGE_SHARE,
     MOST_COLLAPSED_STAGES,
@@ -64,32 +65,35 @@ def temper(target: Target, cloud: Cloud, likelihood: Likelihood, stream: Stream)
         cloud = resample_move(target, weighed, posterior if share == 1 else functools.partial(partway, power), stream)
         if share == 1:
             break
-    return cloud if stage < BRIDGED_STAGES else _bridged(target, start, posterior, cloud, stream)
+    is_due = stage >= BRIDGED_STAGES or cloud.error(cloud.concentration) > BRIDGED_ERROR
+    return _bridged(target, start, posterior, cloud, stream) if is_due else cloud
 
 
-def log_integral_so_far(target: Target, cloud: Cloud, rng: np.random.Generator) -> tuple[float, float]:
-    """Of the posterior, with its error. With nothing observed, it is that of the priors."""
-    return log_integral(target, target.posterior(), cloud, rng) if target.history.newest else (0.0, 0.0)
+def with_integral(
+    cloud: Cloud, log_whole: float, error: float, target: Target, start: Cloud, rng: np.random.Generator
+) -> Cloud:
+    """With the evidence that follows from the posterior's integral, after an update of this target and its cloud."""
+    log_scale, variance = 0.0 if target.proposal else target.log_scale, error**2
+    if math.isnan(log_scale):
+        log_before, before_error = log_integral(target, target.posterior(), start, rng)
+        log_scale = start.log_evidence - log_before
+        variance += before_error**2 + start.error(start.concentration) ** 2
+    settled = cloud.genealogy.settled + variance - cloud.error(cloud.concentration) ** 2
+    genealogy = attrs.evolve(cloud.genealogy, settled=settled)
+    return attrs.evolve(cloud, log_evidence=log_scale + log_whole, genealogy=genealogy)
 
 
 def _bridged(target: Target, start: Cloud, posterior: LogDensity, cloud: Cloud, stream: Stream) -> Cloud:
-    """With the evidence of the update taken by bridge sampling, if that is more precise or shows the stages wrong.
+    """With the evidence taken by bridge sampling, if that is more precise or shows the stages wrong.
 
     Moves never quite catch up with a density that keeps shifting. The stages then understate the evidence, in a way
     that is common to all the particles, and that their genealogy therefore cannot show.
     """
     rng = attrs.evolve(stream).generator()  # from a copy of the stream, so that no later draw depends on the check
-    log_after, error = log_integral(target, posterior, cloud, rng)
-    bridged, earlier = log_after, 0.0
-    if not target.proposal:
-        log_before, before_error = log_integral_so_far(target, start, rng)
-        bridged, error = start.log_evidence + log_after - log_before, math.hypot(error, before_error)
-        earlier = start.error(start.concentration) ** 2
-    staged = max(cloud.error(cloud.concentration) ** 2 - earlier, 0)
-    if error**2 > staged and abs(bridged - cloud.log_evidence) < AGREEMENT * math.sqrt(staged + error**2):
-        return cloud
-    genealogy = attrs.evolve(cloud.genealogy, settled=cloud.genealogy.settled + error**2 - staged)
-    return attrs.evolve(cloud, log_evidence=bridged, genealogy=genealogy)
+    bridged = with_integral(cloud, *log_integral(target, posterior, cloud, rng), target, start, rng)
+    error, staged = bridged.error(cloud.concentration), cloud.error(cloud.concentration)
+    disagree = abs(bridged.log_evidence - cloud.log_evidence) > AGREEMENT * math.hypot(error, staged)
+    return bridged if error < staged or disagree else cloud
 
 
 @quiet
