@@ -186,11 +186,11 @@ class Cloud:
         return means, dot(np.square(self.rows - means[:, None]), weights) + np.square(1e-14 * means)
 
     @quiet
-    def distance(self, other: "Cloud") -> float:
-        """The greatest gap between a mean or an sd of the two, in sds."""
+    def shortfall(self, other: "Cloud") -> float:
+        """The most by which another's mean differs, or its sd is greater, in sds."""
         (means, variances), (other_means, other_variances) = self.moments(), other.moments()
         sds, other_sds = np.sqrt(variances), np.sqrt(other_variances)
-        gaps = np.maximum(np.abs(means - other_means), np.abs(sds - other_sds))
+        gaps = np.maximum(np.abs(means - other_means), other_sds - sds)
         return float(np.max(gaps / np.maximum(sds, other_sds), where=gaps > 0, initial=0.0))
 
     def resampled(self, offset: float, size: int | None = None, *, compiled: bool = False) -> "Cloud":

@@ -85,7 +85,7 @@ WATCHED = 2.0  # the most slack for a probe on such a mode, in nats
 RIVALS, RIVAL_DRAWS = 4, 24_000  # the best of those probes, and the importance draws around them and the cloud
 TRUSTED_DRAWS = 400  # effective ones, which weigh the modes to within 5%
 RIVAL_SCALES = 1, 1.5, 3, 10, 30  # in sds, of those around the cloud: the wide ones are for a broad mode
-MISPLACED = 0.02  # sds, beyond two standard errors, by which they must shift a mean or an sd to replace the cloud
+MISPLACED = 0.02  # sds, beyond two standard errors, by which they must shift a mean or widen an sd to replace the cloud
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
 
 # Bridge sampling.

@@ -73,7 +73,7 @@ def test_a_still_unknown_that_wears_down_beside_a_moving_one_is_named():
 
 
 def test_a_cloud_grows_through_a_hard_stretch_and_then_shrinks():
-    y = np.r_[WAVE, 1.5 + WAVE, 1.5 + WAVE]
+    y = np.r_[WAVE, 2.5 + WAVE, 2.5 + WAVE]
     belief, walk, sizes = sb.Particle(STANDARD), sb.RandomWalk(0.2), []
     for count, value in enumerate(y, 1):
         belief = belief.predict(walk).update(READING.observe(value))
@@ -94,7 +94,7 @@ def test_an_outlier_beyond_every_particle_is_mended_by_a_replay():
 
 @pytest.mark.filterwarnings("ignore::seqbayes.AccuracyWarning")
 def test_a_shift_that_leaves_the_weights_even_is_right_or_loud():
-    y, x = np.r_[WAVE[:12], 18 + WAVE[:10]], np.linspace(-10, 30, 801)
+    y, x = np.r_[WAVE[:12], 18 + WAVE[:16]], np.linspace(-10, 30, 801)
     observed = dist.StudentT(df=4, loc="x", scale=1).observe(y)
     table = sb.run(sb.Particle(STANDARD), observed, transition=sb.RandomWalk(0.3)).table
     masses, step = stats.norm.pdf(x), stats.norm.pdf(x[:, None], x, 0.3)
@@ -119,8 +119,9 @@ def test_a_conflict_with_the_prior_is_followed_from_the_start():
     assert (final.mean("x"), final.sd("x")) == approx((weights @ means, sd), abs=0.1 * sd)
 
 
-def test_the_trail_is_bounded_and_a_scan_leaves_none_of_its_series_there():
-    final = sb.run(sb.Particle(STANDARD), READING.observe(np.resize(WAVE, 700)), transition=sb.RandomWalk(0.3)).final
+def test_the_trail_is_saved_and_stays_short(monkeypatch):
+    monkeypatch.setattr(thresholds, "MOST_STEPS", 150)
+    final = sb.run(sb.Particle(STANDARD), READING.observe(np.resize(WAVE, 200)), transition=sb.RandomWalk(0.3)).final
     assert 0 < len(filter_of(final).trail.entries) < 100
     assert sb.loads(sb.dumps(final)).prob("x > 3") == final.prob("x > 3")
     for _ in range(thresholds.MOST_STEPS):

@@ -173,7 +173,7 @@ class CompiledScan:
         return range(self.program.tape.passes[index], self.program.tape.passes[stop])
 
     def _step(self, event: int) -> Move | Likelihood:
-        (row, part), steps = self.program.places[event].tolist(), self.steps
+        (row, part), steps = map(int, self.program.places[event]), self.steps
         if part < len(steps.moves):
             return steps.moves[part].row(row)
         return steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1))

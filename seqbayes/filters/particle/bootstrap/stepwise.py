@@ -42,7 +42,7 @@ class Stepwise(ParticleFilter):
     """The latest move and the cloud that it started from, until something is observed."""
     trail: Trail = attrs.field(default=Trail(), metadata={"dispensable": True})
     """Empty if there is nothing to replay."""
-    surprise: Surprise = Surprise()
+    surprise: Surprise = attrs.field(factory=Surprise)
 
     @property
     def warning(self) -> str | None:
@@ -73,7 +73,7 @@ class Stepwise(ParticleFilter):
         trail = self.trail.extended([likelihood]) if isinstance(likelihood, Observed) else Trail()
         surprise, _ = self.surprise.after([cloud.log_evidence - start.log_evidence])
         later = self.following(stream, cloud=cloud, before=None, trail=trail, surprise=surprise)
-        later = later._mended() if later.is_in_doubt else later.checkpointed(start)
+        later = later.mended() if later.is_in_doubt else later.checkpointed(start)
         if likelihood.may_round and not self.first_warning:
             return attrs.evolve(later, first_warning=likelihood.rounding_warning(*later.points()))
         return later
@@ -108,7 +108,7 @@ class Stepwise(ParticleFilter):
         """Whether the trail is to be replayed."""
         return bool(self.trail) and (self.cloud.genealogy.independent < REPLAY_BELOW or self.surprise.is_lasting)
 
-    def _mended(self) -> Self:
+    def mended(self) -> Self:
         """With the cloud of the least replay that is enough. If none does any good, the trail is let go."""
         lasting, cloud, kept = self.surprise.is_lasting, self.cloud, Trail()
         quick = [] if lasting else [(self.trail.shortened(), (QUICK_REPLAY,))]

@@ -261,7 +261,7 @@ def _probed(
     if draws is None or draws.concentration * TRUSTED_DRAWS > 1 or target.proposal:
         return cloud.as_collapsed() if probes.are_ahead else cloud, probes
     variance = cloud.concentration + 1 / draws.assessed(later.layout).genealogy.independent
-    if cloud.genealogy.collapsed or cloud.distance(draws) > MISPLACED + 2 * math.sqrt(variance):
+    if cloud.genealogy.collapsed or cloud.shortfall(draws) > MISPLACED + 2 * math.sqrt(variance):
         error = float(draws.error(draws.concentration))
         draws = with_integral(draws, draws.log_evidence, error, target, start, stream.generator())
         if not math.isfinite(draws.genealogy.settled):

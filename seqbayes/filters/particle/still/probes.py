@@ -1,9 +1,9 @@
 """Watch for a mode that no particle holds, which heavy-tailed readings can raise far from the cloud.
 
 Probes are points scattered 5 to 1,000 sds out. They have no weight, but every observation is scored at them too. When
-one has made up half of its distance behind the cloud, new probes are sent, and climb. If they find a place that may matter,
-importance draws are made around it and the cloud together. If the cloud cannot be mended from those, and the place is
-far denser than any particle, the cloud is lost.
+one has made up half of its distance behind the cloud, new probes are sent, and climb. If they find a place that may
+matter, importance draws are made around it and the cloud together. If the cloud cannot be mended from those, and the
+place is far denser than any particle, the cloud is lost.
 """
 
 import math
