@@ -191,16 +191,14 @@ class CompiledScan:
         if stop == index:
             return None, index
         if cloud.is_uneven and program.moves[index]:
-            cloud = cloud.resampled(
-                stream.fraction(), sizes.next_size(cloud, particles.least, len(cloud)), compiled=True
-            )
+            size = sizes.next_size(cloud, particles.least, len(cloud))
+            cloud = cloud.resampled(stream.fraction(), size, compiled=True)
         if len(cloud) != self.clouds.shape[2]:
             self._make_room(*cloud.rows.shape)
         self.clouds[index % 2, :-1], self.clouds[index % 2, -1] = cloud.rows, cloud.log_weights
         self.results[index, 0] = 0.0
-        if (
-            grown := len(cloud) > particles.least
-        ) or particles.is_in_doubt:  # a hard stretch is assessed after every observation
+        grown = len(cloud) > particles.least
+        if grown or particles.is_in_doubt:  # a hard stretch is assessed after every observation
             stop = index + 1
         counter = stream.counter - int(program.noises[index])
         if (reached := self._run(index, stop, (np.uint64(stream.key), counter))) == index:

@@ -16,7 +16,15 @@ from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import relative_error
 from seqbayes.filters.particle.conditions import Margin
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
-from seqbayes.filters.particle.thresholds import CONFIRMED, HOPELESS, QUERY_REPLAYS, REACH, RESOLVED
+from seqbayes.filters.particle.thresholds import (
+    CONFIRMED,
+    HOPELESS,
+    QUERY_REPLAYS,
+    REACH,
+    RESOLVED,
+    TRUSTED_BOUND,
+    VANISHING,
+)
 from seqbayes.filters.protocol import Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import run_passes
@@ -63,6 +71,8 @@ class Bootstrap(Stepwise):
         found = None
         for draws in self._deeper_draws():
             error = relative_error(terms := terms_of(draws), draws.weights, draws.ancestors)
+            if dot(draws.weights, terms) < VANISHING and terms.any():  # then a rough bound is all that is promised
+                return (draws, terms, error) if error <= TRUSTED_BOUND else None
             found = (draws, terms, error) if error <= RESOLVED else None
             if not CONFIRMED < error < HOPELESS:
                 break

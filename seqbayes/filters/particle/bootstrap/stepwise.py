@@ -34,7 +34,7 @@ from seqbayes.transitions import Move
 
 @attrs.frozen(eq=False)
 class Stepwise(ParticleFilter):
-    """One step at a time, which defines the result."""
+    """One step at a time, which defines the result. The trail may be left out of a saved cache."""
 
     least: int = attrs.Factory(lambda self: self.asked, takes_self=True)
     """The size that the cloud never falls under: the one asked for, or more after a move that leaves copies alike."""

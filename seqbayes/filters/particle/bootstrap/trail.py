@@ -58,7 +58,7 @@ class Checkpoint:
                 later = cloud.weighed((seen := step).log_value(layout.scope(cloud.rows)))
             if later is None:
                 return None
-            done, cloud = done + 1 + (seen is not None and seen is not step), later.without_dead()
+            done, cloud = done + isinstance(step, Move) + (seen is not None), later.without_dead()
             if seen is not None:  # a last move may be a forecast, or be taken together with what follows it
                 self._latest[size] = Replay(entries[:done], cloud, stream.counter)
         return cloud

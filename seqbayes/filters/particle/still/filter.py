@@ -6,7 +6,6 @@ that resampling makes. Most rows only multiply the weights, and a series takes t
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Generator, Mapping
 from typing import Self
 
@@ -25,18 +24,14 @@ from seqbayes.filters.particle.drawing import Stream, key_of, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
 from seqbayes.filters.particle.still.bridge import importance_draws
 from seqbayes.filters.particle.still.metropolis import Chains
-from seqbayes.filters.particle.still.probes import Probes
+from seqbayes.filters.particle.still.probes import Probes, probed
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
-from seqbayes.filters.particle.still.tempering import resample_move, temper, with_integral
+from seqbayes.filters.particle.still.tempering import resample_move, temper
 from seqbayes.filters.particle.thresholds import (
-    MISPLACED,
-    MOST_DEFENDED,
     PROBES,
     RESAMPLE_BELOW,
-    TRUSTED_DRAWS,
     VANISHING,
-    WATCHED,
     WIDENED,
     WIDENED_SCALE,
 )
@@ -182,7 +177,7 @@ class StillParticles(ParticleFilter):
         elif self.probes:
             probes = self.probes.after(likelihood, target, start, cloud)
         if probes is None or probes.are_ahead:
-            cloud, probes = _probed(target, start, later, cloud, stream, climb=probes is not None)
+            cloud, probes = probed(target, start, later, cloud, stream, climb=probes is not None)
         return self.following(stream, cloud=cloud, target=later, probes=probes, observations_needed=0.0, limit=limit)
 
     def predict(self, move: Move) -> Self:
@@ -245,29 +240,6 @@ class StillParticles(ParticleFilter):
         needed = sum(not prior.proper for prior in target.priors.values()) - sum(each.weights.sum() for each in seen)
         limit = 1 / (len(cloud) * RESAMPLE_BELOW) if seen else _first_limit(target, cloud)
         return cls(*shared, target, limit, max(float(needed), 0.0))
-
-
-def _probed(
-    target: Target, start: Cloud, later: Target, cloud: Cloud, stream: Stream, *, climb: bool
-) -> tuple[Cloud, Probes]:
-    """New probes after an update, and the cloud as they leave it: as it was, mended, or lost."""
-    if start.genealogy.collapsed:
-        return cloud, Probes.idle(cloud)
-    # Draws from the priors have no defensive samples, so nothing watches the gap between them and the probes.
-    exposed = not target.history.newest and len(cloud.rows) <= MOST_DEFENDED and len(cloud) >= sizes.DEFAULT
-    probes, draws = Probes.sent(
-        later, cloud, stream.generator(), climb=climb, doubted=exposed or cloud.genealogy.collapsed
-    )
-    if draws is None or draws.concentration * TRUSTED_DRAWS > 1 or target.proposal:
-        return cloud.as_collapsed() if probes.are_ahead else cloud, probes
-    variance = cloud.concentration + 1 / draws.assessed(later.layout).genealogy.independent
-    if cloud.genealogy.collapsed or cloud.shortfall(draws) > MISPLACED + 2 * math.sqrt(variance):
-        error = float(draws.error(draws.concentration))
-        draws = with_integral(draws, draws.log_evidence, error, target, start, stream.generator())
-        if not math.isfinite(draws.genealogy.settled):
-            return cloud.as_collapsed(), probes
-        cloud = resample_move(later, draws, later.posterior(), stream)
-    return cloud, attrs.evolve(probes, slack=np.where(probes.slack < 0, WATCHED, probes.slack))
 
 
 def _first_limit(target: Target, cloud: Cloud) -> float:

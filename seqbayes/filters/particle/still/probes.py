@@ -14,26 +14,19 @@ import numpy as np
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.errors import SeqbayesError
+from seqbayes.filters.particle import sizes, thresholds
 from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.drawing import Stream
 from seqbayes.filters.particle.still.bridge import draws_around
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.target import Target
-from seqbayes.filters.particle.thresholds import (
-    CLIMBS,
-    FARTHEST,
-    HIGHER,
-    MATTERS,
-    NEAREST,
-    PROBES,
-    RIVAL_DRAWS,
-    RIVALS,
-    WATCHED,
-)
+from seqbayes.filters.particle.still.tempering import resample_move, with_integral
+from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, MATTERS, NEAREST, PROBES, RIVALS, WATCHED
 from seqbayes.likelihoods import Likelihood
 
 
 def _stakes(points: Array, log_densities: Array) -> Array:
-    """Nats by which a mode at each probe would matter. None would that is no denser than an exponential tail there."""
+    """Nats by which a mode at each probe would matter. One no denser than an exponential tail does not."""
     squares = np.square(points).sum(axis=0)
     return np.asarray(np.fmax(log_densities + np.minimum(np.log(squares) + MATTERS, np.sqrt(squares)), -np.inf))
 
@@ -67,7 +60,7 @@ class Probes:
             stakes = _stakes(points, logs - peak)
             rivals = np.argsort(-stakes)[: min(RIVALS, np.count_nonzero(stakes > 0))]
             if len(rivals) or doubted:
-                log_weights, places = draws_around(chains, points[:, rivals], RIVAL_DRAWS)
+                log_weights, places = draws_around(chains, points[:, rivals], thresholds.RIVAL_DRAWS)
                 draws = Cloud.of(places).weighed(log_weights)
         except SeqbayesError:  # the model need not make sense that far out
             return cls.idle(cloud), None
@@ -90,3 +83,25 @@ class Probes:
         except SeqbayesError:
             return self.idle(cloud)
         return attrs.evolve(self, slack=self.slack + (cloud.log_evidence - before.log_evidence) - logs)
+
+
+def probed(
+    target: Target, start: Cloud, later: Target, cloud: Cloud, stream: Stream, *, climb: bool
+) -> tuple[Cloud, Probes]:
+    """New probes after an update, and the cloud as they leave it: as it was, mended, or lost."""
+    if start.genealogy.collapsed:
+        return cloud, Probes.idle(cloud)
+    # Draws from the priors have no defensive samples, so nothing watches the gap between them and the probes.
+    exposed = not target.history.newest and len(cloud.rows) <= thresholds.MOST_DEFENDED and len(cloud) >= sizes.DEFAULT
+    doubted = exposed or cloud.genealogy.collapsed
+    probes, draws = Probes.sent(later, cloud, stream.generator(), climb=climb, doubted=doubted)
+    if draws is None or draws.concentration * thresholds.TRUSTED_DRAWS > 1 or target.proposal:
+        return cloud.as_collapsed() if probes.are_ahead else cloud, probes
+    variance = cloud.concentration + 1 / draws.assessed(later.layout).genealogy.independent
+    if cloud.genealogy.collapsed or cloud.shortfall(draws) > thresholds.MISPLACED + 2 * math.sqrt(variance):
+        error = float(draws.error(draws.concentration))
+        draws = with_integral(draws, draws.log_evidence, error, target, start, stream.generator())
+        if not math.isfinite(draws.genealogy.settled):
+            return cloud.as_collapsed(), probes
+        cloud = resample_move(later, draws, later.posterior(), stream)
+    return cloud, attrs.evolve(probes, slack=np.where(probes.slack < 0, WATCHED, probes.slack))
