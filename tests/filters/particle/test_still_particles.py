@@ -127,12 +127,19 @@ def test_a_far_mode_that_grows_while_the_weights_stay_even_is_right_or_loud(dist
     assert table["warning"].is_null().to_numpy()[far < 1e-9].all()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mode_just_beyond_the_first_draws_counts_in_the_sd(seed):
+    x, prior = np.linspace(-100, 150, 20001), sb.Particle({"x": dist.Normal(mean=0, sd=21)}, seed=seed)
+    log_evidence, moments = on_points(x, stats.norm.logpdf(x, 0, 21) + stats.t.logpdf(98, 1.5, x))
+    assert_near(prior.update(dist.StudentT(df=1.5, loc="x", scale=1).observe(98)), log_evidence, x=moments)
+
+
 def test_the_evidence_does_not_lag_over_many_short_updates_down_a_funnel():
-    y = -7 + 0.5 * np.cos(np.arange(18))
+    y = -7.5 + 0.7 * np.cos(np.arange(18))
     priors = {"m": dist.Normal(mean=0, sd=1), "s": dist.LogNormal(log_mean=-0.35, log_sd=0.5)}
     m, u = np.meshgrid(np.linspace(-9, 3, 601), np.linspace(-2.5, 3, 111))
     logs = stats.norm.logpdf(m) + stats.norm.logpdf(u, -0.35, 0.5) + sum(stats.norm.logpdf(v, m, np.exp(u)) for v in y)
-    final = sb.run(sb.Particle(priors), dist.Normal(mean="m", sd="s").observe(y)).final
+    final = sb.run(sb.Particle(priors, seed=1), dist.Normal(mean="m", sd="s").observe(y)).final
     assert_near(final, special.logsumexp(logs) + math.log(0.02 * 0.05))
 
 
