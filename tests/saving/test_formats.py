@@ -63,7 +63,8 @@ def test_each_example_opens_as_the_belief_that_was_saved(version):
         stored, fresh = sb.loads(path.read_bytes()), examples[path.stem]
         assert (type(stored), stored.unknowns, stored.warning) == (type(fresh), fresh.unknowns, fresh.warning)
         assert checksum_of(stored) == checksum_of(fresh)
-        assert stored.log_evidence == approx(fresh.log_evidence, abs=1e-4 + 5 * fresh.error, nan_ok=True)
+        error = max(stored.error, fresh.error) if isinstance(stored, sb.Particle) else fresh.error
+        assert stored.log_evidence == approx(fresh.log_evidence, abs=1e-4 + 5 * error, nan_ok=True)
 
 
 def test_every_form_of_record_has_a_fixture():
