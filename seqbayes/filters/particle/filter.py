@@ -151,6 +151,7 @@ class ParticleFilter(PointFilter):
     def _draws(self) -> checks.Draws:
         (scope, weights), ancestors = self.points(), self.cloud.genealogy.ancestors
         ancestors = ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors
+        # Light particles count as one family, so a tail that only they hold is not taken on trust.
         return checks.Draws(scope, weights, np.where(weights < LIGHT / len(weights), 0, ancestors + 1))
 
     @property
@@ -170,6 +171,10 @@ class ParticleFilter(PointFilter):
     def is_repeatable(self) -> bool:
         """Whether it holds no Python function, whose variables may have changed by the time of a replay."""
         return True
+
+    def best_fit(self) -> tuple[float, float]:
+        """Roughly the greatest log likelihood of all that it has observed, if it knows that; and how much that is."""
+        return math.nan, 0
 
     def widened(self, stream: Stream) -> Cloud:
         """The cloud of the unknowns, with as much of their tails as it can give."""

@@ -85,7 +85,9 @@ class Program:
         unfinished = ~weighs & ~np.r_[moves[1:], False][: len(moves)]
         plain = np.flatnonzero(np.r_[untraced | unfinished, True])
         tape = writer.tape(events, starts)
-        return cls(tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], drawn[starts], moves, weighs, plain)
+        return cls(
+            tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], drawn[starts], moves, weighs, plain
+        )
 
 
 def _recipes(steps: Steps, layout: Layout) -> Iterator[tuple[int, Array, Recipe | None]]:
@@ -180,7 +182,7 @@ class CompiledScan:
         return range(self.program.tape.passes[index], self.program.tape.passes[stop])
 
     def _step(self, event: int) -> Move | Likelihood:
-        (row, part), steps = self.program.places[event].tolist(), self.steps
+        (row, part), steps = map(int, self.program.places[event]), self.steps
         if part < len(steps.moves):
             return steps.moves[part].row(row)
         return steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1))
@@ -198,14 +200,16 @@ class CompiledScan:
         if stop == index:
             return None, index
         if cloud.is_uneven and program.moves[index]:
-            cloud = cloud.resampled(stream.fraction(), sizes.next_size(cloud, particles.least, len(cloud)), compiled=True)
+            size = sizes.next_size(cloud, particles.least, len(cloud))
+            cloud = cloud.resampled(stream.fraction(), size, compiled=True)
         if len(cloud) != self.clouds.shape[2]:
             self._make_room(*cloud.rows.shape)
         ring = len(self.clouds)
         self.clouds[index % ring, :-1], self.clouds[index % ring, -1] = cloud.rows, cloud.log_weights
         stop = min(stop, index + ring - 1) if self.kept else stop
         self.results[index, 0] = 0.0
-        if (grown := len(cloud) > particles.least) or particles.is_in_doubt:  # a hard stretch is assessed after every observation
+        grown = len(cloud) > particles.least
+        if grown or particles.is_in_doubt:  # a hard stretch is assessed after every observation
             stop = index + 1
         counter = stream.counter - int(program.noises[index])
         if (reached := self._run(index, stop, (np.uint64(stream.key), counter))) == index:
@@ -225,7 +229,7 @@ class CompiledScan:
         trail = particles.trail.extended(functools.partial(self._step, each) for each in self._events(index, reached))
         later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
         if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):
-            return self._in_bulk(particles, index, int(weighing[:calm + 1][-1]))  # a replay is made the plain way
+            return self._in_bulk(particles, index, int(weighing[: calm + 1][-1]))  # a replay is made the plain way
         for each in range(index + 1, reached) if self.kept else ():
             held, ancestors = self.clouds[each % ring, :, None], cloud.genealogy.ancestors[None]
             weights = np.exp(held[-1] - self.results[each, 0])

@@ -14,25 +14,35 @@ import attrs
 from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle import sizes, warnings
+from seqbayes.filters.particle.bootstrap.splitting import assessed
 from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter
-from seqbayes.filters.particle.thresholds import MOST_RETRIES, REPLAY_BELOW, RETRY_MARGIN, RETRY_NUMBERS, TAIL_DISCOUNT
+from seqbayes.filters.particle.thresholds import (
+    MOST_RETRIES,
+    QUICK_REPLAY,
+    REPLAY_BELOW,
+    REPLAYS,
+    RETRY_MARGIN,
+    RETRY_NUMBERS,
+    TAIL_DISCOUNT,
+)
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
 
 @attrs.frozen(eq=False)
 class Stepwise(ParticleFilter):
-    """One step at a time, which defines the result."""
+    """One step at a time, which defines the result. The trail may be left out of a saved cache."""
 
     least: int = attrs.Factory(lambda self: self.asked, takes_self=True)
-    """The size that the cloud never falls under: the one asked for, or more once it has met a `Jump`."""
+    """The size that the cloud never falls under: the one asked for, or more after a move that leaves copies alike."""
     before: tuple[Cloud, Move] | None = None
     """The latest move and the cloud that it started from, until something is observed."""
     trail: Trail = attrs.field(default=Trail(), metadata={"dispensable": True})
-    surprise: Surprise = Surprise()
+    """Empty if there is nothing to replay."""
+    surprise: Surprise = attrs.field(factory=Surprise)
 
     @property
     def warning(self) -> str | None:
@@ -63,7 +73,7 @@ class Stepwise(ParticleFilter):
         trail = self.trail.extended([likelihood]) if isinstance(likelihood, Observed) else Trail()
         surprise, _ = self.surprise.after([cloud.log_evidence - start.log_evidence])
         later = self.following(stream, cloud=cloud, before=None, trail=trail, surprise=surprise)
-        later = later._mended() if later.is_in_doubt else later.checkpointed(start)
+        later = later.mended() if later.is_in_doubt else later.checkpointed(start)
         if likelihood.may_round and not self.first_warning:
             return attrs.evolve(later, first_warning=likelihood.rounding_warning(*later.points()))
         return later
@@ -98,20 +108,23 @@ class Stepwise(ParticleFilter):
         """Whether the trail is to be replayed."""
         return bool(self.trail) and (self.cloud.genealogy.independent < REPLAY_BELOW or self.surprise.is_lasting)
 
-    def _mended(self) -> Self:
-        """With the cloud of the smallest replay that is enough. Once one has collapsed, nothing more is spent."""
-        cloud = None
-        for replayed in self.replays(self.trail):
-            cloud = replayed.assessed(self.layout)
-            if cloud.genealogy.collapsed or cloud.genealogy.independent >= REPLAY_BELOW:
-                break
-        trail = Trail() if cloud is None or cloud.genealogy.collapsed else self.trail.held()
-        return attrs.evolve(self, cloud=cloud or self.cloud, trail=trail)
+    def mended(self) -> Self:
+        """With the cloud of the least replay that is enough. If none does any good, the trail is let go."""
+        lasting, cloud, kept = self.surprise.is_lasting, self.cloud, Trail()
+        quick = [] if lasting else [(self.trail.shortened(), (QUICK_REPLAY,))]
+        for trail, wanted in [*quick, (self.trail, REPLAYS)]:
+            for replayed in self.replays(trail, wanted):
+                found = assessed(replayed, self.layout)
+                if lasting or found.genealogy.independent > cloud.genealogy.independent:
+                    cloud, kept = found, Trail() if found.genealogy.collapsed else trail.held()
+                    if kept and found.genealogy.independent >= REPLAY_BELOW:
+                        return attrs.evolve(self, cloud=cloud, trail=kept)
+        return attrs.evolve(self, cloud=cloud, trail=kept)
 
-    def replays(self, trail: Trail) -> Iterator[Cloud]:
+    def replays(self, trail: Trail, wanted: tuple[int, ...]) -> Iterator[Cloud]:
         """The present cloud as ever larger replays of a trail give it. The counter stays."""
         with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-            for size in sizes.of_replays(self.asked, len(self.unknowns)) if trail else ():
+            for size in sizes.of_replays(wanted, self.least, len(self.unknowns), len(trail.entries)) if trail else ():
                 if (cloud := trail.replayed(size)) is None:
                     return
                 yield cloud

@@ -58,7 +58,7 @@ class Checkpoint:
                 later = cloud.weighed((seen := step).log_value(layout.scope(cloud.rows)))
             if later is None:
                 return None
-            done, cloud = done + 1 + (seen is not None and seen is not step), later.without_dead()
+            done, cloud = done + isinstance(step, Move) + (seen is not None), later.without_dead()
             if seen is not None:  # a last move may be a forecast, or be taken together with what follows it
                 self._latest[size] = Replay(entries[:done], cloud, stream.counter)
         return cloud
@@ -72,6 +72,10 @@ class Trail:
 
     def __bool__(self) -> bool:
         return bool(self.checkpoints)
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return sum(self.stretches, ())
 
     def extended(self, entries: Iterable[Entry]) -> "Trail":
         if not self:
@@ -90,16 +94,20 @@ class Trail:
         kept = slice(-thresholds.STRETCHES, None)
         return Trail((*self.checkpoints, Checkpoint(particles))[kept], (*self.stretches, ())[kept])
 
+    def shortened(self) -> "Trail":
+        """From the last checkpoint but one."""
+        return Trail(self.checkpoints[-2:], self.stretches[-2:])
+
     def held(self) -> "Trail":
         """As one stretch, so that its start is not dropped while replays from there are needed."""
-        return Trail(self.checkpoints[:1], (sum(self.stretches, ()),))
+        return Trail(self.checkpoints[:1], (self.entries,))
 
     def detached(self) -> "Trail":
         """With no reference to a whole series."""
         return Trail(self.checkpoints, tuple(tuple(map(_step, each)) for each in self.stretches))
 
     def replayed(self, size: int) -> Cloud | None:
-        return self.checkpoints[0].replayed(sum(self.stretches, ()), size)
+        return self.checkpoints[0].replayed(self.entries, size)
 
 
 @attrs.frozen
@@ -111,6 +119,14 @@ class Surprise:
 
     usual: float = math.nan
     total: float = 0.0
+
+    @classmethod
+    def of_start(cls, still: ParticleFilter) -> Self:
+        """A conflict with the prior has no usual evidence before it, so it is held against the best possible fit."""
+        best, observations = still.best_fit()
+        if not (shortfall := best - still.log_evidence) > thresholds.LASTING_SURPRISE:
+            return cls()
+        return cls(best / observations - 1, shortfall)
 
     @property
     def is_lasting(self) -> bool:

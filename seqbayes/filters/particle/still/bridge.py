@@ -14,7 +14,7 @@ from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle.cloud import Cloud, relative_error
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.target import LogDensity, Target
-from seqbayes.filters.particle.thresholds import BRIDGE_DF, BRIDGE_ROUNDS
+from seqbayes.filters.particle.thresholds import BRIDGE_DF, BRIDGE_ROUNDS, RIVAL_SCALES
 
 
 @quiet
@@ -45,12 +45,26 @@ def log_integral(target: Target, density: LogDensity, cloud: Cloud, rng: np.rand
 
 def importance_draws(chains: Chains, scale: float = 1.0, stretch: float = 1.0) -> tuple[Array, Array]:
     """Log importance weights and rows of draws from the Student's t, made wider; and wider still along one row each."""
-    (count, size), rng = chains.points.shape, chains.rng
-    points = rng.standard_normal((count, size)) * scale * np.sqrt(BRIDGE_DF / rng.chisquare(BRIDGE_DF, size))
+    count, size = chains.points.shape
+    points = _student(chains, size) * scale
     axes = _axes(chains)[np.arange(size) % count].T
     points += (stretch - 1) * axes * (axes * points).sum(axis=0)
     logs, rows = chains.evaluate(points)
     return np.fmax(logs - _log_student(chains, points, scale, stretch), -np.inf), rows
+
+
+def draws_around(chains: Chains, centres: Array, size: int) -> tuple[Array, Array]:
+    """As `importance_draws`, from a mixture: ever wider ones at the cloud, and one moved to each of these points."""
+    parts = [(0.0, scale) for scale in RIVAL_SCALES] + [(centre[:, None], 1.0) for centre in centres.T]
+    points = np.hstack([centre + scale * _student(chains, size // len(parts)) for centre, scale in parts])
+    logs, rows = chains.evaluate(points)
+    each = [_log_student(chains, points - centre, scale) for centre, scale in parts]
+    return np.fmax(logs - special.logsumexp(each, axis=0) + math.log(len(parts)), -np.inf), rows
+
+
+def _student(chains: Chains, size: int) -> Array:
+    normals = chains.rng.standard_normal((len(chains.points), size))
+    return normals * np.sqrt(BRIDGE_DF / chains.rng.chisquare(BRIDGE_DF, size))
 
 
 def _axes(chains: Chains) -> Array:

@@ -25,11 +25,17 @@ from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
 from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.still.bridge import importance_draws
 from seqbayes.filters.particle.still.metropolis import Chains
-from seqbayes.filters.particle.still.probes import Probes
+from seqbayes.filters.particle.still.probes import Probes, probed
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
 from seqbayes.filters.particle.still.tempering import resample_move, temper
-from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
+from seqbayes.filters.particle.thresholds import (
+    PROBES,
+    RESAMPLE_BELOW,
+    VANISHING,
+    WIDENED,
+    WIDENED_SCALE,
+)
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -98,9 +104,22 @@ class StillParticles(ParticleFilter):
     def supports(self) -> conditions.Supports:
         return self.target.supports()
 
+    def with_evidence(self, log_evidence: float) -> Self:
+        """The same posterior, going on from another filter's evidence."""
+        target = attrs.evolve(self.target, log_scale=self.target.log_scale + log_evidence - self.cloud.log_evidence)
+        return attrs.evolve(self, target=target, cloud=attrs.evolve(self.cloud, log_evidence=log_evidence))
+
     @property
     def is_repeatable(self) -> bool:
         return all(isinstance(each, Observed) for each in self.target.history.batches)
+
+    def best_fit(self) -> tuple[float, float]:
+        history = self.target.history
+        if self.probes is None or not history.newest:
+            return super().best_fit()
+        rows = np.hstack([self.probes.rows, self.cloud.without_dead().rows[:, :: max(1, len(self.cloud) // PROBES)]])
+        best = np.nanmax(history.log_value(self.target.scope(rows), or_nan=True))
+        return float(best), float(sum(each.weights.sum() for each in history.batches))
 
     @quiet
     def widened(self, stream: Stream) -> Cloud:
@@ -141,6 +160,8 @@ class StillParticles(ParticleFilter):
     def update(self, likelihood: Likelihood) -> Self:
         """Reweigh; temper if that was too sharp; and consult the probes."""
         target, start, stream = self.target, self.cloud.without_dead(), self.stream()
+        if not (target.history.newest or target.proposal):
+            target = attrs.evolve(target, log_scale=start.log_evidence)
         scope = target.scope(start.rows)
         if (cloud := start.weighed(likelihood.log_value(scope))) is None:
             raise warnings.impossible(likelihood, scope, self.layout)
@@ -156,11 +177,8 @@ class StillParticles(ParticleFilter):
             limit = 1 / (len(cloud) * RESAMPLE_BELOW)
         elif self.probes:
             probes = self.probes.after(likelihood, target, start, cloud)
-        about_to_move = target.first_move and not target.history.newest
-        if probes.are_ahead if probes else not about_to_move:
-            climb = probes is not None and not cloud.genealogy.collapsed
-            probes = Probes.sent(later, cloud, stream.generator(), climb=climb)
-            cloud = cloud.as_collapsed() if probes.are_ahead else cloud
+        if probes is None or probes.are_ahead:
+            cloud, probes = probed(target, start, later, cloud, stream, climb=probes is not None)
         return self.following(stream, cloud=cloud, target=later, probes=probes, observations_needed=0.0, limit=limit)
 
     def predict(self, move: Move) -> Self:
