@@ -6,6 +6,7 @@ leaves `01/02/2024`, whose order the whole column must show: one day past the 12
 
 import re
 
+import numpy as np
 import polars as pl
 
 from seqbayes.errors import shorten
@@ -91,6 +92,9 @@ LIKE_NUMBERS = {
     "%m.%Y": r"^(?:0[1-9]|1[0-2])\.(?:19|20)\d\d$",
 }
 """Dates that also read as numbers, which would put 70 days between the end of January and the next morning."""
+_YEAR_ENDS = {"%G%V": (100, 48, 5), "%Y%j": (1000, 335, 31)}
+"""What a year adds to such a number, where its December begins, and where its January ends."""
+_PAST_CHANCE = 12  # Half of all numbers end like a week, so this many do so by chance once in 2,000 times.
 
 
 def date_clues(cells: pl.Series) -> frozenset[str]:
@@ -104,6 +108,7 @@ def date_clues(cells: pl.Series) -> frozenset[str]:
         for form, pattern in LIKE_NUMBERS.items()
         if not (re.match(pattern, first) and as_digits(cells).str.contains(pattern).all())
     }
+    clues |= {form for form in _YEAR_ENDS.keys() - clues if not _turns_a_year(cells, *_YEAR_ENDS[form])}
     if cells.dtype == pl.String:
         clues |= patterns_in(cells, _CLUES)
         if re.match(_ALL_SHORT, first) and _runs_year_first(cells):
@@ -117,6 +122,13 @@ def date_clues(cells: pl.Series) -> frozenset[str]:
     elif cells.dtype.is_float() and re.fullmatch(r"\d{4}\.\d\d?", first):
         clues.add(_PADDED)
     return frozenset(clues)
+
+
+def _turns_a_year(cells: pl.Series, year: int, december: int, january: int) -> bool:
+    """Whether numbers leap at New Year. An odometer may pass for weeks too, and within one year either reading holds."""
+    years, parts = np.divmod(cells.cast(pl.Int64).unique().sort().to_numpy(), year)
+    new_year = (np.diff(years) == 1) & (parts[:-1] >= december) & (parts[1:] <= january)
+    return bool(new_year.any() or (years[0] < years[-1] and len({*parts}) >= _PAST_CHANCE))
 
 
 def _runs_year_first(text: pl.Series) -> bool:

@@ -265,6 +265,7 @@ def test_weeks_are_not_months_even_where_bad_rows_are_skipped():
         ([20240131, 20240201], 'date_format = "%Y%m%d"'),
         ([202352, 202401], 'date_format = "%G%V"'),
         ([2023365, 2024001], 'date_format = "%Y%j"'),
+        ([100 * year + week for year in (2023, 2024) for week in range(20, 36)], 'date_format = "%G%V"'),
         (["2024-003", "2024-008"], "date_format"),
         (["003/2024"], "date_format"),
         (["2024.09", "2024.10"], 'date_format = "%Y.%m"'),
@@ -281,6 +282,14 @@ def test_weeks_are_not_months_even_where_bad_rows_are_skipped():
 def test_a_doubtful_time_is_refused_at_its_place(cells, words):
     with pytest.raises(DataError, match=words):
         column(*cells).times()
+
+
+@pytest.mark.parametrize("kind", [int, float, str])
+@pytest.mark.parametrize(
+    "counts", [[200_013], [200_013, 200_140, 201_222], [2_000_100, 2_000_200], range(199_020, 205_000, 100)]
+)
+def test_a_counter_that_could_spell_weeks_or_days_is_a_number(counts, kind):
+    assert column(*map(kind, counts)).times().tolist() == list(counts)
 
 
 def test_numeric_times_stay_numbers():
