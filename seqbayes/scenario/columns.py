@@ -14,8 +14,6 @@ from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Call, Constant, Expr, Name, label_key, table_entries
 from seqbayes.expr.tree import COMPARISONS
 from seqbayes.tables.header import folded
-from seqbayes.tables.numbers import has_limit
-from seqbayes.tables.options import BLANK_WORDS
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?")
 
@@ -27,19 +25,16 @@ class Use:
     """One of `cells`, `present`, `dates` and `text`."""
     place: str
     """The key in the scenario that uses it first."""
-    worded: bool = False
-    """Whether a word such as NA is expected there as a label, and so is not a blank."""
-    coded: bool = False
-    """Whether a code such as 2U is, and so is not a non-detect."""
+    labels: tuple[str, ...] = ()
+    """The text that the scenario expects there."""
     observed: bool = False
     """Whether an update's value uses it."""
 
 
 def expect_labels(uses: dict[str, Use], column: Expr, labels: Collection[object]) -> None:
     if isinstance(column, Name) and (use := uses.get(column.name)):
-        worded = use.worded or any(label in BLANK_WORDS for label in labels)
-        coded = use.coded or any(has_limit(str(label).upper()) for label in labels)
-        uses[column.name] = attrs.evolve(use, worded=worded, coded=coded)
+        words = (label for label in labels if isinstance(label, str))
+        uses[column.name] = attrs.evolve(use, labels=(*use.labels, *words))
 
 
 def quoted(text: str) -> str:

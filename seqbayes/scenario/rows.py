@@ -80,8 +80,7 @@ class Source:
         data, uses = self.data, self.uses.values()
         return ReadOptions(
             *(data.sheet, data.encoding, data.decimal, data.date_format, data.missing, data.naming),
-            worded=tuple(use.header for use in uses if use.worded),
-            coded=tuple(use.header for use in uses if use.coded),
+            labels=tuple((use.header, use.labels) for use in uses if use.labels),
             observed=tuple(use.header for use in uses if use.observed),
             time=() if data.time is None else data.time.parts,
             unpivot=None if data.unpivot is None else Unpivot(**attrs.asdict(data.unpivot, recurse=False)),

@@ -20,7 +20,6 @@ from seqbayes.tables.dates import (
     parse_dates,
     what_settles,
 )
-from seqbayes.tables.header import folded
 from seqbayes.tables.numbers import as_bounds, parse_numbers, parse_relations, why_not_a_number
 from seqbayes.tables.options import ReadOptions
 from seqbayes.tables.patterns import patterns_in
@@ -113,9 +112,7 @@ class Column:
 
     @cached_property
     def _figures(self) -> pl.Series:
-        return (
-            self._values if folded(self.name) in map(folded, self.spelling.options.coded) else as_bounds(self._values)
-        )
+        return self._values if self.spelling.options.holds_codes(self.name) else as_bounds(self._values)
 
     @cached_property
     def infinities(self) -> Array:

@@ -19,7 +19,14 @@ from seqbayes.tables.header import HEADER_ROWS, Candidate
 from seqbayes.tables.layout import LONGEST_ROW, SEPARATORS, SPLIT_NUMBER, Layout, candidates, find_header
 from seqbayes.tables.splitting import SPACES, split_block, unquoted, without_escapes
 from seqbayes.tables.table import Table
-from seqbayes.tables.units import MOST_UNIT_ROWS, SAMPLE_ROWS, count_unit_rows, may_be_units, skipped_units
+from seqbayes.tables.units import (
+    MOST_UNIT_ROWS,
+    SAMPLE_ROWS,
+    count_unit_rows,
+    may_be_units,
+    skipped_units,
+    without_labels,
+)
 from seqbayes.tables.wanted import Wanted
 
 _WIDEST_PATTERN = 300  # A pattern for more columns than this outgrows the regular expression engine.
@@ -101,17 +108,19 @@ class Reader:
             return rows
         rows = pl.concat([*self.undecided, rows], how="vertical_relaxed")
         sample = [[cell.strip().strip("\"'") for cell in cells] for cells in rows["cells"].head(SAMPLE_ROWS).to_list()]
-        if not last and len(sample) <= MOST_UNIT_ROWS and all(map(may_be_units, sample)):
+        signs = without_labels(sample, self.header, self.wanted.options)
+        if not last and len(sample) <= MOST_UNIT_ROWS and all(map(may_be_units, signs)):
             self._check(rows.filter(pl.col("count") > self.fields), quoted=True)
             self.undecided = [rows]
             return rows.clear()
-        units, self.undecided = count_unit_rows(sample, aligned=self.separator != SPACES), None
+        units, self.undecided = count_unit_rows(signs, aligned=self.separator != SPACES), None
         self.notes += tuple(skipped_units(f"{self.name}, line {rows['line'][at]}", sample[at]) for at in range(units))
         return rows.slice(units)
 
     def _cell(self, at: int, quoted: bool) -> pl.Expr:
         cell = pl.col("cells").list.get(at, null_on_oob=True)
-        return unquoted(cell, self.separator) if quoted else cell
+        keep_single = at in self.read and self.wanted.options.keeps_quotes(self.header[at])
+        return unquoted(cell, self.separator, keep_single) if quoted else cell
 
     @cached_property
     def _is_data(self) -> pl.Expr:

@@ -6,6 +6,7 @@ import attrs
 
 from seqbayes.errors import DataError, shorten
 from seqbayes.tables.header import folded
+from seqbayes.tables.numbers import has_limit
 
 # Case matters here, since Na is sodium. A dash and "none" are left out: in a lab report they may be non-detects.
 BLANK_WORDS = ["NA", "na", "N/A", "n/a", "N/a", "n.a.", "N.A.", "#N/A", "#NA", "#NV", "<NA>", "NaT", r"\N"]
@@ -41,10 +42,8 @@ class ReadOptions:
     missing: tuple[str, ...] = attrs.field(default=(), converter=_spellings)
     keys: tuple[str, ...] = ()
     """Columns of names, in which only an empty cell is blank: NA may be North America."""
-    worded: tuple[str, ...] = ()
-    """Columns in which the job expects a word such as NA as a label, so that only `missing` can make it a blank."""
-    coded: tuple[str, ...] = ()
-    """Columns in which the job expects a code such as 2U as a label, so that it is no non-detect."""
+    labels: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Columns, each with text that the job expects there. Then NA is no blank, 2U no non-detect, and F no unit."""
     observed: tuple[str, ...] = ()
     """Columns of results, each of which must count just once."""
     time: tuple[str, ...] = ()
@@ -55,7 +54,21 @@ class ReadOptions:
         """The usual spellings of a blank that hold in a column, and the user's own."""
         if folded(column) in map(folded, self.keys):
             return [""], ()
-        return [""] if folded(column) in map(folded, self.worded) else ["", *BLANK_WORDS], self.missing
+        return ["", *BLANK_WORDS] if {*BLANK_WORDS}.isdisjoint(self.labels_in(column)) else [""], self.missing
+
+    def labels_in(self, column: str) -> list[str]:
+        return [label for name, labels in self.labels if folded(name) == folded(column) for label in labels]
+
+    def holds_codes(self, column: str) -> bool:
+        """Whether a cell such as 2U or ND5 is a label, and no non-detect. Among results, the job must expect one."""
+        labels = self.labels_in(column)
+        if folded(column) in map(folded, self.observed):
+            return any(has_limit(label.upper()) for label in labels)
+        return bool(labels)
+
+    def keeps_quotes(self, column: str) -> bool:
+        """Whether single quotes are part of a column's text, as the job expects them there."""
+        return any(label[:1] == label[-1:] == "'" for label in self.labels_in(column))
 
     def __attrs_post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):

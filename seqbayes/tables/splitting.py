@@ -46,12 +46,12 @@ def single_quotes_kept(line: str, separator: str) -> str:
     return re.sub(cell, lambda found: '"' + found[1].replace('"', '""') + '"' if found[1] else found[0], line)
 
 
-def unquoted(cell: pl.Expr, separator: str) -> pl.Expr:
+def unquoted(cell: pl.Expr, separator: str, keep_single: bool) -> pl.Expr:
     """A cell without the quotes that splitting leaves. ="007" is how exports make a spreadsheet keep leading zeros."""
     lead = "=?" if separator == SPACES else r"(?:\s*=|\s+)"
     double = cell.str.extract(rf'^{lead}"((?:[^"]|"")*)"\s*$').str.replace_all('""', '"', literal=True)
     single = cell.str.extract(r"^\s*'(.*)'\s*$").str.replace_all("''", "'", literal=True)
-    return pl.coalesce(double, single, cell)
+    return pl.coalesce(double, cell) if keep_single else pl.coalesce(double, single, cell)
 
 
 def split_block(block: str, separator: str, width: int) -> tuple[pl.DataFrame, str]:

@@ -9,8 +9,9 @@ import re
 from collections.abc import Sequence
 
 from seqbayes.errors import shorten
+from seqbayes.tables.header import folded
 from seqbayes.tables.numbers import is_non_detect
-from seqbayes.tables.options import BLANK_WORDS
+from seqbayes.tables.options import BLANK_WORDS, ReadOptions
 
 MOST_UNIT_ROWS = 3
 SAMPLE_ROWS = 200
@@ -37,6 +38,24 @@ def is_value(cell: str) -> bool:
     return bool(_VALUE.fullmatch(cell) and not re.match(r"1/[^\W\d]|10\^", cell)) or any(
         map(is_non_detect, (cell, cell.strip("()[]")))
     )
+
+
+def without_labels(rows: list[list[str]], header: Sequence[str], options: ReadOptions) -> list[list[str]]:
+    """The rows with NA for each of the top ones' words that the job takes for data, and that are no sign of units."""
+
+    def is_label(cell: str, column: str) -> bool:
+        labels, is_key = options.labels_in(column), folded(column) in map(folded, options.keys)
+        is_grade = bool(labels) and len(cell) == 1 and cell.isalpha()
+        return not is_value(cell) and (is_key or is_grade or folded(cell) in map(folded, (*labels, *options.missing)))
+
+    top = [
+        [
+            "NA" if cell and is_label(cell, column) else cell
+            for cell, column in itertools.zip_longest(row, header, fillvalue="")
+        ]
+        for row in rows[:MOST_UNIT_ROWS]
+    ]
+    return top + rows[MOST_UNIT_ROWS:]
 
 
 def may_be_units(row: Sequence[str]) -> bool:

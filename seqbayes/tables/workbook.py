@@ -18,7 +18,7 @@ from seqbayes.tables.footer import count_data_rows
 from seqbayes.tables.header import HEADER_ROWS, Candidate, folded
 from seqbayes.tables.sheets import Bound, Merge, Row, Sheet, other_sheets, xlsx_sheets
 from seqbayes.tables.table import Table
-from seqbayes.tables.units import SAMPLE_ROWS, count_unit_rows, is_value, skipped_units
+from seqbayes.tables.units import SAMPLE_ROWS, count_unit_rows, is_value, skipped_units, without_labels
 from seqbayes.tables.wanted import Wanted
 
 
@@ -114,7 +114,7 @@ def _table(
     name: str, header: Candidate, rows: list[Row], merges: list[Merge], wanted: Wanted, notes: list[str]
 ) -> Table:
     sample = [[_text(cells.get(column, "")) for column in header.where] for _, cells in rows[:SAMPLE_ROWS]]
-    units = count_unit_rows(sample)
+    units = count_unit_rows(without_labels(sample, header.names, wanted.options))
     notes = notes + [skipped_units(f"{name}, row {rows[at][0]}", sample[at]) for at in range(units)]
     rows, read = rows[units:], wanted.columns(name, header.names)
     leftmost = next(at for at, heading in enumerate(header.names) if heading)

@@ -3,6 +3,7 @@
 import datetime
 import io
 import math
+import types
 
 import polars as pl
 import pytest
@@ -150,6 +151,35 @@ def test_a_stream_and_a_state_take_the_same_shapes(scenario, tmp_path, shape):
     changed = scenario(drifting(data=data, more='[report]\nagain = "x_mean"'))  # so the stored rows are run again
     with sb.Monitor(changed, tmp_path / "state.db") as monitor:
         assert monitor.latest().drop("again").equals(expected)
+
+
+@pytest.mark.parametrize(
+    ("data", "value", "content", "steps"),
+    [
+        ("", "grade == 'A'", "grade\nA\n2B\n3B\n", 3),
+        ("", "grade == 'pass'", "grade\nF\n2B\n3B\n", 3),
+        ("missing = ['(blank)']", "y", "y\n(blank)\n2\n3\n", 3),
+        ("key = 'site'", "y", "site,y\nA,\n1,2\n2,3\n", 3),
+        ("missing = ['-']", "y", "site,y\n-,mg/L\na,2\nb,3\n", 2),
+        ("""where = '''route != "'A'" '''""", "y", "route,y\n'A',1\n'B',2\n", 1),
+    ],
+)
+def test_text_that_the_scenario_expects_is_no_unit_and_keeps_its_quotes(play, data, value, content, steps):
+    assert play(level(value, data=data), content).height == steps
+
+
+def test_a_live_feed_does_not_wait_on_a_label_that_looks_like_a_unit(scenario):
+    source = plan_of(scenario(level("grade == 'P'", data="key = 'site'"))).source
+    lines = [b"site,grade\n", b"north,F\n"]
+    feed = types.SimpleNamespace(read=lambda _: lines.pop(0))
+    assert next(stream_tables(feed, source.needed, source.options))["grade"].cell(0) == "F"
+
+
+def test_a_state_keeps_a_code_that_looks_like_a_non_detect(scenario, tmp_path):
+    with sb.Monitor(scenario(level(data="where = \"route != 'I94'\"")), tmp_path / "s.db") as monitor:
+        monitor.add([{"route": "ND5", "y": 1}, {"route": "I94", "y": 2}])
+    with sb.Monitor(scenario(level(data="where = \"route == 'ND5'\"")), tmp_path / "s.db") as monitor:
+        assert monitor.latest()["x_mean"].to_list() == [pytest.approx(0.5)]
 
 
 def test_a_first_column_with_no_header_is_named_by_nothing(play):
