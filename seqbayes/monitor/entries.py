@@ -7,7 +7,9 @@ from such cells reads just as the original did, whichever other rows are with it
 import contextlib
 import datetime
 import functools
+import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten
+from seqbayes.expr.labels import composed
 from seqbayes.monitor.store import Entry
 from seqbayes.scenario import cells as scopes
 from seqbayes.scenario.rows import Rows, Source, readable_times
@@ -50,6 +53,22 @@ def entries_of(source: Source, table: Table, kept: Array) -> list[Entry]:
     ids = [None] * count if data.id is None else table[data.id].text().to_list()
     cells = meanings(source, table, source.needed, kept)
     return list(map(Entry, range(1, count + 1), keys, ids, cells, map(table.place, range(count))))
+
+
+def respelt(source: Source, entry: Entry) -> Entry:
+    """A row of format 1, which kept accents, spaces and a text file's single quotes as typed, as it is read now."""
+    from_text = re.search(r", line \d+$", entry.place)
+
+    def read(column: str, cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        inner = from_text and re.fullmatch(r"'\s*(.*\S)\s*'", cell)
+        return composed(inner[1].replace("''", "'") if inner and not source.options.keeps_quotes(column) else cell)
+
+    names = itertools.chain(source.data.key, itertools.repeat(""))  # the scenario's key may have changed since
+    key = compact(list(map(read, names, json.loads(entry.key))))
+    cells = compact({column: read(column, cell) for column, cell in json.loads(entry.cells).items()})
+    return entry._replace(key=key, id=read(source.data.id or "", entry.id), cells=cells)
 
 
 def joined_meanings(source: Source, rows: Rows) -> list[str]:

@@ -100,16 +100,17 @@ class Store:
         elif (verdict := self._database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
             raise self.damaged(shorten(" ".join(verdict.split())))
 
-    def upgrade(self) -> None:
-        """Format 1 had no checksums, and one table less. This is undone if the rest of its transaction fails."""
+    def upgrade(self) -> bool:
+        """Whether it was in format 1, with no checksums and one table less. This is undone if its transaction fails."""
         if self._database.execute("PRAGMA user_version").fetchone()[0] == VERSION:
-            return
+            return False
         self._database.execute("DELETE FROM beliefs")
         self._database.execute(_CREATE["undelivered"])
         for table in "settings", "rows", "keys", "beliefs":
             self._database.execute(f"ALTER TABLE {table} ADD COLUMN checksum INTEGER")
             self._put(table, [line[:-1] for line in self._database.execute(f"SELECT * FROM {table}")])
         self._database.execute(f"PRAGMA user_version = {VERSION}")
+        return True
 
     def close(self) -> None:
         if os.getpid() != self._process:

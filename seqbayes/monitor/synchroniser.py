@@ -11,7 +11,9 @@ and the next run computes those again.
 """
 
 import collections
+import contextlib
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -32,6 +34,7 @@ from seqbayes.monitor.entries import (
     key_names,
     positions_in,
     rebuild,
+    respelt,
     with_unread_times,
 )
 from seqbayes.monitor.store import Entry, Standing, Store
@@ -139,7 +142,7 @@ class Synchroniser:
 
         This returns notes, and whether the beliefs are of other code; or None if all is as it was, the join too.
         """
-        self.store.upgrade()
+        self._upgrade()
         data, saved = self.plan.source.data, self.store.settings()
         roles = {"key": list(map(folded, data.key)), "time": folded(data.time or ""), "id": folded(data.id or "")}
         settings = {"model": self.model, "join": self._look_at_join(), "roles": roles, "code": stamp()}
@@ -161,6 +164,22 @@ class Synchroniser:
         self.store.forget(self.store.standings())
         return [f"The model has changed since {self.store.path} was saved, so every row was recomputed."], False
 
+    def _upgrade(self) -> None:
+        """Respell the rows of format 1. Each key keeps its standing, so that no row is given out a second time."""
+        if not self.store.upgrade():
+            return
+        source, before = self.plan.source, {entry.position: entry for entry in self.store.entries()}
+        if not (changed := [new for old in before.values() if (new := respelt(source, old)) != old]):
+            return
+        self.store.put_entries(changed)
+        with contextlib.suppress(DataError):  # rows that do not suit today's scenario are judged by the caller
+            (rows, entries), standings = self._stored_rows(None), self.store.standings()
+            for joined, span in zip(joined_meanings(source, rows), itertools.pairwise(rows.starts), strict=False):
+                now = entries[slice(*span)]
+                then = [before[entry.position] for entry in now]
+                if (standing := standings.get(then[0].key)) and standing.digest == _digest(joined, then):
+                    self.store.put_standings([standing._replace(key=now[0].key, digest=_digest(joined, now))])
+
     def _look_at_join(self) -> str:
         """The join's checksum. It is read again whenever it has been saved, as a new key needs a new row there."""
         source = self.plan.source
@@ -176,7 +195,7 @@ class Synchroniser:
         return self._join[1]
 
     def _undelivered(self) -> dict[str, int]:
-        self.store.upgrade()  # format 1 has no such table
+        self._upgrade()  # format 1 has no such table
         return self.store.undelivered() if self.redeliver else {}
 
     def _refresh(self, delivered: dict[str, int]) -> Computed:

@@ -1,13 +1,18 @@
 """In a state the rows are the record and the beliefs are a cache, and both carry checks."""
 
+import contextlib
+import json
 import random
+import sqlite3
 
+import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 from saved_examples import READING, STATE_SCENARIO
 
 import seqbayes as sb
 from seqbayes.monitor import synchroniser
+from seqbayes.tables import Column
 
 ROWS = [{"id": i, "gauge": "abc"[i % 3], "day": f"2025-03-{i + 1:02}", "y": i / 4} for i in range(15)]
 LATE = {"id": 99, "gauge": "a", "day": "2025-02-01", "y": 1.5}
@@ -33,6 +38,27 @@ def test_another_release_recomputes_the_beliefs_and_gives_out_only_new_rows(gaug
         assert any("recomputed" in note for note in monitor.notes)
         assert_frame_equal(monitor.latest(), gauges.run(ROWS, latest=True).table)
     assert {text[0] for text in read} == {" "}  # nothing that the old code wrote was read
+
+
+@pytest.mark.parametrize(("way", "first"), [("sync", 0), ("add", 0), ("add", 12)])
+def test_keys_and_ids_that_format_1_kept_as_typed_go_on_as_one(gauges, tmp_path, monkeypatch, way, first):
+    typed = {"a": "Gene\u0300ve", "b": "Pier\xa04", "c": "'O''Neil'"}
+    rows = [row | {"gauge": typed[row["gauge"]], "id": f"e\u0301{row['id']}"} for row in ROWS]
+    (tmp_path / "then.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:12]))
+    with monkeypatch.context() as patch, sb.Monitor(gauges, tmp_path / "s.db") as monitor:
+        patch.setattr(Column, "_composed", property(lambda column: column._values))
+        patch.setattr(synchroniser, "stamp", lambda: "another")
+        monitor.add(tmp_path / "then.jsonl")
+    with contextlib.closing(sqlite3.connect(tmp_path / "s.db")) as database:
+        unchecked = (f"ALTER TABLE {table} DROP checksum;" for table in ("settings", "rows", "keys", "beliefs"))
+        database.executescript(f"{''.join(unchecked)} DROP TABLE undelivered; PRAGMA user_version = 1")
+    pl.DataFrame(rows).write_csv(tmp_path / "all.csv")
+    pl.DataFrame(rows[first:]).write_csv(tmp_path / "now.csv")
+    with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
+        given = getattr(monitor, way)(tmp_path / "now.csv")
+        assert sorted(given["gauge", "step"].rows()) == [("Gen\xe8ve", 5), ("O'Neil", 5), ("Pier 4", 5)]
+        assert_frame_equal(monitor.latest(), gauges.run(tmp_path / "all.csv", latest=True).table)
+        assert monitor.belief(typed["a"]).mean() == pytest.approx(monitor.latest()["x_mean"][0])
 
 
 def test_a_belief_remembers_what_it_has_seen_across_runs(gauges, tmp_path):
