@@ -125,7 +125,7 @@ def date_clues(cells: pl.Series) -> frozenset[str]:
 
 
 def _turns_a_year(cells: pl.Series, year: int, december: int, january: int) -> bool:
-    """Whether numbers leap at New Year. An odometer may pass for weeks too, and within one year either reading holds."""
+    """Whether numbers leap at New Year. An odometer may pass for weeks, and within one year either reading holds."""
     years, parts = np.divmod(cells.cast(pl.Int64).unique().sort().to_numpy(), year)
     new_year = (np.diff(years) == 1) & (parts[:-1] >= december) & (parts[1:] <= january)
     return bool(new_year.any() or (years[0] < years[-1] and len({*parts}) >= _PAST_CHANCE))

@@ -16,7 +16,7 @@ from seqbayes.tables.assembly import build_table
 from seqbayes.tables.column import Cells, Origin
 from seqbayes.tables.footer import count_data_rows
 from seqbayes.tables.header import HEADER_ROWS, Candidate
-from seqbayes.tables.layout import LONGEST_ROW, SEPARATORS, SPLIT_NUMBER, Layout, candidates, find_header
+from seqbayes.tables.layout import LONGEST_ROW, SEPARATORS, SPLIT_NUMBER, Layout, find_header, not_found
 from seqbayes.tables.splitting import SPACES, split_block, unquoted, without_escapes
 from seqbayes.tables.table import Table
 from seqbayes.tables.units import (
@@ -39,7 +39,7 @@ def read_delimited(blocks: Iterator[str], name: str, wanted: Wanted) -> Table:
         top += block
     head = [line + "\n" for line in top.split("\n", HEADER_ROWS)[:-1]]
     if (header := find_header(head, wanted)) is None:
-        raise wanted.not_found(name, candidates(head))
+        raise not_found(name, head, wanted)
     reader = Reader(name, header, wanted)
     below = itertools.chain([top[sum(map(len, head[: reader.line - 1])) :]], blocks)
     rows = pl.concat([*map(reader.feed, below), reader.feed("", last=True)])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
+from seqbayes.errors import DataError, shorten
 from seqbayes.tables.header import Candidate
 from seqbayes.tables.splitting import SPACES, reader, single_quotes_kept, split_line, without_escapes
 from seqbayes.tables.units import MOST_UNIT_ROWS, may_be_units
@@ -65,6 +66,19 @@ def find_header(head: Sequence[str], wanted: Wanted) -> Candidate | None:
     return next(filter(None, (_with_row_names(way, head, wanted) for way in ways)), header)
 
 
+def not_found(name: str, head: Sequence[str], wanted: Wanted) -> DataError:
+    """The error for a whole file with no header. One set apart by spaces is no header if its rows have more cells."""
+    for number, (line, below) in enumerate(itertools.pairwise(head), 2):
+        words = [word.strip("\"'") for word in split_line(line.lstrip("# "), SPACES)]
+        spaced = len(words) > 1 and re.search(r"\d", below) and not re.search(r"[,;|\t]", line + below)
+        if spaced and not wanted.lacking(words) and len(split_line(below, SPACES)) > len(words):
+            return DataError(
+                f'{name}, line {number}: "{shorten(below.strip())}" has more cells than the {len(words)} names above '
+                "it. Put quotes around a cell that holds a space, or name the extra column."
+            )
+    return wanted.not_found(name, candidates(head))
+
+
 def _spaced_candidates(head: Sequence[str], wanted: Wanted) -> Iterator[Candidate]:
     """Columns set apart by spaces. Any sentence looks like that, so the rows below must line up with it."""
     rows = [(row, split_line(line.lstrip("# "), SPACES)) for row, line in enumerate(head) if line.strip()]
@@ -97,7 +111,16 @@ def _with_row_names(header: Candidate, head: Sequence[str], wanted: Wanted) -> C
         doubtful = separator == "," and all(re.search(SPLIT_NUMBER, line) for line in lines)
     else:
         spaced = separator == "\t" or (separator == SPACES and len(header.names) > 1)
-        doubtful = not spaced or len(lines) < 2 or all(re.fullmatch(r"(?:18|19|20)\d\d", name) for name in names)
+        doubtful = not spaced or len(lines) < 2 or _start_with_data(lines, separator)
     if doubtful and not asked:
         return None
     return attrs.evolve(header, names=["", *header.names], where=header.where._replace(row_names=True))
+
+
+def _start_with_data(lines: Sequence[str], separator: str) -> bool:
+    """Whether unquoted rows start with years, with numbers in no order, or with names of two words."""
+    firsts = [split_line(line, separator)[0] for line in lines]
+    if not all(first.isdecimal() and len(first) < 10 for first in firsts):
+        return separator == SPACES and all(re.match(r"[^\W\d]\S* [^\W\d]", line) for line in lines)
+    numbers = list(map(int, firsts))
+    return numbers != sorted(numbers) or all(1800 <= number < 2100 for number in numbers)

@@ -191,6 +191,16 @@ def test_a_first_column_with_no_header_has_the_empty_name(read, content):
     assert (table[""].cell(0), table["y"].cell(0)) == ("a", "1")
 
 
+@pytest.mark.parametrize(
+    "content",
+    ["y\tt\n41\t5\tE\n39\t6\tE\n", "t y\nNorth Pier 41\nSouth Pier 44\n", '"t" "y"\n"1" 2024-02-13 10:00:00 6\n'],
+    ids=["a flag with no heading", "names of two words", "a date and its time"],
+)
+def test_an_extra_cell_that_is_no_row_name_is_refused_as_such(read, content):
+    with pytest.raises(DataError, match=r"line 2: .* has more cells"):
+        read(content)
+
+
 def test_one_column_keeps_written_blanks_and_reads_a_comma_as_decimal(read):
     table = read('y\n41,5\n""\n\n#N/A\n# note\n7\n', ["y"])
     assert_array_equal(table["y"].numbers, [41.5, np.nan, np.nan, 7])
