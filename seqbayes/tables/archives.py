@@ -40,6 +40,10 @@ def unpacked(content: bytes, name: str) -> bytes:
     return content
 
 
+def is_archive(content: bytes) -> bool:
+    return content.startswith(ZIP) or bool(_OTHERS.match(content))
+
+
 def _from_gzip(content: bytes, name: str) -> bytes:
     with gzip.open(io.BytesIO(content)) as file:
         _check_size(file.seek(LARGEST), name)  # seeking keeps nothing of what it expands

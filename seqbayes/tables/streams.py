@@ -72,16 +72,16 @@ def _whole_lines(stream: IO[bytes], name: str, encoding: str | None, on_torn: Ca
         if block.endswith("\n"):
             yield block
             line += block.count("\n")
-        elif _is_whole_object(block):
+        elif _is_whole_json(block):
             yield block + "\n"
         elif block.strip():
             on_torn(_torn(name, line, block))
 
 
-def _is_whole_object(text: str) -> bool:
-    """A closing brace shows that a line of JSON is all there. Nothing shows that of a line of CSV."""
+def _is_whole_json(text: str) -> bool:
+    """A closing brace or bracket shows that a line of JSON is all there. Nothing shows that of a line of CSV."""
     try:
-        return isinstance(json.loads(text.encode()), dict)
+        return isinstance(json.loads(text.encode()), dict | list)
     except (ValueError, RecursionError):
         return False
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from seqbayes.errors import DataError
+from seqbayes.tables.archives import is_archive
 
 _USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _BLOCK = 4_000_000  # Bytes cut up at once: the cells of unwanted columns live no longer than their block.
@@ -39,6 +40,8 @@ def text_blocks(stream: IO[bytes], name: str, encoding: str, size: int, longest:
     while more:
         chunk, fault = read(size), None
         more = bool(chunk)
+        if line == 1 and is_archive(chunk):
+            raise DataError(f"{name} is an archive or a workbook, not text. Unpack it, or give it as a file.")
         try:
             pending += decoder.decode(chunk, final=not more)
             end = pending.rfind("\n") + 1

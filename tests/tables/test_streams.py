@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 
@@ -101,6 +102,16 @@ def test_a_lone_row_that_looks_like_units_is_a_row():
 def test_a_stated_encoding_is_used(encoding):
     (table,) = stream_tables(Drip("y\r\nщит\r\n".encode(encoding), 1), ["y"], ReadOptions(encoding=encoding))
     assert table["y"].cell(0) == "щит"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(gzip.compress(b"t,y\n1,2\n", mtime=0), "archive.*Unpack it"), (b'[{"t": 1, "y": 2}]', "not a JSON object")],
+    ids=["gzip", "an array"],
+)
+def test_what_only_a_file_may_hold_is_refused(content, words):
+    with pytest.raises(DataError, match=words):
+        list(stream_tables(io.BytesIO(content), ["t", "y"], ReadOptions()))
 
 
 def test_an_empty_stream_has_no_rows():
