@@ -10,6 +10,7 @@ from seqbayes.scenario.model import Model
 from seqbayes.scenario.reports import summary_columns
 from seqbayes.scenario.rows import Source
 from seqbayes.tables.header import folded
+from seqbayes.tables.options import joint_name
 
 _LONGEST = 200
 
@@ -18,18 +19,23 @@ def read_labels(document: schema.Document, models: tuple[Model, ...], source: So
     """The labels as given, and under each other name by which the same thing may be shown."""
     names = {*source.unknowns, *source.other_names, *summary_columns(models), *(each.name for each in document.alert)}
     names |= {"step", "time", *["model"] * bool(document.model)}
-    headers = {folded(header) for header in source.places}
+    columns = [*source.places, *source.options.time]
+    headers = set(map(folded, columns))
     given = {name: " ".join(text.split()) for name, text in document.labels.items()}
     for name, text in given.items():
         with blaming(source.file, f"labels.{name}"):
             if name not in names and folded(name) not in headers:
-                near = suggest(name, sorted({*names, *source.places}))
+                near = suggest(name, sorted({*names, *columns}))
                 raise ModelError(f'"{shorten(name)}" is no unknown, report or column in use. {near} Or remove it.')
             if not 0 < len(text) <= _LONGEST:
                 raise ModelError(f"the label has {len(text):,} characters. Give from 1 to {_LONGEST}, or remove it.")
     # A header matches in any case, but the unknown `x` is not the column `X`.
     of_columns = {folded(name): text for name, text in given.items() if name not in names}
     implied = {name: of_columns[folded(name)] for name in set(source.places) - names if folded(name) in of_columns}
+    if len(parts := source.options.time) > 1:  # the one column that they make goes by the first with a label
+        labelled = {folded(name): text for name, text in given.items()}
+        for text in [labelled[part] for part in map(folded, parts) if part in labelled][:1]:
+            implied.setdefault(joint_name(parts), text)
     return Glossary(implied | _of_summaries(given, models) | _of_values(given, document, models) | given)
 
 

@@ -168,6 +168,11 @@ def test_text_that_the_scenario_expects_is_no_unit_and_keeps_its_quotes(play, da
     assert play(level(value, data=data), content).height == steps
 
 
+def test_a_time_in_several_columns_takes_the_label_of_a_part(scenario):
+    loaded = scenario(drifting(data='time = ["Date", "hour"]', more='[labels]\ndate = "Day of test"'))
+    assert plan_of(loaded).labels["Date + hour"] == "Day of test"
+
+
 def test_a_live_feed_does_not_wait_on_a_label_that_looks_like_a_unit(scenario):
     source = plan_of(scenario(level("grade == 'P'", data="key = 'site'"))).source
     lines = [b"site,grade\n", b"north,F\n"]
