@@ -21,6 +21,8 @@ Row = tuple[int, dict[int, Any]]
 
 _TOKEN = re.compile(r'"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|((?i:general)|@|[0#?][0#?.,]*(?:[eE][-+]0+)?|\.[0#?]+)|(.)')
 _SECTION = re.compile(r'(?:^|;)((?:"[^"]*"|[\\_*].|[^;])*)')
+_ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_")  # A line break, mostly.
+_IDLE_PART = re.compile(r"^(\d{4}-\d\d-\d\d) 00:00:00$|^1899-12-3[01] ")
 _TESTS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "=": operator.eq, "<>": operator.ne}
 _DIGITS = "\0"
 
@@ -108,13 +110,15 @@ def _typed(text: str, number: float | None, truth: bool | None) -> Any:
 
 def _moment(text: str) -> str:
     """A date without its midnight, and a time of day without the date from which a spreadsheet counts."""
-    return re.sub(r"^(\d{4}-\d\d-\d\d) 00:00:00$|^1899-12-3[01] ", r"\1", text)
+    return _IDLE_PART.sub(r"\1", text) if " " in text else text
 
 
 def _shown(value: Any, form: str | None) -> Any:
     """A cell as text, a float or a `Bound`."""
+    if form is None and type(value) in (int, float):  # most cells
+        return float(value)
     if isinstance(value, str):
-        value = re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)  # a line break, mostly
+        value = _ESCAPE.sub(lambda code: chr(int(code[1], 16)), value)
         shown = _displayed(next((part for part in _SECTION.findall(form) if "@" in part), "")) if form else ""
         return shown.replace(_DIGITS, value) if shown and _is_censored(shown) else _moment(value)
     if isinstance(value, bool):

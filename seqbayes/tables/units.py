@@ -17,7 +17,7 @@ MOST_UNIT_ROWS = 3
 SAMPLE_ROWS = 200
 """The first rows, which are asked what their columns hold."""
 
-_SYMBOLS = r"[pnuµμmcdhkKMG]?(?:m|g|s|l|L|Pa|N|J|W|Wh|V|A|Hz|S|Sv|Bq|Gy|mol|eq|bar|rad|Ω|ε)|[hdtCFK%‰°º]|[°º] ?[CF]"
+_SYMBOLS = r"[pnuµμmcdhkKMG]?(?:m|g|s|l|L|Pa|N|J|W|Wh|V|A|Hz|S|Sv|Bq|Ci|Gy|mol|eq|bar|rad|Ω|ε)|[hdtCFK%‰°º]|[°º] ?[CF]"
 _WORDS = (
     r"(?:milli|micro|centi|kilo)?(?:second|sec|met(?:er|re)|gram|lit(?:er|re)|volt|amp|watt|ohm|strain|bar)|minute|min"
     r"|mn|hour|hr|day|dy|week|month|mo|year|yr|deg(?:ree)?[ _]?[cfkt]?|celsius|fahrenheit|kelvin|north|east|percent|pct"
