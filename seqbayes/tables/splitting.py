@@ -1,4 +1,4 @@
-"""Lines to records and cells. Polars splits plain lines, and `csv` those with quotes.
+"""Lines to records and cells. Polars splits plain lines, and `csv` those that need their quotes.
 
 Polars' own CSV reader would lose each row's line and its count of cells, and it stops at an inch mark.
 """
@@ -61,11 +61,19 @@ def split_block(block: str, separator: str, width: int) -> tuple[pl.DataFrame, s
         lines = lines.str.strip_chars_end(",;")
     if separator == SPACES:
         return lines.to_frame("record").with_columns(span=1, cells=record.str.extract_all(_WORD)), rest
-    if '"' in block:
+    if '"' in block and not _quotes_are_idle(lines, separator):
         rows, rest = _quoted(lines.to_list(), separator)
     else:
-        rows = lines.to_frame("record").with_columns(span=1, cells=record.str.split(separator))
+        bare = record.str.replace_all('"', "", literal=True) if '"' in block else record
+        rows = lines.to_frame("record").with_columns(span=1, cells=bare.str.split(separator))
     return (_with_single_quotes(rows, separator, width) if "'" in block else rows), rest
+
+
+def _quotes_are_idle(lines: pl.Series, separator: str) -> bool:
+    """Whether all quotes stand around whole cells that need none, as in most files from R and from loggers."""
+    mark = f"\\U{ord(separator):08x}"
+    cell = f'(?:"[^"{mark}]*"|[^"{mark}]*)'
+    return lines.str.contains(f"^{cell}(?:{mark}{cell})*$").all()
 
 
 def _quoted(lines: list[str], separator: str) -> tuple[pl.DataFrame, str]:
