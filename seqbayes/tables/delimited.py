@@ -16,10 +16,17 @@ from seqbayes.tables.assembly import build_table
 from seqbayes.tables.column import Cells, Origin
 from seqbayes.tables.footer import count_data_rows
 from seqbayes.tables.header import HEADER_ROWS, Candidate
-from seqbayes.tables.layout import LONGEST_ROW, SEPARATORS, SPLIT_NUMBER, Layout, candidates, find_header
+from seqbayes.tables.layout import LONGEST_ROW, SEPARATORS, SPLIT_NUMBER, Layout, find_header, not_found
 from seqbayes.tables.splitting import SPACES, split_block, unquoted, without_escapes
 from seqbayes.tables.table import Table
-from seqbayes.tables.units import MOST_UNIT_ROWS, SAMPLE_ROWS, count_unit_rows, may_be_units, skipped_units
+from seqbayes.tables.units import (
+    MOST_UNIT_ROWS,
+    SAMPLE_ROWS,
+    count_unit_rows,
+    may_be_units,
+    skipped_units,
+    without_labels,
+)
 from seqbayes.tables.wanted import Wanted
 
 _WIDEST_PATTERN = 300  # A pattern for more columns than this outgrows the regular expression engine.
@@ -32,7 +39,7 @@ def read_delimited(blocks: Iterator[str], name: str, wanted: Wanted) -> Table:
         top += block
     head = [line + "\n" for line in top.split("\n", HEADER_ROWS)[:-1]]
     if (header := find_header(head, wanted)) is None:
-        raise wanted.not_found(name, candidates(head))
+        raise not_found(name, head, wanted)
     reader = Reader(name, header, wanted)
     below = itertools.chain([top[sum(map(len, head[: reader.line - 1])) :]], blocks)
     rows = pl.concat([*map(reader.feed, below), reader.feed("", last=True)])
@@ -101,17 +108,19 @@ class Reader:
             return rows
         rows = pl.concat([*self.undecided, rows], how="vertical_relaxed")
         sample = [[cell.strip().strip("\"'") for cell in cells] for cells in rows["cells"].head(SAMPLE_ROWS).to_list()]
-        if not last and len(sample) <= MOST_UNIT_ROWS and all(map(may_be_units, sample)):
+        signs = without_labels(sample, self.header, self.wanted.options)
+        if not last and len(sample) <= MOST_UNIT_ROWS and all(map(may_be_units, signs)):
             self._check(rows.filter(pl.col("count") > self.fields), quoted=True)
             self.undecided = [rows]
             return rows.clear()
-        units, self.undecided = count_unit_rows(sample, aligned=self.separator != SPACES), None
+        units, self.undecided = count_unit_rows(signs, aligned=self.separator != SPACES), None
         self.notes += tuple(skipped_units(f"{self.name}, line {rows['line'][at]}", sample[at]) for at in range(units))
         return rows.slice(units)
 
     def _cell(self, at: int, quoted: bool) -> pl.Expr:
         cell = pl.col("cells").list.get(at, null_on_oob=True)
-        return unquoted(cell, self.separator) if quoted else cell
+        keep_single = at in self.read and self.wanted.options.keeps_quotes(self.header[at])
+        return unquoted(cell, self.separator, keep_single) if quoted else cell
 
     @cached_property
     def _is_data(self) -> pl.Expr:
