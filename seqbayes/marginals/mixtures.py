@@ -176,6 +176,9 @@ class Averaged(Univariate):
     def pmf(self, x: Any) -> Numbers:
         return self._weighted([part.pmf(x) for part in self._parts]) if self.discrete else super().pmf(x)
 
+    def between(self, low: float, high: float) -> float:
+        return float(self._weighted([part.between(low, high) for part in self._parts]))
+
     def _weighted(self, chances: list[Numbers]) -> Numbers:
         total = np.tensordot(self._weights, chances, 1).clip(0, 1)
         return total if total.ndim else float(total)

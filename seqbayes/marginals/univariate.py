@@ -59,6 +59,10 @@ class Univariate(ABC):
         """The probability of more than `x`, accurate where `1 - cdf(x)` would round to 0."""
         return at_each(functools.partial(self.tail, upper=True), x, "the limit")
 
+    def between(self, low: float, high: float) -> float:
+        """`P(low < X <= high)`"""
+        return float(tail_difference(self.cdf, self.sf, low, high))
+
     def pmf(self, x: Any) -> Numbers:
         if not self.discrete:
             raise ModelError("this quantity is continuous, so no one value has a probability. Use pdf or cdf.")
@@ -198,6 +202,17 @@ class Integrated(Univariate):
     def var(self) -> float:
         self.warnings += self._moments[1].warnings
         return self._moments[1].value
+
+
+def tail_difference(
+    cdf: Callable[[Numbers], Numbers], sf: Callable[[Numbers], Numbers], low: Numbers, high: Numbers
+) -> Numbers:
+    """From the nearer tail, so that a far interval is not a difference of two numbers that round to 1."""
+    under = cdf(low)
+    is_upper = np.greater(under, 0.5)
+    from_below = 0.0 if is_upper.all() else cdf(high) - under
+    from_above = sf(low) - sf(high) if is_upper.any() else 0.0
+    return np.maximum(np.where(is_upper, from_above, from_below), 0)
 
 
 def at_each(function: Callable[[Array], Array], given: Any, what: str) -> Numbers:

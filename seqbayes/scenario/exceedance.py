@@ -24,16 +24,18 @@ class Tails:
 
     at_most: Callable[[Numbers], Numbers]
     above: Callable[[Numbers], Numbers]
+    between: Callable[[Numbers, Numbers], Numbers]
     exactly: Callable[[Numbers], Numbers] | None
     """None if it is continuous."""
 
     @classmethod
     def of(cls, source: Law | Univariate | Predictions) -> "Tails":
         if not isinstance(source, Law):
-            return cls(source.cdf, source.sf, source.pmf if source.discrete else None)
+            return cls(source.cdf, source.sf, source.between, source.pmf if source.discrete else None)
         return cls(
             lambda y: np.exp(source.log_cdf(y)),
             lambda y: np.exp(source.log_sf(y)),
+            lambda low, high: np.exp(source.log_between(low, high)),
             (lambda y: np.exp(source.log_pdf(y))) if source.discrete else None,
         )
 
@@ -41,12 +43,7 @@ class Tails:
         return self.at_most(self._just_below(y))
 
     def inside(self, low: Numbers, high: Numbers) -> Numbers:
-        """From the nearer tail, so that a far interval is not a difference of two numbers that round to 1."""
-        under = self.at_most(low)
-        is_upper = np.greater(under, 0.5)
-        from_below = 0.0 if is_upper.all() else self.below(high) - under
-        from_above = self.above(low) - self.above(self._just_below(high)) if is_upper.any() else 0.0
-        return np.maximum(np.where(is_upper, from_above, from_below), 0)
+        return self.between(low, np.maximum(low, self._just_below(high)))
 
     def _just_below(self, y: Numbers) -> Numbers:
         return y if self.exactly is None else np.nextafter(y, -np.inf)

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from pytest import approx
-from scenario_texts import drifting, filtered
+from scenario_texts import drifting, filtered, level
 from scipy import integrate, special, stats
 
 import seqbayes as sb
@@ -156,7 +156,11 @@ def test_blank_rows_and_a_jump_in_the_data_keep_their_places(drift):
 @pytest.mark.filterwarnings("ignore::seqbayes.AccuracyWarning")
 @pytest.mark.parametrize("kind", ["grid", "particle"])
 def test_it_does_not_matter_how_the_rows_are_grouped(drift, monkeypatch, kind):
-    queries = {"p": "prob(x > limit)", "q": "quantile(x, 0.2)", "next": "quantile(Normal(mean=x, sd=1), 0.9)"}
+    queries = {
+        "p": "prob(x > x_mean + limit / 3)",
+        "q": "quantile(x, 0.2)",
+        "next": "quantile(Normal(mean=x, sd=1), 0.9)",
+    }
     whole, last = drift(kind, **queries), drift(kind, latest=True, **queries)
     monkeypatch.setattr(protocol, "MOST_KEPT", 1000)
     pieces = drift(kind, **queries)
@@ -173,3 +177,38 @@ def test_a_belief_gives_the_numbers_of_its_row(drift):
     ).final
     assert belief.prob("exp(x) > 2") == approx(table["p"][-1], rel=1e-10)
     assert belief.marginal("exp(x)").quantile(0.2) == approx(table["q"][-1], rel=1e-10)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_moving_particles_answer_all_rows_together(drift, asked_alone):
+    readings = np.where(np.arange(120) % 7 == 3, np.nan, READINGS)
+    queries = {
+        "p": "prob(x > x_mean + limit / 4)",
+        "q": "quantile(x, 0.2)",
+        "next": "quantile(Normal(mean=x, sd=1), 0.9)",
+    }
+    table, law = drift("particle", readings, mean="mean(2 * x)", **queries), level_law(readings)
+    assert table["p"].to_numpy() == approx(stats.norm.sf(LOADS / 4 / law.std()), abs=0.04)
+    assert table["q"].to_numpy() == approx(law.ppf(0.2), abs=0.15)
+    assert table["next"].to_numpy() == approx(level_law(readings, 1).isf(0.1), abs=0.15)
+    assert table["mean"].to_numpy() == approx(2 * table["x_mean"].to_numpy(), abs=1e-12)
+    assert not asked_alone
+
+
+@pytest.mark.usefixtures("either_way")
+def test_still_particles_look_closer_only_where_an_event_is_rare(scenario, asked_alone):
+    text = REGRESSION + asking("particle", p="prob(a < (-0.3 if step == 20 else 1))", q="quantile(a + b * load, 0.9)")
+    table = scenario(text).run(pl.DataFrame({"y": RESPONSES, "load": LOADS})[:40]).table
+    exact = line_law(1, 0).cdf(np.where(np.arange(120) == 19, -0.3, 1))[:40]
+    assert exact[19] < 1e-4 and np.abs(np.log(table["p"].to_numpy() / exact)).max() < np.log(1.5)
+    assert table["q"].to_numpy() == approx(line_law(1, LOADS).isf(0.1)[:40], abs=0.1)
+    assert 19 in asked_alone and len(asked_alone) < 10
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_narrow_range_of_a_sharp_reading_on_particles(play, seed):
+    more = (
+        f"""[report]\np = "prob(0.5 < Normal(mean=x, sd=1e-4) < 0.501)"\n[belief]\nkind = "particle"\nseed = {seed}"""
+    )
+    law = stats.norm(0, 0.5**0.5)
+    assert 2 / 3 < play(level(more=more), "y\n0")["p"][0] / (law.cdf(0.501) - law.cdf(0.5)) < 1.5

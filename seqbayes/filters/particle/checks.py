@@ -180,7 +180,9 @@ class NextObservation(Subject):
     def _terms(self, comparison: str, limit: Any, scope: Scope | None = None) -> Array:
         """The event's chance at each of the draws, or at other points."""
         law, valid = self._bound if scope is None else self.distribution.bind(scope)
-        if comparison in ("==", "!="):
+        if comparison == "between":
+            terms = np.exp(law.log_between(*limit))
+        elif comparison in ("==", "!="):
             logs = law.log_pdf(limit)
             terms = np.exp(logs) if comparison == "==" else -np.expm1(logs)
         else:
@@ -198,6 +200,16 @@ class NextObservation(Subject):
             if comparison not in ("<=", ">") or (small is not None and small >= VANISHING):
                 small = self.source.average(functools.partial(self._terms, comparison, limit))
             yield small
+
+    def between(self, low: float, high: float) -> Answer:
+        """Two tails can be resolved though the little that lies between them is not."""
+        chances = functools.partial(self._terms, "between", (low, high))
+        rough, no_count = float(dot(self.draws.weights, chances())), self._bound[0].discrete and low // 1 == high // 1
+        is_empty = low == high or (no_count and not self.distribution.labels)
+        if self.is_resolved("between", (low, high)) or is_empty or self.is_ruled_out(">", low):
+            return Answer(rough)
+        found = 0.0 if self.is_ruled_out("<=", high) else self.source.average(chances)
+        return Answer(rough, [AccuracyWarning(TOO_RARE)]) if found is None else Answer(found)
 
     def is_resolved(self, comparison: str, limit: Any) -> bool:
         terms, draws = self._terms(comparison, limit), self.draws
@@ -289,7 +301,14 @@ class CheckedLabels(Checked, Labelled):
 
 
 class CheckedLaws(Checked, tails.TailCheckedLaws):
-    pass
+    subject: NextObservation
+
+    def between(self, low: float, high: float) -> float:
+        if np.ptp(self.tail(np.array([low, high]), upper=False)) > 0.5:
+            return super().between(low, high)
+        chance, warnings = self.subject.between(low, high)
+        self.warnings += warnings
+        return float(chance)
 
 
 def checked(marginal: Univariate, subject: Subject) -> Univariate:

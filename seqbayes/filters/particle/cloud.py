@@ -21,15 +21,18 @@ from seqbayes.expr import Label, Value, as_numbers, label_text, pack, pick
 from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, HEAVIEST, RESAMPLE_BELOW, SLIGHT
 from seqbayes.filters.protocol import MOST_UNKNOWNS
 from seqbayes.kernels.genealogy import assess, parents_of
+from seqbayes.kernels.weighted import averages
 
 
 def relative_error(terms: Array, weights: Array, ancestors: Array) -> float:
     """The standard error of a weighted average of terms, none of them negative, as a share of that average."""
-    if not (mean := float(dot(weights, terms))) > 1e-300:
-        return math.inf
-    pulls = weights * (terms / mean - 1)
-    shared = np.bincount(ancestors, pulls)
-    return math.sqrt(dot(shared, shared) + (HEAVIEST * pulls.max()) ** 2)
+    return float(with_errors(averages.plain(terms[None], weights[None], ancestors[None], 0.0))[1][0])
+
+
+def with_errors(found: Array) -> tuple[Array, Array]:
+    """The averages from that kernel, and their relative errors."""
+    mean, squares, most = found
+    return mean, np.where(mean > 1e-300, np.hypot(np.sqrt(squares), HEAVIEST * most), np.inf)
 
 
 @attrs.frozen(eq=False)

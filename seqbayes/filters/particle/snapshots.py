@@ -10,9 +10,9 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
 from seqbayes.expr import Expr, Scope, evaluate_numbers
-from seqbayes.filters.particle.cloud import Layout
+from seqbayes.filters.particle.cloud import Layout, with_errors
 from seqbayes.filters.particle.tails import may_have_pole
-from seqbayes.filters.particle.thresholds import HEAVIEST, LIGHT, RESOLVED
+from seqbayes.filters.particle.thresholds import LIGHT, RESOLVED
 from seqbayes.kernels import weighted
 from seqbayes.marginals.mixtures import Formula
 from seqbayes.marginals.snapshots.base import Marginals, Predictions, Snapshots
@@ -63,8 +63,9 @@ class CloudSnapshots(Snapshots):
     def resolved(self, terms: Numbers) -> Array:
         """The average of the terms, where that is known in proportion to its size."""
         averages = weighted.averages.choose(self.weights.size * _PLAIN_SECONDS)
-        mean, squares, most = averages(self._full(terms), self.weights, self.ancestors, LIGHT / self.weights.shape[1])
-        return np.where((mean > 1e-300) & (squares + (HEAVIEST * most) ** 2 <= RESOLVED**2), mean, np.nan)
+        light = LIGHT / self.weights.shape[1]
+        mean, error = with_errors(averages(self._full(terms), self.weights, self.ancestors, light))
+        return np.where(error <= RESOLVED, mean, np.nan)
 
     @quiet
     def prob(self, condition: Expr, covariates: Scope) -> Array:
@@ -116,6 +117,13 @@ class CloudPredictions(Predictions):
     def moments(self) -> tuple[Array, Array]:
         """Their tails are for the filter to look at."""
         return (unknown := np.full(len(self._snapshots), np.nan)), unknown
+
+    @quiet
+    def between(self, low: Numbers, high: Numbers) -> Array:
+        """Two tails can be resolved though the little that lies between them is not."""
+        chances, snapshots = super().between(low, high), self._snapshots
+        terms = np.exp(self._law.log_between(snapshots.by_row(low), snapshots.by_row(high)))
+        return np.where((chances > 0.5) | ~np.isnan(snapshots.resolved(terms)), chances, np.nan)
 
     def _is_sure(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:
         smaller = np.abs(terms - self._snapshots.by_row(chances > 0.5)) if (chances > 0.5).any() else terms

@@ -19,6 +19,7 @@ from seqbayes.expr import Expr, Scope
 from seqbayes.marginals import thresholds
 from seqbayes.marginals.laws import lacks_scatter
 from seqbayes.marginals.mixtures import Formula, chances_by, take
+from seqbayes.marginals.univariate import tail_difference
 from seqbayes.numerics.roots import find_root
 
 
@@ -161,6 +162,9 @@ class Predictions(Marginals):
 
     def sf(self, x: Numbers) -> Array:
         return self._tail("log_sf", "log_cdf", x)
+
+    def between(self, low: Numbers, high: Numbers) -> Array:
+        return np.asarray(tail_difference(self.cdf, self.sf, low, high))
 
     def pmf(self, x: Numbers) -> Array:
         return self._chance("log_pdf", x)

@@ -124,7 +124,7 @@ class CompiledScan:
     """The kernel takes passes until the weights grow uneven. What it declines goes the plain way."""
 
     def __init__(self, particles: Stepwise, steps: Steps, *, keep: bool) -> None:
-        self.kept: dict[int, CloudSnapshots | None] = {0: particles.snapshot()} if keep else {}
+        self.kept: dict[int, CloudSnapshots] = {0: particles.snapshot()} if keep else {}
         """If queries will need them: the particles at the start, and after each pass."""
         self.start, self.steps, self.program = particles, steps, Program.of(steps, particles.layout)
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(particles.unknowns)))
@@ -153,7 +153,7 @@ class CompiledScan:
         if not rows or done != stop:
             return None
         latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
-        snapshots = [snapshot for each in latest.tolist() if (snapshot := self.kept.get(each))]
+        snapshots = [self.kept[each] for each in latest.tolist()] if self.kept else []
         final = attrs.evolve(particles, trail=particles.trail.detached())
         return Scan(dict(zip(self.names, self.table[latest].T, strict=True)), final, snapshots=snapshots)
 

@@ -19,6 +19,7 @@ from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter
+from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.thresholds import (
     MOST_RETRIES,
     QUICK_REPLAY,
@@ -47,6 +48,11 @@ class Stepwise(ParticleFilter):
     @property
     def warning(self) -> str | None:
         return self.first_warning or warnings.about_genealogy(self.cloud, self.layout, self.asked, still=False)
+
+    def snapshot(self) -> CloudSnapshots:
+        snapshot = super().snapshot()
+        assert snapshot is not None  # an improper belief cannot move
+        return snapshot
 
     def predict(self, move: Move) -> Self:
         stream, start = self.stream(), self.cloud.without_dead()

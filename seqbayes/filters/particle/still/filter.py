@@ -273,7 +273,11 @@ def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
         return None
     ends, last = slice(sensors - 1, count * sensors, sensors), count * sensors - 1
     concentrations, log_evidence = concentrations[ends], cloud.log_evidence + gains[ends]
-    snapshots = [CloudSnapshots(particles.layout, rows[:, None], weights[ends] / totals[ends, None], cloud.genealogy.ancestors[None])]
+    snapshots = [
+        CloudSnapshots(
+            particles.layout, rows[:, None], weights[ends] / totals[ends, None], cloud.genealogy.ancestors[None]
+        )
+    ]
     columns = particles.layout.summaries(rows, snapshots[0].weights)
     columns |= particles.evidence_columns(log_evidence, cloud.error(concentrations))
     following = target
