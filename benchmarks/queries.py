@@ -29,11 +29,26 @@ value = "y"
 dist = "Normal(mean=0, sd=exp(x / 2))"
 """
 PARTICLES = '[belief]\nkind = "particle"\n'
-OF_CONCRETE = "prob(mu > 41.9)", "quantile(mu - 1.645 * sigma, 0.05)", "quantile(LogNormal(mean=mu, sd=sigma), 0.05)"
-OF_COUNTS = "prob(exp(x) > 10)", "quantile(exp(x), 0.95)", "quantile(Poisson(mean=exp(x)), 0.95)"
-OF_VOLATILITY = "prob(x > -1)", "quantile(x, 0.95)", "quantile(Normal(mean=0, sd=exp(x / 2)), 0.05)"
+# A quantile; a probability of about 16% on every row; one that is small on some rows; and a predictive quantile.
+OF_CONCRETE = (
+    "quantile(mu - 1.645 * sigma, 0.05)",
+    "prob(mu > mu_mean + mu_sd)",
+    "prob(mu > 41.9)",
+    "quantile(LogNormal(mean=mu, sd=sigma), 0.05)",
+)
+OF_COUNTS = (
+    "quantile(exp(x), 0.95)",
+    "prob(x > x_mean + x_sd)",
+    "prob(exp(x) > 10)",
+    "quantile(Poisson(mean=exp(x)), 0.95)",
+)
+OF_VOLATILITY = (
+    "quantile(x, 0.95)",
+    "prob(x > x_mean + x_sd)",
+    "prob(x > -1)",
+    "quantile(Normal(mean=0, sd=exp(x / 2)), 0.05)",
+)
 
-# A title, the scenario, its data; and a probability, a quantile and a predictive quantile.
 WORKS = {
     "moving-grid": ("Drifting counts, 1e4 rows, Grid", COUNTS, partial(data.counts, 10**4), OF_COUNTS),
     "still-grid": ("Concrete, 1,000 rows, Grid", CONCRETE, partial(data.concrete, 1000), OF_CONCRETE),
@@ -60,12 +75,15 @@ def seconds(text, y, queries, options):
 def main():
     options = parse_options(argparse.ArgumentParser(description=__doc__), WORKS, repeats=5)
     print(conditions(options))
-    print_header("Work", "With no query", "A probability and a quantile", "A predictive quantile")
+    print_header(
+        "Work", "With no query", "A quantile and a probability", "The same, small on some rows", "A predictive quantile"
+    )
     for name in options.names:
-        title, template, make_data, queries = WORKS[name]
+        title, template, make_data, (quantile, usual, small, predictive) = WORKS[name]
         constants = make_data()
         text, y = template.format(**constants), constants["y"]
-        plain, *asked = (seconds(text, y, some, options) for some in ((), queries[:2], queries[2:]))
+        reports = (), (quantile, usual), (quantile, small), (predictive,)
+        plain, *asked = (seconds(text, y, queries, options) for queries in reports)
         print_row(title, duration(plain), *(f"{each / plain:.1f}x" for each in asked))
 
 

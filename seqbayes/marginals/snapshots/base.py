@@ -7,14 +7,13 @@ take a closer look. Whether that happens depends on the row alone, so it does no
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 from scipy import special
 
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
-from seqbayes.dist.law import Law
 from seqbayes.expr import Expr, Scope
 from seqbayes.marginals import thresholds
 from seqbayes.marginals.laws import lacks_scatter
@@ -117,8 +116,6 @@ class Marginals(ABC):
 class Predictions(Marginals):
     """The next observation: a law at each point. A subclass says which sums of those can be trusted."""
 
-    tie: ClassVar[float] = thresholds.SCORE_TIE
-
     def __init__(self, snapshots: Snapshots, distribution: Distribution, covariates: Scope) -> None:
         self._snapshots, self._distribution, self._covariates = snapshots, distribution, covariates
         self._scope = {name: value for name, value in snapshots.scope(covariates).items() if name in distribution.names}
@@ -139,10 +136,10 @@ class Predictions(Marginals):
         """Likewise for the tail beyond a quantile."""
         return self._is_sure(formula, x, terms, chances)
 
-    def _terms(self, formula: Formula, x: Array, law: Law | None = None) -> Array:
+    def _terms(self, formula: Formula, x: Array) -> Array:
         """Counts repeat from row to row, so each is worked out once."""
         values, positions = np.unique(x, return_inverse=True) if self._is_shared else (x, slice(None))
-        return chances_by(formula, law or self._law, self._snapshots.by_row(values))[positions]
+        return chances_by(formula, self._law, self._snapshots.by_row(values))[positions]
 
     @quiet
     def _chance(self, formula: Formula, x: Numbers) -> Array:
@@ -185,18 +182,19 @@ class Predictions(Marginals):
     def _inverse(self, p: Array, *, upper: bool) -> Array:
         """A search on the normal score of the nearer tail, which is nearly straight."""
         formula: Formula = "log_sf" if upper else "log_cdf"
-        targets, sign = special.ndtri(p), -1 if upper else 1
+        targets, sign = special.ndtri(p) - thresholds.SCORE_TIE, -1 if upper else 1
+        terms = np.empty(self._snapshots.weights.shape)  # at each row's latest trial
 
         def miss(x: Array, rows: Array) -> Array:
             part = self._part(rows)
-            chances = part._snapshots.average(part._terms(formula, x))  # noqa: SLF001
-            return np.asarray(sign * special.ndtri(np.minimum(chances, 1)) - targets[rows] + self.tie)
+            terms[rows] = tried = part._terms(formula, x)  # noqa: SLF001
+            return np.asarray(sign * special.ndtri(np.minimum(part._snapshots.average(tried), 1)) - targets[rows])  # noqa: SLF001
 
         ends, every = self._guesses(targets), np.arange(len(p))
         misses = np.array([miss(end, every) for end in ends])
-        x = find_root(miss, ends, misses, near=thresholds.NEAR_SCORE, whole=self.discrete, open_ends=True)
-        limit = x - 1 if self.discrete and upper else x  # the tail that holds the quantile itself
-        terms = self._terms(formula, limit)
+        limit = x = find_root(miss, ends, misses, near=thresholds.NEAR_SCORE, whole=self.discrete, open_ends=True)
+        if self.discrete:  # the tail that holds the quantile itself
+            terms = self._terms(formula, limit := x - upper)
         return np.where(self._has_placed(formula, limit, terms, self._snapshots.average(terms)), x, np.nan)
 
     def _guesses(self, scores: Array) -> Array:
