@@ -138,7 +138,8 @@ def change_points(shape, rate, prob, counts):
         shapes, rates = shapes + count, rates + 1
         history.append((logsumexp(log_mass), *mixed(softmax(log_mass), shapes / rates, shapes / rates**2)))
     log_evidence, means, sds = np.transpose(history)
-    parts, far = stats.gamma(shapes, scale=1 / rates), means[-1] + 50 * sds[-1]
+    parts = stats.gamma(shapes, scale=1 / rates)
+    far = parts.isf(1e-12).max()
     return every_row(
         log_evidence, lambda p: brentq(lambda x: softmax(log_mass) @ parts.cdf(x) - p, 0, far), x=(means, sds)
     )
