@@ -269,8 +269,10 @@ def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_
             refuse_nan(joint, expr)
         errors = deviations / 3
         for code in np.flatnonzero((chances > 0) & (chances < thresholds.SMALL)):
-            if len(np.unique(segments.line[codes == code])) < thresholds.FEWEST_LINES[joint.mass.ndim]:
+            if (lines := len(np.unique(segments.line[codes == code]))) < thresholds.FEWEST_LINES[joint.mass.ndim]:
                 errors[code] = chances[code]
+            elif joint.mass.ndim > 1:
+                errors[code] = max(errors[code], chances[code] * lines**thresholds.EDGE_POWER)
         found = StepChances(Labels(np.arange(count), labels.levels), of_condition, chances[1:], errors[1:], warnings)
         return found, max(deviations.max(), relative_disagreement(errors[1:], chances[1:], share / 2))
 

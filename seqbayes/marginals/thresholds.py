@@ -20,7 +20,8 @@ TAIL_SHARE = 0.008  # of a small probability: the most that its estimated errors
 QUANTILE_ACCURACY, LEAST_SHARE = 1e-3, 5e-4  # in sds, half the promise; and the least share of a tail that this may ask
 ROUGH_SHARE = 0.25  # of a tail, by which particles may miss it and still place its quantile within their promise
 STEEPEST = 3.0  # nats along one segment, over which Gauss's rule is right to 0.04%
-FEWEST_LINES = {1: 0, 2: 64, 3: 100}  # that must meet an event, or their groups could agree by chance
+FEWEST_LINES = {1: 0, 2: 24, 3: 100}  # that must meet an event, or their groups could agree by chance
+EDGE_POWER = -1.5  # even then, a sum over n lines can be off by n to this power at a rounded edge
 
 # Moments.
 MOMENT_ACCURACY = 1e-4  # of a mean or an sd, in sds
