@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import select
 import signal
 import sys
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from seqbayes.scenario.plan import Plan
 from seqbayes.tables import MissingColumnError, stream_tables
 
 _MOST_REMEMBERED = 1000  # messages that are not said twice
+_WAIT_SECONDS = 0.5
 
 
 def watch(
@@ -176,6 +178,10 @@ class _StoppableInput:
             self._waiting = True
             if self._stopping:
                 raise _Stopped
+            # A signal that comes just before a wait does not end it, so no wait is long. Windows has no such call.
+            with contextlib.suppress(OSError):
+                while not select.select([sys.stdin], [], [], _WAIT_SECONDS)[0]:
+                    pass
             return sys.stdin.buffer.read1(size)  # type: ignore[attr-defined,no-any-return,union-attr,unused-ignore]
         finally:
             self._waiting = False

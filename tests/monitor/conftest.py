@@ -21,7 +21,7 @@ def command(tmp_path, monkeypatch):
     def run(*options, stdin=(), form="jsonl"):
         chunks = iter([stdin] if isinstance(stdin, str) else stdin)
         pipe = SimpleNamespace(read1=lambda _: next(chunks, "").encode())
-        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=pipe))
+        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=pipe, fileno=io.StringIO().fileno))
         monkeypatch.setattr(sys, "argv", ["seqbayes", "run", "model.toml", *["--format", form] * bool(form), *options])
         out, err = io.StringIO(), io.StringIO()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as stop:

@@ -99,7 +99,7 @@ def test_ctrl_c_reaches_the_run_and_not_its_workers(start):
     print(*json_lines(readings(3)), sep="", end="", file=process.stdin, flush=True)
     assert all(process.stdout.readline() for _ in range(3))
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-    assert (process.stderr.read(), process.wait()) == ("", 0)
+    assert (process.wait(60), process.stderr.read()) == (0, "")
 
 
 @pytest.mark.parametrize("port", ["closed", "silent"])
