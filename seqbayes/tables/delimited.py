@@ -85,7 +85,9 @@ class Reader:
         rows = self._past_units(rows.filter(self._is_data), last)
         self._check(rows, quoted)
         if len(self.nearby) < SAMPLE_ROWS * self.fields:
-            sample = rows.head(SAMPLE_ROWS)["cells"].explode().str.strip_chars().str.strip_chars("\"' ")
+            sample = (
+                rows.head(SAMPLE_ROWS)["cells"].explode(empty_as_null=False).str.strip_chars().str.strip_chars("\"' ")
+            )
             self.nearby = pl.concat([self.nearby, sample])
         return rows.select("line", *(self._cell(at, quoted).alias(str(at)) for at in sorted({0, *self.read})))
 

@@ -57,7 +57,8 @@ class CloudSnapshots(Snapshots):
         return same and np.array_equal(self.ancestors, other.ancestors)
 
     def _full(self, values: Numbers) -> Array:
-        return np.ascontiguousarray(np.broadcast_arrays(np.asarray(values, float), self.weights[:1])[0])
+        shape = np.broadcast_shapes(np.shape(values), self.weights[:1].shape)
+        return np.ascontiguousarray(values if np.shape(values) == shape else np.full(shape, values), float)
 
     @quiet
     def resolved(self, terms: Numbers) -> Array:
