@@ -83,7 +83,7 @@ def _chances(joint: LatticeDensity, distribution: Distribution, warnings: list[A
 
 
 def sample(masses: Masses, n: int, rng: np.random.Generator) -> dict[str, Array]:
-    return masses.lattice.values(list(_joint(masses).surface.draw(n, rng)))
+    return dict(_joint(masses).draw(n, rng))
 
 
 @quiet

@@ -24,8 +24,9 @@ from seqbayes.marginals.mixtures import Formula, MixedLaws, chances_by, flatten,
 from seqbayes.marginals.points import in_blocks
 from seqbayes.marginals.segments import Segments
 from seqbayes.marginals.thresholds import CERTAIN, LOGIT_STEP, QUANTILE_MARGIN, SMOOTH_RIPPLE
+from seqbayes.numerics.lattice import EIGHTH_DIFFERENCE
 
-_EIGHTH = np.array([1, -8, 28, -56, 70, -56, 28, -8, 1]) / 256  # passes a ripple from cell to cell, and little else
+_EIGHTH = EIGHTH_DIFFERENCE / 256  # passes a ripple from cell to cell, and little else
 
 
 class Predictive(MixedLaws):
@@ -137,16 +138,16 @@ class Cells:
 
         def block(x: Array) -> Array:
             answers = mean(terms := self.terms(formula, x))
-            smooth = is_smooth(formula, terms, answers, mean)
-            if (vanished := answers == 0).any():
-                smooth &= ~vanished | stays_negligible(formula, self._law, x.reshape(-1, *[1] * self.weights.ndim))
+            smooth = is_smooth(formula, self._law, x, terms, answers, mean)
             return np.where(smooth | (answers == math.inf), answers, np.nan)
 
         return in_blocks(block, x, self.weights.size)
 
 
-def is_smooth(formula: Formula, terms: Array, answers: Array, mean: Callable[[Array], Array]) -> Array:
-    """Whether the terms, which have a lattice's axes after their first, ripple little enough to trust their mean."""
+def is_smooth(
+    formula: Formula, law: Law, x: Array, terms: Array, answers: Array, mean: Callable[[Array], Array]
+) -> Array:
+    """Whether a law's terms at each `x`, over a lattice's cells, ripple little enough to trust their mean."""
     from scipy import ndimage
 
     ripples = (ndimage.correlate1d(terms, _EIGHTH, axis, mode="nearest") for axis in range(1, terms.ndim))
@@ -154,10 +155,13 @@ def is_smooth(formula: Formula, terms: Array, answers: Array, mean: Callable[[Ar
     if formula == "log_pdf":
         return np.asarray(ripple < 1e-3 * answers)
     smaller = np.minimum(answers, np.maximum(1 - answers, 1e-3))  # nearer to 1, the other tail is asked
-    return np.asarray(ripple <= np.minimum(SMOOTH_RIPPLE, thresholds.RIPPLE_SHARE * smaller))
+    smooth: Array = ripple <= np.minimum(SMOOTH_RIPPLE, thresholds.RIPPLE_SHARE * smaller)
+    if (vanished := answers == 0).any():
+        smooth &= ~vanished | _stays_negligible(formula, law, x.reshape(-1, *[1] * (terms.ndim - 1)))
+    return smooth
 
 
-def stays_negligible(formula: Formula, law: Law, x: Array) -> Array:
+def _stays_negligible(formula: Formula, law: Law, x: Array) -> Array:
     """Terms that have all underflowed show no ripple. Their logs still show whether they could peak between cells."""
     logs = np.asarray(getattr(law, formula)(x))
     cells = tuple(range(1, logs.ndim))

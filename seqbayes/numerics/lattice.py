@@ -21,6 +21,8 @@ from seqbayes.arrays import Array, Numbers, quiet
 Index: TypeAlias = Sequence[Numbers] | Array
 """An entry for each axis."""
 
+EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
+
 LEAST_MARGIN = 1e-300
 """No cell is nearer to a bound than this, so that no formula meets the edge of its domain."""
 

@@ -100,8 +100,11 @@ class GridFilter(Filter):
         return Undefined(IMPROPER) if self.improper else on_lattice.predictive(self.density, distribution)
 
     def prob(self, condition: Expr) -> Answer:
-        quick = None if (snapshot := self.snapshot()) is None else snapshot.prob(condition, {})
-        return self.marginal(condition).truth() if quick is None or np.isnan(quick[0]) else Answer(float(quick[0]))
+        if (snapshot := self.snapshot()) is None:
+            return Undefined(IMPROPER).truth()
+        if (quick := snapshot.prob(condition, {})) is not None and not np.isnan(quick[0]):
+            return Answer(float(quick[0]))
+        return on_lattice.marginal(self.density, condition).truth()
 
     def corr(self, a: Expr, b: Expr) -> Answer:
         return Answer.undefined(IMPROPER) if self.improper else corr_of_marginals(self.marginal, a, b)

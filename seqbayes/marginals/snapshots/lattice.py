@@ -15,7 +15,7 @@ from seqbayes.marginals import integrals, thresholds
 from seqbayes.marginals.densities import beyond_faces, carried_outward, parity_classes
 from seqbayes.marginals.mixtures import Formula, chances_by
 from seqbayes.marginals.points import in_blocks
-from seqbayes.marginals.predictive import is_smooth, stays_negligible
+from seqbayes.marginals.predictive import is_smooth
 from seqbayes.marginals.ranges import range_of
 from seqbayes.marginals.snapshots.base import Marginals, Predictions, Snapshots
 from seqbayes.marginals.snapshots.lines import STENCIL_CELLS, Lines, Rising, Tail, aliasing
@@ -263,9 +263,7 @@ class LatticePredictions(Predictions):
             law, valid = self._distribution.bind(snapshots.scope(self._covariates, points))
             return np.where(valid, chances_by(formula, law, snapshots.by_row(x)), 0.0)
 
-        smooth = is_smooth(formula, terms, chances, snapshots.average)
-        if (vanished := chances == 0).any():
-            smooth &= ~vanished | stays_negligible(formula, self._law, snapshots.by_row(x))
+        smooth = is_smooth(formula, self._law, x, terms, chances, snapshots.average)
         return smooth & snapshots.confirms(chances, 0.0, chance, share)
 
     def _has_placed(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:

@@ -13,13 +13,14 @@ from numpy.polynomial import legendre
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.marginals import thresholds
+from seqbayes.numerics.lattice import EIGHTH_DIFFERENCE
 
 STENCIL_CELLS, _REACH = 8, 4
 _STENCIL = np.arange(1 - _REACH, 1 + _REACH)  # the cells about the interval from 0 to 1
 _POWERS = np.linalg.inv(np.vander(_STENCIL.astype(float), increasing=True))  # from values there to coefficients
 _NODES, _WEIGHTS = (legendre.leggauss(3) + np.array([[1], [0]])) / 2
 _AT_NODES = np.pad(np.vander(_NODES, len(_STENCIL), increasing=True) @ _POWERS, [(0, 0), (1, 0)])
-_MISS = np.array([1, -8, 28, -56, 70, -56, 28, -8, 1]) * 35 / 32768  # the first term that the polynomial leaves out
+_MISS = EIGHTH_DIFFERENCE * 35 / 32768  # the first term that the polynomial leaves out
 _KINK = 4.0  # the trapezoid rule is off at a kink by up to half this times the roughness around it
 _OUTWARD = np.array([-1, 1])
 _WILD = 0.1  # with a larger miss, the polynomial may have lost even the mass of the cell

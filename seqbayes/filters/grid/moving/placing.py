@@ -11,9 +11,7 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.axes import notched, rebent, spanning, thinned, unbent
 from seqbayes.filters.grid.moving.thresholds import Quality
-from seqbayes.numerics.lattice import Axis, Lattice, Masses
-
-EIGHTH_DIFFERENCE = np.array([1.0, -8, 28, -56, 70, -56, 28, -8, 1])
+from seqbayes.numerics.lattice import EIGHTH_DIFFERENCE, Axis, Lattice, Masses
 
 
 def coarseness(mass: Array, axis: int, axes: tuple[int, ...], quality: Quality) -> Numbers:

@@ -15,7 +15,7 @@ from seqbayes.arrays import Array
 from seqbayes.dist.base import Observed
 from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.draws import is_outgrown, is_worth_resolving
-from seqbayes.filters.grid.moving.placing import EIGHTH_DIFFERENCE, line_fits
+from seqbayes.filters.grid.moving.placing import line_fits
 from seqbayes.filters.grid.moving.point_mass import PointMassFilter, Twins, distance, meets_edge, missed_mass, probed
 from seqbayes.filters.grid.moving.quadrature import Convolution, Operator, walk_operator
 from seqbayes.filters.grid.moving.stages import stages_of
@@ -23,7 +23,7 @@ from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.line import filter_line
 from seqbayes.likelihoods import Likelihood
-from seqbayes.numerics.lattice import Lattice, Masses, Transform, moments
+from seqbayes.numerics.lattice import EIGHTH_DIFFERENCE, Lattice, Masses, Transform, moments
 from seqbayes.transitions import Move
 
 _MOST_NUMBERS = 2**19  # masses held for one block
