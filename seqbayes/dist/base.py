@@ -276,6 +276,9 @@ class Observed(Likelihood):
                     f"{suggest(name, unknowns)} A covariate is given as observe(value, {name}=...)."
                 )
 
+    def among(self, unknowns: Sequence[str]) -> list[str]:
+        return [name for name in unknowns if name in self.distribution.names]
+
     def faults(self) -> Iterator[tuple[int, str]]:
         """Each row that cannot be used, with the reason."""
         distribution = self.distribution

@@ -37,6 +37,10 @@ class Likelihood(ABC):
     def check(self, unknowns: tuple[str, ...]) -> None:
         """Raise unless this is a likelihood of these unknowns."""
 
+    def among(self, unknowns: Sequence[str]) -> list[str]:
+        """Those of the unknowns that it may use."""
+        return list(unknowns)
+
     @abstractmethod
     def log_rows(self, at: Scope) -> Array:
         """The log likelihood of each row at each point, in the shape `(rows, *points)`. Never NaN; maybe read-only."""
@@ -125,13 +129,13 @@ class LogLikelihood(Likelihood):
 
     def check(self, unknowns: tuple[str, ...]) -> None:
         try:
-            inspect.signature(self.function).bind(**dict.fromkeys(self._wanted(unknowns)))
+            inspect.signature(self.function).bind(**dict.fromkeys(self.among(unknowns)))
         except (TypeError, ValueError) as error:
             raise ModelError(
                 f"LogLikelihood needs a function whose arguments are unknowns ({', '.join(unknowns)}): {error}."
             ) from None
 
-    def _wanted(self, unknowns: Sequence[str]) -> list[str]:
+    def among(self, unknowns: Sequence[str]) -> list[str]:
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         return [name for name in unknowns if takes_all or name in parameters]
@@ -140,7 +144,7 @@ class LogLikelihood(Likelihood):
         logs = self._call(at)
         if not (fine := logs < np.inf).all():
             index = np.unravel_index(np.argmin(fine), logs.shape)
-            point = {name: np.broadcast_to(_plain(at[name]), logs.shape)[index] for name in self._wanted(list(at))}
+            point = {name: np.broadcast_to(_plain(at[name]), logs.shape)[index] for name in self.among(list(at))}
             where = ", ".join(f"{name} = {value}" for name, value in point.items())
             raise ModelError(f"a LogLikelihood is {logs[index]} at {where}. Return -inf where a value is impossible.")
         return logs
@@ -152,7 +156,7 @@ class LogLikelihood(Likelihood):
     def _call(self, at: Scope) -> Array:
         shape = shape_of(at)
         # Flat copies: the function need not broadcast, and cannot change a belief's arrays.
-        columns = {name: np.broadcast_to(_plain(at[name]), shape).flatten() for name in self._wanted(list(at))}
+        columns = {name: np.broadcast_to(_plain(at[name]), shape).flatten() for name in self.among(list(at))}
         with np.errstate(all="ignore"):
             try:
                 returned = self.function(**columns)

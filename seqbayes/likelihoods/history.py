@@ -71,10 +71,10 @@ def merged_rows(parts: Sequence[Observations], covariates: Sequence[Scope]) -> t
     """
     weights = np.concatenate([part.weights for part in parts])
     columns = [
-        _join([part.values for part in parts]),
+        joined_columns([part.values for part in parts]),
         np.concatenate([_filled(part.relations, len(part)) for part in parts]),
         np.concatenate([_filled(part.uppers, len(part)) for part in parts]),
-        *(_join([each[name] for each in covariates]) for name in covariates[0]),
+        *(joined_columns([each[name] for each in covariates]) for name in covariates[0]),
     ]
     keys = np.array([column.codes if isinstance(column, Labels) else column for column in columns], float)
     order = np.flatnonzero(weights)
@@ -87,7 +87,8 @@ def _filled(values: Array | None, rows: int) -> Array:
     return np.zeros(rows) if values is None else np.nan_to_num(values)
 
 
-def _join(columns: list[Value]) -> Value:
+def joined_columns(columns: list[Value]) -> Value:
+    """One after another. If any holds labels, all become labels."""
     if not any(isinstance(column, Labels) for column in columns):
         return np.concatenate(columns)
     parts = [as_labels(column) for column in columns]

@@ -8,7 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.filters.grid.still import thresholds
-from seqbayes.filters.grid.still.error import ErrorEstimator, along
+from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, along
 from seqbayes.filters.grid.still.layout import Spacing, build
 from seqbayes.filters.grid.still.probes import heaviest
 from seqbayes.filters.grid.still.target import Target
@@ -21,7 +21,7 @@ class DivergenceTest:
     def __init__(self, target: Target) -> None:
         self.target, size = target, len(target.support)
         self.improper, self.looked_far = False, False
-        self.orders = [2] * size
+        self.orders = [2] * (size + (target.inner.shape[0] if target.inner else 0))
         self.tail_points = np.zeros((size, 0))
         """The heaviest point at the far end of each tail that diverges."""
 
@@ -33,7 +33,7 @@ class DivergenceTest:
         drift = np.abs(np.tril(lattice.shear, -1) / steps).max(axis=0)
         return np.asarray(ended | (np.abs(ends) * drift[:, None] > thresholds.LONGEST_RIDGE))
 
-    def look_far(self, estimator: ErrorEstimator, logs: Array, log_total: float) -> None:
+    def look_far(self, estimator: ErrorEstimator, logs: Array, estimate: Estimate) -> None:
         """Judge by one coarse lattice that reaches the limits on every side."""
         self.looked_far = True
         lattice, size, top = estimator.lattice, logs.ndim, heaviest(logs)
@@ -45,17 +45,17 @@ class DivergenceTest:
         ]
         far = build(lattice.transforms, spacings)
         far_logs = np.fmax(self.target.log_mass(far), -np.inf)
-        far_logs -= max(log_total, far_logs.max()) + thresholds.FAR_LIMITS[size]
+        far_logs -= max(estimate.log_total[0], far_logs.max()) + thresholds.FAR_LIMITS[size]
         faces = np.ones((size, 2), bool)
         if not self.target.proper and _on_faces(far_logs, faces).max() > 0:
             self.improper = True
             self._watch(far, far_logs, faces)
             return
-        for k, z in enumerate(estimator.standard(far.points.values())):
-            while self.orders[k] and _on_faces(far_logs + self.orders[k] * np.log(np.abs(z)), faces).max() > 0:
+        for k, z in enumerate(self._distances(estimator, estimate, far)):
+            while self.orders[k] and _on_faces(far_logs + self.orders[k] * np.log(z), faces).max() > 0:
                 self._give_up(k, far, far_logs, z, faces)
 
-    def judge(self, estimator: ErrorEstimator, logs: Array, heavy: Array) -> bool:
+    def judge(self, estimator: ErrorEstimator, logs: Array, estimate: Estimate, heavy: Array) -> bool:
         """Judge by a lattice's heavy faces at the limits, as along a thin ridge. Says whether a verdict is new."""
         if heavy[..., 0].any() and not self.target.proper:
             self.improper = True
@@ -63,12 +63,15 @@ class DivergenceTest:
             return True
         lost = [k for k, order in enumerate(self.orders) if order and heavy[..., 1 + k].any()]
         for k in lost:
-            z = estimator.standard(estimator.lattice.points.values())[k]
+            z = self._distances(estimator, estimate, estimator.lattice)[k]
             self._give_up(k, estimator.lattice, logs, z, heavy[..., 1 + k])
         return bool(lost)
 
+    def _distances(self, estimator: ErrorEstimator, estimate: Estimate, lattice: Lattice) -> list[Array]:
+        return estimator.distances(estimate, lattice.points.values(), self.target.inner_moments(lattice.points))
+
     def _give_up(self, k: int, lattice: Lattice, logs: Array, z: Array, faces: Array) -> None:
-        self._watch(lattice, logs + self.orders[k] * np.log(np.abs(z)), faces)
+        self._watch(lattice, logs + self.orders[k] * np.log(z), faces)
         self.orders[k] -= 1
 
     def _watch(self, lattice: Lattice, logs: Array, faces: Array) -> None:

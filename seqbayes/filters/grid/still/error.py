@@ -3,7 +3,8 @@
 Three things can go wrong. The cells may be too coarse: then a sum with alternating signs, which is the difference
 between two lattices of twice the step, is no longer near zero. Mass may lie beyond the lattice: then a face is heavy.
 Or mass may appear far away: then a probe, one of a few points that are updated along with the cells, is heavy.
-Each is judged for the mass, and for the first two moments of every unknown in its own units.
+Each is judged for the mass, and for the first two moments of every unknown in its own units. That includes any unknowns
+that are not on the lattice, but have been integrated out at each of its cells: the inner ones.
 """
 
 import functools
@@ -14,13 +15,16 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, quiet
+from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.numerics.lattice import Lattice
 
 _UNDERFLOW = -600.0  # masses are floored here, since exp is slow on what would be subnormal
 
 Part: TypeAlias = tuple[slice | int, ...]
+
+Moments: TypeAlias = tuple[Array, Array]
+"""The means and the sds of the inner unknowns, given those on the lattice. Those unknowns are on the first axis."""
 
 
 def along(axis: int, part: slice | int) -> Part:
@@ -43,6 +47,8 @@ class Estimate:
     """What may lie beyond each end of each axis: of the mass, and then of each unknown's highest moment."""
     error: Array
     accurate: Array
+    inner_units: Moments | None = None
+    """A centre and a scale for each inner unknown."""
 
     @property
     def is_shapeless(self) -> bool:
@@ -98,7 +104,7 @@ class ErrorEstimator:
     scales: Array
     """Moments are summed in these units, so that an offset of 1e9 costs no digits."""
     orders: tuple[int, ...]
-    """The highest finite moment of each unknown."""
+    """The highest finite moment of each unknown, and then of any inner ones."""
     probes: Probes
 
     @classmethod
@@ -109,7 +115,7 @@ class ErrorEstimator:
         centres = np.array([values.flat[heaviest] for values in columns])
         spreads = [np.vdot(mass, np.abs(values - centre)) for values, centre in zip(columns, centres, strict=True)]
         scales = np.maximum(np.array(spreads) / mass.sum(), 1e-300)
-        return cls(lattice, centres, scales, orders, Probes.none(len(orders)))
+        return cls(lattice, centres, scales, orders, Probes.none(lattice.ndim))
 
     def with_probes(self, probes: Probes) -> "ErrorEstimator":
         estimator = attrs.evolve(self, probes=probes)
@@ -127,15 +133,24 @@ class ErrorEstimator:
 
     @quiet
     def standard(self, values: Iterable[Array]) -> list[Array]:
-        return [np.clip((v - c) / s, -1e140, 1e140) for v, c, s in zip(values, self.centres, self.scales, strict=True)]
+        return [_in_units(v - c, s) for v, c, s in zip(values, self.centres, self.scales, strict=True)]
 
     @quiet
-    def log_moments(self, estimate: Estimate, values: Array | None = None) -> Array:
-        """The log of how much more a point counts toward the moments than the mass: at each cell, or at values."""
-        z = self.standard(self.lattice.points.values() if values is None else values)
+    def distances(self, estimate: Estimate, values: Iterable[Array], inner: Moments | None) -> list[Array]:
+        """How far each unknown is from its centre at some points, in scales. For an inner one, the root mean square."""
+        found = [np.abs(z) for z in self.standard(values)]
+        if inner and estimate.inner_units:
+            for mean, sd, (centre,), (scale,) in zip(*inner, *estimate.inner_units, strict=True):
+                found.append(np.nan_to_num(_in_units(np.hypot(mean - centre, sd), scale)))
+        return found
+
+    @quiet
+    def log_moments(self, estimate: Estimate, values: Iterable[Array], inner: Moments | None) -> Array:
+        """The log of how much more each of some points counts toward the moments than the mass."""
+        z = self.distances(estimate, values, inner)
         units = np.where((estimate.sds[0] > 0) & (estimate.sds[0] < np.inf), estimate.sds[0] / self.scales, 1.0)
-        parts = (np.abs(each / unit) ** order for each, unit, order in zip(z, units, self.orders, strict=True) if order)
-        return np.asarray(np.log1p(sum(parts, 0.0 * z[0])))
+        each = zip(z, itertools.chain(units, itertools.repeat(1.0)), self.orders, strict=False)
+        return np.asarray(np.log1p(sum(((far / unit) ** order for far, unit, order in each if order), 0.0 * z[0])))
 
     @functools.cached_property
     def _features(self) -> tuple[list[tuple[Part, Array]], list[tuple[Part, Array]]]:
@@ -150,15 +165,34 @@ class ErrorEstimator:
             classes.append(((slice(None), *part), np.vstack([np.ones(first.shape[1]), first, first * first]).T))
         for axis, end in itertools.product(range(len(shape)), (0, -1)):
             face = along(axis, end)
-            powers = [np.abs(each[face]).ravel() ** order for each, order in zip(z, self.orders, strict=True)]
+            powers = [np.abs(each[face]).ravel() ** order for each, order in zip(z, self.orders, strict=False)]
             # A tail that has fallen this far over the lattice holds no more than a few such faces for every 8 cells.
             faces.append(((slice(None), *face), np.array([np.ones(len(powers[0])), *powers]).T * (1 + shape[axis] / 8)))
         return classes, faces
 
+    def _inner_sums(self, mass: Array, inner: Moments) -> tuple[Array, Array, Array, Moments]:
+        """As `_features` gives for the lattice's unknowns: two sums over each class, and one over each face."""
+        flat = mass.reshape(len(mass), -1)
+        means, sds = (each[..., : flat.shape[1]] for each in inner)
+        centres = means[:, np.arange(len(flat)), flat.argmax(axis=1)]
+        live = flat > np.exp(_UNDERFLOW + 1)
+        residuals, sds = np.where(live, means - centres[..., None], 0.0), np.where(live, sds, 0.0)
+        scales = dot(np.abs(residuals) + sds, flat) / flat.sum(axis=1)
+        z, spread = (_in_units(each, scales[..., None]).reshape(-1, *mass.shape) for each in (residuals, sds))
+        squares = z * z + spread * spread
+        first, second, axes = z * mass, squares * mass, tuple(range(2, z.ndim))
+        highest = second
+        if min(orders := self.orders[self.lattice.ndim :]) < 2:
+            highest = np.array([each ** (order / 2) for each, order in zip(squares, orders, strict=True)]) * mass
+        classes, faces = self._features
+        firsts, seconds = (np.array([each[(slice(None), *part)].sum(axes) for part, _ in classes]).T for each in (first, second))
+        edges = [highest[(slice(None), *part)].sum(axes[:-1]) * features[0, 0] for part, features in faces]
+        return *(each.transpose(0, 2, 1) for each in (firsts, seconds, np.array(edges).T)), (centres, scales)
+
     @quiet
-    def estimate(self, logs: Array) -> Estimate:
+    def estimate(self, logs: Array, inner: Moments | None = None) -> Estimate:
         """From a row of log masses, not normalised, for each belief. A row that holds NaN is not accurate."""
-        rows, unknowns, size = len(logs), len(self.orders), self.lattice.size
+        rows, axes, size = len(logs), self.lattice.ndim, self.lattice.size
         peak = logs[:, :size].max(axis=1)
         mass = logs[:, :size] - peak[:, None]
         mass = np.exp(np.maximum(mass, _UNDERFLOW, out=mass), out=mass).reshape(rows, *self.lattice.shape)
@@ -166,11 +200,17 @@ class ErrorEstimator:
             np.array([mass[part].reshape(rows, -1) @ features for part, features in parts]).swapaxes(0, 1)
             for parts in self._features
         )
-        sums = _signs(unknowns) @ classes
+        inner_units = None
+        if inner:
+            firsts, seconds, highest, inner_units = self._inner_sums(mass, inner)
+            classes = np.concatenate([classes[..., : 1 + axes], firsts, classes[..., 1 + axes :], seconds], axis=2)
+            edges = np.concatenate([edges, highest], axis=2)
+        unknowns = edges.shape[2] - 1
+        sums = _signs(axes) @ classes
         total = sums[:, :1, :1].copy()
         sums, edges = sums / total, edges / total
         plain, first, second = sums[..., :1], sums[..., 1 : 1 + unknowns], sums[..., 1 + unknowns :]
-        mean, orders = first[:, :1], np.array(self.orders)
+        mean, orders = first[:, :1], np.array(self.orders[:unknowns])
         variance = second[:, :1] - mean * mean
         # Rounding has swamped a variance that is tiny beside the mean's distance from the centre.
         variance = np.where(variance > 1e-6 * second[:, :1], variance, 0.0)
@@ -185,14 +225,33 @@ class ErrorEstimator:
         accurate = (aliases.max(axis=1) < limit) & (edges.max(axis=(1, 2)) < thresholds.FACE_LIMIT)
         return Estimate(
             log_total,
-            np.where(orders > 0, self.centres + self.scales * mean[:, 0], np.nan),
-            np.where(orders == 2, self.scales * np.sqrt(variance[:, 0]), np.where(orders == 1, np.inf, np.nan)),
+            *existing(
+                orders[:axes],
+                self.centres + self.scales * mean[:, 0, :axes],
+                self.scales * np.sqrt(variance[:, 0, :axes]),
+            ),
             aliases,
             mass_alias,
-            edges.reshape(rows, unknowns, 2, -1),
+            edges.reshape(rows, axes, 2, -1),
             mass_alias + edges[..., 0].sum(axis=1),
             accurate & self.probes.are_quiet(logs[:, size:], log_total),
+            inner_units,
         )
+
+
+def as_one_row(inner: Moments | None) -> Moments | None:
+    """As `estimate` takes them: with an axis for the beliefs, and the points laid out flat."""
+    return inner and (inner[0].reshape(len(inner[0]), 1, -1), inner[1].reshape(len(inner[1]), 1, -1))
+
+
+def existing(orders: Array, means: Array, sds: Array) -> Moments:
+    """With NaN or infinity in place of each moment that is beyond the highest finite one."""
+    return np.where(orders > 0, means, np.nan), np.where(orders == 2, sds, np.where(orders == 1, np.inf, np.nan))
+
+
+def _in_units(values: Array, scale: Numbers) -> Array:
+    """Cut back so that a square is finite."""
+    return np.asarray(np.clip(values / scale, -1e140, 1e140))
 
 
 @functools.cache

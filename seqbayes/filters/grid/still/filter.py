@@ -19,7 +19,7 @@ from seqbayes.expr import Scope
 from seqbayes.filters.grid.filter import IMPROPER, GridFilter, Inherited, side_of
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.density import StillDensity
-from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, rising
+from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, Moments, as_one_row, rising
 from seqbayes.filters.grid.still.layout import next_review
 from seqbayes.filters.grid.still.placing import Impossible, Search, Start
 from seqbayes.filters.grid.still.probes import around
@@ -95,7 +95,7 @@ class StillGrid(GridFilter):
     @functools.cached_property
     def masses(self) -> Masses:
         lattice = self.estimator.lattice
-        orders = {name: order for name, order in zip(lattice.names, self.estimator.orders, strict=True) if order < 2}
+        orders = {name: order for name, order in zip(lattice.names, self.estimator.orders, strict=False) if order < 2}
         return Masses(lattice, self.logs[: lattice.size].reshape(lattice.shape), orders=orders)
 
     @property
@@ -169,7 +169,7 @@ class StillGrid(GridFilter):
                 worst = cells[[np.argmax(self.logs[cells])]]
                 likelihood.log_value({name: values[worst] for name, values in self.estimator.points.items()})
             logs[undefined] = -np.inf
-        estimate = self.estimator.estimate(logs[None])
+        estimate = self.estimator.estimate(logs[None], as_one_row(target.inner_moments(self.estimator.points)))
         holds, minima = self._holds(estimate, logs[None], np.array([rows]), self.minima)
         if holds[0]:
             gain = float(estimate.log_total[0])
@@ -235,33 +235,27 @@ class StillGrid(GridFilter):
     @quiet
     def rows_held(self, steps: Steps, first: int, *, keep: bool) -> Scan | None:
         """The rows from `first` on that this lattice holds; or, to keep their snapshots, one block of those."""
-        each, logs, gain, rows, end = len(steps.likelihoods), self.logs, 0.0, self.rows, first
+        each, still, end = len(steps.likelihoods), self, first
         if keep and (self.improper or not each):
             return None
         if not each:
             return Scan({name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self)
         parts: list[dict[str, Array]] = []
-        (dead,), minima = np.nonzero(logs == -np.inf), self.minima
         while end < len(steps):
-            # A lattice lasts about as long as the series before it, so early blocks are short.
-            block = max(1, min(_BLOCK // (len(logs) * each), 4 + rows // 2))
-            likelihoods = [likelihood.take(slice(end, end + block)) for likelihood in steps.likelihoods]
+            block = slice(end, end + still.rows_at_once(_BLOCK // each))
+            likelihoods = [likelihood.take(block) for likelihood in steps.likelihoods]
             gains = [likelihood.log_rows_or_nan(self.estimator.points) for likelihood in likelihoods]
-            stack, before = np.empty((len(gains[0]) * each, len(logs))), logs
+            stack, before = np.empty((len(gains[0]) * each, len(self.logs))), still.logs
             for row, added in zip(stack, itertools.chain(*zip(*gains, strict=True)), strict=True):
                 before = np.add(before, added, out=row)  # quicker than a cumsum down the columns
-            stack[:, dead] = -np.inf  # it does not matter if the model is undefined there
-            estimate = self.estimator.estimate(stack)
-            counts = rows + np.cumsum(np.column_stack([likelihood.weights for likelihood in likelihoods]) > 0)
-            holds, lows = self._holds(estimate, stack, counts, minima)
-            taken = (len(holds) if holds.all() else int(np.argmin(holds))) // each
-            if taken:
-                columns = self._columns(estimate, gain + estimate.log_total)
-                ends, last = slice(each - 1, taken * each, each), taken * each - 1
-                parts.append({name: column[ends] for name, column in columns.items()})
-                logs, rows, end = stack[last] - estimate.log_total[last], int(counts[last]), end + taken
-                gain, minima = gain + float(estimate.log_total[last]), lows[last].copy()
-            if keep or not holds.all():
+            counts = np.cumsum(np.column_stack([likelihood.weights for likelihood in likelihoods]) > 0)
+            if (held := still.held(stack, counts, each)) is None:
+                break
+            still, columns, log_totals = held
+            parts.append(columns)
+            end += len(log_totals)
+            logs = stack[each - 1 :: each][: len(log_totals)] - log_totals[:, None] if keep else None
+            if keep or len(log_totals) < len(gains[0]):
                 break
         if not parts:
             return None
@@ -270,8 +264,31 @@ class StillGrid(GridFilter):
             if not (seen := likelihood.take(slice(first, end))).is_empty:
                 target = target.given(seen)
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        snapshots = [self._snapshots(stack[ends] - estimate.log_total[ends, None])] if keep else []
-        return Scan(columns, self._advanced(target, logs, gain, rows, minima), snapshots=snapshots)
+        snapshots = [] if logs is None else [self._snapshots(logs)]
+        return Scan(columns, attrs.evolve(still, target=target), snapshots=snapshots)
+
+    def rows_at_once(self, room: int) -> int:
+        """With room for so many log masses. A lattice lasts about as long as the series before it."""
+        return max(1, min(room // len(self.logs), 4 + self.rows // 2))
+
+    @quiet
+    def held(
+        self, stack: Array, counts: Array, each: int = 1, inner: Moments | None = None
+    ) -> tuple["StillGrid", dict[str, Array], Array] | None:
+        """From the log masses after every update of a block, `each` to a row, and the observations up to each.
+
+        For the first rows, as many as the lattice holds: the grid after them, but with this target; their columns; and
+        the log of their totals.
+        """
+        stack[:, np.flatnonzero(self.logs == -np.inf)] = -np.inf  # it does not matter if the model is undefined there
+        estimate, counts = self.estimator.estimate(stack, inner), self.rows + counts
+        holds, lows = self._holds(estimate, stack, counts, self.minima)
+        if not (taken := int(np.argmin(np.r_[holds, False])) // each):
+            return None
+        ends, last = slice(each - 1, taken * each, each), taken * each - 1
+        gain, columns = float(estimate.log_total[last]), self._columns(estimate, estimate.log_total)
+        later = self._advanced(self.target, stack[last] - gain, gain, int(counts[last]), lows[last].copy())
+        return later, {name: column[ends] for name, column in columns.items()}, estimate.log_total[ends]
 
     def record(self) -> Record:
         return {

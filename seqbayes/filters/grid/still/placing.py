@@ -12,7 +12,7 @@ from seqbayes.arrays import Array
 from seqbayes.filters.grid.filter import IMPROPER
 from seqbayes.filters.grid.still import probes, thresholds
 from seqbayes.filters.grid.still.divergence import DivergenceTest
-from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, Probes
+from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, Probes, as_one_row
 from seqbayes.filters.grid.still.layout import Refinement, budget_for, grown
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.filters.grid.still.transforms import straightened, within_edges
@@ -50,6 +50,7 @@ class Search:
     def __init__(self, target: Target, rows: int, start: Start | None, rivals: Array | None) -> None:
         self.target, self.size, self.divergence = target, len(target.support), DivergenceTest(target)
         self.budget = budget_for(self.size, rows)
+        self.most = min(thresholds.MOST_CELLS, thresholds.MOST_KEPT // (target.inner.shape[1] if target.inner else 1))
         self.survey = probes.survey(target, thresholds.SURVEY_CELLS[self.size])
         surveyed = target.log_mass(self.survey)
         alive = np.nonzero(surveyed > -np.inf)
@@ -84,13 +85,19 @@ class Search:
 
     def _measure(self) -> None:
         last, orders, logs = self.last, tuple(self.divergence.orders), self.logs.reshape(1, -1)
+        inner = as_one_row(self.target.inner_moments(self.lattice.points))
         # The last estimator will do while the mass is still about where its units were chosen.
         if last and last.lattice is self.lattice and last.orders == orders:
-            self.estimator, self.estimate = last, last.estimate(logs)
+            self.estimator, self.estimate = last, last.estimate(logs, inner)
             if np.all(np.abs(self.estimate.means - last.centres) + last.scales < 4 * self.estimate.sds):
                 return
         self.estimator = self.last = ErrorEstimator.around(self.lattice, self.logs, orders)
-        self.estimate = self.estimator.estimate(logs)
+        self.estimate = self.estimator.estimate(logs, inner)
+
+    def _log_moments(self, values: Array | None = None) -> Array:
+        """At each cell, or at a column of values for each of some points."""
+        at = self.lattice.points if values is None else dict(zip(self.lattice.names, values, strict=True))
+        return self.estimator.log_moments(self.estimate, at.values(), self.target.inner_moments(at))
 
     @property
     def _has_moments(self) -> bool:
@@ -105,8 +112,8 @@ class Search:
         heavy, ended = ~(estimate.faces[0] < thresholds.FACE_LIMIT), divergence.reached(self.lattice)
         heavy[..., 1:] &= self._has_moments
         if self._has_moments and heavy.any() and not (first or divergence.looked_far):
-            divergence.look_far(self.estimator, self.logs, estimate.log_total[0])
-        elif heavy[~ended][:, 0].any() or not divergence.judge(self.estimator, self.logs, heavy & ended[..., None]):
+            divergence.look_far(self.estimator, self.logs, estimate)
+        elif heavy[~ended][:, 0].any() or not divergence.judge(self.estimator, self.logs, estimate, heavy & ended[..., None]):
             if estimate.accurate[0] and not first:
                 return self._unless_missed()
             if heavy[ended][:, 0].any() and not (heavy[~ended].any() or estimate.is_shapeless):
@@ -119,7 +126,7 @@ class Search:
         if lattice is self.survey and not self.target.proper:
             self._move_to(probes.around_mode(self.target, lattice, self.logs))
             return None
-        log_moments = self.estimator.log_moments(estimate) if self._has_moments else 0.0
+        log_moments = self._log_moments() if self._has_moments else 0.0
         refinement = Refinement.of(lattice, budget, self.logs, estimate, log_moments)
         if lattice is not self.survey:  # a mode that the next lattice leaves out must not be forgotten
             self.starts.append(probes.local_maxima(lattice, self.logs))
@@ -131,7 +138,7 @@ class Search:
             self.setbacks = self.setbacks + 1 if estimate.aliases.max() > self.alias / 2 else 0
             stalled = self.setbacks > 1 or not refinement.is_too_curved
             self.alias, self.least = estimate.aliases.max(), budget.refinement if stalled else self.least and 1.0
-        most = min(thresholds.MOST_CELLS, max(budget.searching, lattice.size * (1 if faces.any() else 6)))
+        most = min(self.most, max(budget.searching, lattice.size * (1 if faces.any() else 6)))
         anchors = Lattice.chart(lattice.transforms).index_of(self.anchors), self.anchor_steps
         limits = self.target.limits(lattice.transforms)
         better = refinement.next_lattice(self.reach * faces, anchors, limits, most, self.least)
@@ -139,9 +146,9 @@ class Search:
             return None
         if not (faces.any() or estimate.accurate[0]) and _is_below_rounding(better):
             return self._placement(TOO_NARROW)
-        if not first and min(lattice.size, better.size) > 0.9 * thresholds.MOST_CELLS:
+        if not first and min(lattice.size, better.size) > 0.9 * self.most:
             self.tries += 1 if faces.any() else 2
-        if self.tries >= thresholds.MOST_TRIES or self.spent > thresholds.MOST_SPENT:
+        if self.tries >= thresholds.MOST_TRIES or self.spent > thresholds.MOST_SPENT * self.most:
             return self._placement(CAPPED)
         self._move_to(better)
         return None
@@ -195,7 +202,7 @@ class Search:
         watched, logs = placement[0].probes, placement[1][lattice.size :]
         # A little stricter than the estimator, so that the very next row does not call for another lattice.
         heavy = logs - log_total > watched.ceilings - 1
-        missed = masses - log_total + self.estimator.log_moments(self.estimate, modes) > thresholds.PROBE_CEILING - 1
+        missed = masses - log_total + self._log_moments(modes) > thresholds.PROBE_CEILING - 1
         if missed.any():
             index = lattice.index_of(modes[:, missed])
             nearest = np.clip(np.round(np.nan_to_num(index)), 0, np.array(lattice.shape)[:, None] - 1).astype(int)
@@ -216,7 +223,7 @@ class Search:
             kept = np.argsort(-self.living_logs, kind="stable")[: self.budget.probes]
             values, logs = np.hstack([rivals[0], self.living[:, kept]]), np.r_[rivals[1], self.living_logs[kept]]
             inside = probes.is_inside(lattice, lattice.index_of(values))
-            ceilings = np.where(inside, np.inf, thresholds.PROBE_CEILING - estimator.log_moments(estimate, values))
+            ceilings = np.where(inside, np.inf, thresholds.PROBE_CEILING - self._log_moments(values))
         far = self.target.log_density(dict(zip(lattice.names, tails, strict=True))) if tails.size else np.zeros(0)
         ceilings, floors = np.r_[ceilings, np.full(len(far), np.inf)], far - estimate.log_total - thresholds.TAIL_FALL
         watched = Probes(np.hstack([values, tails]), ceilings, floors, len(rivals[1]) if rivals else 0)

@@ -20,7 +20,8 @@ MOST_LOST = 2e-4  # nats of the integral that two placements may differ by, when
 
 # What a placement may cost.
 MOST_CELLS = 2_500_000  # with the arrays that are made along the way, this stays under 1 GB
-MOST_SPENT = 5 * MOST_CELLS  # over all the passes
+MOST_KEPT = 20_000_000  # numbers in the exact filters of all the cells, if they have such
+MOST_SPENT = 5  # caps, over all the passes
 PASSES, MOST_TRIES = 90, 4  # a try is a pass at the cap, or one that takes in a mode that was missed
 PATIENCE = 1.25  # after a placement has failed, the rows grow by this factor before it is tried again
 PLACING_COST = 300_000  # a placement takes about as long as updating this many cells
