@@ -247,6 +247,11 @@ class Observed(Likelihood):
         covariates = {name: values[rows] for name, values in self.covariates.items()}
         return Observed(self.distribution, self.observations.take(rows), covariates)
 
+    def across(self, parameters: Scope) -> "Observed":
+        """With its rows down one axis, and values of some parameters along a second. It is for `as_readings`."""
+        covariates = {name: values[:, None] for name, values in self.covariates.items()}
+        return Observed(self.distribution, self.observations.take(np.s_[:, None]), {**covariates, **parameters})
+
     def counting(self, counts: Array | None) -> "Observed":
         """The same rows, each standing for this many observations; or for one."""
         return attrs.evolve(self, observations=attrs.evolve(self.observations, counts=counts))

@@ -108,7 +108,9 @@ class _NormalOnSomeScale(Family):
         parts = self.expressions[1:]
         if any(not part.names <= covariates.keys() for part in parts):
             return None
-        return np.hypot(*(evaluate_numbers(part, covariates) for part in parts))
+        sd, noise = (evaluate_numbers(part, covariates) for part in parts)
+        # Where one is negative so is the result, which a caller that has not checked them can then tell.
+        return np.asarray(sd)[()] if parts[1] == ZERO else np.copysign(np.hypot(sd, noise), np.minimum(sd, noise))
 
     def lacks_density(self, covariates: Scope) -> Numbers:
         scatter = self.scatter(covariates)
@@ -123,7 +125,7 @@ class _NormalOnSomeScale(Family):
         fits = np.isfinite(value) if seen.relations is None else np.isfinite(value) & seen.having(Relation.EXACT)
         value = value if seen.counts is None else np.where(present, value, np.nan)
         log_jacobian = (
-            np.where(present, log_jacobian, 0.0) if np.ndim(log_jacobian) else np.broadcast_to(0.0, len(seen))
+            np.where(present, log_jacobian, 0.0) if np.ndim(log_jacobian) else np.broadcast_to(0.0, present.shape)
         )
         return fits | ~present, value, log_jacobian
 
@@ -134,16 +136,15 @@ class _NormalOnSomeScale(Family):
             return None
         fits, value, log_constant = self._residuals(mean.offset, seen, covariates)
         slopes = side_by_side([evaluate_numbers(slope, covariates) for slope in mean.slopes])
-        if not np.isfinite(slopes).all():
-            fits = fits & (np.isfinite(slopes).all(axis=-1) | np.isnan(value))
+        if not (np.isfinite(slopes).all() and (sd >= 0).all()):
+            fits = fits & ((np.isfinite(slopes).all(axis=-1) & (sd >= 0)) | np.isnan(value))
         if seen.counts is not None:  # n identical readings are one reading with a smaller sd, times a constant
             n = np.where(seen.present, seen.counts, 1.0)
             surplus = (1 - n) * (np.log(sd) + LOG_ROOT_TWO_PI) - np.log(n) / 2
             log_constant, sd = n * log_constant + np.where(sd > 0, surplus, 0.0), sd / np.sqrt(n)
-        rows = len(seen)
-        return Readings(
-            fits, log_constant, value, np.broadcast_to(slopes, (rows, len(unknowns))), np.broadcast_to(sd, rows)
-        )
+        if value.ndim == 1:
+            slopes, sd = np.broadcast_to(slopes, (len(seen), len(unknowns))), np.broadcast_to(sd, len(seen))
+        return Readings(fits, log_constant, value, slopes, sd)
 
     @functools.cached_property
     def _sensors(self) -> dict[tuple[str, ...], tuple[float, list[float], float]]:

@@ -224,6 +224,30 @@ class Batch(ABC):
         batch with the filter that follows each of those rows; or, if `latest`, with only the last of each.
         """
 
+    @classmethod
+    def for_each(cls, priors: dict[str, Distribution], parameters: Scope, count: int) -> Self | None:
+        """A filter for each entry of some parameters, if the priors have this batch's form given those.
+
+        A filter whose prior has a parameter outside its domain, or overflows, is dead: see `log_likelihoods`.
+        """
+        raise NotImplementedError
+
+    def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
+        """Take every filter through the same rows, which all have the closed form, with its own entry of `parameters`.
+
+        The result holds all the filters after the first row, then all after the second, and so on; or, if `latest`,
+        only after the last. Nothing is raised for one filter's sake: it dies on that row.
+        """
+        raise NotImplementedError
+
+    @property
+    def log_likelihoods(self) -> Array:
+        """Each filter's log evidence, with `Flat` as a density of 1.
+
+        A dead filter has `-inf`, or NaN if it died of an expression that is NaN. Its state is harmless, and no more.
+        """
+        return self.summaries()["log_evidence"]
+
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
         """The filter on each row given all the rows of its key, if every key can take all of them."""
         return None

@@ -22,7 +22,7 @@ AGREEMENT = 1e-13
 VANISHED = 1e-302
 """A variance that has decayed below this counts as zero, before underflow takes its digits."""
 LOG_TWO_PI = math.log(2 * math.pi)
-MOVE, READ, PULL, WIDEN = range(4)
+MOVE, READ, PULL, WIDEN, SCORE = range(5)
 
 
 def work_size(size: int) -> int:
@@ -184,7 +184,7 @@ def forward(
             while row < end:
                 gain = 0.0
                 for k in range(len(layout)):
-                    gain += _operate(state, layout, k, pool, row - first, work, size)
+                    gain += _operate(state, layout, k, pool, row - first, 0, work, size)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break
@@ -197,12 +197,44 @@ def forward(
                 cursors[key] = row
 
 
+@kernel(_nrt=False)
+def forward_each(
+    unrolled: tuple[int, ...],
+    size: int,
+    layout: Array,
+    pool: Array,
+    rows: tuple[int, int],
+    filters: tuple[int, int],
+    beliefs: Array,
+    trail: Array,
+    state: Array,
+    work: Array,
+) -> None:
+    size = len(unrolled) if len(unrolled) else size
+    for key in range(filters[0], filters[1]):
+        log_evidence = beliefs[-1, key]
+        for i in range(size * (size + 2)):
+            state[i] = beliefs[i, key]
+        for row in range(rows[0], rows[1]):
+            for k in range(len(layout)):
+                if log_evidence > -math.inf:
+                    log_evidence += _operate(state, layout, k, pool, row - rows[0], key - filters[0], work, size)
+                    if layout[k, 0] != SCORE and not (log_evidence < math.inf and _is_finite(state, size)):
+                        log_evidence = -math.inf
+            if trail.shape[1]:
+                _store(trail, row * beliefs.shape[1] + key, state, log_evidence, size)
+        _store(beliefs, key, state, log_evidence, size)
+
+
 @helper(forceinline=True)
-def _operate(state: Array, layout: Array, k: int, pool: Array, row: int, work: Array, size: int) -> float:
-    kind, number = layout[k, 0], pool[layout[k, 1] + row * layout[k, 2]]
+def _operate(state: Array, layout: Array, k: int, pool: Array, row: int, key: int, work: Array, size: int) -> float:
+    kind, number = layout[k, 0], pool[layout[k, 1] + row * layout[k, 2] + key * layout[k, 9]]
     if math.isnan(number):
         return 0.0
     a, b, c = layout[k, 3] + row * layout[k, 4], layout[k, 5] + row * layout[k, 6], layout[k, 7] + row * layout[k, 8]
+    a, b, c = a + key * layout[k, 10], b + key * layout[k, 11], c + key * layout[k, 12]
+    if kind == SCORE:
+        return pool[a]
     if kind == MOVE:
         move(state, pool[a:], pool[b:], pool[c:], work, size)
     elif kind == WIDEN:

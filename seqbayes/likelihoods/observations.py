@@ -45,7 +45,7 @@ class Observations:
     def __len__(self) -> int:
         return len(self.values)
 
-    def take(self, rows: slice | Array) -> "Observations":
+    def take(self, rows: Any) -> "Observations":
         parts = self.relations, self.uppers, self.counts
         return Observations(self.values[rows], *(None if part is None else part[rows] for part in parts))
 

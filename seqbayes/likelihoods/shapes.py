@@ -41,7 +41,8 @@ class Events:
 class Readings:
     """`log_constant + log N(value; slopes @ x, sd**2)`. The value is NaN on a missing row, and `sd` may be zero.
 
-    All but `value` may be read-only broadcast views, when they are the same on every row.
+    All but `value` may be read-only broadcast views, when they are the same on every row. Those of a likelihood that
+    is taken `across` some parameters have only the axes that they need, of the rows and the parameters' values.
     """
 
     fits: Array

@@ -5,10 +5,12 @@ from typing import ClassVar
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, log_sum_exp
+from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.dist import Distribution
 from seqbayes.errors import ModelError, shorten
-from seqbayes.expr import Expr, Label, Scope, label_text, pack
+from seqbayes.expr import Expr, Label, Scope, as_numbers, label_text, pack
+
+_LOG_WHOLE = -1e-9  # chances that sum to this have left out nothing but rounding
 
 
 class Transition:
@@ -34,6 +36,10 @@ class Transition:
         """
         return None
 
+    def has_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Numbers:
+        """The points of the scope at which `as_log_matrix` finds no fault with the values of the expressions."""
+        return True
+
     def as_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
         logs = self.as_log_matrix(name, states, scope)
         return None if logs is None else np.exp(logs)
@@ -56,13 +62,21 @@ def log_chances_among(distribution: Distribution, states: tuple[Label, ...], sco
     distribution.law(scope)
     logs = distribution.log_density(pack(states), scope)
     log_totals = np.expand_dims(log_sum_exp(logs, axis=-1), -1)
-    if log_totals.min() < -1e-9:
+    if log_totals.min() < _LOG_WHOLE:
         listed = shorten(", ".join(map(label_text, states)))
         raise ModelError(
             f"{shorten(distribution)} can reach a value that is not a state ({listed}). "
             "Add every such state to the prior, with probability 0 if need be."
         )
     return np.asarray(logs - log_totals)
+
+
+@quiet
+def stays_among(distribution: Distribution, name: str, states: tuple[Label, ...], scope: Scope) -> Array:
+    """The points at which a discrete distribution is sound and can reach only the states, from each of them."""
+    law, valid = distribution.bind(from_each_state(name, states, scope))
+    logs = np.where(valid, law.log_pdf(pack(states) if distribution.labels else as_numbers(pack(states))), -np.inf)
+    return np.asarray(np.all(log_sum_exp(np.atleast_2d(logs), axis=-1) >= _LOG_WHOLE, axis=-1))
 
 
 @attrs.frozen(repr=False)
@@ -86,6 +100,9 @@ class Redraw(Transition):
     def as_log_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
         logs = log_chances_among(self.distribution, states, from_each_state(name, states, scope))
         return None if logs is None else logs + np.zeros((len(states), 1))
+
+    def has_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Numbers:
+        return stays_among(self.distribution, name, states, scope)
 
     def __repr__(self) -> str:
         return repr(self.distribution)

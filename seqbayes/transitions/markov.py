@@ -54,6 +54,13 @@ class Markov(Transition):
         entries, dt = self.entries_among(states, scope), scope["dt"]
         return log_exponential(entries, dt) if self.continuous else log_power(entries, self.whole_steps(dt))
 
+    @quiet
+    def has_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Numbers:
+        given = self.table.matrix(scope)
+        if not self.continuous:
+            return sums_to_one(given).all(axis=-1)
+        return are_rates(given).all(axis=-1) & (off_diagonal(given).sum(axis=-1).max(axis=-1) * scope["dt"] < np.inf)
+
     @staticmethod
     def whole_steps(dt: Numbers) -> Numbers:
         """The gap without the rounding that a difference of two times may leave."""

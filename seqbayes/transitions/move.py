@@ -105,6 +105,11 @@ class Move:
             return self
         return attrs.evolve(self.take(np.where(moving, np.arange(len(moving)), np.argmax(moving))), dt=self.dt)
 
+    def across(self, parameters: Scope) -> "Move":
+        """With its rows down one axis, and values of some parameters along a second."""
+        covariates = {name: values[:, None] for name, values in self.covariates.items()}
+        return Move(self.transitions, self.dt[:, None], {**covariates, **parameters})
+
     def row(self, row: int) -> "Move":
         covariates = {name: pick(values, values.shape, row) for name, values in self.covariates.items()}
         return Move(self.transitions, float(self.dt[row]), covariates)
@@ -118,8 +123,11 @@ class Move:
         return next(iter(steps.values())).kept(self.scope), toward
 
     @quiet
-    def as_linear(self, unknowns: tuple[str, ...]) -> LinearStep | None:
-        """The move as a linear map with normal noise, if it is one."""
+    def as_linear(self, unknowns: tuple[str, ...], *, strict: bool = True) -> LinearStep | None:
+        """The move as a linear map with normal noise, if it is one.
+
+        A parameter outside its domain is an error if `strict`, and otherwise makes the noise infinite there.
+        """
         size, scope, dt = len(unknowns), self.scope, compact(self.dt)
         if np.ndim(dt) and ((dt == (longest := dt.max(initial=0))) | (dt == 0)).all():
             scope["dt"] = float(longest)
@@ -138,7 +146,9 @@ class Move:
             slopes[i * size : (i + 1) * size] = [evaluate_numbers(slope, scope) for slope in mean.slopes]
             offsets[i], sds[i] = evaluate_numbers(mean.offset, scope), sd
             _, valid = draw.bind({**dict.fromkeys(unknowns, 0.0), **scope})
-            if not np.all(fine := valid | (dt == 0)):
+            if not strict:
+                sds[i] = np.where(valid, sd, np.inf)
+            elif not np.all(fine := valid | (dt == 0)):
                 row = int(np.argmin(fine)) if np.ndim(fine) else None
                 raise ModelError(f"{shorten(step)} has a parameter outside its domain. Check its covariates.", row)
         matrix, offset, sd = map(side_by_side, (slopes, offsets, sds))

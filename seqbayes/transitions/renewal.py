@@ -12,7 +12,7 @@ from seqbayes.dist.base import require_distribution
 from seqbayes.dist.domains import PROBABILITY
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Label, Parameter, Scope, evaluate_numbers
-from seqbayes.transitions.base import Transition, from_each_state, log_chances_among
+from seqbayes.transitions.base import Transition, from_each_state, log_chances_among, stays_among
 
 
 def _probability(expr: Expr, what: str, scope: Scope) -> Numbers:
@@ -51,6 +51,9 @@ class Jump(Transition):
             return None
         log_stay = self.log_stay(scope)
         return np.asarray(np.logaddexp(log_stay + np.log(np.eye(len(states))), np.log(-np.expm1(log_stay)) + fresh))
+
+    def has_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Numbers:
+        return PROBABILITY.holds(evaluate_numbers(self.prob, scope)) & stays_among(self.to, name, states, scope)
 
     def __repr__(self) -> str:
         return f"Jump(prob={self.prob}, to={self.to})"

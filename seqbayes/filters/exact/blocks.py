@@ -3,16 +3,18 @@
 Blocks are cut by the data alone, so the results are the same on any number of threads.
 """
 
+import functools
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import ModelError, SeqbayesError
+from seqbayes.expr import Expr, Scope, evaluate_numbers
 from seqbayes.filters.steps import Steps
 
 Block = TypeVar("Block")
@@ -22,6 +24,7 @@ Keys: TypeAlias = tuple[tuple[int, int], Array, Array]
 
 MAX_UNROLLED = 12
 """Up to this many states or unknowns a kernel is compiled for the very size, so that its loops unroll."""
+_FEWEST_FILTERS = 64  # in a tile: enough to repay the work that depends on the rows alone
 _MARGIN = 16  # floats in two cache lines
 
 
@@ -101,3 +104,30 @@ def refuse_smoothing_forgetfulness(steps: Steps) -> None:
             "Forget does not say how the old state leads to the new one, so no belief can smooth over it. "
             "Use a transition such as RandomWalk, Markov or Jump."
         )
+
+
+def scan_in_tiles(
+    steps: Steps, parameters: Scope, count: int, room: int, advance: Callable[[Steps, Scope, slice, slice], None]
+) -> None:
+    """Advance `count` filters through the same rows, in tiles of about `room` filters times rows.
+
+    `advance` is given a tile's steps and parameters, and which rows and filters those are.
+    """
+    width = max(room // max(len(steps), 1), min(_FEWEST_FILTERS, room), 1)
+    height = max(room // max(min(width, count), 1), 1)
+    for first in range(0, count, width):
+        filters = slice(first, min(first + width, count))
+        own = parameters if width >= count else {name: values[filters] for name, values in parameters.items()}
+        for top in range(0, len(steps), height):
+            rows = slice(top, min(top + height, len(steps)))
+            advance(steps if height >= len(steps) else steps.take(rows), own, rows, filters)
+
+
+def depends_on(expressions: Sequence[Expr], parameters: Scope) -> bool:
+    return any(not expr.names.isdisjoint(parameters) for expr in expressions)
+
+
+def log_fates(sound: Numbers, expressions: Sequence[Expr], scope: Scope) -> Array:
+    """What each point adds to the log likelihood: 0 if it is sound, or else `-inf`, or NaN where an expression is."""
+    undefined = functools.reduce(np.logical_or, (np.isnan(evaluate_numbers(e, scope)) for e in expressions), False)
+    return np.where(sound, 0.0, np.where(undefined, np.nan, -np.inf))

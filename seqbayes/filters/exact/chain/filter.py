@@ -16,7 +16,7 @@ from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
 from seqbayes.filters.exact import blocks
 from seqbayes.filters.exact.chain.blend import Blend
-from seqbayes.filters.exact.chain.plan import Plan, across_states, log_matrix, read_fading, scaled
+from seqbayes.filters.exact.chain.plan import Plan, across_states, log_matrix, plan_each, read_fading, scaled
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.points import PointFilter
 from seqbayes.filters.protocol import Batch, Record
@@ -113,18 +113,29 @@ class ChainBatch(Batch):
     log_evidence: Array
 
     @classmethod
-    @quiet
     def from_priors(cls, priors: dict[str, dist.Distribution], covariates: Scope, count: int) -> Self | None:
         """A filter for each key, if there is one prior and it lists its states. Covariates have an entry for each."""
+        batch = cls.for_each(priors, covariates, count)
+        if batch is not None and batch.log_evidence.any():
+            priors[batch.name].law(covariates)  # which says what is wrong
+        return batch
+
+    @classmethod
+    @quiet
+    def for_each(cls, priors: dict[str, dist.Distribution], parameters: Scope, count: int) -> Self | None:
         (name, prior), *others = priors.items()
         if others or not isinstance(prior, dist.Categorical | dist.Bernoulli):
             return None
-        law, states = prior.law(covariates), outcomes(prior)
+        (law, sound), states = prior.bind(parameters), outcomes(prior)
         chances = law.chances if isinstance(law, TableLaw) else np.exp(law.log_pdf(np.array(states)[:, None])).T
+        log_evidence = np.zeros(count)
+        if not np.all(sound):
+            chances = np.where(np.expand_dims(sound, -1), chances, 1.0)
+            log_evidence += blocks.log_fates(sound, prior.expressions, parameters)
         weights = np.atleast_2d(chances / chances.sum(axis=-1, keepdims=True)).T
         in_logs = ((weights > 0) & (weights < chain.FAINT)).any(axis=0)
         weights = np.broadcast_to(np.where(in_logs, np.log(weights), weights), (len(states), count))
-        return cls(name, states, weights, np.broadcast_to(in_logs, count), np.zeros(count))
+        return cls(name, states, weights, np.broadcast_to(in_logs, count), log_evidence)
 
     @classmethod
     def of(cls, filters: Sequence[ChainFilter]) -> Self:
@@ -174,6 +185,28 @@ class ChainBatch(Batch):
         if latest:
             return type(self)(self.name, self.states, *filters), taken
         return type(self)(self.name, self.states, *trail).take(blocks.rows_taken(starts, taken)), taken
+
+    def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
+        size, length = len(self.states), 0 if latest else len(steps) * len(self)
+        beliefs = np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence)
+        trail = np.empty((size, length)), np.empty(length, bool), np.empty(length)
+        operations = len(steps) * len(self) * (1 + len(steps.moves) + len(steps.likelihoods))
+        forward = chain.forward_each.choose(operations * (2e-6 + 6e-7 * size), blocks.unrolled(size))
+
+        def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
+            plan = plan_each(steps, self.name, self.states, parameters)
+            work = np.empty(size), np.empty(size), np.empty(chain.padded(size))
+            forward(blocks.unrolled(size), *plan, rows.start, (filters.start, filters.stop), beliefs, trail, work)
+
+        blocks.scan_in_tiles(steps, parameters, len(self), 2**20 // size ** (1 + bool(steps.acting_moves)), advance)
+        weights, in_logs, log_evidence = beliefs if latest else trail
+        dead = ~(log_evidence > -np.inf)
+        weights[:, dead], in_logs[dead] = 1 / size, False
+        return type(self)(self.name, self.states, weights, in_logs, log_evidence)
+
+    @property
+    def log_likelihoods(self) -> Array:
+        return self.log_evidence
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
         """The likelihood of the later rows obeys the forward recursion too, with everything reversed."""

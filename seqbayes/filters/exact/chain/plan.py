@@ -3,8 +3,9 @@
 A million rows seldom hold more than a few gaps, or a few ratings.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from seqbayes.arrays import Array, Numbers, compact, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Labels, Scope, Value, pack
-from seqbayes.filters.exact.blocks import TooLargeError
+from seqbayes.filters.exact.blocks import TooLargeError, depends_on, log_fates
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain
 from seqbayes.likelihoods import Likelihood
+from seqbayes.likelihoods.base import shape_of
 from seqbayes.transitions import Markov, Move
 from seqbayes.transitions.base import log_chances_among
 
@@ -75,6 +77,56 @@ class Plan(NamedTuple):
             chain.as_table(np.concatenate(vectors)),
             np.concatenate(scalars),
         )
+
+
+@quiet
+def plan_each(steps: Steps, name: str, states: tuple[Label, ...], parameters: Scope) -> tuple[Any, ...]:
+    size = len(states)
+    operations: list[tuple[int, Array, int]] = []
+    tables = {chain.MOVE: [np.empty((0, size, size))], chain.WEIGH: [np.empty((0, size))]}
+
+    def add(kind: int, index: Array, logs: Array) -> None:
+        earlier, width = sum(map(len, tables[kind])), logs.shape[1]
+        operations.append((kind, np.where(index < 0, -1, index * width + earlier), int(width > 1)))
+        tables[kind].append(logs.reshape(-1, *logs.shape[2:]))
+
+    for move in steps.acting_moves:
+        rows, index = distinct_rows([move.dt, *move.covariates.values()], compact(move.dt) != 0)
+        logs, fates = _matrices_across(move.take(rows), name, states, parameters)
+        if fates is not None:
+            add(chain.WEIGH, index, fates[..., None] + np.zeros(size))
+        add(chain.MOVE, index, logs)
+    for likelihood in steps.likelihoods:
+        rows, index = distinct_rows(*_columns(likelihood))
+        if len(rows):
+            at = {**parameters, name: pack(states)[:, None]}
+            add(chain.WEIGH, index, likelihood.take(rows).log_rows_or_nan(at).swapaxes(1, 2))
+    entries = np.empty((len(operations), len(steps)), np.int32)
+    for row, (_, index, _) in zip(entries, operations, strict=True):
+        row[:] = index
+    peaks, logs = scaled(np.concatenate(tables[chain.WEIGH]))
+    logs[np.isnan(peaks)] = 0.0
+    kinds, strides = (np.array([each[i] for each in operations], np.int64) for i in (0, 2))
+    return kinds, entries, strides, chain.as_table(np.concatenate(tables[chain.MOVE])), chain.as_table(logs), peaks
+
+
+def _matrices_across(move: Move, name: str, states: tuple[Label, ...], parameters: Scope) -> tuple[Array, Array | None]:
+    """A matrix for each row and value of the parameters; and, if it fails at some of those, their fates."""
+    step, size = move.transitions[name], len(states)
+    if not depends_on(step.expressions, parameters):
+        return log_matrix(move, name, states)[:, None], None
+    scope = move.across(parameters).scope
+    with contextlib.suppress(ModelError):
+        if (logs := step.as_log_matrix(name, states, scope)) is not None:
+            return np.broadcast_to(logs, (*shape_of(scope), size, size)), None
+    sound = np.broadcast_to(step.has_matrix(name, states, scope), shape_of(scope))
+    logs, (rows, columns) = np.zeros((*sound.shape, size, size)), np.nonzero(sound)
+    if len(rows):
+        kept = move.take(rows)
+        own = kept.covariates | {key: values[columns] for key, values in parameters.items()}
+        logs[sound] = log_matrix(Move(move.transitions, kept.dt, own), name, states)
+    from_each = {**across_states(scope), name: pack(states)}
+    return logs, log_fates(sound[..., None], step.expressions, from_each).sum(axis=-1)
 
 
 def scaled(logs: Array) -> tuple[Array, Array]:

@@ -13,6 +13,11 @@ from seqbayes.filters.exact.kalman.plan import Operation, flatten
 from seqbayes.kernels import kalman
 
 
+def plain_seconds(size: int, moves: int) -> float:
+    """About how long the kernel takes over one row, uncompiled."""
+    return 1e-5 + 2e-6 * size**2 * (1 + moves * size)
+
+
 @attrs.frozen(eq=False)
 class Normals:
     unknowns: tuple[str, ...]
@@ -50,6 +55,12 @@ class Normals:
         """For each one in turn, a matrix such that the state is `mean + root @ z`, with `z` standard normal."""
         return np.asarray(self.lower * np.sqrt(self.variances)).transpose(2, 0, 1)
 
+    def bury(self) -> None:
+        """Overwrite the states of those that are dead with standard normals, which no query can stumble on."""
+        if not (alive := self.columns[-1] > -np.inf).all():
+            size = len(self.unknowns)
+            self.columns[:-1, ~alive] = np.r_[np.zeros(size), np.ones(size), np.eye(size).ravel()][:, None]
+
     def sds(self, i: int) -> Array:
         """Of the `i`-th unknown."""
         row, variances = self.lower[i], self.variances
@@ -70,7 +81,7 @@ class Normals:
         """As `Batch.scan`, with the operations that `plan` gives for some rows. About `moves` of them are moves."""
         size, states = len(self.unknowns), np.array(self.columns, order="C")
         trail = np.empty((len(states), 0 if latest else starts[-1]))
-        forward = kalman.forward.choose(starts[-1] * (1e-5 + 2e-6 * size**2 * (1 + moves * size)), unrolled(size))
+        forward = kalman.forward.choose(starts[-1] * plain_seconds(size, moves), unrolled(size))
 
         def advance(block: tuple[Array, Array], rows: slice, keys: Keys) -> None:
             work = scratch(len(states) - 1), scratch(kalman.work_size(size))

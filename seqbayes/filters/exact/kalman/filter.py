@@ -15,12 +15,15 @@ from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
-from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness
+from seqbayes.filters.exact.blocks import log_fates, refuse_smoothing_forgetfulness, scan_in_tiles, unrolled
 from seqbayes.filters.exact.filter import ExactFilter
-from seqbayes.filters.exact.kalman.factors import Normals
+from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
     Operation,
+    check_priors,
+    flatten,
     moving,
+    plan_each,
     plan_move,
     plan_steps,
     read_conditionals,
@@ -195,21 +198,31 @@ class KalmanFilter(ExactFilter):
 @attrs.frozen(eq=False)
 class KalmanBatch(Normals, Batch):
     @classmethod
-    @quiet
     def from_priors(cls, priors: dict[str, Distribution], covariates: Scope, count: int) -> Self | None:
         """A filter for each key, if the priors are Normal with means that are affine in earlier unknowns."""
+        batch = cls.for_each(priors, covariates, count)
+        if batch is not None and batch.log_likelihoods.any():
+            check_priors(priors, covariates)
+            raise ModelError(OUT_OF_RANGE)
+        return batch
+
+    @classmethod
+    @quiet
+    def for_each(cls, priors: dict[str, Distribution], parameters: Scope, count: int) -> Self | None:
         unknowns = tuple(priors)
-        if (conditionals := read_conditionals(priors, unknowns, covariates)) is None:
+        if (conditionals := read_conditionals(priors, unknowns, parameters)) is None:
             return None
         slopes, offsets, sds = conditionals
-        if np.isinf(sds).any() or np.triu(slopes).any():
+        if any(not prior.proper or not prior.names.isdisjoint(unknowns[i:]) for i, prior in enumerate(priors.values())):
             return None
         lower = unit_inverse(np.eye(len(unknowns)) - slopes)
-        means = np.vecdot(lower, offsets[:, None])
-        columns = cls.from_factors(unknowns, means.T, sds.T**2, lower.transpose(1, 2, 0)).columns
-        if not np.isfinite(columns).all() or np.min(sds, where=sds > 0, initial=1.0) < SMALLEST_SD:
-            raise ModelError(OUT_OF_RANGE)
-        return cls(unknowns, np.broadcast_to(columns, (len(columns), count)))
+        start = cls.from_factors(unknowns, np.vecdot(lower, offsets[:, None]).T, sds.T**2, lower.transpose(1, 2, 0))
+        sound = np.isfinite(start.columns).all(axis=0) & ((sds >= SMALLEST_SD) | (sds == 0)).all(axis=1)
+        if not sound.all():
+            expressions = [expr for prior in priors.values() for expr in prior.expressions]
+            start.columns[-1] = log_fates(sound, expressions, {**parameters, **dict.fromkeys(unknowns, 1.0)})
+            start.bury()
+        return cls(unknowns, np.broadcast_to(start.columns, (len(start.columns), count)))
 
     @classmethod
     def of(cls, filters: Sequence[KalmanFilter]) -> Self:
@@ -230,6 +243,27 @@ class KalmanBatch(Normals, Batch):
             return plan_steps(steps.take(rows), self.unknowns)
 
         return self.follow(plan, starts, latest=latest, moves=len(steps.moves))
+
+    def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
+        size, states = len(self.unknowns), np.array(self.columns, order="C")
+        trail = np.empty((len(states), 0 if latest else len(steps) * len(self)))
+        seconds = len(steps) * len(self) * plain_seconds(size, len(steps.moves))
+        forward = kalman.forward_each.choose(seconds, unrolled(size))
+
+        def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
+            plan = flatten(plan_each(steps, self.unknowns, parameters), each=True)
+            work = np.empty(len(states) - 1), np.empty(kalman.work_size(size))
+            spans = (rows.start, rows.stop), (filters.start, filters.stop)
+            forward(unrolled(size), size, *plan, *spans, states, trail, *work)
+
+        scan_in_tiles(steps, parameters, len(self), 2**20 // size**2, advance)
+        later = type(self)(self.unknowns, states if latest else trail)
+        later.bury()
+        return later
+
+    @property
+    def log_likelihoods(self) -> Array:
+        return np.asarray(self.columns[-1])
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
         refuse_smoothing_forgetfulness(steps)

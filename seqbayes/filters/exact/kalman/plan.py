@@ -8,7 +8,9 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Flat, Normal
+from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope, as_affine, evaluate_numbers
+from seqbayes.filters.exact.blocks import depends_on, log_fates
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
 from seqbayes.likelihoods import Readings
@@ -50,7 +52,10 @@ def plan_move(move: Move, unknowns: tuple[str, ...]) -> list[Operation] | None:
     """None if the move has no closed form."""
     if forgetting := move.as_forgetting():
         toward = read_conditionals(forgetting[1], unknowns, move.scope)
-        return None if toward is None else list(_fading(np.atleast_1d(forgetting[0]), *toward))
+        if toward is None:
+            return None
+        check_priors(forgetting[1], move.scope)
+        return list(_fading(np.atleast_1d(forgetting[0]), *toward))
     step = move.as_linear(unknowns)
     return None if step is None else [moving(step, compact(move.dt) != 0)]
 
@@ -66,14 +71,53 @@ def plan_steps(steps: Steps, unknowns: tuple[str, ...]) -> list[Operation]:
     return operations
 
 
-def flatten(operations: Sequence[Operation]) -> tuple[Array, Array]:
+@quiet
+def plan_each(steps: Steps, unknowns: tuple[str, ...], parameters: Scope) -> list[Operation]:
+    """As `plan_steps`, with a second axis for the values of the parameters. Every row must have the closed form."""
+    operations, anywhere = [], dict.fromkeys(unknowns, 1.0)
+    for move in steps.acting_moves:
+        move = move.filled().across(parameters)
+        expressions = [expr for step in move.transitions.values() for expr in step.expressions]
+        step = move.as_linear(unknowns, strict=not depends_on(expressions, parameters))
+        assert step is not None
+        numbers = np.where(compact(move.dt) != 0, 0.0, np.nan)
+        parts = _spread(step.matrix, 2), _spread(step.offset, 1), _spread(step.noise_root, 2)
+        if not all(np.isfinite(part).all() for part in parts):
+            sound = np.isfinite(parts[0].sum(axis=(2, 3)) + parts[1].sum(axis=2) + parts[2].sum(axis=(2, 3)))
+            operations.append(Operation(kalman.SCORE, numbers, (log_fates(sound, expressions, move.scope | anywhere),)))
+        operations.append(Operation(kalman.MOVE, numbers, parts))
+    for likelihood in steps.likelihoods:
+        assert isinstance(likelihood, Observed)
+        seen = likelihood.across(parameters)
+        if (readings := seen.as_readings(unknowns)) is None:
+            assert likelihood.is_empty
+            continue
+        values = readings.value
+        if not (readings.fits.all() and np.isfinite(readings.sd).all()):
+            sound = readings.fits & np.isfinite(readings.sd)
+            fates = log_fates(sound, seen.distribution.expressions, seen.covariates | anywhere)
+            values = np.where(seen.observations.present, np.nan_to_num(values), np.nan)
+            operations.append(Operation(kalman.SCORE, values, (fates,)))
+        parts = _spread(readings.slopes, 1), _spread(readings.sd, 0), readings.log_constant
+        operations.append(Operation(kalman.READ, values, parts))
+    return operations
+
+
+def _spread(part: Array, axes: int) -> Array:
+    """With axes for the rows and the parameters' values, before this many of its own."""
+    return part[(None,) * (2 + axes - part.ndim)]
+
+
+def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Array, Array]:
     """The layout and the pool of `kalman.forward`."""
-    layout, parts, used = np.zeros((len(operations), 9), np.int64), [np.empty(0)], 0
+    layout, parts, used = np.zeros((len(operations), 13), np.int64), [np.empty(0)], 0
     for k, operation in enumerate(operations):
         layout[k, 0] = operation.kind
         for slot, part in enumerate((operation.numbers, *operation.arguments)):
             part = compact(part)
             layout[k, 1 + 2 * slot : 3 + 2 * slot] = used, 0 if len(part) == 1 else part[0].size
+            if each and part.shape[1] > 1:
+                layout[k, 9 + slot] = part[0, 0].size
             parts.append(part.ravel())
             used += len(parts[-1])
     return layout, np.concatenate(parts)
@@ -100,10 +144,15 @@ def read_conditionals(
         mean, sd = as_affine(prior.parameters["mean"], unknowns), prior.scatter(scope)
         if mean is None or sd is None:
             return None
-        prior.law({**scope, **dict.fromkeys(unknowns, 0.0)})
         parts += [*(evaluate_numbers(part, scope) for part in (*mean.slopes, mean.offset)), sd]
     table = side_by_side(parts).reshape(-1, size, size + 2)
     return table[..., :size], table[..., size], table[..., size + 1]
+
+
+def check_priors(priors: Mapping[str, Distribution], scope: Scope) -> None:
+    """Raise if the scope puts a parameter outside its domain."""
+    for prior in priors.values():
+        prior.law({**scope, **dict.fromkeys(priors, 0.0)})
 
 
 def unit_inverse(lower: Array) -> Array:
