@@ -1,8 +1,7 @@
 """The one place that picks a filter: at the start, from the whole model, and again whenever one declines a step."""
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, cast
 
 import attrs
@@ -10,20 +9,27 @@ import numpy as np
 
 from seqbayes.dist import Distribution
 from seqbayes.errors import ModelError, SeqbayesError, shorten
-from seqbayes.expr import Constant, Scope
+from seqbayes.expr import Constant, Name, Scope
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.conjugate.beta import BetaFilter
 from seqbayes.filters.exact.conjugate.gamma import GammaFilter
 from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
-from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.exact.kalman.filter import KalmanBatch, KalmanFilter
 from seqbayes.filters.grid.bounds import after_bound
 from seqbayes.filters.grid.filter import GridFilter
 from seqbayes.filters.grid.moving.filter import MovingGrid
 from seqbayes.filters.grid.still.filter import StillGrid
+from seqbayes.filters.nested.filter import Nested
+from seqbayes.filters.nested.grid import NestedGrid
+from seqbayes.filters.nested.inner import Inner
+from seqbayes.filters.nested.particles import NestedParticles
+from seqbayes.filters.nested.past import Past
+from seqbayes.filters.nested.smoothing import Smoothed
+from seqbayes.filters.nested.split import Split
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Batch, Declined, Filter, Reason, Sampling
-from seqbayes.filters.steps import Step, Steps
+from seqbayes.filters.steps import RivalStep, Step, Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -50,8 +56,9 @@ class Planner:
 
     def batch(self, covariates: Scope, count: int) -> Batch | None:
         """An exact filter for each entry of the covariates that the priors use, if there is a closed form."""
-        batches = (form(self.priors, covariates, count) for form in _CLOSED_FORMS if self.asked == "auto")
-        return next((batch for batch in batches if batch is not None), None)
+        if self.asked != "auto" or self._split:
+            return None
+        return _closed_form(self.priors, covariates, count)
 
     @functools.cached_property
     def choice(self) -> tuple[str, str]:
@@ -60,16 +67,22 @@ class Planner:
             return self.asked, "it was asked for"
         if self._exact is not None:
             return self._exact.kind, "the priors have that closed form, which is exact"
-        if len(self.priors) > MOST_UNKNOWNS:
-            return "particle", f"a grid cannot hold {len(self.priors)} unknowns"
-        if any(prior.discrete for prior in self.priors.values()):
+        numerical = self._split.priors_of(self._split.outer) if self._split else self.priors
+        if len(numerical) > MOST_UNKNOWNS:
+            return "particle", f"a grid cannot hold {len(numerical)} unknowns"
+        if any(prior.discrete for prior in numerical.values()):
             return "particle", "a grid cannot hold a discrete unknown"
-        return "grid", "the priors have no closed form, and a grid holds up to three continuous unknowns"
+        if self._split and not self._split.fits_a_grid:
+            return "particle", "a grid has no room for so large an exact filter in each of its cells"
+        what = "some unknowns have" if self._split else "the priors have"
+        return "grid", f"{what} no closed form, and a grid holds up to three continuous unknowns"
 
     def start(self, sampling: Sampling = USUAL) -> Filter:
         kind, _ = self.choice
+        if kind == "particle" and self._split:
+            return NestedParticles.start(Inner(self._split), 0.0, sampling)
         if kind == "particle":
-            return StillParticles.start(self.priors, *sampling)
+            return StillParticles.start(self.priors, sampling.particles, sampling.seed)
         if kind == "grid":
             return self._grid
         assert self._exact is not None, f"the planner has no way to start a {kind} filter"
@@ -77,14 +90,32 @@ class Planner:
 
     def remarks(self) -> Iterator[str]:
         """What the transitions and the likelihoods mean for that choice."""
-        if self._exact is not None:
+        if split := self._split:
+            how = "a sum over its states" if split.is_chain else "a Kalman filter"
+            yield f"Exact: {_listed(split.inner)}, by {how} at each value of what is numerical: {_listed(split.outer)}."
+            if split.closed_rows(self.steps) < len(self.steps):
+                yield "That closed form does not hold for a bound, so from the first one on every unknown is numerical."
+        elif self._exact is not None:
             for step in _first_of_each(self.steps):
                 if _has_no_closed_form(self._exact, step):
                     yield f"That form does not hold for {_describe(step)}."
         elif moving := dict.fromkeys(name for move in self.steps.acting_moves for name in move.transitions):
-            yield f"The state moves ({shorten(', '.join(moving))}), so it is carried from row to row."
+            yield f"The state moves ({_listed(moving)}), so it is carried from row to row."
         else:
             yield "Nothing moves, so the posterior is kept true to the priors and all the rows."
+
+    @functools.cached_property
+    def _split(self) -> Split | None:
+        """Without the steps, only for priors that no plain filter of the kind could hold."""
+        if len(self.steps):
+            split = Split.best(self.priors, [self.steps])
+            split = split if split and split.pays([self.steps]) else None
+        elif self.asked == "grid" or not all(prior.proper for prior in self.priors.values()):
+            too_many = len(self.priors) > MOST_UNKNOWNS or any(prior.discrete for prior in self.priors.values())
+            split = Split.best(self.priors, []) if too_many else None
+        else:
+            return None
+        return split if split and split.outer and (split.fits_a_grid or self.asked != "grid") else None
 
     @functools.cached_property
     def _exact(self) -> Filter | None:
@@ -93,11 +124,58 @@ class Planner:
     @functools.cached_property
     def _grid(self) -> Filter:
         """It draws no random numbers, so any number of keys can share it."""
+        if self._split:
+            return NestedGrid.start(Inner(self._split), 0.0)
+        if len(self.priors) > MOST_UNKNOWNS and not len(self.steps) and (exact := _closed_form(self.priors, {}, 1)):
+            return exact[0]  # until a step shows which of them a grid must hold
         return StillGrid.of(self.priors)
+
+
+def _closed_form(priors: dict[str, Distribution], covariates: Scope, count: int) -> Batch | None:
+    return next((batch for form in _CLOSED_FORMS if (batch := form(priors, covariates, count)) is not None), None)
+
+
+def replanned(current: Filter, steps: Steps, sampling: Sampling = USUAL) -> Filter:
+    """The same belief as a nested filter, if that suits it and these steps best."""
+    if (model := _model_of(current)) is None:
+        return current
+    priors, past = model
+    split = Split.best(priors, series := [*past, steps])
+    if split is None or not split.pays(series) or any(split.closed_rows(each) < len(each) for each in past):
+        return current
+    if split.closed_rows(steps) < min(1, len(steps)) or (
+        isinstance(current, Nested) and split.inner == current.split.inner
+    ):
+        return current
+    inner, drawn = Inner(split, functools.reduce(Past.add, past, Past())), getattr(current, "outer", current)
+    if isinstance(drawn, StillParticles):
+        return NestedParticles.start(inner, current.log_evidence, Sampling(drawn.asked, drawn.key))
+    if split.fits_a_grid:
+        return NestedGrid.start(inner, current.log_evidence)
+    return NestedParticles.start(inner, current.log_evidence, sampling)
+
+
+def _model_of(current: Filter) -> tuple[dict[str, Distribution], list[Steps]] | None:
+    """Priors, and the steps since, that make this belief; if it knows any."""
+    match current:
+        case Nested() if not isinstance(current.inner, Smoothed):
+            return current.split.priors, list(current.inner.past.blocks)
+        case StillGrid() if current.priors and not current.inherited.warning:
+            priors, steps = current.target.distributions, [*current.target.history.batches]
+        case StillParticles(target=target) if not target.proposal:
+            priors, steps = target.priors, [*filter(None, [target.first_move]), *target.history.batches]
+        case KalmanFilter() | NormalInverseGammaFilter():
+            priors, steps = current.as_priors()
+        case _:
+            return None
+    return priors, list(map(Steps.of_step, steps))
 
 
 def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
     """The filter after a step, which is another one if this one declines it."""
+    if isinstance(current, StillGrid | StillParticles) and not (sampling.planned or isinstance(step, RivalStep)):
+        if isinstance(step, Move) or not current.target.history.newest:
+            current = replanned(current, Steps.of_step(step), sampling)
     try:
         return current.after(step, sampling)
     except Declined as declined:
@@ -107,12 +185,14 @@ def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
         return after_bound(current, rest)
     if reason is Reason.MOVES and (moving := _moving(current)):
         return advance(moving, rest)
-    if isinstance(rest, Move):  # with no nearer successor, a grid or particles take over
+    if (nested := replanned(current, Steps.of_step(rest), sampling)) is not current:
+        return advance(nested, rest, sampling)
+    if isinstance(rest, Move) and not isinstance(current, Nested):  # with no nearer successor, a grid or particles
         for each in (each for each in rest.transitions.values() if each.between_states):
             raise each.refusal(current.kind.title().replace("-", ""))
         if priors := _drawn_from_a_point(current, rest):
             return _numerical(priors, (), current.log_evidence, sampling)
-    return advance(hand_over(current, _describe(rest), sampling), rest)
+    return advance(hand_over(current, _describe(rest), sampling), rest, sampling._replace(planned=True))
 
 
 def advance_all(current: Filter, steps: Sequence[Step], sampling: Sampling = USUAL) -> Filter:
@@ -134,6 +214,8 @@ def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
 
 def hand_over(exact: Filter, what: str, sampling: Sampling = USUAL) -> Filter:
     """The same belief in numerical form, for something that has no closed form."""
+    if isinstance(exact, Nested) and (exact.kind == "particle" or len(exact.unknowns) > MOST_UNKNOWNS or exact.states):
+        return exact.as_particles({name: Name(name) for name in exact.split.inner}, sampling)
     priors, history = exact.as_priors()
     for name in (name for name, prior in priors.items() if prior.lacks_density({})):
         raise ModelError(
@@ -149,10 +231,8 @@ def _numerical(
     """A grid if one can hold the unknowns, or else particles. It goes on from this evidence."""
     if len(priors) <= MOST_UNKNOWNS:
         return StillGrid.of(priors, history, log_evidence)
-    drawn = functools.reduce(StillParticles.update, history, StillParticles.start(priors, *sampling))
-    if math.isnan(log_evidence):
-        return attrs.evolve(drawn, has_evidence=False)
-    return drawn.with_evidence(log_evidence)
+    drawn = StillParticles.start(priors, sampling.particles, sampling.seed)
+    return functools.reduce(StillParticles.update, history, drawn).going_on_from(log_evidence)
 
 
 def _moving(still: Filter) -> Filter | None:
@@ -188,6 +268,10 @@ def _has_no_closed_form(exact: Filter, step: Step) -> bool:
     except (Declined, SeqbayesError) as trouble:  # an error is for the run to report, on its own row
         return isinstance(trouble, Declined)
     return False
+
+
+def _listed(names: Iterable[str]) -> str:
+    return shorten(", ".join(names), 200)
 
 
 def _describe(step: Move | Likelihood) -> str:

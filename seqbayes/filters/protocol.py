@@ -39,10 +39,12 @@ MOST_KEPT = 2**20
 
 
 class Sampling(NamedTuple):
-    """How to draw particles, if they are needed."""
+    """What a hand-over needs to know: chiefly how to draw particles."""
 
     particles: int = 4000
     seed: int = 0
+    planned: bool = False
+    """Whether the filter was chosen from the whole model, so that no step can show a nested one to be better."""
 
 
 USUAL = Sampling()

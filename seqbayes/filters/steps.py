@@ -8,6 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.dist.base import Observed
+from seqbayes.expr import pack
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -59,6 +60,13 @@ class Steps:
     def of_models(cls, by_model: Mapping[str, "Steps"]) -> "Steps":
         first = next(iter(by_model.values()))
         return first if ALONE in by_model else attrs.evolve(first, rivals=by_model)
+
+    @classmethod
+    def of_step(cls, step: Move | Likelihood) -> "Steps":
+        if isinstance(step, Likelihood):
+            return cls(len(step), (), (step,))
+        covariates = {name: pack([value]) for name, value in step.covariates.items()}
+        return cls(1, (attrs.evolve(step, dt=np.array([step.dt], float), covariates=covariates),))
 
     @property
     def by_model(self) -> Mapping[str, "Steps"]:

@@ -193,12 +193,7 @@ def _left_out(belief: StillGrid | StillParticles, row: Likelihood) -> tuple[floa
         return math.nan, _IMPROPER
     scope, log_weights, _ = _points(rest)
     was_cut_short = np.exp(log_weights) @ (row.log_value(scope) < -_LARGEST_LOG / 10) > _HEAVY_FACE
-    return _log_total(belief) - _log_total(rest), _UNSURE if was_cut_short or rest.warning else None
-
-
-def _log_total(belief: StillGrid | StillParticles) -> float:
-    """The log evidence but for a constant, which improper priors have too."""
-    return belief.log_total if isinstance(belief, StillGrid) else belief.cloud.log_evidence
+    return belief.log_integral - rest.log_integral, _UNSURE if was_cut_short or rest.warning else None
 
 
 def _hides_values(belief: Filter, singles: Sequence[Likelihood], scope: Scope, counts: Array) -> bool:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -11,6 +12,8 @@ from seqbayes.arrays import Array
 from seqbayes.beliefs.arguments import as_list, read_likelihood, transitions_by_model
 from seqbayes.beliefs.belief import AnyTransition, Belief, filter_of, require_belief
 from seqbayes.errors import DataError, SeqbayesError
+from seqbayes.filters import planner
+from seqbayes.filters.protocol import Sampling
 from seqbayes.filters.rivals import for_each, live_models
 from seqbayes.filters.steps import Steps
 from seqbayes.hangs import refuse_broken_fork
@@ -66,7 +69,9 @@ def run(
         moving = moving_in[name]
         moves = () if moving is None else (Move.read(moving, member.unknowns, gaps),)
         by_model[name] = Steps(rows, moves, tuple(s if order is None else s.take(order) for s in sensors[name]))
-    series = Series.alone(start, Steps.of_models(by_model), Captions(clock))
+    steps = Steps.of_models(by_model)
+    series = Series.alone(planner.replanned(start, steps), steps, Captions(clock))
+    series = attrs.evolve(series, sampling=lambda _: Sampling(planned=not steps.rivals))
     pieces = (engine.smooth if smooth else engine.follow)(series, engine.Needs())
     builder = TimelineBuilder(rows)
     try:

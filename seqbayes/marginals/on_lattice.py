@@ -71,7 +71,7 @@ def _chances(joint: LatticeDensity, distribution: Distribution, warnings: list[A
         terms = (weights[..., None] * table(scope)).reshape(weights.size, -1)
         sums = np.transpose([np.bincount(np.broadcast_to(groups, weights.shape).ravel(), column) for column in terms.T])
         chances, strays = integrals.pool(sums, sums.sum(axis=1, keepdims=True))
-        return chances, strays.max()
+        return chances, max(strays.max(), integrals.relative_disagreement(strays, chances))
 
     def attempt(level: int) -> tuple[Array, float]:
         segments = integrals.straighten(quadrature, level, lambda scope: table(scope)[..., 0], for_mean=True)[0]

@@ -25,6 +25,9 @@ from seqbayes.filters.exact.kalman.filter import KalmanFilter
 from seqbayes.filters.grid.moving.filter import MovingGrid
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.mixture import MixtureFilter
+from seqbayes.filters.nested.grid import NestedGrid
+from seqbayes.filters.nested.likelihoods import Joint
+from seqbayes.filters.nested.particles import NestedParticles
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import Filter
@@ -32,7 +35,16 @@ from seqbayes.likelihoods import LogLikelihood, Observations, Relation
 from seqbayes.transitions.base import Redraw
 
 _EXACT = ChainFilter, BetaFilter, GammaFilter, NormalInverseGammaFilter, KalmanFilter
-_FILTERS: tuple[type[Filter], ...] = (*_EXACT, StillGrid, MovingGrid, StillParticles, Bootstrap, MixtureFilter)
+_NESTED = NestedGrid, NestedParticles
+_FILTERS: tuple[type[Filter], ...] = (
+    *_EXACT,
+    StillGrid,
+    MovingGrid,
+    StillParticles,
+    Bootstrap,
+    *_NESTED,
+    MixtureFilter,
+)
 FORMS = {each.form: each for each in _FILTERS}
 _FAMILIES = {name: getattr(dist, name) for name in dist.__all__}
 
@@ -55,6 +67,8 @@ def to_plain(value: Any) -> Any:
             return to_plain({"form": value.form, **value.record()})
         case Observed():
             return to_plain(_observations(value))
+        case Joint():
+            return to_plain(value.record())
         case Constant() | Name() | Call():
             return _tree(value)
     return to_plain(_part_of_a_model(value))
@@ -71,6 +85,8 @@ def from_plain(value: Any) -> Any:
     parts = {key: from_plain(each) for key, each in value.items()}
     if "form" in parts:
         return FORMS[parts["form"]].from_record(parts)
+    if "stand_ins" in parts:
+        return Joint.from_record(parts)
     if "observed" in parts:
         return _read_observations(parts)
     return _read_part_of_a_model(parts) if "family" in parts or "transition" in parts else parts

@@ -71,9 +71,10 @@ def _chosen(expr: Expr, point: Scope) -> Distribution:
 def sampling_of(method: schema.Method, keys: list[pl.Series], key: int) -> Sampling:
     """A key's random numbers come from its own name, so that they do not depend on which other keys there are."""
     if not keys:
-        return Sampling(method.particles, method.seed)
+        return Sampling(method.particles, method.seed, planned=True)
     name = json.dumps([method.seed, *(column[key] for column in keys)])
-    return Sampling(method.particles, int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "big"))
+    seed = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "big")
+    return Sampling(method.particles, seed, planned=True)
 
 
 def key_covariates(models: tuple[Model, ...], rows: Rows, earlier: Sequence[Scope | None] = ()) -> Scope:

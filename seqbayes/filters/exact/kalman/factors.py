@@ -91,11 +91,16 @@ class Normals:
         taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), lambda rows: flatten(plan(rows)), advance)
         return type(self)(self.unknowns, states if latest else trail[:, rows_taken(starts, taken)]), taken
 
-    @quiet
     def combination(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array] | None:
+        """Its `loadings`, if the quantity is affine and they are all finite."""
+        found = as_affine(quantity, self.unknowns) and self.loadings(quantity, covariates)
+        return found if found and all(np.isfinite(each).all() for each in found) else None
+
+    @quiet
+    def loadings(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array]:
         """An affine quantity as `mean + deviations @ z`, with `z` standard normal: a row of deviations for each `z`."""
-        if (form := as_affine(quantity, self.unknowns)) is None:
-            return None
+        form = as_affine(quantity, self.unknowns)
+        assert form is not None
         size, slopes = len(self.unknowns), [evaluate_numbers(slope, covariates) for slope in form.slopes]
         mean: Numbers = evaluate_numbers(form.offset, covariates) + np.zeros(len(self))
         loadings, bulk = np.zeros((2, size, len(self)))
@@ -104,5 +109,4 @@ class Normals:
                 terms = slope * self.lower[i]
                 mean, loadings, bulk = mean + slope * self.means[i], loadings + terms, bulk + np.abs(terms)
         loadings[np.abs(loadings) < kalman.ROUNDING * bulk] = 0.0
-        deviations = loadings * np.sqrt(self.variances)
-        return (mean, deviations) if np.isfinite(mean).all() and np.isfinite(deviations).all() else None
+        return mean, loadings * np.sqrt(self.variances)

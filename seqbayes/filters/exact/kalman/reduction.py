@@ -21,7 +21,7 @@ _INDEPENDENT = 1e-10  # a combination counts as new if this part of its sd is no
 def reduce_to_normals(normals: Normals, expressions: Sequence[Expr]) -> tuple[tuple[str, ...], dict[str, Expr]]:
     """The names of the fewest standard normals that the expressions need, and each unknown in terms of those."""
     basis = np.empty((0, len(normals.unknowns)))
-    for part in dict.fromkeys(part for expr in expressions for part in _affine_parts(expr, normals.unknowns)):
+    for part in dict.fromkeys(part for expr in expressions for part in affine_parts(expr, normals.unknowns)):
         if combination := normals.combination(part, {}):
             new = whole = combination[1][:, 0]
             for _ in range(2):  # Gram-Schmidt is accurate if it is done twice
@@ -34,13 +34,13 @@ def reduce_to_normals(normals: Normals, expressions: Sequence[Expr]) -> tuple[tu
     return names, {unknown: affine_expr(mean, row, names) for unknown, mean, row in forms}
 
 
-def _affine_parts(expr: Expr, unknowns: tuple[str, ...]) -> Iterator[Expr]:
+def affine_parts(expr: Expr, unknowns: tuple[str, ...]) -> Iterator[Expr]:
     """The largest parts that are affine in the unknowns."""
-    if expr.names and as_affine(expr, unknowns):
+    if not expr.names.isdisjoint(unknowns) and as_affine(expr, unknowns):
         yield expr
     elif isinstance(expr, Call):
         for child in expr.children:
-            yield from _affine_parts(child, unknowns)
+            yield from affine_parts(child, unknowns)
 
 
 def affine_expr(offset: float, slopes: Array, names: Sequence[str]) -> Expr:

@@ -107,6 +107,11 @@ class StillGrid(GridFilter):
         return self.log_total + self.log_offset
 
     @property
+    def log_integral(self) -> float:
+        """The log evidence but for a constant, which improper priors have too."""
+        return self.log_total
+
+    @property
     def error(self) -> float:
         return self.summary()["error"]
 

@@ -6,6 +6,7 @@ that resampling makes. Most rows only multiply the weights, and a series takes t
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Generator, Mapping
 from typing import Self
 
@@ -104,8 +105,15 @@ class StillParticles(ParticleFilter):
     def supports(self) -> conditions.Supports:
         return self.target.supports()
 
-    def with_evidence(self, log_evidence: float) -> Self:
-        """The same posterior, going on from another filter's evidence."""
+    @property
+    def log_integral(self) -> float:
+        """The log evidence but for a constant, which improper priors have too."""
+        return self.cloud.log_evidence
+
+    def going_on_from(self, log_evidence: float) -> Self:
+        """The same posterior, with another filter's evidence."""
+        if math.isnan(log_evidence):
+            return attrs.evolve(self, has_evidence=False)
         target = attrs.evolve(self.target, log_scale=self.target.log_scale + log_evidence - self.cloud.log_evidence)
         return attrs.evolve(self, target=target, cloud=attrs.evolve(self.cloud, log_evidence=log_evidence))
 

@@ -1,0 +1,85 @@
+"""Exact filters on the cells of a still grid."""
+
+import functools
+from collections.abc import Generator, Mapping
+from typing import Self
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, quiet
+from seqbayes.expr import Expr
+from seqbayes.filters.grid.still.error import ErrorEstimator
+from seqbayes.filters.grid.still.filter import StillGrid
+from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
+from seqbayes.filters.nested.filter import Nested
+from seqbayes.filters.nested.inner import Inner, Points
+from seqbayes.filters.nested.likelihoods import Integrated, observed_rows, watched
+from seqbayes.filters.particle.cloud import Cloud
+from seqbayes.filters.particle.still.filter import StillParticles
+from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Filter, Record, Sampling, Scan
+from seqbayes.filters.steps import Steps
+
+_BLOCK = 2**18  # numbers in the exact filters of a block of rows: few enough to stay in the processor's cache
+
+
+@attrs.frozen(eq=False)
+class NestedGrid(Nested[StillGrid]):
+    kind, form = "grid", "nested-grid"
+
+    @classmethod
+    def start(cls, inner: Inner, log_evidence: float) -> Self:
+        return cls(StillGrid.of(inner.split.priors_of(inner.split.outer), [Integrated(inner)], log_evidence), inner)
+
+    def _points(self) -> tuple[Points, Array]:
+        return _points_of(self.outer.estimator), self.outer.logs[: self.outer.estimator.lattice.size]
+
+    def _orders(self, means: Array, sds: Array, weights: Array) -> Array:
+        return np.array(self.outer.estimator.orders[len(self.split.outer) :])
+
+    def _as_particles(self, sampling: Sampling) -> StillParticles:
+        drawn = StillParticles.start(dict(self.outer.priors), sampling.particles, sampling.seed)
+        rows = np.array(list(self.outer.sample(drawn.asked, (stream := drawn.stream()).generator()).values()))
+        target = attrs.evolve(drawn.target, log_scale=self.outer.log_offset)
+        cloud = attrs.evolve(Cloud.of(rows), log_evidence=float(np.nan_to_num(self.outer.log_evidence)))
+        return attrs.evolve(drawn, cloud=cloud, counter=stream.counter, target=target)
+
+    def holding(self, quantities: Mapping[str, Expr]) -> Filter:
+        if len(self.split.outer) + len(quantities) > MOST_UNKNOWNS:
+            return self.as_particles(quantities, USUAL)
+        priors, joint = self._joint(quantities)
+        return StillGrid.of(priors, [joint])
+
+    def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
+        nested, done, is_due = self, 0, len(steps) == 1
+        while done < len(steps):
+            block = steps.take(slice(done, done + nested.outer.rows_at_once(_BLOCK // self.split.numbers)))
+            held = None if is_due else nested._held(block)
+            yield (scan := held or nested.one_row(steps, done))
+            nested, done, is_due = scan.final, done + len(scan), bool(held) and len(scan) < len(block)
+
+    @quiet
+    def _held(self, steps: Steps) -> Scan | None:
+        """The first rows, as many as the lattice holds. One on which a cell that matters dies goes the plain way."""
+        (points, before, log_weights), outer = self._kept(), self.outer
+        trail, size = before.after(steps, points, latest=False), len(points)
+        stack = trail.log_likelihoods.reshape(-1, size) + (outer.logs - before.log_likelihoods)
+        cells = stack[:, : len(log_weights)]
+        cells[(~(cells > -np.inf) & (log_weights > NEGLIGIBLE)).any(axis=1)] = np.nan
+        means, sds = (each.reshape(len(each), -1, size) for each in watched(trail.batch))
+        if (held := outer.held(stack, np.cumsum(observed_rows(steps)), inner=(means, sds))) is None:
+            return None
+        outer, columns, log_totals = held
+        rows = len(log_totals)
+        weights = np.exp(cells[:rows] - log_totals[:, None])
+        inner = self.inner.following(steps.take(slice(rows)), trail.take(np.arange((rows - 1) * size, rows * size)))
+        return Scan(self._columns(columns, trail.take(slice(rows * size)), weights), self._with(outer, inner))
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        return cls._from_record(record, StillGrid)
+
+
+@functools.lru_cache(maxsize=4)
+def _points_of(estimator: ErrorEstimator) -> Points:
+    return Points(estimator.points)

@@ -1,0 +1,186 @@
+"""The exact filters inside a nested one, as a function of the outer unknowns.
+
+They can be had at any points, by taking all the steps again. But those at a grid's cells or a cloud's particles are
+kept from row to row, so that the steps are only taken again when the points change.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self, TypeAlias
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, quiet
+from seqbayes.expr import Labels, Scope, Value, pick
+from seqbayes.filters.exact.chain.filter import ChainBatch
+from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.nested.past import Past
+from seqbayes.filters.nested.split import Split
+from seqbayes.filters.protocol import Filter, Record
+from seqbayes.filters.steps import Steps
+from seqbayes.likelihoods import shape_of
+from seqbayes.marginals.mixtures import flatten, take
+
+Exact: TypeAlias = KalmanBatch | ChainBatch
+
+_RECENT, _FEW = 3, 90  # sets of points that are remembered; and under so many points, only the last set is
+_MOST_REMEMBERED = 2**23  # numbers in one such set
+
+
+@attrs.frozen(eq=False, slots=False)
+class Points:
+    """Values of the outer unknowns, laid out flat."""
+
+    scope: dict[str, Value]
+
+    @classmethod
+    def of(cls, at: Scope, names: Sequence[str]) -> tuple[Self, tuple[int, ...]]:
+        """With the shape that they had."""
+        shape = shape_of(own := {name: at[name] for name in names})
+        return cls(flatten(own, frozenset(names), shape)), shape
+
+    def __len__(self) -> int:
+        return int(self._bits.shape[1])
+
+    def take(self, which: slice | Array) -> "Points":
+        return Points(take(self.scope, which))
+
+    @functools.cached_property
+    def _bits(self) -> Array:
+        return np.array([v.codes if isinstance(v, Labels) else v for v in self.scope.values()], float).view(np.uint64)
+
+    @functools.cached_property
+    def _hashes(self) -> Array:
+        return functools.reduce(lambda total, bits: (total ^ total >> 29) * 0x9E3779B97F4A7C15 + bits, self._bits)
+
+    @functools.cached_property
+    def _index(self) -> tuple[Array, Array]:
+        return (order := np.argsort(self._hashes)), self._hashes[order]
+
+    def start_with(self, others: "Points") -> slice | None:
+        first = slice(len(others))
+        return first if others is self or np.array_equal(self._bits[:, first], others._bits) else None
+
+    def find(self, others: "Points") -> slice | Array | None:
+        """Where the others are among these, if all of them are."""
+        if (first := self.start_with(others)) is not None:
+            return first
+        order, hashes = self._index
+        where = order[np.searchsorted(hashes, others._hashes).clip(max=len(order) - 1)]
+        return where if np.array_equal(self._bits[:, where], others._bits) else None
+
+
+@attrs.frozen(eq=False)
+class Filters:
+    """An exact filter at each of some points."""
+
+    batch: Exact
+    log_others: Array
+    """The log likelihood that the batch does not hold: of the observations that use no inner unknown."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Filters"]) -> "Filters":
+        fields = attrs.asdict(parts[0].batch, recurse=False)
+        arrays = {
+            name: np.concatenate([getattr(part.batch, name) for part in parts], axis=-1)
+            for name, value in fields.items()
+            if isinstance(value, np.ndarray)
+        }
+        return cls(attrs.evolve(parts[0].batch, **arrays), np.concatenate([part.log_others for part in parts]))
+
+    @property
+    @quiet
+    def log_likelihoods(self) -> Array:
+        """`-inf` where the steps are impossible, and NaN where they are undefined."""
+        return np.asarray(self.batch.log_likelihoods + self.log_others)
+
+    def take(self, which: slice | Array) -> "Filters":
+        return Filters(self.batch.take(which), self.log_others[which])
+
+    @quiet
+    def after(self, steps: Steps, points: Points, *, latest: bool = True) -> "Filters":
+        """After the last row; or after each, a row at a time."""
+        batch, others = self.batch, self.log_others[None]
+        names = (batch.name,) if isinstance(batch, ChainBatch) else batch.unknowns
+        seen = [each for each in steps.likelihoods if not each.is_empty]
+        for each in (each for each in seen if not each.among(names)):
+            at = points.scope
+            others = others + (each.log_value(at, or_nan=True) if latest else each.log_rows_or_nan(at).cumsum(axis=0))
+        own = Steps(len(steps), tuple(steps.acting_moves), tuple(each for each in seen if each.among(names)))
+        others = np.broadcast_to(others, (1 if latest else len(steps), len(points)))
+        return Filters(batch.scan_each(own, points.scope, latest=latest), others.ravel())
+
+
+@attrs.define(eq=False)
+class Memo:
+    kept: tuple[Points, Filters] | None = None
+    large: deque[tuple[Points, Filters]] = attrs.Factory(lambda: deque(maxlen=_RECENT))
+    small: deque[tuple[Points, Filters]] = attrs.Factory(lambda: deque(maxlen=1))
+
+    def find(self, points: Points) -> Filters | None:
+        for known, filters in (*self.small, *self.large):
+            if (first := known.start_with(points)) is not None:
+                return filters.take(first)
+        where = self.kept and self.kept[0].find(points)
+        return None if self.kept is None or where is None else self.kept[1].take(where)
+
+
+@attrs.frozen(eq=False)
+class Inner:
+    split: Split
+    past: Past = attrs.Factory(Past)
+    memo: Memo = attrs.field(init=False, factory=Memo)
+    """It saves work, and changes no result."""
+
+    def points(self, at: Scope) -> tuple[Points, tuple[int, ...]]:
+        return Points.of(at, self.split.outer)
+
+    def at(self, points: Points, shortcut: Callable[[], Filters] | None = None) -> Filters:
+        if (filters := self.memo.find(points)) is None:
+            filters = shortcut() if shortcut else self._replayed(points)
+            if len(points) * self.split.numbers <= _MOST_REMEMBERED:
+                (self.memo.small if len(points) < _FEW else self.memo.large).append((points, filters))
+        return filters
+
+    def start(self, points: Points) -> Filters:
+        kind = ChainBatch if self.split.is_chain else KalmanBatch
+        batch = kind.for_each(self.split.priors_of(self.split.inner), points.scope, len(points))
+        assert batch is not None
+        return Filters(batch, np.zeros(len(points)))
+
+    def _replayed(self, points: Points) -> Filters:
+        return functools.reduce(lambda so_far, steps: so_far.after(steps, points), self.past.blocks, self.start(points))
+
+    def keep(self, points: Points, cut: int) -> tuple[Points, Filters]:
+        """Keep the filters at these points from now on. Those before and after the cut may have been met apart."""
+        memo = self.memo
+        if memo.kept is None or len(memo.kept[0]) != len(points) or memo.kept[0].start_with(points) is None:
+            parts = [points.take(part) for part in (slice(cut), slice(cut, None))[: 1 + (cut < len(points))]]
+            memo.kept = points, Filters.joined([self.at(part) for part in parts])
+        memo.large.clear()
+        memo.small.clear()
+        return memo.kept
+
+    def following(self, steps: Steps, kept: Filters | None = None) -> Self:
+        """After some more steps. The filters that it keeps then may be known already."""
+        later = attrs.evolve(self, past=self.past.add(steps))
+        if self.memo.kept:
+            points, filters = self.memo.kept
+            later.memo.kept = points, kept or filters.after(steps, points)
+        return later
+
+    def record(self) -> Record:
+        return {"priors": [*self.split.priors.items()], "exact": self.split.inner, "steps": self.past.record()}
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        return cls(Split(dict(record["priors"]), tuple(record["exact"])), Past.from_record(record["steps"]))
+
+    def refuse_moves(self, point: Points, steps: Steps) -> None:
+        """Raise the error that says why a move cannot be made at one point, if one cannot."""
+        given = {name: pick(values, (1,), 0) for name, values in point.scope.items()}
+        alone: Filter = self.at(point).batch[0]
+        for move in (move.row(row) for move in steps.acting_moves for row in np.flatnonzero(move.dt)):
+            alone.predict(attrs.evolve(move, covariates=move.covariates | given))

@@ -1,0 +1,55 @@
+"""Exact filters on still particles. The particles do not wear down, since their moves can take all the rows again."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.expr import Expr
+from seqbayes.filters.nested.filter import Nested
+from seqbayes.filters.nested.inner import Inner, Points
+from seqbayes.filters.nested.likelihoods import Integrated
+from seqbayes.filters.particle.still.filter import StillParticles
+from seqbayes.filters.particle.tails import count_moments
+from seqbayes.filters.protocol import USUAL, Filter, Record, Sampling
+
+
+@attrs.frozen(eq=False)
+class NestedParticles(Nested[StillParticles]):
+    kind, form = "particle", "nested-particles"
+
+    @classmethod
+    def start(cls, inner: Inner, log_evidence: float, sampling: Sampling) -> Self:
+        outer = StillParticles.start(inner.split.priors_of(inner.split.outer), sampling.particles, sampling.seed)
+        drawn = outer.layout.scope(outer.rows) | dict.fromkeys(inner.split.inner, 0.0)
+        for name in inner.split.inner:
+            inner.split.priors[name].law(drawn)  # which refuses a parameter outside its domain
+        outer = outer.update(Integrated(inner)) if inner.past.blocks else outer
+        return cls(outer.going_on_from(log_evidence), inner)
+
+    @property
+    def ess(self) -> float:
+        return self.outer.ess
+
+    def _points(self) -> tuple[Points, Array]:
+        outer = self.outer
+        rows = np.hstack([outer.cloud.without_dead().rows, *([outer.probes.rows] if outer.probes else [])])
+        return Points(outer.layout.scope(rows)), outer.cloud.log_weights
+
+    def _orders(self, means: Array, sds: Array, weights: Array) -> Array:
+        if not self.outer.finite_moments:
+            return np.full(len(means), 2)
+        distances = np.hypot(means - means[:, [weights.argmax()]], sds)
+        return np.array([count_moments(each, weights, 0.0) for each in distances])
+
+    def _as_particles(self, sampling: Sampling) -> StillParticles:
+        return self.outer
+
+    def holding(self, quantities: Mapping[str, Expr]) -> Filter:
+        return self.as_particles(quantities, USUAL)
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        return cls._from_record(record, StillParticles)

@@ -1,0 +1,269 @@
+"""Answers about inner unknowns: at each outer point the exact filter gives a law, and the outer filter averages those.
+
+That is what it does for the next observation too. So each such quantity is put to it as a distribution, and gets the
+same checks: of the cells, of the tails, and of the particles' number.
+"""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
+
+import attrs
+import numpy as np
+from scipy import special
+
+from seqbayes import dist, marginals
+from seqbayes.arrays import Numbers, quiet
+from seqbayes.dist import Distribution
+from seqbayes.dist.categorical import TableLaw
+from seqbayes.dist.distribution import Family
+from seqbayes.dist.law import Law
+from seqbayes.dist.normal import LogNormalLaw, NormalLaw
+from seqbayes.errors import AccuracyWarning, Answer
+from seqbayes.expr import (
+    Call,
+    Constant,
+    Expr,
+    Label,
+    Name,
+    Scope,
+    Value,
+    as_affine,
+    call,
+    evaluate_numbers,
+    label_text,
+    pack,
+    substitute,
+)
+from seqbayes.expr.tree import COMPARISONS
+from seqbayes.filters.exact.chain.filter import ChainBatch, ChainFilter
+from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.exact.kalman.reduction import affine_parts
+from seqbayes.filters.grid.still.filter import StillGrid
+from seqbayes.filters.nested.inner import Inner
+from seqbayes.filters.nested.likelihoods import InStates
+from seqbayes.filters.particle.still.filter import StillParticles
+from seqbayes.filters.points import values_at
+from seqbayes.filters.protocol import Filter
+from seqbayes.marginals import Univariate
+from seqbayes.marginals.correlation import corr_of_marginals
+from seqbayes.marginals.ranges import range_of
+
+Target = TypeVar("Target", Expr, Distribution)
+
+DRAWN = (
+    "this query is not linear in the unknowns that are integrated exactly, and uses too many for a grid. It comes from "
+    "particles, and is less accurate than the belief. Ask about a sum of those unknowns, or accept Particle's accuracy."
+)
+_NEGLIGIBLE = 1e-13  # a state with less probability cannot change one of 1e-9 by much
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class Conditional(Distribution):
+    """The law of a quantity or of the next observation, given the outer unknowns. It must have a closed form."""
+
+    inner: Inner
+    target: Expr | Distribution
+
+    @property
+    def discrete(self) -> bool:
+        return self.inner.split.is_chain
+
+    @functools.cached_property
+    def labels(self) -> tuple[Label, ...]:
+        if not self.discrete:
+            return ()
+        split = self.inner.split
+        return self._table(
+            ChainFilter(*split.inner, split.states, np.ones(len(split.states)), False, 0.0).batch()
+        ).labels
+
+    @functools.cached_property
+    def expressions(self) -> tuple[Expr, ...]:
+        """Those of the outer unknowns, whose jumps and kinks a grid looks for."""
+        form = None if self.discrete else as_affine(self._location, self.inner.split.inner)
+        scatter = self.target.expressions[1:] if isinstance(self.target, Distribution) else ()
+        return *map(Name, self.inner.split.outer), *((form.offset, *form.slopes) if form else ()), *scatter
+
+    @property
+    def _location(self) -> Expr:
+        target = self.target
+        return target.expressions[0] if isinstance(target, Distribution) else _exponent(target) or target
+
+    def substitute(self, replacements: Mapping[str, Expr]) -> Self:
+        raise NotImplementedError
+
+    @quiet
+    def bind(self, scope: Scope) -> tuple[Law, Numbers]:
+        (points, shape), target = self.inner.points(scope), self.target
+        filters = self.inner.at(points)
+        batch, valid = filters.batch, filters.log_likelihoods > -np.inf
+        if isinstance(batch, ChainBatch):
+            return TableLaw(self.labels, self._table(batch).chances.reshape(*shape, -1)), valid.reshape(shape)
+        mean, deviations = batch.loadings(self._location, points.scope)
+        variance = np.square(deviations).sum(axis=0)
+        if isinstance(target, dist.Normal | dist.LogNormal):
+            variance = variance + np.square(target.scatter(points.scope))
+            valid = valid & target.bind({**points.scope, **dict.fromkeys(batch.unknowns, 0.0)})[1]
+        law = NormalLaw(mean.reshape(shape), np.sqrt(variance).reshape(shape))
+        is_log = isinstance(target, dist.LogNormal) if isinstance(target, Distribution) else _exponent(target)
+        return LogNormalLaw(law) if is_log else law, (valid & np.isfinite(mean + variance)).reshape(shape)
+
+    def _table(self, batch: ChainBatch) -> TableLaw:
+        law = batch.law(self.target, {})
+        assert isinstance(law, TableLaw)
+        return law
+
+    def __repr__(self) -> str:
+        return str(self.target)
+
+
+class NestedQueries(Filter):
+    __slots__ = ()
+
+    outer: StillGrid | StillParticles
+    inner: Inner
+
+    @abstractmethod
+    def holding(self, quantities: Mapping[str, Expr]) -> Filter:
+        """A plain filter of the outer unknowns and of these inner quantities, which are affine."""
+
+    def marginal(self, quantity: Expr) -> Univariate:
+        split = self.inner.split
+        if quantity.names.isdisjoint(split.inner):
+            return self.outer.marginal(quantity)
+        if split.is_chain:
+            if quantity.names.isdisjoint(split.outer):
+                values_at(quantity, {split.inner[0]: pack(split.states)}, len(split.states))  # which refuses NaN
+                return self.outer.predictive(Conditional(self.inner, quantity))
+            return self._by_state(quantity, lambda outer, own: outer.marginal(own))
+        if as_affine(_exponent(quantity) or quantity, split.inner):
+            return self.outer.predictive(Conditional(self.inner, quantity))
+        joint, own, warnings = self._reduced(quantity)
+        return joint.marginal(own).with_warnings(warnings)
+
+    def predictive(self, distribution: Distribution) -> Univariate:
+        split = self.inner.split
+        if distribution.names.isdisjoint(split.inner):
+            return self.outer.predictive(distribution)
+        if split.is_chain:
+            return self._by_state(distribution, lambda outer, own: outer.predictive(own))
+        if split.is_linear(distribution):
+            return self.outer.predictive(Conditional(self.inner, distribution))
+        joint, law, warnings = self._reduced(distribution)
+        return joint.predictive(law).with_warnings(warnings)
+
+    def prob(self, condition: Expr) -> Answer:
+        split = self.inner.split
+        if condition.names.isdisjoint(split.inner):
+            return self.outer.prob(condition)
+        if split.is_chain and condition.names.isdisjoint(split.outer):
+            return self.marginal(condition).truth()
+        if split.is_chain:
+            cases, warnings = self._cases(condition)
+            answers = [(chance, outer.prob(own)) for chance, outer, own in cases]
+            warnings += [each for _, answer in answers for each in answer.warnings]
+            return Answer(min(1.0, sum(chance * answer.value for chance, answer in answers)), warnings)
+        match range_of(condition, self.unknowns, {}):
+            case quantity, low, high if as_affine(_exponent(quantity) or quantity, split.inner) and low <= high:
+                marginal = self.marginal(quantity)
+                p = marginal.sf(low) if high == np.inf else marginal.between(low, high)
+                return Answer(float(p), marginal.take_warnings())
+        joint, own, warnings = self._reduced(condition)
+        answer = joint.prob(own)
+        return Answer(answer.value, [*answer.warnings, *warnings])
+
+    def corr(self, a: Expr, b: Expr) -> Answer:
+        if (a.names | b.names).isdisjoint(self.inner.split.inner):
+            return self.outer.corr(a, b)
+        return corr_of_marginals(self.marginal, a, b)
+
+    def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+        drawn = self.outer.sample(n, rng)
+        drawn |= self.draws_given(drawn, rng)
+        return {name: drawn[name] for name in self.unknowns}
+
+    def draws_given(self, outer: Scope, rng: np.random.Generator) -> dict[str, Value]:
+        """A draw of the inner unknowns at each of some points."""
+        batch = self.inner.at(self.inner.points(outer)[0]).batch
+        if isinstance(batch, ChainBatch):
+            return {batch.name: TableLaw(batch.states, batch.chances.T).sample(rng, len(batch))}
+        scores = rng.standard_normal(batch.variances.shape) * np.sqrt(batch.variances)
+        return dict(zip(batch.unknowns, batch.means + np.einsum("ijn,jn->in", batch.lower, scores), strict=True))
+
+    def _cases(self, target: Target) -> tuple[list[tuple[float, Filter, Target]], list[AccuracyWarning]]:
+        """For each form that the states give a target: its probability, the outer filter given it, and that form."""
+        split, summary = self.inner.split, self.summary()
+        (name,), forms = split.inner, dict[Target, list[int]]()
+        for position, state in enumerate(split.states):
+            if summary[f"{name}_{label_text(state)}"] > _NEGLIGIBLE:
+                forms.setdefault(_rewritten(_substituted(target, {name: Constant(state)}), _folded), []).append(
+                    position
+                )
+        given = [self.outer.update(InStates(self.inner, np.array(states))) for states in forms.values()]
+        chances = special.softmax([each.log_integral for each in given])
+        warnings = [AccuracyWarning(each.warning) for each in given if each.warning and each.warning != self.warning]
+        return list(zip(chances.tolist(), given, forms, strict=True)), warnings
+
+    def _by_state(self, target: Target, ask: Callable[[Filter, Target], Univariate]) -> Univariate:
+        cases, warnings = self._cases(target)
+        parts = [ask(outer, form) for _, outer, form in cases]
+        return marginals.of_mixture(parts, [chance for chance, *_ in cases]).with_warnings(warnings)
+
+    def _reduced(self, target: Target) -> tuple[Filter, Target, list[AccuracyWarning]]:
+        """For a query with no closed form: a plain filter of as few inner quantities as it needs, and it in those."""
+        inner = self.inner.split.inner
+        quantities: dict[str, Expr] = {name: Name(name) for name in inner if name in target.names}
+        expressions = target.expressions if isinstance(target, Distribution) else [target]
+        parts = {str(part): part for expr in expressions for part in affine_parts(expr, inner)}
+        if len(parts) < len(quantities) and isinstance(target, Call | Family) and self._are_independent(parts.values()):
+            quantities, names = parts, {part: Name(text) for text, part in parts.items()}
+            target = _rewritten(target, functools.partial(_with_parts, names))
+        joint = _holding(self, tuple(quantities.items()))
+        said = [joint.warning != self.warning and joint.warning, joint.kind != self.kind and DRAWN]
+        return joint, target, [AccuracyWarning(each) for each in said if each]
+
+    def _are_independent(self, quantities: Iterable[Expr]) -> bool:
+        point = self.inner.points(self.outer.sample(1, np.random.default_rng(0)))[0]
+        batch = self.inner.at(point).batch
+        assert isinstance(batch, KalmanBatch)
+        rows = np.array([batch.loadings(each, point.scope)[1][:, 0] for each in quantities])
+        return bool(np.linalg.matrix_rank(rows / (np.abs(rows).max(axis=1, keepdims=True) + 1e-300), 1e-8) == len(rows))
+
+
+@functools.lru_cache(maxsize=4)  # a row of a timeline may ask several things of one quantity
+def _holding(nested: NestedQueries, quantities: tuple[tuple[str, Expr], ...]) -> Filter:
+    return nested.holding(dict(quantities))
+
+
+def _substituted(target: Target, given: Mapping[str, Expr]) -> Target:
+    return target.substitute(given) if isinstance(target, Distribution) else substitute(target, given)
+
+
+def _rewritten(target: Any, rewrite: Callable[[Expr], Expr]) -> Any:
+    """Of the distributions, only a family can be made again from its expressions."""
+    if isinstance(target, Family):
+        return type(target)(**{key: rewrite(expr) for key, expr in target.parameters.items()})
+    return target if isinstance(target, Distribution) else rewrite(target)
+
+
+def _with_parts(replacements: Mapping[Expr, Expr], expr: Expr) -> Expr:
+    if expr in replacements or not isinstance(expr, Call):
+        return replacements.get(expr, expr)
+    return call(expr.function, *(_with_parts(replacements, each) for each in expr.arguments))
+
+
+def _folded(expr: Expr) -> Expr:
+    """With each choice made whose condition is known, so that states which lead to one form share it."""
+    if not isinstance(expr, Call):
+        return expr
+    if expr.function == "if" and not expr.arguments[0].names:
+        return _folded(expr.arguments[1 if evaluate_numbers(expr.arguments[0], {}) else 2])
+    if expr.function in COMPARISONS and not expr.names:
+        return call("==", Constant(1.0), Constant(float(evaluate_numbers(expr, {}))))
+    return call(expr.function, *map(_folded, expr.arguments))
+
+
+def _exponent(quantity: Expr) -> Expr | None:
+    return quantity.arguments[0] if isinstance(quantity, Call) and quantity.function == "exp" else None
