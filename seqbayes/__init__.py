@@ -23,7 +23,18 @@ from seqbayes.marginals.losses import Huber
 from seqbayes.monitor.monitor import Monitor
 from seqbayes.saving.text import dumps, loads
 from seqbayes.scenario.scenario import Scenario
-from seqbayes.transitions import Forget, Jump, Linear, LowerBound, Markov, RandomWalk, UpperBound
+from seqbayes.transitions import (
+    Forget,
+    Jump,
+    Linear,
+    LowerBound,
+    Markov,
+    RandomWalk,
+    Reverting,
+    Seasonal,
+    Trend,
+    UpperBound,
+)
 
 __all__ = [
     "AccuracyWarning",
@@ -50,10 +61,13 @@ __all__ = [
     "NormalInverseGamma",
     "Particle",
     "RandomWalk",
+    "Reverting",
     "Scenario",
     "ScenarioError",
+    "Seasonal",
     "SeqbayesError",
     "Timeline",
+    "Trend",
     "UpperBound",
     "above",
     "at_least",

@@ -33,9 +33,14 @@ def compact(values: Numbers) -> Numbers:
 
 def side_by_side(parts: Sequence[Numbers]) -> Array:
     """Numbers or arrays, broadcast against each other and laid along a new last axis."""
-    if any(getattr(part, "ndim", 0) for part in parts):
-        return np.stack(np.broadcast_arrays(*parts), axis=-1)
-    return np.array(parts, float)
+    if not (arrays := {i: part for i, part in enumerate(parts) if getattr(part, "ndim", 0)}):
+        return np.array(parts, float)
+    whole = np.empty((*np.broadcast_shapes(*(part.shape for part in arrays.values())), len(parts)))
+    if len(arrays) < len(parts):  # one pass for all the plain numbers, which are most of a large matrix
+        whole[...] = [0.0 if i in arrays else part for i, part in enumerate(parts)]
+    for i, part in arrays.items():
+        whole[..., i] = part
+    return whole
 
 
 def dot(a: Array, b: Array) -> Numbers:

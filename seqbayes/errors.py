@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from seqbayes.hidden import shown
+
 
 class SeqbayesError(Exception):
     """The base of every error that bad input can cause."""
@@ -77,7 +79,7 @@ def shorten(text: object, width: int = 60) -> str:
 
 def suggest(word: object, choices: Iterable[object]) -> str:
     """A sentence that offers the nearest of the choices, or else lists them."""
-    by_lower = {str(choice).lower(): str(choice) for choice in choices}
+    by_lower = {choice.lower(): choice for choice in shown(map(str, choices))}
     if near := difflib.get_close_matches(shorten(word, 200).lower(), by_lower, n=1):
         return f'Did you mean "{shorten(by_lower[near[0]], 100)}"?'
     return f"Choose from: {shorten(', '.join(by_lower.values()), 300)}." if by_lower else ""

@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,16 @@ from seqbayes.expr.tree import CONDITIONS
 from seqbayes.filters.protocol import Filter
 from seqbayes.filters.rivals import MODEL, for_each, in_model
 from seqbayes.filters.steps import ALONE
+from seqbayes.hidden import owner_of
 from seqbayes.likelihoods import Likelihood, StateLikelihood
+from seqbayes.transitions import Process
 
 MOST_DRAWS = 10**8  # 800 MB for each unknown
 _NUMBERS = (float, int, np.integer, np.floating)
 
 
 def read_priors(priors: Any) -> dict[str, Distribution]:
-    """A checked copy of `{name: distribution}`, in which each may use the unknowns before it."""
+    """A checked copy of `{name: distribution}`. Each may use the unknowns before it. Processes are written out."""
     if is_belief(priors):
         kind = type(priors)
         raise ModelError(f"sb.{kind.__name__} is a belief, not priors. Give {{name: {family_for(kind)}}}.")
@@ -32,12 +34,30 @@ def read_priors(priors: Any) -> dict[str, Distribution]:
         raise ModelError(f"the priors are {shorten(repr(priors))}. Give {{name: distribution}} for each unknown.")
     read: dict[str, Distribution] = {}
     for name, prior in priors.items():
-        prior = require_distribution(prior, f'the prior of "{check_name(name)}"')
-        for stray in sorted(prior.names - read.keys()):
-            remedy = "List that one first." if stray in priors and stray != name else suggest(stray, read)
-            raise ModelError(f'the prior of "{name}" uses "{stray}", which is not an unknown before it. {remedy}')
-        read[name] = prior
-    return read
+        read |= priors_for(check_name(name), prior, priors)
+    return in_order(read)
+
+
+def priors_for(name: str, prior: Any, taken: Collection[str]) -> dict[str, Distribution]:
+    """Of one unknown, and of those that it adds if it is a process."""
+    if not isinstance(prior, Process):
+        return {name: require_distribution(prior, f'the prior of "{name}"')}
+    for added in (added for added in prior.priors(name) if added != name and added in taken):
+        raise ModelError(f'the process "{name}" adds the unknown "{added}", but that name is in use. Rename one.')
+    return prior.priors(name)
+
+
+def in_order(priors: dict[str, Distribution]) -> dict[str, Distribution]:
+    """The priors, if each uses only the unknowns before it."""
+    before: list[str] = []
+    for name, prior in priors.items():
+        for stray in sorted(prior.names.difference(before)):
+            remedy = "List that one first." if stray in priors and stray != name else suggest(stray, before)
+            raise ModelError(
+                f'the prior of "{owner_of(name)}" uses "{stray}", which is not an unknown before it. {remedy}'
+            )
+        before.append(name)
+    return priors
 
 
 def read_likelihood(given: Any, member: Filter, model: str = ALONE) -> Likelihood:

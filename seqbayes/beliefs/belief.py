@@ -24,15 +24,16 @@ from seqbayes.expr import Expr, Labels, as_expr, check_functions
 from seqbayes.filters import planner
 from seqbayes.filters.protocol import Filter
 from seqbayes.filters.steps import RivalStep, Step
+from seqbayes.hidden import is_hidden, shown
 from seqbayes.likelihoods import Likelihood
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
 from seqbayes.plots.text import Glossary
-from seqbayes.transitions import Move, Transition
+from seqbayes.transitions import Move, Process, Transition
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-AnyTransition = Transition | Distribution
+AnyTransition = Transition | Distribution | Process
 _CLASSES: dict[str, type["Belief"]] = {}
 
 
@@ -59,7 +60,7 @@ class Belief:
 
     @property
     def unknowns(self) -> tuple[str, ...]:
-        return self._filter.unknowns
+        return shown(self._filter.unknowns)
 
     @property
     def log_evidence(self) -> float:
@@ -84,7 +85,7 @@ class Belief:
                 later, checksum = planner.advance(later, step), checksum + step.checksum()
         return self._followed_by(later, checksum)
 
-    def predict(self, transition: AnyTransition | Mapping[str, Any], dt: float = 1) -> Self:
+    def predict(self, transition: AnyTransition | Mapping[Any, Any], dt: float = 1) -> Self:
         """The belief a time `dt` later, under one transition or `{unknown: transition}`."""
         step = self._read_move(transition, read_gap(dt))
         return self if step is None else self._followed_by(planner.advance(self._filter, step), self._checksum)
@@ -116,7 +117,9 @@ class Belief:
     def sample(self, n: int, seed: int | None = None) -> dict[str, Array]:
         """Random draws of every unknown."""
         draws = self._filter.sample(*read_draws(n, seed))
-        return {k: np.array(v.levels)[v.codes] if isinstance(v, Labels) else v for k, v in draws.items()}
+        return {
+            k: np.array(v.levels)[v.codes] if isinstance(v, Labels) else v for k, v in draws.items() if not is_hidden(k)
+        }
 
     def plot(self, prior: "Belief | None" = None) -> "Figure":
         """A matplotlib figure of each unknown and of pairs of them, set against an earlier belief if one is given."""
@@ -140,7 +143,8 @@ class Belief:
         return html
 
     def __repr__(self) -> str:
-        numbers = (f"{name}={value:.6g}" for name, value in self._filter.summary().items() if name != "error")
+        summary = self._filter.summary()
+        numbers = (f"{name}={summary[name]:.6g}" for name in shown(summary) if name != "error")
         return f"{type(self).__name__}({shorten(', '.join(numbers), 400)})"
 
     def _begin(self, start: Filter, checksum: int = 0) -> None:

@@ -21,7 +21,7 @@ from seqbayes.filters.exact.conjugate.gamma import GammaFilter
 from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
 from seqbayes.filters.exact.kalman.filter import OUT_OF_RANGE, SMALLEST_SD, KalmanFilter
 from seqbayes.filters.planner import Planner
-from seqbayes.transitions.continuous import covariance_root, square_matrix
+from seqbayes.transitions.covariance import covariance_root, square_matrix
 
 
 class Categorical(Belief):
@@ -175,7 +175,8 @@ class Gaussian(Belief):
     def cov(self) -> Array:
         """The covariance matrix, in the order of `unknowns`."""
         batch = self._filter.batch()
-        cov = batch.lower[..., 0] * batch.variances[:, 0] @ batch.lower[..., 0].T
+        lower = batch.lower[list(map(batch.unknowns.index, self.unknowns)), :, 0]
+        cov = lower * batch.variances[:, 0] @ lower.T
         return frozen_array((cov + cov.T) / 2)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from seqbayes import dist
-from seqbayes.beliefs.arguments import read_priors
+from seqbayes.beliefs.arguments import in_order, read_priors
 from seqbayes.beliefs.belief import Belief, belief_of
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import require_distribution
@@ -13,9 +13,10 @@ from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.filter import ParticleFilter
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.planner import Planner
+from seqbayes.transitions import Process
 
 
-def prior(priors: Mapping[str, Distribution]) -> Belief:
+def prior(priors: Mapping[str, Distribution | Process]) -> Belief:
     """The best belief for `{name: distribution}`. A prior may use the unknowns listed before it.
 
     >>> prior({"p": dist.Uniform(low=0, high=1)}).kind
@@ -39,7 +40,7 @@ class Grid(Belief):
     __slots__ = ()
     kind = "grid"
 
-    def __init__(self, priors: Mapping[str, Distribution]) -> None:
+    def __init__(self, priors: Mapping[str, Distribution | Process]) -> None:
         self._begin(Planner(read_priors(priors), asked="grid").start())
 
 
@@ -68,13 +69,13 @@ class Particle(Belief):
 
     def __init__(
         self,
-        priors: Mapping[str, Distribution],
+        priors: Mapping[str, Distribution | Process],
         n: int = sizes.DEFAULT,
         seed: int = 0,
         proposal: Mapping[str, Distribution] | None = None,
     ) -> None:
-        priors = read_priors(priors)
-        self._begin(StillParticles.start(priors, n, seed, _read_proposal(proposal, priors)))
+        read = read_priors(priors)
+        self._begin(StillParticles.start(read, n, seed, _read_proposal(proposal, read)))
 
     @property
     def ess(self) -> float:
@@ -93,4 +94,4 @@ def _read_proposal(proposal: Any, priors: dict[str, Distribution]) -> dict[str, 
         if given.discrete != priors[name].discrete:
             kind = "discrete" if priors[name].discrete else "continuous"
             raise ModelError(f'the prior of "{name}" is {kind}, but its proposal is not. Give a {kind} one.')
-    return read_priors({**priors, **proposal}) if proposal else None
+    return in_order({**priors, **proposal}) if proposal else None

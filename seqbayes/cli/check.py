@@ -8,6 +8,7 @@ import numpy as np
 from seqbayes.cli import options
 from seqbayes.cli.terminal import show, tell, wrap
 from seqbayes.filters.planner import Planner
+from seqbayes.hidden import shown
 from seqbayes.plots.text import counted
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def check(
     prior, (tried, table) = job.series.prior(0), try_out(job)
     keys = f" of {counted(len(rows.starts) - 1, 'key')}" * bool(rows.keys)
     lines = [f"{plan.title}: the model and {counted(len(rows), 'row')}{keys} from {rows.cells.table.name} are valid."]
-    lines += [f"Unknowns: {', '.join(prior.unknowns)}.", *_choices(job)]
+    lines += [f"Unknowns: {', '.join(shown(prior.unknowns))}.", *_choices(job)]
     kinds = table["belief"].to_numpy()
     for row in np.flatnonzero(kinds != prior.kind)[:1]:
         successor = "particles" if kinds[row] == "particle" else f"a {kinds[row]}"

@@ -67,6 +67,7 @@ _NUMERIC: dict[str, Callable[..., Numbers]] = {
     "*": np.multiply,
     "/": np.divide,
     "**": _power,
+    "%": np.fmod,  # only the package itself writes this
     "negate": np.negative,
     "<": _ordering(np.less),
     "<=": _ordering(np.less_equal),

@@ -24,6 +24,7 @@ from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Batch, Declined, Filter, Reason, Sampling
 from seqbayes.filters.steps import Step, Steps
+from seqbayes.hidden import shown
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -82,7 +83,7 @@ class Planner:
                 if _has_no_closed_form(self._exact, step):
                     yield f"That form does not hold for {_describe(step)}."
         elif moving := dict.fromkeys(name for move in self.steps.acting_moves for name in move.transitions):
-            yield f"The state moves ({shorten(', '.join(moving))}), so it is carried from row to row."
+            yield f"The state moves ({shorten(', '.join(shown(moving)))}), so it is carried from row to row."
         else:
             yield "Nothing moves, so the posterior is kept true to the priors and all the rows."
 
@@ -192,5 +193,5 @@ def _has_no_closed_form(exact: Filter, step: Step) -> bool:
 
 def _describe(step: Move | Likelihood) -> str:
     if isinstance(step, Move):
-        return shorten(", ".join(map(str, step.transitions.values())), 100)
+        return shorten(", ".join(map(str, dict.fromkeys(step.transitions.values()))), 100)
     return shorten(step.describe(int(np.argmax(step.weights > 0))), 100)

@@ -28,7 +28,7 @@ def run(
     belief: Belief,
     observed: Likelihood | Sequence[Likelihood] | Mapping[str, Any],
     *,
-    transition: AnyTransition | Mapping[str, Any] | None = None,
+    transition: AnyTransition | Mapping[Any, Any] | None = None,
     times: ArrayLike | None = None,
     smooth: bool = False,
     progress: bool = False,
@@ -77,7 +77,7 @@ def run(
             raise
         row = error.row if order is None else int(order[error.row])
         raise type(error)(f"observation {row + 1}: {error}", row) from None
-    described = Run(series, f"The belief about {', '.join(start.unknowns)}", functools.partial(_place, order))
+    described = Run(series, f"The belief about {', '.join(belief.unknowns)}", functools.partial(_place, order))
     timeline = Timeline(builder.frame(leading), piece.final, series, smooth, prior=belief, run=described)
     announce(timeline.table)
     return timeline

@@ -15,6 +15,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, frozen_array
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Label, Scope, as_labels, label_key, label_text
+from seqbayes.hidden import shown
 from seqbayes.likelihoods.shapes import Counts, Events, Reading, Readings, Sample
 
 _BLOCK = 2**15  # values evaluated at once: few enough to stay in the processor's cache
@@ -128,13 +129,13 @@ class LogLikelihood(Likelihood):
             inspect.signature(self.function).bind(**dict.fromkeys(self._wanted(unknowns)))
         except (TypeError, ValueError) as error:
             raise ModelError(
-                f"LogLikelihood needs a function whose arguments are unknowns ({', '.join(unknowns)}): {error}."
+                f"LogLikelihood needs a function whose arguments are unknowns ({', '.join(shown(unknowns))}): {error}."
             ) from None
 
     def _wanted(self, unknowns: Sequence[str]) -> list[str]:
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        return [name for name in unknowns if takes_all or name in parameters]
+        return [name for name in shown(unknowns) if takes_all or name in parameters]
 
     def log_rows(self, at: Scope) -> Array:
         logs = self._call(at)

@@ -9,6 +9,7 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.expr import label_text
 from seqbayes.filters.protocol import Batch
+from seqbayes.hidden import is_hidden
 from seqbayes.runner.engine import Piece
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ class TimelineBuilder:
         places, last = self._places(piece.rows), piece.final
         self._kinds.put(places, last.kind)
         self._warnings.put(places, last.warning)
-        for name, values in {**piece.columns, **(more or {})}.items():
+        summaries = {name: values for name, values in piece.columns.items() if not is_hidden(name)}
+        for name, values in {**summaries, **(more or {})}.items():
             if len(piece) == self.height and np.shape(values) == (self.height,):
                 self.columns[name] = values
                 continue

@@ -30,6 +30,8 @@ from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import Filter
 from seqbayes.likelihoods import LogLikelihood, Observations, Relation
 from seqbayes.transitions.base import Redraw
+from seqbayes.transitions.linear import read_entries
+from seqbayes.transitions.processes import Evolution
 
 _EXACT = ChainFilter, BetaFilter, GammaFilter, NormalInverseGammaFilter, KalmanFilter
 _FILTERS: tuple[type[Filter], ...] = (*_EXACT, StillGrid, MovingGrid, StillParticles, Bootstrap, MixtureFilter)
@@ -111,8 +113,11 @@ def _part_of_a_model(part: Any) -> Any:
             return {"transition": "Jump", "prob": part.prob, "to": part.to}
         case transitions.Markov():
             return {"transition": "Markov", "rates": part.continuous, **_table(part.table)}
+        case Evolution():
+            return {"transition": type(part.process).__name__, "unknown": part.name, **part.process.arguments}
         case transitions.Linear():
-            return {"transition": "Linear", "matrix": part.matrix, "cov_root": part.noise_root}
+            noise = {"cov_root" if part.is_root else "cov": part.noise}
+            return {"transition": "Linear", "unknowns": part.names, "matrix": part.slopes, **noise}
     raise unsaveable(part)
 
 
@@ -133,8 +138,15 @@ def _read_part_of_a_model(parts: dict[str, Any]) -> Any:
             return transitions.Jump(_expr(parts["prob"]), parts["to"])
         case "Markov":
             return transitions.Markov(**{"rates" if parts["rates"] else "table": _read_table(parts)})
+        case "Trend" | "Seasonal":
+            maker, unknown = getattr(transitions, parts.pop("transition")), parts.pop("unknown")
+            arguments = {key: each if key in ("level", "slope") else _expr(each) for key, each in parts.items()}
+            return maker(**arguments).transition(unknown)
         case "Linear":
-            return transitions.Linear.from_root(parts["matrix"], parts["cov_root"])
+            # It keeps the very root that it had. Another would turn the same random numbers into other noise.
+            matrices = parts["matrix"], parts["cov_root" if (is_root := "cov_root" in parts) else "cov"]
+            entries = (read_entries([list(map(_expr, row)) for row in each], "Linear") for each in matrices)
+            return transitions.Linear.of(*entries, is_root, tuple(parts.get("unknowns", ())))
     return _FAMILIES[name](**{key: _expr(tree) for key, tree in parts.items()})
 
 

@@ -21,16 +21,16 @@ from seqbayes.expr import (
     check_functions,
     check_name,
     check_size,
-    evaluate_numbers,
     substitute,
     table_entries,
 )
 from seqbayes.scenario.columns import ColumnFinder, Use
-from seqbayes.transitions import Transition
+from seqbayes.transitions import Process, Transition
 
 FAMILIES = {name: getattr(dist, name) for name in dist.__all__ if name not in ("Distribution", "from_scipy")}
 _MOVERS = ("Markov", "RandomWalk", "Linear", "Jump", "Forget", "UpperBound", "LowerBound")
 TRANSITIONS = {name: getattr(transitions, name) for name in _MOVERS}
+PROCESSES = {name: getattr(transitions, name) for name in ("Trend", "Seasonal", "Reverting")}
 ORDERINGS = ("<", "<=", ">", ">=")
 SHIFTING = (
     "To shift a family, use its mean or loc if it has one, or take a known threshold from the value: "
@@ -78,7 +78,7 @@ class Reader:
     file: str
     lets: Mapping[str, tuple[str, Any]]
     """The key and the value of each `[let]` entry."""
-    unknowns: Collection[str]
+    unknowns: list[str]
     uses: dict[str, Use]
     keys: Collection[str] = ()
     """The columns that are text even where they look like numbers."""
@@ -148,7 +148,7 @@ def is_distribution(expr: Expr) -> bool:
 def check_plain(expr: Expr) -> Expr:
     """The expression, if it stands for a value."""
     for part in parts(expr):
-        if part.function in FAMILIES or part.function in TRANSITIONS:
+        if part.function in FAMILIES | TRANSITIONS | PROCESSES:
             raise ModelError(
                 f"{shorten(part)} stands where a value is needed. "
                 "If a [let] name hides a column of the same name, write the column as col('name')."
@@ -164,6 +164,11 @@ def make_distribution(expr: Expr) -> Distribution:
     return made
 
 
+def make_prior(expr: Expr) -> Distribution | Process:
+    made: Distribution | Process = _make(expr, FAMILIES | PROCESSES, "a distribution")
+    return made
+
+
 def make_transition(expr: Expr) -> Transition | Distribution:
     made: Transition | Distribution = _make(expr, TRANSITIONS | FAMILIES, "a transition or a distribution")
     return made
@@ -171,6 +176,8 @@ def make_transition(expr: Expr) -> Transition | Distribution:
 
 def _make(expr: Expr, makers: Mapping[str, Any], wanted: str) -> Any:
     if not (isinstance(expr, Call) and expr.function in makers):
+        if isinstance(expr, Call) and expr.function in PROCESSES:
+            raise ModelError(f"{expr.function} is a process, which evolves by itself. Give it alone, under [prior].")
         if isinstance(expr, Call) and expr.function in ("if", "lookup"):
             raise ModelError(
                 f'"{shorten(expr)}" chooses {wanted} row by row. Choose among its parameters instead, '
@@ -188,9 +195,8 @@ def _make(expr: Expr, makers: Mapping[str, Any], wanted: str) -> Any:
                 key in _SHIFT_WORDS and is_distribution(expr)
             )
             raise ModelError(f'{expr.function} has no argument "{shorten(key)}". {remedy}')
-    read = _matrix if expr.function == "Linear" else _argument
     try:
-        bound = signature.bind(*map(read, expr.arguments), **{key: read(value) for key, value in expr.keywords})
+        bound = signature.bind(*map(_argument, expr.arguments), **{key: _argument(v) for key, v in expr.keywords})
     except TypeError as error:
         form = ", ".join(name + "=..." * (p.kind == p.KEYWORD_ONLY) for name, p in signature.parameters.items())
         raise ModelError(f"{shorten(expr)}: {error}. Write {expr.function}({form}).") from None
@@ -204,13 +210,3 @@ def _argument(expr: Expr) -> Any:
     if entries and all(map(is_distribution, entries.values())):
         return {name: make_distribution(entry) for name, entry in entries.items()}
     return as_one_table(expr)
-
-
-def _matrix(expr: Expr) -> Any:
-    if isinstance(expr, Call) and expr.function == "[]":
-        return [_matrix(item) for item in expr.arguments]
-    if expr.names:
-        raise ModelError(
-            f'Linear takes matrices of numbers, not "{shorten(expr)}". Give each unknown a Normal instead.'
-        )
-    return evaluate_numbers(check_functions(expr), {})

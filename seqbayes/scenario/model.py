@@ -4,15 +4,24 @@ import math
 
 import attrs
 
-from seqbayes.beliefs.arguments import check_states
+from seqbayes.beliefs.arguments import check_states, priors_for
 from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Call, Expr, check_name
+from seqbayes.hidden import shown
 from seqbayes.scenario import schema
 from seqbayes.scenario.columns import Use, expect_labels
-from seqbayes.scenario.language import SHIFTING, Reader, blaming, check_plain, make_distribution, make_transition
-from seqbayes.transitions import Forget, Linear, Move
+from seqbayes.scenario.language import (
+    SHIFTING,
+    Reader,
+    blaming,
+    check_plain,
+    make_distribution,
+    make_prior,
+    make_transition,
+)
+from seqbayes.transitions import Forget, Linear, Move, Process
 
 BOUNDS = {"below": 1, "at_most": 1, "above": 1, "at_least": 1, "between": 2}
 
@@ -73,13 +82,14 @@ def _read_model(document: schema.Document, name: str, rival: schema.Rival, file:
     with blaming(file, own + "weight"):
         if not 0 <= rival.weight < math.inf:
             raise ModelError(f"the weight is {rival.weight}. Give a number, 0 or more.")
-    reader = Reader(file, lets, tuple(texts), uses, document.data.naming)
+    reader = Reader(file, lets, list(texts), uses, document.data.naming)
     reader.check_lets()
-    priors, choices = _read_priors(reader, texts, keyed=bool(document.data.key))
+    priors, choices, processes = _read_priors(reader, texts, keyed=bool(document.data.key))
     predicts = tuple(
         _read_predict(reader, priors, block, f"{own * (rival.predict is not None)}predict[{number}]")
         for number, block in enumerate(document.predict if rival.predict is None else rival.predict, 1)
     )
+    predicts += _evolve(reader, priors, processes, predicts, texts)
     updates = tuple(
         _read_update(reader, priors, block, f"{own * (rival.update is not None)}update[{number}]")
         for number, block in enumerate(document.update if rival.update is None else rival.update, 1)
@@ -89,29 +99,59 @@ def _read_model(document: schema.Document, name: str, rival: schema.Rival, file:
 
 def _read_priors(
     reader: Reader, texts: dict[str, tuple[str, schema.Formula]], keyed: bool
-) -> tuple[dict[str, Distribution], dict[str, Expr]]:
+) -> tuple[dict[str, Distribution], dict[str, Expr], dict[str, Process]]:
     with blaming(reader.file, "prior"):
         if not texts:
             raise ModelError('there are no unknowns. Add one under [prior], such as x = "Normal(mean=0, sd=1)".')
     priors: dict[str, Distribution] = {}
     choices: dict[str, Expr] = {}
+    processes: dict[str, Process] = {}
     for name, (place, text) in texts.items():
         with blaming(reader.file, place):
             if check_name(name) == "when":
                 raise ModelError('"when" marks an event in [[predict]]. Choose another name.')
             prior = reader.read(text, place)
-            priors[name], *others = _options(prior, reader)
-            if others:
-                choices[name] = prior
-            if any(other.labels != priors[name].labels or other.discrete != priors[name].discrete for other in others):
-                raise ModelError("the distributions to choose from have different states. List the same in each.")
-            allowed = priors.keys() - {name} | (prior.names - texts.keys() if keyed else set())
-            for stray in sorted(prior.names - allowed):
-                if stray in texts:
-                    raise ModelError(f'"{stray}" is not an unknown before this one. List it first.')
-                near = suggest(stray, [*reader.lets, *priors])
-                raise ModelError(f'"{stray}" is not known. {near} A prior can use a column only with data.key.')
-    return priors, choices
+            if isinstance(prior, Call) and prior.function == "if":
+                choices[name], options = prior, _options(prior, reader)
+                if any(each.labels != options[0].labels or each.discrete != options[0].discrete for each in options):
+                    raise ModelError("the distributions to choose from have different states. List the same in each.")
+            if isinstance(first := options[0] if name in choices else make_prior(prior), Process):
+                processes[name] = first
+            for unknown, each in priors_for(name, first, [*texts, *reader.lets]).items():
+                for stray in sorted(choices.get(name, each).names - priors.keys()):
+                    if stray in texts:
+                        raise ModelError(f'"{stray}" is not an unknown before this one. List it first.')
+                    if not keyed:
+                        near = suggest(stray, [*reader.lets, *priors])
+                        raise ModelError(f'"{stray}" is not known. {near} A prior can use a column only with data.key.')
+                priors[unknown] = each
+                reader.unknowns += [unknown] * (unknown != name)
+    return priors, choices, processes
+
+
+def _evolve(
+    reader: Reader,
+    priors: dict[str, Distribution],
+    processes: dict[str, Process],
+    predicts: tuple[Predict, ...],
+    texts: dict[str, tuple[str, schema.Formula]],
+) -> tuple[Predict, ...]:
+    """The block that the processes would need, if there are any."""
+    if not processes:
+        return ()
+    place = texts[next(iter(processes))][0]
+    place = place if len(processes) == 1 else place.rpartition(".")[0]
+    names = frozenset(name for each in processes.values() for expr in each.parameters.values() for name in expr.names)
+    with blaming(reader.file, place):
+        move = Move.read(processes, tuple(priors), covariates=dict.fromkeys(names.difference(priors)))
+    for block in (block for block in predicts if block.when is None):
+        for name in shown(name for name in block.move.transitions if name in move.transitions):
+            with blaming(reader.file, block.place):
+                raise ModelError(
+                    f'"{name}" belongs to a process, which evolves by itself. Remove its transition; or for an event, '
+                    "add a when."
+                )
+    return (Predict(place, move, frozenset(move.covariates), None),)
 
 
 def _options(expr: Expr, reader: Reader) -> list[Distribution]:
@@ -155,14 +195,14 @@ def _read_predict(
             raise ModelError('nothing moves. Add a transition, such as x = "RandomWalk(sd=1)".')
         covariates = frozenset(name for expr, _ in steps.values() for name in expr.names) - {"dt", *unknowns}
         key, (first, step) = next(iter(steps.items()))
-        whole = isinstance(step, Linear) or (isinstance(step, Forget) and isinstance(step.toward, dict))
-        if whole and all(expr == first for expr, _ in steps.values()):
-            if "," in key and tuple(name.strip() for name in key.split(",")) != unknowns:
-                raise ModelError(f'the whole state is "{", ".join(unknowns)}", in that order, not "{shorten(key)}".')
-            move = Move.read(step, unknowns, covariates=dict.fromkeys(covariates))
-        else:
-            given = {name: step for name, (_, step) in steps.items()}
-            move = Move.read(given, unknowns, covariates=dict.fromkeys(covariates))
+        # One that can only be about the whole state may go under any name.
+        whole = isinstance(step, Forget) and isinstance(step.toward, dict)
+        if whole and "," in key and tuple(name.strip() for name in key.split(",")) != (names := shown(unknowns)):
+            raise ModelError(f'the whole state is "{", ".join(names)}", in that order, not "{shorten(key)}".')
+        whole |= isinstance(step, Linear) and "," not in key and len(step.slopes) == len(shown(unknowns))
+        alone = whole and all(expr == first for expr, _ in steps.values())
+        given = step if alone else {name: step for name, (_, step) in steps.items()}
+        move = Move.read(given, unknowns, covariates=dict.fromkeys(covariates))
     when = read_row_expression(reader, block["when"], f"{at}.when") if "when" in block else None
     return Predict(at, move, covariates, when)
 

@@ -11,6 +11,7 @@ from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, call, label_text, substitute
 from seqbayes.expr.tree import CONDITIONS
+from seqbayes.hidden import shown
 from seqbayes.scenario import schema
 from seqbayes.scenario.language import blaming, check_plain, is_distribution, make_distribution, parts, rewrite
 from seqbayes.scenario.model import Model
@@ -75,7 +76,7 @@ class Alert:
 def summary_columns(models: tuple[Model, ...]) -> list[str]:
     """The names of the columns that every timeline of these models has, from `NAME_mean` to `error`."""
     names = [f"model_{model.name}" for model in models if model.name]
-    for unknown in (name for name in models[0].priors if all(name in model.priors for model in models)):
+    for unknown in (name for name in shown(models[0].priors) if all(name in model.priors for model in models)):
         states = [label_text(state) for model in models for state in states_of(model.priors).get(unknown, ())]
         names += [f"{unknown}_{ending}" for ending in dict.fromkeys(states) or ("mean", "sd")]
     return [*names, "log_evidence", "error"]

@@ -1,7 +1,7 @@
 """One `predict`: which unknowns move, how, and over how long. With arrays for `dt` and covariates, one for each row."""
 
 import functools
-from collections.abc import Mapping
+import itertools
 from typing import Any
 
 import attrs
@@ -9,12 +9,13 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Normal
-from seqbayes.dist.base import require_distribution
-from seqbayes.dist.namesakes import is_belief
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Scope, Value, as_affine, evaluate_numbers, pick
-from seqbayes.transitions.base import Redraw, Transition
-from seqbayes.transitions.continuous import Linear
+from seqbayes.hidden import owner_of
+from seqbayes.transitions.base import Transition
+from seqbayes.transitions.linear import Linear, as_matrices
+from seqbayes.transitions.processes import Process
+from seqbayes.transitions.reading import read_transitions
 from seqbayes.transitions.renewal import Forget
 
 
@@ -22,7 +23,8 @@ from seqbayes.transitions.renewal import Forget
 class LinearStep:
     """`x` becomes `matrix @ x + offset + noise_root @ z`, with `z` standard normal.
 
-    Each array has a leading axis for the rows only if it differs between them. Rows where `dt` is 0 mean nothing.
+    Each array has the leading axes of what it varies with in the scope, and no others.
+    Rows where `dt` is 0 mean nothing.
     """
 
     matrix: Array
@@ -32,7 +34,7 @@ class LinearStep:
 
 @attrs.frozen(eq=False)
 class Move:
-    """All the transitions read the old state. `Linear` and `Forget` act on all of it, so every unknown has one."""
+    """All the transitions read the old state. One that acts on several unknowns is listed under each."""
 
     transitions: dict[str, Transition]
     dt: Numbers = 1.0
@@ -42,23 +44,14 @@ class Move:
     @classmethod
     def read(cls, given: Any, unknowns: tuple[str, ...], dt: Numbers = 1.0, covariates: Scope | None = None) -> "Move":
         """From what a user passed to `predict`, checked against the belief's unknowns."""
-        if not isinstance(given, Mapping):
-            whole = isinstance(given, Linear) or (isinstance(given, Forget) and isinstance(given.toward, dict))
-            if len(unknowns) > 1 and isinstance(given, Forget) and not whole:
-                raise ModelError(
-                    f"Forget acts on the joint density. Give toward={{name: distribution}} for {', '.join(unknowns)}."
-                )
-            if len(unknowns) > 1 and not whole:
-                raise ModelError(f"say which unknown moves: {{{unknowns[0]!r}: {shorten(_read_transition(given))}}}.")
-            given = dict.fromkeys(unknowns, given)
-        move = cls({name: _read_transition(step) for name, step in given.items()}, dt, dict(covariates or {}))
+        move = cls(read_transitions(given, unknowns), dt, dict(covariates or {}))
         move._check(unknowns)
         return move
 
     @classmethod
     def recall(cls, given: Any, unknowns: tuple[str, ...], dt: float) -> "Move":
         """As `read`. A loop gets the very same move each time, so a belief can remember what it made of it."""
-        if isinstance(given, Transition):
+        if isinstance(given, Transition | Process):
             return _recall(unknowns, dt, None, given)
         if isinstance(given, Distribution) or (isinstance(given, dict) and all(map(_is_step, given.values()))):
             names, steps = (tuple(given), given.values()) if isinstance(given, dict) else (None, [given])
@@ -67,22 +60,16 @@ class Move:
 
     def _check(self, unknowns: tuple[str, ...]) -> None:
         known = {"dt", *unknowns, *self.covariates}
-        for name, step in self.transitions.items():
-            if name not in unknowns:
-                raise ModelError(f'"{shorten(name)}" is not an unknown, so it cannot move. {suggest(name, unknowns)}')
+        for step in self.transitions.values():
             for expr in step.expressions:
                 for stray in expr.names - known:
                     raise ModelError(f'{shorten(step)} uses "{stray}", which is not known. {suggest(stray, unknowns)}')
-            if isinstance(step, Linear) and not (
-                len(step.matrix) == len(unknowns) and all(self.transitions.get(other) is step for other in unknowns)
-            ):
-                raise ModelError(
-                    f"{step} moves the whole state ({', '.join(unknowns)}). Give it alone, with a row for each unknown."
-                )
             if isinstance(step, Forget):
                 self._check_forget(step, unknowns)
 
     def _check_forget(self, step: Forget, unknowns: tuple[str, ...]) -> None:
+        for name in (owner_of(name) for name in unknowns if owner_of(name) != name):
+            raise ModelError(f'Forget cannot act on a Seasonal, such as "{name}". Let that change by its own sd.')
         steps = [self.transitions.get(name) for name in unknowns]
         alike = all(isinstance(other, Forget) and other.keep == step.keep for other in steps)
         if not alike or (isinstance(step.toward, dict) and step.toward.keys() != set(unknowns)):
@@ -118,31 +105,51 @@ class Move:
         return next(iter(steps.values())).kept(self.scope), toward
 
     @quiet
-    def as_linear(self, unknowns: tuple[str, ...]) -> LinearStep | None:
-        """The move as a linear map with normal noise, if it is one."""
-        size, scope, dt = len(unknowns), self.scope, compact(self.dt)
+    def as_linear(self, unknowns: tuple[str, ...], *, strict: bool = True) -> LinearStep | None:
+        """The move as a linear map with normal noise, if it is one. The arrays in its scope need only broadcast.
+
+        A parameter outside its domain is an error if `strict`, and otherwise makes the noise infinite there.
+        """
+        first, scope, dt = next(iter(self.transitions.values()), None), self.scope, compact(self.dt)
+        if isinstance(first, Linear) and first.names == unknowns and not first.expressions:
+            return LinearStep(first.matrix, np.zeros(len(unknowns)), first.noise_root)
         if np.ndim(dt) and ((dt == (longest := dt.max(initial=0))) | (dt == 0)).all():
             scope["dt"] = float(longest)
-        slopes: list[Numbers] = np.eye(size).ravel().tolist()
+        size = len(unknowns)
+        matrix: list[list[Numbers]] = np.eye(size).tolist()
+        root: list[list[Numbers]] = np.zeros((size, size)).tolist()
         offsets: list[Numbers] = [0.0] * size
-        sds: list[Numbers] = [0.0] * size
         for name, step in self.transitions.items():
             if isinstance(step, Linear):
-                return LinearStep(step.matrix, np.zeros(size), step.noise_root)
-            draw = step.as_distribution(name)
-            if not isinstance(draw, Normal) or (mean := as_affine(draw.parameters["mean"], unknowns)) is None:
-                return None
-            if (sd := draw.scatter(scope)) is None:
-                return None
-            i = unknowns.index(name)
-            slopes[i * size : (i + 1) * size] = [evaluate_numbers(slope, scope) for slope in mean.slopes]
-            offsets[i], sds[i] = evaluate_numbers(mean.offset, scope), sd
-            _, valid = draw.bind({**dict.fromkeys(unknowns, 0.0), **scope})
+                if not step.uses.isdisjoint(unknowns):
+                    return None
+                if name != step.names[0]:
+                    continue
+                slopes, noise, valid = step.at(scope)
+                for (a, i), (b, j) in itertools.product(enumerate(map(unknowns.index, step.names)), repeat=2):
+                    matrix[i][j], root[i][j] = slopes[a][b], noise[a][b]
+            else:
+                draw = step.as_distribution(name)
+                if not isinstance(draw, Normal) or (mean := as_affine(draw.parameters["mean"], unknowns)) is None:
+                    return None
+                if (sd := draw.scatter(scope)) is None:
+                    return None
+                i = unknowns.index(name)
+                matrix[i] = [evaluate_numbers(slope, scope) for slope in mean.slopes]
+                offsets[i], root[i][i] = evaluate_numbers(mean.offset, scope), sd
+                _, valid = draw.bind({**dict.fromkeys(unknowns, 0.0), **scope})
             if not np.all(fine := valid | (dt == 0)):
-                row = int(np.argmin(fine)) if np.ndim(fine) else None
-                raise ModelError(f"{shorten(step)} has a parameter outside its domain. Check its covariates.", row)
-        matrix, offset, sd = map(side_by_side, (slopes, offsets, sds))
-        return LinearStep(matrix.reshape(*matrix.shape[:-1], size, size), offset, sd[..., None] * np.eye(size))
+                if strict:
+                    raise _invalid(step, scope, fine)
+                root[i][i] = np.where(valid, root[i][i], np.inf)
+        return LinearStep(as_matrices(matrix), side_by_side(offsets), as_matrices(root))
+
+
+def _invalid(step: Transition, scope: Scope, fine: Numbers) -> ModelError:
+    row = int(np.argmin(fine)) % fine.shape[-1] if np.ndim(fine) else None
+    if isinstance(step, Linear):
+        return ModelError(str(step.error(scope, fine)), row)
+    return ModelError(f"{shorten(step)} has a parameter outside its domain. Check its covariates.", row)
 
 
 @functools.lru_cache(maxsize=32)
@@ -151,14 +158,4 @@ def _recall(unknowns: tuple[str, ...], dt: float, names: tuple[str, ...] | None,
 
 
 def _is_step(step: Any) -> bool:
-    return isinstance(step, (Transition, Distribution))
-
-
-def _read_transition(step: Any) -> Transition:
-    if isinstance(step, Transition):
-        return step
-    if isinstance(step, Distribution) or is_belief(step):
-        return Redraw(require_distribution(step, "a transition"))
-    raise ModelError(
-        f"{shorten(repr(step))} is not a transition. Give one such as RandomWalk(sd), Markov(table) or a distribution."
-    )
+    return isinstance(step, (Transition, Distribution, Process))

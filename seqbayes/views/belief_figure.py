@@ -9,6 +9,7 @@ from seqbayes.arrays import Array, quiet
 from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Label, Name, as_numbers, label_text
 from seqbayes.filters.protocol import Filter
+from seqbayes.hidden import shown
 from seqbayes.marginals import Univariate, of_law
 from seqbayes.marginals.univariate import Undefined
 from seqbayes.plots.still import Absent, Chances, Density, Joint, Side
@@ -30,7 +31,9 @@ def belief_panels(
     belief: Filter, prior: Filter | None, labels: Glossary, warnings: list[AccuracyWarning]
 ) -> list[Panel]:
     """A panel for each unknown, and then for the pairs that are most strongly correlated."""
-    panels = {name: _one(belief, prior, name, labels[name], warnings) for name in belief.unknowns[:MOST_UNKNOWNS]}
+    panels = {
+        name: _one(belief, prior, name, labels[name], warnings) for name in shown(belief.unknowns)[:MOST_UNKNOWNS]
+    }
     smooth = {name: panel for name, panel in panels.items() if isinstance(panel, Density) and not panel.discrete}
     return [*panels.values(), *(_pairs(belief, smooth) if len(smooth) > 1 else ())]
 

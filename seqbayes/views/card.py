@@ -11,6 +11,7 @@ from seqbayes.arrays import quiet
 from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Name
 from seqbayes.filters.protocol import Filter
+from seqbayes.hidden import shown
 from seqbayes.marginals import Univariate
 from seqbayes.plots.text import UNDEFINED, percent, rounded
 from seqbayes.views.belief_figure import chances_of, likeliest, listed_states
@@ -40,14 +41,14 @@ class Card:
     @quiet
     def of(cls, belief: Filter, warnings: list[AccuracyWarning]) -> "Card":
         estimates, states = [], {}
-        for name in belief.unknowns[:_MOST_UNKNOWNS]:
+        for name in shown(belief.unknowns)[:_MOST_UNKNOWNS]:
             if listed := listed_states(belief, name):
                 labels, chances = likeliest(listed, chances_of(belief, name, listed)[:, None], _MOST_STATES)
                 states[name] = list(zip(labels, chances[:, 0].tolist(), strict=True))
             else:
                 estimates.append(_estimate(marginal := belief.marginal(Name(name)), name))
                 warnings += marginal.take_warnings()
-        return cls(estimates, states, max(len(belief.unknowns) - _MOST_UNKNOWNS, 0))
+        return cls(estimates, states, max(len(shown(belief.unknowns)) - _MOST_UNKNOWNS, 0))
 
 
 def _estimate(marginal: Univariate, name: str) -> Estimate:

@@ -13,6 +13,7 @@ from seqbayes.dist.counts import outcomes
 from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Label, Name, as_affine, as_numbers, evaluate_numbers, label_text
 from seqbayes.filters.protocol import Filter
+from seqbayes.hidden import shown
 from seqbayes.plots.still import Absent
 from seqbayes.plots.style import STATES, Panel
 from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares, Times, Trace
@@ -51,7 +52,7 @@ class TimelineFigure:
         """The table has the key's own rows of the timeline, or only its last."""
         rows, prior = replay.spread(series, key, table["belief"][-1]), series.prior(key)
         complete = table.height == series.starts[key + 1] - series.starts[key]
-        states = {name: listed_states(prior, name) for name in prior.unknowns[:MOST_UNKNOWNS]}
+        states = {name: listed_states(prior, name) for name in shown(prior.unknowns)[:MOST_UNKNOWNS]}
         columns: dict[str, list[Array]] = {name: [] for name in states}
         predicted: list[Prediction] = []
         later = replay.smoothed(series, key, rows)
@@ -87,11 +88,11 @@ class TimelineFigure:
     @quiet
     def checks(self, *, unless_shown: bool = False) -> list[Panel]:
         """The observations against their predictions; if `unless_shown`, only those that no band has drawn on it."""
-        drawn = zip(self.series.prior(self.key).unknowns, self.beliefs, strict=False) if unless_shown else ()
+        drawn = zip(shown(self.series.prior(self.key).unknowns), self.beliefs, strict=False) if unless_shown else ()
         bands = [name for name, panel in drawn if isinstance(panel, Band)]
-        shown = {sensor for name in bands for sensor, _ in self._readings(name)}
+        drawn_on = {sensor for name in bands for sensor, _ in self._readings(name)}
         panels: list[Panel] = []
-        for sensor in sorted({each.sensor for each in self.predictions} - shown)[:_MOST_SENSORS]:
+        for sensor in sorted({each.sensor for each in self.predictions} - drawn_on)[:_MOST_SENSORS]:
             own = [each for each in self.predictions if each.sensor == sensor]
             name, rows = sensor_name(self.series, sensor), np.array([each.row for each in own])
             observed = self.series.steps.likelihoods[sensor].take(rows)

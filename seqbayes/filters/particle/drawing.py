@@ -92,16 +92,28 @@ def moved_rows(move: Move, layout: Layout, rows: Array, noise: Noise) -> Array:
 @quiet
 def moved(move: Move, layout: Layout, rows: Array, noise: Noise) -> list[Numbers]:
     """The rows of the particles after a move."""
-    first = next(iter(move.transitions.values()))
-    if isinstance(first, Linear) and not (layout.states or layout.counts):
-        inputs = [*rows, *(noise.normal() for _ in rows)]
-        slopes = np.hstack([first.matrix, first.noise_root]).tolist()
-        return [sum((slope * x for slope, x in zip(line, inputs, strict=True) if slope), 0.0) for line in slopes]
-    scope = {**layout.scope(rows), **move.scope}
-    return [
-        _stepped(move, name, row, layout, scope, noise) if name in move.transitions else row
-        for name, row in zip(layout.names, rows, strict=True)
-    ]
+    scope, new = {**layout.scope(rows), **move.scope}, dict[str, Numbers]()
+    for name, row in zip(layout.names, rows, strict=True):
+        if name in new:
+            continue
+        if isinstance(step := move.transitions.get(name), Linear):
+            new |= _together(step, layout, scope, noise)
+        else:
+            new[name] = row if step is None else _stepped(move, name, row, layout, scope, noise)
+    return [new[name] for name in layout.names]
+
+
+def _together(step: Linear, layout: Layout, scope: Scope, noise: Noise) -> dict[str, Numbers]:
+    if any(map(layout.is_discrete, step.names)):
+        raise ModelError(f"{step} moves continuous unknowns only. Give each unknown a transition of its own.")
+    matrix, root, valid = step.at(scope)
+    if not np.all(valid):
+        raise step.error(scope, valid)
+    inputs = [*(scope[name] for name in step.names), *(noise.normal() for _ in step.names)]
+    return {
+        name: sum((a * x for a, x in zip(slopes + sds, inputs, strict=True) if not isinstance(a, float) or a), 0.0)
+        for name, slopes, sds in zip(step.names, matrix, root, strict=True)
+    }
 
 
 def _stepped(move: Move, name: str, row: Array, layout: Layout, scope: Scope, noise: Noise) -> Numbers:
@@ -122,8 +134,6 @@ def _stepped(move: Move, name: str, row: Array, layout: Layout, scope: Scope, no
 def _refusal(name: str, step: Transition) -> ModelError:
     if isinstance(step, Markov):
         return ModelError(f"{shorten(step)} moves between listed states. Give {name} a dist.Categorical prior.")
-    if isinstance(step, Linear):
-        return ModelError(f"{step} moves continuous unknowns only. Give each unknown a transition of its own.")
     return step.refusal("Particle")
 
 

@@ -7,7 +7,7 @@ read each other in a circle, a linear move is a change of coordinates and then n
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -17,7 +17,7 @@ from seqbayes.arrays import Array, Numbers
 from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
-from seqbayes.expr import Constant, Expr, Name, call
+from seqbayes.expr import Constant, Name, call
 from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.axes import spanning, thinned
 from seqbayes.filters.grid.moving.draws import Draw, Stage
@@ -26,6 +26,7 @@ from seqbayes.filters.grid.moving.quadrature import Operator, plain_weights
 from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Jump, Linear, LinearStep, Move, Transition
+from seqbayes.transitions.linear import dot
 
 Constants = tuple[tuple[str, Any], ...]
 
@@ -232,8 +233,9 @@ def _stages(
     if forgetting := move.as_forgetting():
         kept, toward = forgetting
         return () if kept == 1 else (ForgetStage(float(kept), tuple(draw(*item) for item in toward.items())),)
-    if isinstance(steps[0][1], Linear):
-        return _linear_stages(move.as_linear(unknowns), unknowns)
+    for _, step in steps:
+        if isinstance(step, Linear):
+            return _beside_linear(step, move, unknowns)
     waiting: dict[str, Stage] = {}
     for name, step in steps:
         if isinstance(step, Jump):
@@ -256,6 +258,45 @@ def _stages(
     return (*ordered, JointDraw(draws)) if draws else tuple(ordered)
 
 
+def _beside_linear(step: Linear, move: Move, unknowns: tuple[str, ...]) -> tuple[Stage, ...]:
+    """The stages of a `Linear`, and before or after them those of the rest of the move."""
+
+    def stages(steps: Mapping[str, Transition | Distribution]) -> tuple[Stage, ...]:
+        return stages_of(Move.read(steps, unknowns, move.dt, move.covariates), unknowns)
+
+    if linear := attrs.evolve(move, transitions=dict.fromkeys(step.names, step)).as_linear(unknowns):
+        own = _linear_stages(linear, unknowns)
+    else:
+        own = tuple(stage for draws in _as_draws(step) for stage in stages(draws))
+    rest = {name: other for name, other in move.transitions.items() if name not in step.names}
+    if step.uses.isdisjoint(rest):
+        return *stages(rest), *own
+    if all(expr.names.isdisjoint(step.names) for other in rest.values() for expr in other.expressions):
+        return *own, *stages(rest)
+    raise ModelError(f"a Grid cannot take {step} among moves that read each other. Use Particle.")
+
+
+def _as_draws(step: Linear) -> list[dict[str, Distribution]]:
+    """A `Linear` whose entries use an unknown, as moves in which the noise of each unknown is its own.
+
+    Of a pair, one first gets its new value less the share of the other's that cancels their common noise, and then
+    gets that share back. If the matrix is triangular, so is the first move.
+    """
+    if len(step.names) > 2:
+        raise ModelError(f"a Grid cannot take {step} whose entries use the unknowns that it moves. Use Particle.")
+    if alone := step.as_distribution(step.names[0]):
+        return [{step.names[0]: alone}]
+    (i, k), old = (1, 0) if step.slopes[1][0] else (0, 1), list(map(Name, step.names))
+    means, common, variance = [dot(row, old) for row in step.slopes], step.cov(i, k), step.cov(k, k)
+    share = call("if", variance, call("/", common, variance), Constant(0.0))
+    left = call("-", dot([step.cov(i, i)], [1 + 1e-12]), call("*", share, common))  # not below 0 by rounding
+    first: dict[str, Distribution] = {
+        step.names[i]: Normal(mean=call("-", means[i], call("*", share, means[k])), sd=call("sqrt", left)),
+        step.names[k]: Normal(mean=means[k], sd=call("sqrt", variance)),
+    }
+    return [first, {step.names[i]: Normal(mean=call("+", old[i], call("*", share, old[k])), sd=0)}]
+
+
 def _is_identity(draw: Draw, move: Move) -> bool:
     normal = draw.distribution
     return isinstance(normal, Normal) and normal.expressions[0] == Name(draw.name) and normal.scatter(move.scope) == 0
@@ -268,9 +309,8 @@ def _is_invertible(matrix: Array) -> bool:
     return bool(abs(np.linalg.det(matrix)) > 1e-9 * terms > 0)
 
 
-def _linear_stages(step: LinearStep | None, unknowns: tuple[str, ...]) -> tuple[Stage, ...]:
+def _linear_stages(step: LinearStep, unknowns: tuple[str, ...]) -> tuple[Stage, ...]:
     """`A x + b + G z` is `L (B x + c + D z)`, where `L` is triangular and the noise `D z` is independent."""
-    assert step is not None
     size, cov = len(unknowns), step.noise_root @ step.noise_root.T
     lower, sds, scale = np.eye(size), np.zeros(size), np.diag(cov).copy()
     for k in range(size):
@@ -283,10 +323,7 @@ def _linear_stages(step: LinearStep | None, unknowns: tuple[str, ...]) -> tuple[
         made = []
         for k, slopes, shift, sd in rows:
             if shift or sd or (slopes != np.eye(size)[k]).any():
-                terms: list[Expr] = [
-                    call("*", Constant(float(a)), Name(name)) for a, name in zip(slopes, unknowns, strict=True) if a
-                ]
-                mean = functools.reduce(functools.partial(call, "+"), [Constant(float(shift)), *terms])
+                mean = dot([float(shift), *slopes.tolist()], [1.0, *map(Name, unknowns)])
                 made.append(Draw(k, unknowns[k], Normal(mean=mean, sd=float(sd)), ()))
         return made
 

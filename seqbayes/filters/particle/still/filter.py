@@ -39,7 +39,7 @@ from seqbayes.filters.particle.thresholds import (
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
-from seqbayes.transitions import Linear, Move
+from seqbayes.transitions import Move
 
 WINDOW = 2**16  # weights that are worked out at once, over rows and particles: few enough to stay in the cache
 
@@ -233,8 +233,7 @@ class StillParticles(ParticleFilter):
         move, seen = record["first_move"], tuple(record["observations"])
         if move is not None:
             covariates, steps = dict(move["given"]), dict(move["transitions"])
-            whole = next((step for step in steps.values() if isinstance(step, Linear)), None)  # one moves them all
-            move = Move.read(whole or steps, layout.names, covariates.pop("dt"), covariates)
+            move = Move.read(steps, layout.names, covariates.pop("dt"), covariates)
         proposal = record["proposal"] and dict(record["proposal"])
         history = functools.reduce(History.add, seen, History()).folded()
         target = Target(layout, dict(record["priors"]), proposal, move, history)
