@@ -116,10 +116,8 @@ class Belief:
 
     def sample(self, n: int, seed: int | None = None) -> dict[str, Array]:
         """Random draws of every unknown."""
-        draws = self._filter.sample(*read_draws(n, seed))
-        return {
-            k: np.array(v.levels)[v.codes] if isinstance(v, Labels) else v for k, v in draws.items() if not is_hidden(k)
-        }
+        draws = {k: v for k, v in self._filter.sample(*read_draws(n, seed)).items() if not is_hidden(k)}
+        return {k: np.array(v.levels)[v.codes] if isinstance(v, Labels) else v for k, v in draws.items()}
 
     def plot(self, prior: "Belief | None" = None) -> "Figure":
         """A matplotlib figure of each unknown and of pairs of them, set against an earlier belief if one is given."""

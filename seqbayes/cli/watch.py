@@ -125,7 +125,9 @@ def _batches(synchroniser: Synchroniser | Follower, given: Any) -> Iterator[Comp
             raise error
         warn(f"Skipped: {error}")
 
-    tables = stream_tables(given, source.needed, source.options, on_torn=warn, on_malformed=skip_or_refuse)
+    tables = stream_tables(
+        given, source.needed, source.options, optional=source.optional, on_torn=warn, on_malformed=skip_or_refuse
+    )
     try:
         with contextlib.suppress(_Stopped):
             for table in tables:

@@ -24,7 +24,7 @@ from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Batch, Declined, Filter, Reason, Sampling
 from seqbayes.filters.steps import Step, Steps
-from seqbayes.hidden import shown
+from seqbayes.hidden import owner_of, shown
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -139,7 +139,7 @@ def hand_over(exact: Filter, what: str, sampling: Sampling = USUAL) -> Filter:
     for name in (name for name, prior in priors.items() if prior.lacks_density({})):
         raise ModelError(
             f"a {exact.kind.title()} belief has no closed form for {what}, and no other can take over "
-            f'"{name}", which is known exactly. Give it an sd above 0.'
+            f'"{owner_of(name)}", which is known exactly. Give it an sd above 0.'
         )
     return _numerical(priors, history, exact.log_evidence, sampling)
 

@@ -51,7 +51,7 @@ def entries_of(source: Source, table: Table, kept: Array) -> list[Entry]:
     data, count = source.data, len(table)
     keys = _key_names([table[name].text() for name in data.key], count)
     ids = [None] * count if data.id is None else table[data.id].text().to_list()
-    cells = meanings(source, table, source.needed, kept)
+    cells = meanings(source, table, source.held_by(table), kept)
     return list(map(Entry, range(1, count + 1), keys, ids, cells, map(table.place, range(count))))
 
 
@@ -76,8 +76,7 @@ def joined_meanings(source: Source, rows: Rows) -> list[str]:
     count, joined = len(rows.starts) - 1, rows.cells.joined
     if joined is None:
         return [""] * count
-    names = [name for name in source.places if name not in source.needed]
-    return meanings(source, joined.take(rows.starts[:-1]), names, np.arange(count))
+    return meanings(source, joined.take(rows.starts[:-1]), source.joined, np.arange(count))
 
 
 def meanings(source: Source, table: Table, names: Sequence[str], kept: Array) -> list[str]:
@@ -142,7 +141,7 @@ def rebuild(source: Source, entries: Sequence[Entry], name: str) -> Table:
     places = {entry.position: entry.place for entry in entries}
     origin = _Remembered(name, "row", np.array(list(places), np.int64), places)
     rows, columns = json.loads(f"[{','.join(entry.cells for entry in entries)}]"), {}
-    for header in source.needed:
+    for header in [*source.needed, *(name for name in source.optional if any(name in row for row in rows))]:
         try:
             values = [row[folded(header)] for row in rows]
         except KeyError:

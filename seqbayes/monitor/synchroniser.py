@@ -296,6 +296,7 @@ class Synchroniser:
         def save(index: int, point: Checkpoint) -> None:
             covariates = {name: value if value == value else None for name, value in point.covariates.items()}
             carried = {"alerts": point.alerts, "covariates": covariates, "seen": checksum_of(point.belief)}
+            carried["origin"] = point.origin
             self.store.put_belief(keys[index], compact(carried), write_cache(filter_of(point.belief), fold=True))
 
         table = self.run(job, latest=sparse, on_checkpoint=save).table
@@ -320,7 +321,8 @@ class Synchroniser:
             standing, carried = standings[key], json.loads(text)
             tick = np.nan if standing.tick is None else standing.tick
             held = belief_of(read_cache(belief), carried["seen"])
-            points[key] = Checkpoint(held, standing.step, tick, tuple(carried["alerts"]), carried["covariates"])
+            alerts = tuple(carried["alerts"])
+            points[key] = Checkpoint(held, standing.step, tick, alerts, carried["covariates"], carried["origin"])
         if len(points) < len(standings):
             raise self.store.damaged("a key has no belief")
         return points

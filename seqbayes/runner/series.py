@@ -38,7 +38,11 @@ class Clock:
         previous[starts[:-1]] = np.nan
         if (unknown := np.flatnonzero(np.isnan(previous))).size:
             previous[unknown] = np.broadcast_to(before, len(starts) - 1)[np.searchsorted(starts, unknown, "right") - 1]
-        gaps: Array = np.fmax(self.ticks - previous, 0.0)
+        return self.since(previous, unit)
+
+    def since(self, earlier: Array, unit: str) -> Array:
+        """The time from an earlier tick for each row, or 0 if either is not known."""
+        gaps: Array = np.fmax(self.ticks - earlier, 0.0)
         return gaps / (SECONDS[unit] * 1e6) if self.dated else gaps
 
     def column(self) -> "pl.Series":

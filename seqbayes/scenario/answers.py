@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
-from seqbayes.dist.domains import PROBABILITY
+from seqbayes.dist.domains import NON_NEGATIVE, PROBABILITY
 from seqbayes.dist.law import Law
 from seqbayes.errors import AccuracyWarning, Answer, ImpossibleObservationError, ModelError, SeqbayesError, inaccuracies
 from seqbayes.expr import (
@@ -39,6 +39,7 @@ from seqbayes.runner.engine import Piece
 from seqbayes.scenario.cells import Cells
 from seqbayes.scenario.exceedance import Tails, chance
 from seqbayes.scenario.forecast import Forecaster, advanced
+from seqbayes.scenario.passage import first_passage
 from seqbayes.scenario.reports import NEXT, Query, Report, Target
 
 _QUANTILES = ("quantile", "median")  # the level of a median is one half
@@ -87,6 +88,28 @@ class Answers:
         for expr in (expr for _, target in query.targets for expr in target.expressions) if covariates else ():
             for _, lacking in gaps(expr, covariates):
                 asked &= ~lacking
+        if query.statistic == "time_until":
+            return self._time_until(attrs.evolve(query, statistic="prob"), level, covariates, ahead, asked)
+        return self.answer(query, level, covariates, ahead, asked)
+
+    def _time_until(self, query: Query, level: Array, covariates: Scope, within: Array, asked: Array) -> Array:
+        if (wrong := asked & ~NON_NEGATIVE.holds(within)).any():
+            row = int(wrong.argmax())
+            raise ModelError(NON_NEGATIVE.complaint("within", within[row]), int(self.piece.rows[row]))
+
+        def chance_at(ahead: Array, wanted: Array) -> Array:
+            """A trial keeps neither its forecasts nor its warnings."""
+            trial = attrs.evolve(self, warnings=[], forecasts={})
+            return np.asarray(trial.answer(query, level, covariates, ahead, wanted))
+
+        whole = not self.forecaster.timed
+        within = np.where(asked, np.floor(within) if whole else within, 0.0)
+        times = first_passage(chance_at, level, within, asked, self.forecaster.quickest_wave, whole=whole)
+        self.answer(query, level, covariates, np.fmin(times, within), asked)  # for any warning about where it ended
+        return times
+
+    def answer(self, query: Query, level: Array, covariates: Scope, ahead: Array, asked: Array) -> Value:
+        rows, shape = np.asarray(self.piece.rows), asked.shape
         if ahead.any():  # a result that has the time column's name hides it
             times = self.forecaster.times.difference(self.position, self.piece.columns, self.values)
             covariates = advanced(covariates, times, ahead)

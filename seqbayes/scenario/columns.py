@@ -15,6 +15,8 @@ from seqbayes.expr import Call, Constant, Expr, Name, label_key, table_entries
 from seqbayes.expr.tree import COMPARISONS
 from seqbayes.tables.header import folded
 
+ELAPSED = "elapsed"
+"""The time since the prior held, unless the data has a column of this name."""
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?)?")
 
 

@@ -22,7 +22,9 @@ from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.engine import with_progress
 from seqbayes.runner.series import Series
 from seqbayes.scenario.answers import Answers
-from seqbayes.scenario.cells import Inspector
+from seqbayes.scenario.cells import Cells, Inspector
+from seqbayes.scenario.columns import ELAPSED
+from seqbayes.scenario.elapsed import origins_of, with_elapsed
 from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.language import ORDERINGS, parts
 from seqbayes.scenario.plan import Plan
@@ -45,6 +47,8 @@ class Checkpoint:
     alerts: tuple[bool, ...]
     covariates: Mapping[str, Label]
     """The cells of its first row that its prior used, with which later rows must agree."""
+    origin: float | None
+    """The tick from which `elapsed` counts, if it is in use."""
 
 
 @attrs.frozen(eq=False)
@@ -53,6 +57,8 @@ class Job:
 
     plan: Plan
     rows: Rows
+    cells: Cells
+    """Those of the rows, with `elapsed`."""
     series: Series
     forecaster: Forecaster
     flags: dict[int, str]
@@ -60,6 +66,7 @@ class Job:
     resumed: Sequence[Checkpoint | None]
     covariates: Scope
     """What the priors use, with an entry for each key."""
+    origins: Array | None
 
     @classmethod
     def prepare(cls, plan: Plan, rows: Rows, resumed: Sequence[Checkpoint | None] = ()) -> "Job":
@@ -67,13 +74,17 @@ class Job:
         if not len(rows):
             remedy = "Check data.where." if plan.source.where else "Add some below the header."
             raise DataError(f"{rows.cells.table.name} has no rows to run. {remedy}")
-        inspector = Inspector(rows.cells, plan.source.data.on_bad == "skip", dict(rows.flags))
-        elapsed = np.broadcast_to(1.0, len(rows))
+        cells, times = rows.cells, plan.source.time_names if rows.clock and not rows.clock.dated else frozenset()
+        origins = origins_of(plan.source, rows, {key: point.origin for key, point in enumerate(resumed) if point})
+        if origins is not None:
+            cells, times = with_elapsed(plan.source, rows, origins, _steps(rows, resumed)), times | {ELAPSED}
+        inspector = Inspector(cells, plan.source.data.on_bad == "skip", dict(rows.flags))
+        dt = np.broadcast_to(1.0, len(rows))
         if rows.clock is not None:
             start = plan.source.start
             before = [start if point is None or np.isnan(point.tick) else point.tick for point in resumed]
-            elapsed = rows.clock.gaps(rows.starts, np.array(before) if resumed else start, plan.source.data.unit)
-        by_model, notes = make_steps(plan.models, inspector, elapsed)
+            dt = rows.clock.gaps(rows.starts, np.array(before) if resumed else start, plan.source.data.unit)
+        by_model, notes = make_steps(plan.models, inspector, dt)
         for report in plan.all_reports:
             _inspect(report, inspector)
         evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
@@ -83,9 +94,9 @@ class Job:
         sampling = functools.partial(sampling_of, plan.method, rows.keys)
         captions = attrs.evolve(captions_of(plan, rows, by_model), labels=plan.labels)
         series = Series(steps, rows.starts, priors, captions, sampling)
-        times = plan.source.time_names if rows.clock and not rows.clock.dated else frozenset()
         forecaster = Forecaster(evolution, rows.clock is not None, times, series.sampling_at)
-        return cls(plan, rows, series, forecaster, inspector.flags, (*rows.notes, *notes), resumed, covariates)
+        flags = inspector.flags
+        return cls(plan, rows, cells, series, forecaster, flags, (*rows.notes, *notes), resumed, covariates, origins)
 
     def run(
         self,
@@ -138,14 +149,14 @@ class Job:
     ) -> Iterator[engine.Piece]:
         """The pieces that are shown, once their reports are in the builder. Skipped updates join `bad_rows`."""
         counts_steps = any("step" in report.written.names for report in self.plan.all_reports)
-        steps = self._steps().astype(float) if counts_steps else None
+        steps = _steps(self.rows, self.resumed).astype(float) if counts_steps else None
         for whole in pieces:
             first = int(whole.rows[0])
             bad_rows += [(first, f"Skipped: {self.rows.cells.table.place(first)}: {why}") for _, why in whole.skipped]
             if (piece := builder.trim(whole)) is None:
                 continue
             position = {} if steps is None else {"step": steps[np.asarray(piece.rows)]}
-            answers = Answers(piece, self.rows.cells, self.forecaster, position)
+            answers = Answers(piece, self.cells, self.forecaster, position)
             for report in self.plan.all_reports:
                 answers.add(report)
             builder.record(piece, answers.columns())
@@ -161,24 +172,13 @@ class Job:
                 raised = _latched(raised, builder.columns.pop(alert.clear.name), starts, np.array(before or False))
             builder.columns[alert.name] = raised
 
-    @property
-    def _earlier(self) -> Array:
-        """How many rows each key had before these."""
-        return np.array([point.step if point else 0 for point in self.resumed] or 0)
-
-    def _steps(self) -> Array:
-        """The running sum of rises: 1 on each row but a key's first, where the count starts again."""
-        starts, rises = self.rows.starts, np.ones(len(self.rows), np.int64)
-        rises[starts[:-1]] += self._earlier - np.r_[0, (self._earlier + np.diff(starts))[:-1]]
-        return np.cumsum(rises, out=rises)
-
     def _leading(self, sparse: bool) -> list[pl.Series]:
         """The key's columns, `step` and `time`."""
-        rows, counts = self.rows, np.diff(self.rows.starts)
+        rows, counts, ends = self.rows, np.diff(self.rows.starts), self.rows.starts[1:] - 1
         if sparse:
-            keys, steps, clock = rows.keys, counts + self._earlier, rows.clock and rows.clock.take(rows.starts[1:] - 1)
+            keys, steps, clock = rows.keys, counts + _earlier(self.resumed), rows.clock and rows.clock.take(ends)
         else:
-            keys, steps, clock = rows.keys, self._steps(), rows.clock
+            keys, steps, clock = rows.keys, _steps(rows, self.resumed), rows.clock
             if keys:
                 keys = pl.DataFrame(keys)[np.repeat(np.arange(len(counts), dtype=np.uint32), counts)].get_columns()
         return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
@@ -194,7 +194,23 @@ class Job:
             if self.resumed and (before := self.resumed[key]):
                 tick, checksum = before.tick if math.isnan(tick) else tick, checksum + checksum_of(before.belief)
             covariates = {name: pick(values, values.shape, key) for name, values in self.covariates.items()}
-            receive(key, Checkpoint(belief_of(finals[row], checksum), step, tick, tuple(map(bool, alerts)), covariates))
+            belief, origin = (
+                belief_of(finals[row], checksum),
+                None if self.origins is None else float(self.origins[key]),
+            )
+            receive(key, Checkpoint(belief, step, tick, tuple(map(bool, alerts)), covariates, origin))
+
+
+def _earlier(resumed: Sequence[Checkpoint | None]) -> Array:
+    """How many rows each key had before these."""
+    return np.array([point.step if point else 0 for point in resumed] or 0)
+
+
+def _steps(rows: Rows, resumed: Sequence[Checkpoint | None]) -> Array:
+    """The running sum of rises: 1 on each row but a key's first, where the count starts again."""
+    starts, rises, earlier = rows.starts, np.ones(len(rows), np.int64), _earlier(resumed)
+    rises[starts[:-1]] += earlier - np.r_[0, (earlier + np.diff(starts))[:-1]]
+    return np.cumsum(rises, out=rises)
 
 
 def try_out(job: Job) -> tuple[Rows, pl.DataFrame]:

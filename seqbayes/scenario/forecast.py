@@ -1,19 +1,20 @@
-"""`ahead=`: evolution with no data. A numeric time column advances, and other covariates keep the row's values."""
+"""`ahead=`: evolution with no data. Of the covariates, only `elapsed` and a numeric time column advance."""
 
 from collections.abc import Callable, Iterator, Mapping
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE
 from seqbayes.errors import ModelError
-from seqbayes.expr import Scope, Value, as_numbers
+from seqbayes.expr import Scope, Value, as_numbers, evaluate_numbers
 from seqbayes.filters import planner
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.rivals import live_models
 from seqbayes.filters.steps import ALONE, steps_of_models
-from seqbayes.transitions import Jump, Markov, Move, RandomWalk
+from seqbayes.transitions import Jump, Markov, Move, RandomWalk, Seasonal
+from seqbayes.transitions.processes import Evolution, Reversion
 
 MAX_STEPS_AHEAD = 10_000
 
@@ -24,7 +25,7 @@ class Forecaster:
     """By model: the moves that happen with the passing of time."""
     timed: bool
     times: frozenset[str]
-    """The names of the time column, if it holds numbers."""
+    """The covariates that advance."""
     sampling_at: Callable[[int], Sampling]
 
     def of_batch(self, batch: Batch, rows: Array, ahead: Array) -> Batch | None:
@@ -42,6 +43,15 @@ class Forecaster:
         acting = {model: [m.row(0) for m in each if m.transitions and m.dt[0]] for model, each in moves.items()}
         return planner.advance_all(current, steps_of_models(acting), self.sampling_at(row))
 
+    @property
+    def quickest_wave(self) -> float:
+        """The shortest period of any harmonic, of those that are plain numbers."""
+        steps = (step for moves in self.evolution.values() for move in moves for step in move.transitions.values())
+        processes = (step.process for step in steps if isinstance(step, Evolution))
+        seasons = (each.arguments for each in processes if isinstance(each, Seasonal))
+        waves = (evaluate_numbers(s["period"], {}) / s["harmonics"] for s in seasons if not s["period"].names)
+        return float(min(waves, default=np.inf))
+
     def _moves(self, model: str, rows: Array, ahead: Array) -> Iterator[Move]:
         if not ahead.any():
             return
@@ -49,24 +59,30 @@ class Forecaster:
         if not (fine := domain.holds(ahead)).all():
             raise ModelError(domain.complaint("ahead", ahead[fine.argmin()]), int(rows[fine.argmin()]))
         moves = [move.take(rows) for move in self.evolution[model]]
-        if self.timed or not moves or (len(moves) == 1 and _adds_up(moves[0])):
-            yield from (
-                attrs.evolve(move, dt=ahead, covariates=advanced(move.covariates, self.times, ahead)) for move in moves
-            )
+        if self.timed or not moves or (len(moves) == 1 and self._adds_up(moves[0])):
+            yield from (self._later(move, ahead, ahead) for move in moves)
         elif ahead.max() > MAX_STEPS_AHEAD:
             raise ModelError(f"ahead is {ahead.max():,.0f} steps; the limit is {MAX_STEPS_AHEAD:,}. Look less far.")
         else:
-            yield from (attrs.evolve(m, dt=1.0 * (ahead > step)) for step in range(int(ahead.max())) for m in moves)
+            for step in range(1, int(ahead.max()) + 1):
+                yield from (self._later(move, 1.0 * (ahead >= step), step) for move in moves)
+
+    def _later(self, move: Move, dt: Array, ahead: Numbers) -> Move:
+        return attrs.evolve(move, dt=dt, covariates=advanced(move.covariates, self.times, ahead))
+
+    def _adds_up(self, move: Move) -> bool:
+        """Whether many steps of one unit are the same as one long step."""
+        changing = {"dt", *move.transitions, *self.times}
+        for step in move.transitions.values():
+            if not isinstance(step, Markov | RandomWalk | Jump | Evolution | Reversion):
+                return False
+            parameters = (
+                step.process.parameters.values() if isinstance(step, Evolution | Reversion) else step.expressions
+            )
+            if any(expr.names & changing for expr in parameters):
+                return False
+        return True
 
 
-def advanced(covariates: Scope, times: frozenset[str], ahead: Array) -> dict[str, Value]:
+def advanced(covariates: Scope, times: frozenset[str], ahead: Numbers) -> dict[str, Value]:
     return {name: as_numbers(values) + ahead if name in times else values for name, values in covariates.items()}
-
-
-def _adds_up(move: Move) -> bool:
-    """Whether many steps of one unit are the same as one long step."""
-    return all(
-        isinstance(step, Markov | RandomWalk | Jump)
-        and all(expr.names.isdisjoint({"dt", *move.transitions}) for expr in step.expressions)
-        for step in move.transitions.values()
-    )

@@ -17,6 +17,7 @@ from seqbayes.scenario.language import blaming, check_plain, is_distribution, ma
 from seqbayes.scenario.model import Model
 
 QUERIES = {"mean": "q", "sd": "q", "median": "q", "mode": "q", "quantile": "q, p", "prob": "condition", "corr": "a, b"}
+QUERIES["time_until"] = "condition, p, within"
 NEXT = Name("the next observation")
 
 
@@ -45,6 +46,7 @@ class Query:
     """By model."""
     level: Expr
     ahead: Expr
+    """For `time_until`, the furthest time to look at."""
     covariates: frozenset[str]
 
 
@@ -180,16 +182,20 @@ def _read_query(calls: list[Call], models: tuple[Model, ...], unknowns: set[str]
     wanted, targets, settings = QUERIES[statistic].split(", "), [], set()
     for model, query in zip(models, calls, strict=True):
         arguments, keywords = list(query.arguments), dict(query.keywords)
-        arguments += [keywords.pop("p")] if statistic == "quantile" and "p" in keywords else []
-        ahead = keywords.pop("ahead", Constant(0.0))
-        if keywords or len(arguments) != len(wanted):
-            raise ModelError(f'"{shorten(query)}": write {statistic}({", ".join(wanted)}), with ahead= if wanted.')
-        level = arguments.pop() if statistic == "quantile" else Constant(0.5)
+        for key in wanted[len(arguments) :]:
+            arguments += [keywords.pop(key)] if key in ("p", "within") and key in keywords else []
+        searches = statistic == "time_until"
+        if keywords.keys() - (() if searches else {"ahead"}) or len(arguments) != len(wanted):
+            more = "" if searches else ", with ahead= if wanted"
+            raise ModelError(f'"{shorten(query)}": write {statistic}({", ".join(wanted)}){more}.')
+        ahead = arguments.pop() if searches else keywords.get("ahead", Constant(0.0))
+        level = arguments.pop() if "p" in wanted else Constant(0.5)
         settings.add((check_plain(level), check_plain(ahead)))
-        targets.append((model.name, _read_target(statistic, arguments, _states(model, models))))
+        targets.append((model.name, _read_target("prob" if searches else statistic, arguments, _states(model, models))))
     level, ahead = settings.pop()
     if settings or not (level.names | ahead.names).isdisjoint(unknowns):
-        raise ModelError(f'in "{shorten(calls[0])}", p and ahead must not depend on an unknown or on the model.')
+        far = "within" if searches else "ahead"
+        raise ModelError(f'in "{shorten(calls[0])}", p and {far} must not depend on an unknown or on the model.')
     covariates = frozenset(name for _, target in targets for name in target.names) - unknowns
     return Query(statistic, tuple(targets), level, ahead, covariates)
 

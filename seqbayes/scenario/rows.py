@@ -18,7 +18,7 @@ from seqbayes.plots.text import counted
 from seqbayes.runner.series import Clock
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
-from seqbayes.scenario.columns import Use
+from seqbayes.scenario.columns import ELAPSED, Use
 from seqbayes.scenario.keys import doubtful_keys, each_id_once, look_up, not_listed, rank_keys
 from seqbayes.tables import MissingColumnError, ReadOptions, Table, Unpivot, read_table
 from seqbayes.tables.header import folded
@@ -109,9 +109,25 @@ class Source:
         return read_table(self.folder / self.data.join, self.data.key, options, optional=list(self.places))
 
     @property
+    def joined(self) -> list[str]:
+        """The columns that come from the join."""
+        join = self.join
+        return [] if join is None else [name for name, key in self.places.items() if key not in _OWN and name in join]
+
+    @property
+    def optional(self) -> list[str]:
+        """The columns that mean something even if the data lacks them."""
+        by_name = [name for name, use in self.uses.items() if use.header == ELAPSED] == [ELAPSED]
+        return [ELAPSED] if by_name and self.places[ELAPSED] not in _OWN and ELAPSED not in self.joined else []
+
+    @property
     def needed(self) -> list[str]:
         """The columns that the data itself must have."""
-        return [name for name, key in self.places.items() if key in _OWN or self.join is None or name not in self.join]
+        others = {*self.joined, *self.optional}
+        return [name for name in self.places if name not in others]
+
+    def held_by(self, table: Table) -> list[str]:
+        return [*self.needed, *(name for name in self.optional if name in table)]
 
     def locate(self, data: Any) -> Any:
         """What was passed in, or else the scenario's own data: a path, or rows."""
@@ -125,7 +141,7 @@ class Source:
         source = self.locate(data)
         name = f"{self.file}, data.rows" if data is None and self.data.path is None else None
         try:
-            return read_table(source, self.needed, self.options, name=name)
+            return read_table(source, self.needed, self.options, optional=self.optional, name=name)
         except MissingColumnError as error:
             raise self.explain(error) from None
 
@@ -154,12 +170,13 @@ class Source:
                 first = cells.table.place(int(blank.argmax()), self.data.id)
                 notes.append(f"Left out {counted(int(blank.sum()), 'row')}. Skipped: {first}: the id is blank.")
                 cells = cells.take(~blank)
-            before, cells = len(cells.table), each_id_once(cells, self.data.id, self.needed)
+            before, cells = len(cells.table), each_id_once(cells, self.data.id, self.held_by(table))
             if repeats := before - len(cells.table):
                 notes.append(f"Left out {counted(repeats, 'repeated row')}: each id counts once.")
         codes, keys = rank_keys(cells.table, self.data.key)
         notes += doubtful_keys(keys)
-        notes += dict.fromkeys(filter(None, (cells.column(name).assumption for name in self.uses)))
+        read = (name for name in self.uses if name not in self.optional or name in table)
+        notes += dict.fromkeys(filter(None, (cells.column(name).assumption for name in read)))
         inspector = Inspector(cells, skip)
         clock = None if self.data.time is None else self._read_times(inspector, self.data.time)
         starts = np.r_[0, np.cumsum(np.bincount(codes))]
@@ -184,7 +201,7 @@ class Source:
                 f"{headers[text.casefold()]}. Write col('{text}') for the column, or spell the number another way."
             )
         own = {header.strip().casefold() for header in table.header}
-        for name in self.places.keys() - self.needed:
+        for name in self.joined:
             if name.strip().casefold() in own:
                 raise DataError(f'"{name}" is a column of both {table.name} and {self.data.join}. Rename one of them.')
 

@@ -31,9 +31,8 @@ def belief_panels(
     belief: Filter, prior: Filter | None, labels: Glossary, warnings: list[AccuracyWarning]
 ) -> list[Panel]:
     """A panel for each unknown, and then for the pairs that are most strongly correlated."""
-    panels = {
-        name: _one(belief, prior, name, labels[name], warnings) for name in shown(belief.unknowns)[:MOST_UNKNOWNS]
-    }
+    names = shown(belief.unknowns)[:MOST_UNKNOWNS]
+    panels = {name: _one(belief, prior, name, labels[name], warnings) for name in names}
     smooth = {name: panel for name, panel in panels.items() if isinstance(panel, Density) and not panel.discrete}
     return [*panels.values(), *(_pairs(belief, smooth) if len(smooth) > 1 else ())]
 

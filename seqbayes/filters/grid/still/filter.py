@@ -26,6 +26,7 @@ from seqbayes.filters.grid.still.probes import around
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Declined, Filter, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
+from seqbayes.hidden import owner_of
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.snapshots.lattice import LatticeSnapshots
 from seqbayes.numerics.lattice import Lattice, Masses, Transform
@@ -325,5 +326,5 @@ def _require_room(priors: Mapping[str, Distribution]) -> None:
             )
         if np.any(prior.lacks_density({})):
             raise ModelError(
-                f'the prior of "{name}" has no spread. Give it an sd above 0, or write the number instead.'
+                f'the prior of "{owner_of(name)}" has no spread. Give it an sd above 0, or write the number instead.'
             )
