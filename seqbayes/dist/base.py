@@ -247,6 +247,11 @@ class Observed(Likelihood):
         covariates = {name: values[rows] for name, values in self.covariates.items()}
         return Observed(self.distribution, self.observations.take(rows), covariates)
 
+    def across(self, parameters: Scope) -> "Observed":
+        """With its rows down one axis, and values of some parameters along a second. It is for `as_readings`."""
+        covariates = {name: values[:, None] for name, values in self.covariates.items()}
+        return Observed(self.distribution, self.observations.take(np.s_[:, None]), {**covariates, **parameters})
+
     def counting(self, counts: Array | None) -> "Observed":
         """The same rows, each standing for this many observations; or for one."""
         return attrs.evolve(self, observations=attrs.evolve(self.observations, counts=counts))
@@ -275,6 +280,9 @@ class Observed(Likelihood):
                     f'{shorten(self.distribution)} uses "{name}", which is not an unknown of this belief. '
                     f"{suggest(name, unknowns)} A covariate is given as observe(value, {name}=...)."
                 )
+
+    def among(self, unknowns: Sequence[str]) -> list[str]:
+        return [name for name in unknowns if name in self.distribution.names]
 
     def faults(self) -> Iterator[tuple[int, str]]:
         """Each row that cannot be used, with the reason."""

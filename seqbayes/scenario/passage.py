@@ -41,8 +41,8 @@ def first_passage(
             break
         rows = seeking & ~(recent[1, 0] >= times)
         latest = np.array([times, special.ndtri(attempt(times, rows, np.nan_to_num(recent[1, 0])))])
-        peaks = np.rint(_peak(*recent, latest)) if whole else _peak(*recent, latest)
-        attempt(peaks, rows & np.isfinite(peaks), recent[0, 0])
+        peaks = _peak(recent[0], recent[1], latest)
+        attempt(np.rint(peaks) if whole else peaks, rows & np.isfinite(peaks), recent[0, 0])
         recent = np.where(rows, [recent[1], latest], recent)
     for _ in range(_HALVINGS):
         if not (rows := high - low > (1 if whole else _TOLERANCE * high)).any():

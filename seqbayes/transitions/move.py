@@ -92,6 +92,11 @@ class Move:
             return self
         return attrs.evolve(self.take(np.where(moving, np.arange(len(moving)), np.argmax(moving))), dt=self.dt)
 
+    def across(self, parameters: Scope) -> "Move":
+        """With its rows down one axis, and values of some parameters along a second."""
+        covariates = {name: values[:, None] for name, values in self.covariates.items()}
+        return Move(self.transitions, self.dt[:, None], {**covariates, **parameters})
+
     def row(self, row: int) -> "Move":
         covariates = {name: pick(values, values.shape, row) for name, values in self.covariates.items()}
         return Move(self.transitions, float(self.dt[row]), covariates)
