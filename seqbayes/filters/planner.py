@@ -30,6 +30,7 @@ from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Batch, Declined, Filter, Reason, Sampling
 from seqbayes.filters.steps import RivalStep, Step, Steps
+from seqbayes.hidden import owner_of, shown
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -220,7 +221,7 @@ def hand_over(exact: Filter, what: str, sampling: Sampling = USUAL) -> Filter:
     for name in (name for name, prior in priors.items() if prior.lacks_density({})):
         raise ModelError(
             f"a {exact.kind.title()} belief has no closed form for {what}, and no other can take over "
-            f'"{name}", which is known exactly. Give it an sd above 0.'
+            f'"{owner_of(name)}", which is known exactly. Give it an sd above 0.'
         )
     return _numerical(priors, history, exact.log_evidence, sampling)
 
@@ -271,10 +272,10 @@ def _has_no_closed_form(exact: Filter, step: Step) -> bool:
 
 
 def _listed(names: Iterable[str]) -> str:
-    return shorten(", ".join(names), 200)
+    return shorten(", ".join(shown(names)), 200)
 
 
 def _describe(step: Move | Likelihood) -> str:
     if isinstance(step, Move):
-        return shorten(", ".join(map(str, step.transitions.values())), 100)
+        return shorten(", ".join(map(str, dict.fromkeys(step.transitions.values()))), 100)
     return shorten(step.describe(int(np.argmax(step.weights > 0))), 100)
