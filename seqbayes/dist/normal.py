@@ -110,7 +110,7 @@ class _NormalOnSomeScale(Family):
             return None
         sd, noise = (evaluate_numbers(part, covariates) for part in parts)
         # Where one is negative so is the result, which a caller that has not checked them can then tell.
-        return np.asarray(sd)[()] if parts[1] == ZERO else np.copysign(np.hypot(sd, noise), np.minimum(sd, noise))
+        return np.asarray(sd)[()] if parts[1] == ZERO else np.hypot(sd, noise) * (1 - 2 * ((sd < 0) | (noise < 0)))
 
     def lacks_density(self, covariates: Scope) -> Numbers:
         scatter = self.scatter(covariates)

@@ -67,6 +67,7 @@ class Kernel(Generic[Function]):
         import numba
         from numba.extending import overload, register_jitable
 
+        from seqbayes.kernels import vectors  # noqa: F401 (it teaches numba about lanes)
         from seqbayes.kernels.cache import CheckedCache
 
         while _unregistered:

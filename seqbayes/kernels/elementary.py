@@ -62,6 +62,12 @@ def positive_log(x: Numbers) -> Numbers:
     bits = np.float64(x).view(np.uint64) + (_ONE - _ROOT_HALF)
     k = np.uint64((bits >> _FRACTION_BITS) | _TWO_TO_52).view(np.float64) - (2.0**52 + 1023)
     m = np.uint64((bits & _FRACTION) + _ROOT_HALF).view(np.float64)
+    return log_of_split(k, m)
+
+
+@inlined
+def log_of_split(k: Numbers, m: Numbers) -> Numbers:
+    """The log of `2**k * m`, with `m` within a factor of root 2 of 1."""
     ratio = (m - 1.0) / (m + 1.0)
     return k * _LOG_TWO + ratio * _twelve_terms(_ATANH_SERIES, ratio * ratio)
 

@@ -3,15 +3,21 @@
 The covariance is held as `L @ diag(d) @ L.T`, with `L` unit lower triangular, so `d[i]` is the variance of unknown `i`
 given those before it. No variance is ever a difference of two others, so a vague prior can meet a precise sensor.
 
+A negative `d[i]` stands for an infinite variance: `-d[i]` times a kappa that grows without bound, as after a `Flat`
+prior. Such a part is diffuse. Only the leading order in kappa is kept, which in these factors is exact.
+
 A state is one flat sequence: the mean, then `d`, then `L` by rows. Matrices are flat too. The helpers take lists as
-well as arrays, which makes a single step quick without compiling anything.
+well as arrays, which makes a single step quick without compiling anything; and lanes, which hold several filters.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from seqbayes.arrays import Array
-from seqbayes.kernels.compiler import helper, kernel
+from seqbayes.kernels.compiler import compiled_as, helper, kernel
+from seqbayes.kernels.elementary import log_of_split
+from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, ratio, snap, split, store, where, width
 
 Flat: TypeAlias = Any
 
@@ -19,137 +25,218 @@ ROUNDING = 2.0**-46
 """A sum this small beside its terms is rounding error. Making it zero keeps what is known exactly, exact."""
 AGREEMENT = 1e-13
 """The same for an exact reading of what may be known already, with room for the rounding of earlier steps."""
+DETERMINED = 1e-11
+"""The same while any part is diffuse, since a trace of that would pass for an infinite variance."""
 VANISHED = 1e-302
 """A variance that has decayed below this counts as zero, before underflow takes its digits."""
 LOG_TWO_PI = math.log(2 * math.pi)
 MOVE, READ, PULL, WIDEN, SCORE = range(5)
+KIND, BAND = range(2)
+START, ROW_STRIDE, FILTER_STRIDE, LENGTH = 2, 6, 10, 14
+"""The columns of a layout. Each of these begins four: one for each argument of the operation."""
 
 
+@helper(forceinline=True)
 def work_size(size: int) -> int:
-    return 2 * size * (size + 2)
+    return size * (2 * size + 3)
 
 
 @helper(forceinline=True)
-def _less(a: float, b: float) -> float:
-    difference = a - b
-    return 0.0 if abs(difference) < ROUNDING * abs(a) else difference
+def each_size(size: int, operations: int) -> int:
+    """The numbers that `forward_each` holds for a filter: its state, working space, and each operation's arguments."""
+    return size * (size + 2) + work_size(size) + operations * (size * (2 * size + 1) + 1)
 
 
 @helper(forceinline=True)
-def _loading(state: Flat, slopes: Flat, at: int, j: int, size: int, tolerance: float) -> float:
-    """Entry `j` of `slopes[at:] @ L`: how much a linear combination owes to the `j`-th independent part."""
-    total: float = slopes[at + j]
+def _loading(state: Flat, slopes: Flat, at: int, j: int, first: int, last: int, size: int, tolerance: Real) -> Real:
+    """Entry `j` of `slopes[at:] @ L`: how much a linear combination owes to the `j`-th independent part.
+
+    Of the slopes after the `j`-th, only those from `first` up to `last` are needed.
+    """
+    total = slopes[at + j]
+    if first >= last:
+        return total
     bulk = abs(total)
-    for i in range(j + 1, size):
+    for i in range(first, last):
         term = slopes[at + i] * state[(2 + i) * size + j]
         total += term
         bulk += abs(term)
-    return 0.0 if abs(total) < tolerance * bulk else total
+    return snap(total, tolerance * bulk)
 
 
 @helper(forceinline=True)
-def move(state: Flat, matrix: Flat, offset: Flat, noise_root: Flat, work: Flat, size: int) -> None:
-    """Make `x` into `matrix @ x + offset + noise_root @ z`, by weighted Gram-Schmidt on `[matrix @ L, noise_root]`."""
-    width = 2 * size
-    weights = size * width
-    means = weights + width
+def move(
+    state: Flat, noise: Real, matrix: Flat, offset: Flat, root: Flat, band: int, work: Flat, size: int, diffuse: bool
+) -> None:
+    """Make `x` into `matrix @ x + offset + root @ z`, by weighted Gram-Schmidt on `[matrix @ L, root]`.
+
+    Each `z` has the variance `noise`. Neither matrix has an entry more than `band` from its diagonal, so both halves of
+    each row end in zeros, which are skipped.
+    """
+    half, tolerance = size * size, DETERMINED if diffuse else ROUNDING
+    means, old = 2 * half, 2 * half + size
     for i in range(size):
-        mean, bulk = offset[i], abs(offset[i])
-        for j in range(size):
+        mean, bulk, last = offset[i], abs(offset[i]), i + band + 1 if i + band < size else size
+        for j in range(last):
             term = matrix[i * size + j] * state[j]
-            mean, bulk = mean + term, bulk + abs(term)
-            work[i * width + j] = _loading(state, matrix, i * size, j, size, ROUNDING)
-            work[i * width + size + j] = noise_root[i * size + j]
-        work[means + i] = 0.0 if state[size + i] == 0 and abs(mean) < ROUNDING * bulk else mean
-        work[weights + i], work[weights + size + i] = state[size + i], 1.0
+            mean, bulk, first = mean + term, bulk + abs(term), i - band if i - band > j else j + 1
+            work[i * size + j] = _loading(state, matrix, i * size, j, first, last, size, tolerance)
+            work[half + i * size + j] = root[i * size + j]
+        work[means + i] = where(state[size + i] == 0, snap(mean, ROUNDING * bulk), mean)
+        work[old + i] = state[size + i]
     for j in range(size):
-        variance = 0.0
-        for k in range(width):
-            variance += work[j * width + k] * work[weights + k] * work[j * width + k]
-        variance = 0.0 if variance < VANISHED else variance
+        pivot, last, weights, weight = j * size, j + band + 1 if j + band < size else size, old, noise
+        if diffuse:
+            weights, weight = old + size, _keep_leading(work, pivot, old, noise, last, size)
+        variance = snap(_inner(work, pivot, pivot, weights, weight, last, half), VANISHED)
         state[j], state[size + j] = work[means + j], variance
-        for i in range(j + 1, size):
-            covariance = 0.0
-            for k in range(width):
-                covariance += work[j * width + k] * work[weights + k] * work[i * width + k]
-            state[(2 + i) * size + j] = slope = covariance / variance if variance > 0 else 0.0
-            for k in range(width):
-                work[i * width + k] = _less(work[i * width + k], slope * work[j * width + k])
+        for row in range(pivot + size, half, size):
+            slope = ratio(_inner(work, pivot, row, weights, weight, last, half), variance, 0.0)
+            state[2 * size + row + j] = slope
+            for k in range(last):
+                a, b = work[row + k], work[half + row + k]
+                work[row + k] = snap(a - slope * work[pivot + k], tolerance * a)
+                work[half + row + k] = snap(b - slope * work[half + pivot + k], tolerance * b)
 
 
 @helper(forceinline=True)
-def read(state: Flat, value: float, slopes: Flat, sd: float, log_constant: float, gain: Flat, size: int) -> float:
-    """Condition on `value ~ Normal(slopes @ x, sd)`. Returns the log evidence, which is `-inf` for a contradiction."""
-    variance = sd * sd
-    exact = variance == 0
-    residual = value
-    for j in range(size - 1, -1, -1):
-        residual -= slopes[j] * state[j]
-        loading = _loading(state, slopes, 0, j, size, AGREEMENT if exact else ROUNDING)
-        gain[j] = share = state[size + j] * loading
-        before = variance
-        variance += share * loading
-        if variance > 0:
-            state[size + j] *= before / variance
-        for i in range(j + 1, size):
-            entry = state[(2 + i) * size + j]
-            if before > 0:
-                state[(2 + i) * size + j] = _less(entry, gain[i] * (loading / before))
-            gain[i] += entry * share
-    if exact:
-        return _read_exactly(state, value, slopes, log_constant, gain, residual, variance, size)
-    for i in range(size):
-        state[i] += gain[i] / variance * residual
-    return log_constant + _log_density(residual, variance)
-
-
-@helper(forceinline=True)
-def _log_density(residual: float, variance: float) -> float:
-    return -0.5 * (LOG_TWO_PI + math.log(variance) + residual / variance * residual)
+def _inner(work: Flat, a: int, b: int, weights: int, noise: Real, last: int, half: int) -> Real:
+    """The covariance of two rows of `move`'s working space."""
+    carried, added = 0.0, 0.0
+    for k in range(last):
+        carried += work[a + k] * work[weights + k] * work[b + k]
+        added += work[half + a + k] * work[half + b + k]
+    return carried + noise * added
 
 
 @helper()
-def _read_exactly(
+def _keep_leading(work: Flat, row: int, old: int, noise: Real, last: int, size: int) -> Real:
+    """Weights for a row, after the old ones: only those that are diffuse, if it has such a part, or else the others.
+
+    Returns the noise's weight.
+    """
+    for k in range(last):
+        work[old + size + k] = where(work[old + k] < 0, work[old + k], 0.0)
+    infinite = _inner(work, row, row, old + size, where(noise < 0, noise, 0.0), last, size * size)
+    sign = where(infinite <= -VANISHED, -1.0, 1.0)
+    for k in range(last):
+        work[old + size + k] = where(sign * work[old + k] > 0, work[old + k], 0.0)
+    return where(sign * noise > 0, noise, 0.0)
+
+
+@helper(forceinline=True)
+def read(
+    state: Flat, value: Real, slopes: Flat, sd: Real, log_constant: Real, gain: Flat, size: int, diffuse: bool
+) -> Real:
+    """Condition on `value ~ Normal(slopes @ x, sd)`. Returns the log evidence, which is `-inf` for a contradiction."""
+    variance = sd * sd
+    exact, tolerance = variance == 0, DETERMINED if diffuse else ROUNDING
+    residual, negligible, kept = value, where(exact & (not diffuse), AGREEMENT, tolerance), 1.0
+    for j in range(size - 1, -1, -1):
+        residual -= slopes[j] * state[j]
+        loading = _loading(state, slopes, 0, j, j + 1, size, size, negligible)
+        share, before = state[size + j] * loading, variance
+        variance += share * loading
+        if diffuse:  # beside a diffuse term, the finite ones count for nothing
+            share = where((before < 0) & (state[size + j] > 0), 0.0, share)
+            kept = where((before >= 0) & (share * loading < 0), 0.0, 1.0)
+            variance = kept * before + share * loading
+        gain[j], pull = share, ratio(loading, before, 0.0)
+        state[size + j] *= ratio(before, variance, 1.0)
+        for i in range(j + 1, size):
+            entry = state[(2 + i) * size + j]
+            state[(2 + i) * size + j] = snap(entry - gain[i] * pull, tolerance * entry)
+            gain[i] = kept * gain[i] + entry * share
+    if diffuse or anywhere(exact):
+        return _finish_reading(state, value, slopes, log_constant, gain, residual, variance, exact, size)
+    for i in range(size):
+        state[i] += gain[i] / variance * residual
+    return log_constant - 0.5 * (LOG_TWO_PI + _log(variance) + residual / variance * residual)
+
+
+def _compiled_log() -> Callable[[Real], Real]:
+    def log(x: Real) -> Real:
+        tiny = x < VANISHED
+        k, m = split(where(tiny, x * 2.0**64, x))
+        return where(x < math.inf, log_of_split(where(tiny, k - 64, k), m), x)
+
+    return log
+
+
+@compiled_as(_compiled_log)
+def _log(x: Real) -> Real:
+    return math.log(x)
+
+
+@helper()
+def _finish_reading(
     state: Flat,
-    value: float,
+    value: Real,
     slopes: Flat,
-    log_constant: float,
+    log_constant: Real,
     gain: Flat,
-    residual: float,
-    variance: float,
+    residual: Real,
+    variance: Real,
+    exact: Any,
     size: int,
-) -> float:
-    if variance == 0:
-        return _confirm(state, value, slopes, residual, size)
+) -> Real:
+    """The end of `read` where the reading may be exact, and its variance zero or diffuse."""
     left = residual
     for _ in range(2):  # the second pass removes the rounding that a distant mean leaves
         step, left = left, value
         for i in range(size):
-            state[i] = _less(state[i], -gain[i] / variance * step)
+            state[i] = snap(state[i] + ratio(gain[i], variance, 0.0) * step, ROUNDING * state[i])
             left -= slopes[i] * state[i]
-    return log_constant + _log_density(residual, variance)
+        left = where(exact, left, 0.0)
+    # A Flat prior has a density of 1, which takes away the normal's 2 pi kappa.
+    misfit = where(variance < 0, 0.0, LOG_TWO_PI + ratio(residual, variance, 0.0) * residual)
+    log_density = log_constant - 0.5 * (_log(where(variance == 0, 1.0, abs(variance))) + misfit)
+    return where(variance == 0, _confirm(state, value, slopes, where(variance == 0, residual, 0.0), size), log_density)
 
 
 @helper()
-def _confirm(state: Flat, value: float, slopes: Flat, residual: float, size: int) -> float:
+def _confirm(state: Flat, value: Real, slopes: Flat, residual: Real, size: int) -> Real:
     """The log probability of an exact reading of what is known already: it is either certain or impossible."""
-    bulk, largest = abs(value), 0
+    bulk, largest = abs(value), 0.0
     for i in range(size):
-        bulk += abs(slopes[i] * state[i])
-        largest = i if abs(slopes[i] * state[i]) > abs(slopes[largest] * state[largest]) else largest
-    if not abs(residual) <= AGREEMENT * bulk < math.inf:
-        return -math.inf
-    if residual:  # the reading is the truth, so rounding need not build up along a path that is known exactly
-        state[largest] += residual / slopes[largest]
-    return 0.0
+        term = abs(slopes[i] * state[i])
+        bulk, largest = bulk + term, where(term > largest, term, largest)
+    agrees = (abs(residual) <= AGREEMENT * bulk) & (bulk < math.inf)
+    for i in range(size):  # the reading is the truth, so rounding need not build up along a path that is known exactly
+        part = where(abs(slopes[i] * state[i]) == largest, residual, 0.0)
+        state[i] += ratio(part, slopes[i], 0.0)
+        residual -= part
+    return where(agrees, 0.0, -math.inf)
 
 
 @helper(forceinline=True)
-def _is_finite(state: Flat, size: int) -> bool:
+def is_diffuse(state: Flat, size: int) -> Any:
+    diffuse = False
+    for i in range(size):
+        diffuse |= state[size + i] < 0
+    return diffuse
+
+
+@helper(forceinline=True)
+def _is_finite(state: Flat, size: int) -> Any:
     finite = True
     for i in range(2 * size):
         finite &= abs(state[i]) < math.inf
     return finite
+
+
+@helper(forceinline=True)
+def _operate(state: Flat, kind: int, band: int, number: Real, a: Flat, b: Flat, c: Flat, work: Flat, size: int) -> Real:
+    diffuse = is_diffuse(state, size)
+    if kind == MOVE:
+        move(state, number, a, b, c, band, work, size, anywhere(diffuse | (number < 0)))
+    elif kind == WIDEN:
+        for i in range(size):
+            state[size + i] *= number
+    else:
+        gain = read(state, number, a, b[0], c[0], work, size, anywhere(diffuse))
+        return where((kind == READ) | (gain == -math.inf), gain, 0.0)  # a pull is a reading that is no evidence
+    return 0.0
 
 
 @kernel(_nrt=False)
@@ -170,9 +257,9 @@ def forward(
 ) -> None:
     """Advance each key's belief and cursor through a block of rows, stopping short of one with no finite result.
 
-    Operation `k` has the kind `layout[k, 0]`, then a start and a stride for each of its four arguments in `pool`. It is
-    skipped where the first is NaN. A belief is a column that holds a state and then the log evidence; the one after
-    each row goes into `trail`, unless that is empty.
+    Row `k` of the layout says where the four arguments of operation `k` lie in `pool`. It is skipped where the first
+    is NaN. A belief is a column that holds a state and then the log evidence; the one after each row goes into
+    `trail`, unless that is empty.
     """
     size = len(unrolled) if len(unrolled) else size
     for key in range(keys[0], keys[1]):
@@ -182,9 +269,13 @@ def forward(
             for i in range(size * (size + 2)):
                 state[i] = beliefs[i, key]
             while row < end:
-                gain = 0.0
+                gain, at = 0.0, row - first
                 for k in range(len(layout)):
-                    gain += _operate(state, layout, k, pool, row - first, 0, work, size)
+                    number = pool[_place(layout, k, 0, at)]
+                    if not math.isnan(number):
+                        a, b, c = _place(layout, k, 1, at), _place(layout, k, 2, at), _place(layout, k, 3, at)
+                        kind, band = layout[k, KIND], size if len(unrolled) else layout[k, BAND]  # unrolling gains more
+                        gain += _operate(state, kind, band, number, pool[a:], pool[b:], pool[c:], work, size)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break
@@ -197,53 +288,9 @@ def forward(
                 cursors[key] = row
 
 
-@kernel(_nrt=False)
-def forward_each(
-    unrolled: tuple[int, ...],
-    size: int,
-    layout: Array,
-    pool: Array,
-    rows: tuple[int, int],
-    filters: tuple[int, int],
-    beliefs: Array,
-    trail: Array,
-    state: Array,
-    work: Array,
-) -> None:
-    size = len(unrolled) if len(unrolled) else size
-    for key in range(filters[0], filters[1]):
-        log_evidence = beliefs[-1, key]
-        for i in range(size * (size + 2)):
-            state[i] = beliefs[i, key]
-        for row in range(rows[0], rows[1]):
-            for k in range(len(layout)):
-                if log_evidence > -math.inf:
-                    log_evidence += _operate(state, layout, k, pool, row - rows[0], key - filters[0], work, size)
-                    if layout[k, 0] != SCORE and not (log_evidence < math.inf and _is_finite(state, size)):
-                        log_evidence = -math.inf
-            if trail.shape[1]:
-                _store(trail, row * beliefs.shape[1] + key, state, log_evidence, size)
-        _store(beliefs, key, state, log_evidence, size)
-
-
 @helper(forceinline=True)
-def _operate(state: Array, layout: Array, k: int, pool: Array, row: int, key: int, work: Array, size: int) -> float:
-    kind, number = layout[k, 0], pool[layout[k, 1] + row * layout[k, 2] + key * layout[k, 9]]
-    if math.isnan(number):
-        return 0.0
-    a, b, c = layout[k, 3] + row * layout[k, 4], layout[k, 5] + row * layout[k, 6], layout[k, 7] + row * layout[k, 8]
-    a, b, c = a + key * layout[k, 10], b + key * layout[k, 11], c + key * layout[k, 12]
-    if kind == SCORE:
-        return pool[a]
-    if kind == MOVE:
-        move(state, pool[a:], pool[b:], pool[c:], work, size)
-    elif kind == WIDEN:
-        for i in range(size):
-            state[size + i] *= number
-    else:
-        gain = read(state, number, pool[a:], pool[b], pool[c], work, size)
-        return gain if kind == READ or gain == -math.inf else 0.0  # a pull is a reading that is no evidence
-    return 0.0
+def _place(layout: Array, k: int, slot: int, row: int) -> Any:
+    return layout[k, START + slot] + row * layout[k, ROW_STRIDE + slot]
 
 
 @helper(forceinline=True)
@@ -251,3 +298,72 @@ def _store(into: Array, at: int, state: Array, log_evidence: float, size: int) -
     for i in range(size * (size + 2)):
         into[i, at] = state[i]
     into[-1, at] = log_evidence
+
+
+@kernel(_nrt=False)
+def forward_each(
+    unrolled: tuple[int, ...],
+    size: int,
+    layout: Array,
+    pool: Array,
+    entries: Array,
+    top: int,
+    filters: tuple[int, int],
+    beliefs: Array,
+    trail: Array,
+    scratch: Array,
+    held: Array,
+) -> None:
+    """Take some filters, a vector of them at a time, through the same rows, which start at row `top` of the trail.
+
+    On a row, operation `k` uses the row `entries[k, row]` of its arguments, or is skipped if that is negative. `SCORE`
+    adds its number to the log evidence. Once that is `-inf` or NaN it stays so, and the state means nothing.
+    """
+    size = len(unrolled) if len(unrolled) else size
+    height, state = size * (size + 2), in_lanes(scratch)
+    work = state[height:]
+    for first in range(filters[0], filters[1], width()):
+        used, offset = min(width(), filters[1] - first), first - filters[0]
+        log_evidence = load(beliefs[height], first, 1, used)
+        for i in range(height):
+            state[i] = load(beliefs[i], first, 1, used)
+        for k in range(len(layout)):
+            held[k] = -1
+        for row in range(entries.shape[1]):
+            for k in range(len(layout)):
+                entry = entries[k, row]
+                if entry < 0:
+                    continue
+                own, kind = state[each_size(size, k) :], layout[k, KIND]
+                if entry != held[k]:
+                    _fetch(own, layout, k, pool, entry, offset, used, held[k] < 0)
+                    held[k] = entry
+                gain = own[0]
+                if kind != SCORE:
+                    b = 1 + layout[k, LENGTH + 1]
+                    c = b + layout[k, LENGTH + 2]
+                    gain = _operate(state, kind, layout[k, BAND], own[0], own[1:], own[b:], own[c:], work, size)
+                    gain = where((gain < math.inf) & _is_finite(state, size), gain, -math.inf)
+                log_evidence = where(log_evidence > -math.inf, log_evidence + gain, log_evidence)
+            if trail.shape[1]:
+                _store_lanes(trail, (top + row) * beliefs.shape[1] + first, state, log_evidence, used)
+        _store_lanes(beliefs, first, state, log_evidence, used)
+
+
+@helper(forceinline=True)
+def _fetch(into: Flat, layout: Array, k: int, pool: Array, row: int, offset: int, used: int, afresh: bool) -> None:
+    """An operation's arguments, one after another. Those that are alike on all rows are needed only `afresh`."""
+    filled = 0
+    for slot in range(4):
+        stride, length = layout[k, FILTER_STRIDE + slot], layout[k, LENGTH + slot]
+        if afresh or layout[k, ROW_STRIDE + slot]:
+            start = _place(layout, k, slot, row) + offset * stride
+            for i in range(length):
+                into[filled + i] = load(pool, start + i, stride, used)
+        filled += length
+
+
+@helper()
+def _store_lanes(into: Array, at: int, state: Flat, log_evidence: Real, used: int) -> None:
+    for i in range(len(into)):
+        store(into[i], at, state[i] if i < len(into) - 1 else log_evidence, used)

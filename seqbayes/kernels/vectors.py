@@ -1,21 +1,182 @@
-"""A vector times a matrix, in vector instructions. Importing this module imports numba.
+"""Vector instructions, spelled out for LLVM: what `lanes.py` compiles to, and a vector times a matrix.
 
-LLVM does not keep the running sums of this loop in registers, since for all it knows the arrays overlap. Spelling that
-out makes the product two to three times as quick, and still quicker than a call to BLAS at these sizes.
+Importing this module imports numba.
 """
 
+import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.core.typeconv import Conversion
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
+from numba.np.arrayobj import populate_array
+
+from seqbayes.kernels import lanes
+from seqbayes.kernels.lanes import LANES
+
+_FLAT = types.float64[::1]
+_FAST = ("contract", "nsz")
+_ONE, _ROOT_HALF, _TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.int64).tolist()
+
+
+class _Lanes(types.Type):  # type: ignore[misc]  # numba has no annotations
+    """A float or a truth value in each lane. A plain one converts, by filling them all."""
+
+    def __init__(self, scalar: Any) -> None:
+        self.scalar = scalar
+        super().__init__(f"lanes of {scalar}")
+
+    def can_convert_from(self, context: Any, other: Any) -> Any:
+        alike = types.Boolean if self.scalar == types.boolean else (types.Float, types.Integer)
+        return Conversion.safe if isinstance(other, alike) else None
+
+
+_REALS, _TRUTHS = _Lanes(types.float64), _Lanes(types.boolean)
+
+
+@register_model(_Lanes)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _Lanes) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.scalar).get_value_type(), LANES))
+
+
+def _fill(builder: Any, value: Any, count: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, count)(None), value, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, count)(None))
+
+
+@lower_cast(types.Number, _Lanes)
+@lower_cast(types.Boolean, _Lanes)
+def _convert(context: Any, builder: Any, given: Any, kind: _Lanes, value: Any) -> Any:
+    return _fill(builder, context.cast(builder, value, given, kind.scalar))
+
+
+def _define(function: Any, signature: Any, generate: Callable[..., Any]) -> None:
+    """Give numba a function with this signature. One that takes lanes is only for calls that have some."""
+
+    def has_lanes(kinds: Any) -> bool:
+        return any(isinstance(kind, _Lanes) for kind in kinds)
+
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        key = function
+
+        def generic(self, given: Any, _: Any) -> Any:
+            return signature if has_lanes(given) == has_lanes(signature.args) else None
+
+    infer_global(function)(Template)
+    lower_builtin(function, *signature.args)(lambda context, builder, _, values: generate(context, builder, *values))
+
+
+def _binary(instruction: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    return lambda _, builder, a, b: instruction(builder, a, b, **options)
+
+
+def _comparison(sign: str) -> Callable[..., Any]:
+    return lambda _, builder, a, b: builder.fcmp_ordered(sign, a, b)
+
+
+def _absolute(_: Any, builder: Any, x: Any) -> Any:
+    name = f"llvm.fabs.v{LANES}f64" if isinstance(x.type, ir.VectorType) else "llvm.fabs.f64"
+    return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(x.type, [x.type]), name), [x])
+
+
+def _snap(_: Any, builder: Any, value: Any, limit: Any) -> Any:
+    small = builder.fcmp_ordered("<", _absolute(_, builder, value), _absolute(_, builder, limit))
+    return builder.select(small, value.type(None), value)
+
+
+def _ratio(_: Any, builder: Any, a: Any, b: Any, otherwise: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("==", b, b.type(None)), otherwise, builder.fdiv(a, b, flags=_FAST))
+
+
+def _anywhere(_: Any, builder: Any, truths: Any) -> Any:
+    return cgutils.is_true(builder, builder.bitcast(truths, ir.IntType(LANES)))
+
+
+def _split(context: Any, builder: Any, x: Any) -> Any:
+    """As in `elementary.positive_log`."""
+    many = isinstance(x.type, ir.VectorType)
+    whole = ir.VectorType(ir.IntType(64), LANES) if many else ir.IntType(64)
+    bits = builder.add(builder.bitcast(x, whole), whole(_ONE - _ROOT_HALF))
+    k = builder.bitcast(builder.or_(builder.lshr(bits, whole(52)), whole(_TWO_TO_52)), x.type)
+    m = builder.bitcast(builder.add(builder.and_(bits, whole(2**52 - 1)), whole(_ROOT_HALF)), x.type)
+    return cgutils.pack_array(builder, [builder.fsub(k, x.type(2.0**52 + 1023)), m])
+
+
+def _in_lanes(context: Any, builder: Any, scratch: Any) -> Any:
+    """It starts where a vector can be read in one piece."""
+    floats, size = context.make_array(_FLAT)(context, builder, scratch), cgutils.intp_t(8 * LANES)
+    start = builder.add(builder.ptrtoint(floats.data, size.type), size.type(8 * LANES - 1))
+    array = context.make_array(_REALS[::1])(context, builder)
+    data = builder.inttoptr(builder.and_(start, builder.neg(size)), array.data.type)
+    length = builder.sub(builder.udiv(floats.nitems, size.type(LANES)), size.type(1))
+    populate_array(array, data, [length], [size], size, meminfo=None)
+    return array._getvalue()  # noqa: SLF001 (numba's way to finish a struct)
+
+
+def _places(context: Any, builder: Any, array: Any, at: Any, stride: Any, used: Any) -> list[Any]:
+    data, last = context.make_array(_FLAT)(context, builder, array).data, builder.sub(used, used.type(1))
+    steps = (builder.select(builder.icmp_signed("<", i, last), i, last) for i in map(last.type, range(LANES)))
+    return [builder.gep(data, [builder.add(at, builder.mul(step, stride))]) for step in steps]
+
+
+def _load(context: Any, builder: Any, array: Any, at: Any, stride: Any, used: Any) -> Any:
+    first, *others = _places(context, builder, array, at, stride, used)
+    result = cgutils.alloca_once_value(builder, vector := _fill(builder, builder.load(first)))
+    with builder.if_then(cgutils.is_true(builder, stride)):
+        for lane, place in enumerate(others, 1):
+            vector = builder.insert_element(vector, builder.load(place), at.type(lane))
+        builder.store(vector, result)
+    return builder.load(result)
+
+
+def _store(context: Any, builder: Any, array: Any, at: Any, vector: Any, used: Any) -> Any:
+    for lane, place in enumerate(_places(context, builder, array, at, at.type(1), used)):
+        builder.store(builder.extract_element(vector, at.type(lane)), place)
+    return context.get_dummy_value()
+
+
+for _name, _operator in ("fadd", "add"), ("fsub", "sub"), ("fmul", "mul"), ("fdiv", "truediv"):
+    for _function in getattr(operator, _operator), getattr(operator, "i" + _operator):
+        _define(_function, _REALS(_REALS, _REALS), _binary(getattr(ir.IRBuilder, _name), flags=_FAST))
+for _function, _name in (operator.and_, "and_"), (operator.iand, "and_"), (operator.or_, "or_"), (operator.ior, "or_"):
+    _define(_function, _TRUTHS(_TRUTHS, _TRUTHS), _binary(getattr(ir.IRBuilder, _name)))
+for _function, _name in (
+    (operator.lt, "<"),
+    (operator.le, "<="),
+    (operator.gt, ">"),
+    (operator.ge, ">="),
+    (operator.eq, "=="),
+):
+    _define(_function, _TRUTHS(_REALS, _REALS), _comparison(_name))
+for _real, _truth in (types.float64, types.boolean), (_REALS, _TRUTHS):
+    _define(lanes.where, _real(_truth, _real, _real), lambda _, builder, *values: builder.select(*values))
+    _define(lanes.ratio, _real(_real, _real, _real), _ratio)
+    _define(lanes.snap, _real(_real, _real), _snap)
+    _define(lanes.split, types.UniTuple(_real, 2)(_real), _split)
+_define(operator.neg, _REALS(_REALS), lambda _, builder, x: builder.fneg(x))
+_define(abs, _REALS(_REALS), _absolute)
+_define(lanes.anywhere, types.boolean(types.boolean), lambda _, __, truth: truth)
+_define(lanes.anywhere, types.boolean(_TRUTHS), _anywhere)
+_define(lanes.width, types.intp(), lambda *_: cgutils.intp_t(LANES))
+_define(lanes.in_lanes, _REALS[::1](_FLAT), _in_lanes)
+_define(lanes.load, _REALS(_FLAT, types.intp, types.intp, types.intp), _load)
+_define(lanes.store, types.void(_FLAT, types.intp, _REALS, types.intp), _store)
 
 
 def multiplier(lanes: int) -> Any:
-    """A function `(weights, matrix, out, rows)` for contiguous arrays whose columns are a multiple of `lanes`."""
+    """A function `(weights, matrix, out, rows)` for contiguous arrays whose columns are a multiple of `lanes`.
+
+    LLVM does not keep the running sums of this loop in registers, since for all it knows the arrays overlap. Spelling
+    that out makes the product two to three times as quick, and still quicker than a call to BLAS at these sizes.
+    """
     vector = ir.VectorType(ir.DoubleType(), lanes)
-    first_lane = ir.Constant(ir.VectorType(ir.IntType(32), lanes), None)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         *arrays, rows = arguments
@@ -32,9 +193,8 @@ def multiplier(lanes: int) -> Any:
             builder.store(vector(None), sums)
             with cgutils.for_range(builder, rows) as row:
                 weight = builder.load(builder.gep(weights.data, [row.index]))
-                spread = builder.insert_element(vector(None), weight, rows.type(0))
                 entries = lanes_at(matrix, builder.add(builder.mul(row.index, out.nitems), column))
-                terms = builder.fmul(builder.shuffle_vector(spread, spread, first_lane), builder.load(entries, align=8))
+                terms = builder.fmul(_fill(builder, weight, lanes), builder.load(entries, align=8))
                 builder.store(builder.fadd(builder.load(sums), terms), sums)
             builder.store(builder.load(sums), lanes_at(out, column), align=8)
 

@@ -1,19 +1,17 @@
-"""Turn a block of steps into the tables of the chain kernel: a matrix or a vector for each distinct row.
-
-A million rows seldom hold more than a few gaps, or a few ratings.
-"""
+"""Turn a block of steps into the tables of the chain kernel: a matrix or a vector for each distinct row."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, compact, quiet
+from seqbayes.arrays import Array, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError, shorten
-from seqbayes.expr import Label, Labels, Scope, Value, pack
+from seqbayes.expr import Label, Scope, Value, pack
 from seqbayes.filters.exact.blocks import TooLargeError, depends_on, log_fates
+from seqbayes.filters.exact.distinct import distinct_moves, distinct_rows
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain
 from seqbayes.likelihoods import Likelihood
@@ -22,7 +20,6 @@ from seqbayes.transitions import Markov, Move
 from seqbayes.transitions.base import log_chances_among
 
 MAX_ENTRIES = 2**21  # in the matrices of one move over one block: 16 MB
-_GLANCE = 4096  # rows in which every value has usually turned up, so that the rest need no search
 _FEW_GAPS = 256  # more than this many take longer to turn into matrices than to split into digits
 
 
@@ -47,7 +44,7 @@ class Plan(NamedTuple):
             operations.append((kind, np.where(index < 0, -1, index + earlier) if earlier else index))
 
         for move in (move for move in steps.moves if move.transitions):
-            rows, index = distinct_rows([move.dt, *move.covariates.values()], compact(move.dt) != 0)
+            rows, index = distinct_moves(move)
             if not len(rows):
                 continue
             if fading := read_fading(move.take(rows), name, states):
@@ -91,7 +88,7 @@ def plan_each(steps: Steps, name: str, states: tuple[Label, ...], parameters: Sc
         tables[kind].append(logs.reshape(-1, *logs.shape[2:]))
 
     for move in steps.acting_moves:
-        rows, index = distinct_rows([move.dt, *move.covariates.values()], compact(move.dt) != 0)
+        rows, index = distinct_moves(move)
         logs, fates = _matrices_across(move.take(rows), name, states, parameters)
         if fates is not None:
             add(chain.WEIGH, index, fates[..., None] + np.zeros(size))
@@ -191,47 +188,3 @@ def _columns(likelihood: Likelihood) -> tuple[list[Value], Array]:
     seen = likelihood.observations
     parts = [seen.values, seen.relations, seen.uppers, seen.counts, *likelihood.covariates.values()]
     return [part for part in parts if part is not None], seen.present
-
-
-def distinct_rows(columns: Sequence[Value], wanted: Array) -> tuple[Array, Array]:
-    """One row of each set of identical wanted rows; and for every row, its set, or -1 if it is not wanted.
-
-    An array of length 1 stands for all the rows, in `wanted` and in the second result.
-
-    >>> distinct_rows([np.array([5.0, 0.5, 7.0, 0.5])], np.array([True, True, False, True]))[1].tolist()
-    [1, 0, -1, 0]
-    """
-    codes: Numbers = np.zeros(1, np.intp)
-    count = 1
-    for column in columns:
-        more, kinds = _codes(column)
-        if kinds > 1:
-            codes, count = (more, kinds) if count == 1 else _codes(codes.astype(np.int64) * kinds + more)
-    if not wanted.all():
-        codes = np.where(wanted, codes, count)
-    examples = np.full(count + 1, -1, np.int32)
-    for some in codes[:_GLANCE], codes:
-        examples[some] = np.arange(len(some), dtype=np.int32)
-        if (used := examples[:count] >= 0).all():
-            break
-    if used.all() and wanted.all():
-        return examples[:count], codes
-    return examples[:count][used], np.append(np.cumsum(used) - 1, -1).take(codes)
-
-
-@quiet
-def _codes(column: Value) -> tuple[Numbers, int]:
-    """Codes from 0 that are equal where the values are, and how many there are. Small whole values need no sort."""
-    values = compact(column.codes if isinstance(column, Labels) else column)
-    low, high = values.min(), values.max()
-    if low == high:
-        return 0, 1
-    if low != low:  # blanks take the code after the last
-        low, high = np.fmin.reduce(values), np.fmax.reduce(values) + 1
-        whole = np.fmin(values, high)
-    else:
-        whole = values
-    if abs(low) < 2**30 and high - low < len(values) and np.array_equal(codes := whole.astype(np.int32), whole):
-        return codes - int(low) if low else codes, int(high - low) + 1
-    distinct, codes = np.unique(values, return_inverse=True)
-    return codes, len(distinct)

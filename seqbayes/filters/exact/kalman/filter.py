@@ -20,8 +20,8 @@ from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
     Operation,
+    band_of,
     check_priors,
-    flatten,
     moving,
     plan_each,
     plan_move,
@@ -35,6 +35,7 @@ from seqbayes.filters.exact.kalman.smoother import smooth_back
 from seqbayes.filters.protocol import Batch, Declined, Reason, Record
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
+from seqbayes.kernels.lanes import lane_scratch
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.correlation import corr_of_deviations
 from seqbayes.marginals.ranges import chance_of_range
@@ -72,7 +73,7 @@ class KalmanFilter(ExactFilter):
         size = len(self.unknowns)
         if size <= _SMALL and (one := likelihood.as_reading(self.unknowns)):
             state = list(self.state)
-            gain = kalman.read(state, *one, [0.0] * size, size)
+            gain = kalman.read(state, *one, [0.0] * size, size, False)
             if math.isfinite(gain + sum(state)):
                 return self._with(state, gain)
         readings = likelihood.as_readings(self.unknowns)
@@ -99,7 +100,7 @@ class KalmanFilter(ExactFilter):
         size = len(self.unknowns)
         if size <= _SMALL and (step := _listed_step(move, self.unknowns)):
             state = list(self.state)
-            kalman.move(state, *step, [0.0] * kalman.work_size(size), size)
+            kalman.move(state, 1.0, *step, [0.0] * kalman.work_size(size), size, False)
             if math.isfinite(sum(state)):
                 return self._with(state, 0.0)
         if (operations := plan_move(move, self.unknowns)) is None:
@@ -251,12 +252,13 @@ class KalmanBatch(Normals, Batch):
         forward = kalman.forward_each.choose(seconds, unrolled(size))
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
-            plan = flatten(plan_each(steps, self.unknowns, parameters), each=True)
-            work = np.empty(len(states) - 1), np.empty(kalman.work_size(size))
-            spans = (rows.start, rows.stop), (filters.start, filters.stop)
-            forward(unrolled(size), size, *plan, *spans, states, trail, *work)
+            layout, *plan = plan_each(steps, self.unknowns, parameters)
+            work = lane_scratch(kalman.each_size(size, len(layout))), np.empty(len(layout), np.int32)
+            forward(
+                unrolled(size), size, layout, *plan, rows.start, (filters.start, filters.stop), states, trail, *work
+            )
 
-        scan_in_tiles(steps, parameters, len(self), 2**20 // size**2, advance)
+        scan_in_tiles(steps, parameters, len(self), 2**21 // size ** (1 + bool(steps.moves)), advance)
         later = type(self)(self.unknowns, states if latest else trail)
         later.bury()
         return later
@@ -300,10 +302,11 @@ class KalmanBatch(Normals, Batch):
 
 
 @functools.lru_cache(maxsize=32)
-def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], list[float], list[float]] | None:
+def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], list[float], list[float], int] | None:
     if (step := move.as_linear(unknowns)) is None:
         return None
-    return step.matrix.ravel().tolist(), step.offset.tolist(), step.noise_root.ravel().tolist()
+    band = band_of(step.matrix, step.noise_root)
+    return step.matrix.ravel().tolist(), step.offset.tolist(), step.noise_root.ravel().tolist(), band
 
 
 def _impossible(observation: str, row: int | None = None) -> ImpossibleObservationError:

@@ -1,6 +1,7 @@
 """Turn a block of steps into operations of the Kalman kernel, and those into the two flat arrays that it reads."""
 
 import graphlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from seqbayes.dist import Distribution, Flat, Normal
 from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope, as_affine, evaluate_numbers
 from seqbayes.filters.exact.blocks import depends_on, log_fates
+from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
-from seqbayes.likelihoods import Readings
+from seqbayes.likelihoods import Likelihood, Readings
 from seqbayes.transitions import LinearStep, Move
 
 _FORGOTTEN = 1e-100  # with less than this kept, nothing of the old belief shows, and widening it might overflow
@@ -24,7 +26,7 @@ class Operation(NamedTuple):
 
     kind: int
     numbers: Array
-    """The value read, or the factor that widens. NaN skips the row, and infinity stops the key there."""
+    """The value read, the noise's variance, or the factor that widens. NaN skips the row; infinity stops the key."""
     arguments: tuple[Array, ...] = ()
 
     def take(self, rows: slice) -> "Operation":
@@ -32,10 +34,10 @@ class Operation(NamedTuple):
         return Operation(self.kind, numbers, tuple(arguments))
 
 
-def moving(step: LinearStep, where: Numbers) -> Operation:
+def moving(step: LinearStep, where: Numbers, noise: float = 1.0) -> Operation:
     size = step.offset.shape[-1]
     parts = step.matrix.reshape(-1, size, size), step.offset.reshape(-1, size), step.noise_root.reshape(-1, size, size)
-    return Operation(kalman.MOVE, np.where(np.atleast_1d(where), 0.0, np.nan), parts)
+    return Operation(kalman.MOVE, np.where(np.atleast_1d(where), noise, np.nan), parts)
 
 
 def reading(readings: Readings) -> Operation:
@@ -72,35 +74,41 @@ def plan_steps(steps: Steps, unknowns: tuple[str, ...]) -> list[Operation]:
 
 
 @quiet
-def plan_each(steps: Steps, unknowns: tuple[str, ...], parameters: Scope) -> list[Operation]:
-    """As `plan_steps`, with a second axis for the values of the parameters. Every row must have the closed form."""
-    operations, anywhere = [], dict.fromkeys(unknowns, 1.0)
-    for move in steps.acting_moves:
-        move = move.filled().across(parameters)
-        expressions = [expr for step in move.transitions.values() for expr in step.expressions]
-        step = move.as_linear(unknowns, strict=not depends_on(expressions, parameters))
-        assert step is not None
-        numbers = np.where(compact(move.dt) != 0, 0.0, np.nan)
-        parts = _spread(step.matrix, 2), _spread(step.offset, 1), _spread(step.noise_root, 2)
-        if not all(np.isfinite(part).all() for part in parts):
-            sound = np.isfinite(parts[0].sum(axis=(2, 3)) + parts[1].sum(axis=2) + parts[2].sum(axis=(2, 3)))
-            operations.append(Operation(kalman.SCORE, numbers, (log_fates(sound, expressions, move.scope | anywhere),)))
-        operations.append(Operation(kalman.MOVE, numbers, parts))
-    for likelihood in steps.likelihoods:
-        assert isinstance(likelihood, Observed)
-        seen = likelihood.across(parameters)
-        if (readings := seen.as_readings(unknowns)) is None:
-            assert likelihood.is_empty
-            continue
-        values = readings.value
-        if not (readings.fits.all() and np.isfinite(readings.sd).all()):
-            sound = readings.fits & np.isfinite(readings.sd)
-            fates = log_fates(sound, seen.distribution.expressions, seen.covariates | anywhere)
-            values = np.where(seen.observations.present, np.nan_to_num(values), np.nan)
-            operations.append(Operation(kalman.SCORE, values, (fates,)))
-        parts = _spread(readings.slopes, 1), _spread(readings.sd, 0), readings.log_constant
-        operations.append(Operation(kalman.READ, values, parts))
-    return operations
+def plan_each(steps: Steps, unknowns: tuple[str, ...], parameters: Scope) -> tuple[Array, Array, Array]:
+    """The layout, pool and entries of `kalman.forward_each`. Every row must have the closed form."""
+    pairs = [pair for move in steps.acting_moves for pair in _moving_each(move, unknowns, parameters)]
+    pairs += [pair for likelihood in steps.likelihoods for pair in _reading_each(likelihood, unknowns, parameters)]
+    entries = np.empty((len(pairs), len(steps)), np.int32)
+    for row, (_, index) in zip(entries, pairs, strict=True):
+        row[:] = index
+    return *flatten([operation for operation, _ in pairs], each=True), entries
+
+
+def _moving_each(move: Move, unknowns: tuple[str, ...], parameters: Scope) -> Iterator[tuple[Operation, Array]]:
+    """Operations over the move's distinct rows and the parameters' values, and which of those each row is."""
+    rows, index = distinct_moves(move)
+    move = move.take(rows).across(parameters)
+    expressions = [expr for step in move.transitions.values() for expr in step.expressions]
+    step = move.as_linear(unknowns, strict=not depends_on(expressions, parameters))
+    assert step is not None
+    parts = _spread(step.matrix, 2), _spread(step.offset, 1), _spread(step.noise_root, 2)
+    if not math.isfinite(sum(part.sum() for part in parts)):
+        sound = np.isfinite(parts[0].sum(axis=(2, 3)) + parts[1].sum(axis=2) + parts[2].sum(axis=(2, 3)))
+        yield Operation(kalman.SCORE, log_fates(sound, expressions, move.scope | dict.fromkeys(unknowns, 1.0))), index
+    yield Operation(kalman.MOVE, np.ones((1, 1)), parts), index
+
+
+def _reading_each(seen: Likelihood, unknowns: tuple[str, ...], parameters: Scope) -> Iterator[tuple[Operation, Array]]:
+    assert isinstance(seen, Observed)
+    index, seen = np.where(seen.observations.present, np.arange(len(seen)), -1), seen.across(parameters)
+    if (readings := seen.as_readings(unknowns)) is None:
+        assert seen.is_empty
+        return
+    if not readings.fits.all():
+        scope = seen.covariates | dict.fromkeys(unknowns, 1.0)
+        yield Operation(kalman.SCORE, log_fates(readings.fits, seen.distribution.expressions, scope)), index
+    parts = _spread(readings.slopes, 1), _spread(readings.sd, 0), readings.log_constant
+    yield Operation(kalman.READ, readings.value, parts), index
 
 
 def _spread(part: Array, axes: int) -> Array:
@@ -109,18 +117,25 @@ def _spread(part: Array, axes: int) -> Array:
 
 
 def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Array, Array]:
-    """The layout and the pool of `kalman.forward`."""
-    layout, parts, used = np.zeros((len(operations), 13), np.int64), [np.empty(0)], 0
-    for k, operation in enumerate(operations):
-        layout[k, 0] = operation.kind
-        for slot, part in enumerate((operation.numbers, *operation.arguments)):
-            part = compact(part)
-            layout[k, 1 + 2 * slot : 3 + 2 * slot] = used, 0 if len(part) == 1 else part[0].size
-            if each and part.shape[1] > 1:
-                layout[k, 9 + slot] = part[0, 0].size
+    """The layout and the pool of `kalman.forward`. With `each`, the arrays have a second axis, for the filters."""
+    layout, parts, used = np.zeros((len(operations), kalman.LENGTH + 4), np.int64), [np.empty(0)], 0
+    for row, (kind, numbers, arguments) in zip(layout, operations, strict=True):
+        row[: kalman.START] = kind, band_of(arguments[0], arguments[2]) if kind == kalman.MOVE else 0
+        for slot, part in enumerate(map(compact, (numbers, *arguments))):
+            rows, filters = len(part), part.shape[1] if each else 1
+            length = part.size // max(rows * filters, 1)
+            row[kalman.START + slot :: 4] = used, (rows > 1) * filters * length, (filters > 1) * length, length
             parts.append(part.ravel())
-            used += len(parts[-1])
+            used += part.size
     return layout, np.concatenate(parts)
+
+
+def band_of(matrix: Array, noise_root: Array) -> int:
+    """How far from the diagonal any of a move's matrices has an entry."""
+    if (size := matrix.shape[-1]) <= 2:
+        return size
+    matrix, noise_root = (compact(part).reshape(-1, size, size).any(axis=0) for part in (matrix, noise_root))
+    return int(np.abs(np.subtract(*np.nonzero(matrix | noise_root))).max(initial=0))
 
 
 def read_conditionals(

@@ -1,0 +1,64 @@
+"""Several filters' numbers, side by side in one vector register.
+
+Code that takes a `Real` and chooses with `where` serves one filter or, compiled, `width()` of them at once: the
+arithmetic is the same. Uncompiled there is a single lane, a plain float. `vectors.py` has the compiled side.
+"""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from seqbayes.arrays import Array
+
+Real: TypeAlias = Any
+"""A float, or one in each lane. It has arithmetic, `abs` and comparisons, whose results have `&` and `|`."""
+
+LANES = 8
+"""Two registers of AVX2, so that one is at work while the other waits for a division."""
+
+
+def lane_scratch(size: int) -> Array:
+    """Working space that `in_lanes` makes into at least this many numbers."""
+    return np.empty((size + 1) * LANES)
+
+
+def width() -> int:
+    return 1
+
+
+def in_lanes(scratch: Array) -> Array:
+    return scratch
+
+
+def load(array: Array, at: int, stride: int, used: int) -> Real:
+    """Entries of a flat array, this far apart. Lanes beyond those `used` repeat the last of them."""
+    return array[at]
+
+
+def store(array: Array, at: int, value: Real, used: int) -> None:
+    array[at] = value
+
+
+def where(condition: Any, yes: Real, no: Real) -> Real:
+    return yes if condition else no
+
+
+def anywhere(condition: Any) -> Any:
+    return condition
+
+
+def ratio(a: Real, b: Real, otherwise: float) -> Real:
+    """`a / b`, unless `b` is 0."""
+    return a / b if b else otherwise
+
+
+def snap(value: Real, limit: Real) -> Real:
+    """Zero, if the value is smaller in size than the limit."""
+    return 0.0 if abs(value) < abs(limit) else value
+
+
+def split(x: Real) -> tuple[Real, Real]:
+    """`k` and `m` such that `x == 2**k * m`, with `m` within a factor of root 2 of 1, for an ordinary positive `x`."""
+    k = math.frexp(x * math.sqrt(0.5))[1]
+    return k, math.ldexp(x, -k)
