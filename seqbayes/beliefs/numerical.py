@@ -9,6 +9,7 @@ from seqbayes.beliefs.belief import Belief, belief_of
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import require_distribution
 from seqbayes.errors import AccuracyWarning, ModelError, raise_warnings, shorten, suggest
+from seqbayes.filters.nested.particles import NestedParticles
 from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.filter import ParticleFilter
 from seqbayes.filters.particle.still.filter import StillParticles
@@ -65,7 +66,7 @@ class Particle(Belief):
 
     __slots__ = ()
     kind = "particle"
-    _filter: ParticleFilter
+    _filter: ParticleFilter | NestedParticles
 
     def __init__(
         self,

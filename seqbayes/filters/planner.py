@@ -29,7 +29,7 @@ from seqbayes.filters.nested.split import Split
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Batch, Declined, Filter, Reason, Sampling
-from seqbayes.filters.steps import RivalStep, Step, Steps
+from seqbayes.filters.steps import Step, Steps
 from seqbayes.hidden import owner_of, shown
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
@@ -68,7 +68,7 @@ class Planner:
             return self.asked, "it was asked for"
         if self._exact is not None:
             return self._exact.kind, "the priors have that closed form, which is exact"
-        numerical = self._split.priors_of(self._split.outer) if self._split else self.priors
+        numerical = self._split.outer_priors if self._split else self.priors
         if len(numerical) > MOST_UNKNOWNS:
             return "particle", f"a grid cannot hold {len(numerical)} unknowns"
         if any(prior.discrete for prior in numerical.values()):
@@ -158,6 +158,7 @@ def replanned(current: Filter, steps: Steps, sampling: Sampling = USUAL) -> Filt
 
 def _model_of(current: Filter) -> tuple[dict[str, Distribution], list[Steps]] | None:
     """Priors, and the steps since, that make this belief; if it knows any."""
+    steps: Sequence[Move | Likelihood]
     match current:
         case Nested() if not isinstance(current.inner, Smoothed):
             return current.split.priors, list(current.inner.past.blocks)
@@ -174,9 +175,8 @@ def _model_of(current: Filter) -> tuple[dict[str, Distribution], list[Steps]] | 
 
 def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
     """The filter after a step, which is another one if this one declines it."""
-    if isinstance(current, StillGrid | StillParticles) and not (sampling.planned or isinstance(step, RivalStep)):
-        if isinstance(step, Move) or not current.target.history.newest:
-            current = replanned(current, Steps.of_step(step), sampling)
+    if not sampling.planned and isinstance(current, StillGrid | StillParticles):
+        current = _reconsidered(current, step, sampling)
     try:
         return current.after(step, sampling)
     except Declined as declined:
@@ -194,6 +194,13 @@ def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
         if priors := _drawn_from_a_point(current, rest):
             return _numerical(priors, (), current.log_evidence, sampling)
     return advance(hand_over(current, _describe(rest), sampling), rest, sampling._replace(planned=True))
+
+
+def _reconsidered(still: StillGrid | StillParticles, step: Step, sampling: Sampling) -> Filter:
+    """A filter that was chosen from the priors alone learns the rest of the model from its first update, or a move."""
+    if isinstance(step, Move) or (isinstance(step, Likelihood) and not still.target.history.newest):
+        return replanned(still, Steps.of_step(step), sampling)
+    return still
 
 
 def advance_all(current: Filter, steps: Sequence[Step], sampling: Sampling = USUAL) -> Filter:

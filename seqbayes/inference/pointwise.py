@@ -23,6 +23,7 @@ from seqbayes.filters.exact.conjugate.filter import ConjugateFilter
 from seqbayes.filters.exact.conjugate.gamma import GammaFilter
 from seqbayes.filters.exact.kalman.filter import KalmanFilter
 from seqbayes.filters.grid.still.filter import StillGrid
+from seqbayes.filters.nested.filter import Nested
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Filter
 from seqbayes.likelihoods import Likelihood, Readings
@@ -71,13 +72,14 @@ def pointwise(belief: Filter, likelihoods: Sequence[Likelihood], checksum: int) 
             mean, variance, log_fit, log_left_out = np.hstack([_of_readings(belief, r) for r in readings if r])
             warning = _UNSURE if np.isnan(log_left_out).any() else None
             return Pointwise(counts, mean, variance, log_fit, log_left_out, warning)
-    if isinstance(belief, KalmanFilter | ConjugateFilter) and len(belief.unknowns) <= MOST_UNKNOWNS:
+    kind, is_still = belief.kind, isinstance(belief, Nested) and not belief.inner.past.has_moved
+    if is_still or (isinstance(belief, KalmanFilter | ConjugateFilter) and len(belief.unknowns) <= MOST_UNKNOWNS):
         belief = planner.hand_over(belief, "these observations")
     scope, log_weights, faces = _points(belief)
     mean, variance, log_fit, log_left_out, at_faces, share = np.hstack([*_scores(singles, scope, log_weights, faces)])
     if not np.isfinite(mean).all():
         raise ModelError("this belief allows values that an observation rules out. Give the posterior after them all.")
-    warning = _DRAWN if isinstance(belief, KalmanFilter) else belief.warning
+    warning = _DRAWN if kind != "particle" and len(belief.unknowns) > MOST_UNKNOWNS else belief.warning
     if isinstance(belief, StillGrid | StillParticles):
         suspects = share < _LEAST_SHARE if isinstance(belief, StillParticles) else at_faces > _HEAVY_FACE
         suspects[np.argsort(-variance)[: _ALWAYS_REFITTED * isinstance(belief, StillGrid)]] = True

@@ -18,6 +18,7 @@ from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
 from seqbayes.filters.exact.chain.filter import ChainBatch
+from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.grid.still.error import existing
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
@@ -33,7 +34,7 @@ from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.transitions import Move
 
-Outer = TypeVar("Outer", StillGrid, StillParticles)
+Outer = TypeVar("Outer", bound=StillGrid | StillParticles)
 
 
 @attrs.frozen(eq=False)
@@ -90,8 +91,8 @@ class Nested(NestedQueries, Generic[Outer]):
         return self.outer.warning
 
     def _kept(self) -> tuple[Points, Filters, Array]:
-        points, log_weights = self._points()
-        return *self.inner.keep(points, len(log_weights)), log_weights
+        where = self._points()
+        return *self.inner.keep(where[0], len(where[1])), where[1]
 
     def summary(self) -> dict[str, float]:
         _, filters, log_weights = self._kept()
@@ -121,7 +122,7 @@ class Nested(NestedQueries, Generic[Outer]):
             found = existing(self._orders(means[:, 0], sds[:, 0], weights[0])[:, None], centres + shifts, spreads)
             for name, mean, sd in zip(batch.unknowns, *found, strict=True):
                 by_name[name] = {f"{name}_mean": mean, f"{name}_sd": sd}
-        columns, states = {}, self.states
+        columns, states = dict[str, Numbers](), self.states
         for name in self.unknowns:
             ends = map(label_text, states[name]) if name in states else ("mean", "sd")
             own = by_name.get(name) or {column: outer[column] for column in (f"{name}_{end}" for end in ends)}
@@ -179,7 +180,7 @@ class Nested(NestedQueries, Generic[Outer]):
         return _Rows(final, Hindsight(self.inner, steps, final.inner))
 
     def with_hindsight(self, inner: Smoothed) -> Self:
-        """With the same likelihood of the outer unknowns, but other inner moments, which their points must serve too."""
+        """The outer unknowns stay as they are, but their points must serve these other inner moments too."""
         inner.keep(points := self._points()[0], len(points))
         return self._with(self.outer.update(Integrated(inner, self.inner)), inner)
 
@@ -193,9 +194,9 @@ class Nested(NestedQueries, Generic[Outer]):
         return priors, [joint]
 
     def _joint(self, quantities: Mapping[str, Expr]) -> tuple[dict[str, Distribution], Joint]:
-        """Priors of the outer unknowns and of these inner quantities, and the likelihood that makes them this belief."""
+        """Priors of the outer unknowns and these inner quantities, and the likelihood that makes them this belief."""
         stand_ins = {name: self._stand_in(name, quantity) for name, quantity in quantities.items()}
-        outer = self.split.priors_of(self.split.outer)
+        outer = self.split.outer_priors
         priors = {name: outer.get(name) or stand_ins[name] for name in self.unknowns if name in outer | stand_ins}
         return priors | stand_ins, Joint(self.inner, dict(quantities), stand_ins)
 
@@ -204,6 +205,7 @@ class Nested(NestedQueries, Generic[Outer]):
         if states := self.split.states:
             return dist.Categorical(dict.fromkeys(states, 1 / len(states)))
         points, filters, log_weights = self._kept()
+        assert isinstance(filters.batch, KalmanBatch)
         mean, deviations = filters.batch.loadings(quantity, points.scope)
         mean, sd, weights = mean[: len(log_weights)], np.linalg.norm(deviations, axis=0), np.exp(log_weights)
         centre = mean[top := weights.argmax()]
@@ -242,19 +244,20 @@ class Nested(NestedQueries, Generic[Outer]):
     # Saving.
 
     def record(self) -> Record:
-        return {key: value for key, value in self.outer.record().items() if key != "observations"} | self.inner.record()
+        outer = {key: value for key, value in self.outer.record().items() if key != "observations"}
+        return {**outer, **self.inner.record()}
 
     @classmethod
-    def _from_record(cls, record: Record, kind: type[Filter]) -> Self:
-        split = (inner := Inner.from_record(record)).split
-        own = {"priors": [*split.priors_of(split.outer).items()], "observations": [Integrated(inner)]}
+    def _from_record(cls, record: Record, kind: type[Outer]) -> Self:
+        inner = Inner.from_record(record)
+        own = {"priors": [*inner.split.outer_priors.items()], "observations": [Integrated(inner)]}
         return cls(kind.from_record({**record, **own}), inner)
 
 
 class _Rows(Sequence[Filter]):
     """The smoothed filter on each row, made when it is asked for."""
 
-    def __init__(self, final: Nested, hindsight: Hindsight) -> None:
+    def __init__(self, final: Nested[Any], hindsight: Hindsight) -> None:
         self._final, self._hindsight = final, hindsight
 
     def __len__(self) -> int:

@@ -29,7 +29,7 @@ class NestedGrid(Nested[StillGrid]):
 
     @classmethod
     def start(cls, inner: Inner, log_evidence: float) -> Self:
-        return cls(StillGrid.of(inner.split.priors_of(inner.split.outer), [Integrated(inner)], log_evidence), inner)
+        return cls(StillGrid.of(inner.split.outer_priors, [Integrated(inner)], log_evidence), inner)
 
     def _points(self) -> tuple[Points, Array]:
         return _points_of(self.outer.estimator), self.outer.logs[: self.outer.estimator.lattice.size]

@@ -7,7 +7,7 @@ kept from row to row, so that the steps are only taken again when the points cha
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -26,6 +26,7 @@ from seqbayes.marginals.mixtures import flatten, take
 Exact: TypeAlias = KalmanBatch | ChainBatch
 
 _RECENT, _FEW = 3, 90  # sets of points that are remembered; and under so many points, only the last set is
+_GOLDEN = 0x9E3779B97F4A7C15  # the usual multiplier of a hash
 _MOST_REMEMBERED = 2**23  # numbers in one such set
 
 
@@ -42,34 +43,34 @@ class Points:
         return cls(flatten(own, frozenset(names), shape)), shape
 
     def __len__(self) -> int:
-        return int(self._bits.shape[1])
+        return int(self.bits.shape[1])
 
     def take(self, which: slice | Array) -> "Points":
         return Points(take(self.scope, which))
 
     @functools.cached_property
-    def _bits(self) -> Array:
+    def bits(self) -> Array:
         return np.array([v.codes if isinstance(v, Labels) else v for v in self.scope.values()], float).view(np.uint64)
 
     @functools.cached_property
-    def _hashes(self) -> Array:
-        return functools.reduce(lambda total, bits: (total ^ total >> 29) * 0x9E3779B97F4A7C15 + bits, self._bits)
+    def hashes(self) -> Array:
+        return np.asarray(functools.reduce(lambda total, bits: (total ^ total >> 29) * _GOLDEN + bits, self.bits))
 
     @functools.cached_property
     def _index(self) -> tuple[Array, Array]:
-        return (order := np.argsort(self._hashes)), self._hashes[order]
+        return (order := np.argsort(self.hashes)), self.hashes[order]
 
     def start_with(self, others: "Points") -> slice | None:
         first = slice(len(others))
-        return first if others is self or np.array_equal(self._bits[:, first], others._bits) else None
+        return first if others is self or np.array_equal(self.bits[:, first], others.bits) else None
 
     def find(self, others: "Points") -> slice | Array | None:
         """Where the others are among these, if all of them are."""
         if (first := self.start_with(others)) is not None:
             return first
         order, hashes = self._index
-        where = order[np.searchsorted(hashes, others._hashes).clip(max=len(order) - 1)]
-        return where if np.array_equal(self._bits[:, where], others._bits) else None
+        where = order[np.searchsorted(hashes, others.hashes).clip(max=len(order) - 1)]
+        return where if np.array_equal(self.bits[:, where], others.bits) else None
 
 
 @attrs.frozen(eq=False)
@@ -82,13 +83,13 @@ class Filters:
 
     @classmethod
     def joined(cls, parts: Sequence["Filters"]) -> "Filters":
-        fields = attrs.asdict(parts[0].batch, recurse=False)
+        first: Any = parts[0].batch
         arrays = {
             name: np.concatenate([getattr(part.batch, name) for part in parts], axis=-1)
-            for name, value in fields.items()
+            for name, value in attrs.asdict(first, recurse=False).items()
             if isinstance(value, np.ndarray)
         }
-        return cls(attrs.evolve(parts[0].batch, **arrays), np.concatenate([part.log_others for part in parts]))
+        return cls(attrs.evolve(first, **arrays), np.concatenate([part.log_others for part in parts]))
 
     @property
     @quiet
@@ -182,5 +183,5 @@ class Inner:
         """Raise the error that says why a move cannot be made at one point, if one cannot."""
         given = {name: pick(values, (1,), 0) for name, values in point.scope.items()}
         alone: Filter = self.at(point).batch[0]
-        for move in (move.row(row) for move in steps.acting_moves for row in np.flatnonzero(move.dt)):
+        for move in (each.row(row) for each in steps.acting_moves for row in np.flatnonzero(each.dt).tolist()):
             alone.predict(attrs.evolve(move, covariates=move.covariates | given))

@@ -171,7 +171,7 @@ def watched(batch: Exact) -> Moments:
 
 
 def observed_rows(steps: Steps) -> Array:
-    return np.any([np.zeros(len(steps)), *(each.weights for each in steps.likelihoods)], axis=0)
+    return np.asarray(np.any([np.zeros(len(steps)), *(each.weights for each in steps.likelihoods)], axis=0))
 
 
 def _refuse_undefined(inner: Inner, point: Scope) -> None:

@@ -22,7 +22,7 @@ class NestedParticles(Nested[StillParticles]):
 
     @classmethod
     def start(cls, inner: Inner, log_evidence: float, sampling: Sampling) -> Self:
-        outer = StillParticles.start(inner.split.priors_of(inner.split.outer), sampling.particles, sampling.seed)
+        outer = StillParticles.start(inner.split.outer_priors, sampling.particles, sampling.seed)
         drawn = outer.layout.scope(outer.rows) | dict.fromkeys(inner.split.inner, 0.0)
         for name in inner.split.inner:
             inner.split.priors[name].law(drawn)  # which refuses a parameter outside its domain

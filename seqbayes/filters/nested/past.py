@@ -63,11 +63,12 @@ class Past:
         return cls(tuple(Steps(int(b["rows"]), tuple(map(move, b["moves"])), tuple(b["observations"])) for b in blocks))
 
 
-def _slots(steps: Steps) -> dict[Hashable, Move | Likelihood]:
+def _slots(steps: Steps) -> dict[Hashable, Any]:
     """Its moves and likelihoods, by a key that is equal for those which can go in one column."""
-    slots: dict[Hashable, Move | Likelihood] = {}
+    slots: dict[Hashable, Any] = {}
     seen = Counter[Hashable]()
-    for step in (*steps.moves, *steps.likelihoods):
+    both: list[Move | Likelihood] = [*steps.moves, *steps.likelihoods]
+    for step in both:
         kind = (
             (tuple(step.transitions.items()), frozenset(step.covariates)) if isinstance(step, Move) else step.batch_key
         )

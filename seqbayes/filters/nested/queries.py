@@ -76,7 +76,7 @@ class Conditional(Distribution):
             return ()
         split = self.inner.split
         return self._table(
-            ChainFilter(*split.inner, split.states, np.ones(len(split.states)), False, 0.0).batch()
+            ChainFilter(split.inner[0], split.states, np.ones(len(split.states)), False, 0.0).batch()
         ).labels
 
     @functools.cached_property
@@ -104,7 +104,7 @@ class Conditional(Distribution):
         mean, deviations = batch.loadings(self._location, points.scope)
         variance = np.square(deviations).sum(axis=0)
         if isinstance(target, dist.Normal | dist.LogNormal):
-            variance = variance + np.square(target.scatter(points.scope))
+            variance = variance + np.square(np.asarray(target.scatter(points.scope)))
             valid = valid & target.bind({**points.scope, **dict.fromkeys(batch.unknowns, 0.0)})[1]
         law = NormalLaw(mean.reshape(shape), np.sqrt(variance).reshape(shape))
         is_log = isinstance(target, dist.LogNormal) if isinstance(target, Distribution) else _exponent(target)

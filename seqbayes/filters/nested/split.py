@@ -67,6 +67,10 @@ class Split:
         return {name: self.priors[name] for name in names}
 
     @property
+    def outer_priors(self) -> dict[str, Distribution]:
+        return self.priors_of(self.outer)
+
+    @property
     def is_chain(self) -> bool:
         return bool(self.states)
 

@@ -186,10 +186,10 @@ class ErrorEstimator:
             highest = np.array([each ** (order / 2) for each, order in zip(squares, orders, strict=True)]) * mass
         classes, faces = self._features
         firsts, seconds = (
-            np.array([each[(slice(None), *part)].sum(axes) for part, _ in classes]).T for each in (first, second)
+            np.array([each[:, *part].sum(axes) for part, _ in classes]).transpose(2, 0, 1) for each in (first, second)
         )
-        edges = [highest[(slice(None), *part)].sum(axes[:-1]) * features[0, 0] for part, features in faces]
-        return *(each.transpose(0, 2, 1) for each in (firsts, seconds, np.array(edges).T)), (centres, scales)
+        edges = [highest[:, *part].sum(axes[:-1]) * features[0, 0] for part, features in faces]
+        return firsts, seconds, np.array(edges).transpose(2, 0, 1), (centres, scales)
 
     @quiet
     def estimate(self, logs: Array, inner: Moments | None = None) -> Estimate:
