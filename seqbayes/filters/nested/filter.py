@@ -180,9 +180,8 @@ class Nested(NestedQueries, Generic[Outer]):
         return _Rows(final, Hindsight(self.inner, steps, final.inner))
 
     def with_hindsight(self, inner: Smoothed) -> Self:
-        """The outer unknowns stay as they are, but their points must serve these other inner moments too."""
-        inner.keep(points := self._points()[0], len(points))
-        return self._with(self.outer.update(Integrated(inner, self.inner)), inner)
+        """The outer unknowns stay as they are."""
+        return self._with(self.outer, inner)
 
     # Handing over.
 

@@ -15,12 +15,14 @@ from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
 from seqbayes.filters.nested.filter import Nested
 from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.likelihoods import Integrated, observed_rows, watched
+from seqbayes.filters.nested.smoothing import Smoothed
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Filter, Record, Sampling, Scan
 from seqbayes.filters.steps import Steps
 
 _BLOCK = 2**18  # numbers in the exact filters of a block of rows: few enough to stay in the processor's cache
+_FEWEST_ROWS, _LARGEST_BLOCK = 8, 2**23  # on a large lattice a block must still repay its transition matrices
 
 
 @attrs.frozen(eq=False)
@@ -50,10 +52,16 @@ class NestedGrid(Nested[StillGrid]):
         priors, joint = self._joint(quantities)
         return StillGrid.of(priors, [joint])
 
+    def with_hindsight(self, inner: Smoothed) -> Self:
+        """The lattice must hold these other inner moments too."""
+        inner.keep(points := self._points()[0], len(points))
+        return self._with(self.outer.update(Integrated(inner, self.inner)), inner)
+
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
-        nested, done, is_due = self, 0, len(steps) == 1
+        nested, done, is_due, numbers = self, 0, len(steps) == 1, self.split.numbers
         while done < len(steps):
-            block = steps.take(slice(done, done + nested.outer.rows_at_once(_BLOCK // self.split.numbers)))
+            room = max(_BLOCK, min(_FEWEST_ROWS * len(nested.outer.logs) * numbers, _LARGEST_BLOCK)) // numbers
+            block = steps.take(slice(done, done + nested.outer.rows_at_once(room)))
             held = None if is_due else nested._held(block)
             yield (scan := held or nested.one_row(steps, done))
             nested, done, is_due = scan.final, done + len(scan), bool(held) and len(scan) < len(block)

@@ -3,6 +3,7 @@
 import attrs
 import numpy as np
 
+from seqbayes.arrays import quiet
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError
 from seqbayes.filters.nested.inner import Filters, Inner, Points
@@ -31,6 +32,7 @@ class Hindsight:
             window = self.window = kept[0], rows, self._smoothed(kept[0], rows)
         return window[2].take(np.arange(len(kept[0]))[where] * len(window[1]) + row - window[1].start)
 
+    @quiet
     def _smoothed(self, points: Points, rows: range) -> Filters:
         """These rows at the first point, then at the second, and so on. Each has the likelihood of all the rows."""
         final, length = self.final.at(points), len(self.steps)
