@@ -83,6 +83,11 @@ class Move:
     def scope(self) -> dict[str, Value]:
         return {"dt": self.dt, **self.covariates}
 
+    @property
+    def names(self) -> frozenset[str]:
+        """Those that its transitions' expressions use."""
+        return frozenset(name for step in self.transitions.values() for e in step.expressions for name in e.names)
+
     def take(self, rows: slice | Array) -> "Move":
         return Move(self.transitions, self.dt[rows], {name: values[rows] for name, values in self.covariates.items()})
 

@@ -5,7 +5,7 @@ To the outer filter the steps are one more likelihood, so it places, tempers and
 
 import math
 from abc import abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import attrs
@@ -17,12 +17,11 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
-from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
-from seqbayes.filters.grid.still.error import existing
+from seqbayes.filters.grid.still.error import Moments, existing
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
-from seqbayes.filters.nested.inner import Filters, Inner, Points
+from seqbayes.filters.nested.inner import Filters, Inner, Points, moments_of
 from seqbayes.filters.nested.likelihoods import Integrated, Joint
 from seqbayes.filters.nested.queries import NestedQueries
 from seqbayes.filters.nested.smoothing import Hindsight, Smoothed
@@ -41,6 +40,8 @@ Outer = TypeVar("Outer", bound=StillGrid | StillParticles)
 class Nested(NestedQueries, Generic[Outer]):
     outer: Outer
     inner: Inner
+    smoothed_moments: Moments | None = None
+    """Those of a smoothed row, which are found for all the rows at once."""
 
     # What the outer filter provides.
 
@@ -49,8 +50,12 @@ class Nested(NestedQueries, Generic[Outer]):
         """Where each update is evaluated, and the log weights of the first of those points. The rest are probes."""
 
     @abstractmethod
-    def _orders(self, means: Array, sds: Array, weights: Array) -> Array:
+    def _orders(self, residuals: Array, sds: Array, weights: Array) -> Array:
         """How many finite moments each inner unknown has, from its moments at the points."""
+
+    @abstractmethod
+    def _smoothed_rows(self, hindsight: Hindsight) -> tuple[Moments, Array]:
+        """As `Hindsight.moments`."""
 
     @abstractmethod
     def _as_particles(self, sampling: Sampling) -> StillParticles:
@@ -95,38 +100,37 @@ class Nested(NestedQueries, Generic[Outer]):
         return *self.inner.keep(where[0], len(where[1])), where[1]
 
     def summary(self) -> dict[str, float]:
-        _, filters, log_weights = self._kept()
-        columns = self._columns(self.outer.summary(), filters, np.exp(log_weights)[None])
+        if (moments := self.smoothed_moments) is None:
+            _, filters, log_weights = self._kept()
+            moments = self._averaged(moments_of(filters.batch), np.exp(log_weights)[None])
+        columns = self._columns(self.outer.summary(), moments)
         return {name: float(np.ravel(column)[0]) for name, column in columns.items()}
 
     @quiet
-    def _columns(self, outer: Mapping[str, Numbers], filters: Filters, weights: Array) -> dict[str, Numbers]:
-        """From the outer filter's columns, the filters a row at a time, and a row of weights for each."""
-        batch, (rows, size) = filters.batch, weights.shape
-        by_name: dict[str, dict[str, Numbers]] = {}
+    def _averaged(self, given: Moments, weights: Array) -> Moments:
+        """The inner moments on some rows: from those at the points, a row at a time, and each row's weights."""
+        rows, size = weights.shape
+        means, sds = (each.reshape(len(each), rows, -1)[..., :size] for each in given)
+        if self.split.is_chain:
+            return dot(means, weights), sds[..., 0]
+        centres = means[:, np.arange(rows), weights.argmax(axis=1)]
+        residuals = means - centres[..., None]
+        if not weights.all():
+            residuals, sds = np.where(weights > 0, residuals, 0.0), np.where(weights > 0, sds, 0.0)
+        shifts, squares = dot(residuals, weights), dot(np.square(residuals) + np.square(sds), weights)
+        orders = self._orders(residuals[:, 0], sds[:, 0], weights[0])[:, None]
+        return existing(orders, centres + shifts, np.sqrt(np.maximum(squares - shifts * shifts, 0)))
 
-        def at_points(values: Array) -> Array:
-            return np.where(weights > 0, values.reshape(len(values), rows, -1)[..., :size], 0.0)
-
-        if isinstance(batch, ChainBatch):
-            chances = dot(at_points(batch.chances), weights)
-            by_name[batch.name] = {
-                f"{batch.name}_{label_text(s)}": p for s, p in zip(batch.states, chances, strict=True)
-            }
-        else:
-            means, sds = at_points(batch.means), at_points(np.array(list(map(batch.sds, range(len(batch.unknowns))))))
-            centres = means[:, np.arange(rows), weights.argmax(axis=1)]
-            residuals = means - centres[..., None]
-            shifts = dot(residuals, weights)
-            spreads = np.sqrt(dot(np.square(residuals - shifts[..., None]) + np.square(sds), weights))
-            found = existing(self._orders(means[:, 0], sds[:, 0], weights[0])[:, None], centres + shifts, spreads)
-            for name, mean, sd in zip(batch.unknowns, *found, strict=True):
-                by_name[name] = {f"{name}_mean": mean, f"{name}_sd": sd}
-        columns, states = dict[str, Numbers](), self.states
+    def _columns(self, outer: Mapping[str, Numbers], inner: Moments) -> dict[str, Numbers]:
+        split, columns, states = self.split, dict[str, Numbers](), self.states
+        means, sds = (each * math.nan for each in inner) if self.outer.improper else inner
         for name in self.unknowns:
-            ends = map(label_text, states[name]) if name in states else ("mean", "sd")
-            own = by_name.get(name) or {column: outer[column] for column in (f"{name}_{end}" for end in ends)}
-            columns |= {column: values * math.nan for column, values in own.items()} if self.outer.improper else own
+            own = [f"{name}_{end}" for end in (map(label_text, states[name]) if name in states else ("mean", "sd"))]
+            if name not in split.inner:
+                columns |= {column: outer[column] for column in own}
+            else:
+                i = split.inner.index(name)
+                columns.update(zip(own, means if split.is_chain else (means[i], sds[i]), strict=True))
         return columns | {"log_evidence": outer["log_evidence"] + self._log_offset, "error": outer["error"]}
 
     # Steps.
@@ -177,11 +181,23 @@ class Nested(NestedQueries, Generic[Outer]):
         while done < len(steps):
             scan = final.scan(steps.take(slice(done, None))) or final.one_row(steps, done)
             final, done = scan.final, done + len(scan)
-        return _Rows(final, Hindsight(self.inner, steps, final.inner))
+        if not steps.acting_moves:
+            return [final] * len(steps)
+        return _Rows(final.with_hindsight(Hindsight(self.inner, steps, final.inner)), len(steps))
 
-    def with_hindsight(self, inner: Smoothed) -> Self:
-        """The outer unknowns stay as they are."""
-        return self._with(self.outer, inner)
+    def with_hindsight(self, hindsight: Hindsight) -> Callable[[int], Self]:
+        """The filter on any row, given all the rows. The outer filter checks one that its points may not serve."""
+        (means, sds), are_enough = self._smoothed_rows(hindsight)
+
+        def on(row: int) -> Self:
+            if row == len(hindsight.steps) - 1:
+                return self
+            inner = Smoothed(self.split, hindsight=hindsight, row=row)
+            if not are_enough[row]:
+                return self._with(self.outer.update(Integrated(inner, self.inner)), inner)
+            return attrs.evolve(self._with(self.outer, inner), smoothed_moments=(means[:, [row]], sds[:, [row]]))
+
+        return on
 
     # Handing over.
 
@@ -256,13 +272,11 @@ class Nested(NestedQueries, Generic[Outer]):
 class _Rows(Sequence[Filter]):
     """The smoothed filter on each row, made when it is asked for."""
 
-    def __init__(self, final: Nested[Any], hindsight: Hindsight) -> None:
-        self._final, self._hindsight = final, hindsight
+    def __init__(self, on: Callable[[int], Filter], length: int) -> None:
+        self._on, self._length = on, length
 
     def __len__(self) -> int:
-        return len(self._hindsight.steps)
+        return self._length
 
     def __getitem__(self, row: Any) -> Any:
-        if (row := range(len(self))[row]) == len(self) - 1:
-            return self._final
-        return self._final.with_hindsight(Smoothed(self._final.split, hindsight=self._hindsight, row=row))
+        return self._on(range(self._length)[row])

@@ -9,17 +9,18 @@ import numpy as np
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.expr import Expr
-from seqbayes.filters.grid.still.error import ErrorEstimator
+from seqbayes.filters.grid.still.error import ErrorEstimator, Moments
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
 from seqbayes.filters.nested.filter import Nested
-from seqbayes.filters.nested.inner import Inner, Points
+from seqbayes.filters.nested.inner import Filters, Inner, Points, moments_of
 from seqbayes.filters.nested.likelihoods import Integrated, observed_rows, watched
-from seqbayes.filters.nested.smoothing import Smoothed
+from seqbayes.filters.nested.smoothing import Hindsight
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Filter, Record, Sampling, Scan
 from seqbayes.filters.steps import Steps
+from seqbayes.marginals.densities import parity_classes
 
 _BLOCK = 2**18  # numbers in the exact filters of a block of rows: few enough to stay in the processor's cache
 _FEWEST_ROWS, _LARGEST_BLOCK = 8, 2**23  # on a large lattice a block must still repay its transition matrices
@@ -36,8 +37,13 @@ class NestedGrid(Nested[StillGrid]):
     def _points(self) -> tuple[Points, Array]:
         return _points_of(self.outer.estimator), self.outer.logs[: self.outer.estimator.lattice.size]
 
-    def _orders(self, means: Array, sds: Array, weights: Array) -> Array:
+    def _orders(self, residuals: Array, sds: Array, weights: Array) -> Array:
         return np.array(self.outer.estimator.orders[len(self.split.outer) :])
+
+    def _smoothed_rows(self, hindsight: Hindsight) -> tuple[Moments, Array]:
+        (points, _, log_weights), shape = self._kept(), self.outer.estimator.lattice.shape
+        on_face = np.pad(np.zeros(np.subtract(shape, 2), bool), 1, constant_values=True)
+        return hindsight.moments(points, np.exp(log_weights), parity_classes(shape).ravel(), on_face.ravel())
 
     def _as_particles(self, sampling: Sampling) -> StillParticles:
         drawn = StillParticles.start(dict(self.outer.priors), sampling.particles, sampling.seed)
@@ -51,11 +57,6 @@ class NestedGrid(Nested[StillGrid]):
             return self.as_particles(quantities, USUAL)
         priors, joint = self._joint(quantities)
         return StillGrid.of(priors, [joint])
-
-    def with_hindsight(self, inner: Smoothed) -> Self:
-        """The lattice must hold these other inner moments too."""
-        inner.keep(points := self._points()[0], len(points))
-        return self._with(self.outer.update(Integrated(inner, self.inner)), inner)
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         nested, done, is_due, numbers = self, 0, len(steps) == 1, self.split.numbers
@@ -74,14 +75,17 @@ class NestedGrid(Nested[StillGrid]):
         stack = trail.log_likelihoods.reshape(-1, size) + (outer.logs - before.log_likelihoods)
         cells = stack[:, : len(log_weights)]
         cells[(~(cells > -np.inf) & (log_weights > NEGLIGIBLE)).any(axis=1)] = np.nan
-        means, sds = (each.reshape(len(each), -1, size) for each in watched(trail.batch))
+        moments = moments_of(trail.batch)
+        means, sds = (each.reshape(len(each), -1, size) for each in watched(*moments))
         if (held := outer.held(stack, np.cumsum(observed_rows(steps)), inner=(means, sds))) is None:
             return None
         outer, columns, log_totals = held
         rows = len(log_totals)
         weights = np.exp(cells[:rows] - log_totals[:, None])
-        inner = self.inner.following(steps.take(slice(rows)), trail.take(np.arange((rows - 1) * size, rows * size)))
-        return Scan(self._columns(columns, trail.take(slice(rows * size)), weights), self._with(outer, inner))
+        last = Filters.joined([trail.take(slice((rows - 1) * size, rows * size))])  # a copy, which frees the rest
+        inner = self.inner.following(steps.take(slice(rows)), last)
+        averages = self._averaged((moments[0][:, : rows * size], moments[1][:, : rows * size]), weights)
+        return Scan(self._columns(columns, averages), self._with(outer, inner))
 
     @classmethod
     def from_record(cls, record: Record) -> Self:

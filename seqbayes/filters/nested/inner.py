@@ -16,6 +16,7 @@ from seqbayes.arrays import Array, quiet
 from seqbayes.expr import Labels, Scope, Value, pick
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.grid.still.error import Moments
 from seqbayes.filters.nested.past import Past
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.protocol import Filter, Record
@@ -112,6 +113,13 @@ class Filters:
         own = Steps(len(steps), tuple(steps.acting_moves), tuple(each for each in seen if each.among(names)))
         others = np.broadcast_to(others, (1 if latest else len(steps), len(points)))
         return Filters(batch.scan_each(own, points.scope, latest=latest), others.ravel())
+
+
+def moments_of(batch: Exact) -> Moments:
+    """Of each unknown, or of each state's probability. That gets an sd of 1, which makes its errors absolute."""
+    if isinstance(batch, ChainBatch):
+        return batch.chances, np.broadcast_to(1.0, batch.weights.shape)
+    return batch.means, np.array([batch.sds(i) for i in range(len(batch.unknowns))])
 
 
 @attrs.define(eq=False)

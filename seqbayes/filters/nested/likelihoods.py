@@ -16,7 +16,7 @@ from seqbayes.expr import Expr, Name, Scope, pack, pick
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.grid.still.error import Moments
 from seqbayes.filters.grid.still.target import Integrating
-from seqbayes.filters.nested.inner import Exact, Inner, Points
+from seqbayes.filters.nested.inner import Exact, Inner, Points, moments_of
 from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood, shape_of
@@ -61,7 +61,7 @@ class Integrated(_OfInner, Integrating):
 
     def moments(self, at: Scope) -> Moments:
         points, shape = self.inner.points(at)
-        means, sds = watched(self.inner.at(points).batch)
+        means, sds = watched(*moments_of(self.inner.at(points).batch))
         return means.reshape(len(means), *shape), sds.reshape(len(sds), *shape)
 
     @property
@@ -160,14 +160,13 @@ class InStates(_OfInner):
 
 
 @quiet
-def watched(batch: Exact) -> Moments:
-    """The moments whose error a lattice must watch. An sd of 1 makes the error of a probability absolute."""
-    if isinstance(batch, ChainBatch):
-        return batch.chances, np.ones(batch.weights.shape)
-    sds = np.array([batch.sds(i) for i in range(len(batch.unknowns))])
-    sds = np.maximum(sds, _ROUNDING * np.abs(batch.means))
-    judged = sds > 0  # not what is exactly zero, nor what is not yet determined
-    return np.where(judged, batch.means, 0.0), np.where(judged, sds, 1.0 * ~judged.any(axis=1, keepdims=True))
+def watched(means: Array, sds: Array) -> Moments:
+    """The moments as a lattice can watch them: not below rounding, and not where they are not yet determined."""
+    if np.all(sds > _ROUNDING * np.abs(means)):
+        return means, sds
+    sds = np.maximum(sds, _ROUNDING * np.abs(means))
+    judged = sds > 0
+    return np.where(judged, means, 0.0), np.where(judged, sds, 1.0 * ~judged.any(axis=1, keepdims=True))
 
 
 def observed_rows(steps: Steps) -> Array:

@@ -8,9 +8,11 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.expr import Expr
+from seqbayes.filters.grid.still.error import Moments
 from seqbayes.filters.nested.filter import Nested
 from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.likelihoods import Integrated
+from seqbayes.filters.nested.smoothing import Hindsight
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.particle.tails import count_moments
 from seqbayes.filters.protocol import USUAL, Filter, Record, Sampling
@@ -38,11 +40,16 @@ class NestedParticles(Nested[StillParticles]):
         rows = np.hstack([outer.cloud.without_dead().rows, *([outer.probes.rows] if outer.probes else [])])
         return Points(outer.layout.scope(rows)), outer.cloud.log_weights
 
-    def _orders(self, means: Array, sds: Array, weights: Array) -> Array:
+    def _orders(self, residuals: Array, sds: Array, weights: Array) -> Array:
         if not self.outer.finite_moments:
-            return np.full(len(means), 2)
-        distances = np.hypot(means - means[:, [weights.argmax()]], sds)
-        return np.array([count_moments(each, weights, 0.0) for each in distances])
+            return np.full(len(sds), 2)
+        return np.array([count_moments(each, weights, 0.0) for each in np.hypot(residuals, sds)])
+
+    def _smoothed_rows(self, hindsight: Hindsight) -> tuple[Moments, Array]:
+        points, _, log_weights = self._kept()
+        alike = np.zeros(len(log_weights), int)
+        moments, are_enough = hindsight.moments(points, np.exp(log_weights), alike, alike > 0)
+        return moments, np.full(len(are_enough), not self.outer.finite_moments)
 
     def _as_particles(self, sampling: Sampling) -> StillParticles:
         return self.outer

@@ -1,17 +1,30 @@
-"""The inner unknowns on an earlier row, given all the rows: an exact smoother at each of the outer points."""
+"""The inner unknowns on an earlier row, given all the rows: an exact smoother at each of the outer points.
+
+Memory may not hold every row at every point. So summaries are summed over a few points at a time, and queries get
+their filters from a window of rows.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import TypeVar
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import quiet
+from seqbayes.arrays import Array, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError
-from seqbayes.filters.nested.inner import Filters, Inner, Points
+from seqbayes.filters.grid.still.error import Moments
+from seqbayes.filters.grid.still.thresholds import ALIAS_LIMIT
+from seqbayes.filters.nested.inner import Exact, Filters, Inner, Points, moments_of
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals.mixtures import take
+from seqbayes.transitions import Move
 
-_WINDOW = 2**24  # numbers in the smoothed filters that are kept, of some rows at every point
-_TILE = 2**21  # numbers in those that are worked out at once, of every row at some points
+Step = TypeVar("Step", Move, Observed)
+
+_WINDOW = 2**25  # numbers in the smoothed filters that are kept, of some rows at every point
+_TILE = 2**19  # numbers in those that are worked out at once, of every row at some points
+_LEFT_OUT, _RIM = 1e-10, 1e-7  # the probability of the lightest points, and of those that show if they would matter
 
 
 @attrs.define(eq=False)
@@ -21,6 +34,30 @@ class Hindsight:
     final: Inner
     window: tuple[Points, range, Filters] | None = None
     """At the points that the final filter keeps. Rows are asked for in order, so most are in it."""
+
+    @quiet
+    def moments(self, points: Points, weights: Array, classes: Array, on_face: Array) -> tuple[Moments, Array]:
+        """Those of the inner unknowns on every row, and the rows on which the points are enough for them.
+
+        They are if each class of points gives the same, and little of a variance comes from the faces or the rim.
+        """
+        order = np.argsort(weights)
+        lighter = np.cumsum(weights[order])
+        order, lighter = order[lighter > _LEFT_OUT][::-1], lighter[lighter > _LEFT_OUT][::-1]
+        groups = np.column_stack([np.eye(classes.max() + 1)[classes[order]], on_face[order] | (lighter < _RIM)])
+        groups, centres, sums = groups * weights[order, None], None, np.zeros(())
+        for some, batch in self._tiles(points.take(order)):
+            means, sds = (each.reshape(len(each), -1, len(self.steps)).swapaxes(1, 2) for each in moments_of(batch))
+            centres = means[..., :1] if centres is None else centres
+            sums = sums + np.array([means - centres, np.square(means - centres) + sds * sds]) @ groups[some]
+        assert centres is not None
+        masses = groups[:, :-1].sum(axis=0)
+        shift, square = sums[..., :-1].sum(axis=-1, keepdims=True) / masses.sum()
+        variance = square - shift * shift
+        firsts, seconds = sums[..., :-1] / masses
+        strays = np.maximum(np.abs(firsts - shift) / np.sqrt(variance), np.abs(seconds - square) / variance / 2)
+        doubt = np.maximum(strays.max(axis=-1), sums[1, ..., -1] / variance[..., 0])
+        return ((centres + shift)[..., 0], np.sqrt(variance[..., 0])), ~(doubt > ALIAS_LIMIT).any(axis=0)
 
     def at(self, points: Points, row: int) -> Filters:
         kept = self.final.memo.kept
@@ -35,30 +72,38 @@ class Hindsight:
     @quiet
     def _smoothed(self, points: Points, rows: range) -> Filters:
         """These rows at the first point, then at the second, and so on. Each has the likelihood of all the rows."""
-        final, length = self.final.at(points), len(self.steps)
-        alive = np.flatnonzero(final.log_likelihoods > -np.inf)
-        size, parts = max(1, _TILE // (length * self.start.split.numbers)), [final]
-        for some in (points.take(alive[first : first + size]) for first in range(0, len(alive), size)):
-            starts = np.arange(len(some) + 1) * length
-            if (batch := self.start.at(some).batch.smooth(self._for_each(some), starts)) is None:
-                raise ModelError("smoothing overflowed. Use narrower priors, or units that keep the unknowns nearer 1.")
-            wanted = (starts[:-1, None] + rows).ravel()
+        final = self.final.at(points)
+        alive, parts = np.flatnonzero(final.log_likelihoods > -np.inf), [final]
+        for _, batch in self._tiles(points.take(alive)):
+            wanted = (np.arange(0, len(batch), len(self.steps))[:, None] + rows).ravel()
             parts.append(Filters(batch.take(wanted), np.zeros(len(wanted))))
         places = np.repeat(np.arange(len(points))[:, None], len(rows), axis=1)  # a dead filter stays as it is
         places[alive] = len(points) + np.arange(len(alive) * len(rows)).reshape(-1, len(rows))
-        batch, log_likelihoods = (
-            Filters.joined(parts).batch.take(places.ravel()),
-            final.log_likelihoods.repeat(len(rows)),
-        )
-        return Filters(batch, np.where(log_likelihoods > -np.inf, log_likelihoods - batch.log_likelihoods, -np.inf))
+        batch, logs = Filters.joined(parts).batch.take(places.ravel()), final.log_likelihoods.repeat(len(rows))
+        return Filters(batch, np.where(logs > -np.inf, logs - batch.log_likelihoods, -np.inf))
+
+    def _tiles(self, points: Points) -> Iterator[tuple[slice, Exact]]:
+        """Some of the points, and every row at the first of those, then at the second, and so on."""
+        length = len(self.steps)
+        size = max(1, _TILE // (length * self.start.split.numbers))
+        for part in (slice(first, first + size) for first in range(0, len(points), size)):
+            some = points.take(part)
+            batch = self.start.at(some).batch.smooth(self._for_each(some), np.arange(len(some) + 1) * length)
+            if batch is None:
+                raise ModelError("smoothing overflowed. Use narrower priors, or units that keep the unknowns nearer 1.")
+            yield part, batch
 
     def _for_each(self, points: Points) -> Steps:
         """The rows once for each point, as a fleet has them for each key."""
         steps, inner = self.steps.take(np.tile(np.arange(len(self.steps)), len(points))), self.start.split.inner
         given = take(points.scope, np.repeat(np.arange(len(points)), len(self.steps)))
-        moves = (attrs.evolve(move, covariates=move.covariates | given) for move in steps.moves)
+
+        def with_given(step: Step, names: Collection[str]) -> Step:
+            return attrs.evolve(step, covariates=step.covariates | {k: v for k, v in given.items() if k in names})
+
+        moves = (with_given(move, move.names) for move in steps.moves)
         seen = (each for each in steps.likelihoods if isinstance(each, Observed) and each.among(inner))
-        return Steps(len(steps), tuple(moves), tuple(attrs.evolve(o, covariates=o.covariates | given) for o in seen))
+        return Steps(len(steps), tuple(moves), tuple(with_given(each, each.distribution.names) for each in seen))
 
 
 @attrs.frozen(eq=False)
