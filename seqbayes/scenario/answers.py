@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from scipy import special
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.domains import NON_NEGATIVE, PROBABILITY
@@ -21,6 +22,7 @@ from seqbayes.expr import (
     Scope,
     Value,
     as_labels,
+    call,
     evaluate,
     evaluate_numbers,
     gaps,
@@ -39,10 +41,12 @@ from seqbayes.runner.engine import Piece
 from seqbayes.scenario.cells import Cells
 from seqbayes.scenario.exceedance import Tails, chance
 from seqbayes.scenario.forecast import Forecaster, advanced
-from seqbayes.scenario.passage import first_passage
+from seqbayes.scenario.language import ORDERINGS
+from seqbayes.scenario.passage import Search
 from seqbayes.scenario.reports import NEXT, Query, Report, Target
 
 _QUANTILES = ("quantile", "median")  # the level of a median is one half
+_ROOM = 4096  # forecasts in a batch, which then take about as long as setting it up
 _DRAWN = (
     "a probability that compares the next observation with so many unknowns comes from particles, and is less "
     "accurate than the belief. Make the observation's noise an unknown, and compare unknowns alone."
@@ -89,45 +93,62 @@ class Answers:
             for _, lacking in gaps(expr, covariates):
                 asked &= ~lacking
         if query.statistic == "time_until":
-            return self._time_until(attrs.evolve(query, statistic="prob"), level, covariates, ahead, asked)
-        return self.answer(query, level, covariates, ahead, asked)
-
-    def _time_until(self, query: Query, level: Array, covariates: Scope, within: Array, asked: Array) -> Array:
-        if (wrong := asked & ~NON_NEGATIVE.holds(within)).any():
-            row = int(wrong.argmax())
-            raise ModelError(NON_NEGATIVE.complaint("within", within[row]), int(self.piece.rows[row]))
-
-        def chance_at(ahead: Array, wanted: Array) -> Array:
-            """A trial keeps neither its forecasts nor its warnings."""
-            trial = attrs.evolve(self, warnings=[], forecasts={})
-            return np.asarray(trial.answer(query, level, covariates, ahead, wanted))
-
-        whole = not self.forecaster.timed
-        within = np.where(asked, np.floor(within) if whole else within, 0.0)
-        times = first_passage(chance_at, level, within, asked, self.forecaster.quickest_wave, whole=whole)
-        self.answer(query, level, covariates, np.fmin(times, within), asked)  # for any warning about where it ended
-        return times
-
-    def answer(self, query: Query, level: Array, covariates: Scope, ahead: Array, asked: Array) -> Value:
-        rows, shape = np.asarray(self.piece.rows), asked.shape
-        if ahead.any():  # a result that has the time column's name hides it
-            times = self.forecaster.times.difference(self.position, self.piece.columns, self.values)
-            covariates = advanced(covariates, times, ahead)
-        if isinstance(batch := self.piece.filters, Batch) and asked.any():
+            return _scatter(self._time_until(query, level, covariates, ahead, np.flatnonzero(asked)), asked)
+        covariates = self._advanced(covariates, ahead)
+        if isinstance(self.piece.filters, Batch) and asked.any():
             some = slice(None) if asked.all() else np.flatnonzero(asked)
-            later = self.forecaster.of_batch(batch.take(some), rows[some], ahead[some])
-            if later is not None:
-                answer = _ask_many(later, query, level[some], {name: v[some] for name, v in covariates.items()})
-                if answer is not None:
-                    return _scatter(answer, asked)
+            answer = self._ask_batch(query, some, level[some], take(covariates, some), ahead[some])
+            if answer is not None:
+                return _scatter(answer, asked)
         quick = self._ask_snapshots(query, level, covariates, asked, ahead)
         if not (rest := asked & np.isnan(quick)).any():
             return quick
         answers: list[Any] = [None if math.isnan(value) else value for value in quick.tolist()]
         for i in np.flatnonzero(rest).tolist():
-            constants = {name: Constant(pick(values, shape, i)) for name, values in covariates.items()}
-            answers[i] = self._ask_one(query, i, float(level[i]), float(ahead[i]), constants)
+            answers[i] = self._ask_one(query, i, float(level[i]), float(ahead[i]), _constants(covariates, i))
         return pack(answers)
+
+    def _advanced(self, covariates: dict[str, Value], ahead: Array) -> dict[str, Value]:
+        """A result that has the time column's name hides it."""
+        times = self.forecaster.times.difference(self.position, self.piece.columns, self.values)
+        return advanced(covariates, times, ahead) if ahead.any() else covariates
+
+    def _ask_batch(
+        self, query: Query, some: slice | Array, level: Array, covariates: Scope, ahead: Array
+    ) -> Value | None:
+        if not isinstance(batch := self.piece.filters, Batch):
+            return None
+        later = self.forecaster.of_batch(batch.take(some), np.asarray(self.piece.rows)[some], ahead)
+        return None if later is None else _ask_many(later, query, level, covariates)
+
+    def _time_until(self, query: Query, level: Array, covariates: Scope, within: Array, asked: Array) -> Array:
+        """On the rows that are listed."""
+        for i in asked[~NON_NEGATIVE.holds(within[asked])]:
+            raise ModelError(NON_NEGATIVE.complaint("within", within[i]), int(self.piece.rows[i]))
+        forecaster, exact = self.forecaster, isinstance(self.piece.filters, Batch)
+        margin = _margin(query) if forecaster.quickest_wave < math.inf and self.piece.final.kind == "gaussian" else None
+        posed = margin or attrs.evolve(query, statistic="prob")
+
+        def ask(some: Array, ahead: Array) -> Array:
+            later, tails = self._advanced(take(covariates, some), ahead), 1 - level[some]
+            if (answers := self._ask_batch(posed, some, tails, later, ahead)) is None:
+                answers = []
+                for k, i in enumerate(some.tolist()):
+                    answers.append(self._ask_one(posed, i, float(tails[k]), float(ahead[k]), _constants(later, k)))
+                    self._forecasts.clear()
+            return np.broadcast_to(np.asarray(answers, float), some.shape)
+
+        def excess(some: Array, ahead: Array) -> Array:
+            answers, p = ask(some, ahead), level[some]
+            return answers if margin else np.where(answers == p, 0.0, special.ndtri(answers) - special.ndtri(p))
+
+        within, warned = np.floor(within[asked]) if forecaster.in_whole_steps else within[asked], len(self.warnings)
+        search = Search(excess, forecaster.quickest_wave, forecaster.in_whole_steps, _ROOM if exact else 1)
+        times = search.first_times(asked, within)
+        if self.warnings[warned:]:  # only those about where the search ended bear on the answer
+            del self.warnings[warned:]
+            ask(asked, np.fmin(times, within))
+        return times
 
     @functools.cached_property
     def _snapshots(self) -> list[Snapshots]:
@@ -164,6 +185,24 @@ class Answers:
             raise
         self.warnings += [(row, str(each)) for each in inaccuracies(answer.warnings)]
         return answer.value
+
+
+def _margin(query: Query) -> Query | None:
+    """For one comparison, the quantile of the room by which it holds, which is above 0 when it is likely enough.
+
+    Near the peak of a season that is well known, a probability is 0 or 1, but this still shows where the peak is.
+    """
+    model, target = query.targets[0]
+    match target.quantities[0]:
+        case Call(sign, (a, b)) if sign in ORDERINGS and target.distribution is None:
+            room = call("-", a, b) if ">" in sign else call("-", b, a)
+            room = room if "=" in sign else call("-", room, Constant(math.ulp(0.0)))  # so that a tie is not enough
+            return attrs.evolve(query, statistic="quantile", targets=((model, Target((room,), None)),))
+    return None
+
+
+def _constants(covariates: Scope, i: int) -> dict[str, Constant]:
+    return {name: Constant(pick(values, values.shape, i)) for name, values in covariates.items()}
 
 
 def _needed(query: str, expr: Expr, scope: Scope) -> Numbers:

@@ -13,7 +13,7 @@ from seqbayes.filters import planner
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.rivals import live_models
 from seqbayes.filters.steps import ALONE, steps_of_models
-from seqbayes.transitions import Jump, Markov, Move, RandomWalk, Seasonal
+from seqbayes.transitions import Jump, Markov, Move, RandomWalk, Seasonal, Transition
 from seqbayes.transitions.processes import Evolution, Reversion
 
 MAX_STEPS_AHEAD = 10_000
@@ -44,10 +44,17 @@ class Forecaster:
         return planner.advance_all(current, steps_of_models(acting), self.sampling_at(row))
 
     @property
+    def _transitions(self) -> Iterator[Transition]:
+        return (step for moves in self.evolution.values() for move in moves for step in move.transitions.values())
+
+    @property
+    def in_whole_steps(self) -> bool:
+        return not self.timed or any(isinstance(step, Markov) and not step.continuous for step in self._transitions)
+
+    @property
     def quickest_wave(self) -> float:
         """The shortest period of any harmonic, of those that are plain numbers."""
-        steps = (step for moves in self.evolution.values() for move in moves for step in move.transitions.values())
-        processes = (step.process for step in steps if isinstance(step, Evolution))
+        processes = (step.process for step in self._transitions if isinstance(step, Evolution))
         seasons = (each.arguments for each in processes if isinstance(each, Seasonal))
         waves = (evaluate_numbers(s["period"], {}) / s["harmonics"] for s in seasons if not s["period"].names)
         return float(min(waves, default=np.inf))

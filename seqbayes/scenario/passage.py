@@ -1,13 +1,12 @@
-"""`time_until`: the first time ahead at which a probability reaches a level, for many rows at once.
+"""`time_until`: the first time ahead at which something is no longer below zero, for many rows at once.
 
-A probability may rise and fall, so times are tried in order until one reaches the level. Then the last gap is halved.
+It may rise and fall, so times are tried in order, as is each peak between them. Then the last gap is halved.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
+import attrs
 import numpy as np
-from scipy import special
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.errors import ModelError
@@ -15,53 +14,67 @@ from seqbayes.errors import ModelError
 _EVEN = 64  # times tried over the whole span, at least
 _PER_WAVE = 12  # and in each period of the quickest season, which lets a parabola find its peak
 _OCTAVES = 12  # before the first of those, times that double, for what comes and goes early in a long span
-_MOST = 20_000
+_MOST_WAVES = 100_000
 _HALVINGS, _TOLERANCE = 60, 1e-6
 
 
-@quiet
-def first_passage(
-    chance_at: Callable[[Array, Array], Array], level: Array, within: Array, asked: Array, wave: float, *, whole: bool
-) -> Array:
-    """NaN where the level is not reached. `chance_at` takes a time for each row, and the rows that are wanted.
+@attrs.frozen
+class Search:
+    excess: Callable[[Array, Array], Array]
+    """From some rows, and a time for each."""
+    wave: float
+    """The shortest period that it is known to have."""
+    whole: bool
+    """Whether only whole times count."""
+    room: int
+    """How many times are worth trying at once."""
 
-    `wave` is the shortest period that the chance is known to have. With `whole`, only whole times count.
-    """
-    low, high = np.zeros(len(level)), np.full(len(level), np.nan)
-    recent = np.full((2, 2, len(level)), np.nan)  # the time before last and the last, each with its chance's probit
+    @quiet
+    def first_times(self, rows: Array, within: Array) -> Array:
+        """For each of the rows, NaN if it is not by `within`."""
+        low, high = self._bracket(rows, within)
+        for _ in range(_HALVINGS):
+            if not len(wide := np.flatnonzero(high - low > (1 if self.whole else _TOLERANCE * high))):
+                break
+            middle = self._rounded((low[wide] + high[wide]) / 2)
+            reached = self.excess(rows[wide], middle) >= 0
+            low[wide[~reached]], high[wide[reached]] = middle[~reached], middle[reached]
+        return high
 
-    def attempt(times: Array, rows: Array, since: Array) -> Array:
-        chances = chance_at(np.where(rows, times, 0.0), rows) if rows.any() else np.full(len(rows), np.nan)
-        reached = rows & (chances >= level)
-        low[reached], high[reached] = since[reached], times[reached]
-        return chances
+    def _rounded(self, times: Array) -> Array:
+        return np.rint(times) if self.whole else times
 
-    for times in _trials(within, wave, whole=whole):
-        if not (seeking := asked & np.isnan(high) & ~(recent[1, 0] >= within)).any():
-            break
-        rows = seeking & ~(recent[1, 0] >= times)
-        latest = np.array([times, special.ndtri(attempt(times, rows, np.nan_to_num(recent[1, 0])))])
-        peaks = _peak(recent[0], recent[1], latest)
-        attempt(np.rint(peaks) if whole else peaks, rows & np.isfinite(peaks), recent[0, 0])
-        recent = np.where(rows, [recent[1], latest], recent)
-    for _ in range(_HALVINGS):
-        if not (rows := high - low > (1 if whole else _TOLERANCE * high)).any():
-            break
-        middle = np.floor((low + high) / 2) if whole else (low + high) / 2
-        short = rows & ~(attempt(middle, rows, low) >= level)
-        low[short] = middle[short]
-    return high
+    def _bracket(self, rows: Array, within: Array) -> tuple[Array, Array]:
+        """The first time tried at which zero is reached, and before it one at which it is not."""
+        low, high = np.full((2, len(rows)), np.nan)
+        left, tried = np.arange(len(rows)), 0
+        times = values = np.full((len(rows), 2), np.nan)  # each round begins with the last two of the one before
+        while len(left):
+            count = max(min(self.room // len(left), tried), 1)
+            fresh = self._trials(np.arange(tried, tried + count), within[left, None])
+            found = self.excess(np.repeat(rows[left], count), fresh.ravel()).reshape(fresh.shape)
+            times, values = np.hstack([times[:, -2:], fresh]), np.hstack([values[:, -2:], found])
+            peaks = self._rounded(_peaks(times, values))
+            if (where := np.isfinite(peaks)).any():
+                reached = self.excess(rows[left[where.nonzero()[0]]], peaks[where]) >= 0
+                peaks[where] = np.where(reached, peaks[where], np.nan)
+            high[left] = np.fmin.reduce(np.fmin(peaks, np.where(found >= 0, fresh, np.nan)), axis=1)
+            low[left] = np.fmax.reduce(np.where(times < high[left, None], times, np.nan), axis=1)
+            going = np.isnan(high[left]) & (fresh[:, -1] < within[left])
+            left, times, values, tried = left[going], times[going], values[going], tried + count
+        return low, high
+
+    def _trials(self, numbers: Array, within: Array) -> Array:
+        if numbers[0] > _MOST_WAVES * _PER_WAVE:
+            raise ModelError(f"time_until would search more than {_MOST_WAVES:,} seasons. Give a shorter within.")
+        strides = np.where(numbers > _OCTAVES, numbers - _OCTAVES, np.sign(numbers) * 2.0 ** (numbers - _OCTAVES - 1))
+        times = strides * np.minimum(within / _EVEN, self.wave / _PER_WAVE)
+        return np.asarray(np.minimum(np.maximum(np.ceil(times), numbers) if self.whole else times, within))
 
 
-def _trials(within: Array, wave: float, *, whole: bool) -> Iterator[Array]:
-    stride = np.minimum(within / _EVEN, wave / _PER_WAVE)
-    for multiple in itertools.chain([0.0], 0.5 ** np.arange(_OCTAVES, 0, -1), range(1, _MOST)):
-        yield np.minimum(np.ceil(multiple * stride) if whole else multiple * stride, within)
-    raise ModelError(f"time_until would search more than {_MOST // _PER_WAVE:,} seasons. Give a shorter within.")
-
-
-def _peak(before: Array, middle: Array, after: Array) -> Array:
-    """Where a parabola through three points `(time, height)` peaks, if the middle one is the highest; or else NaN."""
-    (back, rise), (on, fall) = middle - before, (after - middle) * [[1], [-1]]
+def _peaks(times: Array, values: Array) -> Array:
+    """For each three points in a row, where a parabola through them peaks; NaN unless the middle one is highest."""
+    gaps, changes = np.diff(times), np.diff(values)
+    back, on, rise, fall = gaps[:, :-1], gaps[:, 1:], changes[:, :-1], -changes[:, 1:]
     shift = (on**2 * rise - back**2 * fall) / (on * rise + back * fall) / 2
-    return np.where((rise > 0) & (fall > 0), middle[0] + shift, np.nan)
+    return np.where((rise > 0) & (fall >= 0), times[:, 1:-1] + shift, np.nan)

@@ -128,6 +128,11 @@ class Linear(Transition):
                 return REAL.complaint(f"Linear's entry {shorten(expr)}", value)
         return f"Linear's cov is not a covariance matrix. {COVARIANCE}"
 
+    def in_two(self) -> tuple["Linear", "Linear"]:
+        """The matrix alone, and then the noise alone."""
+        ones, zeros = (read_entries(scale * np.eye(len(self.slopes)), "") for scale in (1, 0))
+        return Linear.of(self.slopes, zeros, True, self.names), Linear.of(ones, self.noise, self.is_root, self.names)
+
     def cov(self, i: int, j: int) -> Expr:
         return dot(self.noise[i], self.noise[j]) if self.is_root else as_expr(self.noise[i][j])
 

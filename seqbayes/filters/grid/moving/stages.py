@@ -24,6 +24,7 @@ from seqbayes.filters.grid.moving.draws import Draw, Stage
 from seqbayes.filters.grid.moving.interpolation import blocks, regridded, resampled
 from seqbayes.filters.grid.moving.quadrature import Operator, plain_weights
 from seqbayes.filters.grid.moving.thresholds import Quality
+from seqbayes.hidden import shown
 from seqbayes.numerics.lattice import Axis, Bend, Lattice, Masses, Transform
 from seqbayes.transitions import Jump, Linear, LinearStep, Move, Transition
 from seqbayes.transitions.linear import dot
@@ -255,6 +256,11 @@ def _stages(
         raise ModelError(
             f"a Grid cannot take a Jump among moves that read each other ({', '.join(waiting)}). Use Particle."
         )
+    if any(each.distribution.lacks_density(move.scope) for each in draws):
+        raise ModelError(
+            f"a Grid cannot take moves with no noise that read each other ({', '.join(shown(waiting))}), unless they "
+            "are linear. Use Particle."
+        )
     return (*ordered, JointDraw(draws)) if draws else tuple(ordered)
 
 
@@ -264,10 +270,16 @@ def _beside_linear(step: Linear, move: Move, unknowns: tuple[str, ...]) -> tuple
     def stages(steps: Mapping[str, Transition | Distribution]) -> tuple[Stage, ...]:
         return stages_of(Move.read(steps, unknowns, move.dt, move.covariates), unknowns)
 
-    if linear := attrs.evolve(move, transitions=dict.fromkeys(step.names, step)).as_linear(unknowns):
+    def as_linear(part: Linear) -> LinearStep | None:
+        return attrs.evolve(move, transitions=dict.fromkeys(step.names, part)).as_linear(unknowns)
+
+    turn, scatter = step.in_two()
+    if linear := as_linear(step):
         own = _linear_stages(linear, unknowns)
+    elif (linear := as_linear(turn)) and _is_invertible(linear.matrix):  # which spares a joint sum
+        own = sum(map(stages, _as_draws(scatter)), _linear_stages(linear, unknowns))
     else:
-        own = tuple(stage for draws in _as_draws(step) for stage in stages(draws))
+        own = sum(map(stages, _as_draws(step)), ())
     rest = {name: other for name, other in move.transitions.items() if name not in step.names}
     if step.uses.isdisjoint(rest):
         return *stages(rest), *own

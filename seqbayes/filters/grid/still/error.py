@@ -185,7 +185,9 @@ class ErrorEstimator:
         if min(orders := self.orders[self.lattice.ndim :]) < 2:
             highest = np.array([each ** (order / 2) for each, order in zip(squares, orders, strict=True)]) * mass
         classes, faces = self._features
-        firsts, seconds = (np.array([each[(slice(None), *part)].sum(axes) for part, _ in classes]).T for each in (first, second))
+        firsts, seconds = (
+            np.array([each[(slice(None), *part)].sum(axes) for part, _ in classes]).T for each in (first, second)
+        )
         edges = [highest[(slice(None), *part)].sum(axes[:-1]) * features[0, 0] for part, features in faces]
         return *(each.transpose(0, 2, 1) for each in (firsts, seconds, np.array(edges).T)), (centres, scales)
 

@@ -113,7 +113,9 @@ class Search:
         heavy[..., 1:] &= self._has_moments
         if self._has_moments and heavy.any() and not (first or divergence.looked_far):
             divergence.look_far(self.estimator, self.logs, estimate)
-        elif heavy[~ended][:, 0].any() or not divergence.judge(self.estimator, self.logs, estimate, heavy & ended[..., None]):
+        elif heavy[~ended][:, 0].any() or not divergence.judge(
+            self.estimator, self.logs, estimate, heavy & ended[..., None]
+        ):
             if estimate.accurate[0] and not first:
                 return self._unless_missed()
             if heavy[ended][:, 0].any() and not (heavy[~ended].any() or estimate.is_shapeless):

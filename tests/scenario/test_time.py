@@ -1,0 +1,137 @@
+"""Processes in scenarios, `elapsed` and `time_until`."""
+
+import math
+
+import numpy as np
+import pytest
+from pytest import approx
+from scenario_texts import drifting, level, model
+from scipy import optimize, stats
+
+import seqbayes as sb
+
+TREND = "Trend(level=Normal(mean=0, sd=1), slope=Normal(mean=0.5, sd=0.1))"
+SEASON = "Seasonal(period=4, size=2, harmonics=2)"
+TIMED = 'time = "t"'
+
+
+def reading(prior, *, data=TIMED, more=""):
+    return model(prior, "Normal(mean=x, sd=1)", data=data, more=more)
+
+
+def test_a_trend_adds_its_slope_and_a_season_nothing(play):
+    summaries = {"x_mean", "x_sd"}
+    for prior, added in (TREND, {"x_slope_mean", "x_slope_sd"}), (SEASON, set()):
+        columns = set(play(reading(prior), "t,y\n0,1\n1,2\n", smooth=True).columns)
+        assert columns - {"step", "time", "belief", "log_evidence", "error", "warning"} == summaries | added
+
+
+def test_an_event_acts_on_a_process(play):
+    event = '[[predict]]\nwhen = "repair"\n"x, x_slope" = "Linear([[0, 0], [0, 2]], [[0, 0], [0, 0]])"'
+    table = play(reading(TREND, more=event), "t,y,repair\n0,,0\n2,,1\n5,,0\n")
+    assert table.select("x_mean", "x_sd").row(-1) == approx((3, 0.6))
+
+
+def test_a_process_may_use_a_key_s_columns(play):
+    text = reading("Reverting(sd=spread, timescale=1, mean=5)", data=TIMED + '\nkey = "k"')
+    table = play(text, "k,t,y,spread\na,0,,2\na,1,,2\nb,0,,3\nb,4,,3\n")
+    assert (table["x_mean"].to_list(), table["x_sd"].to_list()) == (approx([5] * 4), approx([2, 2, 3, 3]))
+
+
+def test_without_times_a_process_looks_any_number_of_steps_ahead(play):
+    table = play(reading(TREND, data="", more='[report]\nfar = "mean(x, ahead=99999)"'), "y,z\n,0\n")
+    assert table["far"][0] == approx(50_000)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            reading(TREND, more='[[predict]]\nx_slope = "RandomWalk(sd=1)"'),
+            r'predict\[1\]: "x_slope" belongs to a process',
+        ),
+        (reading(SEASON, more='[[predict]]\nx = "Linear([[1]], [[1]])"'), '"x" belongs to a process'),
+        (level(more=f'[[predict]]\nx = "{SEASON}"'), r"under \[prior\]"),
+        (reading(f"{SEASON} if a else {TREND}"), "Give it alone"),
+        (reading(TREND, more="[let]\nx_slope = 1"), "that name is in use"),
+        (reading("Reverting(sd=s, timescale=1)"), '"s" is not known'),
+        (reading("Reverting(1, 1)"), r"Write Reverting\(sd=\.\.\."),
+        (level(more='[report]\nr = "time_until(x > 1, 0.5)"'), r"write time_until\(condition, p, within\)"),
+        (level(more='[report]\nr = "time_until(x > 1, 0.5, 9, ahead=1)"'), "write time_until"),
+        (level(more='[report]\nr = "time_until(x + 1, 0.5, 9)"'), "not a condition"),
+        (level(more='[report]\nr = "time_until(x > 1, 0.5, within=x)"'), "p and within must not"),
+        (level(more='[report]\nr = "time_until(x > 1, 0.5, within=-1)"'), "within is -1"),
+        (level(more='[report]\nr = "time_until(x > 1, 2, within=1)"'), "p is 2"),
+    ],
+)
+def test_a_mistake_is_explained(play, text, words):
+    with pytest.raises(sb.SeqbayesError, match=words):
+        play(text, "t,y\n0,1\n")
+
+
+SINCE = '[report]\nnow = "elapsed"\nlater = "mean(0 * x + elapsed, ahead=2)"'
+
+
+@pytest.mark.parametrize(
+    ("data", "rows", "expected"),
+    [
+        ("", "y\n1\n1\n", [1, 2]),
+        (TIMED + '\nkey = "k"', "k,t,y\na,5,1\nb,9,1\na,7.5,1\nb,9,1\n", [0, 2.5, 0, 0]),
+        (TIMED + '\nunit = "week"\nstart = 2024-01-01', "t,y\n2024-01-15,1\n", [2]),
+        (TIMED + '\nmissing = ["0"]', "t,y\n3,1\n", [0]),
+    ],
+)
+def test_elapsed_counts_from_each_key_s_prior_and_advances(play, data, rows, expected):
+    table = play(level(data=data, more=SINCE), rows)
+    assert (table["now"].to_list(), table["later"].to_list()) == (expected, [each + 2 for each in expected])
+
+
+def test_a_user_s_own_elapsed_is_not_hidden(play):
+    own = play(level(more=SINCE), "y,Elapsed\n1,40\n")
+    let = play(level(more=SINCE + "\n[let]\nelapsed = 40"), "y\n1\n")
+    joined = play(level(data='key = "k"\njoin = "keys.csv"', more=SINCE), "k,y\na,1\n", keys="k,elapsed\na,40\n")
+    assert [table.select("now", "later").row(0) for table in (own, let, joined)] == [(40, 40)] * 3
+
+
+def test_elapsed_advances_in_each_step_of_a_forecast(play):
+    more = '[[predict]]\nx = "RandomWalk(sd=elapsed)"\n[report]\nlater = "sd(x, ahead=2)**2"'
+    assert play(level(more=more), "y,z\n,0\n")["later"][0] == approx(1 + 1 + 4 + 9)
+
+
+def test_each_key_of_a_fleet_has_its_own_time_until(play):
+    more = '[report]\ndue = "time_until(x > limit, p=0.1, within=30)"'
+    limits = [-5, 2, 10, 1000]
+    rows = "k,t,y,limit\n" + "".join(f"{k},0,,{limit}\n" for k, limit in enumerate(limits))
+    due = play(reading(TREND, data=TIMED + '\nkey = "k"', more=more), rows)["due"].to_list()
+
+    def excess(t, limit):
+        return stats.norm.sf(limit, 0.5 * t, math.hypot(1, 0.1 * t)) - 0.1
+
+    assert due == [0, *(approx(optimize.brentq(excess, 0, 30, (limit,)), rel=1e-5) for limit in limits[1:3]), None]
+
+
+@pytest.mark.parametrize("limit", [0.5, 2.99])
+def test_the_first_passage_is_found_though_the_chance_falls_back(play, limit):
+    """Two exact readings make it `3 * sin(2 * pi * t)`. Its peak barely passes the second limit."""
+    more = f'[report]\ndue = "time_until(x > {limit}, 0.5, within=500)"'
+    rows = "t,y\n" + "".join(f"{t},{3 * math.sin(2 * math.pi * t)}\n" for t in (0, 0.54))
+    table = play(model("Seasonal(period=1, size=9)", "Normal(mean=x, sd=1e-6)", data=TIMED, more=more), rows)
+    assert table["due"][-1] == approx(0.46 + math.asin(limit / 3) / 2 / math.pi, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["auto", "grid"])
+def test_without_times_it_counts_whole_steps(play, kind):
+    more = f'[report]\ndue = "time_until(x > 10, 0.2, 1000)"\n[belief]\nkind = "{kind}"'
+    steps = np.arange(1000)
+    expected = steps[stats.norm.sf(10, 0, np.sqrt(2 / 3 + steps)) >= 0.2][0]
+    assert play(drifting(more=more), "y\n0\n").select("due", "warning").row(0) == (expected, None)
+
+
+def test_a_table_counts_whole_steps_even_with_times(play):
+    more = """[[predict]]
+        x = "Markov({'good': {'good': 0.9, 'poor': 0.1}, 'poor': {'poor': 1}})"
+        [report]
+        due = "time_until(x == 'poor', 0.5, within=7.5)"
+    """
+    text = model("Categorical({'good': 1, 'poor': 0})", "Bernoulli(p=0.5)", data=TIMED, more=more)
+    assert play(text, "t,y\n0,1\n2,1\n")["due"].to_list() == [7, 5]
