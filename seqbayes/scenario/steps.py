@@ -53,10 +53,10 @@ def _move(block: Predict, inspector: Inspector, dt: Array | float, rows: Array) 
     for expr in block.expressions:
         rows = inspector.require(expr, rows)
     covariates = inspector.cells.only(block.covariates)
-    for name, step in block.move.transitions.items():
-        if covariates and (draw := step.as_distribution(name)):
-            for faulty, say in draw.parameter_faults({**covariates, "dt": np.broadcast_to(dt, len(rows))}):
-                rows = rows & inspector.reject(rows & faulty, functools.partial(_placed, inspector, block.place, say))
+    scope = {**covariates, "dt": np.broadcast_to(dt, len(rows))}
+    for name, step in block.move.transitions.items() if covariates else ():
+        for faulty, say in step.parameter_faults(name, scope):
+            rows = rows & inspector.reject(rows & faulty, functools.partial(_placed, inspector, block.place, say))
     dt = np.broadcast_to(dt, len(rows)) if rows.all() else np.where(rows, dt, 0.0)
     return attrs.evolve(block.move, dt=dt, covariates=covariates)
 

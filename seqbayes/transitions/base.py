@@ -1,5 +1,6 @@
 """What every transition can be asked, and the most general one: a distribution of the new value."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 import attrs
@@ -7,6 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.dist import Distribution
+from seqbayes.dist.base import Fault
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Label, Scope, as_numbers, label_text, pack
 
@@ -28,6 +30,11 @@ class Transition:
     def as_distribution(self, name: str) -> Distribution | None:
         """The distribution of the new value, in terms of the old state and `dt`."""
         return None
+
+    def parameter_faults(self, name: str, covariates: Scope) -> Iterator[Fault]:
+        """Rows whose covariates alone put a parameter outside its domain."""
+        if draw := self.as_distribution(name):
+            yield from draw.parameter_faults(covariates)
 
     def as_log_matrix(self, name: str, states: tuple[Label, ...], scope: Scope) -> Array | None:
         """`log P(to | from)` among the states of a discrete unknown.

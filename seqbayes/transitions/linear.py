@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import attrs
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from seqbayes.arrays import Array, Numbers, frozen_array, quiet, side_by_side
 from seqbayes.dist import Distribution, Normal
+from seqbayes.dist.base import Fault
 from seqbayes.dist.domains import NON_NEGATIVE, REAL
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import (
@@ -111,16 +112,28 @@ class Linear(Transition):
         if not any(self.noise[i][j] for i in range(size) for j in range(size) if i != j):
             valid = valid & all_of(NON_NEGATIVE.holds(noise[i][i]) for i in range(size))
             return Coefficients(matrix, [list(map(np.sqrt, row)) for row in noise], valid)
-        roots, sound = covariance_roots(as_matrices(noise))
+        covs = as_matrices(noise)
+        if covs.ndim == 3 and [name for name in self.uses if getattr(scope[name], "shape", ())] == ["dt"]:
+            _, firsts, kinds = np.unique(scope["dt"], return_index=True, return_inverse=True)  # gaps often repeat
+            roots, sound = (each[kinds] for each in covariance_roots(covs[firsts]))
+        else:
+            roots, sound = covariance_roots(covs)
         return Coefficients(matrix, [[roots[..., i, j] for j in range(size)] for i in range(size)], valid & sound)
+
+    def parameter_faults(self, name: str, covariates: Scope) -> Iterator[Fault]:
+        if name == self.names[0] and self.uses <= covariates.keys():
+            shape = np.shape(covariates["dt"])
+            yield np.logical_not(self.at(covariates).valid), functools.partial(self._complaint, covariates, shape)
 
     def error(self, scope: Scope, valid: Numbers) -> ModelError:
         """About the first point at which the coefficients are not valid."""
         shape = np.broadcast_shapes(np.shape(valid), *(getattr(scope[name], "shape", ()) for name in self.uses))
         index = np.unravel_index(np.argmin(np.broadcast_to(valid, shape)), shape)
+        return ModelError(self._complaint(scope, shape, index))
+
+    def _complaint(self, scope: Scope, shape: tuple[int, ...], index: Any) -> str:
         point = {name: pick(scope[name], shape, index) for name in sorted(self.uses)}
-        where = ", ".join(f"{name} = {label_text(value)}" for name, value in point.items())
-        return ModelError(f"at {where}, {self.fault(point)}")
+        return f"at {', '.join(f'{name} = {label_text(value)}' for name, value in point.items())}, {self.fault(point)}"
 
     def fault(self, point: Scope) -> str:
         for expr in self.expressions:

@@ -151,7 +151,7 @@ class Move:
 
 
 def _invalid(step: Transition, scope: Scope, fine: Numbers) -> ModelError:
-    row = int(np.argmin(fine)) % fine.shape[-1] if np.ndim(fine) else None
+    row = int(np.argmin(fine)) if np.ndim(fine) == 1 else None
     if isinstance(step, Linear):
         return ModelError(str(step.error(scope, fine)), row)
     return ModelError(f"{shorten(step)} has a parameter outside its domain. Check its covariates.", row)

@@ -38,6 +38,13 @@ def test_a_process_may_use_a_key_s_columns(play):
     assert (table["x_mean"].to_list(), table["x_sd"].to_list()) == (approx([5] * 4), approx([2, 2, 3, 3]))
 
 
+def test_a_row_that_spoils_a_linear_move_is_blamed_or_skipped(play):
+    more, rows = '[[predict]]\nx = "Linear([[1]], [[v]])"', "y,v\n,1\n,-1\n,2\n"
+    with pytest.raises(sb.DataError, match=r"line 3: in predict\[1\], at v = -1, Linear's cov is not a covariance"):
+        play(level(more=more), rows)
+    assert play(level(data='on_bad = "skip"', more=more), rows)["x_sd"][-1] == approx(2)
+
+
 def test_without_times_a_process_looks_any_number_of_steps_ahead(play):
     table = play(reading(TREND, data="", more='[report]\nfar = "mean(x, ahead=99999)"'), "y,z\n,0\n")
     assert table["far"][0] == approx(50_000)
