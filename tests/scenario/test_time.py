@@ -42,7 +42,8 @@ def test_a_row_that_spoils_a_linear_move_is_blamed_or_skipped(play):
     more, rows = '[[predict]]\nx = "Linear([[1]], [[v]])"', "y,v\n,1\n,-1\n,2\n"
     with pytest.raises(sb.DataError, match=r"line 3: in predict\[1\], at v = -1, Linear's cov is not a covariance"):
         play(level(more=more), rows)
-    assert play(level(data='on_bad = "skip"', more=more), rows)["x_sd"][-1] == approx(2)
+    with pytest.warns(sb.AccuracyWarning, match="Skipped"):
+        assert play(level(data='on_bad = "skip"', more=more), rows)["x_sd"][-1] == approx(2)
 
 
 def test_without_times_a_process_looks_any_number_of_steps_ahead(play):

@@ -14,6 +14,7 @@ from seqbayes.transitions import Move
 UNIT = dist.Normal(mean=0, sd=1)
 TRIO = {"a": UNIT, "bias": UNIT, "b": UNIT}
 GLIDE = sb.Linear([[1, "dt"], [0, 1]], [["dt**3 / 3", "dt**2 / 2"], ["dt**2 / 2", "dt"]])
+NO_CLOSED_FORM = sb.LogLikelihood(lambda a: 0 * a)
 TIMES, VALUES = [0, 1.5, 2, 3], [0.1, 0.8, 0.9, 2.4]
 SEEN = dist.Normal(mean="a + bias", sd=0.7).observe(VALUES)
 
@@ -52,15 +53,15 @@ def test_one_linear_serves_two_groups_each_in_the_order_given():
 def test_entries_may_use_an_unknown_that_stays_still(start, tolerance, lower):
     priors = {"k": dist.Uniform(low=1, high=2), "a": UNIT, "b": UNIT}
     step = sb.Linear([[0.5, "k"], [lower, 1]], [["k", "k / 2"], ["k / 2", 1]])
-    later = start(priors).predict({("a", "b"): step})
+    later = start(priors).update(NO_CLOSED_FORM).predict({("a", "b"): step})
     variances, covariance = [0.25 + 7 / 3 + 1.5, lower**2 + 2], 0.5 * lower + 1.5 + 0.75
     assert [later.sd("a"), later.sd("b")] == approx(np.sqrt(variances), rel=tolerance)
     assert later.corr("a", "b") == approx(covariance / np.sqrt(np.prod(variances)), rel=tolerance)
 
 
 def test_a_lone_unknown_on_a_grid_may_have_an_unknown_slope():
-    later = sb.Grid({"k": dist.Uniform(low=1, high=2), "x": UNIT}).predict({"x": sb.Linear([["k"]], [["dt"]])}, dt=2)
-    assert later.sd("x") ** 2 == approx(7 / 3 + 2, rel=0.003)
+    start = sb.Grid({"k": dist.Uniform(low=1, high=2), "a": UNIT}).update(NO_CLOSED_FORM)
+    assert start.predict({"a": sb.Linear([["k"]], [["dt"]])}, dt=2).sd("a") ** 2 == approx(7 / 3 + 2, rel=0.003)
 
 
 def test_rows_and_values_of_a_parameter_broadcast():

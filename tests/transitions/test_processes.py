@@ -14,9 +14,15 @@ import seqbayes as sb
 from seqbayes import dist
 
 UNIT = dist.Normal(mean=0, sd=1)
-PERIOD = dist.Uniform(low=3, high=4)
+LEARNED = sb.Trend(level=UNIT, slope=UNIT, slope_sd="k")
+TURNING = sb.Seasonal(period="k", size=1)
 TREND = sb.Trend(level=UNIT, slope=dist.Normal(mean=0.5, sd=0.5), level_sd=0.3, slope_sd=0.2)
 SEASON = sb.Seasonal(period=4, size=2, harmonics=3, sd=0.1)
+
+
+def spoilt(belief):
+    """The same belief, with no closed form for `x` even given the other unknowns."""
+    return belief.update(sb.LogLikelihood(lambda x: 0 * x))
 
 
 def waves(harmonics):
@@ -130,14 +136,15 @@ def test_a_process_is_saved_with_its_belief(start):
 @pytest.mark.parametrize(
     ("process", "variance"),
     [
-        (sb.Trend(level=UNIT, slope=UNIT, slope_sd="k"), 1 + 4 + 7 / 3 * 8 / 3),
+        (LEARNED, 1 + 4 + 7 / 3 * 8 / 3),
         (sb.Seasonal(period=7, size=1, sd="k"), 1 + 7 / 3 * 2),
         (sb.Reverting(sd="k", timescale="k"), 7 / 3),
     ],
 )
 def test_a_parameter_may_be_an_unknown(start, tolerance, process, variance):
-    later = start({"k": dist.Uniform(low=1, high=2), "x": process}).predict({"x": process}, dt=2)
-    assert later.sd("x") == approx(math.sqrt(variance), rel=tolerance)
+    belief = start({"k": dist.Uniform(low=1, high=2), "x": process})
+    for each in belief, spoilt(belief):
+        assert each.predict({"x": process}, dt=2).sd("x") == approx(math.sqrt(variance), rel=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -156,11 +163,9 @@ def test_a_parameter_may_be_an_unknown(start, tolerance, process, variance):
         (lambda: sb.prior({"x": UNIT}).predict(TREND), 'the prior of "x" was not Trend'),
         (lambda: sb.prior({"x": SEASON}).predict(sb.Seasonal(period=4, size=2)), "the same process"),
         (lambda: sb.prior({"x": SEASON}).predict(sb.Forget(0.5, UNIT)), "cannot act on a Seasonal"),
-        (lambda: sb.Grid({"k": PERIOD, "x": (x := sb.Seasonal(period="k", size=1))}).predict({"x": x}),
-         "Use Particle"),
+        (lambda: spoilt(sb.Grid({"k": dist.Uniform(low=3, high=4), "x": TURNING})).predict({"x": TURNING}), "Particle"),
         (lambda: sb.prior(parts := {"k": UNIT, "x": TREND}).predict(parts), 'looks like the prior of "k"'),
-        (lambda: sb.Particle({"k": UNIT, "x": TREND}).predict({"x": sb.Trend(level=UNIT, slope=UNIT, slope_sd="k")}),
-         r"Trend's slope_sd \(k\) is -"),
+        (lambda: spoilt(sb.Particle({"k": UNIT, "x": TREND})).predict({"x": LEARNED}), r"Trend's slope_sd \(k\) is -"),
     ],
 )  # fmt: skip
 def test_a_misused_process_is_explained(attempt, words):
