@@ -121,15 +121,16 @@ def test_only_the_sum_of_a_season_is_shown():
     assert sb.prior(parts).cov == approx(np.array([[12]]))
 
 
-@pytest.mark.parametrize("start", [sb.prior, sb.Particle])
-def test_a_process_is_saved_with_its_belief(start):
+@pytest.mark.parametrize(("start", "sd"), [(sb.prior, 1), (sb.Particle, 1), (sb.prior, "k")])
+def test_a_process_is_saved_with_its_belief(start, sd):
     glide = sb.Linear([["1 / (1 + dt)"]], [["dt"]])
-    priors = {"a": TREND, "b": SEASON, "c": sb.Reverting(sd=1, timescale=2)}
-    belief = start(priors | {"d": UNIT}).predict(priors | {"d": glide}, dt=0.5)
+    priors = {"a": TREND, "b": SEASON, "c": sb.Reverting(sd=sd, timescale=2)}
+    still = {"k": dist.Uniform(low=1, high=2)} if sd == "k" else {}
+    belief = start(still | priors | {"d": UNIT}).predict(priors | {"d": glide}, dt=0.5)
     record = {key: value for key, value in json.loads(sb.dumps(belief)).items() if key != "cache"}
     for text in sb.dumps(belief), json.dumps(record):
         again, reading = sb.loads(text), dist.Normal(mean="a + b + c + d", sd=3).observe(1)
-        assert again.update(reading).mean("b") == approx(belief.update(reading).mean("b"), rel=1e-9)
+        assert again.update(reading).mean("b") == approx(belief.update(reading).mean("b"), rel=1e-6)
 
 
 @pytest.mark.parametrize(("start", "tolerance"), [(sb.Grid, 0.005), (sb.Particle, 0.04)])

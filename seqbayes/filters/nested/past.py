@@ -16,6 +16,7 @@ from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood, Observations
 from seqbayes.likelihoods.history import joined_columns
 from seqbayes.transitions import Move
+from seqbayes.transitions.reading import read_transitions
 
 _MOST_LOOSE = 64  # parts that wait to be joined
 _FULL = 4096  # rows in a block that is not joined to another again, which keeps the copying linear
@@ -58,7 +59,8 @@ class Past:
     def from_record(cls, blocks: Sequence[Record]) -> "Past":
         def move(record: Record) -> Move:
             covariates = {name: pack(column) for name, column in record["covariates"]}
-            return Move(dict(record["transitions"]), np.array(record["dt"]), covariates)
+            steps = dict(record["transitions"])
+            return Move(read_transitions(steps, tuple(steps)), np.array(record["dt"]), covariates)
 
         return cls(tuple(Steps(int(b["rows"]), tuple(map(move, b["moves"])), tuple(b["observations"])) for b in blocks))
 
