@@ -41,7 +41,11 @@ STATE_ROWS = [
 def beliefs():
     """Most of those about `x` began as Normal(0, 2), and have read 1 and 2."""
     prior, readings = {"x": dist.Normal(mean=0, sd=2)}, READING.observe([1, 2])
+    unsure, walk = prior | {"s": dist.Uniform(low=0.999, high=1.001)}, {"x": sb.RandomWalk("s")}
     return {
+        "nested-grid": (nested := sb.Grid(unsure).update(readings).predict(walk)),
+        "nested-particle": sb.Particle(unsure, n=300).update(readings).predict(walk),
+        "handed-over-grid": nested.update(READING.observe(sb.above(-100))),
         "categorical": sb.Categorical({"wet": 0.5, "dry": 0.5}).update(SIGNAL.observe("rain")),
         "beta": sb.Beta(1, 1).update(dist.Binomial(n=10, p="x").observe(3)),
         "gamma": sb.Gamma(2, 1).update(dist.Poisson(mean="x").observe(4)),

@@ -112,8 +112,7 @@ class Planner:
             split = Split.best(self.priors, [self.steps])
             split = split if split and split.pays([self.steps]) else None
         elif self.asked == "grid" or not all(prior.proper for prior in self.priors.values()):
-            too_many = len(self.priors) > MOST_UNKNOWNS or any(prior.discrete for prior in self.priors.values())
-            split = Split.best(self.priors, []) if too_many else None
+            split = None if _fit_a_grid(self.priors) else Split.best(self.priors, [])
         else:
             return None
         return split if split and split.outer and (split.fits_a_grid or self.asked != "grid") else None
@@ -127,9 +126,13 @@ class Planner:
         """It draws no random numbers, so any number of keys can share it."""
         if self._split:
             return NestedGrid.start(Inner(self._split), 0.0)
-        if len(self.priors) > MOST_UNKNOWNS and not len(self.steps) and (exact := _closed_form(self.priors, {}, 1)):
+        if not (_fit_a_grid(self.priors) or len(self.steps)) and (exact := _closed_form(self.priors, {}, 1)):
             return exact[0]  # until a step shows which of them a grid must hold
         return StillGrid.of(self.priors)
+
+
+def _fit_a_grid(priors: dict[str, Distribution]) -> bool:
+    return len(priors) <= MOST_UNKNOWNS and not any(prior.discrete for prior in priors.values())
 
 
 def _closed_form(priors: dict[str, Distribution], covariates: Scope, count: int) -> Batch | None:
@@ -162,7 +165,7 @@ def _model_of(current: Filter) -> tuple[dict[str, Distribution], list[Steps]] | 
     match current:
         case Nested() if not isinstance(current.inner, Smoothed):
             return current.split.priors, list(current.inner.past.blocks)
-        case StillGrid() if current.priors and not current.inherited.warning:
+        case StillGrid() if current.target.distributions and not current.inherited.warning:
             priors, steps = current.target.distributions, [*current.target.history.batches]
         case StillParticles(target=target) if not target.proposal:
             priors, steps = target.priors, [*filter(None, [target.first_move]), *target.history.batches]
@@ -222,7 +225,7 @@ def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
 
 def hand_over(exact: Filter, what: str, sampling: Sampling = USUAL) -> Filter:
     """The same belief in numerical form, for something that has no closed form."""
-    if isinstance(exact, Nested) and (exact.kind == "particle" or len(exact.unknowns) > MOST_UNKNOWNS or exact.states):
+    if isinstance(exact, Nested) and (exact.kind == "particle" or not _fit_a_grid(exact.split.priors)):
         return exact.as_particles({name: Name(name) for name in exact.split.inner}, sampling)
     priors, history = exact.as_priors()
     for name in (name for name, prior in priors.items() if prior.lacks_density({})):

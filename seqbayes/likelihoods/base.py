@@ -89,6 +89,11 @@ class Likelihood(ABC):
         """Why the log value cannot be trusted where a posterior lies, if so. `at` broadcasts to the weights' shape."""
         return None
 
+    @property
+    def stand_ins(self) -> Mapping[str, Any]:
+        """The priors that it divides out again. They are no part of the model, so no figure should draw them."""
+        return {}
+
     def checksum(self) -> int:
         return 0
 

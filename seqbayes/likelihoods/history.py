@@ -1,7 +1,7 @@
 """The likelihoods that a belief has absorbed, kept so that they can be evaluated again at new points."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -10,6 +10,8 @@ from seqbayes.arrays import Array
 from seqbayes.expr import Labels, Scope, Value, as_labels
 from seqbayes.likelihoods.base import Likelihood, shape_of
 from seqbayes.likelihoods.observations import Observations
+
+Prior = TypeVar("Prior")
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -52,6 +54,10 @@ class History:
 
     def log_value(self, at: Scope, *, or_nan: bool = False) -> Array:
         return sum((batch.log_value(at, or_nan=or_nan) for batch in self.batches), np.zeros(shape_of(at)))
+
+    def real(self, priors: Mapping[str, Prior]) -> dict[str, Prior]:
+        """Those of the priors that are not stand-ins."""
+        return {name: each for name, each in priors.items() if not any(name in b.stand_ins for b in self.batches)}
 
     def rounding_warning(self, at: Scope, weights: Array) -> str | None:
         batches = self.batches if self.may_round else ()

@@ -83,7 +83,8 @@ CURVED += '[[update]]\nvalue = "y"\ndist = "Normal(mean=a + b + c * d, sd=2)"\n'
 
 @pytest.mark.parametrize("more", ["", '[data]\nkey = "site"', "[model.one]\n[model.two]"])
 def test_a_hand_over_draws_the_particles_that_the_scenario_asks_for(play, more):
-    text, data = f"{CURVED}{more}\n[belief]\nparticles = 900\nseed = 7\n", "site,y\np,1\nq,1"
+    curved = CURVED.replace("a + b + c * d", "sin(a + b + c * d)")
+    text, data = f"{curved}{more}\n[belief]\nparticles = 900\nseed = 7\n", "site,y\np,1\nq,1"
     handed, asked = play(text, data), play(text + 'kind = "particle"', data)
     assert handed["a_mean"].to_list() == approx(asked["a_mean"].to_list(), rel=1e-9)
 

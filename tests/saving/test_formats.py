@@ -56,6 +56,12 @@ def test_beliefs_go_on_to_the_right_answer(version, name, likelihood, quantity, 
     assert belief.update(likelihood).mean(quantity) == approx(mean, abs=tolerance)
 
 
+@pytest.mark.parametrize("name", ["nested-grid", "nested-particle", "handed-over-grid"])
+def test_a_learned_walk_goes_on_to_the_right_answer(name):
+    belief = sb.loads((FOLDER / "2" / f"{name}.json").read_bytes())
+    assert belief.update(READING.observe(3)).mean("x") == approx(normal_answer(1), abs=1e-4)
+
+
 @VERSIONS
 def test_each_example_opens_as_the_belief_that_was_saved(version):
     examples = beliefs()

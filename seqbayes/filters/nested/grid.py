@@ -46,7 +46,7 @@ class NestedGrid(Nested[StillGrid]):
         return hindsight.moments(points, np.exp(log_weights), parity_classes(shape).ravel(), on_face.ravel())
 
     def _as_particles(self, sampling: Sampling) -> StillParticles:
-        drawn = StillParticles.start(dict(self.outer.priors), sampling.particles, sampling.seed)
+        drawn = StillParticles.start(self.split.outer_priors, sampling.particles, sampling.seed)
         rows = np.array(list(self.outer.sample(drawn.asked, (stream := drawn.stream()).generator()).values()))
         target = attrs.evolve(drawn.target, log_scale=self.outer.log_offset)
         cloud = attrs.evolve(Cloud.of(rows), log_evidence=float(np.nan_to_num(self.outer.log_evidence)))

@@ -168,7 +168,8 @@ class NestedQueries(Filter):
         match range_of(condition, self.unknowns, {}):
             case quantity, low, high if as_affine(_exponent(quantity) or quantity, split.inner) and low <= high:
                 marginal = self.marginal(quantity)
-                p = marginal.sf(low) if high == np.inf else marginal.between(low, high)
+                one_sided = marginal.sf(low) if high == np.inf else marginal.cdf(high) if low == -np.inf else None
+                p = marginal.between(low, high) if one_sided is None else one_sided
                 return Answer(float(p), marginal.take_warnings())
         joint, own, warnings = self._reduced(condition)
         answer = joint.prob(own)

@@ -214,7 +214,7 @@ def test_mass_beyond_the_limits_is_loud_and_leaves_no_trace_in_the_evidence():
 @pytest.mark.parametrize(
     ("priors", "remedy"),
     [
-        (dict.fromkeys("abcd", normal(0, 1)), "Particle"),
+        (dict.fromkeys("abcd", dist.Exponential(rate=1)), "Particle"),
         ({"n": dist.Poisson(mean=3)}, "Particle"),
         ({"x": normal(0, 0)}, "sd above 0"),
     ],

@@ -153,6 +153,7 @@ def test_a_bound_hands_over_with_nothing_lost(make, tolerance):
         "noise": mesh.moments(before.noise),
     }
     assert type(belief) is make and belief.unknowns == tuple(LEVEL_PRIORS)
+    assert list(filter_of(belief).priors) == ["noise", "drift"]
     assert_agrees(summary(belief), truth, tolerance)
 
 

@@ -64,9 +64,8 @@ def test_a_still_unknown_that_wears_down_beside_a_moving_one_is_named():
     rng = np.random.default_rng(3)
     y = rng.normal(0, 0.5, 400).cumsum() + rng.normal(size=400)
     prior = sb.Particle({**STANDARD, "s": dist.LogNormal(log_mean=0, log_sd=0.3)}, n=3000)
-    alarms = sb.run(prior, dist.Normal(mean="x", sd="s").observe(y), transition={"x": sb.RandomWalk(0.5)}).table[
-        "warning"
-    ]
+    seen = dist.StudentT(df=50, loc="x", scale="s").observe(y)  # normal readings would leave only s on the particles
+    alarms = sb.run(prior, seen, transition={"x": sb.RandomWalk(0.5)}).table["warning"]
     assert alarms[10] is None
     assert "draws of s" in alarms.drop_nulls()[0]
     assert alarms[-1] is not None

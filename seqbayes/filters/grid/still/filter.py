@@ -148,7 +148,7 @@ class StillGrid(GridFilter):
 
     @property
     def priors(self) -> Mapping[str, Distribution]:
-        return self.target.distributions
+        return self.target.history.real(self.target.distributions)
 
     def predict(self, move: Move) -> "StillGrid":
         if self.target.is_unchanged_by(move):

@@ -99,7 +99,7 @@ class StillParticles(ParticleFilter):
 
     @property
     def priors(self) -> Mapping[str, Distribution]:
-        return self.target.priors if self.target.first_move is None else {}
+        return self.target.history.real(self.target.priors) if self.target.first_move is None else {}
 
     @property
     def supports(self) -> conditions.Supports:
