@@ -80,7 +80,7 @@ class Integrated(_OfInner, Integrating):
 
     @property
     def may_round(self) -> bool:
-        return any(steps.may_round for steps in (*self.inner.past.settled[-1:], *self.inner.past.loose))
+        return self.inner.past.may_round
 
     def rounding_warning(self, at: Scope, weights: Array) -> str | None:
         split = self.inner.split

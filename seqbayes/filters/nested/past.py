@@ -27,11 +27,13 @@ _MOST_SLOTS = 8  # moves and likelihoods in one block, each of which costs a lit
 class Past:
     settled: tuple[Steps, ...] = ()
     loose: tuple[Steps, ...] = ()
+    may_round: bool = attrs.Factory(lambda self: any(steps.may_round for steps in self.settled), takes_self=True)
 
     def add(self, steps: Steps) -> "Past":
+        may_round = self.may_round or steps.may_round
         if "blocks" in vars(self) or len(self.loose) >= _MOST_LOOSE:
-            return Past(self.blocks, (steps,))
-        return Past(self.settled, (*self.loose, steps))
+            return Past(self.blocks, (steps,), may_round)
+        return Past(self.settled, (*self.loose, steps), may_round)
 
     @functools.cached_property
     def blocks(self) -> tuple[Steps, ...]:
