@@ -213,42 +213,6 @@ def forward(
                 cursors[key] = row
 
 
-@kernel(_nrt=False)
-def forward_each(
-    unrolled: tuple[int, ...],
-    kinds: Array,
-    entries: Array,
-    strides: Array,
-    matrices: Table,
-    vectors: Table,
-    scalars: Array,
-    first: int,
-    filters: tuple[int, int],
-    beliefs: tuple[Array, Array, Array],
-    trail: tuple[Array, Array, Array],
-    work: tuple[Array, Array, Array],
-) -> None:
-    weights, spare, out = work
-    size = len(unrolled) if len(unrolled) else len(weights)
-    for key in range(filters[0], filters[1]):
-        in_logs, log_evidence = beliefs[1][key], beliefs[2][key]
-        for i in range(size):
-            weights[i] = beliefs[0][i, key]
-        for row in range(entries.shape[1]):
-            for k in range(len(kinds)):
-                if entries[k, row] < 0 or not log_evidence > -math.inf:
-                    continue
-                entry = entries[k, row] + strides[k] * (key - filters[0])
-                if kinds[k] == MOVE:
-                    in_logs = move(weights, in_logs, matrices, entry, spare, out, size)
-                else:
-                    in_logs, gain = weigh(weights, in_logs, vectors, entry, size)
-                    log_evidence += gain + scalars[entry]
-            if len(trail[1]):
-                _store(trail, (first + row) * len(beliefs[1]) + key, weights, in_logs, log_evidence, size)
-        _store(beliefs, key, weights, in_logs, log_evidence, size)
-
-
 @helper(forceinline=True)
 def _store(
     into: tuple[Array, Array, Array], at: int, weights: Array, in_logs: bool, evidence: float, size: int

@@ -10,14 +10,11 @@ import numpy as np
 
 from seqbayes.arrays import Numbers
 from seqbayes.kernels.compiler import helper
+from seqbayes.kernels.lanes import FRACTION, ONE, ROUNDER, Real, split, two_to, where
 
 # Each step's rounding is part of these algorithms, so the compiler must not reorder them.
 inlined = helper(forceinline=True, fastmath={"contract"})
 
-_FRACTION_BITS = np.uint64(52)
-_FRACTION = np.uint64(2**52 - 1)
-_ONE, _ROOT_HALF, _TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.uint64)
-_ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest whole number in the lowest bits
 _LOG_TWO = math.log(2)
 _LOG_TWO_HIGH, _LOG_TWO_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 _EXP_SERIES = tuple(1 / math.factorial(k) for k in range(1, 13))
@@ -41,44 +38,32 @@ def _twelve_terms(c: tuple[float, ...], x: Numbers) -> Numbers:
 @inlined
 def unit_interval(bits: Numbers) -> Numbers:
     """The number in [0, 1) whose binary digits are the lowest 52 bits."""
-    return np.uint64((bits & _FRACTION) | _ONE).view(np.float64) - 1.0
+    return np.uint64((bits & FRACTION) | ONE).view(np.float64) - 1.0
 
 
 @inlined
-def exp(x: float) -> float:
+def exp(x: Real) -> Real:
     """`2**k * exp(rest)`, with the power of two written straight into the exponent's bits."""
-    rounded = x * (1 / _LOG_TWO) + _ROUNDER
-    k = rounded - _ROUNDER
-    power = np.uint64((np.float64(rounded).view(np.uint64) << _FRACTION_BITS) + _ONE).view(np.float64)
+    rounded = x * (1 / _LOG_TWO) + ROUNDER
+    k = rounded - ROUNDER
     rest = x - k * _LOG_TWO_HIGH - k * _LOG_TWO_LOW
-    value: float = (1.0 + rest * _twelve_terms(_EXP_SERIES, rest)) * power
-    value = 0.0 if x < -708.0 else value
-    return math.inf if x > 709.0 else value
+    value = (1.0 + rest * _twelve_terms(_EXP_SERIES, rest)) * two_to(rounded)
+    return where(x > 709.0, math.inf, where(x < -708.0, 0.0, value))
 
 
 @inlined
 def positive_log(x: Numbers) -> Numbers:
     """The log of ordinary positive numbers: `k * log(2) + log(m)`, with `m` near 1. It takes arrays too."""
-    bits = np.float64(x).view(np.uint64) + (_ONE - _ROOT_HALF)
-    k = np.uint64((bits >> _FRACTION_BITS) | _TWO_TO_52).view(np.float64) - (2.0**52 + 1023)
-    m = np.uint64((bits & _FRACTION) + _ROOT_HALF).view(np.float64)
-    return log_of_split(k, m)
-
-
-@inlined
-def log_of_split(k: Numbers, m: Numbers) -> Numbers:
-    """The log of `2**k * m`, with `m` within a factor of root 2 of 1."""
+    k, m = split(x)
     ratio = (m - 1.0) / (m + 1.0)
     return k * _LOG_TWO + ratio * _twelve_terms(_ATANH_SERIES, ratio * ratio)
 
 
 @inlined
-def log(x: float) -> float:
+def log(x: Real) -> Real:
     """NaN for a number so small that it has lost digits, as for a negative one."""
-    value: float = positive_log(x)
-    value = value if x >= _LEAST_NORMAL else math.nan
-    value = -math.inf if x == 0.0 else value
-    return math.inf if x == math.inf else value
+    value = where(x >= _LEAST_NORMAL, positive_log(x), math.nan)
+    return where(x == math.inf, math.inf, where(x == 0.0, -math.inf, value))
 
 
 @inlined
@@ -86,4 +71,5 @@ def log1p(x: float) -> float:
     """`log(1 + x)`, with what rounding took from the sum put back."""
     total = 1.0 + x
     lost = (x - (total - 1.0)) / total
-    return log(total) + (lost if lost == lost else 0.0)
+    value: float = log(total)
+    return value + (lost if lost == lost else 0.0)

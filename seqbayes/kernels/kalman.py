@@ -11,13 +11,12 @@ well as arrays, which makes a single step quick without compiling anything; and 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import compiled_as, helper, kernel
-from seqbayes.kernels.elementary import log_of_split
-from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, ratio, snap, split, store, where, width
+from seqbayes.kernels.elementary import positive_log
+from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, ratio, snap, store, where, width
 
 Flat: TypeAlias = Any
 
@@ -154,16 +153,12 @@ def read(
     return log_constant - 0.5 * (LOG_TWO_PI + _log(variance) + residual / variance * residual)
 
 
-def _compiled_log() -> Callable[[Real], Real]:
-    def log(x: Real) -> Real:
-        tiny = x < VANISHED
-        k, m = split(where(tiny, x * 2.0**64, x))
-        return where(x < math.inf, log_of_split(where(tiny, k - 64, k), m), x)
-
-    return log
+def _log_in_lanes(x: Real) -> Real:
+    tiny = x < VANISHED
+    return where(x < math.inf, positive_log(where(tiny, x * 2.0**64, x)) - where(tiny, 64 * math.log(2), 0.0), x)
 
 
-@compiled_as(_compiled_log)
+@compiled_as(lambda: _log_in_lanes)
 def _log(x: Real) -> Real:
     return math.log(x)
 

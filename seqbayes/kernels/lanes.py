@@ -16,6 +16,10 @@ Real: TypeAlias = Any
 
 LANES = 8
 """Two registers of AVX2, so that one is at work while the other waits for a division."""
+ROUNDER = 1.5 * 2.0**52
+"""Adding it leaves the nearest whole number in the lowest bits."""
+FRACTION_BITS, FRACTION = np.uint64(52), np.uint64(2**52 - 1)
+ONE, ROOT_HALF, TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.uint64)
 
 
 def lane_scratch(size: int) -> Array:
@@ -60,5 +64,11 @@ def snap(value: Real, limit: Real) -> Real:
 
 def split(x: Real) -> tuple[Real, Real]:
     """`k` and `m` such that `x == 2**k * m`, with `m` within a factor of root 2 of 1, for an ordinary positive `x`."""
-    k = math.frexp(x * math.sqrt(0.5))[1]
-    return k, math.ldexp(x, -k)
+    bits = np.float64(x).view(np.uint64) + (ONE - ROOT_HALF)
+    k = np.uint64((bits >> FRACTION_BITS) | TWO_TO_52).view(np.float64) - (2.0**52 + 1023)
+    return k, np.uint64((bits & FRACTION) + ROOT_HALF).view(np.float64)
+
+
+def two_to(rounded: Real) -> Real:
+    """`2**k`, given `k + ROUNDER`."""
+    return np.uint64((np.float64(rounded).view(np.uint64) << FRACTION_BITS) + ONE).view(np.float64)

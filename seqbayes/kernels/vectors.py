@@ -3,12 +3,10 @@
 Importing this module imports numba.
 """
 
-import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -18,11 +16,9 @@ from numba.extending import intrinsic, lower_builtin, lower_cast, models, regist
 from numba.np.arrayobj import populate_array
 
 from seqbayes.kernels import lanes
-from seqbayes.kernels.lanes import LANES
+from seqbayes.kernels.lanes import FRACTION, FRACTION_BITS, LANES, ONE, ROOT_HALF, TWO_TO_52
 
 _FLAT = types.float64[::1]
-_FAST = ("contract", "nsz")
-_ONE, _ROOT_HALF, _TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.int64).tolist()
 
 
 class _Lanes(types.Type):  # type: ignore[misc]  # numba has no annotations
@@ -73,12 +69,13 @@ def _define(function: Any, signature: Any, generate: Callable[..., Any]) -> None
     lower_builtin(function, *signature.args)(lambda context, builder, _, values: generate(context, builder, *values))
 
 
-def _binary(instruction: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    return lambda _, builder, a, b: instruction(builder, a, b, **options)
+def _binary(instruction: str) -> Callable[..., Any]:
+    return lambda _, builder, a, b: getattr(builder, instruction)(a, b)
 
 
 def _comparison(sign: str) -> Callable[..., Any]:
-    return lambda _, builder, a, b: builder.fcmp_ordered(sign, a, b)
+    """NaN is unequal to everything, and no other comparison with it holds."""
+    return lambda _, builder, a, b: (builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered)(sign, a, b)
 
 
 def _absolute(_: Any, builder: Any, x: Any) -> Any:
@@ -92,21 +89,30 @@ def _snap(_: Any, builder: Any, value: Any, limit: Any) -> Any:
 
 
 def _ratio(_: Any, builder: Any, a: Any, b: Any, otherwise: Any) -> Any:
-    return builder.select(builder.fcmp_ordered("==", b, b.type(None)), otherwise, builder.fdiv(a, b, flags=_FAST))
+    return builder.select(builder.fcmp_ordered("==", b, b.type(None)), otherwise, builder.fdiv(a, b))
 
 
 def _anywhere(_: Any, builder: Any, truths: Any) -> Any:
     return cgutils.is_true(builder, builder.bitcast(truths, ir.IntType(LANES)))
 
 
-def _split(context: Any, builder: Any, x: Any) -> Any:
-    """As in `elementary.positive_log`."""
-    many = isinstance(x.type, ir.VectorType)
-    whole = ir.VectorType(ir.IntType(64), LANES) if many else ir.IntType(64)
-    bits = builder.add(builder.bitcast(x, whole), whole(_ONE - _ROOT_HALF))
-    k = builder.bitcast(builder.or_(builder.lshr(bits, whole(52)), whole(_TWO_TO_52)), x.type)
-    m = builder.bitcast(builder.add(builder.and_(bits, whole(2**52 - 1)), whole(_ROOT_HALF)), x.type)
+def _bits(builder: Any, x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The bits of one float or of several, and a way to make constants of their type."""
+    whole = ir.VectorType(ir.IntType(64), LANES) if isinstance(x.type, ir.VectorType) else ir.IntType(64)
+    return builder.bitcast(x, whole), lambda constant: whole(int(constant))
+
+
+def _split(_: Any, builder: Any, x: Any) -> Any:
+    bits, whole = _bits(builder, x)
+    bits = builder.add(bits, whole(ONE - ROOT_HALF))
+    k = builder.bitcast(builder.or_(builder.lshr(bits, whole(FRACTION_BITS)), whole(TWO_TO_52)), x.type)
+    m = builder.bitcast(builder.add(builder.and_(bits, whole(FRACTION)), whole(ROOT_HALF)), x.type)
     return cgutils.pack_array(builder, [builder.fsub(k, x.type(2.0**52 + 1023)), m])
+
+
+def _two_to(_: Any, builder: Any, rounded: Any) -> Any:
+    bits, whole = _bits(builder, rounded)
+    return builder.bitcast(builder.add(builder.shl(bits, whole(FRACTION_BITS)), whole(ONE)), rounded.type)
 
 
 def _in_lanes(context: Any, builder: Any, scratch: Any) -> Any:
@@ -120,47 +126,50 @@ def _in_lanes(context: Any, builder: Any, scratch: Any) -> Any:
     return array._getvalue()  # noqa: SLF001 (numba's way to finish a struct)
 
 
-def _places(context: Any, builder: Any, array: Any, at: Any, stride: Any, used: Any) -> list[Any]:
-    data, last = context.make_array(_FLAT)(context, builder, array).data, builder.sub(used, used.type(1))
-    steps = (builder.select(builder.icmp_signed("<", i, last), i, last) for i in map(last.type, range(LANES)))
-    return [builder.gep(data, [builder.add(at, builder.mul(step, stride))]) for step in steps]
+def _each_lane(builder: Any, first: Any, stride: Any, used: Any) -> Iterator[tuple[Any, Any]]:
+    """Each lane's number and its place in memory."""
+    last = builder.sub(used, used.type(1))
+    for lane in map(last.type, range(LANES)):
+        step = builder.select(builder.icmp_signed("<", lane, last), lane, last)
+        yield lane, builder.gep(first, [builder.mul(step, stride)])
 
 
 def _load(context: Any, builder: Any, array: Any, at: Any, stride: Any, used: Any) -> Any:
-    first, *others = _places(context, builder, array, at, stride, used)
+    first = builder.gep(context.make_array(_FLAT)(context, builder, array).data, [at])
     result = cgutils.alloca_once_value(builder, vector := _fill(builder, builder.load(first)))
-    with builder.if_then(cgutils.is_true(builder, stride)):
-        for lane, place in enumerate(others, 1):
-            vector = builder.insert_element(vector, builder.load(place), at.type(lane))
-        builder.store(vector, result)
+    together = builder.and_(
+        builder.icmp_signed("==", stride, at.type(1)), builder.icmp_signed("==", used, at.type(LANES))
+    )
+    with builder.if_then(cgutils.is_true(builder, stride)), builder.if_else(together) as (at_once, one_by_one):
+        with at_once:
+            builder.store(builder.load(builder.bitcast(first, vector.type.as_pointer()), align=8), result)
+        with one_by_one:
+            for lane, place in _each_lane(builder, first, stride, used):
+                vector = builder.insert_element(vector, builder.load(place), lane)
+            builder.store(vector, result)
     return builder.load(result)
 
 
 def _store(context: Any, builder: Any, array: Any, at: Any, vector: Any, used: Any) -> Any:
-    for lane, place in enumerate(_places(context, builder, array, at, at.type(1), used)):
-        builder.store(builder.extract_element(vector, at.type(lane)), place)
+    first = builder.gep(context.make_array(_FLAT)(context, builder, array).data, [at])
+    for lane, place in _each_lane(builder, first, at.type(1), used):
+        builder.store(builder.extract_element(vector, lane), place)
     return context.get_dummy_value()
 
 
-for _name, _operator in ("fadd", "add"), ("fsub", "sub"), ("fmul", "mul"), ("fdiv", "truediv"):
-    for _function in getattr(operator, _operator), getattr(operator, "i" + _operator):
-        _define(_function, _REALS(_REALS, _REALS), _binary(getattr(ir.IRBuilder, _name), flags=_FAST))
-for _function, _name in (operator.and_, "and_"), (operator.iand, "and_"), (operator.or_, "or_"), (operator.ior, "or_"):
-    _define(_function, _TRUTHS(_TRUTHS, _TRUTHS), _binary(getattr(ir.IRBuilder, _name)))
-for _function, _name in (
-    (operator.lt, "<"),
-    (operator.le, "<="),
-    (operator.gt, ">"),
-    (operator.ge, ">="),
-    (operator.eq, "=="),
-):
-    _define(_function, _TRUTHS(_REALS, _REALS), _comparison(_name))
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    for _function in getattr(operator, _name), getattr(operator, "i" + _name):
+        _define(_function, _REALS(_REALS, _REALS), _binary(_instruction))
+for _name, _instruction in {"and_": "and_", "iand": "and_", "or_": "or_", "ior": "or_"}.items():
+    _define(getattr(operator, _name), _TRUTHS(_TRUTHS, _TRUTHS), _binary(_instruction))
+for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+    _define(getattr(operator, _name), _TRUTHS(_REALS, _REALS), _comparison(_sign))
 for _real, _truth in (types.float64, types.boolean), (_REALS, _TRUTHS):
     _define(lanes.where, _real(_truth, _real, _real), lambda _, builder, *values: builder.select(*values))
     _define(lanes.ratio, _real(_real, _real, _real), _ratio)
     _define(lanes.snap, _real(_real, _real), _snap)
+    _define(lanes.two_to, _real(_real), _two_to)
     _define(lanes.split, types.UniTuple(_real, 2)(_real), _split)
-_define(operator.neg, _REALS(_REALS), lambda _, builder, x: builder.fneg(x))
 _define(abs, _REALS(_REALS), _absolute)
 _define(lanes.anywhere, types.boolean(types.boolean), lambda _, __, truth: truth)
 _define(lanes.anywhere, types.boolean(_TRUTHS), _anywhere)

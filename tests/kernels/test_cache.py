@@ -47,9 +47,9 @@ def test_a_file_that_can_be_neither_read_nor_written_does_no_harm(cached):
 def test_a_kernel_is_compiled_again_when_a_helper_in_another_file_changes(tmp_path):
     package = tmp_path / "seqbayes"
     (package / "kernels").mkdir(parents=True)
-    for name in "__init__.py", "arrays.py":
-        (package / name).touch()
-    for name in "compiler.py", "cache.py":
+    (package / "__init__.py").touch()
+    (package / "arrays.py").write_text("Array = object")
+    for name in "compiler.py", "cache.py", "lanes.py", "vectors.py":
         shutil.copy(Path(compiler.__file__).with_name(name), package / "kernels")
     (package / "kernels" / "outer.py").write_text(
         "from .compiler import kernel\nfrom .inner import inner\n@kernel()\ndef outer():\n    return inner()\n"

@@ -15,7 +15,9 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import ModelError, SeqbayesError
 from seqbayes.expr import Expr, Scope, evaluate_numbers
+from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
+from seqbayes.transitions import Move
 
 Block = TypeVar("Block")
 
@@ -107,12 +109,22 @@ def refuse_smoothing_forgetfulness(steps: Steps) -> None:
 
 
 def scan_in_tiles(
-    steps: Steps, parameters: Scope, count: int, room: int, advance: Callable[[Steps, Scope, slice, slice], None]
+    steps: Steps,
+    parameters: Scope,
+    count: int,
+    size: int,
+    numbers: int,
+    advance: Callable[[Steps, Scope, slice, slice], None],
 ) -> None:
-    """Advance `count` filters through the same rows, in tiles of about `room` filters times rows.
+    """Advance `count` filters of this size through the same rows, in tiles whose tables hold about so many `numbers`.
 
     `advance` is given a tile's steps and parameters, and which rows and filters those are.
     """
+    cost: float = size  # for one filter and row
+    for move in steps.acting_moves if count * len(steps) * size**2 > numbers else ():
+        sharing = 1 if depends_on(expressions_of(move), parameters) else min(count, _FEWEST_FILTERS)
+        cost += size**2 * len(distinct_moves(move)[0]) / len(steps) / sharing
+    room = int(numbers / cost)
     width = max(room // max(len(steps), 1), min(_FEWEST_FILTERS, room), 1)
     height = max(room // max(min(width, count), 1), 1)
     for first in range(0, count, width):
@@ -121,6 +133,10 @@ def scan_in_tiles(
         for top in range(0, len(steps), height):
             rows = slice(top, min(top + height, len(steps)))
             advance(steps if height >= len(steps) else steps.take(rows), own, rows, filters)
+
+
+def expressions_of(move: Move) -> list[Expr]:
+    return [expr for step in move.transitions.values() for expr in step.expressions]
 
 
 def depends_on(expressions: Sequence[Expr], parameters: Scope) -> bool:

@@ -21,9 +21,13 @@ from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.points import PointFilter
 from seqbayes.filters.protocol import Batch, Record
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels import chain
+from seqbayes.kernels import chain, chains
+from seqbayes.kernels.lanes import lane_scratch
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
+
+_TILE = 2**18  # likelihoods worked out at once: few enough to stay in the processor's cache
+_FEW_STATES = 4
 
 
 @attrs.frozen(eq=False)
@@ -187,22 +191,19 @@ class ChainBatch(Batch):
         return type(self)(self.name, self.states, *trail).take(blocks.rows_taken(starts, taken)), taken
 
     def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
-        size, length = len(self.states), 0 if latest else len(steps) * len(self)
-        beliefs = np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence)
-        trail = np.empty((size, length)), np.empty(length, bool), np.empty(length)
-        operations = len(steps) * len(self) * (1 + len(steps.moves) + len(steps.likelihoods))
-        forward = chain.forward_each.choose(operations * (2e-6 + 6e-7 * size), blocks.unrolled(size))
+        size, beliefs = len(self.states), np.ascontiguousarray(np.vstack([self.log_chances, self.log_evidence]))
+        trail, scratch = np.empty((size + 1, 0 if latest else len(steps) * len(self))), lane_scratch(4 * size)
+        seconds = 2e-6 * size * (len(steps) * (4 + len(steps.moves) * (5 + size)) + 4) * len(self)
+        unrolled = blocks.unrolled(size) if size <= _FEW_STATES else ()
+        forward = chains.forward_each.choose(seconds, unrolled)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
             plan = plan_each(steps, self.name, self.states, parameters)
-            work = np.empty(size), np.empty(size), np.empty(chain.padded(size))
-            forward(blocks.unrolled(size), *plan, rows.start, (filters.start, filters.stop), beliefs, trail, work)
+            forward(unrolled, *plan, rows.start, (filters.start, filters.stop), beliefs, trail, scratch)
 
-        blocks.scan_in_tiles(steps, parameters, len(self), 2**20 // size ** (1 + bool(steps.acting_moves)), advance)
-        weights, in_logs, log_evidence = beliefs if latest else trail
-        dead = ~(log_evidence > -np.inf)
-        weights[:, dead], in_logs[dead] = 1 / size, False
-        return type(self)(self.name, self.states, weights, in_logs, log_evidence)
+        blocks.scan_in_tiles(steps, parameters, len(self), size, _TILE, advance)
+        found = beliefs if latest else trail
+        return type(self)(self.name, self.states, found[:-1], np.ones(found.shape[1], bool), found[-1])
 
     @property
     def log_likelihoods(self) -> Array:

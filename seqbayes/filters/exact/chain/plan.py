@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -77,34 +77,27 @@ class Plan(NamedTuple):
 
 
 @quiet
-def plan_each(steps: Steps, name: str, states: tuple[Label, ...], parameters: Scope) -> tuple[Any, ...]:
-    size = len(states)
-    operations: list[tuple[int, Array, int]] = []
-    tables = {chain.MOVE: [np.empty((0, size, size))], chain.WEIGH: [np.empty((0, size))]}
-
-    def add(kind: int, index: Array, logs: Array) -> None:
-        earlier, width = sum(map(len, tables[kind])), logs.shape[1]
-        operations.append((kind, np.where(index < 0, -1, index * width + earlier), int(width > 1)))
-        tables[kind].append(logs.reshape(-1, *logs.shape[2:]))
-
+def plan_each(steps: Steps, name: str, states: tuple[Label, ...], parameters: Scope) -> tuple[Array, Array, Array]:
+    """The layout, pool and entries of `chains.forward_each`."""
+    operations: list[tuple[int, Array, Array]] = []
     for move in steps.acting_moves:
         rows, index = distinct_moves(move)
         logs, fates = _matrices_across(move.take(rows), name, states, parameters)
         if fates is not None:
-            add(chain.WEIGH, index, fates[..., None] + np.zeros(size))
-        add(chain.MOVE, index, logs)
+            operations.append((chain.WEIGH, index, np.repeat(fates[:, None], len(states), axis=1)))
+        logs = logs.transpose(0, 2, 3, 1)
+        operations.append((chain.MOVE, index, np.concatenate([np.exp(logs), logs], axis=1)))
     for likelihood in steps.likelihoods:
         rows, index = distinct_rows(*_columns(likelihood))
         if len(rows):
             at = {**parameters, name: pack(states)[:, None]}
-            add(chain.WEIGH, index, likelihood.take(rows).log_rows_or_nan(at).swapaxes(1, 2))
-    entries = np.empty((len(operations), len(steps)), np.int32)
-    for row, (_, index, _) in zip(entries, operations, strict=True):
-        row[:] = index
-    peaks, logs = scaled(np.concatenate(tables[chain.WEIGH]))
-    logs[np.isnan(peaks)] = 0.0
-    kinds, strides = (np.array([each[i] for each in operations], np.int64) for i in (0, 2))
-    return kinds, entries, strides, chain.as_table(np.concatenate(tables[chain.MOVE])), chain.as_table(logs), peaks
+            operations.append((chain.WEIGH, index, likelihood.take(rows).log_rows_or_nan(at)))
+    layout, entries = np.empty((len(operations), 3), np.int64), np.empty((len(operations), len(steps)), np.int32)
+    parts = [np.empty(0)]
+    for k, (kind, index, table) in enumerate(operations):
+        layout[k], entries[k] = (kind, sum(map(len, parts)), table.shape[-1]), index
+        parts.append(table.ravel())
+    return layout, np.concatenate(parts), entries
 
 
 def _matrices_across(move: Move, name: str, states: tuple[Label, ...], parameters: Scope) -> tuple[Array, Array | None]:
@@ -116,6 +109,7 @@ def _matrices_across(move: Move, name: str, states: tuple[Label, ...], parameter
     with contextlib.suppress(ModelError):
         if (logs := step.as_log_matrix(name, states, scope)) is not None:
             return np.broadcast_to(logs, (*shape_of(scope), size, size)), None
+    # Without the points at fault, an error that is no fault of theirs is met again.
     sound = np.broadcast_to(step.has_matrix(name, states, scope), shape_of(scope))
     logs, (rows, columns) = np.zeros((*sound.shape, size, size)), np.nonzero(sound)
     if len(rows):

@@ -44,6 +44,7 @@ from seqbayes.transitions import LinearStep, Move
 SMALLEST_SD = 1e-150
 OUT_OF_RANGE = "a Gaussian belief holds variances, so an sd must be 0, or from 1e-150 to 1e150. Change the units."
 STANDARD = NormalLaw(0.0, 1.0)
+_TILE = 2**21  # numbers in the arguments of the operations that are planned at once: 16 MB
 _SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way of arrays and the compiled kernel
 
 
@@ -258,7 +259,7 @@ class KalmanBatch(Normals, Batch):
                 unrolled(size), size, layout, *plan, rows.start, (filters.start, filters.stop), states, trail, *work
             )
 
-        scan_in_tiles(steps, parameters, len(self), 2**21 // size ** (1 + bool(steps.moves)), advance)
+        scan_in_tiles(steps, parameters, len(self), size, _TILE, advance)
         later = type(self)(self.unknowns, states if latest else trail)
         later.bury()
         return later

@@ -11,7 +11,7 @@ from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Flat, Normal
 from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope, as_affine, evaluate_numbers
-from seqbayes.filters.exact.blocks import depends_on, log_fates
+from seqbayes.filters.exact.blocks import depends_on, expressions_of, log_fates
 from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
@@ -88,7 +88,7 @@ def _moving_each(move: Move, unknowns: tuple[str, ...], parameters: Scope) -> It
     """Operations over the move's distinct rows and the parameters' values, and which of those each row is."""
     rows, index = distinct_moves(move)
     move = move.take(rows).across(parameters)
-    expressions = [expr for step in move.transitions.values() for expr in step.expressions]
+    expressions = expressions_of(move)
     step = move.as_linear(unknowns, strict=not depends_on(expressions, parameters))
     assert step is not None
     parts = _spread(step.matrix, 2), _spread(step.offset, 1), _spread(step.noise_root, 2)
