@@ -15,6 +15,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, frozen_array
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Label, Scope, as_labels, label_key, label_text
+from seqbayes.hidden import shown
 from seqbayes.likelihoods.shapes import Counts, Events, Reading, Readings, Sample
 
 _BLOCK = 2**15  # values evaluated at once: few enough to stay in the processor's cache
@@ -36,6 +37,10 @@ class Likelihood(ABC):
     @abstractmethod
     def check(self, unknowns: tuple[str, ...]) -> None:
         """Raise unless this is a likelihood of these unknowns."""
+
+    def among(self, unknowns: Sequence[str]) -> list[str]:
+        """Those of the unknowns that it may use."""
+        return list(unknowns)
 
     @abstractmethod
     def log_rows(self, at: Scope) -> Array:
@@ -125,22 +130,22 @@ class LogLikelihood(Likelihood):
 
     def check(self, unknowns: tuple[str, ...]) -> None:
         try:
-            inspect.signature(self.function).bind(**dict.fromkeys(self._wanted(unknowns)))
+            inspect.signature(self.function).bind(**dict.fromkeys(self.among(unknowns)))
         except (TypeError, ValueError) as error:
             raise ModelError(
-                f"LogLikelihood needs a function whose arguments are unknowns ({', '.join(unknowns)}): {error}."
+                f"LogLikelihood needs a function whose arguments are unknowns ({', '.join(shown(unknowns))}): {error}."
             ) from None
 
-    def _wanted(self, unknowns: Sequence[str]) -> list[str]:
+    def among(self, unknowns: Sequence[str]) -> list[str]:
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        return [name for name in unknowns if takes_all or name in parameters]
+        return [name for name in shown(unknowns) if takes_all or name in parameters]
 
     def log_rows(self, at: Scope) -> Array:
         logs = self._call(at)
         if not (fine := logs < np.inf).all():
             index = np.unravel_index(np.argmin(fine), logs.shape)
-            point = {name: np.broadcast_to(_plain(at[name]), logs.shape)[index] for name in self._wanted(list(at))}
+            point = {name: np.broadcast_to(_plain(at[name]), logs.shape)[index] for name in self.among(list(at))}
             where = ", ".join(f"{name} = {value}" for name, value in point.items())
             raise ModelError(f"a LogLikelihood is {logs[index]} at {where}. Return -inf where a value is impossible.")
         return logs
@@ -152,7 +157,7 @@ class LogLikelihood(Likelihood):
     def _call(self, at: Scope) -> Array:
         shape = shape_of(at)
         # Flat copies: the function need not broadcast, and cannot change a belief's arrays.
-        columns = {name: np.broadcast_to(_plain(at[name]), shape).flatten() for name in self._wanted(list(at))}
+        columns = {name: np.broadcast_to(_plain(at[name]), shape).flatten() for name in self.among(list(at))}
         with np.errstate(all="ignore"):
             try:
                 returned = self.function(**columns)

@@ -11,11 +11,13 @@ from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import FUNCTIONS, Call, Constant, Expr, Name, call, label_text, substitute
 from seqbayes.expr.tree import CONDITIONS
+from seqbayes.hidden import shown
 from seqbayes.scenario import schema
 from seqbayes.scenario.language import blaming, check_plain, is_distribution, make_distribution, parts, rewrite
 from seqbayes.scenario.model import Model
 
 QUERIES = {"mean": "q", "sd": "q", "median": "q", "mode": "q", "quantile": "q, p", "prob": "condition", "corr": "a, b"}
+QUERIES["time_until"] = "condition, p, within"
 NEXT = Name("the next observation")
 
 
@@ -44,6 +46,7 @@ class Query:
     """By model."""
     level: Expr
     ahead: Expr
+    """For `time_until`, the furthest time to look at."""
     covariates: frozenset[str]
 
 
@@ -75,7 +78,7 @@ class Alert:
 def summary_columns(models: tuple[Model, ...]) -> list[str]:
     """The names of the columns that every timeline of these models has, from `NAME_mean` to `error`."""
     names = [f"model_{model.name}" for model in models if model.name]
-    for unknown in (name for name in models[0].priors if all(name in model.priors for model in models)):
+    for unknown in (name for name in shown(models[0].priors) if all(name in model.priors for model in models)):
         states = [label_text(state) for model in models for state in states_of(model.priors).get(unknown, ())]
         names += [f"{unknown}_{ending}" for ending in dict.fromkeys(states) or ("mean", "sd")]
     return [*names, "log_evidence", "error"]
@@ -179,16 +182,20 @@ def _read_query(calls: list[Call], models: tuple[Model, ...], unknowns: set[str]
     wanted, targets, settings = QUERIES[statistic].split(", "), [], set()
     for model, query in zip(models, calls, strict=True):
         arguments, keywords = list(query.arguments), dict(query.keywords)
-        arguments += [keywords.pop("p")] if statistic == "quantile" and "p" in keywords else []
-        ahead = keywords.pop("ahead", Constant(0.0))
-        if keywords or len(arguments) != len(wanted):
-            raise ModelError(f'"{shorten(query)}": write {statistic}({", ".join(wanted)}), with ahead= if wanted.')
-        level = arguments.pop() if statistic == "quantile" else Constant(0.5)
+        for key in wanted[len(arguments) :]:
+            arguments += [keywords.pop(key)] if key in ("p", "within") and key in keywords else []
+        searches = statistic == "time_until"
+        if keywords.keys() - (() if searches else {"ahead"}) or len(arguments) != len(wanted):
+            more = "" if searches else ", with ahead= if wanted"
+            raise ModelError(f'"{shorten(query)}": write {statistic}({", ".join(wanted)}){more}.')
+        ahead = arguments.pop() if searches else keywords.get("ahead", Constant(0.0))
+        level = arguments.pop() if "p" in wanted else Constant(0.5)
         settings.add((check_plain(level), check_plain(ahead)))
-        targets.append((model.name, _read_target(statistic, arguments, _states(model, models))))
+        targets.append((model.name, _read_target("prob" if searches else statistic, arguments, _states(model, models))))
     level, ahead = settings.pop()
     if settings or not (level.names | ahead.names).isdisjoint(unknowns):
-        raise ModelError(f'in "{shorten(calls[0])}", p and ahead must not depend on an unknown or on the model.')
+        far = "within" if searches else "ahead"
+        raise ModelError(f'in "{shorten(calls[0])}", p and {far} must not depend on an unknown or on the model.')
     covariates = frozenset(name for _, target in targets for name in target.names) - unknowns
     return Query(statistic, tuple(targets), level, ahead, covariates)
 

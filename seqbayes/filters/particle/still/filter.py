@@ -6,6 +6,7 @@ that resampling makes. Most rows only multiply the weights, and a series takes t
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Generator, Mapping
 from typing import Self
 
@@ -39,7 +40,7 @@ from seqbayes.filters.particle.thresholds import (
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
-from seqbayes.transitions import Linear, Move
+from seqbayes.transitions import Move
 
 WINDOW = 2**16  # weights that are worked out at once, over rows and particles: few enough to stay in the cache
 
@@ -104,8 +105,15 @@ class StillParticles(ParticleFilter):
     def supports(self) -> conditions.Supports:
         return self.target.supports()
 
-    def with_evidence(self, log_evidence: float) -> Self:
-        """The same posterior, going on from another filter's evidence."""
+    @property
+    def log_integral(self) -> float:
+        """The log evidence but for a constant, which improper priors have too."""
+        return self.cloud.log_evidence
+
+    def going_on_from(self, log_evidence: float) -> Self:
+        """The same posterior, with another filter's evidence."""
+        if math.isnan(log_evidence):
+            return attrs.evolve(self, has_evidence=False)
         target = attrs.evolve(self.target, log_scale=self.target.log_scale + log_evidence - self.cloud.log_evidence)
         return attrs.evolve(self, target=target, cloud=attrs.evolve(self.cloud, log_evidence=log_evidence))
 
@@ -233,8 +241,7 @@ class StillParticles(ParticleFilter):
         move, seen = record["first_move"], tuple(record["observations"])
         if move is not None:
             covariates, steps = dict(move["given"]), dict(move["transitions"])
-            whole = next((step for step in steps.values() if isinstance(step, Linear)), None)  # one moves them all
-            move = Move.read(whole or steps, layout.names, covariates.pop("dt"), covariates)
+            move = Move.read(steps, layout.names, covariates.pop("dt"), covariates)
         proposal = record["proposal"] and dict(record["proposal"])
         history = functools.reduce(History.add, seen, History()).folded()
         target = Target(layout, dict(record["priors"]), proposal, move, history)
