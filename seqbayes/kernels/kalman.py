@@ -3,33 +3,28 @@
 The covariance is held as `L @ diag(d) @ L.T`, with `L` unit lower triangular, so `d[i]` is the variance of unknown `i`
 given those before it. No variance is ever a difference of two others, so a vague prior can meet a precise sensor.
 
-A negative `d[i]` stands for an infinite variance: `-d[i]` times a kappa that grows without bound, as after a `Flat`
-prior. Such a part is diffuse. Only the leading order in kappa is kept, which in these factors is exact.
-
 A state is one flat sequence: the mean, then `d`, then `L` by rows. Matrices are flat too. The helpers take lists as
 well as arrays, which makes a single step quick without compiling anything; and lanes, which hold several filters.
+After `Flat` priors a state goes on with what `diffuse.py` describes.
 """
 
 import math
 from typing import Any, TypeAlias
 
 from seqbayes.arrays import Array
+from seqbayes.kernels import diffuse
 from seqbayes.kernels.compiler import compiled_as, helper, kernel
 from seqbayes.kernels.elementary import positive_log
-from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, ratio, snap, store, where, width
+from seqbayes.kernels.lanes import ROUNDING, Real, anywhere, in_lanes, load, ratio, snap, store, where, width
 
 Flat: TypeAlias = Any
 
-ROUNDING = 2.0**-46
-"""A sum this small beside its terms is rounding error. Making it zero keeps what is known exactly, exact."""
 AGREEMENT = 1e-13
-"""The same for an exact reading of what may be known already, with room for the rounding of earlier steps."""
-DETERMINED = 1e-11
-"""The same while any part is diffuse, since a trace of that would pass for an infinite variance."""
+"""As `ROUNDING`, for an exact reading of what may be known already, with room for the rounding of earlier steps."""
 VANISHED = 1e-302
 """A variance that has decayed below this counts as zero, before underflow takes its digits."""
 LOG_TWO_PI = math.log(2 * math.pi)
-MOVE, READ, PULL, WIDEN, SCORE = range(5)
+MOVE, READ, PULL, WIDEN, SCORE, SETTLE = range(6)
 KIND, BAND = range(2)
 START, ROW_STRIDE, FILTER_STRIDE, LENGTH = 2, 6, 10, 14
 """The columns of a layout. Each of these begins four: one for each argument of the operation."""
@@ -37,13 +32,13 @@ START, ROW_STRIDE, FILTER_STRIDE, LENGTH = 2, 6, 10, 14
 
 @helper(forceinline=True)
 def work_size(size: int) -> int:
-    return size * (2 * size + 3)
+    return 2 * size * (size + 1)
 
 
 @helper(forceinline=True)
-def each_size(size: int, operations: int) -> int:
+def each_size(size: int, height: int, operations: int) -> int:
     """The numbers that `forward_each` holds for a filter: its state, working space, and each operation's arguments."""
-    return size * (size + 2) + work_size(size) + operations * (size * (2 * size + 1) + 1)
+    return height + work_size(size) + operations * (size * (2 * size + 1) + 1)
 
 
 @helper(forceinline=True)
@@ -64,93 +59,75 @@ def _loading(state: Flat, slopes: Flat, at: int, j: int, first: int, last: int, 
 
 
 @helper(forceinline=True)
-def move(
-    state: Flat, noise: Real, matrix: Flat, offset: Flat, root: Flat, band: int, work: Flat, size: int, diffuse: bool
-) -> None:
+def move(state: Flat, matrix: Flat, offset: Flat, root: Flat, band: int, work: Flat, size: int) -> None:
     """Make `x` into `matrix @ x + offset + root @ z`, by weighted Gram-Schmidt on `[matrix @ L, root]`.
 
-    Each `z` has the variance `noise`. Neither matrix has an entry more than `band` from its diagonal, so both halves of
-    each row end in zeros, which are skipped.
+    Neither matrix has an entry more than `band` from its diagonal, so both halves of a row end in zeros.
     """
-    half, tolerance = size * size, DETERMINED if diffuse else ROUNDING
-    means, old = 2 * half, 2 * half + size
+    half = size * size
+    weights, means = 2 * half, 2 * half + size
     for i in range(size):
         mean, bulk, last = offset[i], abs(offset[i]), i + band + 1 if i + band < size else size
         for j in range(last):
             term = matrix[i * size + j] * state[j]
             mean, bulk, first = mean + term, bulk + abs(term), i - band if i - band > j else j + 1
-            work[i * size + j] = _loading(state, matrix, i * size, j, first, last, size, tolerance)
+            work[i * size + j] = _loading(state, matrix, i * size, j, first, last, size, ROUNDING)
             work[half + i * size + j] = root[i * size + j]
         work[means + i] = where(state[size + i] == 0, snap(mean, ROUNDING * bulk), mean)
-        work[old + i] = state[size + i]
+        work[weights + i] = state[size + i]
     for j in range(size):
-        pivot, last, weights, weight = j * size, j + band + 1 if j + band < size else size, old, noise
-        if diffuse:
-            weights, weight = old + size, _keep_leading(work, pivot, old, noise, last, size)
-        variance = snap(_inner(work, pivot, pivot, weights, weight, last, half), VANISHED)
+        pivot, last = j * size, j + band + 1 if j + band < size else size
+        variance = snap(_covariance(work, pivot, pivot, last, half), VANISHED)
         state[j], state[size + j] = work[means + j], variance
         for row in range(pivot + size, half, size):
-            slope = ratio(_inner(work, pivot, row, weights, weight, last, half), variance, 0.0)
-            state[2 * size + row + j] = slope
+            state[2 * size + row + j] = slope = ratio(_covariance(work, pivot, row, last, half), variance, 0.0)
             for k in range(last):
                 a, b = work[row + k], work[half + row + k]
-                work[row + k] = snap(a - slope * work[pivot + k], tolerance * a)
-                work[half + row + k] = snap(b - slope * work[half + pivot + k], tolerance * b)
+                work[row + k] = snap(a - slope * work[pivot + k], ROUNDING * a)
+                work[half + row + k] = snap(b - slope * work[half + pivot + k], ROUNDING * b)
 
 
 @helper(forceinline=True)
-def _inner(work: Flat, a: int, b: int, weights: int, noise: Real, last: int, half: int) -> Real:
-    """The covariance of two rows of `move`'s working space."""
-    carried, added = 0.0, 0.0
+def _covariance(work: Flat, a: int, b: int, last: int, half: int) -> Real:
+    """Of two rows of `move`'s working space."""
+    total = 0.0
     for k in range(last):
-        carried += work[a + k] * work[weights + k] * work[b + k]
-        added += work[half + a + k] * work[half + b + k]
-    return carried + noise * added
-
-
-@helper()
-def _keep_leading(work: Flat, row: int, old: int, noise: Real, last: int, size: int) -> Real:
-    """Weights for a row, after the old ones: only those that are diffuse, if it has such a part, or else the others.
-
-    Returns the noise's weight.
-    """
-    for k in range(last):
-        work[old + size + k] = where(work[old + k] < 0, work[old + k], 0.0)
-    infinite = _inner(work, row, row, old + size, where(noise < 0, noise, 0.0), last, size * size)
-    sign = where(infinite <= -VANISHED, -1.0, 1.0)
-    for k in range(last):
-        work[old + size + k] = where(sign * work[old + k] > 0, work[old + k], 0.0)
-    return where(sign * noise > 0, noise, 0.0)
+        total += work[a + k] * work[2 * half + k] * work[b + k] + work[half + a + k] * work[half + b + k]
+    return total
 
 
 @helper(forceinline=True)
-def read(
-    state: Flat, value: Real, slopes: Flat, sd: Real, log_constant: Real, gain: Flat, size: int, diffuse: bool
-) -> Real:
-    """Condition on `value ~ Normal(slopes @ x, sd)`. Returns the log evidence, which is `-inf` for a contradiction."""
-    variance = sd * sd
-    exact, tolerance = variance == 0, DETERMINED if diffuse else ROUNDING
-    residual, negligible, kept = value, where(exact & (not diffuse), AGREEMENT, tolerance), 1.0
+def _narrow(state: Flat, value: Real, slopes: Flat, variance: Real, gain: Flat, size: int) -> tuple[Real, Real]:
+    """A reading's effect on the covariance. Returns its residual and its variance, by which `gain` is to be divided."""
+    residual, tolerance = value, where(variance == 0, AGREEMENT, ROUNDING)
     for j in range(size - 1, -1, -1):
         residual -= slopes[j] * state[j]
-        loading = _loading(state, slopes, 0, j, j + 1, size, size, negligible)
+        loading = _loading(state, slopes, 0, j, j + 1, size, size, tolerance)
         share, before = state[size + j] * loading, variance
         variance += share * loading
-        if diffuse:  # beside a diffuse term, the finite ones count for nothing
-            share = where((before < 0) & (state[size + j] > 0), 0.0, share)
-            kept = where((before >= 0) & (share * loading < 0), 0.0, 1.0)
-            variance = kept * before + share * loading
         gain[j], pull = share, ratio(loading, before, 0.0)
         state[size + j] *= ratio(before, variance, 1.0)
         for i in range(j + 1, size):
             entry = state[(2 + i) * size + j]
-            state[(2 + i) * size + j] = snap(entry - gain[i] * pull, tolerance * entry)
-            gain[i] = kept * gain[i] + entry * share
-    if diffuse or anywhere(exact):
-        return _finish_reading(state, value, slopes, log_constant, gain, residual, variance, exact, size)
+            state[(2 + i) * size + j] = snap(entry - gain[i] * pull, ROUNDING * entry)
+            gain[i] += entry * share
+    return residual, variance
+
+
+@helper(forceinline=True)
+def read(state: Flat, value: Real, slopes: Flat, sd: Real, log_constant: Real, gain: Flat, size: int) -> Real:
+    """Condition on `value ~ Normal(slopes @ x, sd)`. Returns the log evidence, which is `-inf` for a contradiction."""
+    residual, variance = _narrow(state, value, slopes, sd * sd, gain, size)
+    if anywhere(sd * sd == 0):
+        return _read_exactly(state, value, slopes, log_constant, gain, residual, variance, sd * sd == 0, size)
     for i in range(size):
         state[i] += gain[i] / variance * residual
-    return log_constant - 0.5 * (LOG_TWO_PI + _log(variance) + residual / variance * residual)
+    return log_constant + _log_density(residual, variance)
+
+
+@helper(forceinline=True)
+def _log_density(residual: Real, variance: Real) -> Real:
+    return -0.5 * (LOG_TWO_PI + _log(variance) + residual / variance * residual)
 
 
 def _log_in_lanes(x: Real) -> Real:
@@ -164,7 +141,7 @@ def _log(x: Real) -> Real:
 
 
 @helper()
-def _finish_reading(
+def _read_exactly(
     state: Flat,
     value: Real,
     slopes: Flat,
@@ -175,7 +152,6 @@ def _finish_reading(
     exact: Any,
     size: int,
 ) -> Real:
-    """The end of `read` where the reading may be exact, and its variance zero or diffuse."""
     left = residual
     for _ in range(2):  # the second pass removes the rounding that a distant mean leaves
         step, left = left, value
@@ -183,10 +159,9 @@ def _finish_reading(
             state[i] = snap(state[i] + ratio(gain[i], variance, 0.0) * step, ROUNDING * state[i])
             left -= slopes[i] * state[i]
         left = where(exact, left, 0.0)
-    # A Flat prior has a density of 1, which takes away the normal's 2 pi kappa.
-    misfit = where(variance < 0, 0.0, LOG_TWO_PI + ratio(residual, variance, 0.0) * residual)
-    log_density = log_constant - 0.5 * (_log(where(variance == 0, 1.0, abs(variance))) + misfit)
-    return where(variance == 0, _confirm(state, value, slopes, where(variance == 0, residual, 0.0), size), log_density)
+    known = variance == 0
+    certainty = _confirm(state, value, slopes, where(known, residual, 0.0), size)
+    return where(known, certainty, log_constant + _log_density(residual, where(known, 1.0, variance)))
 
 
 @helper()
@@ -205,14 +180,6 @@ def _confirm(state: Flat, value: Real, slopes: Flat, residual: Real, size: int) 
 
 
 @helper(forceinline=True)
-def is_diffuse(state: Flat, size: int) -> Any:
-    diffuse = False
-    for i in range(size):
-        diffuse |= state[size + i] < 0
-    return diffuse
-
-
-@helper(forceinline=True)
 def _is_finite(state: Flat, size: int) -> Any:
     finite = True
     for i in range(2 * size):
@@ -221,23 +188,53 @@ def _is_finite(state: Flat, size: int) -> Any:
 
 
 @helper(forceinline=True)
-def _operate(state: Flat, kind: int, band: int, number: Real, a: Flat, b: Flat, c: Flat, work: Flat, size: int) -> Real:
-    diffuse = is_diffuse(state, size)
+def _operate(
+    state: Flat, kind: int, band: int, number: Real, a: Flat, b: Flat, c: Flat, work: Flat, size: int, flag: int | None
+) -> Real:
+    if flag is not None:  # noqa: SIM102 (numba leaves out what is under a test of this form)
+        if anywhere(state[flag] != 0):
+            return _operate_unsettled(state, kind, band, number, a, b, c, work, size)
     if kind == MOVE:
-        move(state, number, a, b, c, band, work, size, anywhere(diffuse | (number < 0)))
+        move(state, a, b, c, band, work, size)
     elif kind == WIDEN:
         for i in range(size):
             state[size + i] *= number
-    else:
-        gain = read(state, number, a, b[0], c[0], work, size, anywhere(diffuse))
-        return where((kind == READ) | (gain == -math.inf), gain, 0.0)  # a pull is a reading that is no evidence
+    elif kind != SETTLE:
+        return _evidence(kind, read(state, number, a, b[0], c[0], work, size))
     return 0.0
+
+
+@helper()
+def _operate_unsettled(
+    state: Flat, kind: int, band: int, number: Real, a: Flat, b: Flat, c: Flat, work: Flat, size: int
+) -> Real:
+    ready, gain = number == number, 0.0
+    if kind == MOVE:
+        move(state, a, b, c, band, work, size)
+        diffuse.move(state, a, band, work, size)
+    elif kind == WIDEN:
+        diffuse.widen(state, number, size)
+    else:
+        if kind != SETTLE:
+            residual, variance = _narrow(state, number, a, b[0] * b[0], work, size)
+            gain = _evidence(kind, c[0] + diffuse.read(state, number, a, residual, variance, work, size))
+            ready = diffuse.is_ready(state, size)
+        if anywhere(ready):
+            diffuse.settle(state, ready, work, size)
+    return gain
+
+
+@helper(forceinline=True)
+def _evidence(kind: int, gain: Real) -> Real:
+    """A pull is a reading that is no evidence."""
+    return where((kind == READ) | (gain == -math.inf), gain, 0.0)
 
 
 @kernel(_nrt=False)
 def forward(
     unrolled: tuple[int, ...],
     size: int,
+    flag: int | None,
     layout: Array,
     pool: Array,
     first: int,
@@ -254,14 +251,14 @@ def forward(
 
     Row `k` of the layout says where the four arguments of operation `k` lie in `pool`. It is skipped where the first
     is NaN. A belief is a column that holds a state and then the log evidence; the one after each row goes into
-    `trail`, unless that is empty.
+    `trail`, unless that is empty. `flag` is where a state says that it is unsettled, if any may be.
     """
     size = len(unrolled) if len(unrolled) else size
     for key in range(keys[0], keys[1]):
         row, end = -1, min(ends[key], last)
         while cursors[key] >= first and row < end:  # a second pass stops short of the row that failed
             row, log_evidence = cursors[key], beliefs[-1, key]
-            for i in range(size * (size + 2)):
+            for i in range(len(state)):
                 state[i] = beliefs[i, key]
             while row < end:
                 gain, at = 0.0, row - first
@@ -270,16 +267,16 @@ def forward(
                     if not math.isnan(number):
                         a, b, c = _place(layout, k, 1, at), _place(layout, k, 2, at), _place(layout, k, 3, at)
                         kind, band = layout[k, KIND], size if len(unrolled) else layout[k, BAND]  # unrolling gains more
-                        gain += _operate(state, kind, band, number, pool[a:], pool[b:], pool[c:], work, size)
+                        gain += _operate(state, kind, band, number, pool[a:], pool[b:], pool[c:], work, size, flag)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break
                 log_evidence += gain
                 if trail.shape[1]:
-                    _store(trail, row, state, log_evidence, size)
+                    _store(trail, row, state, log_evidence)
                 row += 1
             else:
-                _store(beliefs, key, state, log_evidence, size)
+                _store(beliefs, key, state, log_evidence)
                 cursors[key] = row
 
 
@@ -289,8 +286,8 @@ def _place(layout: Array, k: int, slot: int, row: int) -> Any:
 
 
 @helper(forceinline=True)
-def _store(into: Array, at: int, state: Array, log_evidence: float, size: int) -> None:
-    for i in range(size * (size + 2)):
+def _store(into: Array, at: int, state: Array, log_evidence: float) -> None:
+    for i in range(len(state)):
         into[i, at] = state[i]
     into[-1, at] = log_evidence
 
@@ -299,6 +296,7 @@ def _store(into: Array, at: int, state: Array, log_evidence: float, size: int) -
 def forward_each(
     unrolled: tuple[int, ...],
     size: int,
+    flag: int | None,
     layout: Array,
     pool: Array,
     entries: Array,
@@ -315,8 +313,8 @@ def forward_each(
     adds its number to the log evidence. Once that is `-inf` or NaN it stays so, and the state means nothing.
     """
     size = len(unrolled) if len(unrolled) else size
-    height, state = size * (size + 2), in_lanes(scratch)
-    work = state[height:]
+    height, memory = len(beliefs) - 1, in_lanes(scratch)
+    state, work = memory[:height], memory[height:]
     for first in range(filters[0], filters[1], width()):
         used, offset = min(width(), filters[1] - first), first - filters[0]
         log_evidence = load(beliefs[height], first, 1, used)
@@ -329,7 +327,7 @@ def forward_each(
                 entry = entries[k, row]
                 if entry < 0:
                     continue
-                own, kind = state[each_size(size, k) :], layout[k, KIND]
+                own, kind = memory[each_size(size, height, k) :], layout[k, KIND]
                 if entry != held[k]:
                     _fetch(own, layout, k, pool, entry, offset, used, held[k] < 0)
                     held[k] = entry
@@ -337,7 +335,7 @@ def forward_each(
                 if kind != SCORE:
                     b = 1 + layout[k, LENGTH + 1]
                     c = b + layout[k, LENGTH + 2]
-                    gain = _operate(state, kind, layout[k, BAND], own[0], own[1:], own[b:], own[c:], work, size)
+                    gain = _operate(state, kind, layout[k, BAND], own[0], own[1:], own[b:], own[c:], work, size, flag)
                     gain = where((gain < math.inf) & _is_finite(state, size), gain, -math.inf)
                 log_evidence = where(log_evidence > -math.inf, log_evidence + gain, log_evidence)
             if trail.shape[1]:

@@ -16,6 +16,8 @@ Real: TypeAlias = Any
 
 LANES = 8
 """Two registers of AVX2, so that one is at work while the other waits for a division."""
+ROUNDING = 2.0**-46
+"""A sum this small beside its terms is rounding error. Snapping it to zero keeps what is known exactly, exact."""
 ROUNDER = 1.5 * 2.0**52
 """Adding it leaves the nearest whole number in the lowest bits."""
 FRACTION_BITS, FRACTION = np.uint64(52), np.uint64(2**52 - 1)

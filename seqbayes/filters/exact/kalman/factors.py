@@ -1,5 +1,6 @@
 """The algebra of many normal distributions over the same unknowns, each held as the factors of its covariance."""
 
+import functools
 from collections.abc import Callable
 from typing import Self
 
@@ -9,8 +10,10 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Expr, Scope, as_affine, evaluate_numbers
 from seqbayes.filters.exact.blocks import Keys, rows_taken, scan_in_blocks, scratch, unrolled
-from seqbayes.filters.exact.kalman.plan import Operation, flatten
-from seqbayes.kernels import kalman
+from seqbayes.filters.exact.kalman.plan import Operation, flatten, plan_steps
+from seqbayes.filters.steps import Steps
+from seqbayes.kernels import diffuse, kalman
+from seqbayes.kernels.lanes import ROUNDING
 
 
 def plain_seconds(size: int, moves: int) -> float:
@@ -23,48 +26,96 @@ class Normals:
     unknowns: tuple[str, ...]
     columns: Array
     """For each one, a state of the Kalman kernel and then the log evidence."""
+    proper: bool = True
+    """If not, that counts `Flat` priors as a density of 1, and is not for users."""
 
     @classmethod
     def from_factors(cls, unknowns: tuple[str, ...], means: Array, variances: Array, lower: Array) -> Self:
-        """With the covariances `lower @ diag(variances) @ lower.T`. The ones lie along the last axis."""
-        count = means.shape[-1]
-        return cls(unknowns, np.concatenate([means, variances, lower.reshape(-1, count), np.zeros((1, count))]))
+        """With the covariances `lower @ diag(variances) @ lower.T`. The ones lie along the last axis.
+
+        A negative variance is diffuse, and that part is flat.
+        """
+        (size, count), flat = means.shape, variances < 0
+        parts = [means, np.where(flat, 0.0, variances), lower]
+        if flat.any():
+            information = np.zeros((size + 3, size + 1, count))
+            information[0, 0], information[1, :size] = flat.any(axis=0), flat - 1  # the others are known to be 0
+            parts += [information, lower.reshape(size, size, count) * np.sqrt(np.maximum(-variances, 0.0))]
+        return cls(unknowns, np.concatenate([*(part.reshape(-1, count) for part in parts), np.zeros((1, count))]))
 
     def __len__(self) -> int:
         return int(self.columns.shape[1])
 
     def take(self, indices: slice | Array) -> Self:
-        return type(self)(self.unknowns, self.columns[:, indices])
+        return self.holding(self.columns[:, indices])
+
+    def holding(self, columns: Array) -> Self:
+        return type(self)(self.unknowns, columns, self.proper)
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether any of them still holds the values that were flat apart."""
+        flag = diffuse.parts(len(self.unknowns))[0]
+        return len(self.columns) > flag + 1 and bool(self.columns[flag].any())
+
+    @property
+    def variant(self) -> tuple[tuple[int, ...], int, int | None]:
+        """A kernel's first arguments. It is compiled apart for each small size, and for states that are unsettled."""
+        size = len(self.unknowns)
+        return unrolled(size), size, diffuse.parts(size)[0] if self.unsettled else None
+
+    @functools.cached_property
+    def _settled(self) -> Array:
+        """The columns with those values folded in. That serves a query, but later rows would magnify its rounding."""
+        if not self.unsettled:
+            return self.columns
+        settled, taken = self.apply([Operation(kalman.SETTLE, np.zeros(1))])
+        return np.where(taken, settled.columns, np.nan)
 
     @property
     def means(self) -> Array:
-        return self.columns[: len(self.unknowns)]
+        return self._settled[: len(self.unknowns)]
 
     @property
     def variances(self) -> Array:
-        """Of each unknown, given those before it."""
-        return self.columns[len(self.unknowns) : 2 * len(self.unknowns)]
+        """Of each unknown, given those before it. A negative one is diffuse: it stands for an infinite one."""
+        return self._settled[len(self.unknowns) : 2 * len(self.unknowns)]
 
     @property
     def lower(self) -> Array:
         size = len(self.unknowns)
-        return self.columns[2 * size : -1].reshape(size, size, len(self))
+        return self._settled[2 * size : size * (size + 2)].reshape(size, size, len(self))
 
     @property
     def roots(self) -> Array:
         """For each one in turn, a matrix such that the state is `mean + root @ z`, with `z` standard normal."""
-        return np.asarray(self.lower * np.sqrt(self.variances)).transpose(2, 0, 1)
+        return np.asarray(self.lower * np.sqrt(np.maximum(self.variances, 0.0))).transpose(2, 0, 1)
 
     def bury(self) -> None:
         """Overwrite the states of those that are dead with standard normals, which no query can stumble on."""
         if not (alive := self.columns[-1] > -np.inf).all():
             size = len(self.unknowns)
-            self.columns[:-1, ~alive] = np.r_[np.zeros(size), np.ones(size), np.eye(size).ravel()][:, None]
+            standard = np.r_[np.zeros(size), np.ones(size), np.eye(size).ravel(), np.zeros(len(self.columns))]
+            self.columns[:-1, ~alive] = standard[: len(self.columns) - 1, None]
 
+    @property
+    def diffuse(self) -> Array:
+        """Which of them have a part that is not yet determined."""
+        return np.asarray((self.variances < 0).any(axis=0))
+
+    @quiet
     def sds(self, i: int) -> Array:
-        """Of the `i`-th unknown."""
+        """Of the `i`-th unknown: NaN where it is not yet determined."""
         row, variances = self.lower[i], self.variances
-        return np.asarray(np.sqrt(sum((row[j] * variances[j] * row[j] for j in range(i)), variances[i])))
+        terms = [variances[i], *(row[j] * variances[j] * row[j] for j in range(i))]
+        if variances.min(initial=0.0) < 0:
+            terms = [np.where(term < 0, np.nan, term) for term in terms]
+        return np.asarray(np.sqrt(sum(terms[1:], terms[0])))
+
+    def moments(self, i: int) -> tuple[Array, Array]:
+        """The mean and the sd of the `i`-th unknown, which are NaN where it is not yet determined."""
+        undetermined = np.isnan(sds := self.sds(i))
+        return np.where(undetermined, np.nan, self.means[i]) if undetermined.any() else self.means[i], sds
 
     def apply(self, operations: list[Operation], rows: int = 1) -> tuple[Self, Array]:
         """Take each through its own run of this many rows. Returns where they end, and the rows taken."""
@@ -75,30 +126,41 @@ class Normals:
         moves = sum(operation.kind == kalman.MOVE for operation in operations)
         return self.follow(plan, np.arange(len(self) + 1) * rows, latest=True, moves=moves)
 
+    def through(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
+        """As `Batch.scan`."""
+
+        def plan(rows: slice) -> list[Operation]:
+            return plan_steps(steps.take(rows), self.unknowns)
+
+        return self.follow(plan, starts, latest=latest, moves=len(steps.moves))
+
     def follow(
         self, plan: Callable[[slice], list[Operation]], starts: Array, *, latest: bool, moves: int
     ) -> tuple[Self, Array]:
         """As `Batch.scan`, with the operations that `plan` gives for some rows. About `moves` of them are moves."""
         size, states = len(self.unknowns), np.array(self.columns, order="C")
         trail = np.empty((len(states), 0 if latest else starts[-1]))
-        forward = kalman.forward.choose(starts[-1] * plain_seconds(size, moves), unrolled(size))
+        forward = kalman.forward.choose(starts[-1] * plain_seconds(size, moves), variant := self.variant)
 
         def advance(block: tuple[Array, Array], rows: slice, keys: Keys) -> None:
             work = scratch(len(states) - 1), scratch(kalman.work_size(size))
-            forward(unrolled(size), size, block[0], block[1], rows.start, rows.stop, *keys, states, trail, *work)
+            forward(*variant, block[0], block[1], rows.start, rows.stop, *keys, states, trail, *work)
 
         # A block may need two matrices for each row.
         taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), lambda rows: flatten(plan(rows)), advance)
-        return type(self)(self.unknowns, states if latest else trail[:, rows_taken(starts, taken)]), taken
+        return self.holding(states if latest else trail[:, rows_taken(starts, taken)]), taken
 
     def combination(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array] | None:
-        """Its `loadings`, if the quantity is affine and they are all finite."""
+        """Its `loadings`, if the quantity is affine and they are all finite, or may be undetermined."""
         found = as_affine(quantity, self.unknowns) and self.loadings(quantity, covariates)
-        return found if found and all(np.isfinite(each).all() for each in found) else None
+        return found if found and all((np.isfinite(each) | self.diffuse).all() for each in found) else None
 
     @quiet
     def loadings(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array]:
-        """An affine quantity as `mean + deviations @ z`, with `z` standard normal: a row of deviations for each `z`."""
+        """An affine quantity as `mean + deviations @ z`, with `z` standard normal: a row of deviations for each `z`.
+
+        The mean and some deviations are NaN where the quantity is not yet determined.
+        """
         form = as_affine(quantity, self.unknowns)
         assert form is not None
         size, slopes = len(self.unknowns), [evaluate_numbers(slope, covariates) for slope in form.slopes]
@@ -108,5 +170,6 @@ class Normals:
             if np.any(slope):
                 terms = slope * self.lower[i]
                 mean, loadings, bulk = mean + slope * self.means[i], loadings + terms, bulk + np.abs(terms)
-        loadings[np.abs(loadings) < kalman.ROUNDING * bulk] = 0.0
-        return mean, loadings * np.sqrt(self.variances)
+        loadings[np.abs(loadings) < np.where(self.variances < 0, diffuse.DETERMINED, ROUNDING) * bulk] = 0.0
+        deviations = np.where(loadings == 0, 0.0, loadings * np.sqrt(self.variances))
+        return np.where(np.isnan(deviations).any(axis=0), np.nan, mean), deviations

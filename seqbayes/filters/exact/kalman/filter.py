@@ -9,40 +9,38 @@ import attrs
 import numpy as np
 
 from seqbayes import marginals
-from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.dist import Distribution, LogNormal, Normal
+from seqbayes.arrays import Array, Numbers
+from seqbayes.dist import Distribution, Flat, LogNormal, Normal
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
-from seqbayes.filters.exact.blocks import log_fates, refuse_smoothing_forgetfulness, scan_in_tiles, unrolled
+from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness, scan_in_tiles
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
-    Operation,
     band_of,
     check_priors,
     moving,
     plan_each,
     plan_move,
-    plan_steps,
-    read_conditionals,
     reading,
     unit_inverse,
 )
-from seqbayes.filters.exact.kalman.reduction import affine_expr, reduce_to_normals, standard_normals
-from seqbayes.filters.exact.kalman.smoother import smooth_back
+from seqbayes.filters.exact.kalman.priors import normals_of
+from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, reduce_to_normals, standard_normals
+from seqbayes.filters.exact.kalman.smoother import smooth, smooth_diffuse
 from seqbayes.filters.protocol import Batch, Declined, Reason, Record
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels import kalman
+from seqbayes.kernels import diffuse, kalman
 from seqbayes.kernels.lanes import lane_scratch
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.correlation import corr_of_deviations
 from seqbayes.marginals.ranges import chance_of_range
 from seqbayes.transitions import LinearStep, Move
 
-SMALLEST_SD = 1e-150
 OUT_OF_RANGE = "a Gaussian belief holds variances, so an sd must be 0, or from 1e-150 to 1e150. Change the units."
+UNDETERMINED = "the observations do not yet determine this, after a Flat prior. Add more, or use proper priors."
 STANDARD = NormalLaw(0.0, 1.0)
 _TILE = 2**21  # numbers in the arguments of the operations that are planned at once: 16 MB
 _SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way of arrays and the compiled kernel
@@ -72,9 +70,9 @@ class KalmanFilter(ExactFilter):
 
     def update(self, likelihood: Likelihood) -> "KalmanFilter":
         size = len(self.unknowns)
-        if size <= _SMALL and (one := likelihood.as_reading(self.unknowns)):
+        if self._is_small and (one := likelihood.as_reading(self.unknowns)):
             state = list(self.state)
-            gain = kalman.read(state, *one, [0.0] * size, size, False)
+            gain = kalman.read(state, *one, [0.0] * size, size)
             if math.isfinite(gain + sum(state)):
                 return self._with(state, gain)
         readings = likelihood.as_readings(self.unknowns)
@@ -99,9 +97,9 @@ class KalmanFilter(ExactFilter):
 
     def predict(self, move: Move) -> "KalmanFilter":
         size = len(self.unknowns)
-        if size <= _SMALL and (step := _listed_step(move, self.unknowns)):
+        if self._is_small and (step := _listed_step(move, self.unknowns)):
             state = list(self.state)
-            kalman.move(state, 1.0, *step, [0.0] * kalman.work_size(size), size, False)
+            kalman.move(state, *step, [0.0] * kalman.work_size(size), size)
             if math.isfinite(sum(state)):
                 return self._with(state, 0.0)
         if (operations := plan_move(move, self.unknowns)) is None:
@@ -114,15 +112,29 @@ class KalmanFilter(ExactFilter):
             )
         return batch[0]
 
+    @property
+    def _is_small(self) -> bool:
+        size = len(self.unknowns)
+        return size <= _SMALL and len(self.state) == size * (size + 2)
+
+    def _lacks(self, *expressions: Expr) -> bool:
+        """Whether they need something that is not yet determined."""
+        if not math.isnan(self.log_evidence) or not (batch := self.batch()).diffuse.any():
+            return False
+        parts = (part for expr in expressions for part in affine_parts(expr, self.unknowns))
+        return any(np.isnan(batch.loadings(part, {})[0]).any() for part in parts)
+
     def _with(self, state: list[float], gain: float) -> "KalmanFilter":
         return KalmanFilter(self.unknowns, tuple(state), self.log_evidence + gain)
 
     def as_priors(self) -> tuple[dict[str, Distribution], list[Likelihood]]:
-        """Each unknown is normal given those before it."""
+        """Each unknown is normal given those before it, or else flat."""
         batch = self.batch()
         means, slopes = batch.means[:, 0], np.eye(len(self.unknowns)) - unit_inverse(batch.lower.transpose(2, 0, 1))[0]
         return {
             name: Normal(mean=affine_expr(mean - row @ means, row, self.unknowns), sd=math.sqrt(variance))
+            if variance >= 0
+            else Flat()
             for name, row, mean, variance in zip(self.unknowns, slopes, means, batch.variances[:, 0], strict=True)
         }, []
 
@@ -140,10 +152,12 @@ class KalmanFilter(ExactFilter):
         return LogNormalLaw(normal) if isinstance(law, LogNormalLaw) else normal
 
     def _law_of(self, name: str) -> NormalLaw:
-        i = self.unknowns.index(name)
-        return NormalLaw(self.state[i], float(self.batch().sds(i)[0]))
+        batch, i = self.batch(), self.unknowns.index(name)
+        return NormalLaw(float(batch.means[i, 0]), float(batch.sds(i)[0]))
 
     def marginal(self, quantity: Expr) -> marginals.Univariate:
+        if self._lacks(quantity):
+            return marginals.Undefined(UNDETERMINED)
         if isinstance(quantity, Name):  # a loop asks this at every step, so it takes a short way
             return marginals.of_law(self._law_of(quantity.name))
         if law := self._exact_law(quantity):
@@ -158,6 +172,8 @@ class KalmanFilter(ExactFilter):
         return standard_normals(names, quantity).marginal(reduced)
 
     def predictive(self, distribution: Distribution) -> marginals.Univariate:
+        if self._lacks(*distribution.expressions):
+            return marginals.Undefined(UNDETERMINED)
         if law := self._exact_law(distribution):
             return marginals.of_law(law)
         names, forms = reduce_to_normals(self.batch(), distribution.expressions)
@@ -166,14 +182,18 @@ class KalmanFilter(ExactFilter):
         return standard_normals(names, distribution).predictive(distribution.substitute(forms))
 
     def prob(self, condition: Expr) -> Answer:
-        if (exact := self.batch().prob(condition, {})) is not None:
+        if (exact := self.batch().prob(condition, {})) is not None and not np.isnan(exact[0]):
             return Answer(float(exact[0]))
+        if self._lacks(condition):
+            return Answer.undefined(UNDETERMINED)
         names, forms = reduce_to_normals(self.batch(), [condition])
         if len(names) <= 1:
             return marginals.prob_of(STANDARD, "z1", substitute(condition, forms))
         return standard_normals(names, condition).prob(substitute(condition, forms))
 
     def corr(self, a: Expr, b: Expr) -> Answer:
+        if self._lacks(a, b):
+            return Answer.undefined(UNDETERMINED)
         batch = self.batch()
         first, second = batch.combination(a, {}), batch.combination(b, {})
         if first and second:
@@ -182,26 +202,31 @@ class KalmanFilter(ExactFilter):
         return standard_normals(names, a).corr(substitute(a, forms), substitute(b, forms))
 
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
-        batch = self.batch()
+        if (batch := self.batch()).diffuse.any():
+            raise ModelError("a belief cannot be sampled while it is improper. Update it first, or use proper priors.")
         draws = batch.means + batch.roots[0] @ rng.standard_normal((len(self.unknowns), n))
         return dict(zip(self.unknowns, draws, strict=True))
 
     def record(self) -> Record:
         batch = self.batch()
-        factors = {"mean": batch.means[:, 0], "variances": batch.variances[:, 0], "lower": batch.lower[..., 0]}
+        factors = {"mean": batch.means[:, 0], "variances": np.abs(batch.variances[:, 0]), "lower": batch.lower[..., 0]}
+        if batch.diffuse.any():
+            factors["diffuse"] = np.flatnonzero(batch.variances < 0)
         return {"unknowns": self.unknowns, **factors, "log_evidence": self.log_evidence}
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        state = *record["mean"], *record["variances"], *np.ravel(record["lower"]).tolist()
-        return cls(tuple(record["unknowns"]), state, record["log_evidence"])
+        mean, variances, lower = (np.array(record[key], float)[..., None] for key in ("mean", "variances", "lower"))
+        variances[np.array(record.get("diffuse", ()), int)] *= -1
+        *state, _ = Normals.from_factors(record["unknowns"], mean, variances, lower).columns[:, 0].tolist()
+        return cls(tuple(record["unknowns"]), tuple(state), record["log_evidence"])
 
 
 @attrs.frozen(eq=False)
 class KalmanBatch(Normals, Batch):
     @classmethod
     def from_priors(cls, priors: dict[str, Distribution], covariates: Scope, count: int) -> Self | None:
-        """A filter for each key, if the priors are Normal with means that are affine in earlier unknowns."""
+        """A filter for each key, if the priors are Flat, or Normal with means that are affine in earlier unknowns."""
         batch = cls.for_each(priors, covariates, count)
         if batch is not None and batch.log_likelihoods.any():
             check_priors(priors, covariates)
@@ -209,58 +234,50 @@ class KalmanBatch(Normals, Batch):
         return batch
 
     @classmethod
-    @quiet
     def for_each(cls, priors: dict[str, Distribution], parameters: Scope, count: int) -> Self | None:
-        unknowns = tuple(priors)
-        if (conditionals := read_conditionals(priors, unknowns, parameters)) is None:
+        if not all(isinstance(prior, Normal | Flat) for prior in priors.values()):
             return None
-        slopes, offsets, sds = conditionals
-        if any(not prior.proper or not prior.names.isdisjoint(unknowns[i:]) for i, prior in enumerate(priors.values())):
+        varies = any(not prior.names.isdisjoint(parameters) for prior in priors.values())
+        start = normals_of(priors, parameters) if varies else _fixed_start(*priors.items())
+        if start is None:
             return None
-        lower = unit_inverse(np.eye(len(unknowns)) - slopes)
-        start = cls.from_factors(unknowns, np.vecdot(lower, offsets[:, None]).T, sds.T**2, lower.transpose(1, 2, 0))
-        sound = np.isfinite(start.columns).all(axis=0) & ((sds >= SMALLEST_SD) | (sds == 0)).all(axis=1)
-        if not sound.all():
-            expressions = [expr for prior in priors.values() for expr in prior.expressions]
-            start.columns[-1] = log_fates(sound, expressions, {**parameters, **dict.fromkeys(unknowns, 1.0)})
-            start.bury()
-        return cls(unknowns, np.broadcast_to(start.columns, (len(start.columns), count)))
+        return cls(start.unknowns, np.broadcast_to(start.columns, (len(start.columns), count)), start.proper)
 
     @classmethod
     def of(cls, filters: Sequence[KalmanFilter]) -> Self:
-        return cls(filters[0].unknowns, np.array([(*each.state, each.log_evidence) for each in filters]).T)
+        height = max(len(each.state) for each in filters)  # those that are settled are shorter
+        columns = [each.state + (0.0,) * (height - len(each.state)) + (each.log_evidence,) for each in filters]
+        return cls(filters[0].unknowns, np.array(columns).T)
 
     def __getitem__(self, index: int) -> KalmanFilter:
         *state, log_evidence = self.columns[:, index].tolist()
-        return KalmanFilter(self.unknowns, tuple(state), log_evidence)
+        flag = diffuse.parts(len(self.unknowns))[0]
+        state = state if any(state[flag : flag + 1]) else state[:flag]
+        return KalmanFilter(self.unknowns, tuple(state), log_evidence if self.proper else math.nan)
 
     def summaries(self) -> dict[str, Array]:
         columns: dict[str, Array] = {}
         for i, name in enumerate(self.unknowns):
-            columns |= {f"{name}_mean": self.means[i], f"{name}_sd": self.sds(i)}
-        return columns | {"log_evidence": self.columns[-1], "error": np.zeros(len(self))}
+            columns[f"{name}_mean"], columns[f"{name}_sd"] = self.moments(i)
+        log_evidence = self.columns[-1] if self.proper else np.full(len(self), np.nan)
+        return columns | {"log_evidence": log_evidence, "error": np.zeros(len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
-        def plan(rows: slice) -> list[Operation]:
-            return plan_steps(steps.take(rows), self.unknowns)
-
-        return self.follow(plan, starts, latest=latest, moves=len(steps.moves))
+        return self.through(steps, starts, latest=latest)
 
     def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
         size, states = len(self.unknowns), np.array(self.columns, order="C")
         trail = np.empty((len(states), 0 if latest else len(steps) * len(self)))
         seconds = len(steps) * len(self) * plain_seconds(size, len(steps.moves))
-        forward = kalman.forward_each.choose(seconds, unrolled(size))
+        forward = kalman.forward_each.choose(seconds, variant := self.variant)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
             layout, *plan = plan_each(steps, self.unknowns, parameters)
-            work = lane_scratch(kalman.each_size(size, len(layout))), np.empty(len(layout), np.int32)
-            forward(
-                unrolled(size), size, layout, *plan, rows.start, (filters.start, filters.stop), states, trail, *work
-            )
+            work = lane_scratch(kalman.each_size(size, len(states), len(layout))), np.empty(len(layout), np.int32)
+            forward(*variant, layout, *plan, rows.start, (filters.start, filters.stop), states, trail, *work)
 
         scan_in_tiles(steps, parameters, len(self), size, _TILE, advance)
-        later = type(self)(self.unknowns, states if latest else trail)
+        later = self.holding(states if latest else trail)
         later.bury()
         return later
 
@@ -270,10 +287,13 @@ class KalmanBatch(Normals, Batch):
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
         refuse_smoothing_forgetfulness(steps)
-        filtered, _ = self.scan(steps, starts, latest=False)
-        if len(filtered) < len(steps):
+        smoothed = smooth_diffuse(self, steps, starts) if self.unsettled else smooth(self, steps, starts)
+        if smoothed is None:
             return None
-        return type(self)(self.unknowns, smooth_back(filtered, steps, starts).columns)
+        columns, spare = smoothed.columns, len(self.columns) - len(smoothed.columns)
+        return self.holding(
+            np.insert(columns, [-1] * spare, 0.0, axis=0) if spare else columns
+        )  # so they can be joined
 
     def _normal(self, quantity: Expr, covariates: Scope, scatter: Numbers = 0.0) -> NormalLaw | None:
         if (combination := self.combination(quantity, covariates)) is None:
@@ -300,6 +320,12 @@ class KalmanBatch(Normals, Batch):
 
     def prob(self, condition: Expr, covariates: Scope) -> Array | None:
         return chance_of_range(condition, self.unknowns, covariates, lambda quantity: self.law(quantity, covariates))
+
+
+@functools.lru_cache(maxsize=32)
+def _fixed_start(*priors: tuple[str, Distribution]) -> Normals | None:
+    """Newton's method or a grid's search asks for the same one many times."""
+    return normals_of(dict(priors), {})
 
 
 @functools.lru_cache(maxsize=32)

@@ -26,7 +26,7 @@ class Operation(NamedTuple):
 
     kind: int
     numbers: Array
-    """The value read, the noise's variance, or the factor that widens. NaN skips the row; infinity stops the key."""
+    """The value read, or the factor that widens. NaN skips the row, and infinity stops the key there."""
     arguments: tuple[Array, ...] = ()
 
     def take(self, rows: slice) -> "Operation":
@@ -34,10 +34,10 @@ class Operation(NamedTuple):
         return Operation(self.kind, numbers, tuple(arguments))
 
 
-def moving(step: LinearStep, where: Numbers, noise: float = 1.0) -> Operation:
+def moving(step: LinearStep, where: Numbers) -> Operation:
     size = step.offset.shape[-1]
     parts = step.matrix.reshape(-1, size, size), step.offset.reshape(-1, size), step.noise_root.reshape(-1, size, size)
-    return Operation(kalman.MOVE, np.where(np.atleast_1d(where), noise, np.nan), parts)
+    return Operation(kalman.MOVE, np.where(np.atleast_1d(where), 0.0, np.nan), parts)
 
 
 def reading(readings: Readings) -> Operation:
@@ -95,7 +95,7 @@ def _moving_each(move: Move, unknowns: tuple[str, ...], parameters: Scope) -> It
     if not math.isfinite(sum(part.sum() for part in parts)):
         sound = np.isfinite(parts[0].sum(axis=(2, 3)) + parts[1].sum(axis=2) + parts[2].sum(axis=(2, 3)))
         yield Operation(kalman.SCORE, log_fates(sound, expressions, move.scope | dict.fromkeys(unknowns, 1.0))), index
-    yield Operation(kalman.MOVE, np.ones((1, 1)), parts), index
+    yield Operation(kalman.MOVE, np.zeros((1, 1)), parts), index
 
 
 def _reading_each(seen: Likelihood, unknowns: tuple[str, ...], parameters: Scope) -> Iterator[tuple[Operation, Array]]:

@@ -8,17 +8,73 @@ wherever the motion shrinks it.
 
 import numpy as np
 
-from seqbayes.arrays import Array, compact
+from seqbayes.arrays import Array, Numbers, compact
 from seqbayes.errors import ModelError
 from seqbayes.filters.exact.blocks import later_rows
 from seqbayes.filters.exact.kalman.factors import Normals
 from seqbayes.filters.exact.kalman.plan import Operation, moving, plan_steps
 from seqbayes.filters.steps import Steps
+from seqbayes.hidden import hidden_name
 from seqbayes.kernels import kalman
 from seqbayes.transitions import LinearStep
 
 
-def smooth_back(filtered: Normals, steps: Steps, starts: Array) -> Normals:
+def smooth(start: Normals, steps: Steps, starts: Array) -> Normals | None:
+    """The belief on each row given all the rows of its key, if every key can take all of them."""
+    filtered, _ = start.through(steps, starts, latest=False)
+    return None if len(filtered) < len(steps) else _smooth_back(filtered, steps, starts)
+
+
+def smooth_diffuse(start: Normals, steps: Steps, starts: Array) -> Normals | None:
+    """The same after Flat priors. One pass learns the values that were flat, and another smooths the state given those.
+
+    The second needs them to have a proper prior, but any will do.
+    """
+    flat, size = start.variances < 0, len(start.unknowns)
+    slopes, flat = (start.lower * flat)[:, flat.any(axis=1)], flat[flat.any(axis=1)]
+    pair, taken = _after_values(start, 0.0, slopes, -1.0 * flat).through(steps, starts, latest=True)
+    if taken.sum() < len(steps):
+        return None
+    count = len(flat)
+    values, variances = pair.means[:count], pair.variances[:count]
+    shifts, slopes = (
+        np.einsum("ijn,jn->in", slopes, values),
+        np.einsum("ijn,jkn->ikn", slopes, pair.lower[:count, :count]),
+    )
+    widths = np.where(variances == 0, np.where(values, np.square(values), 1.0), np.maximum(variances, 0.0))
+    if (pair := smooth(_after_values(start, shifts, slopes, widths), steps, starts)) is None:
+        return None
+    given = Normals.from_factors(start.unknowns, pair.means[count:], pair.variances[count:], pair.lower[count:, count:])
+    given.columns[-1] = start.through(steps, starts, latest=False)[0].columns[-1]
+    doubt = pair.lower[count:, :count] * np.sqrt(np.maximum(variances, 0.0)).repeat(np.diff(starts), axis=1)
+    padding = (0, 0), (0, size - count), (0, 0)
+    smoothed, _ = given.apply(
+        [moving(LinearStep(np.eye(size), np.zeros(size), np.pad(doubt, padding).transpose(2, 0, 1)), True)]
+    )
+    if not (variances < 0).any():
+        return smoothed
+    # What no reading determines is only carried along by the moves.
+    unread = Normals.from_factors(
+        start.unknowns, 0 * shifts, np.pad(-1.0 * (variances < 0), padding[1:]), np.pad(slopes, padding)
+    )
+    carried, _ = unread.through(Steps(len(steps), steps.moves), starts, latest=False)
+    if len(carried) < len(steps):
+        return None
+    carried.columns[: len(smoothed.columns) - 1], carried.columns[-1] = smoothed.columns[:-1], smoothed.columns[-1]
+    return carried
+
+
+def _after_values(start: Normals, shifts: Numbers, slopes: Array, variances: Array) -> Normals:
+    """Some independent values about 0, and then the state: its finite part, shifted, plus `slopes @ values`."""
+    count, size = len(variances), len(start.unknowns)
+    lower = np.zeros((count + size, count + size, len(start)))
+    lower[:count, :count], lower[count:, :count], lower[count:, count:] = np.eye(count)[..., None], slopes, start.lower
+    means = np.vstack([np.zeros(variances.shape), start.means + shifts])
+    names = (*(hidden_name("", i) for i in range(count)), *start.unknowns)
+    return Normals.from_factors(names, means, np.vstack([variances, np.maximum(start.variances, 0.0)]), lower)
+
+
+def _smooth_back(filtered: Normals, steps: Steps, starts: Array) -> Normals:
     """From the filtered belief on each row, the belief on each row given all the rows of its key."""
     unknowns, later, counts = filtered.unknowns, later_rows(starts)[::-1], np.diff(starts)[::-1]
     size, backward_starts = len(unknowns), np.r_[0, np.cumsum(counts[counts > 0] - 1)]
