@@ -16,6 +16,7 @@ from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood, Observations
 from seqbayes.likelihoods.history import joined_columns
 from seqbayes.transitions import Move
+from seqbayes.transitions.reading import read_transitions
 
 _MOST_LOOSE = 64  # parts that wait to be joined
 _FULL = 4096  # rows in a block that is not joined to another again, which keeps the copying linear
@@ -58,16 +59,18 @@ class Past:
     def from_record(cls, blocks: Sequence[Record]) -> "Past":
         def move(record: Record) -> Move:
             covariates = {name: pack(column) for name, column in record["covariates"]}
-            return Move(dict(record["transitions"]), np.array(record["dt"]), covariates)
+            steps = dict(record["transitions"])
+            return Move(read_transitions(steps, tuple(steps)), np.array(record["dt"]), covariates)
 
         return cls(tuple(Steps(int(b["rows"]), tuple(map(move, b["moves"])), tuple(b["observations"])) for b in blocks))
 
 
-def _slots(steps: Steps) -> dict[Hashable, Move | Likelihood]:
+def _slots(steps: Steps) -> dict[Hashable, Any]:
     """Its moves and likelihoods, by a key that is equal for those which can go in one column."""
-    slots: dict[Hashable, Move | Likelihood] = {}
+    slots: dict[Hashable, Any] = {}
     seen = Counter[Hashable]()
-    for step in (*steps.moves, *steps.likelihoods):
+    both: list[Move | Likelihood] = [*steps.moves, *steps.likelihoods]
+    for step in both:
         kind = (
             (tuple(step.transitions.items()), frozenset(step.covariates)) if isinstance(step, Move) else step.batch_key
         )
