@@ -136,12 +136,14 @@ def log_exponential(rates: Array, dt: Numbers) -> Array:
     if fastest.max() == np.inf:
         raise ModelError("Markov's rates times the gap overflow. Check the rates and the unit of time.")
     # Short enough for one jump at most to be expected, even on the way to the farthest state.
-    halvings = int(np.frexp(fastest.max() + len(identity) - 1)[1])
+    halvings = np.frexp(fastest + len(identity) - 1)[1]
     step = np.ldexp(expected + identity * (fastest - leaving), -halvings)
     matrix = identity + step / _TERMS
     for order in range(_TERMS - 1, 0, -1):
         matrix = identity + step @ matrix / order
     logs: Array = np.log(matrix / matrix.sum(axis=-1, keepdims=True))
-    for _ in range(halvings):
-        logs = log_product(logs, logs)
+    left = halvings[..., 0, 0].copy()
+    while (some := left > 0).any():
+        logs[some] = squares = log_product(before := logs[some], before)
+        left[some] = np.where((squares == before).all(axis=(1, 2)), 0, left[some] - 1)  # it may have settled for good
     return logs
