@@ -59,6 +59,11 @@ class Density(ABC):
         return self.beyond(self.mass)
 
     @functools.cached_property
+    def live(self) -> Array:
+        """The cells in or beside which the density may be above the floor."""
+        return self.mass > self.floor
+
+    @functools.cached_property
     def sharpness(self) -> float:
         """One over the density's shortest scale, in cells: the root of the largest Fisher information of an axis."""
         root = np.sqrt(self.mass)

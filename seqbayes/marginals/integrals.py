@@ -114,7 +114,7 @@ class LineQuadrature:
     @functools.cached_property
     def crossed(self) -> list[Expr]:
         """The switches that change sign between cells."""
-        live = self.joint.mass > self.joint.floor
+        live = self.joint.live
         return [switch for switch, sign in self._signs() if (live & (sign <= 0)).any() and (live & (sign >= 0)).any()]
 
     def _signs(self) -> Iterator[tuple[Expr, Array]]:

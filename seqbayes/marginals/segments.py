@@ -179,7 +179,7 @@ def lay_lines(joint: Density, functions: Sequence[Function], most: int) -> Itera
         yield functools.partial(_lines, joint, np.ones(1), 1 / math.ceil(4 * joint.sharpness - 1e-9 or 1), 1)
         return
     direction = _direction(joint, functions)
-    cells = np.count_nonzero(joint.mass > joint.floor)
+    cells = np.count_nonzero(joint.live)
     length = max(min(0.7 / joint.sharpness, 2.0), (4 * cells / most) ** (1 / dimensions))
     segments = cells / length**dimensions
     refinements = [2, 8, 32, 128] if dimensions == 2 else [1, 2, 4, 8]
@@ -196,7 +196,7 @@ def _lines(joint: Density, direction: Array, length: float, refinement: int) -> 
     origins = np.zeros((len(shape), len(groups)))
     origins[across] = (shape - 1 - direction * (shape[main] - 1))[across, None] / 2 + offsets
     starts = np.arange(math.ceil(shape[main] / length)) * length - 0.5
-    near = joint.mass > joint.floor
+    near = joint.live
     for axis in range(len(shape)):  # a segment whose middle is just outside may still reach in
         near = np.pad(near, [(2, 2) if other == axis else (0, 0) for other in range(len(shape))])
         near = near | np.roll(near, 1, axis) | np.roll(near, -1, axis)

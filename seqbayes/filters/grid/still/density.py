@@ -15,6 +15,7 @@ from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.expr import Expr, Scope, evaluate_numbers
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.error import ErrorEstimator
+from seqbayes.filters.grid.still.layout import curvature
 from seqbayes.filters.grid.still.placing import Impossible, Search
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.likelihoods import Likelihood, shape_of
@@ -81,6 +82,17 @@ class StillDensity(LatticeDensity):
     @functools.cached_property
     def exact(self) -> bool:
         return self.is_focused or float(np.vdot(self.mass, self.misfit)) > thresholds.MOST_MISFIT
+
+    @functools.cached_property
+    @quiet
+    def live(self) -> Array:
+        """A sum over cells is right for a thin ridge that leaps many cells from one slice to the next. Lines must follow it.
+
+        Between the cells, a parabola can peak an eighth of its second difference above them. This allows twice that.
+        """
+        logs = self.masses.log_mass
+        bends = (curvature(logs, axis) for axis in range(logs.ndim))
+        return np.asarray(logs + sum(np.where(is_top, bent / 4, 0.0) for bent, is_top in bends) > np.log(self.floor))
 
     def log_density(self, index: Sequence[Numbers]) -> Array:
         if not self.exact:
