@@ -8,7 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Call, Expr, call, evaluate_numbers
-from seqbayes.marginals.densities import LatticeDensity
+from seqbayes.marginals.densities import Density
 
 Join: TypeAlias = Callable[[Numbers, Numbers], Numbers]
 
@@ -39,14 +39,14 @@ def joined(condition: Expr, parts: Iterator[Numbers], both: Join, either: Join, 
 
 
 @quiet
-def hidden_mass(joint: LatticeDensity, event: Expr) -> float:
-    """The most mass that an event can have where no line met it.
+def hideouts(joint: Density, event: Expr) -> Array:
+    """The cells beside which a region of an event may be small enough to lie between lines.
 
-    It can hide there only beside a cell at which it comes nearest to holding, and near enough to hold within a cell.
+    At each, the event comes nearest to holding, and near enough to hold within a cell.
     """
     margins = list(margins_of(event))
-    if joint.mass.ndim == 1 or None in margins:  # one line meets everything
-        return 0.0
+    if None in margins:
+        return np.zeros(joint.mass.shape, bool)
     values = [np.broadcast_to(evaluate_numbers(each, joint.points), joint.mass.shape) for each in filter(None, margins)]
     nearness = joined(event, (each / _change(each) for each in values), np.minimum, np.maximum)
     suspect, margin = nearness > -1, joined(event, iter(values), np.minimum, np.maximum)
@@ -54,7 +54,7 @@ def hidden_mass(joint: LatticeDensity, event: Expr) -> float:
         rises = np.diff(margin, axis=axis)
         inner, wide = np.delete(rises, -1, axis) >= 0, [(k == axis,) * 2 for k in range(suspect.ndim)]
         suspect &= np.pad(inner & (np.delete(rises, 0, axis) <= 0), np.array(wide, int))
-    return float(joint.mass[suspect].sum())
+    return np.asarray(suspect)
 
 
 def _change(values: Array) -> Array:

@@ -25,6 +25,7 @@ from seqbayes.expr import (
 )
 from seqbayes.expr.tree import COMPARISONS, CONDITIONS
 from seqbayes.marginals import thresholds
+from seqbayes.marginals.conditions import hideouts
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import of_points, pooled_moments
 from seqbayes.marginals.segments import Function, Segments, lay_lines, quartic
@@ -268,16 +269,33 @@ def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_
         if chances[0] > NEGLIGIBLE:  # between cells, a little may lie beyond the edge of the support
             refuse_nan(joint, expr)
         errors = deviations / 3
-        for code in np.flatnonzero((chances > 0) & (chances < thresholds.SMALL)):
-            if (lines := len(np.unique(segments.line[codes == code]))) < thresholds.FEWEST_LINES[joint.mass.ndim]:
-                errors[code] = chances[code]
-            elif joint.mass.ndim > 1:
-                errors[code] = max(errors[code], chances[code] * lines**thresholds.EDGE_POWER)
+        for code in np.flatnonzero(chances[1:] < thresholds.SMALL) + 1 if joint.mass.ndim > 1 else ():
+            event = expr if code == 2 or not of_condition else call("not", expr)
+            errors[code] = max(errors[code], _between_lines(segments, codes == code, hideouts(joint, event)))
         found = StepChances(Labels(np.arange(count), labels.levels), of_condition, chances[1:], errors[1:], warnings)
         return found, max(deviations.max(), relative_disagreement(errors[1:], chances[1:], share / 2))
 
     warnings = quadrature.warnings
     return quadrature.settle(attempt)
+
+
+def _between_lines(segments: Segments, inside: Array, hidden: Array) -> float:
+    """How much of an event the lines may misjudge, whether or not their groups agree.
+
+    Each separate region counts on its own, or one that many lines meet would vouch for one that few meet, or none.
+    """
+    from scipy import ndimage
+
+    mass, met = segments.joint.mass, segments.take(np.flatnonzero(inside))
+    cells = tuple(np.clip(at + 0.5, 0, n - 1).astype(int) for at, n in zip(met.index(met.at(0.5)), mass.shape, strict=True))
+    near = np.zeros(mass.shape, bool)
+    near[cells] = True
+    # No two lines are further apart than a whole segment is long.
+    regions, count = ndimage.label(ndimage.maximum_filter(near, 1 + 2 * math.ceil(np.max(segments.high - segments.low))))
+    lines = np.bincount(np.unique(met.line * count + regions[cells] - 1) % max(count, 1))
+    shares = np.where(lines < thresholds.FEWEST_LINES[mass.ndim], 1, lines**thresholds.EDGE_POWER)
+    doubted = segments.mass[inside] @ shares[regions[cells] - 1] / segments.mass.sum()
+    return float(doubted + mass[hidden & (regions == 0)].sum())
 
 
 def stepwise(joint: Density, expr: Expr) -> Univariate:

@@ -17,7 +17,7 @@ from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Scope
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import pick_evenly
-from seqbayes.marginals.thresholds import CUT_RESOLUTION, INSET, STEEPEST, TINY
+from seqbayes.marginals.thresholds import CUT_RESOLUTION, INSET, MOST_TRIED, STEEPEST, TINY
 from seqbayes.numerics.roots import find_root
 
 Function: TypeAlias = Callable[[Scope], Numbers]
@@ -179,7 +179,7 @@ def lay_lines(joint: Density, functions: Sequence[Function], most: int) -> Itera
         yield functools.partial(_lines, joint, np.ones(1), 1 / math.ceil(4 * joint.sharpness - 1e-9 or 1), 1)
         return
     direction = _direction(joint, functions)
-    cells = np.count_nonzero(joint.live)
+    cells = max(np.count_nonzero(joint.live), joint.mass.size / MOST_TRIED)
     length = max(min(0.7 / joint.sharpness, 2.0), (4 * cells / most) ** (1 / dimensions))
     segments = cells / length**dimensions
     refinements = [2, 8, 32, 128] if dimensions == 2 else [1, 2, 4, 8]
@@ -195,15 +195,20 @@ def _lines(joint: Density, direction: Array, length: float, refinement: int) -> 
     offsets, groups = _offsets((shape + np.abs(direction) * shape[main])[across] / 2, length / refinement)
     origins = np.zeros((len(shape), len(groups)))
     origins[across] = (shape - 1 - direction * (shape[main] - 1))[across, None] / 2 + offsets
-    starts = np.arange(math.ceil(shape[main] / length)) * length - 0.5
+    # Each line is tried only from where it enters the lattice, which may be far longer than it is wide.
+    entries, exits = np.sort((np.array([0 * shape - 2, shape + 1])[..., None] - origins) / direction[:, None], axis=0)
+    first = np.ceil((entries.max(axis=0) + 0.5) / length - 0.5).clip(0)
+    last = np.floor((exits.min(axis=0) + 0.5) / length - 0.5).clip(max=math.ceil(shape[main] / length) - 1)
+    counts = (last - first + 1).clip(0).astype(int)
+    line = np.repeat(np.arange(len(groups)), counts)
+    starts = (np.arange(len(line)) - (np.cumsum(counts) - counts - first)[line]) * length - 0.5
     near = joint.live
     for axis in range(len(shape)):  # a segment whose middle is just outside may still reach in
         near = np.pad(near, [(2, 2) if other == axis else (0, 0) for other in range(len(shape))])
         near = near | np.roll(near, 1, axis) | np.roll(near, -1, axis)
-    middles = (origin[:, None] + step * (starts + length / 2) for origin, step in zip(origins, direction, strict=True))
+    middles = (origin[line] + step * (starts + length / 2) for origin, step in zip(origins, direction, strict=True))
     cells = tuple(np.clip(at + 2.5, 0, size + 3).astype(np.intp) for at, size in zip(middles, shape, strict=True))
-    line, place = np.nonzero(near[cells])
-    return Segments(joint, origins, direction, groups, line, starts[place], starts[place] + length)
+    return Segments(joint, origins, direction, groups, line, starts, starts + length).take(near[cells])
 
 
 def _offsets(reach: Array, spacing: float) -> tuple[Array, Array]:

@@ -19,7 +19,6 @@ from seqbayes.errors import AccuracyWarning, Answer
 from seqbayes.expr import Call, Constant, Expr, Scope, call, evaluate_numbers
 from seqbayes.likelihoods import Likelihood, above, at_most
 from seqbayes.marginals import integrals
-from seqbayes.marginals.conditions import hidden_mass
 from seqbayes.marginals.densities import LatticeDensity
 from seqbayes.marginals.derived import Derived
 from seqbayes.marginals.points import of_points
@@ -68,6 +67,9 @@ def _alternatives(event: Expr) -> Iterator[Expr]:
             yield from _alternatives(inner)
         case Call("not", (Call("and", (a, b)),)):
             yield from _alternatives(call("or", call("not", a), call("not", b)))
+        case Call("<" | "<=", (Call("min", parts), limit)) | Call(">" | ">=", (Call("max", parts), limit)):
+            each_part = (call(event.function, part, limit) for part in parts)
+            yield from _alternatives(functools.reduce(functools.partial(call, "or"), each_part))
         case _:
             yield event
 
@@ -79,7 +81,7 @@ def _of_event(joint: LatticeDensity, event: Expr, share: float, first: tuple[flo
         return Answer(sum(each.value for each in answers), [found for each in answers for found in each.warnings])
     holds = functools.partial(evaluate_numbers, event)
     p, error = first or _on_lines(joint, event, share)
-    if _is_sure(joint, holds, p, error + (hidden_mass(joint, event) if p < TINY else 0.0), share):
+    if _is_sure(joint, holds, p, error, share):
         return Answer(p)
     for focused, weight in joint.focused_on(event):
         if weight < TINY:

@@ -8,6 +8,7 @@ SETTLED = 2e-4  # groups of lines that differ by this much are together right to
 TOO_ROUGH = 10 * SETTLED  # a disagreement that is left at the finest level, and calls for a warning
 SETTLED_SHARE = 0.02  # a small probability must also agree to this share of itself
 MOST_SEGMENTS = 300_000  # bounds the time that any answer takes
+MOST_TRIED = 32  # times as many may be tried and found empty, which bounds the memory to about 500 MB
 INSET = 1e-9  # how far inside its ends a segment is read, in cells, so as to be on its own side of a jump
 CUT_RESOLUTION = 1e-11  # of a cut, in cells: well inside the inset
 STRAIGHT = 0.03  # a quartic whose last coefficient is a smaller share of its rise than this is faithful
@@ -20,7 +21,7 @@ TAIL_SHARE = 0.008  # of a small probability: the most that its estimated errors
 QUANTILE_ACCURACY, LEAST_SHARE = 1e-3, 5e-4  # in sds, half the promise; and the least share of a tail that this may ask
 ROUGH_SHARE = 0.25  # of a tail, by which particles may miss it and still place its quantile within their promise
 STEEPEST = 3.0  # nats along one segment, over which Gauss's rule is right to 0.04%
-FEWEST_LINES = {1: 0, 2: 24, 3: 100}  # that must meet an event, or their groups could agree by chance
+FEWEST_LINES = {2: 24, 3: 100}  # that must meet a region of an event, or their groups could agree by chance
 EDGE_POWER = -1.5  # even then, a sum over n lines can be off by n to this power at a rounded edge
 
 # Moments.

@@ -141,10 +141,13 @@ class StillDensity(LatticeDensity):
         if None in margins:
             return
         tilt, placed = Tilt(event, list(filter(None, margins)), np.full(len(margins), np.inf)), self
+        share = 0.0
         for _ in range(thresholds.MOST_TILTS):
             before, tilt = tilt.scales, tilt.steeper(placed)
             if np.array_equal(before, tilt.scales):
-                return
+                if share > thresholds.FAIR_SHARE:
+                    return
+                tilt = attrs.evolve(tilt, scales=before / 2)  # each comparison holds often, but not yet all together
             with np.errstate(all="ignore"):
                 if (later := self._placed(tilt, placed)) is None:
                     return
