@@ -74,7 +74,7 @@ class LatticeSnapshots(Snapshots):
     def lines(self, ignored: tuple[int, ...], axis: int, way: int) -> Lines:
         """Along one of the axes that are left when some have been summed away."""
         if (key := (ignored, axis, way)) not in self._lines:
-            self._lines[key] = Lines(np.moveaxis(self.weights.sum(ignored), axis, -1)[..., ::way])
+            self._lines[key] = Lines(np.moveaxis(self.weights.sum(ignored), axis, 0)[::way])
         return self._lines[key]
 
     @quiet
@@ -93,7 +93,7 @@ class LatticeSnapshots(Snapshots):
 
     @functools.cached_property
     def _aliasing(self) -> Array:
-        return np.asarray(sum(aliasing(self.weights, axis) for axis in range(1, self.weights.ndim)))
+        return aliasing(self.weights)
 
     @quiet
     def confirms(self, p: Array, error: Numbers, chance: Callable[[Scope], Numbers], share: float) -> Array:
@@ -164,7 +164,7 @@ class LatticeMarginals(Marginals):
                 along = np.moveaxis(values, axis, -1)[..., ::way]
                 rises = _everywhere(along[..., 1:] >= along[..., :-1]) & _everywhere(along[..., -1] > along[..., 0])
                 if (rows := rises & smooth).any():
-                    yield Rising(snapshots.lines(ignored, axis, way), along), rows
+                    yield Rising(snapshots.lines(ignored, axis, way), np.moveaxis(along, -1, 0)), rows
 
     def _by_some_way(self, answer: Callable[[Rising], Array], count: int) -> Array:
         answers = np.full(count, np.nan)
