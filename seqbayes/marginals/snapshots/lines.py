@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial import legendre
 
-from seqbayes.arrays import Array, quiet
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.marginals import thresholds
 from seqbayes.numerics.lattice import EIGHTH_DIFFERENCE
 
@@ -38,6 +38,11 @@ def _padded(values: Array) -> Array:
     return padded
 
 
+def _total(terms: Array, weights: Array) -> Array:
+    """Along the first axis. A matrix product would wake threads, which cost more than they save."""
+    return np.asarray(np.einsum("i...,i...->...", terms, weights))
+
+
 def _filtered(padded: Array, taps: Array) -> Array:
     """For each row of taps, their sum with the cells about each cell."""
     windows = sliding_window_view(padded.reshape(len(padded), -1), taps.shape[1], axis=0).swapaxes(1, 2)
@@ -51,14 +56,15 @@ def _roughness(values: Array, axis: int) -> Array:
     return np.abs(_filtered(_padded(values.swapaxes(0, axis)), _MISS[None])[0]).swapaxes(0, axis)
 
 
-def _at(values: Array, cell: Array) -> Array:
-    """At a cell of each line. Values that have one row serve for all."""
-    return values.take(cell * values[0].size + np.arange(values[0].size).reshape(values.shape[1:]))
+def _at(values: Array, cell: Array, further: Numbers = 0) -> Array:
+    """At a cell of each line, or further on. Values that have one row serve for all."""
+    size = values[0].size
+    return values.take(cell * size + np.arange(size).reshape(values.shape[1:]) + further * size)
 
 
 def _coefficients(padded: Array, cell: Array) -> Array:
     """Of the polynomial on the interval after a cell of each line."""
-    near = _at(padded, cell + (_STENCIL + _REACH)[:, None, None])
+    near = _at(padded, cell, (_STENCIL + _REACH)[:, None, None])
     coefficients = np.tensordot(_POWERS, near - near[_REACH - 1], 1)  # so that an offset costs no digits
     coefficients[0] = near[_REACH - 1]
     return coefficients
@@ -75,9 +81,10 @@ def _evaluated(coefficients: Array, t: Array) -> Array:
 @quiet
 def aliasing(mass: Array) -> Array:
     """By what share each row's sum may be off near each cell, from how sharply the log bends there."""
-    logs, shares = np.log(np.maximum(mass, 1e-300)), np.zeros(mass.shape)
+    logs = np.log(np.maximum(mass, 1e-300)).astype(np.float32)  # enough for an error, and far quicker
+    shares = np.zeros_like(logs)
     for axis in range(1, mass.ndim):
-        bends = np.maximum(np.abs(np.diff(logs, 2, axis)), 0.1)
+        bends = np.maximum(np.abs(np.diff(logs, 2, axis)), 0.2)
         shares[(*[slice(None)] * axis, slice(1, -1))] += np.exp(-thresholds.ALIAS_EXPONENT / bends)
     return 2 * shares
 
@@ -103,9 +110,9 @@ class Lines:
         self.logs = _padded(np.log(np.maximum(self.mass, 1e-300)))
         sums = _filtered(self.logs[:-1], _TAPS)
         heights, misses, falls = sums[:-2], sums[-2], sums[-1]
-        self.parts = np.tensordot(_WEIGHTS, np.exp(heights, out=heights), 1)
+        self.parts = _total(np.exp(heights, out=heights), _WEIGHTS)
         falls *= falls
-        self.shares = np.minimum(np.abs(misses) + falls * falls * falls, 1)
+        self.shares = np.minimum(falls * falls * falls + np.abs(misses, out=misses), 1, out=misses)
         self.errors = self.shares * (self.parts + self.mass[:-1] * (self.shares >= _WILD))
         self.whole = self.parts.sum(0).sum(1)
 
@@ -119,7 +126,7 @@ class Lines:
         low, width = side * t, np.where(side, 1 - t, t)
         places = np.concatenate([low + width * _NODES[:, None, None], [t]])
         heights = np.exp(_evaluated(_coefficients(self.logs, cell), places))
-        part = width * np.tensordot(_WEIGHTS, heights[:-1], 1)
+        part = width * _total(heights[:-1], _WEIGHTS)
         chances += part
         errors = _total(self.errors, within) + _at(self.shares, cell) * np.maximum(part, heights[-1])
         # The sum across lines fails if their tails differ sharply, or if the limit's path over them has a kink.
@@ -129,10 +136,6 @@ class Lines:
         errors += heights[-1] * (blur + _KINK * kinks)
         chance = chances.sum(1) / self.whole
         return Tail(chance, upper, errors.sum(1) + np.abs(self.whole - 1) * chance, (heights[-1] * stretch).sum(1))
-
-
-def _total(terms: Array, within: Array) -> Array:
-    return np.asarray(np.einsum("i...,i...->...", terms, within))
 
 
 class Rising:
@@ -157,12 +160,12 @@ class Rising:
         """One limit that the rows share is met in the same places on each."""
         values, count = self._values, len(x)
         x = x[:1] if values.shape[1] == 1 and (x == x[0]).all() else x
-        passed = np.count_nonzero(values <= x[:, None], 0)
+        passed = (values <= x[:, None]).sum(0, np.int32)
         cell = np.clip(passed - 1, 0, len(values) - 2)
         start, curve = _at(values, cell), _coefficients(self._padded, cell)
         curve[0] = start - x[:, None]
         slopes = curve[1:] * np.arange(1, len(curve))[:, None, None]
-        t = np.clip(curve[0] / (start - _at(values, cell + 1)), 0, 1)
+        t = np.clip(curve[0] / (start - _at(values, cell, 1)), 0, 1)
         for _ in range(3):  # Newton's method
             slope, miss = _evaluated(slopes, t), _evaluated(curve, t)
             t = np.clip(t - miss / slope, 0, 1)
@@ -175,11 +178,13 @@ class Rising:
 
     @functools.cached_property
     def _sorted(self) -> tuple[Array, Array]:
-        """The cells' values in order, and the mass up to each."""
+        """Some of the cells' values in order, about four to each step along a line; and about the mass up to each."""
         values, mass = (each.swapaxes(0, 1).reshape(each.shape[1], -1) for each in (self._values, self._lines.mass))
         order = values.argsort(1)
         ordered = mass.take(order[0], 1) if len(order) == 1 else np.take_along_axis(mass, order, 1)
-        return np.take_along_axis(values, order, 1), np.cumsum(ordered, 1)
+        starts = np.arange(0, mass.shape[1], run := self._values.shape[2] // 4 + 1)
+        middles = order[:, np.minimum(starts + run // 2, mass.shape[1] - 1)]
+        return np.take_along_axis(values, middles, 1), np.cumsum(np.add.reduceat(ordered, starts, 1), 1)
 
     def rough_quantile(self, p: Array) -> Array:
         """The value at a cell."""
