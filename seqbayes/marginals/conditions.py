@@ -7,8 +7,9 @@ from typing import TypeAlias
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.expr import Call, Expr, call, evaluate_numbers
+from seqbayes.expr import Call, Expr, Scope, call, evaluate_numbers
 from seqbayes.marginals.densities import Density
+from seqbayes.marginals.thresholds import HIDING_PARTS, LEAST_HIDING_WIDTH, MOST_SEGMENTS
 
 Join: TypeAlias = Callable[[Numbers, Numbers], Numbers]
 
@@ -39,28 +40,42 @@ def joined(condition: Expr, parts: Iterator[Numbers], both: Join, either: Join, 
 
 
 @quiet
-def hideouts(joint: Density, event: Expr) -> Array:
-    """The cells beside which a region of an event may be small enough to lie between lines.
+def hidden_mass(joint: Density, event: Expr, unmet: Array) -> float:
+    """The most mass that an event can have in the cells where no line met it.
 
-    At each, the event comes nearest to holding, and near enough to hold within a cell.
+    It can hide there only around a peak of its margin, in cells that are near enough to holding. Those are divided, and
+    their parts again, and what is still near enough then is counted.
     """
-    margins = list(margins_of(event))
+    from scipy import ndimage
+
+    margins, size = list(margins_of(event)), joint.mass.ndim
     if None in margins:
-        return np.zeros(joint.mass.shape, bool)
-    values = [np.broadcast_to(evaluate_numbers(each, joint.points), joint.mass.shape) for each in filter(None, margins)]
-    nearness = joined(event, (each / _change(each) for each in values), np.minimum, np.maximum)
-    suspect, margin = nearness > -1, joined(event, iter(values), np.minimum, np.maximum)
-    for axis in range(suspect.ndim):
-        rises = np.diff(margin, axis=axis)
-        inner, wide = np.delete(rises, -1, axis) >= 0, [(k == axis,) * 2 for k in range(suspect.ndim)]
-        suspect &= np.pad(inner & (np.delete(rises, 0, axis) <= 0), np.array(wide, int))
-    return np.asarray(suspect)
+        return 0.0
+
+    def read(points: Scope, shape: tuple[int, ...]) -> tuple[Numbers, Array]:
+        values = [np.broadcast_to(evaluate_numbers(each, points), shape) for each in filter(None, margins)]
+        nearness = joined(event, (each / _change(each, size) for each in values), np.minimum, np.maximum)
+        return joined(event, iter(values), np.minimum, np.maximum), np.greater(nearness, -1)
+
+    margin, near = read(joint.points, joint.mass.shape)
+    near &= unmet & joint.live
+    peaks = near.copy()
+    for axis in range(size):
+        rises = np.diff(margin, axis=axis, prepend=np.nan, append=np.nan)
+        peaks &= (np.delete(rises, -1, axis) >= 0) & (np.delete(rises, 0, axis) <= 0)
+    places, width = np.argwhere(ndimage.binary_propagation(peaks, np.ones([3] * size), near)).T, 1.0
+    while 0 < places.shape[1] * HIDING_PARTS**size <= MOST_SEGMENTS and width > LEAST_HIDING_WIDTH:
+        width /= HIDING_PARTS
+        offsets = (np.indices([HIDING_PARTS] * size) - (HIDING_PARTS - 1) / 2) * width
+        parts = places.reshape(size, -1, *[1] * size) + offsets[:, None]
+        places = parts[:, read(joint.values(list(parts)), parts.shape[1:])[1]]
+    return float(np.exp(joint.log_density(list(places))).sum() * width**size) if places.size else 0.0
 
 
-def _change(values: Array) -> Array:
-    """About the most that a function changes within a cell of each cell."""
+def _change(values: Array, size: int) -> Array:
+    """About the most that a function changes within a cell of each cell, along the last few axes."""
     total = np.zeros(values.shape)
-    for axis in range(values.ndim):
+    for axis in range(-size, 0):
         steps = np.abs(np.diff(values, axis=axis, prepend=np.nan, append=np.nan))
         total += np.fmax(np.delete(steps, 0, axis), np.delete(steps, -1, axis))
     return total

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.errors import AccuracyWarning, Answer, ModelError
 from seqbayes.expr import (
     Call,
@@ -25,7 +25,7 @@ from seqbayes.expr import (
 )
 from seqbayes.expr.tree import COMPARISONS, CONDITIONS
 from seqbayes.marginals import thresholds
-from seqbayes.marginals.conditions import hideouts
+from seqbayes.marginals.conditions import hidden_mass
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import of_points, pooled_moments
 from seqbayes.marginals.segments import Function, Segments, lay_lines, quartic
@@ -271,7 +271,7 @@ def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_
         errors = deviations / 3
         for code in np.flatnonzero(chances[1:] < thresholds.SMALL) + 1 if joint.mass.ndim > 1 else ():
             event = expr if code == 2 or not of_condition else call("not", expr)
-            errors[code] = max(errors[code], _between_lines(segments, codes == code, hideouts(joint, event)))
+            errors[code] = max(errors[code], _between_lines(segments, codes == code, event))
         found = StepChances(Labels(np.arange(count), labels.levels), of_condition, chances[1:], errors[1:], warnings)
         return found, max(deviations.max(), relative_disagreement(errors[1:], chances[1:], share / 2))
 
@@ -279,23 +279,23 @@ def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_
     return quadrature.settle(attempt)
 
 
-def _between_lines(segments: Segments, inside: Array, hidden: Array) -> float:
+def _between_lines(segments: Segments, inside: Array, event: Expr) -> float:
     """How much of an event the lines may misjudge, whether or not their groups agree.
 
     Each separate region counts on its own, or one that many lines meet would vouch for one that few meet, or none.
     """
     from scipy import ndimage
 
-    mass, met = segments.joint.mass, segments.take(np.flatnonzero(inside))
-    cells = tuple(np.clip(at + 0.5, 0, n - 1).astype(int) for at, n in zip(met.index(met.at(0.5)), mass.shape, strict=True))
-    near = np.zeros(mass.shape, bool)
-    near[cells] = True
-    # No two lines are further apart than a whole segment is long.
-    regions, count = ndimage.label(ndimage.maximum_filter(near, 1 + 2 * math.ceil(np.max(segments.high - segments.low))))
-    lines = np.bincount(np.unique(met.line * count + regions[cells] - 1) % max(count, 1))
-    shares = np.where(lines < thresholds.FEWEST_LINES[mass.ndim], 1, lines**thresholds.EDGE_POWER)
-    doubted = segments.mass[inside] @ shares[regions[cells] - 1] / segments.mass.sum()
-    return float(doubted + mass[hidden & (regions == 0)].sum())
+    joint, met = segments.joint, segments.take(inside)
+    cells = np.ravel_multi_index(np.rint(met.index(met.at(0.5))).astype(int), joint.mass.shape, "clip")
+    near = np.zeros(joint.mass.shape, bool)
+    near.flat[cells] = True
+    reach = math.ceil(np.max(segments.high - segments.low))  # no two lines are further apart than a segment is long
+    regions, count = ndimage.label(ndimage.maximum_filter(near, 1 + 2 * reach))
+    region = regions.flat[cells]
+    lines = np.bincount(np.unique(met.line * (count + 1) + region) % (count + 1))[region]
+    doubts = np.where(lines < thresholds.FEWEST_LINES[near.ndim], 1, lines**thresholds.EDGE_POWER)
+    return float(dot(segments.mass[inside], doubts) / segments.mass.sum() + hidden_mass(joint, event, regions == 0))
 
 
 def stepwise(joint: Density, expr: Expr) -> Univariate:

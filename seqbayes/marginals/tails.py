@@ -76,7 +76,7 @@ def _alternatives(event: Expr) -> Iterator[Expr]:
 
 def _of_event(joint: LatticeDensity, event: Expr, share: float, first: tuple[float, float] | None = None) -> Answer:
     """The probability of a condition. `first` is what the lines over this density gave, with its error."""
-    if len(parts := list(_alternatives(event))) > 1:  # or one that is found could hide the loss of another
+    if len(parts := list(_alternatives(event))) > 1:  # so that each can have a lattice of its own
         answers = [_of_event(joint, part, share) for part in parts]
         return Answer(sum(each.value for each in answers), [found for each in answers for found in each.warnings])
     holds = functools.partial(evaluate_numbers, event)

@@ -23,6 +23,7 @@ ROUGH_SHARE = 0.25  # of a tail, by which particles may miss it and still place 
 STEEPEST = 3.0  # nats along one segment, over which Gauss's rule is right to 0.04%
 FEWEST_LINES = {2: 24, 3: 100}  # that must meet a region of an event, or their groups could agree by chance
 EDGE_POWER = -1.5  # even then, a sum over n lines can be off by n to this power at a rounded edge
+HIDING_PARTS, LEAST_HIDING_WIDTH = 4, 0.02  # of a cell, on each axis: three rounds tell a near miss from a small region
 
 # Moments.
 MOMENT_ACCURACY = 1e-4  # of a mean or an sd, in sds
@@ -51,7 +52,7 @@ CERTAIN = 1e-8  # a tail this near 0 or 1 needs no more cuts
 
 # Many rows at once.
 BLOCK = 2**18  # weights that are worked on together: enough to repay the analysis, and few enough for the cache
-MOST_LINED_CELLS = 2**18  # with more, lines that skip the light cells are quicker than running totals over them all
+MOST_LINED_CELLS = 2**18  # with more, lines that skip the light cells are quicker than totals over them all
 ALIAS_EXPONENT = 12.0  # a sum over a normal is off by 2 exp(-2 pi^2 / bend); other shapes call for this smaller number
 TAIL_CAUTION = 5.0  # in a tail that falls ever faster, the error of lines can be this many times its estimate
 NEWTON_STEPS = 8  # from a start within a cell, two or three reach a quantile

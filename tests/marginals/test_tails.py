@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from pytest import approx
-from scipy import stats
+from scipy import integrate, stats
 
 import seqbayes as sb
 from seqbayes import dist
@@ -13,6 +13,7 @@ from seqbayes import dist
 STANDARD, WAIT = dist.Normal(mean=0, sd=1), dist.Exponential(rate=1)
 PLANE, DELAYS = sb.Grid(dict.fromkeys("xy", STANDARD)), sb.Grid(dict.fromkeys("abc", WAIT))
 NEAR_MISS = "(x - 2)**2 + (y - 1)**2 < 0.001**2", stats.ncx2.cdf(1e-6, 2, 5)
+TWO_MISSES = "min((x - 2)**2 + (y - 1)**2, (x + 1)**2 + y**2) < 1e-8", stats.ncx2.cdf(1e-8, 2, [5, 1]).sum()
 
 
 def close(p):
@@ -27,6 +28,10 @@ def close(p):
         (DELAYS, "a + b + c > 26", stats.gamma.sf(26, 3)),
         (PLANE, *NEAR_MISS),
         (PLANE, f"x < -5.5 or {NEAR_MISS[0]}", stats.norm.cdf(-5.5) + NEAR_MISS[1]),
+        (PLANE, *TWO_MISSES),
+        (PLANE, "((x - 1)**2 + y**2 - 4e-5) * (4.2 - x) < 0", stats.ncx2.cdf(4e-5, 2, 1) + stats.norm.sf(4.2)),
+        (PLANE, "abs(x + y) > 5 and abs(x - y) > 5", (2 * stats.norm.sf(5 / 2**0.5)) ** 2),
+        (PLANE, "(20 if x > 0 else 5) + y < 0", stats.norm.cdf(-5) / 2),
         (PLANE, "x > 4 and not y < 4", stats.norm.sf(4) ** 2),
         (PLANE, "abs(x - y) < 1e-7", 2e-7 * stats.norm.pdf(0, 0, 2**0.5)),
         (sb.Gaussian({"x": 0, "y": 0}, cov=np.eye(2)), *NEAR_MISS),
@@ -64,6 +69,29 @@ def test_a_ridge_that_is_thinner_than_the_cells_is_not_interpolated():
     belief = belief.update(dist.Normal(mean="y - x**2", sd=0.1).observe(0.5))
     assert belief.prob("x > 5") == close(stats.norm.sf(5))
     assert belief.marginal("x").quantile([1e-4, 0.01]) == approx(stats.norm.ppf([1e-4, 0.01]), abs=2e-3)
+
+
+def test_a_ridge_is_followed_where_it_leaps_many_cells_from_one_slice_to_the_next():
+    """After the reading, `x` and `score` are independent standard normals. The event is the outside of a circle."""
+    belief = sb.Grid({"x": STANDARD, "y": dist.Normal(mean="0.33 * x**2", sd=1)})
+    belief = belief.update(dist.Normal(mean="y - 0.33 * x**2", sd=0.05).observe(0))
+    score = f"(y - 0.33 * x**2) * {401**0.5}"
+    beside = integrate.quad(
+        lambda x: 2 * stats.norm.pdf(x) * stats.norm.sf((64 - (x + 3) ** 2) ** 0.5), -11, 5, epsabs=0
+    )
+    assert belief.prob(f"(x + 3)**2 + ({score})**2 > 64") == close(beside[0] + stats.norm.sf(5))
+
+
+def test_a_large_region_of_an_event_does_not_vouch_for_one_that_lies_between_the_lines():
+    moved = PLANE.predict({"x": sb.RandomWalk(0.5)})
+    with pytest.warns(sb.AccuracyWarning, match="could not be confirmed"):
+        moved.prob("((x - 1)**2 + y**2 - 1e-7) * (6 - x) < 0")
+
+
+def test_two_small_regions_of_three_unknowns_are_both_found():
+    space = sb.Grid(dict.fromkeys("xyz", STANDARD))
+    found = space.prob("min((x - 2)**2 + y**2 + z**2 - 0.01, x**2 + (y + 1)**2 + z**2 - 0.004) < 0")
+    assert found == close(stats.ncx2.cdf([0.01, 0.004], 3, [4, 1]).sum())
 
 
 @pytest.mark.parametrize("level", [1e-7, 0.01, 1 - 1e-4, 1 - 1e-8])

@@ -86,7 +86,7 @@ class StillDensity(LatticeDensity):
     @functools.cached_property
     @quiet
     def live(self) -> Array:
-        """A sum over cells is right for a thin ridge that leaps many cells from one slice to the next. Lines must follow it.
+        """A thin ridge may leap many cells from one slice to the next. A sum can bear that, but lines must follow it.
 
         Between the cells, a parabola can peak an eighth of its second difference above them. This allows twice that.
         """
