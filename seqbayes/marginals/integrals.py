@@ -12,6 +12,7 @@ from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.errors import AccuracyWarning, Answer, ModelError
 from seqbayes.expr import (
     Call,
+    Constant,
     Expr,
     Labels,
     Name,
@@ -244,14 +245,25 @@ class StepChances(NamedTuple):
     """The values of an expression that takes only a few. Those of a condition are always 0 and 1."""
 
     labels: Labels
-    of_condition: bool
     chances: Array
     errors: Array
     warnings: list[AccuracyWarning]
 
 
-def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_SHARE) -> StepChances:
-    """On ever more lines, until each chance seems right to this share of itself."""
+def event_of(expr: Expr, value: float | str) -> Expr:
+    """The condition that an expression has this value."""
+    if isinstance(expr, Call) and expr.function in CONDITIONS:
+        return expr if value else call("not", expr)
+    return call("==", expr, Constant(value))
+
+
+def chances_of_steps(
+    joint: Density, expr: Expr, share: float = thresholds.TAIL_SHARE, *, rare: bool = False
+) -> StepChances:
+    """On ever more lines, until each chance seems right to this share of itself.
+
+    A `rare` condition is checked as a small chance is, even if this density has been made to favour it.
+    """
     quadrature = LineQuadrature(joint, [expr], [])
     of_condition = isinstance(expr, Call) and expr.function in CONDITIONS
 
@@ -269,10 +281,11 @@ def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_
         if chances[0] > NEGLIGIBLE:  # between cells, a little may lie beyond the edge of the support
             refuse_nan(joint, expr)
         errors = deviations / 3
-        for code in np.flatnonzero(chances[1:] < thresholds.SMALL) + 1 if joint.mass.ndim > 1 else ():
-            event = expr if code == 2 or not of_condition else call("not", expr)
-            errors[code] = max(errors[code], _between_lines(segments, codes == code, event))
-        found = StepChances(Labels(np.arange(count), labels.levels), of_condition, chances[1:], errors[1:], warnings)
+        for code in range(1, count + 1) if joint.mass.ndim > 1 else ():  # one line meets everything
+            value = labels.levels[code - 1]
+            if chances[code] < thresholds.SMALL or (rare and value):
+                errors[code] = max(errors[code], _between_lines(segments, codes == code, event_of(expr, value)))
+        found = StepChances(Labels(np.arange(count), labels.levels), chances[1:], errors[1:], warnings)
         return found, max(deviations.max(), relative_disagreement(errors[1:], chances[1:], share / 2))
 
     warnings = quadrature.warnings

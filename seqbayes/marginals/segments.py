@@ -179,7 +179,7 @@ def lay_lines(joint: Density, functions: Sequence[Function], most: int) -> Itera
         yield functools.partial(_lines, joint, np.ones(1), 1 / math.ceil(4 * joint.sharpness - 1e-9 or 1), 1)
         return
     direction = _direction(joint, functions)
-    cells = max(np.count_nonzero(joint.live), joint.mass.size / MOST_TRIED)
+    cells = max(float(np.count_nonzero(joint.live)), joint.mass.size / MOST_TRIED)
     length = max(min(0.7 / joint.sharpness, 2.0), (4 * cells / most) ** (1 / dimensions))
     segments = cells / length**dimensions
     refinements = [2, 8, 32, 128] if dimensions == 2 else [1, 2, 4, 8]

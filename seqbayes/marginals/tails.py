@@ -44,8 +44,7 @@ def stepwise(joint: LatticeDensity, expr: Expr) -> Univariate:
     steps = integrals.chances_of_steps(joint, expr)
     chances, warnings = steps.chances.copy(), list(steps.warnings)
     for k in np.flatnonzero(steps.chances < SMALL):
-        level = steps.labels.levels[k]
-        event = (expr if level else call("not", expr)) if steps.of_condition else call("==", expr, Constant(level))
+        event = integrals.event_of(expr, steps.labels.levels[k])
         chances[k], found = _of_event(joint, event, TAIL_SHARE, (steps.chances[k], steps.errors[k]))
         warnings += found
     chances[chances.argmax()] += 1 - chances.sum()
@@ -53,7 +52,7 @@ def stepwise(joint: LatticeDensity, expr: Expr) -> Univariate:
 
 
 def _on_lines(joint: LatticeDensity, event: Expr, share: float) -> tuple[float, float]:
-    steps = integrals.chances_of_steps(joint, event, share)
+    steps = integrals.chances_of_steps(joint, event, share, rare=True)
     return steps.chances[1], math.inf if steps.warnings else steps.errors[1]
 
 

@@ -29,7 +29,7 @@ def close(p):
         (PLANE, *NEAR_MISS),
         (PLANE, f"x < -5.5 or {NEAR_MISS[0]}", stats.norm.cdf(-5.5) + NEAR_MISS[1]),
         (PLANE, *TWO_MISSES),
-        (PLANE, "((x - 1)**2 + y**2 - 4e-5) * (4.2 - x) < 0", stats.ncx2.cdf(4e-5, 2, 1) + stats.norm.sf(4.2)),
+        (PLANE, "((x - 1)**2 + y**2 - 0.002) * (3.4 - x) < 0", stats.ncx2.cdf(0.002, 2, 1) + stats.norm.sf(3.4)),
         (PLANE, "abs(x + y) > 5 and abs(x - y) > 5", (2 * stats.norm.sf(5 / 2**0.5)) ** 2),
         (PLANE, "(20 if x > 0 else 5) + y < 0", stats.norm.cdf(-5) / 2),
         (PLANE, "x > 4 and not y < 4", stats.norm.sf(4) ** 2),
@@ -72,20 +72,27 @@ def test_a_ridge_that_is_thinner_than_the_cells_is_not_interpolated():
 
 
 def test_a_ridge_is_followed_where_it_leaps_many_cells_from_one_slice_to_the_next():
-    """After the reading, `x` and `score` are independent standard normals. The event is the outside of a circle."""
-    belief = sb.Grid({"x": STANDARD, "y": dist.Normal(mean="0.33 * x**2", sd=1)})
-    belief = belief.update(dist.Normal(mean="y - 0.33 * x**2", sd=0.05).observe(0))
-    score = f"(y - 0.33 * x**2) * {401**0.5}"
-    beside = integrate.quad(
-        lambda x: 2 * stats.norm.pdf(x) * stats.norm.sf((64 - (x + 3) ** 2) ** 0.5), -11, 5, epsabs=0
-    )
-    assert belief.prob(f"(x + 3)**2 + ({score})**2 > 64") == close(beside[0] + stats.norm.sf(5))
+    """After the readings, `u` and `v` are independent standard normals. The event is the outside of a circle."""
+    unit, noise, readings = 0.228534, 0.101707, [-0.636972, -0.445726, -0.358967, -0.388551]
+    u, precision = f"(x / {unit})", 1 + len(readings) / noise**2
+    curve = f"0.327373 * {u}**2"
+    v = f"(y - {curve} - {sum(readings) / noise**2 / precision}) * {precision**0.5}"
+    belief = sb.Grid({"x": dist.Normal(mean=0, sd=unit), "y": dist.Normal(mean=curve, sd=1)})
+    belief = sb.run(belief, dist.Normal(mean=f"y - {curve}", sd=noise).observe(readings)).final
+
+    def outside(u):
+        half = max(61.9374 - (u + 2.85555) ** 2, 0) ** 0.5
+        return stats.norm.pdf(u) * (stats.norm.cdf(0.166691 - half) + stats.norm.sf(0.166691 + half))
+
+    p = integrate.quad(outside, -12, 12, points=[4, 5, 6], epsabs=0, epsrel=1e-4)[0]
+    assert belief.prob(f"({u} + 2.85555)**2 + ({v} - 0.166691)**2 > 61.9374") == close(p)
 
 
-def test_a_large_region_of_an_event_does_not_vouch_for_one_that_lies_between_the_lines():
-    moved = PLANE.predict({"x": sb.RandomWalk(0.5)})
+@pytest.mark.parametrize(("moves", "size", "limit"), [(True, 1e-7, 6), (False, 4e-5, 4.2)])
+def test_a_large_region_of_an_event_does_not_vouch_for_one_that_few_lines_meet(moves, size, limit):
+    belief = PLANE.predict({"x": sb.RandomWalk(0.5)}) if moves else PLANE
     with pytest.warns(sb.AccuracyWarning, match="could not be confirmed"):
-        moved.prob("((x - 1)**2 + y**2 - 1e-7) * (6 - x) < 0")
+        belief.prob(f"((x - 1)**2 + y**2 - {size}) * ({limit} - x) < 0")
 
 
 def test_two_small_regions_of_three_unknowns_are_both_found():

@@ -53,13 +53,13 @@ def _filtered(padded: Array, taps: Array) -> Array:
 
 def _roughness(values: Array, axis: int) -> Array:
     """About how far a polynomial along this axis is off."""
-    return np.abs(_filtered(_padded(values.swapaxes(0, axis)), _MISS[None])[0]).swapaxes(0, axis)
+    return np.swapaxes(np.abs(_filtered(_padded(values.swapaxes(0, axis)), _MISS[None])[0]), 0, axis)
 
 
 def _at(values: Array, cell: Array, further: Numbers = 0) -> Array:
     """At a cell of each line, or further on. Values that have one row serve for all."""
     size = values[0].size
-    return values.take(cell * size + np.arange(size).reshape(values.shape[1:]) + further * size)
+    return np.asarray(values.take(cell * size + np.arange(size).reshape(values.shape[1:]) + further * size))
 
 
 def _coefficients(padded: Array, cell: Array) -> Array:
