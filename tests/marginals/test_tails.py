@@ -9,6 +9,13 @@ from scipy import integrate, stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.expr import parse
+from seqbayes.filters.grid.still.density import StillDensity
+from seqbayes.filters.grid.still.error import ErrorEstimator
+from seqbayes.filters.grid.still.layout import Spacing, build
+from seqbayes.filters.grid.still.target import Target
+from seqbayes.marginals.integrals import chances_of_steps
+from seqbayes.numerics.lattice import Masses
 
 STANDARD, WAIT = dist.Normal(mean=0, sd=1), dist.Exponential(rate=1)
 PLANE, DELAYS = sb.Grid(dict.fromkeys("xy", STANDARD)), sb.Grid(dict.fromkeys("abc", WAIT))
@@ -72,20 +79,17 @@ def test_a_ridge_that_is_thinner_than_the_cells_is_not_interpolated():
 
 
 def test_a_ridge_is_followed_where_it_leaps_many_cells_from_one_slice_to_the_next():
-    """After the readings, `u` and `v` are independent standard normals. The event is the outside of a circle."""
-    unit, noise, readings = 0.228534, 0.101707, [-0.636972, -0.445726, -0.358967, -0.388551]
-    u, precision = f"(x / {unit})", 1 + len(readings) / noise**2
-    curve = f"0.327373 * {u}**2"
-    v = f"(y - {curve} - {sum(readings) / noise**2 / precision}) * {precision**0.5}"
-    belief = sb.Grid({"x": dist.Normal(mean=0, sd=unit), "y": dist.Normal(mean=curve, sd=1)})
-    belief = sb.run(belief, dist.Normal(mean=f"y - {curve}", sd=noise).observe(readings)).final
+    """`x` and the score of `y` are independent standard normals. The event is the outside of a circle."""
+    target = Target.of({"x": STANDARD, "y": dist.Normal(mean="0.33 * x**2", sd=0.05)})
+    lattice = build(target.support, [Spacing(-9, 9, 36), Spacing(-1, 28, 800)])
+    logs = target.log_mass(lattice)
+    density = StillDensity(Masses(lattice, logs), target, ErrorEstimator.around(lattice, logs, (2, 2)), logs.ravel(), 0)
+    steps = chances_of_steps(density, parse("(x + 3)**2 + ((y - 0.33 * x**2) / 0.05)**2 > 64"))
 
-    def outside(u):
-        half = max(61.9374 - (u + 2.85555) ** 2, 0) ** 0.5
-        return stats.norm.pdf(u) * (stats.norm.cdf(0.166691 - half) + stats.norm.sf(0.166691 + half))
+    def outside(x):
+        return stats.norm.pdf(x) * 2 * stats.norm.sf(max(64 - (x + 3) ** 2, 0) ** 0.5)
 
-    p = integrate.quad(outside, -12, 12, points=[4, 5, 6], epsabs=0, epsrel=1e-4)[0]
-    assert belief.prob(f"({u} + 2.85555)**2 + ({v} - 0.166691)**2 > 61.9374") == close(p)
+    assert steps.chances[1] == close(integrate.quad(outside, -12, 12, points=[4, 5, 6], epsabs=0, epsrel=1e-4)[0])
 
 
 @pytest.mark.parametrize(("moves", "size", "limit"), [(True, 1e-7, 6), (False, 4e-5, 4.2)])

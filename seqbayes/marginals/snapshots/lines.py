@@ -53,7 +53,7 @@ def _filtered(padded: Array, taps: Array) -> Array:
 
 def _roughness(values: Array, axis: int) -> Array:
     """About how far a polynomial along this axis is off."""
-    return np.swapaxes(np.abs(_filtered(_padded(values.swapaxes(0, axis)), _MISS[None])[0]), 0, axis)
+    return np.asarray(np.abs(_filtered(_padded(values.swapaxes(0, axis)), _MISS[None])[0])).swapaxes(0, axis)
 
 
 def _at(values: Array, cell: Array, further: Numbers = 0) -> Array:
