@@ -74,7 +74,9 @@ class LatticeSnapshots(Snapshots):
     def lines(self, ignored: tuple[int, ...], axis: int, way: int) -> Lines:
         """Along one of the axes that are left when some have been summed away."""
         if (key := (ignored, axis, way)) not in self._lines:
-            self._lines[key] = Lines(np.moveaxis(self.weights.sum(ignored), axis, 0)[::way])
+            axes = list(range(self.weights.ndim))
+            mass = np.einsum(self.weights, axes, [k for k in axes if k not in ignored])  # far quicker than `sum`
+            self._lines[key] = Lines(np.moveaxis(mass, axis, 0)[::way])
         return self._lines[key]
 
     @quiet
@@ -186,11 +188,13 @@ class LatticeMarginals(Marginals):
 
         def answer(lines: Rising) -> Array:
             none = np.zeros(len(low))
-            first = lines.tail(low) if (low > -np.inf).any() else Tail(none, none > 0, none, none)
-            last = lines.tail(np.maximum(low, high)) if (high < np.inf).any() else Tail(none, none == 0, none, none)
+            first = lines.tail(low) if (low > -np.inf).any() else Tail(none, none > 0, none, none.copy)
+            last = (
+                lines.tail(np.maximum(low, high)) if (high < np.inf).any() else Tail(none, none == 0, none, none.copy)
+            )
             within = np.abs(first.side(upper=first.upper) - last.side(upper=first.upper))
             outside = first.side(upper=False) + last.side(upper=True)
-            chance, error = self._chance(low, high, inside := within < 0.5), first.error + last.error
+            chance, error = self._chance(low, high, inside := within < 0.5), first.error() + last.error()
             sure = self._snapshots.confirms(np.where(inside, within, outside), error, chance, TAIL_SHARE)
             return np.where(sure & ~np.isnan(np.maximum(low, high)), np.where(inside, within, 1 - outside), np.nan)
 
@@ -212,10 +216,12 @@ class LatticeMarginals(Marginals):
                 if settled.all():
                     break
             spread = (lines.rough_quantile(np.array([0.84])) - lines.rough_quantile(np.array([0.16]))) / 2
-            placed = tail.error / tail.density <= thresholds.QUANTILE_ACCURACY * np.minimum(spread, scale) / 2
+            placed = (error := tail.error()) / tail.density <= thresholds.QUANTILE_ACCURACY * np.minimum(
+                spread, scale
+            ) / 2
             chance = self._chance(np.full(len(p), -np.inf), x, p <= 0.5)
             share = np.clip(thresholds.QUANTILE_ACCURACY * spread * tail.density / levels, LEAST_SHARE, TAIL_SHARE)
-            sure = settled & placed & (levels >= TINY) & self._snapshots.confirms(levels, tail.error, chance, share)
+            sure = settled & placed & (levels >= TINY) & self._snapshots.confirms(levels, error, chance, share)
             return np.where(sure, x, np.nan)
 
         return self._by_some_way(answer, len(p))

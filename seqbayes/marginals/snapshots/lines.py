@@ -6,6 +6,7 @@ Arrays have an axis for the cells on a line, one for the rows, and one for the l
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -94,8 +95,9 @@ class Tail(NamedTuple):
 
     chance: Array
     upper: Array
-    error: Array
     density: Array
+    error: Callable[[], Array]
+    """Worked out only on request, since a search needs it only at its last step."""
 
     def side(self, *, upper: Array | bool) -> Array:
         return np.where(self.upper == upper, self.chance, 1 - self.chance)
@@ -128,14 +130,19 @@ class Lines:
         heights = np.exp(_evaluated(_coefficients(self.logs, cell), places))
         part = width * _total(heights[:-1], _WEIGHTS)
         chances += part
-        errors = _total(self.errors, within) + _at(self.shares, cell) * np.maximum(part, heights[-1])
-        # The sum across lines fails if their tails differ sharply, or if the limit's path over them has a kink.
-        errors += chances * aliasing(chances.reshape(len(cell), *self.shape)).reshape(cell.shape)
-        path = (cell + t).reshape(len(cell), *self.shape)
-        kinks = sum(_roughness(path, axis).reshape(cell.shape) for axis in range(1, path.ndim))
-        errors += heights[-1] * (blur + _KINK * kinks)
         chance = chances.sum(1) / self.whole
-        return Tail(chance, upper, errors.sum(1) + np.abs(self.whole - 1) * chance, (heights[-1] * stretch).sum(1))
+
+        @quiet
+        def error() -> Array:
+            errors = _total(self.errors, within) + _at(self.shares, cell) * np.maximum(part, heights[-1])
+            # The sum across lines fails if their tails differ sharply, or if the limit's path over them has a kink.
+            errors += chances * aliasing(chances.reshape(len(cell), *self.shape)).reshape(cell.shape)
+            path = (cell + t).reshape(len(cell), *self.shape)
+            kinks = sum(_roughness(path, axis).reshape(cell.shape) for axis in range(1, path.ndim))
+            errors += heights[-1] * (blur + _KINK * kinks)
+            return np.asarray(errors.sum(1) + np.abs(self.whole - 1) * chance)
+
+        return Tail(chance, upper, (heights[-1] * stretch).sum(1), error)
 
 
 class Rising:
@@ -174,7 +181,7 @@ class Rising:
         cell, t = (np.broadcast_to(each, (count, cell.shape[1])) for each in (cell, np.where(inside, t, passed > 0)))
         tail, limits = self._lines.tail(cell, t, stretch, blur), x.reshape(-1, *[1] * (self._ends.ndim - 1)) * _OUTWARD
         hidden = ((self._ends <= limits) & (limits < self._reaches)).any(tuple(range(1, limits.ndim)))
-        return tail._replace(error=np.where(hidden, np.inf, tail.error))
+        return tail._replace(error=lambda: np.where(hidden, np.inf, tail.error()))
 
     @functools.cached_property
     def _sorted(self) -> tuple[Array, Array]:
