@@ -6,6 +6,10 @@ and the last for one unknown, on the last for two). The final belief is also ask
 far out as 1e-4, and probabilities down to 1e-9: a tail of one unknown, and on a curved ridge other conditions and the
 tail of a prediction.
 
+`--nested` numbers other families, in which a few parameters are learned beside unknowns that have a closed form given
+them. Their known answer is a plain exact filter under quadrature, on an early row and the last. The early row is also
+judged smoothed, and a state's probability is held to 1e-3 on Grid and 0.075 on Particle.
+
 A model is silently wrong if any judged number is out of tolerance on a row without a warning; else loud if any row
 has a warning; else right. A warning is needless if all that was judged was right. Grid's tolerance is 1e-4 nats,
 1e-4 sd on means and sds, and 2e-3 sd on quantiles, each plus 5% for the reference; and 2% on small probabilities.
@@ -22,12 +26,13 @@ from functools import partial
 from itertools import chain
 
 from benchmarks.measure import duration, print_header, print_row
+from benchmarks.sweep import nested
 from benchmarks.sweep.judge import BELIEFS, CRASHED, FAMILIES, RIGHT, VERDICTS, WRONG, family_of, judge
 
 
-def print_counts(belief, outcomes):
+def print_counts(belief, outcomes, families):
     print_header(belief.title(), "Models", *map(str.capitalize, VERDICTS), "Needlessly loud", "CPU time")
-    groups = {family.__name__: [o for o in outcomes if family_of(o.index) is family] for family in FAMILIES}
+    groups = {family.__name__: [o for o in outcomes if o.family == family.__name__] for family in families}
     for name, group in (groups | {"all": outcomes}).items():
         if group:
             counts = [sum(o.verdict == verdict for o in group) for verdict in VERDICTS]
@@ -41,22 +46,25 @@ def main():
     parser.add_argument("--models", type=int, default=500, help="how many indices to go through")
     parser.add_argument("--first", type=int, default=0, help="the first index")
     parser.add_argument("--belief", choices=BELIEFS, help="run only this belief")
-    parser.add_argument("--family", choices=[family.__name__ for family in FAMILIES], help="keep only this family")
+    parser.add_argument("--nested", action="store_true", help="draw from the nested families")
+    names = [family.__name__ for family in FAMILIES + nested.FAMILIES]
+    parser.add_argument("--family", choices=names, help="keep only this family")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--verbose", action="store_true", help="describe each result that is not right")
     options = parser.parse_args()
 
+    families = nested.FAMILIES if options.nested or options.family in names[len(FAMILIES) :] else FAMILIES
     indices = range(options.first, options.first + options.models)
-    indices = [index for index in indices if options.family in (None, family_of(index).__name__)]
+    indices = [index for index in indices if options.family in (None, family_of(index, families).__name__)]
     beliefs, outcomes = [options.belief] if options.belief else list(BELIEFS), []
     with ProcessPoolExecutor(options.jobs) as pool:
         spread = pool.map if options.jobs > 1 else map
-        for o in chain.from_iterable(spread(partial(judge, kinds=beliefs), indices)):
+        for o in chain.from_iterable(spread(partial(judge, kinds=beliefs, families=families), indices)):
             outcomes.append(o)
             if options.verbose and o.verdict != RIGHT:
-                print(o.index, family_of(o.index).__name__, o.belief, f"{o.verdict}:", o.detail, flush=True)
+                print(o.index, o.family, o.belief, f"{o.verdict}:", o.detail, flush=True)
     for belief in beliefs:
-        print_counts(belief, [o for o in outcomes if o.belief == belief])
+        print_counts(belief, [o for o in outcomes if o.belief == belief], families)
     return any(o.verdict in (WRONG, CRASHED) for o in outcomes)
 
 

@@ -35,6 +35,7 @@ class Model(NamedTuple):
     transition: Any = None
     times: np.ndarray | None = None
     queries: Sequence[Query] = ()
+    smoothed: Answer | None = None
 
 
 class Draw(np.random.Generator):

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,18 +22,20 @@ class Tolerance(NamedTuple):
     quantile: float  # in posterior sds, beyond the true quantiles that lie
     probability: float  # this far on either side, or this factor for a small one
     factor: float  # on a small probability
+    chance: float  # on the probability of a state
 
 
 BELIEFS = {
     # The promise, and a twentieth more for the reference. Between modes, a quantile hangs on the least probability.
-    "grid": (lambda priors, seed: sb.Grid(priors), Tolerance(1.05e-4, 0, 1.05e-4, 2.1e-3, 1e-6, 1.02)),
+    "grid": (lambda priors, seed: sb.Grid(priors), Tolerance(1.05e-4, 0, 1.05e-4, 2.1e-3, 1e-6, 1.02, 1e-3)),
     # Four to five standard errors when a quarter of the default 4,000 particles are effective.
-    "particle": (lambda priors, seed: sb.Particle(priors, seed=seed), Tolerance(0.5, 4, 0.15, 0.05, 0.03, 1.5)),
+    "particle": (lambda priors, seed: sb.Particle(priors, seed=seed), Tolerance(0.5, 4, 0.15, 0.05, 0.03, 1.5, 0.075)),
 }
 
 
 class Outcome(NamedTuple):
     index: int
+    family: str
     belief: str
     verdict: str
     detail: str
@@ -40,8 +43,8 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
 
 
-def family_of(index):
-    return FAMILIES[index % len(FAMILIES)]
+def family_of(index, families=FAMILIES):
+    return families[index % len(families)]
 
 
 def misses(table, answer, tolerance):
@@ -51,7 +54,8 @@ def misses(table, answer, tolerance):
         return table[name].to_numpy().astype(float)[answer.rows]
 
     allowed = np.fmax(tolerance.nats, tolerance.errors * column("error"))
-    checks = {"log_evidence": (answer.log_evidence, allowed)}
+    checks = {} if answer.log_evidence is None else {"log_evidence": (answer.log_evidence, allowed)}
+    checks |= {name: (truth, np.full(len(truth), tolerance.chance)) for name, truth in answer.chances.items()}
     for name, (mean, sd) in answer.moments.items():
         checks |= {f"{name}_mean": (mean, tolerance.moments * sd), f"{name}_sd": (sd, tolerance.moments * sd)}
     for name, (truth, allowed) in checks.items():
@@ -74,10 +78,13 @@ def probability_miss(belief, answer, tolerance, query):
     return int(answer.rows[-1]), off, f"{query.text} is {got:.6g}, not {query.p:.6g}"
 
 
-def assess(timeline, answer, tolerance, levels, queries=()):
+def assess(timeline, answer, tolerance, levels, queries=(), smoothed=None):
     """The verdict, its reason, and whether a warning was needless. A query's warning covers that query alone."""
     alarms = timeline.table["warning"].to_list()
     judged = [(*miss, alarms[miss[0]]) for miss in misses(timeline.table, answer, tolerance)]
+    if smoothed:
+        table, truth = smoothed
+        judged += [(row, off, f"smoothed {what}", table["warning"][row]) for row, off, what in misses(table, truth, tolerance)]
     for measure, asked in [*((quantile_miss, p) for p in levels), *((probability_miss, each) for each in queries)]:
         with warnings.catch_warnings(record=True, action="always", category=sb.AccuracyWarning) as caught:
             miss = measure(timeline.final, answer, tolerance, asked)
@@ -93,10 +100,10 @@ def assess(timeline, answer, tolerance, levels, queries=()):
     return RIGHT, "", False
 
 
-def judge(index, kinds=tuple(BELIEFS)):
+def judge(index, kinds=tuple(BELIEFS), families=FAMILIES):
     """The outcome of the model with this index on each kind of belief."""
-    draw = Draw(index)
-    model, p = family_of(index)(draw), float(draw.choice([0.05, 0.5, 0.95]))
+    draw, family = Draw(index), family_of(index, families)
+    model, p = family(draw), float(draw.choice([0.05, 0.5, 0.95]))
     far, small, name = draw.between(1e-4, 1e-2), draw.small(), next(iter(model.answer.moments))
     levels = p, far if draw.chance(0.5) else 1 - far
     lower, upper = (
@@ -109,11 +116,11 @@ def judge(index, kinds=tuple(BELIEFS)):
             warnings.simplefilter("ignore", sb.AccuracyWarning)  # The table has them, row by row.
             warnings.simplefilter("error", RuntimeWarning)
             try:
-                belief = build(model.priors, index)
-                timeline = sb.run(belief, model.observed, transition=model.transition, times=model.times)
-                verdict, detail, needless = assess(timeline, model.answer, tolerance, levels, queries)
+                run = partial(sb.run, build(model.priors, index), model.observed, transition=model.transition, times=model.times)
+                smoothed = model.smoothed and (run(smooth=True).table, model.smoothed)
+                verdict, detail, needless = assess(run(), model.answer, tolerance, levels, queries, smoothed)
             except Exception as error:  # Every model here is valid, so even a polite refusal counts.
                 verdict, detail, needless = CRASHED, f"{type(error).__name__}: {error}", False
         detail = f"[{', '.join(draw.notes)}] {detail}"
-        outcomes.append(Outcome(index, kind, verdict, detail, needless, time.process_time() - start))
+        outcomes.append(Outcome(index, family.__name__, kind, verdict, detail, needless, time.process_time() - start))
     return outcomes

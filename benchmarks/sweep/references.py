@@ -1,7 +1,7 @@
 """Known answers, by plain methods that share nothing with seqbayes. tests/test_sweep_references.py pits them
 against each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import mpmath
@@ -24,6 +24,7 @@ class Answer(NamedTuple):
     log_evidence: np.ndarray
     moments: dict[str, tuple[np.ndarray, np.ndarray]]
     quantile: Callable[[float], float]
+    chances: Mapping[str, np.ndarray] = {}  # of the states of a discrete unknown, by column
 
 
 def every_row(log_evidence, quantile, **moments):
