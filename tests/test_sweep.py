@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.sweep import moving
+from benchmarks.sweep import moving, nested
 from benchmarks.sweep.judge import BELIEFS, FAMILIES, LOUD, RIGHT, family_of, judge
 
 
@@ -13,3 +13,10 @@ def test_a_random_model_is_right(index, belief):
     (outcome,) = judge(index, [belief])
     may_warn = belief == "particle" and family_of(index) in moving.FAMILIES
     assert outcome.verdict in ((RIGHT, LOUD) if may_warn else (RIGHT,)), outcome.detail
+
+
+@pytest.mark.parametrize("belief", BELIEFS)
+@pytest.mark.parametrize("index", range(18, 24), ids=lambda index: family_of(index, nested.FAMILIES).__name__)
+def test_a_random_nested_model_is_right(index, belief):
+    (outcome,) = judge(index, [belief], nested.FAMILIES)
+    assert outcome.verdict == RIGHT, outcome.detail

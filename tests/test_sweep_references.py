@@ -1,10 +1,12 @@
 """The sweep's known answers come from independent methods, which must agree wherever two of them apply."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy import special, stats
 
-from benchmarks.sweep import references
+from benchmarks.sweep import mixtures, references
 from benchmarks.sweep.references import Axis, quadrature
 
 Y = np.array([4.2, 3.1, 9.5, 4.4, 2.0, 3.7])
@@ -83,3 +85,37 @@ def test_change_points_match_a_dense_filter():
     moments = references.mixed(history / totals[:, None], np.exp(u))
     summed = references.every_row(np.log(totals), references.lattice_quantile(u, masses, np.exp), x=moments)
     assert_agree(summed, references.change_points(2.0, 0.3, 0.1, COUNTS))
+
+
+def test_the_mixtures_kalman_filter_and_smoother_match_one_joint_normal():
+    keep, y = np.array([[1.0, 1.0], [0.0, 0.8]]), np.where(np.arange(6) == 3, np.nan, Y)
+    shocks = np.eye(14) * [3, 2, *[0.5, 0.2] * 6]  # Each state is a linear map of 14 standard normals.
+    maps = list(itertools.accumulate(shocks.reshape(7, 2, 14), lambda before, shock: keep @ before + shock))[1:]
+    seen, read = y[~np.isnan(y)], np.array(maps)[~np.isnan(y), 0]
+    cov = read @ read.T + 1.5**2 * np.eye(5)
+    log_likelihood, now, then = mixtures.kalman("ab", y, [1, 0], 1.5, [0, 0], [3, 2], 1, keep, [0.5, 0.2])
+    assert log_likelihood == pytest.approx(stats.multivariate_normal.logpdf(seen, cov=cov))
+    for found, state in (now, maps[-1]), (then, maps[1]):
+        gain = state @ read.T @ np.linalg.inv(cov)
+        truth = np.transpose([gain @ seen, np.diag(state @ state.T - gain @ read @ state.T)])
+        assert np.squeeze(list(found.values())) == pytest.approx(truth)
+
+
+def test_the_forward_algorithm_matches_a_sum_over_every_path():
+    table, likelihoods = np.array([[0.9, 0.1], [0.3, 0.7]]), stats.poisson.pmf(COUNTS[:, None], [5, 9])
+    paths = np.array(list(itertools.product([0, 1], repeat=7)))
+    masses = 0.5 * (table[paths[:, :-1], paths[:, 1:]] * likelihoods[np.arange(6), paths[:, 1:]]).prod(axis=1)
+    log_likelihood, now, then = mixtures.forward("ab", [0.5, 0.5], likelihoods[..., None], 2, table[..., None])
+    assert log_likelihood == pytest.approx(np.log(masses.sum()))
+    assert np.ravel([now["b"][0], then["b"][0]]) == pytest.approx(masses @ paths[:, [6, 3]] / masses.sum())
+
+
+def test_a_mixture_matches_the_normal_inverse_gamma_posterior_far_into_its_tail():
+    sigma = Axis(np.exp, lambda u: stats.invgamma.logpdf(np.exp(2 * u), 2.5, scale=10) + 2 * u + np.log(2), reach=8)
+    found = mixtures.solve(lambda sigma: mixtures.kalman("a", Y, 1.0, sigma, [1], [3 * sigma], 0), {"sigma": sigma})
+    truth = references.normal_inverse_gamma("a", Y, 1.0, [1], [3], df=5, scale=2)
+    last = {name: np.array(columns)[:, -1] for name, columns in truth.moments.items()}
+    assert found.log_evidence == pytest.approx(truth.log_evidence[-1], abs=2e-6)
+    assert all(moments == pytest.approx(last[name]) for name, moments in found.moments(found.now).items())
+    student = stats.t(11, last["a"][0], last["a"][1] * np.sqrt(9 / 11))
+    assert found.quantile("a")(1e-9) == pytest.approx(student.ppf(1e-9))

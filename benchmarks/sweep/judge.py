@@ -84,7 +84,9 @@ def assess(timeline, answer, tolerance, levels, queries=(), smoothed=None):
     judged = [(*miss, alarms[miss[0]]) for miss in misses(timeline.table, answer, tolerance)]
     if smoothed:
         table, truth = smoothed
-        judged += [(row, off, f"smoothed {what}", table["warning"][row]) for row, off, what in misses(table, truth, tolerance)]
+        judged += [
+            (row, off, f"smoothed {what}", table["warning"][row]) for row, off, what in misses(table, truth, tolerance)
+        ]
     for measure, asked in [*((quantile_miss, p) for p in levels), *((probability_miss, each) for each in queries)]:
         with warnings.catch_warnings(record=True, action="always", category=sb.AccuracyWarning) as caught:
             miss = measure(timeline.final, answer, tolerance, asked)
@@ -116,7 +118,9 @@ def judge(index, kinds=tuple(BELIEFS), families=FAMILIES):
             warnings.simplefilter("ignore", sb.AccuracyWarning)  # The table has them, row by row.
             warnings.simplefilter("error", RuntimeWarning)
             try:
-                run = partial(sb.run, build(model.priors, index), model.observed, transition=model.transition, times=model.times)
+                run = partial(
+                    sb.run, build(model.priors, index), model.observed, transition=model.transition, times=model.times
+                )
                 smoothed = model.smoothed and (run(smooth=True).table, model.smoothed)
                 verdict, detail, needless = assess(run(), model.answer, tolerance, levels, queries, smoothed)
             except Exception as error:  # Every model here is valid, so even a polite refusal counts.

@@ -4,15 +4,16 @@ A filter takes its parameters as arrays of points. It gives their log likelihood
 inner quantity: after the last row, and on the row `then` given all the rows.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import logsumexp, ndtr, softmax
+from scipy.special import gammaln, logsumexp, ndtr, softmax
 
 from benchmarks.sweep.references import DEPTH, FAINT, SETTLED, lattice_quantile, mixed
 
-MOST_POINTS = 3_000_000
+MOST_POINTS = 3_500_000
 
 
 def matrix(rows):
@@ -46,9 +47,18 @@ def kalman(names, y, design, noise_sd, mean, sd, then, keep=None, step_sd=0.0, g
         rest = eye - gain * h
         mean, cross = mean + gain * residual, times(rest, cross)
         cov = times(times(rest, cov), rest.swapaxes(0, 1)) + noise_sd**2 * gain * gain.swapaxes(0, 1)
-        old_mean, old_variance = old_mean + old.swapaxes(0, 1) * residual / variance, old_variance - old[0] ** 2 / variance
+        old_mean, old_variance = (
+            old_mean + old.swapaxes(0, 1) * residual / variance,
+            old_variance - old[0] ** 2 / variance,
+        )
     now = {name: (mean[i, 0], cov[i, i]) for i, name in enumerate(names)}
     return log_likelihood, now, {name: (old_mean[i, 0], old_variance[i]) for i, name in enumerate(names)}
+
+
+def poisson(counts, means):
+    """Each row's likelihood under each of the means. A blank has none."""
+    logs = np.log(means)
+    return (1.0 if np.isnan(k) else np.exp(k * logs - means - gammaln(k + 1)) for k in counts)
 
 
 def forward(names, start, likelihoods, then, table=None):
@@ -63,7 +73,9 @@ def forward(names, start, likelihoods, then, table=None):
         total = chances.sum(axis=(0, 1))
         chances, log_likelihood = chances / total, log_likelihood + np.log(total)
     now, old = chances.sum(axis=0), chances.sum(axis=0 if table is None else 1)
-    return log_likelihood, *({name: (p, 0.0) for name, p in zip(names, each, strict=True)} for each in (now, old))
+    return log_likelihood, *(
+        {name: (p, abs(p - p * p)) for name, p in zip(names, each, strict=True)} for each in (now, old)
+    )
 
 
 class Mixture(NamedTuple):
@@ -73,7 +85,7 @@ class Mixture(NamedTuple):
     weights: np.ndarray
     now: dict
     then: dict
-    first_quantile: object  # the quantile function of the first parameter
+    first_quantile: Callable  # the quantile function of the first parameter
 
     def moments(self, parts):
         return {name: mixed(self.weights, *part) for name, part in parts.items()}
@@ -109,7 +121,9 @@ def solve(given, axes):
         masses, kept = softmax(logs), logs.ravel() > logs.max() - 2 * DEPTH
         assert sum(masses.take([0, -1], axis).sum() for axis in range(len(axes))) < FAINT, "mass is cut off"
         parts = ({k: [np.broadcast_to(a, kept.shape)[kept] for a in v] for k, v in part.items()} for part in parts)
-        first = lattice_quantile(lines[0], masses.reshape(len(masses), -1).sum(axis=1), next(iter(axes.values())).natural)
+        first = lattice_quantile(
+            lines[0], masses.reshape(len(masses), -1).sum(axis=1), next(iter(axes.values())).natural
+        )
         return Mixture(logsumexp(logs), masses.ravel()[kept], *parts, first)
 
     box, count = [(-axis.reach, axis.reach) for axis in axes.values()], {1: 201, 2: 49, 3: 27}[len(axes)]
@@ -123,9 +137,8 @@ def solve(given, axes):
     while count ** len(axes) < MOST_POINTS:
         found = mixture(*lattice(box, count))
         moments = np.array([*found.moments(found.now).values(), *found.moments(found.then).values()])
-        # A chance has no sd of its own here, only its spread over the points, which may be nothing.
-        room = 10 * SETTLED * np.maximum(moments[:, 1:], 1e-6 * abs(moments[:, :1]) + 1e-300)
-        if abs(found.log_evidence - coarse_evidence) < 10 * SETTLED and (abs(moments - coarse) < room).all():
+        room = 10 * SETTLED * moments[:, 1:] + 1e-12 * abs(moments[:, :1])  # A certain state has no sd.
+        if abs(found.log_evidence - coarse_evidence) < 10 * SETTLED and (abs(moments - coarse) <= room).all():
             return found
         coarse_evidence, coarse, count = found.log_evidence, moments, round(1.4 * count)
     raise ArithmeticError("the quadrature did not settle")

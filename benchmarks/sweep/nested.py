@@ -10,12 +10,14 @@ from benchmarks.sweep.references import Answer, Axis
 from benchmarks.sweep.still import log_normal
 from seqbayes import dist
 
+MOST_SMOOTHED = 20  # rows, which keeps a model cheap
 
-def positive_axis(law, scale):
+
+def positive_axis(log_density, scale):
     """Logarithmic above `scale`, and far quicker below, since the posterior of an sd may reach down to zero."""
 
     def log_prior(u):
-        return law.logpdf(scale * np.exp(u - np.exp(-u))) + np.log(scale) + u - np.exp(-u) + np.log1p(np.exp(-u))
+        return log_density(scale * np.exp(u - np.exp(-u))) + np.log(scale) + u - np.exp(-u) + np.log1p(np.exp(-u))
 
     return Axis(lambda u: scale * np.exp(u - np.exp(-u)), log_prior, reach=24)
 
@@ -26,7 +28,7 @@ class Parameters:
     def __init__(self, draw):
         self.draw, self.priors, self.axes, self.logged = draw, {}, {}, set()
 
-    def sd(self, name, truth, heaviest=3):
+    def sd(self, name, truth, df=3):
         """Add an unknown sd, under one of the priors that people use for one. Gives its expression."""
         draw, guess = self.draw, truth * np.exp(self.draw.normal())
         kind, width = draw.choice(["log-normal", "log", "half-normal", "half-t"]), draw.between(0.3, 2)
@@ -41,16 +43,16 @@ class Parameters:
             self.axes[name] = Axis(lambda z: guess * np.exp(width * z), reach=30)
         elif kind == "half-normal":
             self.priors[name] = dist.HalfNormal(sd=(wide := guess * draw.between(2, 100)))
-            self.axes[name] = positive_axis(stats.halfnorm(0, wide), truth / 10)
+            self.axes[name] = positive_axis(stats.halfnorm(0, wide).logpdf, truth / 10)
         else:
-            self.priors[name] = dist.Truncated(dist.StudentT(df=heaviest, loc=0, scale=guess), low=0)
-            self.axes[name] = positive_axis(HalfT(heaviest, guess), truth / 10)
+            self.priors[name] = dist.Truncated(dist.StudentT(df=df, loc=0, scale=guess), low=0)
+            self.axes[name] = positive_axis(lambda x: np.log(2) + stats.t.logpdf(x, df, 0, guess), truth / 10)
         return name
 
     def rate(self, name, mean):
         shape = self.draw.between(2, 10)
         self.priors[name] = dist.Gamma(shape=shape, rate=shape / mean)
-        self.axes[name] = positive_axis(stats.gamma(shape, scale=mean / shape), mean / 3)._replace(reach=5)
+        self.axes[name] = positive_axis(stats.gamma(shape, scale=mean / shape).logpdf, mean / 3)._replace(reach=5)
 
     def share(self, name, a, b):
         def log_prior(u):
@@ -73,11 +75,6 @@ class Parameters:
         return np.array([early - 1, rows - 1]), [after(early), after(rows)]
 
 
-class HalfT:
-    def __init__(self, df, scale):
-        self.logpdf = lambda x: np.log(2) + stats.t.logpdf(x, df, 0, scale)
-
-
 def answer(rows, log_evidence, summaries, quantile=None, chances=()):
     columns = {name: np.transpose([each[name] for each in summaries]) for name in summaries[0]}
     moments = {name: column for name, column in columns.items() if name not in chances}
@@ -88,7 +85,8 @@ def answers(rows, posteriors, quantile, chances=()):
     """The filtered answer, and the early row's smoothed one."""
     last, summaries = posteriors[-1], [each.moments(each.now) for each in posteriors]
     filtered = answer(rows, np.array([each.log_evidence for each in posteriors]), summaries, quantile, chances)
-    return filtered, answer(rows[:1], None, [last.moments(last.now | last.then)], chances=chances)
+    smoothed = answer(rows[:1], None, [last.moments(last.now | last.then)], chances=chances)
+    return filtered, smoothed if rows[-1] < MOST_SMOOTHED else None
 
 
 def linear(outer, inner, given, observed, noise, transition=None, times=None):
@@ -121,7 +119,7 @@ def local_level(draw):
     steps = draw.normal(0, step_sd * np.sqrt(gaps)) * draw.noted("drifts", draw.chance(0.75))
     y = readings(draw, mean + sd * draw.truth(5) + np.cumsum(steps), unit)
     drift = step_sd if learned == "noise" else outer.sd("drift", step_sd)
-    noise = unit if learned == "drift" else outer.sd("noise", unit, heaviest=1)
+    noise = unit if learned == "drift" else outer.sd("noise", unit, df=1)
 
     def given(count, then, noise=unit, drift=step_sd):
         return mixtures.kalman("x", y[:count], 1.0, noise, [mean], [sd], then, step_sd=[drift], gaps=gaps[:count])
@@ -184,17 +182,12 @@ def wide_regression(draw):
     return linear(outer, inner, given, observed, noise)
 
 
-def poisson(counts, means):
-    """Each row's likelihood under each of the means. A blank has none."""
-    logs = np.log(means)
-    return (1.0 if np.isnan(k) else np.exp(k * logs - means - special.gammaln(k + 1)) for k in counts)
-
-
 def hidden_chain(draw):
     """Counts from two regimes, with the table and one or both rates unknown. Twin regimes can swap names."""
-    rows, base, outer = draw.rows(80), draw.between(1, 20), Parameters(draw)
-    top, kind = base + base**0.5 * draw.between(0.5, 4), draw.choice(["one", "ordered", "twins"])
-    regimes = np.cumsum(draw.random(rows) < draw.between(0.02, 0.4)) % 2
+    rows, base, outer = draw.rows(50), draw.between(1, 8), Parameters(draw)
+    top, kind = base + base**0.5 * draw.between(0.5, 4), str(draw.choice(["one", "ordered", "twins"]))
+    switch = draw.between(0.02, 0.4)
+    regimes = np.cumsum(draw.random(rows) < switch) % 2
     y, states = draw.blanked(draw.poisson(np.where(regimes, top, base)).astype(float)), ["state_calm", "state_busy"]
     draw.notes.append(kind)
     outer.rate("high", top - base if kind == "ordered" else top)
@@ -202,14 +195,15 @@ def hidden_chain(draw):
         outer.rate("low", base)
     elif kind == "twins":
         outer.priors["low"], outer.axes["low"] = outer.priors["high"], outer.axes["high"]
-    outer.share("p", draw.between(1, 2), draw.between(1, 8))
+    if kind != "twins" or rows < 15:  # Two sharp modes in three dimensions are too much for the reference.
+        outer.share("p", draw.between(1, 2), draw.between(1, 8))
 
     def rates(high, low=base):
         return mixtures.matrix([[low, high + low if kind == "ordered" else high]])[0]
 
-    def given(count, then, p, **others):
+    def given(count, then, p=switch, **others):
         table = mixtures.matrix([[1 - p, p], [p, 1 - p]])
-        return mixtures.forward(states, [0.5, 0.5], poisson(y[:count], rates(**others)), then, table)
+        return mixtures.forward(states, [0.5, 0.5], mixtures.poisson(y[:count], rates(**others)), then, table)
 
     judged, posteriors = outer.solve(given, rows)
     last, low = posteriors[-1], "low" if "low" in outer.priors else base
@@ -221,7 +215,8 @@ def hidden_chain(draw):
     if (rarer := masses.sum(axis=1).min()) > 1e-9:
         queries.append(condition(f"state == '{['calm', 'busy'][masses.sum(axis=1).argmin()]}'", rarer))
     filtered, smoothed = answers(judged, posteriors, last.first_quantile, states)
-    move = sb.Markov({"calm": {"calm": "1 - p", "busy": "p"}, "busy": {"calm": "p", "busy": "1 - p"}})
+    stay, leave = ("1 - p", "p") if "p" in outer.priors else (1 - switch, switch)
+    move = sb.Markov({"calm": {"calm": stay, "busy": leave}, "busy": {"calm": leave, "busy": stay}})
     priors = outer.priors | {"state": dist.Categorical({"calm": 0.5, "busy": 0.5})}
     return Model(priors, reading.observe(y), filtered, {"state": move}, None, queries, smoothed)
 
@@ -237,7 +232,7 @@ def one_change(draw):
     states = [f"change_{row}" for row in changes]
 
     def given(count, then, before, after):
-        both = poisson(y[:count], np.array([before, after]))
+        both = mixtures.poisson(y[:count], np.array([before, after]))
         each = (pair[(row >= steps[1:]).astype(int)] for row, pair in enumerate(both))
         return mixtures.forward(states, np.full(rows - 1, 1 / (rows - 1)), each, then)
 

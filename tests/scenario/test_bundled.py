@@ -6,15 +6,34 @@ import numpy as np
 import polars as pl
 import pytest
 from pytest import approx
-from scipy import stats
+from scipy import special, stats
 
 import seqbayes as sb
+from benchmarks.sweep import mixtures
+from benchmarks.sweep.references import Axis
 from seqbayes.scenario.scenario import bundled, plan_of
 
 
 @functools.cache
 def table(name):
     return sb.Scenario.load(name).run().table
+
+
+def data(name):
+    return pl.read_csv(bundled()[name].with_suffix(".csv"), infer_schema_length=None)
+
+
+def on_log_scale(prior, reach=8):
+    return Axis(
+        lambda u: prior.median() * np.exp(u), lambda u: prior.logpdf(x := prior.median() * np.exp(u)) + np.log(x), reach
+    )
+
+
+def assert_ends_as(name, posterior, unknowns):
+    last, moments = table(name).row(-1, named=True), posterior.moments(posterior.now)
+    assert (last["belief"], last["log_evidence"]) == ("grid", approx(posterior.log_evidence, abs=1e-4))
+    for each in unknowns:
+        assert (last[f"{each}_mean"], last[f"{each}_sd"]) == approx(moments[each], abs=1e-4 * moments[each][1])
 
 
 @pytest.mark.parametrize("name", bundled())
@@ -67,7 +86,7 @@ def test_the_coal_mine_rate_falls_near_1890():
 
 
 def test_the_vague_basis_is_students_t_on_the_logs():
-    logs = np.log(pl.read_csv(bundled()["concrete"].with_suffix(".csv"))["strength_mpa"][:5].to_numpy())
+    logs = np.log(data("concrete")["strength_mpa"][:5].to_numpy())
     expected = np.exp(logs.mean() + stats.t.ppf(0.05, 4) * logs.std(ddof=1) * np.sqrt(6 / 5))
     assert table("characteristic-strength").filter(basis="EN 1990")["characteristic"][-1] == approx(expected)
 
@@ -87,3 +106,61 @@ def test_the_proof_loads_give_the_index_of_a_plain_sum():
     assert table("proof-load")["p_fail"].to_list() == approx(chances, rel=0.02, abs=0)
     assert table("proof-load")["index"].to_list() == approx(stats.norm.isf(chances), abs=0.005)
     assert table("proof-load")["index"][[0, 2]].to_list() == approx([3.9, 5.1], abs=0.05)
+
+
+def test_the_noise_levels_of_the_nile_are_those_of_plain_kalman_filters():
+    flows, gaps = data("nile")["volume"].to_numpy(), np.arange(100) > 0
+    posterior = mixtures.solve(
+        lambda noise, drift: mixtures.kalman(["level"], flows, 1, noise, [1000], [300], 0, step_sd=[drift], gaps=gaps),
+        {"noise": on_log_scale(stats.lognorm(1, scale=100)), "drift": on_log_scale(stats.lognorm(1, scale=30))},
+    )
+    assert_ends_as("nile-noise", posterior, ["noise", "drift", "level"])
+    (noise, _), (drift, _) = posterior.now["noise"], posterior.now["drift"]
+    flow_at = posterior.quantile("level", noise**2 + 10 * drift**2)
+    assert flow_at(table("nile-noise")["p_dry_in_10y"][-1]) == approx(600, abs=0.1)
+
+
+def test_the_earthquake_regimes_are_those_of_the_forward_algorithm():
+    def given(calm_rate, extra, switch):
+        rates = np.array([calm_rate, calm_rate + extra])
+        moves = mixtures.matrix([[1 - switch, switch], [switch, 1 - switch]])
+        counts = data("earthquake-regimes")["earthquakes"].to_numpy()
+        return mixtures.forward(["calm", "active"], [0.5, 0.5], mixtures.poisson(counts, rates), -1, moves)
+
+    axes = {
+        "calm_rate": Axis(lambda u: 15 + u, lambda u: stats.gamma.logpdf(15 + u, 4, scale=5), reach=8),
+        "extra": Axis(lambda u: 12 + u, lambda u: stats.gamma.logpdf(12 + u, 2, scale=5), reach=10),
+        "switch": Axis(
+            lambda u: special.expit(u - 5),
+            lambda u: np.log(4 * special.expit(u - 5) * special.expit(5 - u) ** 4),
+            reach=6,
+        ),
+    }
+    posterior = mixtures.solve(given, axes)
+    assert_ends_as("earthquake-regimes", posterior, axes)
+    calm_rate, extra, switch, active = (posterior.now[name][0] for name in (*axes, "active"))
+    expected = calm_rate + extra * (active + switch - 2 * active * switch)
+    last = table("earthquake-regimes")["regime_active", "expected_next_year"].row(-1)
+    assert last == approx([posterior.weights @ active, posterior.weights @ expected], abs=1e-4)
+
+
+def test_the_concrete_regression_is_that_of_the_normal_equations():
+    *ingredients, age, strength = data("concrete-regression").to_numpy().T
+    design = np.column_stack(
+        [np.ones(len(age)), np.transpose(ingredients) - [350, 0, 0, 185, 0, 1030, 780], np.log(age / 28)]
+    )
+    names = ["base", *(f"per_{each}" for each in data("concrete-regression").columns[:7]), "ageing"]
+    centre, sds = 35 * np.eye(9)[0], np.array([20, *[0.5] * 7, 20])
+
+    def given(scatter):
+        cov = np.linalg.inv(np.diag(sds**-2) + design.T @ design / scatter[:, None, None] ** 2)
+        mean = centre + cov @ design.T @ (strength - 35) / scatter[:, None] ** 2
+        # Likelihood times prior over posterior is the evidence, at any point.
+        logs = stats.norm.logpdf(strength, mean @ design.T, scatter[:, None]).sum(axis=1)
+        logs += stats.norm.logpdf(mean, centre, sds).sum(axis=1) + np.linalg.slogdet(2 * np.pi * cov)[1] / 2
+        return logs, {name: (mean[:, i], cov[:, i, i]) for i, name in enumerate(names)}, {}
+
+    posterior = mixtures.solve(given, {"scatter": on_log_scale(stats.lognorm(0.5, scale=7), reach=1)})
+    assert_ends_as("concrete-regression", posterior, [*names, "scatter"])
+    strength_at = posterior.quantile("base", posterior.now["scatter"][0] ** 2)
+    assert strength_at(table("concrete-regression")["p_under_25"][-1]) == approx(25, abs=0.01)
