@@ -62,8 +62,8 @@ def poisson(counts, means):
 
 
 def forward(names, start, likelihoods, then, table=None):
-    """The forward algorithm. `likelihoods` yields each row's, by state and point. Without a table, the state is still."""
-    chances, log_likelihood = np.reshape(start, (1, -1, 1)), 0.0
+    """The forward algorithm. `likelihoods` yields each row's, by state and point. Without a table, nothing moves."""
+    chances, log_likelihood = np.reshape(start, (1, len(names), -1)), 0.0
     for row, likelihood in enumerate(likelihoods):
         if table is not None:
             chances = times(chances, table)
@@ -128,7 +128,7 @@ def solve(given, axes):
 
     box, count = [(-axis.reach, axis.reach) for axis in axes.values()], {1: 201, 2: 49, 3: 27}[len(axes)]
     while True:
-        lines, logs, *parts = lattice(box, count)
+        lines, logs, *_ = lattice(box, count)
         ends = [np.clip([at.min() - 2, at.max() + 2], 0, count - 1) for at in np.nonzero(logs > logs.max() - DEPTH)]
         box = [line[at] for line, at in zip(lines, ends, strict=True)]
         if min(high - low for low, high in ends) > 0.7 * count:

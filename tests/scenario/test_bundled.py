@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import seqbayes as sb
 from benchmarks.sweep import mixtures
-from benchmarks.sweep.references import Axis
+from benchmarks.sweep.references import Axis, mixed
 from seqbayes.scenario.scenario import bundled, plan_of
 
 
@@ -121,27 +121,22 @@ def test_the_noise_levels_of_the_nile_are_those_of_plain_kalman_filters():
 
 
 def test_the_earthquake_regimes_are_those_of_the_forward_algorithm():
-    def given(calm_rate, extra, switch):
-        rates = np.array([calm_rate, calm_rate + extra])
-        moves = mixtures.matrix([[1 - switch, switch], [switch, 1 - switch]])
-        counts = data("earthquake-regimes")["earthquakes"].to_numpy()
-        return mixtures.forward(["calm", "active"], [0.5, 0.5], mixtures.poisson(counts, rates), -1, moves)
-
-    axes = {
-        "calm_rate": Axis(lambda u: 15 + u, lambda u: stats.gamma.logpdf(15 + u, 4, scale=5), reach=8),
-        "extra": Axis(lambda u: 12 + u, lambda u: stats.gamma.logpdf(12 + u, 2, scale=5), reach=10),
-        "switch": Axis(
-            lambda u: special.expit(u - 5),
-            lambda u: np.log(4 * special.expit(u - 5) * special.expit(5 - u) ** 4),
-            reach=6,
-        ),
-    }
-    posterior = mixtures.solve(given, axes)
-    assert_ends_as("earthquake-regimes", posterior, axes)
-    calm_rate, extra, switch, active = (posterior.now[name][0] for name in (*axes, "active"))
-    expected = calm_rate + extra * (active + switch - 2 * active * switch)
-    last = table("earthquake-regimes")["regime_active", "expected_next_year"].row(-1)
-    assert last == approx([posterior.weights @ active, posterior.weights @ expected], abs=1e-4)
+    """By the midpoint rule, and to the accuracy of particles."""
+    middles = (np.arange(16) + 0.5) / 16
+    mesh = np.meshgrid(10 + 10 * middles, 4 + 13 * middles, 0.4 * middles, 0.5 * middles)
+    calm_rate, extra, onset, ending = points = np.reshape(mesh, (4, -1))
+    rows = mixtures.poisson(data("earthquake-regimes")["earthquakes"], np.array([calm_rate, calm_rate + extra]))
+    moves = mixtures.matrix([[1 - onset, onset], [ending, 1 - ending]])
+    first = 0.5 * next(rows)  # The prior holds in the first year, before any move.
+    logs, now, _ = mixtures.forward(["calm", "active"], first, rows, -1, moves)
+    logs += stats.gamma.logpdf(calm_rate, 4, scale=5) + stats.gamma.logpdf(extra, 2, scale=5)
+    logs += stats.beta.logpdf(onset, 1, 4) + stats.beta.logpdf(ending, 1, 4) + np.log(10 * 13 * 0.4 * 0.5 / 16**4)
+    last, weights = table("earthquake-regimes").row(-1, named=True), special.softmax(logs)
+    assert last["log_evidence"] == approx(special.logsumexp(logs), abs=4 * last["error"])
+    for name, mean, sd in zip(["calm_rate", "extra", "onset", "ending"], *mixed(weights, points), strict=True):
+        assert (last[f"{name}_mean"], last[f"{name}_sd"]) == approx((mean, sd), abs=0.15 * sd)
+    active_next = now["calm"][0] * onset + now["active"][0] * (1 - ending)
+    assert last["expected_next_year"] == approx(weights @ (calm_rate + extra * active_next), rel=0.01)
 
 
 def test_the_concrete_regression_is_that_of_the_normal_equations():
@@ -162,5 +157,5 @@ def test_the_concrete_regression_is_that_of_the_normal_equations():
 
     posterior = mixtures.solve(given, {"scatter": on_log_scale(stats.lognorm(0.5, scale=7), reach=1)})
     assert_ends_as("concrete-regression", posterior, [*names, "scatter"])
-    strength_at = posterior.quantile("base", posterior.now["scatter"][0] ** 2)
-    assert strength_at(table("concrete-regression")["p_under_25"][-1]) == approx(25, abs=0.01)
+    means = {name: mean for name, (mean, _) in posterior.moments(posterior.now).items()}
+    assert table("concrete-regression")["slag_worth"][-1] == approx(means["per_slag"] / means["per_cement"], rel=1e-4)
