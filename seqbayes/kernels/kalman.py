@@ -367,3 +367,30 @@ def _fetch(into: Flat, layout: Array, k: int, pool: Array, row: int, offset: int
 def _store_lanes(into: Array, at: int, state: Flat, log_evidence: Real, used: int) -> None:
     for i in range(len(into)):
         store(into[i], at, state[i] if i < len(into) - 1 else log_evidence, used)
+
+
+@kernel(_nrt=False)
+def pair(
+    unrolled: tuple[int, ...],
+    size: int,
+    beliefs: Array,
+    information: Array,
+    firsts: Array,
+    counts: Array,
+    logs: Array,
+    state: Array,
+    work: Array,
+) -> None:
+    """The log evidence that beliefs reach, given a matrix whose rows are the slopes and value of readings of sd 1.
+
+    Matrix `k` meets `counts[k]` beliefs from `firsts[k]` on. Here a belief is a row.
+    """
+    size, at = len(unrolled) if len(unrolled) else size, 0
+    for k in range(len(information)):
+        for key in range(firsts[k], firsts[k] + counts[k]):
+            log_evidence = beliefs[key, -1]
+            for i in range(size * (size + 2)):
+                state[i] = beliefs[key, i]
+            for i in range(size):
+                log_evidence += read(state, information[k, i, size], information[k, i], 1.0, 0.0, work, size)
+            logs[at], at = log_evidence, at + 1

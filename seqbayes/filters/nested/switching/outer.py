@@ -1,0 +1,57 @@
+"""The particles as nested queries see them: points of the discrete unknowns, each with the number of its filter."""
+
+from collections.abc import Callable, Collection
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array
+from seqbayes.dist import Distribution
+from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.nested.inner import Filters, Inner, Points
+from seqbayes.filters.nested.switching.particles import standard_error
+from seqbayes.filters.nested.switching.thresholds import AGREED, ISLANDS
+from seqbayes.filters.particle.bootstrap.filter import Bootstrap
+from seqbayes.filters.particle.checks import Draws
+from seqbayes.filters.particle.thresholds import VANISHING
+from seqbayes.hidden import hidden_name
+from seqbayes.marginals import Univariate
+
+NUMBER = hidden_name("", 0)
+
+
+@attrs.frozen(eq=False)
+class Numbered(Inner):
+    normals: KalmanBatch = attrs.field(kw_only=True)
+
+    def at(self, points: Points, shortcut: Callable[[], Filters] | None = None) -> Filters:
+        return Filters(self.normals.take(points.scope[NUMBER].astype(np.intp)), np.zeros(len(points)))
+
+
+@attrs.frozen(eq=False)
+class IslandDraws(Draws):
+    """Their ancestors are their islands. A heavy one is no cause for doubt, since its weight is not due to chance."""
+
+    floor: float = 0.0
+
+    def resolve(self, terms: Array) -> bool:
+        averages = ISLANDS * np.bincount(self.ancestors, self.weights * terms, ISLANDS)
+        mean = float(averages.mean())
+        return mean >= self.floor and (mean < VANISHING or standard_error(averages) <= AGREED * mean)
+
+
+@attrs.frozen(eq=False)
+class Outer(Bootstrap):
+    reach: float = 0.0
+    """The least tail of a prediction that they can confirm."""
+    floor: float = 0.0
+
+    def predictive(self, distribution: Distribution) -> Univariate:
+        return Bootstrap.predictive(attrs.evolve(self, floor=self.reach), distribution)
+
+    def _draws(self) -> Draws:
+        return IslandDraws(*self.points(), self.cloud.genealogy.ancestors[self.cloud.weights > 0], floor=self.floor)
+
+    def has_faint_state(self, names: Collection[str]) -> bool:
+        """Every regime that is possible has particles."""
+        return False
