@@ -54,6 +54,9 @@ def beliefs():
         "moving-particle": sb.Particle(prior, n=1000, seed=2).update(readings).predict(sb.RandomWalk(1)),
         "proposal": sb.Particle(prior, n=1000, proposal={"x": dist.Normal(mean=1, sd=3)}),
         "opened-particle": sb.Particle(SWITCHED, n=1000).predict(SWITCHING).update(readings),
+        "switching": sb.Particle(SWITCHED, n=100)
+        .update(readings)
+        .predict({"x": sb.RandomWalk(1), "k": SWITCHING["k"]}),
         "linear-particle": sb.Particle({"x": dist.Normal(mean=0, sd=1)}, n=1000).predict(sb.Linear([[1]], [[3]])),
         "linear-pair": sb.Particle(prior | {"v": prior["x"]}, n=300).predict(
             sb.Linear([[1, 1], [0, 1]], [[1, 0], [0, 1]])

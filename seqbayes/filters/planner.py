@@ -1,5 +1,6 @@
 """The one place that picks a filter: at the start, from the whole model, and again whenever one declines a step."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, cast
@@ -26,6 +27,8 @@ from seqbayes.filters.nested.particles import NestedParticles
 from seqbayes.filters.nested.past import Past
 from seqbayes.filters.nested.smoothing import Smoothed
 from seqbayes.filters.nested.split import Split
+from seqbayes.filters.nested.switching.filter import Switching
+from seqbayes.filters.nested.switching.regimes import Regimes
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Batch, Declined, Filter, Reason, Sampling
@@ -82,6 +85,8 @@ class Planner:
         kind, _ = self.choice
         if kind == "particle" and self._split:
             return NestedParticles.start(Inner(self._split), 0.0, sampling)
+        if self._regimes:
+            return Switching.start(self._regimes, self.priors, sampling)
         if kind == "particle":
             return StillParticles.start(self.priors, sampling.particles, sampling.seed)
         if kind == "grid":
@@ -96,6 +101,11 @@ class Planner:
             yield f"Exact: {_listed(split.inner)}, by {how} at each value of what is numerical: {_listed(split.outer)}."
             if split.closed_rows(self.steps) < len(self.steps):
                 yield "That closed form does not hold for a bound, so from the first one on every unknown is numerical."
+        elif regimes := self._regimes:
+            yield (
+                f"Exact: {_listed(regimes.gaussians)}, by a Kalman filter on each particle, which is a path of "
+                f"{_listed(regimes.states)}."
+            )
         elif self._exact is not None:
             for step in _first_of_each(self.steps):
                 if _has_no_closed_form(self._exact, step):
@@ -117,6 +127,10 @@ class Planner:
         else:
             return None
         return split if split and split.outer and (split.fits_a_grid or self.asked != "grid") else None
+
+    @functools.cached_property
+    def _regimes(self) -> Regimes | None:
+        return None if self._split or self.asked == "grid" else Regimes.suiting(self.priors, [self.steps])
 
     @functools.cached_property
     def _exact(self) -> Filter | None:
@@ -142,7 +156,9 @@ def replanned(current: Filter, steps: Steps, sampling: Sampling = USUAL) -> Filt
         return current
     priors, past = model
     split = Split.best(priors, series := [*past, steps])
-    if split is None or not split.pays(series) or any(split.closed_rows(each) < len(each) for each in past):
+    if split is None or not split.pays(series):
+        return _switching(current, priors, past, steps, sampling) or current
+    if any(split.closed_rows(each) < len(each) for each in past):
         return current
     if split.closed_rows(steps) < min(1, len(steps)) or (
         isinstance(current, Nested) and split.inner == current.split.inner
@@ -154,6 +170,23 @@ def replanned(current: Filter, steps: Steps, sampling: Sampling = USUAL) -> Filt
     if split.fits_a_grid:
         return NestedGrid.start(inner, current.log_evidence)
     return NestedParticles.start(inner, current.log_evidence, sampling)
+
+
+def _switching(
+    current: Filter, priors: dict[str, Distribution], past: list[Steps], steps: Steps, sampling: Sampling
+) -> Filter | None:
+    """An opening move is left to still particles, which can then temper a first reading that has no closed form."""
+    if current.kind != "particle" or not (past or steps.likelihoods):
+        return None
+    if (regimes := Regimes.suiting(priors, [*past, steps])) is None:
+        return None
+    drawn: Any = getattr(current, "outer", current)
+    later: Filter = Switching.start(regimes, priors, Sampling(drawn.asked, drawn.key))
+    with contextlib.suppress(Declined):
+        for step in (step for each in past for row in range(len(each)) for step in each.own_on(row)):
+            later = later.after(step)
+        return later
+    return None
 
 
 def _model_of(current: Filter) -> tuple[dict[str, Distribution], list[Steps]] | None:
@@ -182,6 +215,8 @@ def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
     except Declined as declined:
         reason, rest = declined.reason, cast(Any, step)
         current, rest = declined.progress or (current, rest)
+    if isinstance(current, Switching):
+        return current.handed_over(rest)
     if reason is Reason.BOUND and isinstance(current, GridFilter):
         return after_bound(current, rest)
     if reason is Reason.MOVES and (moving := _moving(current)):

@@ -392,5 +392,6 @@ def pair(
             for i in range(size * (size + 2)):
                 state[i] = beliefs[key, i]
             for i in range(size):
-                log_evidence += read(state, information[k, i, size], information[k, i], 1.0, 0.0, work, size)
+                row = information[k, i]
+                log_evidence += read(state, row[size], row, 1.0, 0.0, work, size, False)
             logs[at], at = log_evidence, at + 1

@@ -28,6 +28,7 @@ from seqbayes.filters.mixture import MixtureFilter
 from seqbayes.filters.nested.grid import NestedGrid
 from seqbayes.filters.nested.likelihoods import Joint
 from seqbayes.filters.nested.particles import NestedParticles
+from seqbayes.filters.nested.switching.filter import Switching
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import Filter
@@ -37,7 +38,7 @@ from seqbayes.transitions.linear import read_entries
 from seqbayes.transitions.processes import Evolution
 
 _EXACT = ChainFilter, BetaFilter, GammaFilter, NormalInverseGammaFilter, KalmanFilter
-_NESTED = NestedGrid, NestedParticles
+_NESTED = NestedGrid, NestedParticles, Switching
 _FILTERS: tuple[type[Filter], ...] = (
     *_EXACT,
     StillGrid,

@@ -106,13 +106,13 @@ class Split:
                 return False
         moves = (each for steps in series for move in steps.moves for each in move.transitions.items())
         likelihoods = (each for steps in series for each in steps.likelihoods)
-        return all(self._takes_move(*each) for each in moves) and all(map(self._takes, likelihoods))
+        return all(self.takes_move(*each) for each in moves) and all(map(self._takes, likelihoods))
 
     def closed_rows(self, steps: Steps) -> int:
         """How many of the first rows have the closed form. A bound spoils it, on its own row."""
         spoilt = np.zeros(len(steps), bool)
         for move in steps.moves:
-            if not all(self._takes_move(*each) for each in move.transitions.items()):
+            if not all(self.takes_move(*each) for each in move.transitions.items()):
                 spoilt |= move.dt != 0
         for each in steps.likelihoods:
             if not self._takes(each):
@@ -126,7 +126,7 @@ class Split:
         parts = distribution.location_and_scatter if isinstance(distribution, dist.Normal | dist.LogNormal) else None
         return bool(parts and as_affine(parts[0], self.inner) and not self._uses_inner(distribution.expressions[1:]))
 
-    def _takes_move(self, name: str, step: Transition) -> bool:
+    def takes_move(self, name: str, step: Transition) -> bool:
         if name not in self.inner:
             return False
         draw = step.to if isinstance(step, Jump) and self.is_chain else step.as_distribution(name)

@@ -29,7 +29,7 @@ class Operation(NamedTuple):
     """The value read, the noise's variance, or the factor that widens. NaN skips the row; infinity stops the key."""
     arguments: tuple[Array, ...] = ()
 
-    def take(self, rows: slice) -> "Operation":
+    def take(self, rows: slice | Array) -> "Operation":
         numbers, *arguments = (part if len(part) == 1 else part[rows] for part in (self.numbers, *self.arguments))
         return Operation(self.kind, numbers, tuple(arguments))
 

@@ -103,14 +103,17 @@ class Switching(NestedQueries):
         return ISLANDS * weights.reshape(-1, ISLANDS)
 
     def summary(self) -> dict[str, float]:
-        columns = {}
+        columns: dict[str, float] = {}
         for name in self.unknowns:
             if states := self.states.get(name):
                 shares = np.bincount(self.regimes.codes[name], self._chances.sum(axis=1))
                 columns |= {f"{name}_{label_text(s)}": p for s, p in zip(states, shares / shares.sum(), strict=True)}
             else:
                 columns[f"{name}_mean"], columns[f"{name}_sd"], *_ = self.particles.spreads[name]
-        return {name: float(x) for name, x in columns.items()} | {"log_evidence": self.log_evidence, "error": self.error}
+        return {name: float(x) for name, x in columns.items()} | {
+            "log_evidence": self.log_evidence,
+            "error": self.error,
+        }
 
     # Steps.
 
@@ -129,7 +132,9 @@ class Switching(NestedQueries):
 
     def update(self, likelihood: Likelihood) -> Self:
         readings, log_factors = self.regimes.of_likelihood(likelihood)
-        particles, gains = functools.reduce(Particles.after, map(reading, readings), self.particles).weighed(log_factors)
+        particles, gains = functools.reduce(Particles.after, map(reading, readings), self.particles).weighed(
+            log_factors
+        )
         if not np.isfinite(gains).all():
             seen = likelihood.describe(int(np.argmax(likelihood.weights > 0)))
             raise ImpossibleObservationError(
@@ -174,14 +179,15 @@ class Switching(NestedQueries):
 
     @functools.cached_property
     def outer(self) -> Outer:  # type: ignore[override]
-        particles, layout = self.particles, Layout((*self.states, NUMBER), dict(self.states), ())
+        particles, layout = self.particles, Layout((*self.states, NUMBER), self.regimes.states, ())
         rows = np.array([*(codes[particles.regimes] for codes in self.regimes.codes.values()), range(len(particles))])
         cloud = Cloud(rows.astype(float), particles.log_weights, 0.0, 0.0, Genealogy(particles.islands))
         return Outer(layout, cloud, self.asked, self.key, self.counter, True, {}, None, reach=self.reach)
 
     def holding(self, quantities: Mapping[str, Expr], times: int = DRAWS[0]) -> Bootstrap:
         """Independent draws. They go by importance, so that a rare regime has its share of them."""
-        layout = Layout(tuple(dict.fromkeys([*filter((self.states | quantities).__contains__, self.unknowns), *quantities])), dict(self.states), ())
+        names = (name for name in self.unknowns if name in self.states or name in quantities)
+        layout = Layout(tuple(dict.fromkeys([*names, *quantities])), self.regimes.states, ())
         size = max(self.asked, min(times * self.asked, RETRY_NUMBERS // len(self.unknowns)))
         rng, chances = (stream := Stream(self.key, self.counter, size)).generator(), self.particles.importance()
         chosen = pick_evenly(chances := chances / chances.sum(), (np.arange(size) + rng.random()) / size)

@@ -34,7 +34,9 @@ class Regimes:
         """If a discrete unknown moves, and all the others are linear-Gaussian given the regimes on every step."""
         regimes = cls(tuple(priors), states_of(priors))
         gaussians, states = regimes.gaussians, regimes.states
-        switches = [(k, step) for each in series for m in each.moves for k, step in m.transitions.items() if k in states]
+        switches = [
+            (k, step) for each in series for m in each.moves for k, step in m.transitions.items() if k in states
+        ]
         if not (gaussians and switches) or math.prod(map(len, states.values())) > MOST_REGIMES:
             return None
         fine = all(isinstance(priors[name], Normal) for name in gaussians) and all(

@@ -7,7 +7,7 @@ to keep. A path is thus never traced through its ancestors, which on a long seri
 """
 
 import functools
-from typing import Self
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -57,19 +57,18 @@ class Futures:
         """One more row of `[A, b]`. Made triangular again, it leaves a residual that no state can explain."""
         own = self.groups // ISLANDS
         rows = np.column_stack([readings.slopes, readings.value]) / readings.sd[:, None]
-        upper = np.linalg.qr(np.concatenate([self.information, rows[own, None]], axis=1), mode="r")
+        upper: Any = np.linalg.qr(np.concatenate([self.information, rows[own, None]], axis=1), mode="r")
         gains = (readings.log_constant - np.log(readings.sd))[own] - upper[:, -1, -1] ** 2 / 2
         return type(self)(upper[:, :-1], self.log_weights + gains, self.groups)
 
     def before_move(self, step: LinearStep) -> Self:
         """In terms of the step's noise and the old state. Made triangular, the noise can be integrated out."""
-        own, (count, size, _) = self.groups // ISLANDS, self.information.shape
-        _, _, parts = moving(step, True).take(own)
-        (matrix, offset, noise_root), slopes = parts, self.information[..., :-1]
+        matrix, offset, noise_root = moving(step, True).take(self.groups // ISLANDS).arguments
+        slopes, size = self.information[..., :-1], offset.shape[-1]
         values = self.information[..., -1:] - slopes @ offset[..., None]
         rows = np.concatenate([slopes @ noise_root, slopes @ matrix, values], axis=2)
         noise = np.broadcast_to(np.eye(size, 2 * size + 1), rows.shape)
-        upper = np.linalg.qr(np.concatenate([rows, noise], axis=1), mode="r")
+        upper: Any = np.linalg.qr(np.concatenate([rows, noise], axis=1), mode="r")
         gains = -np.log(np.abs(upper[:, :size].diagonal(axis1=1, axis2=2))).sum(axis=1)
         return type(self)(upper[:, size:, size:], self.log_weights + gains, self.groups)
 
@@ -77,8 +76,6 @@ class Futures:
 def meet(past: Particles, futures: Futures, sizes: tuple[int, int], stream: Stream) -> tuple[Particles, Futures]:
     """The smoothed particles, and the futures that are worth following further back: about so many of each."""
     futures = futures.take(np.flatnonzero(np.isin(futures.groups, past.groups) & (futures.log_weights > -np.inf)))
-    if SORT:
-        past = past.take(order := np.lexsort((past.normals.means[0], past.groups)), past.log_weights[order])
     firsts, lasts = (np.searchsorted(past.groups, futures.groups, side) for side in ("left", "right"))
     counts, size = lasts - firsts, len(past.normals.unknowns)
     starts, groups = np.cumsum(counts) - counts, futures.groups.repeat(counts)
@@ -100,4 +97,3 @@ def meet(past: Particles, futures: Futures, sizes: tuple[int, int], stream: Stre
 
 def _tempered(log_weights: Array, groups: Array, size: int, stream: Stream) -> tuple[Array, Array]:
     return resample(log_weights, groups, importance_of(log_weights, groups, power=TEMPERED), size, stream)
-SORT=False

@@ -4,7 +4,10 @@ ISLANDS = 8  # independent filters: fewer would tell their own error too roughly
 MOST_REGIMES = 64  # each particle has a child in every one, so beyond this a row takes too long
 LEAST_PER_GROUP = 4  # particles, on average, which makes it certain that resampling leaves one in every group
 AGREED = 0.1  # the islands' relative error of a small probability: they tell it so roughly that 1.5 must be 4 of these
-DRAWS = 16, 256  # for each particle asked for, in a hand-over: the second is for a step that leaves too few of the first
+DRAWS = (
+    16,
+    256,
+)  # for each particle asked for, in a hand-over: the second is for a step that leaves too few of the first
 
 # Strata, whose particles are kept however light they are.
 STRATA_PER_NAT = 2.0  # of a particle's sd, and of its distance from the mean
