@@ -4,8 +4,10 @@ import itertools
 import json
 import math
 import pickle
+import tomllib
 
 import numpy as np
+import polars as pl
 import pytest
 from inside import summary
 from pytest import approx
@@ -213,9 +215,8 @@ def walk():
 
 
 def run_walk(values, more="", **options):
-    import tomllib
-
-    return sb.Scenario.from_dict(tomllib.loads(WALK + more)).run({"y": values}, **options).table
+    data = pl.DataFrame({"y": values}, nan_to_null=True)
+    return sb.Scenario.from_dict(tomllib.loads(WALK + more)).run(data, **options).table
 
 
 @pytest.mark.parametrize("smooth", [False, True])
