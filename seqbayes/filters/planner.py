@@ -103,8 +103,8 @@ class Planner:
                 yield "That closed form does not hold for a bound, so from the first one on every unknown is numerical."
         elif regimes := self._regimes:
             yield (
-                f"Exact: {_listed(regimes.gaussians)}, by a Kalman filter on each particle, which is a path of "
-                f"{_listed(regimes.states)}."
+                f"Exact: {_listed(regimes.gaussians)}, by a Kalman filter on each particle, until any reading that is "
+                f"a bound. Only the paths of {_listed(regimes.states)} are drawn."
             )
         elif self._exact is not None:
             for step in _first_of_each(self.steps):
@@ -176,12 +176,13 @@ def _switching(
     current: Filter, priors: dict[str, Distribution], past: list[Steps], steps: Steps, sampling: Sampling
 ) -> Filter | None:
     """An opening move is left to still particles, which can then temper a first reading that has no closed form."""
-    if current.kind != "particle" or not (past or steps.likelihoods):
+    if not (past or steps.likelihoods) and isinstance(current, StillParticles):
         return None
     if (regimes := Regimes.suiting(priors, [*past, steps])) is None:
         return None
-    drawn: Any = getattr(current, "outer", current)
-    later: Filter = Switching.start(regimes, priors, Sampling(drawn.asked, drawn.key))
+    if isinstance(drawn := getattr(current, "outer", current), StillParticles):
+        sampling = Sampling(drawn.asked, drawn.key)
+    later: Filter = Switching.start(regimes, priors, sampling)
     with contextlib.suppress(Declined):
         for step in (step for each in past for row in range(len(each)) for step in each.own_on(row)):
             later = later.after(step)

@@ -81,11 +81,15 @@ def case_of(kind):
         case "particle":
             mild = tenths(-1, 1)  # a surprise after a move rightly makes particles warn
             return Case(sb.Particle(level, n=8000, seed=1), reading, mild | mild.map(sb.above), walk, PARTICLE)
+        case "regimes":
+            moves = {"k": sb.Markov(rates={0: {1: 0.3}, 1: {0: 0.5}}), "x": sb.RandomWalk("0.5 + k")}
+            start = sb.Particle({"k": dist.Bernoulli(p=0.3)} | level).predict(moves).predict(moves)
+            return Case(start, dist.Normal(mean="x + k", sd=1), readings, moves, PARTICLE)
     return Case(sb.Mixture({"wide": sb.Gaussian(0, 3), "narrow": sb.Gaussian(1, 1)}), reading, readings, walk)
 
 
 CLOSED_FORMS = ["beta", "gamma", "normal-inverse-gamma", "gaussian", "gaussian pair"]
-every_belief = pytest.mark.parametrize("kind", ["categorical", *CLOSED_FORMS, "grid", "particle", "mixture"])
+every_belief = pytest.mark.parametrize("kind", ["categorical", *CLOSED_FORMS, "grid", "particle", "regimes", "mixture"])
 
 
 def agree(found, expected, tolerance):

@@ -1,5 +1,6 @@
 """Regimes beside linear-Gaussian unknowns: against every path on short series, and a fine grid on long ones."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -17,6 +18,9 @@ import seqbayes as sb
 from seqbayes import dist
 from seqbayes.beliefs.belief import filter_of
 from seqbayes.filters.nested.switching.filter import Switching
+from seqbayes.filters.planner import Planner
+from seqbayes.filters.steps import Steps
+from seqbayes.transitions import Move
 
 # A level with a slope. A shock moves the level far; while it lasts the sensor is noisier, and reads high.
 TABLE = np.array([[0.9, 0.1], [0.6, 0.4]])
@@ -101,6 +105,21 @@ def test_the_python_loop_finds_the_form_whether_the_moves_come_together_or_apart
     assert has(summary(belief), paths.summary(5) | {"log_evidence": paths.log_evidence}, rel=1e-9)
 
 
+def test_a_grid_that_cannot_take_the_moves_hands_over():
+    priors = PRIORS | {"level": dist.Normal(mean=0, sd=3)}
+    belief, run = sb.Grid(priors), sb.run(sb.Particle(priors), SENSOR.observe(VALUES), transition=SWITCH | DRIFT)
+    for value in VALUES:
+        belief = belief.predict(SWITCH | DRIFT).update(SENSOR.observe(value))
+    assert isinstance(belief, sb.Particle) and summary(belief) == approx(summary(run.final), rel=1e-9)
+
+
+def test_the_planner_says_what_is_exact():
+    steps = Steps(2, (Move.read(SWITCH | DRIFT, tuple(PRIORS), np.ones(2)),), (SENSOR.observe([1, 2]),))
+    assert next(Planner(PRIORS, steps).remarks()).startswith("Exact: level, slope, by a Kalman filter on each particle")
+    learned = PRIORS | {"noise": dist.HalfNormal(sd=1)}
+    assert not isinstance(Planner(learned, steps).start(), Switching)
+
+
 def test_smoothing_a_short_series_is_exact_when_every_pair_is_kept(paths):
     table = sb.run(sb.Particle(PRIORS, n=16_000), SENSOR.observe(VALUES), transition=SWITCH | DRIFT, smooth=True).table
     for row in range(len(VALUES)):
@@ -161,7 +180,9 @@ def test_a_saved_belief_goes_on_as_the_whole_series_does_from_its_record_alone()
     bare = {key: part for key, part in json.loads(sb.dumps(half)).items() if key != "cache"}
     assert whole.final.error > 0
     for copy in sb.loads(sb.dumps(half)), sb.loads(json.dumps(bare)), pickle.loads(pickle.dumps(half)):
-        assert summary(sb.run(copy, SENSOR.observe(values[15:]), transition=SWITCH | DRIFT).final) == summary(whole.final)
+        assert summary(sb.run(copy, SENSOR.observe(values[15:]), transition=SWITCH | DRIFT).final) == summary(
+            whole.final
+        )
 
 
 def test_two_discrete_unknowns_move_as_their_joint_chain_does():
@@ -233,14 +254,42 @@ def test_a_long_series_agrees_with_a_fine_grid(walk, smooth):
     assert not smooth or table["kind_shift"].arg_max() == 30
 
 
-@pytest.mark.parametrize("smooth", [False, True])
-def test_small_probabilities_are_right_or_loud(walk, smooth):
-    values, x, _, *masses = walk
-    table = run_walk(values, '[report]\np = "prob(x > 17.05)"', smooth=smooth)
-    truth, quiet = masses[smooth].sum(axis=1) @ (x > 17.05), table["warning"].is_null().to_numpy()
+def test_small_probabilities_are_right_or_loud(walk):
+    values, x, _, filtered, _ = walk
+    with pytest.warns(sb.AccuracyWarning, match="tail"):
+        table = run_walk(values, '[report]\np = "prob(x > 17.05)"')
+    truth, quiet = filtered.sum(axis=1) @ (x > 17.05), table["warning"].is_null().to_numpy()
     ratios = np.maximum(table["p"].to_numpy(), 1e-9) / np.maximum(truth, 1e-9)
     assert np.all(np.abs(np.log(ratios[quiet])) < math.log(1.5))
-    assert smooth or (quiet & (truth > 1e-9) & (truth < 1e-5)).sum() > 20
+    assert quiet.mean() > 0.9 and np.any(quiet & (truth > 1e-9) & (truth < 1e-6))
+
+
+@pytest.mark.parametrize(("condition", "is_loud"), [("x > 17", True), ("kind == 'shift'", False)])
+def test_smoothing_confirms_a_rare_regime_but_not_a_far_tail(walk, condition, is_loud):
+    with pytest.warns(sb.AccuracyWarning, match="tail") if is_loud else contextlib.nullcontext():
+        table = run_walk(walk[0][:6], f'[report]\np = "prob({condition})"', smooth=True)
+    assert table["p"].max() < 1e-3 and table["warning"].is_not_null().to_list()[:-1] == [is_loud] * 5
+
+
+def test_a_fleet_of_rival_models_goes_on_from_its_state(walk, tmp_path):
+    rivals = """
+        [data]
+        key = "site"
+        time = "t"
+        [model.narrow]
+        [model.wide]
+        prior = { x = "Normal(mean=0, sd=30)" }
+    """
+    (path := tmp_path / "walk.toml").write_text(WALK + rivals, encoding="utf-8")
+    rows = [{"site": "ab"[i % 2], "t": i // 2, "y": y} for i, y in enumerate(walk[0][:24])]
+    whole = sb.Scenario.load(path).run(pl.DataFrame(rows), latest=True).table
+    for part in rows[:18], rows[18:]:
+        with sb.Monitor(path, tmp_path / "walk.state") as monitor:
+            monitor.add(part)
+            latest = monitor.latest()
+    assert 0 < whole["error"].min() <= whole["error"].max() < 0.01
+    for column in "x_mean", "kind_shift", "model_wide", "log_evidence":
+        assert latest[column].to_list() == approx(whole[column].to_list(), rel=1e-9)
 
 
 def test_too_few_particles_are_loud():

@@ -57,9 +57,9 @@ class Switching(NestedQueries):
 
     @classmethod
     def start(cls, regimes: Regimes, priors: dict[str, Distribution], sampling: Sampling) -> Self:
-        normals = KalmanBatch.from_priors({k: priors[k] for k in regimes.gaussians}, regimes.scope, len(regimes))
+        normals = KalmanBatch.from_priors({k: priors[k] for k in regimes.gaussians}, regimes.scope, regimes.count)
         assert normals is not None
-        groups = np.arange(len(regimes) * ISLANDS)
+        groups = np.arange(regimes.count * ISLANDS)
         every = Particles(normals, groups).take(groups // ISLANDS, np.zeros(len(groups)), groups)
         particles, _ = every.weighed(regimes.log_priors(priors))
         asked = sizes.checked(sampling.particles, len(priors))
@@ -99,7 +99,7 @@ class Switching(NestedQueries):
     @functools.cached_property
     def _chances(self) -> Array:
         """Of each regime, on each island."""
-        weights = np.bincount(self.particles.groups, self.particles.weights, len(self.regimes) * ISLANDS)
+        weights = np.bincount(self.particles.groups, self.particles.weights, self.regimes.count * ISLANDS)
         return ISLANDS * weights.reshape(-1, ISLANDS)
 
     def summary(self) -> dict[str, float]:
@@ -118,7 +118,8 @@ class Switching(NestedQueries):
     # Steps.
 
     def _size(self, share: float = 1.0) -> int:
-        return max(int(self.asked * share), thresholds.LEAST_PER_GROUP * ISLANDS * len(self.regimes))
+        most = min(self.asked, sizes.MAX_NUMBERS // self.regimes.numbers)
+        return max(int(most * share), thresholds.LEAST_PER_GROUP * ISLANDS * self.regimes.count)
 
     def predict(self, move: Move) -> Self:
         step, log_matrix = self.regimes.of_move(move)
@@ -158,12 +159,14 @@ class Switching(NestedQueries):
                 "regimes can be smoothed only while every reading is normal with an sd above 0, and none is a bound. "
                 "Run it without smoothing."
             ) from None
-        shares = self._size(thresholds.SMOOTHED_SHARE), self._size(thresholds.BACKWARD_SHARE)
+        part = min(1.0, math.sqrt(sizes.DEFAULT / self.asked))  # so that the pairs grow only as the particles do
+        shares = self._size(thresholds.SMOOTHED_SHARE), self._size(part * thresholds.BACKWARD_SHARE)
         futures, found = Futures.at_the_end(self.regimes), list[Switching]()
         while marks:
             stretch = rows[(len(marks) - 1) * stride :][:stride]
             for row, filtered in zip(stretch[::-1], [*marks.pop().through(steps, stretch)][::-1], strict=True):
-                particles, futures = meet(filtered.particles.resampled(self._size(), stream), futures, shares, stream)
+                past = filtered.particles.resampled(self._size(part), stream)
+                particles, futures = meet(past, futures, shares, stream)
                 smoothed = attrs.evolve(filtered, particles=particles, reach=thresholds.SMOOTHED_REACH)
                 found.append(smoothed if found else filtered)
                 for step in [*steps.own_on(row)][::-1]:

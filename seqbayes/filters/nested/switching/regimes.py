@@ -15,7 +15,7 @@ from seqbayes.dist.counts import states_of
 from seqbayes.expr import Label, Scope, pack
 from seqbayes.filters.exact.blocks import depends_on
 from seqbayes.filters.nested.split import Split
-from seqbayes.filters.nested.switching.thresholds import MOST_REGIMES
+from seqbayes.filters.nested.switching.thresholds import MOST_NUMBERS, MOST_REGIMES
 from seqbayes.filters.protocol import Declined, Reason
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood, Readings
@@ -37,7 +37,7 @@ class Regimes:
         switches = [
             (k, step) for each in series for m in each.moves for k, step in m.transitions.items() if k in states
         ]
-        if not (gaussians and switches) or math.prod(map(len, states.values())) > MOST_REGIMES:
+        if not (gaussians and switches) or regimes.count > MOST_REGIMES or regimes.numbers > MOST_NUMBERS:
             return None
         fine = all(isinstance(priors[name], Normal) for name in gaussians) and all(
             Split(priors, (name,)).takes_move(name, step) and not depends_on(step.expressions, gaussians)
@@ -46,8 +46,14 @@ class Regimes:
         rest = [attrs.evolve(steps, moves=tuple(map(regimes._of_gaussians, steps.moves))) for steps in series]
         return regimes if fine and Split(priors, gaussians).holds(rest) else None
 
-    def __len__(self) -> int:
+    @functools.cached_property
+    def count(self) -> int:
         return math.prod(map(len, self.states.values()))
+
+    @property
+    def numbers(self) -> int:
+        """That the filters of one particle's children hold."""
+        return self.count * (len(self.gaussians) + 1) ** 2
 
     @functools.cached_property
     def gaussians(self) -> tuple[str, ...]:
@@ -57,7 +63,7 @@ class Regimes:
     def codes(self) -> dict[str, Array]:
         """The position of each discrete unknown's state, in each regime."""
         grids = np.indices(tuple(map(len, self.states.values())))
-        return dict(zip(self.states, grids.reshape(-1, len(self)), strict=True))
+        return dict(zip(self.states, grids.reshape(-1, self.count), strict=True))
 
     @functools.cached_property
     def scope(self) -> Scope:
@@ -88,7 +94,7 @@ class Regimes:
             logs = step.as_log_matrix(name, states, {**move.scope, **self.scope})
         if logs is None:
             raise Declined(Reason.NO_CLOSED_FORM)
-        return np.broadcast_to(logs, (len(self), len(states), len(states)))[np.arange(len(self)), codes][:, codes]
+        return np.broadcast_to(logs, (self.count, len(states), len(states)))[np.arange(self.count), codes][:, codes]
 
     def of_likelihood(self, likelihood: Likelihood) -> tuple[list[Readings], Array]:
         """Each row as a reading in each regime, and each regime's log likelihood of what uses no Gaussian unknown."""
@@ -98,9 +104,9 @@ class Regimes:
             raise Declined(Reason.NO_CLOSED_FORM)
         found = []
         for row in np.flatnonzero(likelihood.weights):
-            seen = likelihood.take(np.full(len(self), row))
+            seen = likelihood.take(np.full(self.count, row))
             readings = attrs.evolve(seen, covariates={**seen.covariates, **self.scope}).as_readings(self.gaussians)
             if readings is None or not np.all(readings.fits & (readings.sd > 0) & (readings.sd < np.inf)):
                 raise Declined(Reason.NO_CLOSED_FORM)
             found.append(readings)
-        return found, np.zeros(len(self))
+        return found, np.zeros(self.count)

@@ -36,7 +36,7 @@ class Futures:
 
     @classmethod
     def at_the_end(cls, regimes: Regimes) -> Self:
-        count, size = len(regimes) * ISLANDS, len(regimes.gaussians)
+        count, size = regimes.count * ISLANDS, len(regimes.gaussians)
         return cls(np.zeros((count, size, size + 1)), np.zeros(count), np.arange(count))
 
     def take(self, indices: Array) -> Self:

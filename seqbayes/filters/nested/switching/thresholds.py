@@ -2,6 +2,7 @@
 
 ISLANDS = 8  # independent filters: fewer would tell their own error too roughly, and more would each be too small
 MOST_REGIMES = 64  # each particle has a child in every one, so beyond this a row takes too long
+MOST_NUMBERS = 5000  # in the filters of one particle's children; more would not fit in memory
 LEAST_PER_GROUP = 4  # particles, on average, which makes it certain that resampling leaves one in every group
 AGREED = 0.1  # the islands' relative error of a small probability: they tell it so roughly that 1.5 must be 4 of these
 DRAWS = (
