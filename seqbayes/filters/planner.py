@@ -246,6 +246,8 @@ def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
 
 def _reconsidered(still: StillGrid | StillParticles, step: Step, sampling: Sampling) -> Filter:
     """A filter that was chosen from the priors alone learns the rest of the model from its first update, or a move."""
+    if isinstance(step, Move) and isinstance(still, StillGrid) and still.target.is_unchanged_by(step):
+        return still
     if isinstance(step, Move) or (isinstance(step, Likelihood) and not still.target.history.newest):
         return replanned(still, Steps.of_step(step), sampling)
     return still

@@ -17,7 +17,8 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
-from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.exact.kalman.filter import UNDETERMINED, KalmanBatch
+from seqbayes.filters.grid.filter import IMPROPER
 from seqbayes.filters.grid.still.error import Moments, existing
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
@@ -94,6 +95,13 @@ class Nested(NestedQueries, Generic[Outer]):
     @property
     def warning(self) -> str | None:
         return self.outer.warning
+
+    def why_undefined(self, *expressions: Expr) -> str | None:
+        if self.outer.improper or not math.isnan(self._log_offset):
+            return IMPROPER if self.outer.improper else None
+        points, filters, log_weights = self._kept()
+        batch, point = filters.batch.take(top := np.array([log_weights.argmax()])), points.take(top).scope
+        return UNDETERMINED if isinstance(batch, KalmanBatch) and batch.lacks(expressions, point) else None
 
     def _kept(self) -> tuple[Points, Filters, Array]:
         where = self._points()

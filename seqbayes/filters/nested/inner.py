@@ -119,7 +119,8 @@ def moments_of(batch: Exact) -> Moments:
     """Of each unknown, or of each state's probability. That gets an sd of 1, which makes its errors absolute."""
     if isinstance(batch, ChainBatch):
         return batch.chances, np.broadcast_to(1.0, batch.weights.shape)
-    return batch.means, np.array([batch.sds(i) for i in range(len(batch.unknowns))])
+    means, sds = zip(*map(batch.moments, range(len(batch.unknowns))), strict=True)
+    return np.array(means), np.array(sds)
 
 
 @attrs.define(eq=False)

@@ -20,7 +20,7 @@ from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
-from seqbayes.errors import AccuracyWarning, Answer
+from seqbayes.errors import AccuracyWarning, Answer, ModelError
 from seqbayes.expr import (
     Call,
     Constant,
@@ -46,7 +46,7 @@ from seqbayes.filters.nested.likelihoods import InStates
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.points import values_at
 from seqbayes.filters.protocol import Filter
-from seqbayes.marginals import Univariate
+from seqbayes.marginals import Undefined, Univariate
 from seqbayes.marginals.correlation import corr_of_marginals
 from seqbayes.marginals.ranges import range_of
 
@@ -129,10 +129,16 @@ class NestedQueries(Filter):
     def holding(self, quantities: Mapping[str, Expr]) -> Filter:
         """A plain filter of the outer unknowns and of these inner quantities, which are affine."""
 
+    def why_undefined(self, *expressions: Expr) -> str | None:
+        """After improper priors, the observations may not yet determine what these need."""
+        return None
+
     def marginal(self, quantity: Expr) -> Univariate:
         split = self.inner.split
         if quantity.names.isdisjoint(split.inner):
             return self.outer.marginal(quantity)
+        if reason := self.why_undefined(quantity):
+            return Undefined(reason)
         if split.is_chain:
             if quantity.names.isdisjoint(split.outer):
                 values_at(quantity, {split.inner[0]: pack(split.states)}, len(split.states))  # which refuses NaN
@@ -147,6 +153,8 @@ class NestedQueries(Filter):
         split = self.inner.split
         if distribution.names.isdisjoint(split.inner):
             return self.outer.predictive(distribution)
+        if reason := self.why_undefined(*distribution.expressions):
+            return Undefined(reason)
         if split.is_chain:
             return self._by_state(distribution, lambda outer, own: outer.predictive(own))
         if split.is_linear(distribution):
@@ -158,7 +166,7 @@ class NestedQueries(Filter):
         split = self.inner.split
         if condition.names.isdisjoint(split.inner):
             return self.outer.prob(condition)
-        if split.is_chain and condition.names.isdisjoint(split.outer):
+        if self.why_undefined(condition) or (split.is_chain and condition.names.isdisjoint(split.outer)):
             return self.marginal(condition).truth()
         if split.is_chain:
             cases, warnings = self._cases(condition)
@@ -181,6 +189,8 @@ class NestedQueries(Filter):
         return corr_of_marginals(self.marginal, a, b)
 
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+        if reason := self.why_undefined(*map(Name, self.inner.split.inner)):
+            raise ModelError(f"the belief cannot be sampled: {reason}")
         drawn = self.outer.sample(n, rng)
         drawn |= self.draws_given(drawn, rng)
         return {name: drawn[name] for name in self.unknowns}

@@ -19,7 +19,7 @@ from seqbayes.filters.particle.drawing import Stream
 from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.thresholds import FEW_IN_STATE, LIGHT
 from seqbayes.filters.points import PointFilter, values_at
-from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Filter, Record, Scan
+from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Filter, Record, Scan, smooth_still
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals import Undefined, Univariate
 
@@ -193,11 +193,11 @@ class ParticleFilter(PointFilter):
         return None
 
     def smooth(self, steps: Steps) -> "Batch | Sequence[Filter]":
-        if len(self.unknowns) > MOST_UNKNOWNS or self.states:
-            raise ModelError(
-                "a particle belief cannot be smoothed, and a Grid cannot hold these unknowns. Run it without smoothing."
-            )
-        return super().smooth(steps)
+        if not steps.acting_moves:
+            return smooth_still(self, steps)
+        fits = len(self.unknowns) <= MOST_UNKNOWNS and not self.states
+        remedy = "Use a Grid" if fits else "A Grid cannot hold these unknowns, so run it without smoothing"
+        raise ModelError(f"a particle belief cannot be smoothed while an unknown with no closed form moves. {remedy}.")
 
     def corr(self, a: Expr, b: Expr) -> Answer:
         return Answer.undefined(IMPROPER) if self.improper else super().corr(a, b)

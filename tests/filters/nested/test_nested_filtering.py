@@ -231,6 +231,55 @@ def test_what_is_impossible_or_undefined_is_named(make):
         make(LEVEL_PRIORS).predict(WALK).update(dist.Normal(mean="level + log(noise - 1)", sd=1).observe(3))
 
 
+@BOTH
+def test_a_flat_start_is_a_prior_of_density_one(make, tolerance):
+    priors = LEVEL_PRIORS | {"level": dist.Flat()}
+    start = sb.prior(priors) if make is sb.Grid else {"prior": {k: str(v) for k, v in priors.items()}}
+    if make is sb.Grid:
+        table = sb.run(start, READING.observe([None, *LEVELS[:8]]), transition=WALK).table
+    else:
+        model = {"predict": [{"level": "RandomWalk(drift)"}], "update": [{"value": "y", "dist": str(READING)}]}
+        scenario = sb.Scenario.from_dict(start | model | {"belief": {"kind": "particle"}})
+        table = scenario.run([{"n": 1, "y": y} for y in [None, *LEVELS[:8]]]).table
+    truth = LocalLevel(LEVELS[:8], start=(10.0, 1e12)).summary
+    assert table["level_mean"][0] is None and table["log_evidence"].is_null().all()
+    assert_agrees(table.row(-1, named=True), {name: truth[name] for name in priors}, tolerance)
+
+
+def test_what_a_flat_start_leaves_undetermined_has_no_answer():
+    priors = {name: dist.Flat() for name in "abc"} | {"s": dist.Uniform(low=1, high=2)}
+    belief = sb.prior(priors).update(dist.Normal(mean="a + b", sd="s").observe(3))
+    assert (belief.mean("a + b"), belief.sd("a + b")) == approx((3, math.sqrt(7 / 3)), rel=1e-4)
+    for ask in lambda: belief.mean("a"), lambda: belief.prob("a * c > 0"):
+        with pytest.warns(sb.AccuracyWarning, match="do not yet determine"):
+            assert math.isnan(ask())
+    with pytest.raises(sb.ModelError, match="cannot be sampled"):
+        belief.sample(1)
+
+
+def test_a_flat_walk_may_open_with_a_reading_that_has_no_closed_form():
+    priors, seen = (
+        {"s": dist.Uniform(low=1, high=2), "x": dist.Flat()},
+        dist.StudentT(df=5, loc="x", scale=1).observe(3),
+    )
+    walk = {"x": sb.RandomWalk("s")}
+    for belief in sb.Grid(priors).predict(walk).update(seen), sb.run(sb.Grid(priors), seen, transition=walk).final:
+        assert belief.mean("x") == approx(3, abs=1e-4)
+
+
+def test_an_autoregression_that_is_read_exactly():
+    priors = {"keep": dist.Uniform(low=-1, high=1), "x": dist.Normal(mean=0, sd=1)}
+    y, keep = LEVELS[:15] - 9, (np.arange(20_000) + 0.5) / 10_000 - 1
+    step = {"x": dist.Normal(mean="keep * x", sd=1)}
+    final = sb.run(sb.Grid(priors), dist.Normal(mean="x", sd=0).observe(y), transition=step, times=range(15)).final
+    mesh = Mesh(
+        stats.norm.logpdf(y[1:, None], keep * y[:-1, None]).sum(axis=0) + stats.norm.logpdf(y[0]) - math.log(20_000)
+    )
+    assert_agrees(summary(final), {"log_evidence": mesh.log_evidence, "keep": mesh.moments(keep)})
+    assert (summary(final)["x_sd"], final.marginal("x").quantile(0.3)) == approx((0, y[-1]), abs=1e-9)
+    assert final.predict(step).prob("x > 1") == approx(mesh.mean(stats.norm.sf(1 - keep * y[-1])), abs=1e-4)
+
+
 def test_a_model_that_is_exact_throughout_stays_numerical_if_that_was_asked_for():
     pair = {"a": dist.Normal(mean=0, sd=1), "x": dist.Normal(mean=0, sd=1)}
     assert filter_of(sb.Grid(pair).predict({"x": sb.RandomWalk(1)})).form == "moving-grid"

@@ -119,10 +119,7 @@ class KalmanFilter(ExactFilter):
 
     def _lacks(self, *expressions: Expr) -> bool:
         """Whether they need something that is not yet determined."""
-        if not math.isnan(self.log_evidence) or not (batch := self.batch()).diffuse.any():
-            return False
-        parts = (part for expr in expressions for part in affine_parts(expr, self.unknowns))
-        return any(np.isnan(batch.loadings(part, {})[0]).any() for part in parts)
+        return math.isnan(self.log_evidence) and self.batch().lacks(expressions, {})
 
     def _with(self, state: list[float], gain: float) -> "KalmanFilter":
         return KalmanFilter(self.unknowns, tuple(state), self.log_evidence + gain)
@@ -294,6 +291,11 @@ class KalmanBatch(Normals, Batch):
         return self.holding(
             np.insert(columns, [-1] * spare, 0.0, axis=0) if spare else columns
         )  # so they can be joined
+
+    def lacks(self, expressions: Sequence[Expr], covariates: Scope) -> bool:
+        """Whether they need something that is not yet determined."""
+        parts = (part for expr in expressions for part in affine_parts(expr, self.unknowns))
+        return bool(self.diffuse.any()) and any(np.isnan(self.loadings(part, covariates)[0]).any() for part in parts)
 
     def _normal(self, quantity: Expr, covariates: Scope, scatter: Numbers = 0.0) -> NormalLaw | None:
         if (combination := self.combination(quantity, covariates)) is None:
