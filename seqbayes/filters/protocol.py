@@ -9,7 +9,7 @@ import contextlib
 import enum
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import attrs
@@ -147,7 +147,7 @@ class Filter(ABC):
     def scan(self, steps: Steps, *, keep: bool = False) -> "Scan | None":
         """A quicker way through the first rows, as many as is easy. It stops short of one that would raise.
 
-        With `keep`, queries will be put to every row, so the scan needs a batch or snapshots.
+        With `keep`, queries will be put to every row, so the scan needs a batch, snapshots or a replay.
         """
         return None
 
@@ -277,6 +277,8 @@ class Scan:
     """The filter after each row, or only after the last."""
     snapshots: Sequence[Snapshots] = attrs.field(default=(), kw_only=True)
     """If there are any, they cover the rows in order."""
+    replay: Callable[[int], Filter] | None = attrs.field(default=None, kw_only=True)
+    """The filter at an earlier position than the last, if it is not in a batch."""
 
     @classmethod
     def of_row(cls, start: Filter, steps: Steps, row: int) -> "Scan":
@@ -313,7 +315,8 @@ class Scan:
         return len(self.columns["log_evidence"])
 
     def filter_at(self, position: int) -> Filter:
-        """A filter that is not in a batch is the last row's."""
+        if self.replay and position < len(self) - 1:
+            return self.replay(position)
         return self.filters[position] if isinstance(self.filters, Batch) else self.filters
 
     @property

@@ -3,6 +3,7 @@
 To the outer filter the steps are one more likelihood, so it places, tempers and checks as it always does.
 """
 
+import contextlib
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -15,7 +16,7 @@ from seqbayes import dist
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
-from seqbayes.errors import ModelError
+from seqbayes.errors import ModelError, SeqbayesError
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
 from seqbayes.filters.exact.kalman.filter import UNDETERMINED, KalmanBatch
 from seqbayes.filters.grid.filter import IMPROPER
@@ -168,9 +169,12 @@ class Nested(NestedQueries, Generic[Outer]):
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         """A row is one step of the outer filter."""
-        if not (count := self.split.closed_rows(steps.take(slice(1)) if keep else steps)):
-            return None
-        return Scan.joined(self._scans(steps.take(slice(count))))
+        scans = self._scans(steps.take(slice(self.split.closed_rows(steps))))
+        if not keep:
+            return Scan.joined(scans)
+        with contextlib.suppress(SeqbayesError):  # the runner meets it again
+            return next(scans, None)
+        return None
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         nested = self

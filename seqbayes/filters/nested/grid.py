@@ -70,22 +70,25 @@ class NestedGrid(Nested[StillGrid]):
     @quiet
     def _held(self, steps: Steps) -> Scan | None:
         """The first rows, as many as the lattice holds. One on which a cell that matters dies goes the plain way."""
-        (points, before, log_weights), outer = self._kept(), self.outer
+        points, before, log_weights = self._kept()
         trail, size = before.after(steps, points, latest=False), len(points)
-        stack = trail.log_likelihoods.reshape(-1, size) + (outer.logs - before.log_likelihoods)
+        stack = trail.log_likelihoods.reshape(-1, size) + (self.outer.logs - before.log_likelihoods)
         cells = stack[:, : len(log_weights)]
         cells[(~(cells > -np.inf) & (log_weights > NEGLIGIBLE)).any(axis=1)] = np.nan
         moments = moments_of(trail.batch)
         means, sds = (each.reshape(len(each), -1, size) for each in watched(*moments))
-        if (held := outer.held(stack, np.cumsum(observed_rows(steps)), inner=(means, sds))) is None:
+        if (held := self.outer.held(stack, np.cumsum(observed_rows(steps)), inner=(means, sds))) is None:
             return None
-        outer, columns, log_totals = held
+        after, columns, log_totals = held
+
+        def on(row: int) -> NestedGrid:
+            own = Filters.joined([trail.take(slice(row * size, (row + 1) * size))])  # a copy, which frees the rest
+            return self._with(after(row), self.inner.following(steps.take(slice(row + 1)), own))
+
         rows = len(log_totals)
         weights = np.exp(cells[:rows] - log_totals[:, None])
-        last = Filters.joined([trail.take(slice((rows - 1) * size, rows * size))])  # a copy, which frees the rest
-        inner = self.inner.following(steps.take(slice(rows)), last)
         averages = self._averaged((moments[0][:, : rows * size], moments[1][:, : rows * size]), weights)
-        return Scan(self._columns(columns, averages), self._with(outer, inner))
+        return Scan(self._columns(columns, averages), on(rows - 1), replay=functools.cache(on))
 
     @classmethod
     def from_record(cls, record: Record) -> Self:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import special
 
 from seqbayes import dist, marginals
-from seqbayes.arrays import Numbers, quiet
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.distribution import Family
@@ -41,7 +41,7 @@ from seqbayes.filters.exact.chain.filter import ChainBatch, ChainFilter
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.exact.kalman.reduction import affine_parts
 from seqbayes.filters.grid.still.filter import StillGrid
-from seqbayes.filters.nested.inner import Inner
+from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.likelihoods import InStates
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.points import values_at
@@ -74,10 +74,8 @@ class Conditional(Distribution):
     def labels(self) -> tuple[Label, ...]:
         if not self.discrete:
             return ()
-        split = self.inner.split
-        return self._table(
-            ChainFilter(split.inner[0], split.states, np.ones(len(split.states)), False, 0.0).batch()
-        ).labels
+        (name,), states = self.inner.split.inner, self.inner.split.states
+        return self._table(ChainFilter(name, states, np.ones(len(states)), False, 0.0).batch()).labels
 
     @functools.cached_property
     def expressions(self) -> tuple[Expr, ...]:
@@ -94,21 +92,36 @@ class Conditional(Distribution):
     def substitute(self, replacements: Mapping[str, Expr]) -> Self:
         raise NotImplementedError
 
-    @quiet
     def bind(self, scope: Scope) -> tuple[Law, Numbers]:
-        (points, shape), target = self.inner.points(scope), self.target
-        filters = self.inner.at(points)
+        (points, shape), kept = self.inner.points(scope), self.inner.memo.kept
+        where = kept and kept[0].find(points)
+        numbers, valid = self._at(points) if where is None else (each[where] for each in self._at_kept)
+        numbers, valid = numbers.reshape(*shape, -1), valid.reshape(shape)
+        if self.discrete:
+            return TableLaw(self.labels, numbers), valid
+        law, target = NormalLaw(numbers[..., 0], numbers[..., 1]), self.target
+        is_log = isinstance(target, dist.LogNormal) if isinstance(target, Distribution) else _exponent(target)
+        return LogNormalLaw(law) if is_log else law, valid
+
+    @functools.cached_property
+    def _at_kept(self) -> tuple[Array, Array]:
+        """One answer asks for the law at these points, or at some of them, many times."""
+        assert self.inner.memo.kept
+        return self._at(self.inner.memo.kept[0])
+
+    @quiet
+    def _at(self, points: Points) -> tuple[Array, Array]:
+        """A row for each point, with the chance of each label or else a mean and an sd; and where those are valid."""
+        filters, target = self.inner.at(points), self.target
         batch, valid = filters.batch, filters.log_likelihoods > -np.inf
         if isinstance(batch, ChainBatch):
-            return TableLaw(self.labels, self._table(batch).chances.reshape(*shape, -1)), valid.reshape(shape)
+            return self._table(batch).chances, valid
         mean, deviations = batch.loadings(self._location, points.scope)
         variance = np.square(deviations).sum(axis=0)
         if isinstance(target, dist.Normal | dist.LogNormal):
             variance = variance + np.square(np.asarray(target.scatter(points.scope)))
             valid = valid & target.bind({**points.scope, **dict.fromkeys(batch.unknowns, 0.0)})[1]
-        law = NormalLaw(mean.reshape(shape), np.sqrt(variance).reshape(shape))
-        is_log = isinstance(target, dist.LogNormal) if isinstance(target, Distribution) else _exponent(target)
-        return LogNormalLaw(law) if is_log else law, (valid & np.isfinite(mean + variance)).reshape(shape)
+        return np.array([mean, np.sqrt(variance)]).T, valid & np.isfinite(mean + variance)
 
     def _table(self, batch: ChainBatch) -> TableLaw:
         law = batch.law(self.target, {})

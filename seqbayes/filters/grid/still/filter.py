@@ -7,7 +7,7 @@ placed, from the priors and the history. Since a posterior narrows as the root o
 import functools
 import itertools
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -259,7 +259,8 @@ class StillGrid(GridFilter):
             counts = np.cumsum(np.column_stack([likelihood.weights for likelihood in likelihoods]) > 0)
             if (held := still.held(stack, counts, each)) is None:
                 break
-            still, columns, log_totals = held
+            after, columns, log_totals = held
+            still = after(len(log_totals) - 1)
             parts.append(columns)
             end += len(log_totals)
             logs = stack[each - 1 :: each][: len(log_totals)] - log_totals[:, None] if keep else None
@@ -282,10 +283,10 @@ class StillGrid(GridFilter):
     @quiet
     def held(
         self, stack: Array, counts: Array, each: int = 1, inner: Moments | None = None
-    ) -> tuple["StillGrid", dict[str, Array], Array] | None:
+    ) -> tuple[Callable[[int], "StillGrid"], dict[str, Array], Array] | None:
         """From the log masses after every update of a block, `each` to a row, and the observations up to each.
 
-        For the first rows, as many as the lattice holds: the grid after them, but with this target; their columns; and
+        For as many of the first rows as the lattice holds: the grid after any, but with this target; their columns; and
         the log of their totals.
         """
         stack[:, np.flatnonzero(self.logs == -np.inf)] = -np.inf  # it does not matter if the model is undefined there
@@ -293,10 +294,13 @@ class StillGrid(GridFilter):
         holds, lows = self._holds(estimate, stack, counts, self.minima)
         if not (taken := int(np.argmin(np.r_[holds, False])) // each):
             return None
-        ends, last = slice(each - 1, taken * each, each), taken * each - 1
-        gain, columns = float(estimate.log_total[last]), self._columns(estimate, estimate.log_total)
-        later = self._advanced(self.target, stack[last] - gain, gain, int(counts[last]), lows[last].copy())
-        return later, {name: column[ends] for name, column in columns.items()}, estimate.log_total[ends]
+
+        def after(row: int) -> StillGrid:
+            gain = float(estimate.log_total[last := (row + 1) * each - 1])
+            return self._advanced(self.target, stack[last] - gain, gain, int(counts[last]), lows[last].copy())
+
+        ends, columns = slice(each - 1, taken * each, each), self._columns(estimate, estimate.log_total)
+        return after, {name: column[ends] for name, column in columns.items()}, estimate.log_total[ends]
 
     def record(self) -> Record:
         return {
