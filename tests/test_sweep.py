@@ -16,7 +16,10 @@ def test_a_random_model_is_right(index, belief):
 
 
 @pytest.mark.parametrize("belief", BELIEFS)
-@pytest.mark.parametrize("index", range(18, 24), ids=lambda index: family_of(index, nested.FAMILIES).__name__)
+@pytest.mark.parametrize(
+    "index", [24, 25, 32, 27, 22, 29], ids=lambda index: family_of(index, nested.FAMILIES).__name__
+)
 def test_a_random_nested_model_is_right(index, belief):
+    """A quick model of each family."""
     (outcome,) = judge(index, [belief], nested.FAMILIES)
     assert outcome.verdict == RIGHT, outcome.detail
