@@ -65,6 +65,12 @@ def beliefs():
         "gaussian-grid": sb.GaussianGrid(0, 2),
         "bounded-grid": sb.Beta(1, 1).predict(sb.UpperBound()),
         "bent-grid": sb.Grid(prior).update(readings).predict(sb.Jump(0.01, dist.Normal(mean=4 / 3, sd=1e5))),
+        "diffuse-gaussian": sb.prior(dict.fromkeys("xvab", dist.Flat())).update(
+            dist.Normal(mean="x + v", sd=1).observe(5)
+        ),
+        "provisional-grid": sb.prior(dict.fromkeys("xv", dist.Flat())).update(
+            dist.Normal(mean="x + v", sd=1).observe(5)
+        ),
         "improper-grid": sb.Grid({"x": dist.Flat()}),
         "scipy-grid": sb.Grid({"x": dist.Truncated(dist.from_scipy(stats.norm(0, scale=2)), high=50)}).update(
             dist.Normal(mean="x", sd="1 if lab == 'a' else 1e6").observe([1, 2, "<5", sb.between(0, 9)], lab=[*"aabb"])

@@ -247,6 +247,7 @@ class Batch(ABC):
         """Each filter's log evidence, with `Flat` as a density of 1.
 
         A dead filter has `-inf`, or NaN if it died of an expression that is NaN. Its state is harmless, and no more.
+        While the rows leave some flat values undetermined, those are held fixed. A batch `of` filters has their NaN.
         """
         return self.summaries()["log_evidence"]
 

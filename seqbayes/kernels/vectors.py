@@ -47,8 +47,6 @@ def _fill(builder: Any, value: Any, count: int = LANES) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(cgutils.int32_t, count)(None))
 
 
-@lower_cast(types.Number, _Lanes)
-@lower_cast(types.Boolean, _Lanes)
 def _convert(context: Any, builder: Any, given: Any, kind: _Lanes, value: Any) -> Any:
     return _fill(builder, context.cast(builder, value, given, kind.scalar))
 
@@ -157,6 +155,8 @@ def _store(context: Any, builder: Any, array: Any, at: Any, vector: Any, used: A
     return context.get_dummy_value()
 
 
+for _scalar in types.Number, types.Boolean:
+    lower_cast(_scalar, _Lanes)(_convert)
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     for _function in getattr(operator, _name), getattr(operator, "i" + _name):
         _define(_function, _REALS(_REALS, _REALS), _binary(_instruction))

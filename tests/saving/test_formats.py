@@ -62,6 +62,13 @@ def test_a_learned_walk_goes_on_to_the_right_answer(name):
     assert belief.update(READING.observe(3)).mean("x") == approx(normal_answer(1), abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["diffuse-gaussian", "provisional-grid"])
+def test_a_belief_that_is_partly_flat_goes_on_to_the_right_answer(name):
+    belief = sb.loads((FOLDER / "2" / f"{name}.json").read_bytes())
+    belief = belief.predict({"x": sb.RandomWalk(1)}).update(READING.observe(3))
+    assert (belief.mean("v"), belief.sd("v")) == approx((2, math.sqrt(3)), abs=1e-12)
+
+
 @VERSIONS
 def test_each_example_opens_as_the_belief_that_was_saved(version):
     examples = beliefs()

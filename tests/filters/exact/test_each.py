@@ -5,14 +5,17 @@ import math
 import numpy as np
 import pytest
 from pytest import approx
-from scipy import linalg, stats
+from scipy import linalg, special, stats
 
 import seqbayes as sb
 from seqbayes import dist
 from seqbayes.expr import pack, parse
+from seqbayes.filters.exact.chain import filter as chain_filter
 from seqbayes.filters.exact.chain.filter import ChainBatch
+from seqbayes.filters.exact.kalman import filter as kalman_filter
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.steps import Steps
+from seqbayes.kernels import compiler
 from seqbayes.likelihoods.base import LogLikelihood, StateLikelihood
 from seqbayes.transitions import Move
 
@@ -23,6 +26,13 @@ LOADS = np.array([0.5, 1, NAN, 2, 1, 1.5, 1])
 COUNTS = np.array([1.0, 2, 1, 1, 0, 3, 1])
 LEVEL = {"x": dist.Normal(mean=0, sd=10)}
 COIN = {"s": dist.Bernoulli(p=0.3)}
+
+
+@pytest.fixture(autouse=True, params=["plain", "compiled", "in tiles"])
+def way(request, monkeypatch):
+    monkeypatch.setattr(compiler, "PATIENCE_SECONDS", math.inf if request.param == "plain" else -1.0)
+    for module in (chain_filter, kalman_filter) if request.param == "in tiles" else ():
+        monkeypatch.setattr(module, "_TILE", 30)
 
 
 def steps_of(priors, transitions, *likelihoods, gaps=GAPS, **covariates):
@@ -88,6 +98,54 @@ def test_a_kalman_filter_dies_alone_on_the_row_of_its_fault():
     assert np.isfinite(found[~dead]).all()
     np.testing.assert_array_equal(found[dead], np.broadcast_to(fates, dead.shape)[dead])
     assert np.isfinite(batch.prob(parse("x > 1"), {}) + batch.summaries()["x_sd"]).all()
+
+
+def test_a_local_level_keeps_its_accuracy_with_wild_sds():
+    drift, noise = (each.ravel() for each in np.meshgrid(*[10.0 ** np.array([-100, -20, 0, 20, 100])] * 2))
+    steps = steps_of(LEVEL, {"x": sb.RandomWalk(sd="a")}, dist.Normal(mean="x", sd="b").observe(VALUES))
+    mean, variance, total = VALUES[0], noise**2, 0.0
+    for dt, y in zip(GAPS[1:], VALUES[1:], strict=True):
+        variance = variance + drift**2 * dt
+        if not math.isnan(y):
+            whole = variance + noise**2
+            total += stats.norm.logpdf(y, mean, np.sqrt(whole))
+            mean, variance = mean + variance / whole * (y - mean), variance / whole * noise**2
+    found = run(KalmanBatch, {"x": dist.Flat()}, steps, a=drift, b=noise)
+    assert found.log_likelihoods == approx(total, rel=1e-12)
+    held = drift < 1e150 * noise  # beyond, the ratio of the variances underflows, and a reading counts as exact
+    assert found.sds(0)[held] == approx(np.sqrt(variance[held]), rel=1e-12, abs=0)
+
+
+def test_a_move_in_blocks_gives_the_normal_density_of_all_the_readings():
+    names, a = ("u", "v", "w", "x", "y"), np.linspace(0.5, 2, 9)
+    block = sb.Linear([[1, 1], [-0.5, 0.8]], [[2, 1], [1, 1]])
+    moves = {("u", "v"): block, "w": sb.RandomWalk(sd="a"), ("x", "y"): block}
+    steps = Steps(
+        7,
+        (Move.read(moves, names, np.ones(7), {"a": np.ones(7)}),),
+        (dist.Normal(mean="u + w + y", sd=1).observe(VALUES),),
+    )
+    found = run(KalmanBatch, dict.fromkeys(names, dist.Normal(mean=0, sd=0)), steps, a=a)
+    matrix, cov, seen = [[1, 1], [-0.5, 0.8]], [[2, 1], [1, 1]], ~np.isnan(VALUES)
+    echoes = [[1, 0, 1, 0, 1] @ np.linalg.matrix_power(linalg.block_diag(matrix, 1, matrix), lag) for lag in range(7)]
+    design = np.array([np.concatenate([echoes[t - s] * (s <= t) for s in range(7)]) for t in range(7)])[seen]
+    for sd, log_likelihood in zip(a, found.log_likelihoods, strict=True):
+        joint = design @ linalg.block_diag(*[cov, sd**2, cov] * 7) @ design.T + np.eye(6)
+        assert log_likelihood == approx(stats.multivariate_normal.logpdf(VALUES[seen], cov=joint), rel=1e-10)
+
+
+def test_a_state_too_faint_for_a_float_comes_back():
+    states, sd = np.arange(6), np.array([1.0, 1e-2, 1e-3])
+    table = {i: {i: 0.5, i + 1: 0.5} for i in range(5)} | {5: {5: 1}}
+    priors, values = {"s": dist.Categorical(dict.fromkeys(range(6), 1 / 6))}, [5.0, 0, 0, 0, 0, 1, 1]
+    seen = dist.Normal(mean="s", sd="a").observe(values)
+    found = run(ChainBatch, priors, steps_of(priors, {"s": sb.Markov(table)}, seen, gaps=np.ones(7)), a=sd)
+    log_table = [[math.log(table[i][j]) if j in table[i] else DEAD for j in states] for i in states]
+    logs = np.full((3, 6), -math.log(6))
+    for y in values:
+        moved = special.logsumexp(logs[..., None] + log_table, axis=1)
+        logs = moved + stats.norm.logpdf(y, states, sd[:, None])
+    assert found.log_likelihoods == approx(special.logsumexp(logs, axis=1), rel=1e-12)
 
 
 def textbook_chain(start, matrix, log_likelihood):

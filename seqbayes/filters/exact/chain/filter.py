@@ -27,7 +27,7 @@ from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
 _TILE = 2**18  # likelihoods worked out at once: few enough to stay in the processor's cache
-_FEW_STATES = 4
+_FEW_STATES = 4  # with more, a vector of chains gains nothing by a kernel compiled for their number
 
 
 @attrs.frozen(eq=False)

@@ -272,9 +272,9 @@ class KalmanBatch(Normals, Batch):
         forward = kalman.forward_each.choose(seconds, variant := self.variant)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
-            layout, *plan = plan_each(steps, self.unknowns, parameters)
+            layout, pool, entries = plan_each(steps, self.unknowns, parameters)
             work = lane_scratch(kalman.each_size(size, len(states), len(layout))), np.empty(len(layout), np.int32)
-            forward(*variant, layout, *plan, rows.start, (filters.start, filters.stop), states, trail, *work)
+            forward(*variant, layout, pool, entries, rows.start, (filters.start, filters.stop), states, trail, *work)
 
         scan_in_tiles(steps, parameters, len(self), size, _TILE, advance)
         later = self.holding(states if latest else trail)

@@ -117,7 +117,7 @@ def _spread(part: Array, axes: int) -> Array:
 
 
 def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Array, Array]:
-    """The layout and the pool of `kalman.forward`. With `each`, the arrays have a second axis, for the filters."""
+    """The layout and the pool of a kernel. With `each`, the arrays have a second axis, for the filters."""
     layout, parts, used = np.zeros((len(operations), kalman.LENGTH + 4), np.int64), [np.empty(0)], 0
     for row, (kind, numbers, arguments) in zip(layout, operations, strict=True):
         row[: kalman.START] = kind, band_of(arguments[0], arguments[2]) if kind == kalman.MOVE else 0
@@ -132,9 +132,9 @@ def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Arr
 
 def band_of(matrix: Array, noise_root: Array) -> int:
     """How far from the diagonal any of a move's matrices has an entry."""
-    if (size := matrix.shape[-1]) <= 2:
+    if (size := int(matrix.shape[-1])) <= 2:
         return size
-    matrix, noise_root = (compact(part).reshape(-1, size, size).any(axis=0) for part in (matrix, noise_root))
+    matrix, noise_root = ((compact(part) != 0).reshape(-1, size, size).any(axis=0) for part in (matrix, noise_root))
     return int(np.abs(np.subtract(*np.nonzero(matrix | noise_root))).max(initial=0))
 
 

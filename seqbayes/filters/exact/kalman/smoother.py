@@ -32,33 +32,29 @@ def smooth_diffuse(start: Normals, steps: Steps, starts: Array) -> Normals | Non
     """
     flat, size = start.variances < 0, len(start.unknowns)
     slopes, flat = (start.lower * flat)[:, flat.any(axis=1)], flat[flat.any(axis=1)]
-    pair, taken = _after_values(start, 0.0, slopes, -1.0 * flat).through(steps, starts, latest=True)
+    last, taken = _after_values(start, 0.0, slopes, -1.0 * flat).through(steps, starts, latest=True)
     if taken.sum() < len(steps):
         return None
     count = len(flat)
-    values, variances = pair.means[:count], pair.variances[:count]
-    shifts, slopes = (
-        np.einsum("ijn,jn->in", slopes, values),
-        np.einsum("ijn,jkn->ikn", slopes, pair.lower[:count, :count]),
-    )
+    values, variances = last.means[:count], last.variances[:count]
+    shifts = np.einsum("ijn,jn->in", slopes, values)
+    slopes = np.einsum("ijn,jkn->ikn", slopes, last.lower[:count, :count])  # on their independent parts
     widths = np.where(variances == 0, np.where(values, np.square(values), 1.0), np.maximum(variances, 0.0))
     if (pair := smooth(_after_values(start, shifts, slopes, widths), steps, starts)) is None:
         return None
     given = Normals.from_factors(start.unknowns, pair.means[count:], pair.variances[count:], pair.lower[count:, count:])
     given.columns[-1] = start.through(steps, starts, latest=False)[0].columns[-1]
     doubt = pair.lower[count:, :count] * np.sqrt(np.maximum(variances, 0.0)).repeat(np.diff(starts), axis=1)
-    padding = (0, 0), (0, size - count), (0, 0)
-    smoothed, _ = given.apply(
-        [moving(LinearStep(np.eye(size), np.zeros(size), np.pad(doubt, padding).transpose(2, 0, 1)), True)]
-    )
+    square = (0, 0), (0, size - count), (0, 0)
+    step = LinearStep(np.eye(size), np.zeros(size), np.pad(doubt, square).transpose(2, 0, 1))
+    smoothed, taken = given.apply([moving(step, True)])
     if not (variances < 0).any():
-        return smoothed
+        return smoothed if taken.all() else None
     # What no reading determines is only carried along by the moves.
-    unread = Normals.from_factors(
-        start.unknowns, 0 * shifts, np.pad(-1.0 * (variances < 0), padding[1:]), np.pad(slopes, padding)
-    )
-    carried, _ = unread.through(Steps(len(steps), steps.moves), starts, latest=False)
-    if len(carried) < len(steps):
+    unread = 0 * shifts, np.pad(-1.0 * (variances < 0), square[1:]), np.pad(slopes, square)
+    moves = Steps(len(steps), steps.moves)
+    carried, _ = Normals.from_factors(start.unknowns, *unread).through(moves, starts, latest=False)
+    if len(carried) < len(steps) or not taken.all():
         return None
     carried.columns[: len(smoothed.columns) - 1], carried.columns[-1] = smoothed.columns[:-1], smoothed.columns[-1]
     return carried
