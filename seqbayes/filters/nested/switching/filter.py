@@ -38,7 +38,10 @@ from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.points import pick_evenly
 from seqbayes.transitions import Move
 
-ROUGH = "the particles are worth too few independent draws of the regimes, so estimates are rough. Use more particles."
+ROUGH = (
+    "the particles are worth too few independent draws of the regimes, so estimates are rough. Use more particles. "
+    "An unknown that stays still wears them down unless given a RandomWalk."
+)
 
 
 @attrs.frozen(eq=False, slots=False)
