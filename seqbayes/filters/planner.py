@@ -62,7 +62,14 @@ class Planner:
         """An exact filter for each entry of the covariates that the priors use, if there is a closed form."""
         if self.asked != "auto" or self._split:
             return None
-        return _closed_form(self.priors, covariates, count)
+        batch = _closed_form(self.priors, covariates, count)
+        return None if isinstance(batch, KalmanBatch) and not (batch.proper or self._starts_diffuse) else batch
+
+    @property
+    def _starts_diffuse(self) -> bool:
+        """Flat priors that fit a grid go on one, unless the steps are known to be linear."""
+        is_known, whole = bool(self.steps.moves or self.steps.likelihoods), Split(self.priors, tuple(self.priors))
+        return len(self.priors) > MOST_UNKNOWNS or (is_known and whole.holds([self.steps]))
 
     @functools.cached_property
     def choice(self) -> tuple[str, str]:
@@ -122,8 +129,7 @@ class Planner:
             split = Split.best(self.priors, [self.steps])
             split = split if split and split.pays([self.steps]) else None
         elif self.asked == "grid" or not all(prior.proper for prior in self.priors.values()):
-            too_many = len(self.priors) > MOST_UNKNOWNS or any(prior.discrete for prior in self.priors.values())
-            split = Split.best(self.priors, []) if too_many else None
+            split = None if _fit_a_grid(self.priors) else Split.best(self.priors, [])
         else:
             return None
         return split if split and split.outer and (split.fits_a_grid or self.asked != "grid") else None
@@ -141,9 +147,15 @@ class Planner:
         """It draws no random numbers, so any number of keys can share it."""
         if self._split:
             return NestedGrid.start(Inner(self._split), 0.0)
-        if len(self.priors) > MOST_UNKNOWNS and not len(self.steps) and (exact := _closed_form(self.priors, {}, 1)):
+        if not (_fit_a_grid(self.priors) or len(self.steps)) and (exact := _closed_form(self.priors, {}, 1)):
             return exact[0]  # until a step shows which of them a grid must hold
-        return StillGrid.of(self.priors)
+        still = StillGrid.of(self.priors)
+        provisional = self.asked == "auto" and KalmanBatch.for_each(self.priors, {}, 1) is not None
+        return attrs.evolve(still, target=attrs.evolve(still.target, provisional=provisional))
+
+
+def _fit_a_grid(priors: dict[str, Distribution]) -> bool:
+    return len(priors) <= MOST_UNKNOWNS and not any(prior.discrete for prior in priors.values())
 
 
 def _closed_form(priors: dict[str, Distribution], covariates: Scope, count: int) -> Batch | None:
@@ -196,7 +208,7 @@ def _model_of(current: Filter) -> tuple[dict[str, Distribution], list[Steps]] | 
     match current:
         case Nested() if not isinstance(current.inner, Smoothed):
             return current.split.priors, list(current.inner.past.blocks)
-        case StillGrid() if current.priors and not current.inherited.warning:
+        case StillGrid() if current.target.distributions and not current.inherited.warning:
             priors, steps = current.target.distributions, [*current.target.history.batches]
         case StillParticles(target=target) if not target.proposal:
             priors, steps = target.priors, [*filter(None, [target.first_move]), *target.history.batches]
@@ -258,7 +270,7 @@ def smooth(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:
 
 def hand_over(exact: Filter, what: str, sampling: Sampling = USUAL) -> Filter:
     """The same belief in numerical form, for something that has no closed form."""
-    if isinstance(exact, Nested) and (exact.kind == "particle" or len(exact.unknowns) > MOST_UNKNOWNS or exact.states):
+    if isinstance(exact, Nested) and (exact.kind == "particle" or not _fit_a_grid(exact.split.priors)):
         return exact.as_particles({name: Name(name) for name in exact.split.inner}, sampling)
     priors, history = exact.as_priors()
     for name in (name for name, prior in priors.items() if prior.lacks_density({})):
@@ -281,6 +293,9 @@ def _numerical(
 
 def _moving(still: Filter) -> Filter | None:
     """The same belief, in the filter of its kind for unknowns that move."""
+    if isinstance(still, StillGrid) and still.improper:  # which declines a move only if it is provisional
+        diffuse = KalmanBatch.from_priors(still.target.distributions, {}, 1)
+        return None if diffuse is None else advance_all(diffuse[0], still.target.history.batches)
     if isinstance(still, StillGrid):
         return MovingGrid.start(still)
     return Bootstrap.start(still) if isinstance(still, StillParticles) else None

@@ -83,6 +83,11 @@ class Move:
     def scope(self) -> dict[str, Value]:
         return {"dt": self.dt, **self.covariates}
 
+    @property
+    def names(self) -> frozenset[str]:
+        """Those that its transitions' expressions use."""
+        return frozenset(name for step in self.transitions.values() for e in step.expressions for name in e.names)
+
     def take(self, rows: slice | Array) -> "Move":
         return Move(self.transitions, self.dt[rows], {name: values[rows] for name, values in self.covariates.items()})
 
@@ -151,7 +156,7 @@ class Move:
 
 
 def _invalid(step: Transition, scope: Scope, fine: Numbers) -> ModelError:
-    row = int(np.argmin(fine)) % fine.shape[-1] if np.ndim(fine) else None
+    row = int(np.argmin(fine)) if np.ndim(fine) == 1 else None
     if isinstance(step, Linear):
         return ModelError(str(step.error(scope, fine)), row)
     return ModelError(f"{shorten(step)} has a parameter outside its domain. Check its covariates.", row)

@@ -6,15 +6,34 @@ import numpy as np
 import polars as pl
 import pytest
 from pytest import approx
-from scipy import stats
+from scipy import special, stats
 
 import seqbayes as sb
+from benchmarks.sweep import mixtures
+from benchmarks.sweep.references import Axis, mixed
 from seqbayes.scenario.scenario import bundled, plan_of
 
 
 @functools.cache
 def table(name):
     return sb.Scenario.load(name).run().table
+
+
+def data(name):
+    return pl.read_csv(bundled()[name].with_suffix(".csv"), infer_schema_length=None)
+
+
+def on_log_scale(prior, reach=8):
+    return Axis(
+        lambda u: prior.median() * np.exp(u), lambda u: prior.logpdf(x := prior.median() * np.exp(u)) + np.log(x), reach
+    )
+
+
+def assert_ends_as(name, posterior, unknowns):
+    last, moments = table(name).row(-1, named=True), posterior.moments(posterior.now)
+    assert (last["belief"], last["log_evidence"]) == ("grid", approx(posterior.log_evidence, abs=1e-4))
+    for each in unknowns:
+        assert (last[f"{each}_mean"], last[f"{each}_sd"]) == approx(moments[each], abs=1e-4 * moments[each][1])
 
 
 @pytest.mark.parametrize("name", bundled())
@@ -67,7 +86,7 @@ def test_the_coal_mine_rate_falls_near_1890():
 
 
 def test_the_vague_basis_is_students_t_on_the_logs():
-    logs = np.log(pl.read_csv(bundled()["concrete"].with_suffix(".csv"))["strength_mpa"][:5].to_numpy())
+    logs = np.log(data("concrete")["strength_mpa"][:5].to_numpy())
     expected = np.exp(logs.mean() + stats.t.ppf(0.05, 4) * logs.std(ddof=1) * np.sqrt(6 / 5))
     assert table("characteristic-strength").filter(basis="EN 1990")["characteristic"][-1] == approx(expected)
 
@@ -87,3 +106,56 @@ def test_the_proof_loads_give_the_index_of_a_plain_sum():
     assert table("proof-load")["p_fail"].to_list() == approx(chances, rel=0.02, abs=0)
     assert table("proof-load")["index"].to_list() == approx(stats.norm.isf(chances), abs=0.005)
     assert table("proof-load")["index"][[0, 2]].to_list() == approx([3.9, 5.1], abs=0.05)
+
+
+def test_the_noise_levels_of_the_nile_are_those_of_plain_kalman_filters():
+    flows, gaps = data("nile")["volume"].to_numpy(), np.arange(100) > 0
+    posterior = mixtures.solve(
+        lambda noise, drift: mixtures.kalman(["level"], flows, 1, noise, [1000], [300], 0, step_sd=[drift], gaps=gaps),
+        {"noise": on_log_scale(stats.lognorm(1, scale=100)), "drift": on_log_scale(stats.lognorm(1, scale=30))},
+    )
+    assert_ends_as("nile-noise", posterior, ["noise", "drift", "level"])
+    (noise, _), (drift, _) = posterior.now["noise"], posterior.now["drift"]
+    flow_at = posterior.quantile("level", noise**2 + 10 * drift**2)
+    assert flow_at(table("nile-noise")["p_dry_in_10y"][-1]) == approx(600, abs=0.1)
+
+
+def test_the_earthquake_regimes_are_those_of_the_forward_algorithm():
+    """By the midpoint rule, and to the accuracy of particles."""
+    middles = (np.arange(16) + 0.5) / 16
+    mesh = np.meshgrid(10 + 10 * middles, 4 + 13 * middles, 0.4 * middles, 0.5 * middles)
+    calm_rate, extra, onset, ending = points = np.reshape(mesh, (4, -1))
+    rows = mixtures.poisson(data("earthquake-regimes")["earthquakes"], np.array([calm_rate, calm_rate + extra]))
+    moves = mixtures.matrix([[1 - onset, onset], [ending, 1 - ending]])
+    first = 0.5 * next(rows)  # The prior holds in the first year, before any move.
+    logs, now, _ = mixtures.forward(["calm", "active"], first, rows, -1, moves)
+    logs += stats.gamma.logpdf(calm_rate, 4, scale=5) + stats.gamma.logpdf(extra, 2, scale=5)
+    logs += stats.beta.logpdf(onset, 1, 4) + stats.beta.logpdf(ending, 1, 4) + np.log(10 * 13 * 0.4 * 0.5 / 16**4)
+    last, weights = table("earthquake-regimes").row(-1, named=True), special.softmax(logs)
+    assert last["log_evidence"] == approx(special.logsumexp(logs), abs=4 * last["error"])
+    for name, mean, sd in zip(["calm_rate", "extra", "onset", "ending"], *mixed(weights, points), strict=True):
+        assert (last[f"{name}_mean"], last[f"{name}_sd"]) == approx((mean, sd), abs=0.15 * sd)
+    active_next = now["calm"][0] * onset + now["active"][0] * (1 - ending)
+    assert last["expected_next_year"] == approx(weights @ (calm_rate + extra * active_next), rel=0.01)
+
+
+def test_the_concrete_regression_is_that_of_the_normal_equations():
+    *ingredients, age, strength = data("concrete-regression").to_numpy().T
+    design = np.column_stack(
+        [np.ones(len(age)), np.transpose(ingredients) - [350, 0, 0, 185, 0, 1030, 780], np.log(age / 28)]
+    )
+    names = ["base", *(f"per_{each}" for each in data("concrete-regression").columns[:7]), "ageing"]
+    centre, sds = 35 * np.eye(9)[0], np.array([20, *[0.5] * 7, 20])
+
+    def given(scatter):
+        cov = np.linalg.inv(np.diag(sds**-2) + design.T @ design / scatter[:, None, None] ** 2)
+        mean = centre + cov @ design.T @ (strength - 35) / scatter[:, None] ** 2
+        # Likelihood times prior over posterior is the evidence, at any point.
+        logs = stats.norm.logpdf(strength, mean @ design.T, scatter[:, None]).sum(axis=1)
+        logs += stats.norm.logpdf(mean, centre, sds).sum(axis=1) + np.linalg.slogdet(2 * np.pi * cov)[1] / 2
+        return logs, {name: (mean[:, i], cov[:, i, i]) for i, name in enumerate(names)}, {}
+
+    posterior = mixtures.solve(given, {"scatter": on_log_scale(stats.lognorm(0.5, scale=7), reach=1)})
+    assert_ends_as("concrete-regression", posterior, [*names, "scatter"])
+    means = {name: mean for name, (mean, _) in posterior.moments(posterior.now).items()}
+    assert table("concrete-regression")["slag_worth"][-1] == approx(means["per_slag"] / means["per_cement"], rel=1e-4)

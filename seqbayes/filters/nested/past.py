@@ -16,6 +16,7 @@ from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood, Observations
 from seqbayes.likelihoods.history import joined_columns
 from seqbayes.transitions import Move
+from seqbayes.transitions.reading import read_transitions
 
 _MOST_LOOSE = 64  # parts that wait to be joined
 _FULL = 4096  # rows in a block that is not joined to another again, which keeps the copying linear
@@ -26,11 +27,13 @@ _MOST_SLOTS = 8  # moves and likelihoods in one block, each of which costs a lit
 class Past:
     settled: tuple[Steps, ...] = ()
     loose: tuple[Steps, ...] = ()
+    may_round: bool = attrs.Factory(lambda self: any(steps.may_round for steps in self.settled), takes_self=True)
 
     def add(self, steps: Steps) -> "Past":
+        may_round = self.may_round or steps.may_round
         if "blocks" in vars(self) or len(self.loose) >= _MOST_LOOSE:
-            return Past(self.blocks, (steps,))
-        return Past(self.settled, (*self.loose, steps))
+            return Past(self.blocks, (steps,), may_round)
+        return Past(self.settled, (*self.loose, steps), may_round)
 
     @functools.cached_property
     def blocks(self) -> tuple[Steps, ...]:
@@ -58,7 +61,8 @@ class Past:
     def from_record(cls, blocks: Sequence[Record]) -> "Past":
         def move(record: Record) -> Move:
             covariates = {name: pack(column) for name, column in record["covariates"]}
-            return Move(dict(record["transitions"]), np.array(record["dt"]), covariates)
+            steps = dict(record["transitions"])
+            return Move(read_transitions(steps, tuple(steps)), np.array(record["dt"]), covariates)
 
         return cls(tuple(Steps(int(b["rows"]), tuple(map(move, b["moves"])), tuple(b["observations"])) for b in blocks))
 

@@ -15,6 +15,7 @@ from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.expr import Expr, Scope, evaluate_numbers
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.error import ErrorEstimator
+from seqbayes.filters.grid.still.layout import curvature
 from seqbayes.filters.grid.still.placing import Impossible, Search
 from seqbayes.filters.grid.still.target import Target
 from seqbayes.likelihoods import Likelihood, shape_of
@@ -82,6 +83,17 @@ class StillDensity(LatticeDensity):
     def exact(self) -> bool:
         return self.is_focused or float(np.vdot(self.mass, self.misfit)) > thresholds.MOST_MISFIT
 
+    @functools.cached_property
+    @quiet
+    def live(self) -> Array:
+        """A thin ridge may leap many cells from one slice to the next. A sum can bear that, but lines must follow it.
+
+        Between the cells, a parabola can peak an eighth of its second difference above them. This allows twice that.
+        """
+        logs = self.masses.log_mass
+        bends = (curvature(logs, axis) for axis in range(logs.ndim))
+        return np.asarray(logs + sum(np.where(is_top, bent / 4, 0.0) for bent, is_top in bends) > np.log(self.floor))
+
     def log_density(self, index: Sequence[Numbers]) -> Array:
         if not self.exact:
             return super().log_density(index)
@@ -129,10 +141,13 @@ class StillDensity(LatticeDensity):
         if None in margins:
             return
         tilt, placed = Tilt(event, list(filter(None, margins)), np.full(len(margins), np.inf)), self
+        share = 0.0
         for _ in range(thresholds.MOST_TILTS):
             before, tilt = tilt.scales, tilt.steeper(placed)
             if np.array_equal(before, tilt.scales):
-                return
+                if share > thresholds.FAIR_SHARE:
+                    return
+                tilt = attrs.evolve(tilt, scales=before / 2)  # each comparison holds often, but not yet all together
             with np.errstate(all="ignore"):
                 if (later := self._placed(tilt, placed)) is None:
                     return
