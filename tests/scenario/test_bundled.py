@@ -128,7 +128,7 @@ def test_the_earthquake_regimes_are_those_of_the_forward_algorithm():
     rows = mixtures.poisson(data("earthquake-regimes")["earthquakes"], np.array([calm_rate, calm_rate + extra]))
     moves = mixtures.matrix([[1 - onset, onset], [ending, 1 - ending]])
     first = 0.5 * next(rows)  # The prior holds in the first year, before any move.
-    logs, now, _ = mixtures.forward(["calm", "active"], first, rows, -1, moves)
+    logs, now, _ = mixtures.forward(["calm", "active"], first, rows, 0, moves)
     logs += stats.gamma.logpdf(calm_rate, 4, scale=5) + stats.gamma.logpdf(extra, 2, scale=5)
     logs += stats.beta.logpdf(onset, 1, 4) + stats.beta.logpdf(ending, 1, 4) + np.log(10 * 13 * 0.4 * 0.5 / 16**4)
     last, weights = table("earthquake-regimes").row(-1, named=True), special.softmax(logs)
