@@ -172,7 +172,7 @@ def test_each_key_has_its_own_prior():
 
 
 @pytest.mark.parametrize(
-    "prior", [dist.Normal(mean="a * a", sd=1), dist.Normal(mean=0, sd="abs(a)"), dist.Flat(), dist.HalfNormal(sd=1)]
+    "prior", [dist.Normal(mean="a * a", sd=1), dist.Normal(mean=0, sd="abs(a)"), dist.LogFlat(), dist.HalfNormal(sd=1)]
 )
 def test_other_priors_are_declined(prior):
     assert KalmanBatch.from_priors({"a": dist.Normal(mean=0, sd=1), "b": prior}, {}, 1) is None
