@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.errors import AccuracyWarning, Answer, ModelError
 from seqbayes.expr import (
     Call,
+    Constant,
     Expr,
     Labels,
     Name,
@@ -25,6 +26,7 @@ from seqbayes.expr import (
 )
 from seqbayes.expr.tree import COMPARISONS, CONDITIONS
 from seqbayes.marginals import thresholds
+from seqbayes.marginals.conditions import hidden_mass
 from seqbayes.marginals.densities import Density
 from seqbayes.marginals.points import of_points, pooled_moments
 from seqbayes.marginals.segments import Function, Segments, lay_lines, quartic
@@ -114,7 +116,7 @@ class LineQuadrature:
     @functools.cached_property
     def crossed(self) -> list[Expr]:
         """The switches that change sign between cells."""
-        live = self.joint.mass > self.joint.floor
+        live = self.joint.live
         return [switch for switch, sign in self._signs() if (live & (sign <= 0)).any() and (live & (sign >= 0)).any()]
 
     def _signs(self) -> Iterator[tuple[Expr, Array]]:
@@ -243,14 +245,25 @@ class StepChances(NamedTuple):
     """The values of an expression that takes only a few. Those of a condition are always 0 and 1."""
 
     labels: Labels
-    of_condition: bool
     chances: Array
     errors: Array
     warnings: list[AccuracyWarning]
 
 
-def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_SHARE) -> StepChances:
-    """On ever more lines, until each chance seems right to this share of itself."""
+def event_of(expr: Expr, value: float | str) -> Expr:
+    """The condition that an expression has this value."""
+    if isinstance(expr, Call) and expr.function in CONDITIONS:
+        return expr if value else call("not", expr)
+    return call("==", expr, Constant(value))
+
+
+def chances_of_steps(
+    joint: Density, expr: Expr, share: float = thresholds.TAIL_SHARE, *, rare: bool = False
+) -> StepChances:
+    """On ever more lines, until each chance seems right to this share of itself.
+
+    A `rare` condition is checked as a small chance is, even if this density has been made to favour it.
+    """
     quadrature = LineQuadrature(joint, [expr], [])
     of_condition = isinstance(expr, Call) and expr.function in CONDITIONS
 
@@ -268,16 +281,34 @@ def chances_of_steps(joint: Density, expr: Expr, share: float = thresholds.TAIL_
         if chances[0] > NEGLIGIBLE:  # between cells, a little may lie beyond the edge of the support
             refuse_nan(joint, expr)
         errors = deviations / 3
-        for code in np.flatnonzero((chances > 0) & (chances < thresholds.SMALL)):
-            if (lines := len(np.unique(segments.line[codes == code]))) < thresholds.FEWEST_LINES[joint.mass.ndim]:
-                errors[code] = chances[code]
-            elif joint.mass.ndim > 1:
-                errors[code] = max(errors[code], chances[code] * lines**thresholds.EDGE_POWER)
-        found = StepChances(Labels(np.arange(count), labels.levels), of_condition, chances[1:], errors[1:], warnings)
+        for code in range(1, count + 1) if joint.mass.ndim > 1 else ():  # one line meets everything
+            value = labels.levels[code - 1]
+            if chances[code] < thresholds.SMALL or (rare and value):
+                errors[code] = max(errors[code], _between_lines(segments, codes == code, event_of(expr, value)))
+        found = StepChances(Labels(np.arange(count), labels.levels), chances[1:], errors[1:], warnings)
         return found, max(deviations.max(), relative_disagreement(errors[1:], chances[1:], share / 2))
 
     warnings = quadrature.warnings
     return quadrature.settle(attempt)
+
+
+def _between_lines(segments: Segments, inside: Array, event: Expr) -> float:
+    """How much of an event the lines may misjudge, whether or not their groups agree.
+
+    Each separate region counts on its own, or one that many lines meet would vouch for one that few meet, or none.
+    """
+    from scipy import ndimage
+
+    joint, met = segments.joint, segments.take(inside)
+    cells = np.ravel_multi_index(np.rint(met.index(met.at(0.5))).astype(int), joint.mass.shape, "clip")
+    near = np.zeros(joint.mass.shape, bool)
+    near.flat[cells] = True
+    reach = math.ceil(np.max(segments.high - segments.low))  # no two lines are further apart than a segment is long
+    regions, count = ndimage.label(ndimage.maximum_filter(near, 1 + 2 * reach))
+    region = regions.flat[cells]
+    lines = np.bincount(np.unique(met.line * (count + 1) + region) % (count + 1))[region]
+    doubts = np.where(lines < thresholds.FEWEST_LINES[near.ndim], 1, lines**thresholds.EDGE_POWER)
+    return float(dot(segments.mass[inside], doubts) / segments.mass.sum() + hidden_mass(joint, event, regions == 0))
 
 
 def stepwise(joint: Density, expr: Expr) -> Univariate:

@@ -19,7 +19,6 @@ from seqbayes.errors import AccuracyWarning, Answer
 from seqbayes.expr import Call, Constant, Expr, Scope, call, evaluate_numbers
 from seqbayes.likelihoods import Likelihood, above, at_most
 from seqbayes.marginals import integrals
-from seqbayes.marginals.conditions import hidden_mass
 from seqbayes.marginals.densities import LatticeDensity
 from seqbayes.marginals.derived import Derived
 from seqbayes.marginals.points import of_points
@@ -45,8 +44,7 @@ def stepwise(joint: LatticeDensity, expr: Expr) -> Univariate:
     steps = integrals.chances_of_steps(joint, expr)
     chances, warnings = steps.chances.copy(), list(steps.warnings)
     for k in np.flatnonzero(steps.chances < SMALL):
-        level = steps.labels.levels[k]
-        event = (expr if level else call("not", expr)) if steps.of_condition else call("==", expr, Constant(level))
+        event = integrals.event_of(expr, steps.labels.levels[k])
         chances[k], found = _of_event(joint, event, TAIL_SHARE, (steps.chances[k], steps.errors[k]))
         warnings += found
     chances[chances.argmax()] += 1 - chances.sum()
@@ -54,7 +52,7 @@ def stepwise(joint: LatticeDensity, expr: Expr) -> Univariate:
 
 
 def _on_lines(joint: LatticeDensity, event: Expr, share: float) -> tuple[float, float]:
-    steps = integrals.chances_of_steps(joint, event, share)
+    steps = integrals.chances_of_steps(joint, event, share, rare=True)
     return steps.chances[1], math.inf if steps.warnings else steps.errors[1]
 
 
@@ -68,18 +66,21 @@ def _alternatives(event: Expr) -> Iterator[Expr]:
             yield from _alternatives(inner)
         case Call("not", (Call("and", (a, b)),)):
             yield from _alternatives(call("or", call("not", a), call("not", b)))
+        case Call("<" | "<=", (Call("min", parts), limit)) | Call(">" | ">=", (Call("max", parts), limit)):
+            each_part = (call(event.function, part, limit) for part in parts)
+            yield from _alternatives(functools.reduce(functools.partial(call, "or"), each_part))
         case _:
             yield event
 
 
 def _of_event(joint: LatticeDensity, event: Expr, share: float, first: tuple[float, float] | None = None) -> Answer:
     """The probability of a condition. `first` is what the lines over this density gave, with its error."""
-    if len(parts := list(_alternatives(event))) > 1:  # or one that is found could hide the loss of another
+    if len(parts := list(_alternatives(event))) > 1:  # so that each can have a lattice of its own
         answers = [_of_event(joint, part, share) for part in parts]
         return Answer(sum(each.value for each in answers), [found for each in answers for found in each.warnings])
     holds = functools.partial(evaluate_numbers, event)
     p, error = first or _on_lines(joint, event, share)
-    if _is_sure(joint, holds, p, error + (hidden_mass(joint, event) if p < TINY else 0.0), share):
+    if _is_sure(joint, holds, p, error, share):
         return Answer(p)
     for focused, weight in joint.focused_on(event):
         if weight < TINY:

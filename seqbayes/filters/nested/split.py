@@ -95,6 +95,9 @@ class Split:
 
     def pays(self, series: Sequence[Steps]) -> bool:
         """Whether nesting beats a plain filter. Two unknowns that stay still are as quick on a plain grid."""
+        closed = series[0].take(slice(self.closed_rows(series[0])))
+        if len(closed) < len(series[0]) and all(each.is_empty for each in closed.likelihoods):
+            return False  # the very first observation would hand over
         if any(move.transitions for steps in series for move in steps.moves):
             return bool(self.outer)
         is_read = any(each.among(self.inner) for steps in series for each in steps.likelihoods)
@@ -110,13 +113,13 @@ class Split:
                 return False
         moves = (each for steps in series for move in steps.moves for each in move.transitions.items())
         likelihoods = (each for steps in series for each in steps.likelihoods)
-        return all(self._takes_move(*each) for each in moves) and all(map(self._takes, likelihoods))
+        return all(self.takes_move(*each) for each in moves) and all(map(self._takes, likelihoods))
 
     def closed_rows(self, steps: Steps) -> int:
         """How many of the first rows have the closed form. A bound spoils it, on its own row."""
         spoilt = np.zeros(len(steps), bool)
         for move in steps.moves:
-            if not all(self._takes_move(*each) for each in move.transitions.items()):
+            if not all(self.takes_move(*each) for each in move.transitions.items()):
                 spoilt |= move.dt != 0
         for each in steps.likelihoods:
             if not self._takes(each):
@@ -130,7 +133,7 @@ class Split:
         parts = distribution.location_and_scatter if isinstance(distribution, dist.Normal | dist.LogNormal) else None
         return bool(parts and as_affine(parts[0], self.inner) and not self._uses_inner(distribution.expressions[1:]))
 
-    def _takes_move(self, name: str, step: Transition) -> bool:
+    def takes_move(self, name: str, step: Transition) -> bool:
         if name not in self.inner:
             return False
         draw = step.to if isinstance(step, Jump) and self.is_chain else step.as_distribution(name)
