@@ -386,5 +386,5 @@ def pair(
                 state[i] = beliefs[key, i]
             for i in range(size):
                 row = information[k, i]
-                log_evidence += read(state, row[size], row, 1.0, 0.0, work, size, False)
+                log_evidence += read(state, row[size], row, 1.0, 0.0, work, size)
             logs[at], at = log_evidence, at + 1

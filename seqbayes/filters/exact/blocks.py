@@ -6,7 +6,7 @@ Blocks are cut by the data alone, so the results are the same on any number of t
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
@@ -139,7 +139,7 @@ def expressions_of(move: Move) -> list[Expr]:
     return [expr for step in move.transitions.values() for expr in step.expressions]
 
 
-def depends_on(expressions: Sequence[Expr], parameters: Scope) -> bool:
+def depends_on(expressions: Sequence[Expr], parameters: Collection[str]) -> bool:
     return any(not expr.names.isdisjoint(parameters) for expr in expressions)
 
 

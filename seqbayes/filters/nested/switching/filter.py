@@ -55,8 +55,7 @@ class Switching(NestedQueries):
     asked: int
     key: int
     counter: int = 0
-    reach: float = 0.0
-    """The least tail of a Gaussian unknown that it can confirm."""
+    is_smoothed: bool = False
 
     @classmethod
     def start(cls, regimes: Regimes, priors: dict[str, Distribution], sampling: Sampling) -> Self:
@@ -170,7 +169,7 @@ class Switching(NestedQueries):
             for row, filtered in zip(stretch[::-1], [*marks.pop().through(steps, stretch)][::-1], strict=True):
                 past = filtered.particles.resampled(self._size(part), stream)
                 particles, futures = meet(past, futures, shares, stream)
-                smoothed = attrs.evolve(filtered, particles=particles, reach=thresholds.SMOOTHED_REACH)
+                smoothed = attrs.evolve(filtered, particles=particles, is_smoothed=True)
                 found.append(smoothed if found else filtered)
                 for step in [*steps.own_on(row)][::-1]:
                     futures = futures.before(step, self.regimes)
@@ -188,7 +187,8 @@ class Switching(NestedQueries):
         particles, layout = self.particles, Layout((*self.states, NUMBER), self.regimes.states, ())
         rows = np.array([*(codes[particles.regimes] for codes in self.regimes.codes.values()), range(len(particles))])
         cloud = Cloud(rows.astype(float), particles.log_weights, 0.0, 0.0, Genealogy(particles.islands))
-        return Outer(layout, cloud, self.asked, self.key, self.counter, True, {}, None, reach=self.reach)
+        doubtful = thresholds.DOUBTFUL_REGIMES if self.is_smoothed else None
+        return Outer(layout, cloud, self.asked, self.key, self.counter, True, {}, None, doubtful=doubtful)
 
     def holding(self, quantities: Mapping[str, Expr], times: int = DRAWS[0]) -> Bootstrap:
         """Independent draws. They go by importance, so that a rare regime has its share of them."""

@@ -10,7 +10,7 @@ from seqbayes.dist import Distribution
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.nested.inner import Filters, Inner, Points
 from seqbayes.filters.nested.switching.particles import standard_error
-from seqbayes.filters.nested.switching.thresholds import AGREED, ISLANDS
+from seqbayes.filters.nested.switching.thresholds import AGREED, DOUBTFUL_TAILS, ISLANDS
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.thresholds import VANISHING
@@ -32,25 +32,25 @@ class Numbered(Inner):
 class IslandDraws(Draws):
     """Their ancestors are their islands. A heavy one is no cause for doubt, since its weight is not due to chance."""
 
-    floor: float = 0.0
+    doubtful: tuple[float, float] = 0.0, 0.0
 
     def resolve(self, terms: Array) -> bool:
         averages = ISLANDS * np.bincount(self.ancestors, self.weights * terms, ISLANDS)
-        mean = float(averages.mean())
-        return mean >= self.floor and (mean < VANISHING or standard_error(averages) <= AGREED * mean)
+        mean, (low, high) = float(averages.mean()), self.doubtful
+        return not low <= mean < high and (mean < VANISHING or standard_error(averages) <= AGREED * mean)
 
 
 @attrs.frozen(eq=False)
 class Outer(Bootstrap):
-    reach: float = 0.0
-    """The least tail of a prediction that they can confirm."""
-    floor: float = 0.0
+    doubtful: tuple[float, float] | None = None
+    """If they are smoothed, the probabilities that they cannot confirm."""
 
     def predictive(self, distribution: Distribution) -> Univariate:
-        return Bootstrap.predictive(attrs.evolve(self, floor=self.reach), distribution)
+        return Bootstrap.predictive(attrs.evolve(self, doubtful=self.doubtful and DOUBTFUL_TAILS), distribution)
 
     def _draws(self) -> Draws:
-        return IslandDraws(*self.points(), self.cloud.genealogy.ancestors[self.cloud.weights > 0], floor=self.floor)
+        islands = self.cloud.genealogy.ancestors[self.cloud.weights > 0]
+        return IslandDraws(*self.points(), islands, doubtful=self.doubtful or (0.0, 0.0))
 
     def has_faint_state(self, names: Collection[str]) -> bool:
         """Every regime that is possible has particles."""

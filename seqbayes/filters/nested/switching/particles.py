@@ -28,7 +28,7 @@ def log_excess(log_weights: Array, groups: Array) -> Array:
     """The log of each island's weight, over its even share."""
     (starts, lengths), totals = runs_of(groups), np.full(ISLANDS, -np.inf)
     np.logaddexp.at(totals, groups[starts] % ISLANDS, log_totals(log_weights, starts, lengths))
-    return totals + math.log(ISLANDS)
+    return np.asarray(totals + math.log(ISLANDS))
 
 
 def branches(groups: Array, log_matrix: Array) -> tuple[Array, Array, Array]:

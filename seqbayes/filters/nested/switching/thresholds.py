@@ -19,4 +19,6 @@ REFUTED = 1e-20  # of its group's weight: a stratum fades under this, far below 
 BACKWARD_SHARE = 1 / 16  # of the particles: each is paired with all the forward ones of its group, which is dear
 SMOOTHED_SHARE = 1 / 4  # of the particles: the pairs that every row keeps
 TEMPERED = 0.5  # both are too few for strata, so they are kept by this power of their weights (best for chi-squared)
-SMOOTHED_REACH = 1e-3  # a smaller tail of a Gaussian unknown may lie on paths that every island has dropped
+# A probability in these ranges may lie on paths that every island has dropped, so it is not confirmed.
+DOUBTFUL_TAILS = 0.0, 1e-3  # of a Gaussian unknown
+DOUBTFUL_REGIMES = 1e-12, 1e-8  # each regime keeps paths of its own, so these go much further
