@@ -3,6 +3,7 @@
 To the outer filter the steps are one more likelihood, so it places, tempers and checks as it always does.
 """
 
+import contextlib
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -15,9 +16,10 @@ from seqbayes import dist
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
-from seqbayes.errors import ModelError
+from seqbayes.errors import ModelError, SeqbayesError
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
-from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.exact.kalman.filter import UNDETERMINED, KalmanBatch
+from seqbayes.filters.grid.filter import IMPROPER
 from seqbayes.filters.grid.still.error import Moments, existing
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
@@ -95,6 +97,13 @@ class Nested(NestedQueries, Generic[Outer]):
     def warning(self) -> str | None:
         return self.outer.warning
 
+    def why_undefined(self, *expressions: Expr) -> str | None:
+        if self.outer.improper or not math.isnan(self._log_offset):
+            return IMPROPER if self.outer.improper else None
+        points, filters, log_weights = self._kept()
+        batch, point = filters.batch.take(top := np.array([log_weights.argmax()])), points.take(top).scope
+        return UNDETERMINED if isinstance(batch, KalmanBatch) and batch.lacks(expressions, point) else None
+
     def _kept(self) -> tuple[Points, Filters, Array]:
         where = self._points()
         return *self.inner.keep(where[0], len(where[1])), where[1]
@@ -160,9 +169,12 @@ class Nested(NestedQueries, Generic[Outer]):
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         """A row is one step of the outer filter."""
-        if not (count := self.split.closed_rows(steps.take(slice(1)) if keep else steps)):
-            return None
-        return Scan.joined(self._scans(steps.take(slice(count))))
+        scans = self._scans(steps.take(slice(self.split.closed_rows(steps))))
+        if not keep:
+            return Scan.joined(scans)
+        with contextlib.suppress(SeqbayesError):  # the runner meets it again
+            return next(scans, None)
+        return None
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         nested = self
