@@ -4,16 +4,18 @@ The search runs in coordinates that have no bounds, but maximises the density in
 Jacobian. It starts from the best of many scattered points, and then from each that seems to lie under another mode.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, quiet
 from seqbayes.beliefs.arguments import as_list, read_priors
-from seqbayes.beliefs.belief import belief_of
+from seqbayes.beliefs.belief import AnyTransition, belief_of
 from seqbayes.beliefs.exact import Gaussian
 from seqbayes.dist import Distribution
 from seqbayes.dist.normal import LOG_ROOT_TWO_PI
@@ -27,15 +29,25 @@ from seqbayes.errors import (
     suggest,
 )
 from seqbayes.filters.exact.kalman.filter import KalmanBatch, KalmanFilter
+from seqbayes.filters.nested.inner import Inner
+from seqbayes.filters.nested.likelihoods import Integrated
+from seqbayes.filters.nested.past import Past
+from seqbayes.filters.nested.split import Split
+from seqbayes.filters.steps import Steps
 from seqbayes.inference.bounds import Pin, pin_to_bounds
+from seqbayes.inference.integrating import split_for_fit
 from seqbayes.inference.objective import Objective, check_maximum
+from seqbayes.inference.schedule import Schedule
 from seqbayes.likelihoods import Likelihood, LogLikelihood
 from seqbayes.numerics.lattice import Transform
-from seqbayes.numerics.newton import Quadratic, maximise
+from seqbayes.numerics.newton import Quadratic, maximise, peak_near
+from seqbayes.transitions import Process
 
 _MOST_STARTS = 6
 _SECOND_LOOKS = 8
 _SEARCH_ROWS = 2000  # enough to show where the modes are; only the last searches see every row
+_STRETCH_ROWS = 500  # about where a row's work passes the fixed cost of a call
+_BORNE_OUT_SDS = 6.0  # further than chance moves a peak, even a skewed one
 _RIVAL_NATS = 3.0  # a second peak this near the first holds a share of the probability that matters
 _NEARBY_SDS = 10.0  # a prior that moves the peak further than this is in conflict with the data
 _ONLY_LOCAL = (
@@ -60,39 +72,55 @@ class Fit:
     """
 
 
-def fit(priors: Mapping[str, Distribution], observed: Likelihood | Sequence[Likelihood], method: str = "map") -> Fit:
+def fit(
+    priors: Mapping[str, Distribution | Process],
+    observed: Likelihood | Sequence[Likelihood],
+    method: str = "map",
+    transition: AnyTransition | Mapping[Any, Any] | None = None,
+    times: ArrayLike | None = None,
+) -> Fit:
     """The mode of the posterior ("map"), or of the likelihood ("mle"), for which the priors give only the ranges.
+
+    `transition` and `times` are as in `run`. The continuous unknowns that never move are fitted. The others are
+    integrated out under their priors, so they must be linear-Gaussian, or one that is discrete.
 
     >>> from seqbayes import dist
     >>> best = fit({"p": dist.Beta(a=1, b=1)}, dist.Binomial(n=100, p="p").observe(30))
     >>> round(best.values["p"], 6), round(best.laplace.sd(), 4)
     (0.3, 0.0458)
     """
-    best = best_fit(priors, observed, method, found := list[AccuracyWarning]())
+    written = read_priors(priors)
+    if method not in ("map", "mle"):
+        raise ModelError(f'there is no method "{shorten(method)}". {suggest(method, ["map", "mle"])}')
+    sensors = read_observed(observed, tuple(written))
+    if transition is None and times is None:  # no row need meet another, so their numbers may differ
+        split = split_for_fit(written, series := list(map(Steps.of_step, sensors)))
+    else:
+        with (schedule := Schedule.read(sensors, times)).placing_errors():
+            split = split_for_fit(written, series := [schedule.steps(sensors, transition, tuple(written))])
+    for name in (name for name in split.outer if isinstance(priors.get(name), Process)):
+        raise ModelError(f'"{name}" is a process, but does not move. Give it in transition= as well as in the priors.')
+    best = best_fit(split, series, method, found := list[AccuracyWarning]())
     raise_warnings(found)
     return best
 
 
 @quiet
-def best_fit(priors: Any, observed: Any, method: str, warnings: list[AccuracyWarning]) -> Fit:
-    priors = read_priors(priors)
-    if method not in ("map", "mle"):
-        raise ModelError(f'there is no method "{shorten(method)}". {suggest(method, ["map", "mle"])}')
-    for name in (name for name, prior in priors.items() if prior.discrete):
-        raise ModelError(f'"{name}" is discrete, and a fit needs slopes. Make each of its values a model of a Mixture.')
-    likelihoods = read_observed(observed, tuple(priors))
-    objective = Objective.of(priors, likelihoods, with_priors=method == "map")
+def best_fit(split: Split, series: Sequence[Steps], method: str, warnings: list[AccuracyWarning]) -> Fit:
+    observed = read_observed([each for steps in series for each in steps.likelihoods], tuple(split.priors))
+    likelihoods = [Integrated(Inner(split, functools.reduce(Past.add, series, Past())))] if split.inner else observed
+    objective = Objective.of(split.priors_of(split.outer), likelihoods, with_priors=method == "map")
     free, top, pins = _highest(objective, warnings)
     at, bounds = free.values(top.point[None]), {pin.name: pin.bound for pin in pins}
-    values = {name: float(bounds.get(name, at[name][0])) for name in priors}
+    values = {name: float(bounds.get(name, at[name][0])) for name in split.outer}
     rounded = (each.rounding_warning(values, np.ones(1)) for each in likelihoods)
     warnings += [AccuracyWarning(message) for message in rounded if message]
-    log_likelihood, size = float(free.log_likelihood(at)[0]), len(priors)
+    log_likelihood, size = float(free.log_likelihood(at)[0]), len(values)
     # A function may stand for any number of observations.
-    count = sum(math.nan if isinstance(each, LogLikelihood) else float(each.weights.sum()) for each in likelihoods)
-    has_evidence = method == "map" and not pins and all(prior.proper for prior in priors.values())
+    count = sum(math.nan if isinstance(each, LogLikelihood) else float(each.weights.sum()) for each in observed)
+    has_evidence = method == "map" and not pins and all(prior.proper for prior in split.priors.values())
     normal = _laplace(values, free.axes, top, pins, has_evidence)
-    laplace = cast(Gaussian, belief_of(normal, sum(each.checksum() for each in likelihoods)))
+    laplace = cast(Gaussian, belief_of(normal, sum(each.checksum() for each in observed)))
     deviance = -2 * log_likelihood
     return Fit(values, log_likelihood, deviance + 2 * size, deviance + size * math.log(count), laplace)
 
@@ -142,6 +170,21 @@ def _peak_of_the_data(objective: Objective) -> Quadratic | None:
 
 def _tops(objective: Objective) -> list[Quadratic]:
     """The top of each mode that can be found, highest first."""
+    # A series cannot be sampled. Its first rows show where the modes are, if they have a peak that the rest bear out.
+    for stretch in objective.stretches(_STRETCH_ROWS):
+        if (rough := _search(stretch)) and rough[0].is_peak:
+            tops = _refined(objective, rough)
+            if tops and rough[0].sds_to(tops[0].point) < _BORNE_OUT_SDS:
+                return tops
+    if not (tops := _search(objective)):
+        raise ImpossibleObservationError(
+            "the observations are impossible at every value of the unknowns that was tried. "
+            "Check them, and the ranges of the priors."
+        )
+    return tops
+
+
+def _search(objective: Objective) -> list[Quadratic]:
     rng = np.random.default_rng(0)
     thinned = objective.thinned(_SEARCH_ROWS, rng)
     starts = objective.scattered(rng)
@@ -155,13 +198,14 @@ def _tops(objective: Objective) -> list[Quadratic]:
         mixed = np.where(rng.random(starts.shape) < 0.4, tops[0].point, starts) if tops else starts
         tops = _maxima(thinned, mixed, tops[:1])
     if thinned is not objective:
-        tops = _maxima(objective, np.array([top.point for top in tops] or starts), []) or _maxima(objective, starts, [])
-    if not tops:
-        raise ImpossibleObservationError(
-            "the observations are impossible at every value of the unknowns that was tried. "
-            "Check them, and the ranges of the priors."
-        )
+        return (tops and _refined(objective, tops)) or _maxima(objective, starts, [])
     return tops
+
+
+def _refined(objective: Objective, rough: list[Quadratic]) -> list[Quadratic]:
+    """The tops near those that some of the rows gave."""
+    best, starts = peak_near(objective.height, rough[0]), np.array([top.point for top in rough])
+    return _maxima(objective, starts[1:], [best]) if best else _maxima(objective, starts, [])
 
 
 def _on_bounds(objective: Objective, pins: list[Pin]) -> AccuracyWarning:
@@ -176,17 +220,11 @@ def _other_peak(
     objective: Objective, best: Quadratic, others: list[Quadratic], *, pinned: bool
 ) -> list[AccuracyWarning]:
     for other in others:
-        if other.height > best.height - _RIVAL_NATS and other.is_peak and (pinned or _apart(best, other.point)):
+        if other.height > best.height - _RIVAL_NATS and other.is_peak and (pinned or best.sds_to(other.point) > 1):
             where = ", ".join(f"{name} = {value:.6g}" for name, value in objective.values(other.point).items())
             remedy = f"A fit describes one; {objective.belief} holds both."
             return [AccuracyWarning(f"there is another peak about as high, at {where}. {remedy}")]
     return []
-
-
-def _apart(top: Quadratic, points: Array) -> Numbers:
-    """Whether the points are more than an sd from the top."""
-    scales = np.abs(top.root).max(axis=0)
-    return np.linalg.norm((points - top.point) / scales @ np.linalg.pinv(top.root / scales), axis=-1) > 1
 
 
 def _maxima(objective: Objective, starts: Array, known: list[Quadratic]) -> list[Quadratic]:
@@ -198,14 +236,16 @@ def _maxima(objective: Objective, starts: Array, known: list[Quadratic]) -> list
         if index == len(tops):
             if not len(starts) or sum(not top.is_peak for top in tops) > _MOST_STARTS // 2:
                 break
-            tops.append(maximise(objective.height, starts[0]))
+            tops.append(maximise(objective.height, starts[0], tops))
             starts = starts[1:]
         # A start from which the way to this top never leads down is under the same mode.
         way = starts + np.linspace(0, 1, 6)[:, None, None] * (tops[index].point - starts)
         profile = objective.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
         starts = starts[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
     # Between equals, prefer a true peak, and then the place nearer home: it shows best what is wrong.
-    return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max()))
+    return sorted(
+        dict.fromkeys(tops), key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max())
+    )
 
 
 def _laplace(

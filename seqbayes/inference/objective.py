@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import attrs
@@ -12,6 +12,9 @@ from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.errors import AccuracyWarning, ModelError, SeqbayesError
+from seqbayes.filters.nested.inner import Inner
+from seqbayes.filters.nested.likelihoods import Integrated
+from seqbayes.filters.nested.past import Past
 from seqbayes.filters.protocol import MOST_UNKNOWNS
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Transform
@@ -59,6 +62,14 @@ class Objective:
 
         batches = tuple(map(thin, self.batches))
         return self if batches == self.batches else attrs.evolve(self, batches=batches)
+
+    def stretches(self, rows: int) -> Iterator[Self]:
+        """The objective of ever more of a series' first rows, while they are only a small part of it."""
+        for series in (batch.inner for batch in self.batches if isinstance(batch, Integrated)):
+            while max(map(len, series.past.blocks)) > 4 * rows:
+                first = Past(tuple(steps.take(slice(rows)) for steps in series.past.blocks))
+                yield attrs.evolve(self, batches=(Integrated(Inner(series.split, first)),))
+                rows *= 4
 
     def values(self, points: Array) -> dict[str, Array]:
         held = {name: np.full(points.shape[:-1], value) for name, value in self.pinned.items()}

@@ -6,7 +6,7 @@ their correlation matters. The density is evaluated at many points at once, whic
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -25,6 +25,8 @@ _DIP = 1e-2
 """How far the height falls over one step of a difference: a seventh of an sd, where rounding is still far away."""
 _FINAL_DIPS = _DIP, 1e-4, 1e-6, 1e-8, 1.0  # tried in turn: smaller for a sharp bend, larger for noisy arithmetic
 _QUADRATIC = 2e-3  # a disagreement between two step sizes that leaves about its square once extrapolated
+_LAST_STEP = 1e-4  # of the frame: the next would be about its square
+_MOST_PLAIN_STEPS = 6
 _ROUGHLY_QUADRATIC = 0.2  # a corner gives 0.43, and a flat top far more
 
 
@@ -56,6 +58,11 @@ class Quadratic:
         return self.misfit < _ROUGHLY_QUADRATIC
 
     @property
+    def is_settled(self) -> bool:
+        """Whether it is a peak that one more Newton step reaches, to rounding."""
+        return self.is_peak and bool(np.abs(np.linalg.solve(self.curvature, self.slope)).max() < _LAST_STEP)
+
+    @property
     def root(self) -> Array:
         """A frame in which the curvature is 1 in every direction, whatever its sign."""
         if not np.isfinite(self.curvature).all() or not self.curvature.any():
@@ -63,6 +70,10 @@ class Quadratic:
         sizes, directions = np.linalg.eigh(self.curvature)
         sizes = np.maximum(np.abs(sizes), 1e-8 * np.abs(sizes).max())
         return np.asarray((directions / np.sqrt(sizes)).T @ self.frame)
+
+    def sds_to(self, point: Array) -> float:
+        scales = np.abs(root := self.root).max(axis=0)
+        return float(np.linalg.norm((point - self.point) / scales @ np.linalg.pinv(root / scales)))
 
     def newton_steps(self, dampings: Array) -> Array:
         """Uphill steps, even where the curvature has the wrong sign. More damping turns them toward the slope."""
@@ -92,13 +103,13 @@ def _fitted(height_at: Height, point: Array, height: float, frame: Array, dip: f
     return np.asarray(np.exp(logs)[:, None] * frame)
 
 
-def local_quadratic(height_at: Height, point: Array, height: float, frame: Array, dip: float) -> Quadratic:
+def _quadratic(height_at: Height, point: Array, frame: Array) -> Quadratic:
     """Central differences with whole and half steps, extrapolated to no step at all."""
-    frame, size = _fitted(height_at, point, height, frame, dip), len(frame)
-    i, j = np.triu_indices(size, 1)
+    i, j = np.triu_indices(size := len(frame), 1)
     steps = np.r_[frame, (frame[i] + frame[j]) / 2]
     strides = np.array([[1.0, -1.0], [0.5, -0.5]])
-    rises = height_at((point + strides[..., None, None] * steps).reshape(-1, size)).reshape(2, 2, -1) - height
+    heights = height_at(np.vstack([point, (point + strides[..., None, None] * steps).reshape(-1, size)]))
+    rises = heights[1:].reshape(2, 2, -1) - (height := float(heights[0]))
     whole, half = (rises[:, 0, :size] - rises[:, 1, :size]) / (2 * strides[:, :1])
     bends = -rises.sum(axis=1) / strides[:, :1] ** 2
     curvatures = bends[:, :size, None] * np.eye(size)
@@ -108,43 +119,57 @@ def local_quadratic(height_at: Height, point: Array, height: float, frame: Array
 
 
 @np.errstate(all="ignore")
-def maximise(height_at: Height, point: Array) -> Quadratic:
-    """The local maximum above the point; or, if there is none, where the search stopped."""
+def maximise(height_at: Height, point: Array, known: Sequence[Quadratic] = ()) -> Quadratic:
+    """The local maximum above the point, which may be one that is known; or, if none, where the search stopped."""
     height, size = float(height_at(point[None])[0]), len(point)
     if not size:
         return Quadratic(point, height, np.eye(0), point, np.eye(0), np.eye(0))
     axes = np.diag(1e-3 * np.abs(point) + 1e-3)
-    frame, stalls = axes, 0
+    frame, stalls, was_peak = axes, 0, False
     for _ in range(_MOST_STEPS):
-        here = local_quadratic(height_at, point, height, frame, max(_DIP, 1e-7 * abs(height)))
-        frame = here.root
+        for top in (top for top in known if top.is_peak and top.sds_to(point) < 1 and height <= top.height):
+            return top
+        dip = max(_DIP, 1e-7 * abs(height))
+        frame = frame * math.sqrt(2 * dip)
+        here = _quadratic(height_at, point, frame if was_peak else _fitted(height_at, point, height, frame, dip))
+        frame, was_peak = here.root, here.is_peak
         steps = [*np.multiply.outer(_STRIDES, here.newton_steps(_DAMPINGS)), *np.multiply.outer(_LEAPS, here.frame)]
         trials = point + np.concatenate(steps)
         heights = height_at(trials)
         if heights.max() > height + 1e-10 + 1e-14 * abs(height):
             point, height, stalls = trials[heights.argmax()], float(heights.max()), 0
-        elif here.is_peak or (stalls := stalls + 1) > 3:
+        elif was_peak or (stalls := stalls + 1) > 3:
             break
         elif stalls == 1 and size > 1:  # a frame that came from rough ground may have lost a direction
             frame = axes
     return _polished(height_at, point, height, frame)
 
 
+@np.errstate(all="ignore")
+def peak_near(height_at: Height, guess: Quadratic) -> Quadratic | None:
+    """From the peak of a density that is much like this one, by plain Newton steps, if those reach it."""
+    if not guess.is_peak or (height := float(height_at(guess.point[None])[0])) == -math.inf:
+        return None
+    return top if (top := _polished(height_at, guess.point, height, guess.root)).is_settled else None
+
+
 def _polished(height_at: Height, point: Array, height: float, frame: Array) -> Quadratic:
     """The best quadratic at the top, after the last Newton steps, which are too small for the heights to confirm."""
     fits = []
     for dip in _FINAL_DIPS:
-        fits.append(here := local_quadratic(height_at, point, height, frame, dip))
+        frame = _fitted(height_at, point, height, frame * math.sqrt(2 * dip), dip)
+        fits.append(here := _quadratic(height_at, point, frame))
         if here.misfit < _QUADRATIC:
             break
         frame = here.root
-    dip, best = min(zip(_FINAL_DIPS, fits, strict=False), key=lambda each: min(each[1].misfit, _ROUGHLY_QUADRATIC))
-    for _ in range(3 * best.is_peak):
-        top = best.point + best.newton_steps(np.zeros(1))[0]
-        if (reached := float(height_at(top[None])[0])) < height - 1e-6:
+    best = min(fits, key=lambda each: min(each.misfit, _ROUGHLY_QUADRATIC))
+    for _ in range(_MOST_PLAIN_STEPS * best.is_peak):
+        again = _quadratic(height_at, best.point + best.newton_steps(np.zeros(1))[0], best.frame)
+        if again.height < height - 1e-6:
             break
-        if np.abs(np.linalg.solve(best.curvature, best.slope)).max() < 1e-4:
-            return attrs.evolve(best, point=top, height=reached)
-        again = local_quadratic(height_at, top, reached, best.frame, dip)
-        best = again if again.is_peak else best
+        if best.is_settled:
+            return attrs.evolve(best, point=again.point, height=again.height)
+        if not again.is_peak:
+            break
+        best = again
     return best

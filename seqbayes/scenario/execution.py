@@ -135,14 +135,14 @@ class Job:
         return Timeline(table, finals[int(ends[-1])], self.series, smooth, notes)
 
     @contextlib.contextmanager
-    def placing_errors(self) -> Iterator[None]:
-        """Give an error that blames a row the file's own line."""
+    def placing_errors(self, first: int = 0) -> Iterator[None]:
+        """Give an error that blames a row, counted from the `first`, the file's own line."""
         try:
             yield
         except SeqbayesError as error:
             if error.row is None:
                 raise
-            raise type(error)(f"{self.rows.cells.table.place(error.row)}: {error}") from None
+            raise type(error)(f"{self.rows.cells.table.place(first + error.row)}: {error}") from None
 
     def _recorded(
         self, pieces: Iterator[engine.Piece], builder: TimelineBuilder, bad_rows: list[tuple[int, str]]
