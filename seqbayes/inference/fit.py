@@ -45,6 +45,7 @@ from seqbayes.transitions import Process
 
 _MOST_STARTS = 6
 _SECOND_LOOKS = 8
+_WAYPOINTS = np.linspace(0, 1, 6)[1:-1, None]
 _SEARCH_ROWS = 2000  # enough to show where the modes are; only the last searches see every row
 _STRETCH_ROWS = 500  # about where a row's work passes the fixed cost of a call
 _BORNE_OUT_SDS = 6.0  # further than chance moves a peak, even a skewed one
@@ -230,22 +231,28 @@ def _other_peak(
 def _maxima(objective: Objective, starts: Array, known: list[Quadratic]) -> list[Quadratic]:
     """The known tops and those of the other modes that the starts lie under, highest first."""
     heights = objective.height(starts)
-    order = np.argsort(-heights)[: min(np.isfinite(heights).sum(), 32 * starts.shape[1])]
-    starts, tops = starts[order], list(known)
+    left, tops = np.argsort(-heights)[: min(np.isfinite(heights).sum(), 32 * starts.shape[1])], list(known)
     for index in range(_MOST_STARTS):
         if index == len(tops):
-            if not len(starts) or sum(not top.is_peak for top in tops) > _MOST_STARTS // 2:
+            if not len(left) or sum(not top.is_peak for top in tops) > _MOST_STARTS // 2:
                 break
-            tops.append(maximise(objective.height, starts[0], tops))
-            starts = starts[1:]
-        # A start from which the way to this top never leads down is under the same mode.
-        way = starts + np.linspace(0, 1, 6)[:, None, None] * (tops[index].point - starts)
-        profile = objective.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
-        starts = starts[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
+            tops.append(maximise(objective.height, starts[left[0]], tops))
+            left = left[1:]
+        # A start from which some way to this top never leads down is under the same mode. A way that is straight in
+        # the unknowns' own coordinates gets off the plateau beside a bound at once.
+        for between in objective.between, _between:
+            way = between(starts[left], tops[index].point, _WAYPOINTS)
+            profile = objective.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
+            profile = np.vstack([heights[left], profile, np.full(len(left), tops[index].height)])
+            left = left[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
     # Between equals, prefer a true peak, and then the place nearer home: it shows best what is wrong.
     return sorted(
         dict.fromkeys(tops), key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max())
     )
+
+
+def _between(starts: Array, end: Array, shares: Array) -> Array:
+    return np.asarray(starts + shares[..., None] * (end - starts))
 
 
 def _laplace(

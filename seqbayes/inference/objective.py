@@ -75,6 +75,11 @@ class Objective:
         held = {name: np.full(points.shape[:-1], value) for name, value in self.pinned.items()}
         return held | {axis.name: axis.value(points[..., i]) for i, axis in enumerate(self.axes)}
 
+    def between(self, starts: Array, end: Array, shares: Array) -> Array:
+        """Points on the lines from the starts to the end that are straight in the unknowns' own coordinates."""
+        here, there = self.values(starts), self.values(end)
+        return np.stack([a.coordinate((1 - shares) * here[a.name] + shares * there[a.name]) for a in self.axes], -1)
+
     @property
     def what(self) -> str:
         return "the posterior" if self.with_priors else "the likelihood"
