@@ -19,7 +19,8 @@ from seqbayes.filters.exact.chain.filter import ChainFilter
 from seqbayes.filters.exact.conjugate.beta import BetaFilter
 from seqbayes.filters.exact.conjugate.gamma import GammaFilter
 from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
-from seqbayes.filters.exact.kalman.filter import OUT_OF_RANGE, SMALLEST_SD, KalmanFilter
+from seqbayes.filters.exact.kalman.filter import OUT_OF_RANGE, KalmanFilter
+from seqbayes.filters.exact.kalman.priors import SMALLEST_SD
 from seqbayes.filters.planner import Planner
 from seqbayes.transitions.covariance import covariance_root, square_matrix
 
@@ -173,9 +174,10 @@ class Gaussian(Belief):
 
     @property
     def cov(self) -> Array:
-        """The covariance matrix, in the order of `unknowns`."""
+        """The covariance matrix, in the order of `unknowns`. What is not yet determined has NaN."""
         batch = self._filter.batch()
         lower = batch.lower[list(map(batch.unknowns.index, self.unknowns)), :, 0]
+        lower[lower[:, batch.variances[:, 0] < 0].any(axis=1)] = np.nan
         cov = lower * batch.variances[:, 0] @ lower.T
         return frozen_array((cov + cov.T) / 2)
 

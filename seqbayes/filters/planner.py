@@ -59,7 +59,14 @@ class Planner:
         """An exact filter for each entry of the covariates that the priors use, if there is a closed form."""
         if self.asked != "auto" or self._split:
             return None
-        return _closed_form(self.priors, covariates, count)
+        batch = _closed_form(self.priors, covariates, count)
+        return None if isinstance(batch, KalmanBatch) and not (batch.proper or self._starts_diffuse) else batch
+
+    @property
+    def _starts_diffuse(self) -> bool:
+        """Flat priors that fit a grid go on one, unless the steps are known to be linear."""
+        is_known, whole = bool(self.steps.moves or self.steps.likelihoods), Split(self.priors, tuple(self.priors))
+        return len(self.priors) > MOST_UNKNOWNS or (is_known and whole.holds([self.steps]))
 
     @functools.cached_property
     def choice(self) -> tuple[str, str]:
@@ -129,7 +136,9 @@ class Planner:
             return NestedGrid.start(Inner(self._split), 0.0)
         if len(self.priors) > MOST_UNKNOWNS and not len(self.steps) and (exact := _closed_form(self.priors, {}, 1)):
             return exact[0]  # until a step shows which of them a grid must hold
-        return StillGrid.of(self.priors)
+        still = StillGrid.of(self.priors)
+        provisional = self.asked == "auto" and KalmanBatch.for_each(self.priors, {}, 1) is not None
+        return attrs.evolve(still, target=attrs.evolve(still.target, provisional=provisional))
 
 
 def _closed_form(priors: dict[str, Distribution], covariates: Scope, count: int) -> Batch | None:
@@ -238,6 +247,9 @@ def _numerical(
 
 def _moving(still: Filter) -> Filter | None:
     """The same belief, in the filter of its kind for unknowns that move."""
+    if isinstance(still, StillGrid) and still.improper:  # which declines a move only if it is provisional
+        diffuse = KalmanBatch.from_priors(still.target.distributions, {}, 1)
+        return None if diffuse is None else advance_all(diffuse[0], still.target.history.batches)
     if isinstance(still, StillGrid):
         return MovingGrid.start(still)
     return Bootstrap.start(still) if isinstance(still, StillParticles) else None

@@ -23,6 +23,8 @@ class Normals:
     unknowns: tuple[str, ...]
     columns: Array
     """For each one, a state of the Kalman kernel and then the log evidence."""
+    proper: bool = True
+    """If not, that counts `Flat` priors as a density of 1, and is not for users."""
 
     @classmethod
     def from_factors(cls, unknowns: tuple[str, ...], means: Array, variances: Array, lower: Array) -> Self:
@@ -34,7 +36,10 @@ class Normals:
         return int(self.columns.shape[1])
 
     def take(self, indices: slice | Array) -> Self:
-        return type(self)(self.unknowns, self.columns[:, indices])
+        return self.holding(self.columns[:, indices])
+
+    def holding(self, columns: Array) -> Self:
+        return type(self)(self.unknowns, columns, self.proper)
 
     @property
     def means(self) -> Array:
@@ -42,7 +47,7 @@ class Normals:
 
     @property
     def variances(self) -> Array:
-        """Of each unknown, given those before it."""
+        """Of each unknown, given those before it. A negative one is diffuse: see the kernel."""
         return self.columns[len(self.unknowns) : 2 * len(self.unknowns)]
 
     @property
@@ -52,8 +57,11 @@ class Normals:
 
     @property
     def roots(self) -> Array:
-        """For each one in turn, a matrix such that the state is `mean + root @ z`, with `z` standard normal."""
-        return np.asarray(self.lower * np.sqrt(self.variances)).transpose(2, 0, 1)
+        """For each one in turn, a matrix such that the state is `mean + root @ z`, with `z` standard normal.
+
+        Where a variance is diffuse, so is that `z`.
+        """
+        return np.asarray(self.lower * np.sqrt(np.abs(self.variances))).transpose(2, 0, 1)
 
     def bury(self) -> None:
         """Overwrite the states of those that are dead with standard normals, which no query can stumble on."""
@@ -61,10 +69,24 @@ class Normals:
             size = len(self.unknowns)
             self.columns[:-1, ~alive] = np.r_[np.zeros(size), np.ones(size), np.eye(size).ravel()][:, None]
 
+    @property
+    def diffuse(self) -> Array:
+        """Which of them have a part that is not yet determined."""
+        return np.asarray((self.variances < 0).any(axis=0))
+
+    @quiet
     def sds(self, i: int) -> Array:
-        """Of the `i`-th unknown."""
+        """Of the `i`-th unknown: NaN where it is not yet determined."""
         row, variances = self.lower[i], self.variances
-        return np.asarray(np.sqrt(sum((row[j] * variances[j] * row[j] for j in range(i)), variances[i])))
+        terms = [variances[i], *(row[j] * variances[j] * row[j] for j in range(i))]
+        if variances.min(initial=0.0) < 0:
+            terms = [np.where(term < 0, np.nan, term) for term in terms]
+        return np.asarray(np.sqrt(sum(terms[1:], terms[0])))
+
+    def moments(self, i: int) -> tuple[Array, Array]:
+        """The mean and the sd of the `i`-th unknown, which are NaN where it is not yet determined."""
+        undetermined = np.isnan(sds := self.sds(i))
+        return np.where(undetermined, np.nan, self.means[i]) if undetermined.any() else self.means[i], sds
 
     def apply(self, operations: list[Operation], rows: int = 1) -> tuple[Self, Array]:
         """Take each through its own run of this many rows. Returns where they end, and the rows taken."""
@@ -89,16 +111,19 @@ class Normals:
 
         # A block may need two matrices for each row.
         taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), lambda rows: flatten(plan(rows)), advance)
-        return type(self)(self.unknowns, states if latest else trail[:, rows_taken(starts, taken)]), taken
+        return self.holding(states if latest else trail[:, rows_taken(starts, taken)]), taken
 
     def combination(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array] | None:
-        """Its `loadings`, if the quantity is affine and they are all finite."""
+        """Its `loadings`, if the quantity is affine and they are all finite, or may be undetermined."""
         found = as_affine(quantity, self.unknowns) and self.loadings(quantity, covariates)
-        return found if found and all(np.isfinite(each).all() for each in found) else None
+        return found if found and all((np.isfinite(each) | self.diffuse).all() for each in found) else None
 
     @quiet
     def loadings(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array]:
-        """An affine quantity as `mean + deviations @ z`, with `z` standard normal: a row of deviations for each `z`."""
+        """An affine quantity as `mean + deviations @ z`, with `z` standard normal: a row of deviations for each `z`.
+
+        The mean and some deviations are NaN where the quantity is not yet determined.
+        """
         form = as_affine(quantity, self.unknowns)
         assert form is not None
         size, slopes = len(self.unknowns), [evaluate_numbers(slope, covariates) for slope in form.slopes]
@@ -108,5 +133,6 @@ class Normals:
             if np.any(slope):
                 terms = slope * self.lower[i]
                 mean, loadings, bulk = mean + slope * self.means[i], loadings + terms, bulk + np.abs(terms)
-        loadings[np.abs(loadings) < kalman.ROUNDING * bulk] = 0.0
-        return mean, loadings * np.sqrt(self.variances)
+        loadings[np.abs(loadings) < np.where(self.variances < 0, kalman.DETERMINED, kalman.ROUNDING) * bulk] = 0.0
+        deviations = np.where(loadings == 0, 0.0, loadings * np.sqrt(self.variances))
+        return np.where(np.isnan(deviations).any(axis=0), np.nan, mean), deviations

@@ -9,13 +9,13 @@ import attrs
 import numpy as np
 
 from seqbayes import marginals
-from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.dist import Distribution, LogNormal, Normal
+from seqbayes.arrays import Array, Numbers
+from seqbayes.dist import Distribution, Flat, LogNormal, Normal
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
-from seqbayes.filters.exact.blocks import log_fates, refuse_smoothing_forgetfulness, scan_in_tiles, unrolled
+from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness, scan_in_tiles, unrolled
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
@@ -26,11 +26,11 @@ from seqbayes.filters.exact.kalman.plan import (
     plan_each,
     plan_move,
     plan_steps,
-    read_conditionals,
     reading,
     unit_inverse,
 )
-from seqbayes.filters.exact.kalman.reduction import affine_expr, reduce_to_normals, standard_normals
+from seqbayes.filters.exact.kalman.priors import normals_of
+from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, reduce_to_normals, standard_normals
 from seqbayes.filters.exact.kalman.smoother import smooth_back
 from seqbayes.filters.protocol import Batch, Declined, Reason, Record
 from seqbayes.filters.steps import Steps
@@ -41,8 +41,8 @@ from seqbayes.marginals.correlation import corr_of_deviations
 from seqbayes.marginals.ranges import chance_of_range
 from seqbayes.transitions import LinearStep, Move
 
-SMALLEST_SD = 1e-150
 OUT_OF_RANGE = "a Gaussian belief holds variances, so an sd must be 0, or from 1e-150 to 1e150. Change the units."
+UNDETERMINED = "the observations do not yet determine this, after a Flat prior. Add more, or use proper priors."
 STANDARD = NormalLaw(0.0, 1.0)
 _TILE = 2**21  # numbers in the arguments of the operations that are planned at once: 16 MB
 _SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way of arrays and the compiled kernel
@@ -74,7 +74,7 @@ class KalmanFilter(ExactFilter):
         size = len(self.unknowns)
         if size <= _SMALL and (one := likelihood.as_reading(self.unknowns)):
             state = list(self.state)
-            gain = kalman.read(state, *one, [0.0] * size, size, False)
+            gain = kalman.read(state, *one, [0.0] * size, size, self._is_diffuse)
             if math.isfinite(gain + sum(state)):
                 return self._with(state, gain)
         readings = likelihood.as_readings(self.unknowns)
@@ -101,7 +101,7 @@ class KalmanFilter(ExactFilter):
         size = len(self.unknowns)
         if size <= _SMALL and (step := _listed_step(move, self.unknowns)):
             state = list(self.state)
-            kalman.move(state, 1.0, *step, [0.0] * kalman.work_size(size), size, False)
+            kalman.move(state, 1.0, *step, [0.0] * kalman.work_size(size), size, self._is_diffuse)
             if math.isfinite(sum(state)):
                 return self._with(state, 0.0)
         if (operations := plan_move(move, self.unknowns)) is None:
@@ -114,15 +114,26 @@ class KalmanFilter(ExactFilter):
             )
         return batch[0]
 
+    @property
+    def _is_diffuse(self) -> bool:
+        return self.log_evidence != self.log_evidence and bool(kalman.is_diffuse(self.state, len(self.unknowns)))
+
+    def _lacks(self, *expressions: Expr) -> bool:
+        """Whether they need something that is not yet determined."""
+        parts = (part for expr in expressions for part in affine_parts(expr, self.unknowns))
+        return self._is_diffuse and any(np.isnan(self.batch().loadings(part, {})[0]).any() for part in parts)
+
     def _with(self, state: list[float], gain: float) -> "KalmanFilter":
         return KalmanFilter(self.unknowns, tuple(state), self.log_evidence + gain)
 
     def as_priors(self) -> tuple[dict[str, Distribution], list[Likelihood]]:
-        """Each unknown is normal given those before it."""
+        """Each unknown is normal given those before it, or else flat."""
         batch = self.batch()
         means, slopes = batch.means[:, 0], np.eye(len(self.unknowns)) - unit_inverse(batch.lower.transpose(2, 0, 1))[0]
         return {
             name: Normal(mean=affine_expr(mean - row @ means, row, self.unknowns), sd=math.sqrt(variance))
+            if variance >= 0
+            else Flat()
             for name, row, mean, variance in zip(self.unknowns, slopes, means, batch.variances[:, 0], strict=True)
         }, []
 
@@ -144,6 +155,8 @@ class KalmanFilter(ExactFilter):
         return NormalLaw(self.state[i], float(self.batch().sds(i)[0]))
 
     def marginal(self, quantity: Expr) -> marginals.Univariate:
+        if self._is_diffuse and self._lacks(quantity):
+            return marginals.Undefined(UNDETERMINED)
         if isinstance(quantity, Name):  # a loop asks this at every step, so it takes a short way
             return marginals.of_law(self._law_of(quantity.name))
         if law := self._exact_law(quantity):
@@ -158,6 +171,8 @@ class KalmanFilter(ExactFilter):
         return standard_normals(names, quantity).marginal(reduced)
 
     def predictive(self, distribution: Distribution) -> marginals.Univariate:
+        if self._lacks(*distribution.expressions):
+            return marginals.Undefined(UNDETERMINED)
         if law := self._exact_law(distribution):
             return marginals.of_law(law)
         names, forms = reduce_to_normals(self.batch(), distribution.expressions)
@@ -166,14 +181,18 @@ class KalmanFilter(ExactFilter):
         return standard_normals(names, distribution).predictive(distribution.substitute(forms))
 
     def prob(self, condition: Expr) -> Answer:
-        if (exact := self.batch().prob(condition, {})) is not None:
+        if (exact := self.batch().prob(condition, {})) is not None and not np.isnan(exact[0]):
             return Answer(float(exact[0]))
+        if self._lacks(condition):
+            return Answer.undefined(UNDETERMINED)
         names, forms = reduce_to_normals(self.batch(), [condition])
         if len(names) <= 1:
             return marginals.prob_of(STANDARD, "z1", substitute(condition, forms))
         return standard_normals(names, condition).prob(substitute(condition, forms))
 
     def corr(self, a: Expr, b: Expr) -> Answer:
+        if self._lacks(a, b):
+            return Answer.undefined(UNDETERMINED)
         batch = self.batch()
         first, second = batch.combination(a, {}), batch.combination(b, {})
         if first and second:
@@ -182,18 +201,23 @@ class KalmanFilter(ExactFilter):
         return standard_normals(names, a).corr(substitute(a, forms), substitute(b, forms))
 
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+        if self._is_diffuse:
+            raise ModelError("a belief cannot be sampled while it is improper. Update it first, or use proper priors.")
         batch = self.batch()
         draws = batch.means + batch.roots[0] @ rng.standard_normal((len(self.unknowns), n))
         return dict(zip(self.unknowns, draws, strict=True))
 
     def record(self) -> Record:
         batch = self.batch()
-        factors = {"mean": batch.means[:, 0], "variances": batch.variances[:, 0], "lower": batch.lower[..., 0]}
+        factors = {"mean": batch.means[:, 0], "variances": np.abs(batch.variances[:, 0]), "lower": batch.lower[..., 0]}
+        if self._is_diffuse:
+            factors["diffuse"] = np.flatnonzero(batch.variances < 0)
         return {"unknowns": self.unknowns, **factors, "log_evidence": self.log_evidence}
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        state = *record["mean"], *record["variances"], *np.ravel(record["lower"]).tolist()
+        variances = (-v if i in record.get("diffuse", ()) else v for i, v in enumerate(record["variances"]))
+        state = *record["mean"], *variances, *np.ravel(record["lower"]).tolist()
         return cls(tuple(record["unknowns"]), state, record["log_evidence"])
 
 
@@ -201,7 +225,7 @@ class KalmanFilter(ExactFilter):
 class KalmanBatch(Normals, Batch):
     @classmethod
     def from_priors(cls, priors: dict[str, Distribution], covariates: Scope, count: int) -> Self | None:
-        """A filter for each key, if the priors are Normal with means that are affine in earlier unknowns."""
+        """A filter for each key, if the priors are Flat, or Normal with means that are affine in earlier unknowns."""
         batch = cls.for_each(priors, covariates, count)
         if batch is not None and batch.log_likelihoods.any():
             check_priors(priors, covariates)
@@ -209,22 +233,14 @@ class KalmanBatch(Normals, Batch):
         return batch
 
     @classmethod
-    @quiet
     def for_each(cls, priors: dict[str, Distribution], parameters: Scope, count: int) -> Self | None:
-        unknowns = tuple(priors)
-        if (conditionals := read_conditionals(priors, unknowns, parameters)) is None:
+        if not all(isinstance(prior, Normal | Flat) for prior in priors.values()):
             return None
-        slopes, offsets, sds = conditionals
-        if any(not prior.proper or not prior.names.isdisjoint(unknowns[i:]) for i, prior in enumerate(priors.values())):
+        varies = any(not prior.names.isdisjoint(parameters) for prior in priors.values())
+        start = normals_of(priors, parameters) if varies else _fixed_start(*priors.items())
+        if start is None:
             return None
-        lower = unit_inverse(np.eye(len(unknowns)) - slopes)
-        start = cls.from_factors(unknowns, np.vecdot(lower, offsets[:, None]).T, sds.T**2, lower.transpose(1, 2, 0))
-        sound = np.isfinite(start.columns).all(axis=0) & ((sds >= SMALLEST_SD) | (sds == 0)).all(axis=1)
-        if not sound.all():
-            expressions = [expr for prior in priors.values() for expr in prior.expressions]
-            start.columns[-1] = log_fates(sound, expressions, {**parameters, **dict.fromkeys(unknowns, 1.0)})
-            start.bury()
-        return cls(unknowns, np.broadcast_to(start.columns, (len(start.columns), count)))
+        return cls(start.unknowns, np.broadcast_to(start.columns, (len(start.columns), count)), start.proper)
 
     @classmethod
     def of(cls, filters: Sequence[KalmanFilter]) -> Self:
@@ -232,13 +248,14 @@ class KalmanBatch(Normals, Batch):
 
     def __getitem__(self, index: int) -> KalmanFilter:
         *state, log_evidence = self.columns[:, index].tolist()
-        return KalmanFilter(self.unknowns, tuple(state), log_evidence)
+        return KalmanFilter(self.unknowns, tuple(state), log_evidence if self.proper else math.nan)
 
     def summaries(self) -> dict[str, Array]:
         columns: dict[str, Array] = {}
         for i, name in enumerate(self.unknowns):
-            columns |= {f"{name}_mean": self.means[i], f"{name}_sd": self.sds(i)}
-        return columns | {"log_evidence": self.columns[-1], "error": np.zeros(len(self))}
+            columns[f"{name}_mean"], columns[f"{name}_sd"] = self.moments(i)
+        log_evidence = self.columns[-1] if self.proper else np.full(len(self), np.nan)
+        return columns | {"log_evidence": log_evidence, "error": np.zeros(len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
         def plan(rows: slice) -> list[Operation]:
@@ -260,7 +277,7 @@ class KalmanBatch(Normals, Batch):
             )
 
         scan_in_tiles(steps, parameters, len(self), size, _TILE, advance)
-        later = type(self)(self.unknowns, states if latest else trail)
+        later = self.holding(states if latest else trail)
         later.bury()
         return later
 
@@ -273,7 +290,7 @@ class KalmanBatch(Normals, Batch):
         filtered, _ = self.scan(steps, starts, latest=False)
         if len(filtered) < len(steps):
             return None
-        return type(self)(self.unknowns, smooth_back(filtered, steps, starts).columns)
+        return self.holding(smooth_back(filtered, steps, starts).columns)
 
     def _normal(self, quantity: Expr, covariates: Scope, scatter: Numbers = 0.0) -> NormalLaw | None:
         if (combination := self.combination(quantity, covariates)) is None:
@@ -300,6 +317,12 @@ class KalmanBatch(Normals, Batch):
 
     def prob(self, condition: Expr, covariates: Scope) -> Array | None:
         return chance_of_range(condition, self.unknowns, covariates, lambda quantity: self.law(quantity, covariates))
+
+
+@functools.lru_cache(maxsize=32)
+def _fixed_start(*priors: tuple[str, Distribution]) -> Normals | None:
+    """Newton's method or a grid's search asks for the same one many times."""
+    return normals_of(dict(priors), {})
 
 
 @functools.lru_cache(maxsize=32)

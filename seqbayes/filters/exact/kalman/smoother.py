@@ -3,7 +3,7 @@
 On each row the state is `mean + root @ z`, where `z` is standard normal given the rows so far. Filtering the next row
 with `z` carried alongside gives `z` in terms of the next row's `z`: a linear step with normal noise. Smoothing is then
 predicting backward through those steps. None of them magnifies an error, as a step back in the state itself would
-wherever the motion shrinks it.
+wherever the motion shrinks it. Where a part of the state is diffuse, so is its `z`.
 """
 
 import numpy as np
@@ -25,30 +25,36 @@ def smooth_back(filtered: Normals, steps: Steps, starts: Array) -> Normals:
 
     def plan(block: slice) -> list[Operation]:
         rows = later[block]
-        return [moving(_step_back(filtered.take(rows - 1), plan_steps(steps.take(rows), unknowns)), True)]
+        return _step_back(filtered.take(rows - 1), plan_steps(steps.take(rows), unknowns))
 
     standard = Normals.from_factors(unknowns, np.zeros((size, 1)), np.ones((size, 1)), np.eye(size))
-    finals = standard.take(np.zeros(len(backward_starts) - 1, int))
+    z = standard.take(np.zeros(len(filtered), int))
+    z.variances[filtered.variances < 0] = -1.0
+    finals = z.take(starts[:0:-1][counts > 0] - 1)
     earlier, _ = finals.follow(plan, backward_starts, latest=False, moves=1)
     if len(earlier) < len(later):
         raise ModelError("smoothing overflowed. Use units that keep the unknowns nearer 1.")
-    z = standard.take(np.zeros(len(filtered), int))
     z.columns[:, later - 1] = earlier.columns
     z.columns[-1] = filtered.columns[-1]
     return z.apply([moving(LinearStep(filtered.roots, filtered.means.T, np.zeros((size, size))), True)])[0]
 
 
-def _step_back(old: Normals, operations: list[Operation]) -> LinearStep:
-    """For each belief, its `z` given the `z` of the belief that follows the operations."""
+def _step_back(old: Normals, operations: list[Operation]) -> list[Operation]:
+    """For each belief, the moves that give its `z` from the `z` of the belief that follows the operations."""
     size, known, diagonal = len(old.unknowns), old.variances == 0, np.arange(len(old.unknowns))
     lower = np.zeros((2 * size, 2 * size, len(old)))
     lower[:size, :size], lower[size + diagonal, size + diagonal] = old.lower, 1.0
-    lower[size + diagonal, diagonal] = 1 / np.sqrt(np.where(known, np.inf, old.variances))
+    lower[size + diagonal, diagonal] = 1 / np.sqrt(np.where(known, np.inf, np.abs(old.variances)))
     means, variances = np.vstack([old.means, np.zeros(known.shape)]), np.vstack([old.variances, known])
     pair = Normals.from_factors(old.unknowns * 2, means, variances, lower)
     pair, taken = pair.apply([_on_first_half(operation, size) for operation in operations])
-    roots = pair.roots[:, size:]
-    return LinearStep(roots[..., :size], np.where(taken, pair.means[size:], np.inf).T, roots[..., size:])
+    matrix, noise = np.split(pair.roots[:, size:], 2, axis=-1)
+    offset, lost = np.where(taken, pair.means[size:], np.inf).T, (pair.variances[size:] < 0).T[:, None]
+    if not lost.any():
+        return [moving(LinearStep(matrix, offset, noise), True)]
+    # A diffuse part that the operations wiped out stays diffuse for good.
+    diffuse = moving(LinearStep(np.eye(size), np.zeros(size), noise * lost), lost.any(axis=(1, 2)), noise=-1.0)
+    return [moving(LinearStep(matrix, offset, noise * ~lost), True), diffuse]
 
 
 def _on_first_half(operation: Operation, size: int) -> Operation:

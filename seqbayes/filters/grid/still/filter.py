@@ -154,7 +154,8 @@ class StillGrid(GridFilter):
         if self.target.is_unchanged_by(move):
             return self
         reason = Reason.BOUND if side_of(move, self.unknowns) else Reason.MOVES
-        self.proper_masses("move")
+        if reason is Reason.BOUND or not self.target.provisional:
+            self.proper_masses("move")
         raise Declined(reason)
 
     def smooth_over_moves(self, steps: Steps) -> Batch | Sequence[Filter]:
@@ -162,7 +163,8 @@ class StillGrid(GridFilter):
             first = Scan.of_row(self, steps, 0).final
             if not first.improper:
                 raise Declined(Reason.MOVES, (first, rest))
-        self.proper_masses("smooth over moves")
+        if not self.target.provisional:
+            self.proper_masses("smooth over moves")
         raise Declined(Reason.MOVES)
 
     @quiet
@@ -305,12 +307,13 @@ class StillGrid(GridFilter):
             "log_evidence": self.log_evidence,
             "error": self.inherited.error,
             "warning": self.inherited.warning,
-        }
+        } | ({"provisional": True} if self.target.provisional else {})
 
     @classmethod
     def from_record(cls, record: Record) -> "StillGrid":
         """Placed afresh, starting where the posterior was. It must find as much mass as was found then."""
         target = functools.reduce(Target.given, record["observations"], Target.from_priors(record["priors"])).folded()
+        target = attrs.evolve(target, provisional=bool(record.get("provisional")))
         rows = int(sum(each.weights.sum() for each in record["observations"]))
         start = _first_lattice(target, *np.transpose(record["near"])) if rows else None
         still = cls._placed(target, rows, start)

@@ -92,6 +92,8 @@ class Target:
     spans: tuple[tuple[float, float], ...]
     """Where to start looking: a centre and a width in each coordinate."""
     history: History = attrs.field(factory=History)
+    provisional: bool = False
+    """Whether a Kalman filter could hold the priors, and is to if they must move while they are improper."""
 
     @classmethod
     def of(cls, priors: Mapping[str, Distribution]) -> "Target":
@@ -153,7 +155,7 @@ class Target:
         return self.inner.moments(values) if self.inner else None
 
     def given(self, likelihood: Likelihood) -> "Target":
-        return Target(self.support, self.priors, self.spans, self.history.add(likelihood))
+        return Target(self.support, self.priors, self.spans, self.history.add(likelihood), self.provisional)
 
     def folded(self) -> "Target":
         return attrs.evolve(self, history=self.history.folded())
