@@ -25,6 +25,7 @@ floors:
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.learning
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -78,3 +78,12 @@ def counts(steps):
     rng, centre, step_sd = np.random.default_rng(SEED), 2.0, 0.05
     y = rng.poisson(np.exp(centre + autoregression(rng, steps, 0.995, step_sd)))
     return {"centre": centre, "prior_sd": 1.0, "step_sd": step_sd, "y": y}
+
+
+def structural(steps):
+    """A level that walks about a slope, two harmonics, noise that reverts and noise that does not."""
+    rng, period, keep, t = np.random.default_rng(SEED), 12, 0.8, np.arange(steps)
+    waves = 3 * np.sin(2 * np.pi * t / period) + np.cos(4 * np.pi * t / period)
+    reverting = np.convolve(rng.normal(0, 0.6, steps), keep ** np.arange(200))[:steps]
+    y = rng.normal(0.01, 0.2, steps).cumsum() + waves + reverting + rng.normal(0, 0.5, steps)
+    return {"prior_sd": 1000.0, "period": period, "keep": keep, "y": y}

@@ -132,3 +132,25 @@ def from_scenario(template):
 
 
 level_scenario, counts_scenario = from_scenario(LEVEL), from_scenario(COUNTS)
+
+
+def level_posterior(prior_sd, step_sd, noise_sd, y):
+    priors = {name: dist.LogNormal(log_mean=np.log(sd), log_sd=1) for name, sd in [("step", step_sd), ("sd", noise_sd)]}
+    priors["x"], reading = dist.Normal(mean=0, sd=prior_sd), dist.Normal(mean="x", sd="sd")
+    return lambda: evidence(sb.prior(priors), reading.observe(y), {"x": sb.RandomWalk("step")})
+
+
+def level_fit(y, **_):
+    priors, reading = {"step": dist.LogFlat(), "sd": dist.LogFlat(), "x": dist.Flat()}, dist.Normal(mean="x", sd="sd")
+    return lambda: sb.fit(priors, reading.observe(y), "mle", {"x": sb.RandomWalk("step")}).log_likelihood
+
+
+def structural_fit(prior_sd, period, keep, y):
+    vague, reading = dist.Normal(mean=0, sd=prior_sd), dist.Normal(mean="trend + season + rest", sd="c")
+    parts = {
+        "trend": sb.Trend(level=vague, slope=vague, level_sd="a"),
+        "season": sb.Seasonal(period=period, size=prior_sd, harmonics=2),
+        "rest": sb.Reverting(sd="b", timescale=-1 / np.log(keep)),
+    }
+    priors = dict.fromkeys("abc", dist.LogFlat()) | parts
+    return lambda: sb.fit(priors, reading.observe(y), "mle", parts, np.arange(len(y))).log_likelihood

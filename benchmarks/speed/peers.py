@@ -169,3 +169,32 @@ def counts(centre, prior_sd, step_sd, y):
 
 
 level_scenario, counts_scenario = level, counts
+
+
+def level_fit(y, **_):
+    from statsmodels.tsa.statespace.structural import UnobservedComponents
+
+    return lambda: UnobservedComponents(y, "llevel").fit(disp=False).llf
+
+
+def level_posterior(prior_sd, step_sd, noise_sd, y):
+    """Only the point estimate is timed. The evidence to check ours against is a sum over the filter's likelihoods."""
+    width = 0.06  # of a cell, in both logs
+    cells = np.mgrid[-4:2:width, -1:1:width].reshape(2, -1).T
+    logs = [level(prior_sd, *np.exp(cell) * [step_sd, noise_sd], y)() for cell in cells]
+    log_evidence = np.logaddexp.reduce(logs + normal_log_pdf(cells, 0, 1).sum(axis=1)) + 2 * math.log(width)
+    fit = level_fit(y)
+    return lambda: (fit(), log_evidence)[1]
+
+
+def structural_fit(prior_sd, period, keep, y):
+    from statsmodels.tsa.statespace.structural import UnobservedComponents
+
+    parts = {"level": True, "stochastic_level": True, "trend": True, "irregular": True, "autoregressive": 1}
+    season = {"freq_seasonal": [{"period": period, "harmonics": 2}], "stochastic_freq_seasonal": [False]}
+
+    def job():
+        model = UnobservedComponents(y, **parts, **season, initial_variance=prior_sd**2, loglikelihood_burn=0)
+        return model.fit_constrained({"ar.L1": keep}, disp=False).llf
+
+    return job

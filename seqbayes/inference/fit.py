@@ -1,7 +1,6 @@
 """The most likely values of the unknowns, and the normal approximation around them.
 
-The search runs in coordinates that have no bounds, but maximises the density in the unknowns' own coordinates, with no
-Jacobian. It starts from the best of many scattered points, and then from each that seems to lie under another mode.
+It is the density in the unknowns' own coordinates that is maximised, with no Jacobian.
 """
 
 import functools
@@ -35,20 +34,15 @@ from seqbayes.filters.nested.past import Past
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.steps import Steps
 from seqbayes.inference.bounds import Pin, pin_to_bounds
-from seqbayes.inference.integrating import split_for_fit
+from seqbayes.inference.integrating import refuse_moves, refuse_undetermined, split_for_fit
+from seqbayes.inference.modes import find_tops
 from seqbayes.inference.objective import Objective, check_maximum
 from seqbayes.inference.schedule import Schedule
 from seqbayes.likelihoods import Likelihood, LogLikelihood
 from seqbayes.numerics.lattice import Transform
-from seqbayes.numerics.newton import Quadratic, maximise, peak_near
+from seqbayes.numerics.newton import Quadratic, maximise
 from seqbayes.transitions import Process
 
-_MOST_STARTS = 6
-_SECOND_LOOKS = 8
-_WAYPOINTS = np.linspace(0, 1, 6)[1:-1, None]
-_SEARCH_ROWS = 2000  # enough to show where the modes are; only the last searches see every row
-_STRETCH_ROWS = 500  # about where a row's work passes the fixed cost of a call
-_BORNE_OUT_SDS = 6.0  # further than chance moves a peak, even a skewed one
 _RIVAL_NATS = 3.0  # a second peak this near the first holds a share of the probability that matters
 _NEARBY_SDS = 10.0  # a prior that moves the peak further than this is in conflict with the data
 _ONLY_LOCAL = (
@@ -109,14 +103,21 @@ def fit(
 @quiet
 def best_fit(split: Split, series: Sequence[Steps], method: str, warnings: list[AccuracyWarning]) -> Fit:
     observed = read_observed([each for steps in series for each in steps.likelihoods], tuple(split.priors))
-    likelihoods = [Integrated(Inner(split, functools.reduce(Past.add, series, Past())))] if split.inner else observed
+    inner = Inner(split, functools.reduce(Past.add, series, Past()))
+    likelihoods = [Integrated(inner)] if split.inner else observed
     objective = Objective.of(split.priors_of(split.outer), likelihoods, with_priors=method == "map")
-    free, top, pins = _highest(objective, warnings)
+    if not (tops := find_tops(objective)):
+        refuse_moves(inner, objective.typical())
+        raise ImpossibleObservationError(
+            "the observations are impossible at every value of the unknowns that was tried. "
+            "Check them, and the ranges of the priors."
+        )
+    free, top, pins = _highest(objective, tops, warnings)
     at, bounds = free.values(top.point[None]), {pin.name: pin.bound for pin in pins}
     values = {name: float(bounds.get(name, at[name][0])) for name in split.outer}
-    rounded = (each.rounding_warning(values, np.ones(1)) for each in likelihoods)
-    warnings += [AccuracyWarning(message) for message in rounded if message]
-    log_likelihood, size = float(free.log_likelihood(at)[0]), len(values)
+    refuse_undetermined(inner, at)
+    warnings += map(AccuracyWarning, objective.rounding_warnings(values))
+    log_likelihood, size = free.log_likelihood(at).item(), len(values)
     # A function may stand for any number of observations.
     count = sum(math.nan if isinstance(each, LogLikelihood) else float(each.weights.sum()) for each in observed)
     has_evidence = method == "map" and not pins and all(prior.proper for prior in split.priors.values())
@@ -139,12 +140,16 @@ def read_observed(observed: Any, unknowns: tuple[str, ...]) -> list[Likelihood]:
     return [each for each in likelihoods if not each.is_empty]
 
 
-def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> tuple[Objective, Quadratic, list[Pin]]:
-    best, *others = _tops(objective)
+def _highest(
+    objective: Objective, tops: list[Quadratic], warnings: list[AccuracyWarning]
+) -> tuple[Objective, Quadratic, list[Pin]]:
+    best, *others = tops
     free, top, pins = pin_to_bounds(objective, best)
     try:
         warnings += check_maximum(free, top) if free.axes else []
     except ModelError:
+        for message in objective.rounding_warnings(objective.values(best.point)):
+            raise ModelError(f"{objective.what} has no smooth maximum: {message}") from None
         if (peak := _peak_of_the_data(objective)) is None:
             raise
         warnings.append(AccuracyWarning(_ONLY_LOCAL))
@@ -159,7 +164,7 @@ def _peak_of_the_data(objective: Objective) -> Quadratic | None:
     if not objective.with_priors:
         return None
     likelihood = attrs.evolve(objective, with_priors=False)
-    if not likelihood.is_summit(start := _tops(likelihood)[0]):
+    if not likelihood.is_summit(start := find_tops(likelihood)[0]):
         return None
     radius = _NEARBY_SDS * np.linalg.norm(start.root, axis=0)
 
@@ -167,46 +172,6 @@ def _peak_of_the_data(objective: Objective) -> Quadratic | None:
         return np.where((np.abs(points - start.point) < radius).all(axis=1), objective.height(points), -np.inf)
 
     return peak if objective.is_summit(peak := maximise(nearby, start.point)) else None
-
-
-def _tops(objective: Objective) -> list[Quadratic]:
-    """The top of each mode that can be found, highest first."""
-    # A series cannot be sampled. Its first rows show where the modes are, if they have a peak that the rest bear out.
-    for stretch in objective.stretches(_STRETCH_ROWS):
-        if (rough := _search(stretch)) and rough[0].is_peak:
-            tops = _refined(objective, rough)
-            if tops and rough[0].sds_to(tops[0].point) < _BORNE_OUT_SDS:
-                return tops
-    if not (tops := _search(objective)):
-        raise ImpossibleObservationError(
-            "the observations are impossible at every value of the unknowns that was tried. "
-            "Check them, and the ranges of the priors."
-        )
-    return tops
-
-
-def _search(objective: Objective) -> list[Quadratic]:
-    rng = np.random.default_rng(0)
-    thinned = objective.thinned(_SEARCH_ROWS, rng)
-    starts = objective.scattered(rng)
-    tops = _maxima(thinned, starts, [])
-    if tops:  # vague priors say nothing of where other modes may be, but the first one's breadth does
-        size = len(objective.axes)
-        reach = rng.standard_normal((128 * size, size)) * 10 ** rng.uniform(0.5, 3.5, (128 * size, 1))
-        tops = _maxima(thinned, np.r_[tops[0].point + reach @ tops[0].root, -tops[0].point[None]], tops)
-    if not tops or not tops[0].is_peak:  # look harder before refusing: this may be a plateau beside the true mode
-        starts = np.concatenate([objective.scattered(rng) for _ in range(_SECOND_LOOKS)])
-        mixed = np.where(rng.random(starts.shape) < 0.4, tops[0].point, starts) if tops else starts
-        tops = _maxima(thinned, mixed, tops[:1])
-    if thinned is not objective:
-        return (tops and _refined(objective, tops)) or _maxima(objective, starts, [])
-    return tops
-
-
-def _refined(objective: Objective, rough: list[Quadratic]) -> list[Quadratic]:
-    """The tops near those that some of the rows gave."""
-    best, starts = peak_near(objective.height, rough[0]), np.array([top.point for top in rough])
-    return _maxima(objective, starts[1:], [best]) if best else _maxima(objective, starts, [])
 
 
 def _on_bounds(objective: Objective, pins: list[Pin]) -> AccuracyWarning:
@@ -226,33 +191,6 @@ def _other_peak(
             remedy = f"A fit describes one; {objective.belief} holds both."
             return [AccuracyWarning(f"there is another peak about as high, at {where}. {remedy}")]
     return []
-
-
-def _maxima(objective: Objective, starts: Array, known: list[Quadratic]) -> list[Quadratic]:
-    """The known tops and those of the other modes that the starts lie under, highest first."""
-    heights = objective.height(starts)
-    left, tops = np.argsort(-heights)[: min(np.isfinite(heights).sum(), 32 * starts.shape[1])], list(known)
-    for index in range(_MOST_STARTS):
-        if index == len(tops):
-            if not len(left) or sum(not top.is_peak for top in tops) > _MOST_STARTS // 2:
-                break
-            tops.append(maximise(objective.height, starts[left[0]], tops))
-            left = left[1:]
-        # A start from which some way to this top never leads down is under the same mode. A way that is straight in
-        # the unknowns' own coordinates gets off the plateau beside a bound at once.
-        for between in objective.between, _between:
-            way = between(starts[left], tops[index].point, _WAYPOINTS)
-            profile = objective.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
-            profile = np.vstack([heights[left], profile, np.full(len(left), tops[index].height)])
-            left = left[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
-    # Between equals, prefer a true peak, and then the place nearer home: it shows best what is wrong.
-    return sorted(
-        dict.fromkeys(tops), key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max())
-    )
-
-
-def _between(starts: Array, end: Array, shares: Array) -> Array:
-    return np.asarray(starts + shares[..., None] * (end - starts))
 
 
 def _laplace(

@@ -9,6 +9,9 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.dist.counts import outcomes
 from seqbayes.errors import ModelError, shorten
+from seqbayes.expr import Scope
+from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.nested.inner import Inner
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.steps import Steps
 from seqbayes.hidden import owner_of, shown
@@ -63,3 +66,23 @@ def _require_closed_form(split: Split, series: Sequence[Steps]) -> None:
                 raise refusal(shorten(each.distribution, 100) if isinstance(each, Observed) else "a function", linear)
             if (row := split.closed_rows(alone)) < len(steps):
                 raise refusal(f"observing {each.describe(row)}", "Give an exact value, or leave it blank.", row)
+
+
+def refuse_moves(inner: Inner, at: Scope) -> None:
+    """Say why a move cannot be made at this point, if one cannot. The likelihood there is merely zero."""
+    for steps in inner.past.blocks:
+        for move in steps.acting_moves:
+            Inner(inner.split).refuse_moves(inner.points(at)[0], steps.take(np.flatnonzero(move.dt)[:1]))
+
+
+def refuse_undetermined(inner: Inner, at: Scope) -> None:
+    """The integral over a `Flat` prior is infinite unless the observations determine that unknown."""
+    if all(inner.split.priors[name].proper for name in inner.split.inner):
+        return
+    batch = inner.at(inner.points(at)[0]).batch
+    assert isinstance(batch, KalmanBatch)
+    for name in (name for i, name in enumerate(batch.unknowns) if np.isnan(batch.sds(i)).any()):
+        raise ModelError(
+            f'the observations do not determine "{owner_of(name)}", so under a Flat prior it cannot be integrated out. '
+            "Add data, or give it a Normal prior."
+        )

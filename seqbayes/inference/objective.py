@@ -12,6 +12,7 @@ from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.errors import AccuracyWarning, ModelError, SeqbayesError
+from seqbayes.expr import Scope
 from seqbayes.filters.nested.inner import Inner
 from seqbayes.filters.nested.likelihoods import Integrated
 from seqbayes.filters.nested.past import Past
@@ -75,10 +76,10 @@ class Objective:
         held = {name: np.full(points.shape[:-1], value) for name, value in self.pinned.items()}
         return held | {axis.name: axis.value(points[..., i]) for i, axis in enumerate(self.axes)}
 
-    def between(self, starts: Array, end: Array, shares: Array) -> Array:
-        """Points on the lines from the starts to the end that are straight in the unknowns' own coordinates."""
-        here, there = self.values(starts), self.values(end)
-        return np.stack([a.coordinate((1 - shares) * here[a.name] + shares * there[a.name]) for a in self.axes], -1)
+    @property
+    def scales(self) -> Array:
+        """Which unknowns range over the positive numbers, so that their coordinates are their logs."""
+        return np.array([(axis.low, axis.high) == (0, math.inf) for axis in self.axes])
 
     @property
     def what(self) -> str:
@@ -119,6 +120,9 @@ class Objective:
         observed = (batch for batch in self.batches if isinstance(batch, Observed))
         return any((each.log_rows_or_nan(at) > each.weights * math.log(_HUGE)).any() for each in observed)
 
+    def rounding_warnings(self, at: Scope) -> list[str]:
+        return list(filter(None, (batch.rounding_warning(at, np.ones(1)) for batch in self.batches)))
+
     def log_likelihood(self, at: dict[str, Array], *, or_nan: bool = False) -> Array:
         return np.asarray(sum(batch.log_value(at, or_nan=or_nan) for batch in self.batches))
 
@@ -157,6 +161,9 @@ class Objective:
                 self._height(self.values(points * _SHRINKING), or_nan=False)
             except SeqbayesError:
                 raise fault from None
+
+    def typical(self) -> dict[str, Array]:
+        return _draws(self.priors, np.random.default_rng(0), 1)
 
     def scattered(self, rng: np.random.Generator) -> Array:
         """Places to start from: draws of the priors, and as many again at every order of magnitude around them."""

@@ -16,7 +16,7 @@ from seqbayes.scenario.priors import key_covariates, priors_of_key
 from seqbayes.scenario.rows import Rows
 
 _SCORES = ("log_likelihood", "log_evidence", "aic", "bic")
-_NOTHING_TO_FIT = "Every unknown moves or is discrete, so none is fitted. To fit a noise level or a rate, give it a prior."
+_NOTHING_TO_FIT = "Every unknown moves or is discrete, so none is fitted. To fit a noise level, give it a prior."
 
 
 def fit_table(plan: Plan, rows: Rows) -> tuple[pl.DataFrame, list[str]]:

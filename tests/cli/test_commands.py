@@ -1,5 +1,6 @@
 import io
 import json
+import math
 import subprocess
 import sys
 
@@ -93,7 +94,6 @@ def test_smoothed_output_says_so(command):
         ("run fire-alarm --belief grid", "Particle"),
         ("run nile --belief particle --smooth", "Grid"),
         ("run nile --belief particle --particles 0", "particles"),
-        ("fit nile", "transition"),
         ("new nyle here", 'Did you mean "nile"'),
     ],
 )
@@ -121,6 +121,38 @@ def test_fit_gives_a_row_for_each_key_and_method(command):
     rows = [(row["k"], row["method"], row["x"], row["x_sd"] ** -2) for row in map(json.loads, out.splitlines())]
     expected = [("a", "mle", 3, 2), ("a", "map", 2, 3), ("b", "mle", 4, 1), ("b", "map", 2, 2)]
     assert rows == [(*row[:2], *(approx(number, rel=1e-4) for number in row[2:])) for row in expected]
+
+
+GAUGES = """
+[data]
+key = "k"
+[model.fixed]
+prior.x = "Normal(mean=0, sd=1)"
+predict = [{ when = "bump == 1", x = "Normal(mean=x + 2, sd=1)" }]
+update = [{ value = "y", dist = "Normal(mean=x, sd=1)" }]
+[model.free]
+prior = { lift = "Normal(mean=0, sd=9)", x = "Normal(mean=0, sd=1)" }
+predict = [{ when = "bump == 1", x = "Normal(mean=x + lift, sd=1)" }]
+update = [{ value = "y", dist = "Normal(mean=x, sd=1)" }]
+"""
+
+
+def test_fit_integrates_out_what_events_move_for_each_key_and_rival(command):
+    _, out, _ = command("fit s.toml --data d.csv --format jsonl", GAUGES, "k,bump,y\na,0,2\na,1,6\nb,1,-3\n")
+    rows = {(row["k"], row["model"]): row for row in map(json.loads, out.splitlines()) if row["method"] == "mle"}
+    assert [rows[k, "free"][column] for k in "ab" for column in ("lift", "lift_sd")] == approx(
+        [5, 2.5**0.5, -3, 3**0.5]
+    )
+    assert "x" not in rows["b", "fixed"] and rows["b", "fixed"]["lift"] is None
+    assert rows["b", "fixed"]["aic"] == approx(math.log(6 * math.pi) + 25 / 3)
+    code, _, err = command("fit s.toml --data d.csv", GAUGES, "k,bump,y\na,1,2\nb,1,6\nb,0,<3\n")
+    assert code == 2
+    assert "b, fixed: d.csv, line 4: a fit must integrate out x" in err
+
+
+def test_fit_says_when_there_is_nothing_to_fit(command):
+    code, out, err = command("fit nile")
+    assert code == 0 and "log_evidence" in out and "none is fitted" in err
 
 
 def test_new_makes_a_copy_that_runs_and_overwrites_nothing(command):

@@ -50,7 +50,8 @@ class Points:
 
     @functools.cached_property
     def bits(self) -> Array:
-        return np.array([v.codes if isinstance(v, Labels) else v for v in self.scope.values()], float).view(np.uint64)
+        rows = [v.codes if isinstance(v, Labels) else v for v in self.scope.values()]
+        return np.array(rows or [[0]], float).view(np.uint64)  # with no outer unknowns, there is one point
 
     @functools.cached_property
     def hashes(self) -> Array:
