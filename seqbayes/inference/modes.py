@@ -4,6 +4,7 @@ It starts from the best of many scattered points, and then from each that seems 
 it uses a few, and only the last Newton steps see them all.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -49,9 +50,21 @@ def _search(objective: Objective) -> list[Quadratic]:
         starts = np.concatenate([objective.scattered(rng) for _ in range(_SECOND_LOOKS)])
         mixed = np.where(rng.random(starts.shape) < 0.4, tops[0].point, starts) if tops else starts
         tops = _maxima(thinned, mixed, tops[:1])
+    if peaks := [top for top in tops if top.is_peak and tops[0].is_peak]:
+        tops = _maxima(thinned, _swaps(objective, peaks[0].point), peaks) + [top for top in tops if not top.is_peak]
     if thinned is not objective:
         return (tops and _refined(objective, tops)) or _maxima(objective, starts, [])
     return tops
+
+
+def _swaps(objective: Objective, point: Array) -> Array:
+    """The point with each two unknowns of the same range exchanged: regimes that can swap names have a peak there."""
+    ranges = [(axis.low, axis.high) for axis in objective.axes]
+    pairs = [[i, j] for i, j in itertools.combinations(range(len(point)), 2) if ranges[i] == ranges[j]]
+    swaps = np.tile(point, (len(pairs), 1))
+    for swap, pair in zip(swaps, pairs, strict=True):
+        swap[pair] = point[pair[::-1]]
+    return swaps
 
 
 def _refined(objective: Objective, rough: list[Quadratic]) -> list[Quadratic]:
@@ -87,4 +100,4 @@ def _way(starts: Array, end: Array, scales: Array) -> Array:
     """Points between each start and the end. Logs of scales go straight in their squares, since variances trade off."""
     shares = np.array([0.2, 0.4, 0.6, 0.8])[:, None, None]
     bent = np.logaddexp(2 * starts + np.log1p(-shares), 2 * end + np.log(shares)) / 2
-    return np.where(scales, bent, starts + shares * (end - starts))
+    return np.asarray(np.where(scales, bent, starts + shares * (end - starts)))

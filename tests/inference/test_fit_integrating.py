@@ -132,9 +132,14 @@ def test_regimes_that_can_swap_names_are_loud():
         best = sb.fit(CHAIN, dist.Poisson(mean="b if busy else a").observe(COUNTS), "mle", SWITCH)
     assert_is_the_maximum(best, lambda *at: two_regimes(COUNTS, *at))
     ordered = sb.fit(CHAIN, dist.Poisson(mean="a + b * busy").observe(COUNTS), "mle", SWITCH)
-    assert ordered.log_likelihood == approx(
-        two_regimes(COUNTS, **dict(zip(["low", "high", "p"], best.values.values())))
-    )
+    assert ordered.log_likelihood == approx(two_regimes(COUNTS, *best.values.values()))
+
+
+def test_so_are_regimes_whose_peaks_are_too_narrow_for_scattered_starts():
+    rng, table = np.random.default_rng(0), sb.Markov({0: {0: "1 - p", 1: "p"}, 1: {0: "q", 1: "1 - q"}})
+    seen = dist.Poisson(mean="b if busy else a").observe(rng.poisson(np.where(np.arange(120) % 30 < 9, 240, 100)))
+    with pytest.warns(sb.AccuracyWarning, match="another peak"):
+        sb.fit(CHAIN | {"q": dist.Beta(a=1, b=1)}, seen, "mle", {"busy": table})
 
 
 def test_a_still_discrete_unknown_is_summed_out():
