@@ -46,15 +46,27 @@ def _search(objective: Objective) -> list[Quadratic]:
         size = len(objective.axes)
         reach = rng.standard_normal((128 * size, size)) * 10 ** rng.uniform(0.5, 3.5, (128 * size, 1))
         tops = _maxima(thinned, np.r_[tops[0].point + reach @ tops[0].root, -tops[0].point[None]], tops)
+    if tops and not tops[0].is_peak and objective.has_regimes:
+        tops = _maxima(thinned, _partings(objective, tops[0].point, rng), tops[:1])
     if not tops or not tops[0].is_peak:  # look harder before refusing: this may be a plateau beside the true mode
         starts = np.concatenate([objective.scattered(rng) for _ in range(_SECOND_LOOKS)])
         mixed = np.where(rng.random(starts.shape) < 0.4, tops[0].point, starts) if tops else starts
         tops = _maxima(thinned, mixed, tops[:1])
-    if peaks := [top for top in tops if top.is_peak and tops[0].is_peak]:
-        tops = _maxima(thinned, _swaps(objective, peaks[0].point), peaks) + [top for top in tops if not top.is_peak]
+    if peaks := [top for top in tops if top.is_peak]:
+        tops = _ranked([*tops, *_maxima(thinned, _swaps(objective, peaks[0].point), peaks)])
     if thinned is not objective:
         return (tops and _refined(objective, tops)) or _maxima(objective, starts, [])
     return tops
+
+
+def _partings(objective: Objective, point: Array, rng: np.random.Generator) -> Array:
+    """Starts beside a top at which one regime explains everything: the regimes nearly alike, and any probabilities."""
+    ranges, shape = [(axis.low, axis.high) for axis in objective.axes], (256 * len(point), len(point))
+    donors = {each: rng.choice([i for i, r in enumerate(ranges) if r == each], shape[0]) for each in ranges}
+    alike = np.where(rng.random(shape) < 0.8, np.transpose([point[donors[each]] for each in ranges]), point)
+    bounds, nudges = np.isfinite(ranges).sum(axis=1), rng.standard_normal(shape)
+    units = np.where(bounds, 1.0, np.abs(alike) * 10 ** rng.uniform(-5, 0, (shape[0], 1)))
+    return np.asarray(np.where(bounds == 2, nudges, alike + units * nudges / 2))
 
 
 def _swaps(objective: Objective, point: Array) -> Array:
@@ -90,7 +102,11 @@ def _maxima(objective: Objective, starts: Array, known: list[Quadratic]) -> list
             profile = objective.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
             profile = np.vstack([heights[left], profile, np.full(len(left), tops[index].height)])
             left = left[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
-    # Between equals, prefer a true peak, and then the place nearer home: it shows best what is wrong.
+    return _ranked(tops)
+
+
+def _ranked(tops: list[Quadratic]) -> list[Quadratic]:
+    """Between equals, prefer a true peak, and then the place nearer home: it shows best what is wrong."""
     return sorted(
         dict.fromkeys(tops), key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max())
     )

@@ -82,6 +82,10 @@ class Objective:
         return np.array([(axis.low, axis.high) == (0, math.inf) for axis in self.axes])
 
     @property
+    def has_regimes(self) -> bool:
+        return any(isinstance(batch, Integrated) and batch.inner.split.is_chain for batch in self.batches)
+
+    @property
     def what(self) -> str:
         return "the posterior" if self.with_priors else "the likelihood"
 

@@ -142,6 +142,20 @@ def test_so_are_regimes_whose_peaks_are_too_narrow_for_scattered_starts():
         sb.fit(CHAIN | {"q": dist.Beta(a=1, b=1)}, seen, "mle", {"busy": table})
 
 
+def test_regimes_far_from_any_start_are_told_apart():
+    rng = np.random.default_rng(7)
+    busy = np.cumsum(rng.random(150) < 0.1) % 2 == 1
+    values = rng.normal(100 + 30 * busy, 1 + busy / 2)
+    priors = dict.fromkeys("mn", dist.Flat()) | CHAIN
+    with pytest.warns(sb.AccuracyWarning, match="another peak"):
+        best = sb.fit(
+            priors, dist.Normal(mean="n if busy else m", sd="b if busy else a").observe(values), "mle", SWITCH
+        )
+    m, n, a, b, p = best.values.values()
+    assert np.array(sorted([(m, a), (n, b)])) == approx(np.array([stats.norm.fit(values[w]) for w in (~busy, busy)]))
+    assert p == approx(np.diff(busy).mean())
+
+
 def test_a_still_discrete_unknown_is_summed_out():
     def log_likelihood(m):
         given_k = [stats.norm.logpdf([1, 2, 3], m + k).sum() + stats.norm.logpdf(1.5, m) for k in (0, 1)]
