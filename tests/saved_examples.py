@@ -58,6 +58,9 @@ def beliefs():
         "moving-particle": sb.Particle(prior, n=1000, seed=2).update(readings).predict(sb.RandomWalk(1)),
         "proposal": sb.Particle(prior, n=1000, proposal={"x": dist.Normal(mean=1, sd=3)}),
         "opened-particle": sb.Particle(SWITCHED, n=1000).predict(SWITCHING).update(readings),
+        "switching": sb.Particle(SWITCHED, n=100)
+        .update(readings)
+        .predict({"x": sb.RandomWalk(1), "k": SWITCHING["k"]}),
         "linear-particle": sb.Particle({"x": dist.Normal(mean=0, sd=1)}, n=1000).predict(sb.Linear([[1]], [[3]])),
         "linear-pair": sb.Particle(prior | {"v": prior["x"]}, n=300).predict(
             sb.Linear([[1, 1], [0, 1]], [[1, 0], [0, 1]])
@@ -65,6 +68,12 @@ def beliefs():
         "gaussian-grid": sb.GaussianGrid(0, 2),
         "bounded-grid": sb.Beta(1, 1).predict(sb.UpperBound()),
         "bent-grid": sb.Grid(prior).update(readings).predict(sb.Jump(0.01, dist.Normal(mean=4 / 3, sd=1e5))),
+        "diffuse-gaussian": sb.prior(dict.fromkeys("xvab", dist.Flat())).update(
+            dist.Normal(mean="x + v", sd=1).observe(5)
+        ),
+        "provisional-grid": sb.prior(dict.fromkeys("xv", dist.Flat())).update(
+            dist.Normal(mean="x + v", sd=1).observe(5)
+        ),
         "improper-grid": sb.Grid({"x": dist.Flat()}),
         "scipy-grid": sb.Grid({"x": dist.Truncated(dist.from_scipy(stats.norm(0, scale=2)), high=50)}).update(
             dist.Normal(mean="x", sd="1 if lab == 'a' else 1e6").observe([1, 2, "<5", sb.between(0, 9)], lab=[*"aabb"])

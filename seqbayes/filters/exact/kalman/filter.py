@@ -15,26 +15,24 @@ from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
-from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness, scan_in_tiles, unrolled
+from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness, scan_in_tiles
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
-    Operation,
     band_of,
     check_priors,
     moving,
     plan_each,
     plan_move,
-    plan_steps,
     reading,
     unit_inverse,
 )
 from seqbayes.filters.exact.kalman.priors import normals_of
 from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, reduce_to_normals, standard_normals
-from seqbayes.filters.exact.kalman.smoother import smooth_back
+from seqbayes.filters.exact.kalman.smoother import smooth, smooth_diffuse
 from seqbayes.filters.protocol import Batch, Declined, Reason, Record
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels import kalman
+from seqbayes.kernels import diffuse, kalman
 from seqbayes.kernels.lanes import lane_scratch
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.correlation import corr_of_deviations
@@ -72,9 +70,9 @@ class KalmanFilter(ExactFilter):
 
     def update(self, likelihood: Likelihood) -> "KalmanFilter":
         size = len(self.unknowns)
-        if size <= _SMALL and (one := likelihood.as_reading(self.unknowns)):
+        if self._is_small and (one := likelihood.as_reading(self.unknowns)):
             state = list(self.state)
-            gain = kalman.read(state, *one, [0.0] * size, size, self._is_diffuse)
+            gain = kalman.read(state, *one, [0.0] * size, size)
             if math.isfinite(gain + sum(state)):
                 return self._with(state, gain)
         readings = likelihood.as_readings(self.unknowns)
@@ -99,9 +97,9 @@ class KalmanFilter(ExactFilter):
 
     def predict(self, move: Move) -> "KalmanFilter":
         size = len(self.unknowns)
-        if size <= _SMALL and (step := _listed_step(move, self.unknowns)):
+        if self._is_small and (step := _listed_step(move, self.unknowns)):
             state = list(self.state)
-            kalman.move(state, 1.0, *step, [0.0] * kalman.work_size(size), size, self._is_diffuse)
+            kalman.move(state, *step, [0.0] * kalman.work_size(size), size)
             if math.isfinite(sum(state)):
                 return self._with(state, 0.0)
         if (operations := plan_move(move, self.unknowns)) is None:
@@ -115,13 +113,13 @@ class KalmanFilter(ExactFilter):
         return batch[0]
 
     @property
-    def _is_diffuse(self) -> bool:
-        return self.log_evidence != self.log_evidence and bool(kalman.is_diffuse(self.state, len(self.unknowns)))
+    def _is_small(self) -> bool:
+        size = len(self.unknowns)
+        return size <= _SMALL and len(self.state) == size * (size + 2)
 
     def _lacks(self, *expressions: Expr) -> bool:
         """Whether they need something that is not yet determined."""
-        parts = (part for expr in expressions for part in affine_parts(expr, self.unknowns))
-        return self._is_diffuse and any(np.isnan(self.batch().loadings(part, {})[0]).any() for part in parts)
+        return math.isnan(self.log_evidence) and self.batch().lacks(expressions, {})
 
     def _with(self, state: list[float], gain: float) -> "KalmanFilter":
         return KalmanFilter(self.unknowns, tuple(state), self.log_evidence + gain)
@@ -151,11 +149,11 @@ class KalmanFilter(ExactFilter):
         return LogNormalLaw(normal) if isinstance(law, LogNormalLaw) else normal
 
     def _law_of(self, name: str) -> NormalLaw:
-        i = self.unknowns.index(name)
-        return NormalLaw(self.state[i], float(self.batch().sds(i)[0]))
+        batch, i = self.batch(), self.unknowns.index(name)
+        return NormalLaw(float(batch.means[i, 0]), float(batch.sds(i)[0]))
 
     def marginal(self, quantity: Expr) -> marginals.Univariate:
-        if self._is_diffuse and self._lacks(quantity):
+        if self._lacks(quantity):
             return marginals.Undefined(UNDETERMINED)
         if isinstance(quantity, Name):  # a loop asks this at every step, so it takes a short way
             return marginals.of_law(self._law_of(quantity.name))
@@ -201,24 +199,24 @@ class KalmanFilter(ExactFilter):
         return standard_normals(names, a).corr(substitute(a, forms), substitute(b, forms))
 
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
-        if self._is_diffuse:
+        if (batch := self.batch()).diffuse.any():
             raise ModelError("a belief cannot be sampled while it is improper. Update it first, or use proper priors.")
-        batch = self.batch()
         draws = batch.means + batch.roots[0] @ rng.standard_normal((len(self.unknowns), n))
         return dict(zip(self.unknowns, draws, strict=True))
 
     def record(self) -> Record:
         batch = self.batch()
         factors = {"mean": batch.means[:, 0], "variances": np.abs(batch.variances[:, 0]), "lower": batch.lower[..., 0]}
-        if self._is_diffuse:
+        if batch.diffuse.any():
             factors["diffuse"] = np.flatnonzero(batch.variances < 0)
         return {"unknowns": self.unknowns, **factors, "log_evidence": self.log_evidence}
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        variances = (-v if i in record.get("diffuse", ()) else v for i, v in enumerate(record["variances"]))
-        state = *record["mean"], *variances, *np.ravel(record["lower"]).tolist()
-        return cls(tuple(record["unknowns"]), state, record["log_evidence"])
+        mean, variances, lower = (np.array(record[key], float)[..., None] for key in ("mean", "variances", "lower"))
+        variances[np.array(record.get("diffuse", ()), int)] *= -1
+        *state, _ = Normals.from_factors(record["unknowns"], mean, variances, lower).columns[:, 0].tolist()
+        return cls(tuple(record["unknowns"]), tuple(state), record["log_evidence"])
 
 
 @attrs.frozen(eq=False)
@@ -244,10 +242,14 @@ class KalmanBatch(Normals, Batch):
 
     @classmethod
     def of(cls, filters: Sequence[KalmanFilter]) -> Self:
-        return cls(filters[0].unknowns, np.array([(*each.state, each.log_evidence) for each in filters]).T)
+        height = max(len(each.state) for each in filters)  # those that are settled are shorter
+        columns = [each.state + (0.0,) * (height - len(each.state)) + (each.log_evidence,) for each in filters]
+        return cls(filters[0].unknowns, np.array(columns).T)
 
     def __getitem__(self, index: int) -> KalmanFilter:
         *state, log_evidence = self.columns[:, index].tolist()
+        flag = diffuse.parts(len(self.unknowns))[0]
+        state = state if any(state[flag : flag + 1]) else state[:flag]
         return KalmanFilter(self.unknowns, tuple(state), log_evidence if self.proper else math.nan)
 
     def summaries(self) -> dict[str, Array]:
@@ -258,23 +260,18 @@ class KalmanBatch(Normals, Batch):
         return columns | {"log_evidence": log_evidence, "error": np.zeros(len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
-        def plan(rows: slice) -> list[Operation]:
-            return plan_steps(steps.take(rows), self.unknowns)
-
-        return self.follow(plan, starts, latest=latest, moves=len(steps.moves))
+        return self.through(steps, starts, latest=latest)
 
     def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
         size, states = len(self.unknowns), np.array(self.columns, order="C")
         trail = np.empty((len(states), 0 if latest else len(steps) * len(self)))
         seconds = len(steps) * len(self) * plain_seconds(size, len(steps.moves))
-        forward = kalman.forward_each.choose(seconds, unrolled(size))
+        forward = kalman.forward_each.choose(seconds, variant := self.variant)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
-            layout, *plan = plan_each(steps, self.unknowns, parameters)
-            work = lane_scratch(kalman.each_size(size, len(layout))), np.empty(len(layout), np.int32)
-            forward(
-                unrolled(size), size, layout, *plan, rows.start, (filters.start, filters.stop), states, trail, *work
-            )
+            layout, pool, entries = plan_each(steps, self.unknowns, parameters)
+            work = lane_scratch(kalman.each_size(size, len(states), len(layout))), np.empty(len(layout), np.int32)
+            forward(*variant, layout, pool, entries, rows.start, (filters.start, filters.stop), states, trail, *work)
 
         scan_in_tiles(steps, parameters, len(self), size, _TILE, advance)
         later = self.holding(states if latest else trail)
@@ -287,10 +284,18 @@ class KalmanBatch(Normals, Batch):
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
         refuse_smoothing_forgetfulness(steps)
-        filtered, _ = self.scan(steps, starts, latest=False)
-        if len(filtered) < len(steps):
+        smoothed = smooth_diffuse(self, steps, starts) if self.unsettled else smooth(self, steps, starts)
+        if smoothed is None:
             return None
-        return self.holding(smooth_back(filtered, steps, starts).columns)
+        columns, spare = smoothed.columns, len(self.columns) - len(smoothed.columns)
+        return self.holding(
+            np.insert(columns, [-1] * spare, 0.0, axis=0) if spare else columns
+        )  # so they can be joined
+
+    def lacks(self, expressions: Sequence[Expr], covariates: Scope) -> bool:
+        """Whether they need something that is not yet determined."""
+        parts = (part for expr in expressions for part in affine_parts(expr, self.unknowns))
+        return bool(self.diffuse.any()) and any(np.isnan(self.loadings(part, covariates)[0]).any() for part in parts)
 
     def _normal(self, quantity: Expr, covariates: Scope, scatter: Numbers = 0.0) -> NormalLaw | None:
         if (combination := self.combination(quantity, covariates)) is None:

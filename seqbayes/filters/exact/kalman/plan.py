@@ -26,18 +26,18 @@ class Operation(NamedTuple):
 
     kind: int
     numbers: Array
-    """The value read, the noise's variance, or the factor that widens. NaN skips the row; infinity stops the key."""
+    """The value read, or the factor that widens. NaN skips the row, and infinity stops the key there."""
     arguments: tuple[Array, ...] = ()
 
-    def take(self, rows: slice) -> "Operation":
+    def take(self, rows: slice | Array) -> "Operation":
         numbers, *arguments = (part if len(part) == 1 else part[rows] for part in (self.numbers, *self.arguments))
         return Operation(self.kind, numbers, tuple(arguments))
 
 
-def moving(step: LinearStep, where: Numbers, noise: float = 1.0) -> Operation:
+def moving(step: LinearStep, where: Numbers) -> Operation:
     size = step.offset.shape[-1]
     parts = step.matrix.reshape(-1, size, size), step.offset.reshape(-1, size), step.noise_root.reshape(-1, size, size)
-    return Operation(kalman.MOVE, np.where(np.atleast_1d(where), noise, np.nan), parts)
+    return Operation(kalman.MOVE, np.where(np.atleast_1d(where), 0.0, np.nan), parts)
 
 
 def reading(readings: Readings) -> Operation:
@@ -95,7 +95,7 @@ def _moving_each(move: Move, unknowns: tuple[str, ...], parameters: Scope) -> It
     if not math.isfinite(sum(part.sum() for part in parts)):
         sound = np.isfinite(parts[0].sum(axis=(2, 3)) + parts[1].sum(axis=2) + parts[2].sum(axis=(2, 3)))
         yield Operation(kalman.SCORE, log_fates(sound, expressions, move.scope | dict.fromkeys(unknowns, 1.0))), index
-    yield Operation(kalman.MOVE, np.ones((1, 1)), parts), index
+    yield Operation(kalman.MOVE, np.zeros((1, 1)), parts), index
 
 
 def _reading_each(seen: Likelihood, unknowns: tuple[str, ...], parameters: Scope) -> Iterator[tuple[Operation, Array]]:
@@ -117,7 +117,7 @@ def _spread(part: Array, axes: int) -> Array:
 
 
 def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Array, Array]:
-    """The layout and the pool of `kalman.forward`. With `each`, the arrays have a second axis, for the filters."""
+    """The layout and the pool of a kernel. With `each`, the arrays have a second axis, for the filters."""
     layout, parts, used = np.zeros((len(operations), kalman.LENGTH + 4), np.int64), [np.empty(0)], 0
     for row, (kind, numbers, arguments) in zip(layout, operations, strict=True):
         row[: kalman.START] = kind, band_of(arguments[0], arguments[2]) if kind == kalman.MOVE else 0
@@ -132,9 +132,9 @@ def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Arr
 
 def band_of(matrix: Array, noise_root: Array) -> int:
     """How far from the diagonal any of a move's matrices has an entry."""
-    if (size := matrix.shape[-1]) <= 2:
+    if (size := int(matrix.shape[-1])) <= 2:
         return size
-    matrix, noise_root = (compact(part).reshape(-1, size, size).any(axis=0) for part in (matrix, noise_root))
+    matrix, noise_root = ((compact(part) != 0).reshape(-1, size, size).any(axis=0) for part in (matrix, noise_root))
     return int(np.abs(np.subtract(*np.nonzero(matrix | noise_root))).max(initial=0))
 
 

@@ -1,5 +1,6 @@
 """Flat priors in a Kalman filter, against exact fractions with a huge prior variance."""
 
+import itertools
 import math
 from fractions import Fraction
 
@@ -12,7 +13,7 @@ from scipy import integrate, linalg, stats
 import seqbayes as sb
 from seqbayes import dist
 from seqbayes.beliefs.belief import belief_of
-from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.exact.kalman.filter import KalmanBatch, KalmanFilter
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import compiler
 from seqbayes.transitions import Move
@@ -32,7 +33,7 @@ def fractions(values):
 
 
 def condition_exactly(flat, matrices, sds, slopes, noises, values):
-    """Filtered and smoothed moments, and the log integral so far, from the joint normal of every row's state."""
+    """Filtered and smoothed moments, and the log integral so far if it exists, from all the rows' joint normal."""
     size, rows = len(flat), len(values)
     sources = np.concatenate([np.where(flat, KAPPA, Fraction(4)), fractions(sds).ravel() ** 2])
     own, states = fractions(np.eye(len(sources), dtype=int)).reshape(rows + 1, size, -1), []
@@ -44,9 +45,9 @@ def condition_exactly(flat, matrices, sds, slopes, noises, values):
         pairs = ((mean[i], cov[i, i]) for i in range(row * size, (row + 1) * size))
         return [(float(m), math.sqrt(v)) if v < 10**30 else (math.nan, math.nan) for m, v in pairs]
 
-    filtered, totals = [], [0.0]
+    filtered, totals, determined = [], [0.0], [0]
     for row, (value, noise) in enumerate(zip(values.tolist(), noises.tolist(), strict=True)):
-        span, gain = slice(row * size, (row + 1) * size), 0.0
+        span, gain, variance = slice(row * size, (row + 1) * size), 0.0, 0
         if value == value:
             shared = cov[:, span] @ fractions(slopes[row])
             variance = shared[span] @ fractions(slopes[row]) + noise**2
@@ -56,7 +57,9 @@ def condition_exactly(flat, matrices, sds, slopes, noises, values):
             gain += math.log(2 * math.pi * KAPPA) / 2 * (variance > 10**30)
         filtered.append(moments(row))
         totals.append(totals[-1] + gain)
-    return np.array(filtered), np.array(list(map(moments, range(rows)))), np.array(totals[1:])
+        determined.append(determined[-1] + (variance > 10**30))
+    totals = np.where(determined == flat.sum(), totals, np.nan)[1:]
+    return np.array(filtered), np.array(list(map(moments, range(rows)))), totals
 
 
 def random_model(seed, size=3, rows=6):
@@ -100,8 +103,11 @@ def test_filtering_and_smoothing_are_the_limits_of_a_huge_variance(seed):
     start, starts = KalmanBatch.from_priors(priors, {}, 1), np.array([0, len(steps)])
     rows, _ = start.scan(steps, starts, latest=False)
     assert moments_of(rows) == close(filtered)
-    assert rows.log_likelihoods == close(totals)
+    assert rows.log_likelihoods + 0 * totals == close(totals)
     assert moments_of(start.smooth(steps, starts)) == close(smoothed)
+    for row in 0, 1:  # a belief that is partly determined goes on, and looks back, from its record
+        midway = KalmanFilter.from_record(rows[row].record())
+        assert moments_of(midway.smooth(steps.take(slice(row + 1, None)))) == close(smoothed[row + 1 :])
     one_by_one = start[0]
     for step in (step for row in range(len(steps)) for step in steps.on(row)):
         one_by_one = one_by_one.after(step)
@@ -120,7 +126,7 @@ def test_filters_side_by_side_may_be_diffuse_or_exact_each_in_its_own_way(patien
             if k or noises.all():
                 filtered, _, totals = condition_exactly(flat, k * matrices, s * sds, k * slopes, s * noises, values)
                 assert moments_of(found)[i::4] == close(filtered)
-                assert found.log_likelihoods[i::4] == close(totals)
+                assert found.log_likelihoods[i::4] + 0 * totals == close(totals)
 
 
 def test_the_likelihood_is_the_integral_over_a_flat_prior():
@@ -135,20 +141,45 @@ def test_the_likelihood_is_the_integral_over_a_flat_prior():
         assert log_likelihood == approx(math.log(area), abs=1e-8)
 
 
-@pytest.mark.parametrize("period", [12, 100])
+@pytest.mark.parametrize("period", [12, 365.25])
 def test_a_trend_and_a_season_agree_with_least_squares(period):
     """Rotations leave rounding, which must not pass for a part that is still diffuse."""
-    values, angles = np.random.default_rng(0).normal(size=150).cumsum(), 2 * np.pi / period * np.arange(1, 4)
+    values, angles = np.random.default_rng(0).normal(size=400).cumsum(), 2 * np.pi / period * np.arange(1, 4)
     values[[2, 5, 20]] = np.nan
     matrix = linalg.block_diag([[1, 1], [0, 1]], *([[np.cos(a), np.sin(a)], [-np.sin(a), np.cos(a)]] for a in angles))
-    powers, seen = np.array([np.linalg.matrix_power(matrix, row + 1) for row in range(150)]), ~np.isnan(values)
+    powers, seen = np.array([np.linalg.matrix_power(matrix, row + 1) for row in range(400)]), ~np.isnan(values)
     inverse = np.linalg.pinv(powers[seen, ::2].sum(axis=1))
     names, step = [f"x{i}" for i in range(8)], sb.Linear(matrix, np.zeros((8, 8)))
     readings = dist.Normal(mean="x0 + x2 + x4 + x6", sd=1).observe(values)
     table = sb.run(sb.prior(dict.fromkeys(names, FLAT)), readings, transition=step, smooth=True).table
     for name, weights in zip(names, (powers @ inverse).swapaxes(0, 1), strict=True):
-        assert table[f"{name}_mean"].to_numpy() == approx(weights @ values[seen], abs=1e-6)
-        assert table[f"{name}_sd"].to_numpy() == approx(np.linalg.norm(weights, axis=1), rel=1e-6)
+        assert table[f"{name}_mean"].to_numpy() == approx(weights @ values[seen], abs=1e-8)
+        assert table[f"{name}_sd"].to_numpy() == approx(np.linalg.norm(weights, axis=1), rel=1e-8)
+
+
+def test_a_regression_names_the_coefficients_that_its_design_cannot_tell_apart():
+    rng = np.random.default_rng(1)
+    group, clock, values = rng.integers(3, size=60), 1.7e9 + rng.random(60) * 100, rng.normal(size=60)
+    design = {f"is{i}": 1.0 * (group == i) for i in range(3)} | {"clock": clock}
+    line = dist.Normal(mean="c + g0 * is0 + g1 * is1 + g2 * is2 + b * clock", sd=1)
+    belief = sb.prior(dict.fromkeys(["c", "g0", "g1", "g2", "b"], FLAT)).update(line.observe(values, **design))
+    weights = np.linalg.pinv(np.column_stack([*(design | {"clock": clock - 1.7e9}).values()]))
+    for quantity, row in ("b", weights[3]), ("g0 - g2", weights[0] - weights[2]):
+        assert (belief.mean(quantity), belief.sd(quantity)) == approx((row @ values, np.linalg.norm(row)), rel=1e-6)
+    assert np.isnan(np.diag(belief.cov)).tolist() == [True, True, True, True, False]
+
+
+def test_forgetting_fades_what_is_known_and_leaves_the_rest_flat():
+    belief = diffuse({"a": FLAT, "b": FLAT}).update(dist.Normal(mean="a + b", sd=3).observe(2))
+    belief = belief.predict(sb.Forget(0.25, {"a": FLAT, "b": FLAT})).update(dist.Normal(mean="a", sd=8).observe(5))
+    assert (belief.mean("b"), belief.sd("b")) == approx((-3, 10))
+
+
+def test_a_fleet_is_smoothed_as_its_keys_are_one_by_one():
+    priors, steps = as_steps(*random_model(3, rows=9))
+    fleet, starts = KalmanBatch.from_priors(priors, {}, 4), np.array([0, 1, 1, 7, 9])
+    alone = [fleet[0].smooth(steps.take(slice(a, b))) for a, b in itertools.pairwise(starts) if a < b]
+    assert moments_of(fleet.smooth(steps, starts)) == close(np.concatenate(list(map(moments_of, alone))))
 
 
 def test_a_combination_is_known_before_its_parts_are():
