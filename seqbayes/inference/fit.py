@@ -1,19 +1,20 @@
 """The most likely values of the unknowns, and the normal approximation around them.
 
-The search runs in coordinates that have no bounds, but maximises the density in the unknowns' own coordinates, with no
-Jacobian. It starts from the best of many scattered points, and then from each that seems to lie under another mode.
+It is the density in the unknowns' own coordinates that is maximised, with no Jacobian.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, quiet
 from seqbayes.beliefs.arguments import as_list, read_priors
-from seqbayes.beliefs.belief import belief_of
+from seqbayes.beliefs.belief import AnyTransition, belief_of
 from seqbayes.beliefs.exact import Gaussian
 from seqbayes.dist import Distribution
 from seqbayes.dist.normal import LOG_ROOT_TWO_PI
@@ -27,15 +28,21 @@ from seqbayes.errors import (
     suggest,
 )
 from seqbayes.filters.exact.kalman.filter import KalmanBatch, KalmanFilter
+from seqbayes.filters.nested.inner import Inner
+from seqbayes.filters.nested.likelihoods import Integrated
+from seqbayes.filters.nested.past import Past
+from seqbayes.filters.nested.split import Split
+from seqbayes.filters.steps import Steps
 from seqbayes.inference.bounds import Pin, pin_to_bounds
+from seqbayes.inference.integrating import refuse_moves, refuse_undetermined, split_for_fit
+from seqbayes.inference.modes import find_tops
 from seqbayes.inference.objective import Objective, check_maximum
+from seqbayes.inference.schedule import Schedule
 from seqbayes.likelihoods import Likelihood, LogLikelihood
 from seqbayes.numerics.lattice import Transform
 from seqbayes.numerics.newton import Quadratic, maximise
+from seqbayes.transitions import Process
 
-_MOST_STARTS = 6
-_SECOND_LOOKS = 8
-_SEARCH_ROWS = 2000  # enough to show where the modes are; only the last searches see every row
 _RIVAL_NATS = 3.0  # a second peak this near the first holds a share of the probability that matters
 _NEARBY_SDS = 10.0  # a prior that moves the peak further than this is in conflict with the data
 _ONLY_LOCAL = (
@@ -60,39 +67,62 @@ class Fit:
     """
 
 
-def fit(priors: Mapping[str, Distribution], observed: Likelihood | Sequence[Likelihood], method: str = "map") -> Fit:
+def fit(
+    priors: Mapping[str, Distribution | Process],
+    observed: Likelihood | Sequence[Likelihood],
+    method: str = "map",
+    transition: AnyTransition | Mapping[Any, Any] | None = None,
+    times: ArrayLike | None = None,
+) -> Fit:
     """The mode of the posterior ("map"), or of the likelihood ("mle"), for which the priors give only the ranges.
+
+    `transition` and `times` are as in `run`. The continuous unknowns that never move are fitted. The others are
+    integrated out under their priors, so they must be linear-Gaussian, or one that is discrete.
 
     >>> from seqbayes import dist
     >>> best = fit({"p": dist.Beta(a=1, b=1)}, dist.Binomial(n=100, p="p").observe(30))
     >>> round(best.values["p"], 6), round(best.laplace.sd(), 4)
     (0.3, 0.0458)
     """
-    best = best_fit(priors, observed, method, found := list[AccuracyWarning]())
+    written = read_priors(priors)
+    if method not in ("map", "mle"):
+        raise ModelError(f'there is no method "{shorten(method)}". {suggest(method, ["map", "mle"])}')
+    sensors = read_observed(observed, tuple(written))
+    if transition is None and times is None:  # no row need meet another, so their numbers may differ
+        split = split_for_fit(written, series := list(map(Steps.of_step, sensors)))
+    else:
+        with (schedule := Schedule.read(sensors, times)).placing_errors():
+            split = split_for_fit(written, series := [schedule.steps(sensors, transition, tuple(written))])
+    for name in (name for name in split.outer if isinstance(priors.get(name), Process)):
+        raise ModelError(f'"{name}" is a process, but does not move. Give it in transition= as well as in the priors.')
+    best = best_fit(split, series, method, found := list[AccuracyWarning]())
     raise_warnings(found)
     return best
 
 
 @quiet
-def best_fit(priors: Any, observed: Any, method: str, warnings: list[AccuracyWarning]) -> Fit:
-    priors = read_priors(priors)
-    if method not in ("map", "mle"):
-        raise ModelError(f'there is no method "{shorten(method)}". {suggest(method, ["map", "mle"])}')
-    for name in (name for name, prior in priors.items() if prior.discrete):
-        raise ModelError(f'"{name}" is discrete, and a fit needs slopes. Make each of its values a model of a Mixture.')
-    likelihoods = read_observed(observed, tuple(priors))
-    objective = Objective.of(priors, likelihoods, with_priors=method == "map")
-    free, top, pins = _highest(objective, warnings)
+def best_fit(split: Split, series: Sequence[Steps], method: str, warnings: list[AccuracyWarning]) -> Fit:
+    observed = read_observed([each for steps in series for each in steps.likelihoods], tuple(split.priors))
+    inner = Inner(split, functools.reduce(Past.add, series, Past()))
+    likelihoods = [Integrated(inner)] if split.inner else observed
+    objective = Objective.of(split.priors_of(split.outer), likelihoods, with_priors=method == "map")
+    if not (tops := find_tops(objective)):
+        refuse_moves(inner, objective.typical())
+        raise ImpossibleObservationError(
+            "the observations are impossible at every value of the unknowns that was tried. "
+            "Check them, and the ranges of the priors."
+        )
+    free, top, pins = _highest(objective, tops, warnings)
     at, bounds = free.values(top.point[None]), {pin.name: pin.bound for pin in pins}
-    values = {name: float(bounds.get(name, at[name][0])) for name in priors}
-    rounded = (each.rounding_warning(values, np.ones(1)) for each in likelihoods)
-    warnings += [AccuracyWarning(message) for message in rounded if message]
-    log_likelihood, size = float(free.log_likelihood(at)[0]), len(priors)
+    values = {name: float(bounds.get(name, at[name][0])) for name in split.outer}
+    refuse_undetermined(inner, at)
+    warnings += map(AccuracyWarning, objective.rounding_warnings(values))
+    log_likelihood, size = free.log_likelihood(at).item(), len(values)
     # A function may stand for any number of observations.
-    count = sum(math.nan if isinstance(each, LogLikelihood) else float(each.weights.sum()) for each in likelihoods)
-    has_evidence = method == "map" and not pins and all(prior.proper for prior in priors.values())
+    count = sum(math.nan if isinstance(each, LogLikelihood) else float(each.weights.sum()) for each in observed)
+    has_evidence = method == "map" and not pins and all(prior.proper for prior in split.priors.values())
     normal = _laplace(values, free.axes, top, pins, has_evidence)
-    laplace = cast(Gaussian, belief_of(normal, sum(each.checksum() for each in likelihoods)))
+    laplace = cast(Gaussian, belief_of(normal, sum(each.checksum() for each in observed)))
     deviance = -2 * log_likelihood
     return Fit(values, log_likelihood, deviance + 2 * size, deviance + size * math.log(count), laplace)
 
@@ -110,12 +140,16 @@ def read_observed(observed: Any, unknowns: tuple[str, ...]) -> list[Likelihood]:
     return [each for each in likelihoods if not each.is_empty]
 
 
-def _highest(objective: Objective, warnings: list[AccuracyWarning]) -> tuple[Objective, Quadratic, list[Pin]]:
-    best, *others = _tops(objective)
+def _highest(
+    objective: Objective, tops: list[Quadratic], warnings: list[AccuracyWarning]
+) -> tuple[Objective, Quadratic, list[Pin]]:
+    best, *others = tops
     free, top, pins = pin_to_bounds(objective, best)
     try:
         warnings += check_maximum(free, top) if free.axes else []
     except ModelError:
+        for message in objective.rounding_warnings(objective.values(best.point)):
+            raise ModelError(f"{objective.what} has no smooth maximum: {message}") from None
         if (peak := _peak_of_the_data(objective)) is None:
             raise
         warnings.append(AccuracyWarning(_ONLY_LOCAL))
@@ -130,7 +164,7 @@ def _peak_of_the_data(objective: Objective) -> Quadratic | None:
     if not objective.with_priors:
         return None
     likelihood = attrs.evolve(objective, with_priors=False)
-    if not likelihood.is_summit(start := _tops(likelihood)[0]):
+    if not likelihood.is_summit(start := find_tops(likelihood)[0]):
         return None
     radius = _NEARBY_SDS * np.linalg.norm(start.root, axis=0)
 
@@ -138,30 +172,6 @@ def _peak_of_the_data(objective: Objective) -> Quadratic | None:
         return np.where((np.abs(points - start.point) < radius).all(axis=1), objective.height(points), -np.inf)
 
     return peak if objective.is_summit(peak := maximise(nearby, start.point)) else None
-
-
-def _tops(objective: Objective) -> list[Quadratic]:
-    """The top of each mode that can be found, highest first."""
-    rng = np.random.default_rng(0)
-    thinned = objective.thinned(_SEARCH_ROWS, rng)
-    starts = objective.scattered(rng)
-    tops = _maxima(thinned, starts, [])
-    if tops:  # vague priors say nothing of where other modes may be, but the first one's breadth does
-        size = len(objective.axes)
-        reach = rng.standard_normal((128 * size, size)) * 10 ** rng.uniform(0.5, 3.5, (128 * size, 1))
-        tops = _maxima(thinned, np.r_[tops[0].point + reach @ tops[0].root, -tops[0].point[None]], tops)
-    if not tops or not tops[0].is_peak:  # look harder before refusing: this may be a plateau beside the true mode
-        starts = np.concatenate([objective.scattered(rng) for _ in range(_SECOND_LOOKS)])
-        mixed = np.where(rng.random(starts.shape) < 0.4, tops[0].point, starts) if tops else starts
-        tops = _maxima(thinned, mixed, tops[:1])
-    if thinned is not objective:
-        tops = _maxima(objective, np.array([top.point for top in tops] or starts), []) or _maxima(objective, starts, [])
-    if not tops:
-        raise ImpossibleObservationError(
-            "the observations are impossible at every value of the unknowns that was tried. "
-            "Check them, and the ranges of the priors."
-        )
-    return tops
 
 
 def _on_bounds(objective: Objective, pins: list[Pin]) -> AccuracyWarning:
@@ -176,36 +186,11 @@ def _other_peak(
     objective: Objective, best: Quadratic, others: list[Quadratic], *, pinned: bool
 ) -> list[AccuracyWarning]:
     for other in others:
-        if other.height > best.height - _RIVAL_NATS and other.is_peak and (pinned or _apart(best, other.point)):
+        if other.height > best.height - _RIVAL_NATS and other.is_peak and (pinned or best.sds_to(other.point) > 1):
             where = ", ".join(f"{name} = {value:.6g}" for name, value in objective.values(other.point).items())
             remedy = f"A fit describes one; {objective.belief} holds both."
             return [AccuracyWarning(f"there is another peak about as high, at {where}. {remedy}")]
     return []
-
-
-def _apart(top: Quadratic, points: Array) -> Numbers:
-    """Whether the points are more than an sd from the top."""
-    scales = np.abs(top.root).max(axis=0)
-    return np.linalg.norm((points - top.point) / scales @ np.linalg.pinv(top.root / scales), axis=-1) > 1
-
-
-def _maxima(objective: Objective, starts: Array, known: list[Quadratic]) -> list[Quadratic]:
-    """The known tops and those of the other modes that the starts lie under, highest first."""
-    heights = objective.height(starts)
-    order = np.argsort(-heights)[: min(np.isfinite(heights).sum(), 32 * starts.shape[1])]
-    starts, tops = starts[order], list(known)
-    for index in range(_MOST_STARTS):
-        if index == len(tops):
-            if not len(starts) or sum(not top.is_peak for top in tops) > _MOST_STARTS // 2:
-                break
-            tops.append(maximise(objective.height, starts[0]))
-            starts = starts[1:]
-        # A start from which the way to this top never leads down is under the same mode.
-        way = starts + np.linspace(0, 1, 6)[:, None, None] * (tops[index].point - starts)
-        profile = objective.height(way.reshape(-1, way.shape[-1])).reshape(way.shape[:2])
-        starts = starts[(profile[1:] < profile[:-1] - 1e-6).any(axis=0)]
-    # Between equals, prefer a true peak, and then the place nearer home: it shows best what is wrong.
-    return sorted(tops, key=lambda top: -top.height - 1e-6 * top.is_peak + 1e-8 * np.log1p(np.abs(top.point).max()))
 
 
 def _laplace(

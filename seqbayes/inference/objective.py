@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import attrs
@@ -12,6 +12,10 @@ from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.errors import AccuracyWarning, ModelError, SeqbayesError
+from seqbayes.expr import Scope
+from seqbayes.filters.nested.inner import Inner
+from seqbayes.filters.nested.likelihoods import Integrated
+from seqbayes.filters.nested.past import Past
 from seqbayes.filters.protocol import MOST_UNKNOWNS
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Transform
@@ -60,9 +64,26 @@ class Objective:
         batches = tuple(map(thin, self.batches))
         return self if batches == self.batches else attrs.evolve(self, batches=batches)
 
+    def stretches(self, rows: int) -> Iterator[Self]:
+        """The objective of ever more of a series' first rows, while they are only a small part of it."""
+        for series in (batch.inner for batch in self.batches if isinstance(batch, Integrated)):
+            while max(map(len, series.past.blocks)) > 4 * rows:
+                first = Past(tuple(steps.take(slice(rows)) for steps in series.past.blocks))
+                yield attrs.evolve(self, batches=(Integrated(Inner(series.split, first)),))
+                rows *= 4
+
     def values(self, points: Array) -> dict[str, Array]:
         held = {name: np.full(points.shape[:-1], value) for name, value in self.pinned.items()}
         return held | {axis.name: axis.value(points[..., i]) for i, axis in enumerate(self.axes)}
+
+    @property
+    def scales(self) -> Array:
+        """Which unknowns range over the positive numbers, so that their coordinates are their logs."""
+        return np.array([(axis.low, axis.high) == (0, math.inf) for axis in self.axes])
+
+    @property
+    def has_regimes(self) -> bool:
+        return any(isinstance(batch, Integrated) and batch.inner.split.is_chain for batch in self.batches)
 
     @property
     def what(self) -> str:
@@ -103,6 +124,9 @@ class Objective:
         observed = (batch for batch in self.batches if isinstance(batch, Observed))
         return any((each.log_rows_or_nan(at) > each.weights * math.log(_HUGE)).any() for each in observed)
 
+    def rounding_warnings(self, at: Scope) -> list[str]:
+        return list(filter(None, (batch.rounding_warning(at, np.ones(1)) for batch in self.batches)))
+
     def log_likelihood(self, at: dict[str, Array], *, or_nan: bool = False) -> Array:
         return np.asarray(sum(batch.log_value(at, or_nan=or_nan) for batch in self.batches))
 
@@ -141,6 +165,9 @@ class Objective:
                 self._height(self.values(points * _SHRINKING), or_nan=False)
             except SeqbayesError:
                 raise fault from None
+
+    def typical(self) -> dict[str, Array]:
+        return _draws(self.priors, np.random.default_rng(0), 1)
 
     def scattered(self, rng: np.random.Generator) -> Array:
         """Places to start from: draws of the priors, and as many again at every order of magnitude around them."""
