@@ -266,7 +266,10 @@ def forward(
                     number = pool[_place(layout, k, 0, at)]
                     if not math.isnan(number):
                         a, b, c = _place(layout, k, 1, at), _place(layout, k, 2, at), _place(layout, k, 3, at)
-                        kind, band = layout[k, KIND], size if len(unrolled) else layout[k, BAND]  # unrolling gains more
+                        kind, band = (
+                            layout[k, KIND],
+                            size if len(unrolled) else layout[k, BAND],
+                        )  # a constant, to unroll
                         gain += _operate(state, kind, band, number, pool[a:], pool[b:], pool[c:], work, size, flag)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row

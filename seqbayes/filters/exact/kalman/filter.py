@@ -149,8 +149,11 @@ class KalmanFilter(ExactFilter):
         return LogNormalLaw(normal) if isinstance(law, LogNormalLaw) else normal
 
     def _law_of(self, name: str) -> NormalLaw:
-        batch, i = self.batch(), self.unknowns.index(name)
-        return NormalLaw(float(batch.means[i, 0]), float(batch.sds(i)[0]))
+        i, size, state = self.unknowns.index(name), len(self.unknowns), self.state
+        if not self._is_small:
+            return NormalLaw(*(float(moment[0]) for moment in self.batch().moments(i)))
+        terms = zip(state[(2 + i) * size :], state[size : size + i + 1], strict=False)
+        return NormalLaw(state[i], math.sqrt(sum(slope * variance * slope for slope, variance in terms)))
 
     def marginal(self, quantity: Expr) -> marginals.Univariate:
         if self._lacks(quantity):

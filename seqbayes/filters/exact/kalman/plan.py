@@ -11,7 +11,7 @@ from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Flat, Normal
 from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope, as_affine, evaluate_numbers
-from seqbayes.filters.exact.blocks import depends_on, expressions_of, log_fates
+from seqbayes.filters.exact.blocks import MAX_UNROLLED, depends_on, expressions_of, log_fates
 from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
@@ -120,7 +120,9 @@ def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Arr
     """The layout and the pool of a kernel. With `each`, the arrays have a second axis, for the filters."""
     layout, parts, used = np.zeros((len(operations), kalman.LENGTH + 4), np.int64), [np.empty(0)], 0
     for row, (kind, numbers, arguments) in zip(layout, operations, strict=True):
-        row[: kalman.START] = kind, band_of(arguments[0], arguments[2]) if kind == kalman.MOVE else 0
+        size = arguments[0].shape[-1] if kind == kalman.MOVE else 0
+        banded = size > (0 if each else MAX_UNROLLED)  # one small filter gains more from loops that unroll
+        row[: kalman.START] = kind, band_of(arguments[0], arguments[2]) if banded else size
         for slot, part in enumerate(map(compact, (numbers, *arguments))):
             rows, filters = len(part), part.shape[1] if each else 1
             length = part.size // max(rows * filters, 1)
