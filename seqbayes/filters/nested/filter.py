@@ -152,7 +152,7 @@ class Nested(NestedQueries, Generic[Outer]):
 
     def taking(self, steps: Steps) -> Self:
         """Any number of rows as one step of the outer filter."""
-        if self.split.closed_rows(steps) < len(steps):
+        if not self.split.is_closed(steps):
             raise Declined(Reason.NO_CLOSED_FORM)
         points, _, log_weights = self._kept()
         later = self.inner.following(steps)
@@ -187,7 +187,7 @@ class Nested(NestedQueries, Generic[Outer]):
         return Scan({name: np.array([value]) for name, value in later.summary().items()}, later)
 
     def smooth(self, steps: Steps) -> Sequence[Filter]:
-        if self.split.closed_rows(steps) < len(steps):
+        if not self.split.is_closed(steps):
             raise Declined(Reason.NO_CLOSED_FORM)
         final, done = self, 0
         while done < len(steps):

@@ -17,12 +17,8 @@ from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood, Relation
 from seqbayes.transitions import Jump, Linear, Transition
 
-_MOST_NUMBERS = {
-    0: math.inf,
-    1: 20_000,
-    2: 2000,
-    3: 300,
-}  # in the filter of each cell of a grid; more would not fit in memory
+# In the filter of each cell of a grid, by its number of axes. More would not fit in memory.
+_MOST_NUMBERS = {0: math.inf, 1: 20_000, 2: 2000, 3: 300}
 _MOST_NUMBERS_OF_A_PARTICLE = 20_000
 
 
@@ -127,6 +123,9 @@ class Split:
             elif isinstance(each, Observed) and each.among(self.inner) and not self.is_chain:
                 spoilt |= each.observations.present & ~each.observations.having(Relation.EXACT)
         return int(np.argmax(spoilt)) if spoilt.any() else len(steps)
+
+    def is_closed(self, steps: Steps) -> bool:
+        return self.closed_rows(steps) == len(steps)
 
     def is_linear(self, distribution: Distribution) -> bool:
         """Whether it is normal on some scale, about an affine function of the inner unknowns."""
