@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from seqbayes.beliefs.arguments import as_list, read_likelihood, transitions_by_model
 from seqbayes.beliefs.belief import AnyTransition, Belief, filter_of, require_belief
 from seqbayes.filters import planner
-from seqbayes.filters.protocol import Sampling
+from seqbayes.filters.mixture import MixtureFilter
+from seqbayes.filters.protocol import Filter, Sampling
 from seqbayes.filters.rivals import for_each, live_models
 from seqbayes.filters.steps import Steps
 from seqbayes.hangs import refuse_broken_fork
@@ -54,8 +55,8 @@ def run(
     schedule = Schedule.read([each for listed in sensors.values() for each in listed], times)
     steps = Steps.of_models({k: schedule.steps(sensors[k], moving_in[k], each.unknowns) for k, each in members.items()})
     rows, clock = schedule.rows, schedule.clock
-    series = Series.alone(planner.replanned(start, steps), steps, Captions(clock))
-    series = attrs.evolve(series, sampling=lambda _: Sampling(planned=not steps.rivals))
+    series = Series.alone(_planned(start, steps), steps, Captions(clock))
+    series = attrs.evolve(series, sampling=lambda _: Sampling(planned=True))
     pieces = (engine.smooth if smooth else engine.follow)(series, engine.Needs())
     builder = TimelineBuilder(rows)
     with schedule.placing_errors():
@@ -66,3 +67,11 @@ def run(
     timeline = Timeline(builder.frame(leading), piece.final, series, smooth, prior=belief, run=described)
     announce(timeline.table)
     return timeline
+
+
+def _planned(start: Filter, steps: Steps) -> Filter:
+    """Each model on the filter that suits all of its steps."""
+    if not isinstance(start, MixtureFilter):
+        return planner.replanned(start, steps)
+    members = {name: planner.replanned(start.members[name], own) for name, own in steps.rivals.items()}
+    return attrs.evolve(start, members=start.members | members)

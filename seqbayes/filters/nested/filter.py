@@ -16,7 +16,7 @@ from seqbayes import dist
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
-from seqbayes.errors import ModelError, SeqbayesError
+from seqbayes.errors import ImpossibleObservationError, ModelError, SeqbayesError
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
 from seqbayes.filters.exact.kalman.filter import UNDETERMINED, KalmanBatch
 from seqbayes.filters.grid.filter import IMPROPER
@@ -145,7 +145,22 @@ class Nested(NestedQueries, Generic[Outer]):
     # Steps.
 
     def update(self, likelihood: Likelihood) -> Self:
-        return self.taking(Steps.of_step(likelihood))
+        steps = Steps.of_step(likelihood)
+        try:
+            return self.taking(steps)
+        except ImpossibleObservationError:
+            if len(steps) > 1:
+                self._blame_a_row(steps)
+            raise
+
+    def _blame_a_row(self, steps: Steps) -> None:
+        """The outer filter sees all the rows as one, so it cannot say which is impossible."""
+        nested = self
+        for row in range(len(steps)):
+            try:
+                nested = nested.taking(steps.take(slice(row, row + 1)))
+            except ImpossibleObservationError as error:
+                raise ImpossibleObservationError(str(error), row) from None
 
     def predict(self, move: Move) -> Self:
         return self.taking(Steps.of_step(move))

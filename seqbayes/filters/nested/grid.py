@@ -50,7 +50,7 @@ class NestedGrid(Nested[StillGrid]):
         rows = np.array(list(self.outer.sample(drawn.asked, (stream := drawn.stream()).generator()).values()))
         target = attrs.evolve(drawn.target, log_scale=self.outer.log_offset)
         cloud = attrs.evolve(Cloud.of(rows), log_evidence=float(np.nan_to_num(self.outer.log_evidence)))
-        return attrs.evolve(drawn, cloud=cloud, counter=stream.counter, target=target)
+        return attrs.evolve(drawn, cloud=cloud, counter=stream.counter, target=target, first_warning=self.warning)
 
     def holding(self, quantities: Mapping[str, Expr]) -> Filter:
         if len(self.split.outer) + len(quantities) > MOST_UNKNOWNS:

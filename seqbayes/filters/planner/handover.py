@@ -82,7 +82,8 @@ def hand_over(exact: Filter, what: str, sampling: Sampling = USUAL) -> Filter:
             f"a {exact.kind.title()} belief has no closed form for {what}, and no other can take over "
             f'"{owner_of(name)}", which is known exactly. Give it an sd above 0.'
         )
-    return _numerical(priors, history, exact.log_evidence, sampling)
+    plain = _numerical(priors, history, exact.log_evidence, sampling)
+    return plain.in_place_of(exact.outer) if isinstance(plain, StillGrid) and isinstance(exact, Nested) else plain
 
 
 def _numerical(

@@ -4,6 +4,8 @@ import contextlib
 import functools
 from collections.abc import Sequence
 
+import attrs
+
 from seqbayes.dist import Distribution
 from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
 from seqbayes.filters.exact.kalman.filter import KalmanFilter
@@ -40,9 +42,10 @@ def replanned(current: Filter, steps: Steps, sampling: Sampling = USUAL) -> Filt
     if not all(map(split.is_closed, [*past, steps.take(slice(1))])):
         return current
     inner = Inner(split, functools.reduce(Past.add, past, Past()))
-    if split.fits_a_grid and not isinstance(outer, StillParticles):
-        return NestedGrid.start(inner, current.log_evidence)
-    return NestedParticles.start(inner, current.log_evidence, sampling)
+    if isinstance(outer, StillParticles) or not split.fits_a_grid:
+        return NestedParticles.start(inner, current.log_evidence, sampling)
+    grid = NestedGrid.start(inner, current.log_evidence)
+    return attrs.evolve(grid, outer=grid.outer.in_place_of(outer)) if isinstance(outer, StillGrid) else grid
 
 
 def reconsidered(still: StillGrid | StillParticles, step: Step, sampling: Sampling) -> Filter:
@@ -71,14 +74,14 @@ def _switching(
 
 
 def _model_of(current: Filter) -> tuple[dict[str, Distribution], list[Steps]] | None:
-    """Priors, and the steps since, that make this belief; if it knows any."""
+    """Priors, and the steps since, that make this belief; if it knows any, and has no lasting warning to lose."""
     steps: Sequence[Move | Likelihood]
     match current:
         case Nested() if not isinstance(current.inner, Smoothed):
             return current.split.priors, list(current.inner.past.blocks)
         case StillGrid() if current.target.distributions and not current.inherited.warning:
             priors, steps = current.target.distributions, [*current.target.history.batches]
-        case StillParticles(target=target) if not target.proposal:
+        case StillParticles(target=target) if not (target.proposal or current.warning):
             priors, steps = target.priors, [*filter(None, [target.first_move]), *target.history.batches]
         case KalmanFilter() | NormalInverseGammaFilter():
             priors, steps = current.as_priors()

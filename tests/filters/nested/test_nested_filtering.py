@@ -283,3 +283,50 @@ def test_an_autoregression_that_is_read_exactly():
 def test_a_model_that_is_exact_throughout_stays_numerical_if_that_was_asked_for():
     pair = {"a": dist.Normal(mean=0, sd=1), "x": dist.Normal(mean=0, sd=1)}
     assert filter_of(sb.Grid(pair).predict({"x": sb.RandomWalk(1)})).form == "moving-grid"
+
+
+LINE = dist.Normal(mean="a + b * x", sd="exp(s)")
+XS = np.linspace(-1, 1, 30)
+
+
+def test_an_inner_moment_is_infinite_though_its_filters_overflow_first():
+    """Under Jeffreys' prior a coefficient is Student's t, with a degree of freedom for each row past the second."""
+    x, y = XS[:25:5], LEVELS[:5]
+    table = sb.run(sb.Grid(dict.fromkeys("abs", dist.Flat())), LINE.observe(y, x=x)).table
+    fit = stats.linregress(x, y)
+    assert table["b_mean"].to_list()[2:] == [None, approx(stats.linregress(x[:4], y[:4]).slope), approx(fit.slope)]
+    assert table["b_sd"].to_list()[2:] == [None, None, approx(fit.stderr * math.sqrt(3), rel=1e-4)]
+    assert table["warning"].is_null().all()
+
+
+@pytest.mark.filterwarnings("ignore:the posterior has mass beyond")
+@pytest.mark.parametrize("way", ["update", "scenario", "bound"])
+def test_a_prior_too_wide_for_a_grid_leaves_no_trace_once_there_are_data(way):
+    priors = dict.fromkeys("ab", dist.Normal(mean=0, sd=9)) | {"v": dist.LogNormal(log_mean=0, log_sd=100)}
+    model, z = dist.Normal(mean="a + b * x", sd="sqrt(v)"), np.linspace(-3, 4, 141)
+    spread = 81 * (1 + np.outer(XS, XS))
+    logs = [stats.multivariate_normal.logpdf(LEVELS, cov=spread + v * np.eye(30)) for v in np.exp(z)]
+    if way == "scenario":
+        text = {"prior": {k: str(v) for k, v in priors.items()}, "update": [{"value": "y", "dist": str(model)}]}
+        rows = [{"x": x, "y": y} for x, y in zip(XS, LEVELS, strict=True)]
+        final = sb.Scenario.from_dict(text).run(rows).final
+    else:
+        final = sb.Grid(priors).update(model.observe(LEVELS, x=XS))
+        final = final.update(model.observe(sb.above(-1000), x=0)) if way == "bound" else final
+    truth = Mesh(stats.norm.logpdf(z, 0, 100) + logs + math.log(0.05))
+    assert final.warning is None and final.log_evidence == approx(truth.log_evidence, abs=1e-4)
+
+
+@pytest.mark.parametrize("make", [sb.Grid, sb.Particle])
+def test_the_impossible_one_of_many_observations_is_named(make):
+    seen = dist.Uniform(low=0, high="p if regime == 'busy' else 1").observe([0.5, None, 5, 0.5])
+    with pytest.raises(sb.ImpossibleObservationError, match="observing 5 from Uniform") as caught:
+        make(CHAIN_PRIORS).update(seen)
+    assert caught.value.row == 2
+
+
+def test_rival_models_nest_in_a_run():
+    priors, seen, truth = regression(width=2)
+    final = sb.run(sb.Mixture({"one": sb.Grid(priors), "other": sb.Grid(priors)}), seen).final
+    assert {member.form for member in filter_of(final).members.values()} == {"nested-grid"}
+    assert_agrees(summary(final), truth)

@@ -6,7 +6,7 @@ the heaviest point out there is kept as a probe, so that the verdict is looked a
 
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, log_sum_exp
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, along
 from seqbayes.filters.grid.still.layout import Spacing, build
@@ -49,33 +49,46 @@ class DivergenceTest:
         faces = np.ones((size, 2), bool)
         if not self.target.proper and _on_faces(far_logs, faces).max() > 0:
             self.improper = True
-            self._watch(far, far_logs, faces)
+            self._watch(far, _on_faces(far_logs, faces))
             return
         for k, z in enumerate(self._distances(estimator, estimate, far)):
             while self.orders[k] and _on_faces(far_logs + self.orders[k] * np.log(z), faces).max() > 0:
-                self._give_up(k, far, far_logs, z, faces)
+                self._give_up(k, far, _on_faces(far_logs, faces), z)
 
     def judge(self, estimator: ErrorEstimator, logs: Array, estimate: Estimate, heavy: Array) -> bool:
         """Judge by a lattice's heavy faces at the limits, as along a thin ridge. Says whether a verdict is new."""
         if heavy[..., 0].any() and not self.target.proper:
             self.improper = True
-            self._watch(estimator.lattice, logs, heavy[..., 0])
+            self._watch(estimator.lattice, _on_faces(logs, heavy[..., 0]))
             return True
         lost = [k for k, order in enumerate(self.orders) if order and heavy[..., 1 + k].any()]
         for k in lost:
             z = self._distances(estimator, estimate, estimator.lattice)[k]
-            self._give_up(k, estimator.lattice, logs, z, heavy[..., 1 + k])
+            self._give_up(k, estimator.lattice, _on_faces(logs, heavy[..., 1 + k]), z)
         return bool(lost)
+
+    def judge_inner(self, estimator: ErrorEstimator, logs: Array, estimate: Estimate) -> bool:
+        """Judge by the cells where an inner unknown is past the limit, as its filter overflows short of a face."""
+        lattice, before = estimator.lattice, list(self.orders)
+        if (inner := self.target.inner_moments(lattice.points)) is None:
+            return False
+        for k, is_far in enumerate(np.hypot(*inner) > thresholds.FARTHEST, lattice.ndim):
+            if self.orders[k] and is_far.any():
+                z = self._distances(estimator, estimate, lattice)[k]
+                terms = logs + self.orders[k] * np.log(z)
+                if terms[is_far].max() > log_sum_exp(terms) + np.log(thresholds.FACE_LIMIT):
+                    self._give_up(k, lattice, np.where(is_far, logs, -np.inf), z)
+        return self.orders != before
 
     def _distances(self, estimator: ErrorEstimator, estimate: Estimate, lattice: Lattice) -> list[Array]:
         return estimator.distances(estimate, lattice.points.values(), self.target.inner_moments(lattice.points))
 
-    def _give_up(self, k: int, lattice: Lattice, logs: Array, z: Array, faces: Array) -> None:
-        self._watch(lattice, logs + self.orders[k] * np.log(z), faces)
+    def _give_up(self, k: int, lattice: Lattice, tail: Array, z: Array) -> None:
+        self._watch(lattice, tail + self.orders[k] * np.log(z))
         self.orders[k] -= 1
 
-    def _watch(self, lattice: Lattice, logs: Array, faces: Array) -> None:
-        self.tail_points = np.hstack([self.tail_points, lattice.values_at(heaviest(_on_faces(logs, faces)))])
+    def _watch(self, lattice: Lattice, tail: Array) -> None:
+        self.tail_points = np.hstack([self.tail_points, lattice.values_at(heaviest(tail))])
 
 
 def _on_faces(logs: Array, faces: Array) -> Array:

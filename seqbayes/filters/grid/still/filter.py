@@ -85,6 +85,11 @@ class StillGrid(GridFilter):
         review_at = thresholds.PATIENCE * rows if warning else next_review(estimator.lattice, rows)
         return cls(target, estimator, logs - log_total, log_total, 0.0, warning, rows, review_at)
 
+    def in_place_of(self, other: "StillGrid") -> "StillGrid":
+        """For a grid of the same integral, whose own error in it is then left behind."""
+        log_offset = math.nan if math.isnan(self.log_offset) else other.log_offset
+        return attrs.evolve(self, log_offset=log_offset, inherited=other.inherited)
+
     @property
     def support(self) -> tuple[Transform, ...]:
         return self.target.support

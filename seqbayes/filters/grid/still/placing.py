@@ -109,6 +109,12 @@ class Search:
         self._measure()
         estimate, divergence = self.estimate, self.divergence
         self.shape_known |= not estimate.is_shapeless
+        if (
+            self._has_moments
+            and not estimate.is_shapeless
+            and divergence.judge_inner(self.estimator, self.logs, estimate)
+        ):
+            return None
         heavy, ended = ~(estimate.faces[0] < thresholds.FACE_LIMIT), divergence.reached(self.lattice)
         heavy[..., 1:] &= self._has_moments
         if self._has_moments and heavy.any() and not (first or divergence.looked_far):

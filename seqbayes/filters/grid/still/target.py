@@ -144,7 +144,7 @@ class Target:
 
     @property
     def is_normalised(self) -> bool:
-        return not self.history.newest and bool(self.distributions)
+        return bool(self.distributions) and not any(each.weights.any() for each in self.history.batches)
 
     @property
     def inner(self) -> Integrating | None:
