@@ -52,7 +52,7 @@ def _choices(job: "Job") -> Iterator[str]:
         yield f"Belief: mixture, because there are {len(plan.models)} rival models."
     for model in plan.models:
         steps = job.series.steps.by_model[model.name]
-        planner = Planner(priors_of_key(model, job.covariates, 0), steps, plan.method.kind)
+        planner = Planner(priors_of_key(model, job.covariates, 0), steps, plan.method.kind, plan.queried(model.name))
         kind, reason = planner.choice
         yield f"{f'Model {model.name}' if model.name else 'Belief'}: {kind}, because {reason}."
         yield from planner.remarks()

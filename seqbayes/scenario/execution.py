@@ -90,7 +90,7 @@ class Job:
         evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
         covariates = key_covariates(plan.models, rows, [point.covariates if point else None for point in resumed])
         steps = Steps.of_models(by_model)
-        priors = _resume(make_priors(plan.models, plan.method, rows, covariates, steps), resumed)
+        priors = _resume(make_priors(plan, rows, covariates, steps), resumed)
         sampling = functools.partial(sampling_of, plan.method, rows.keys)
         captions = attrs.evolve(captions_of(plan, rows, by_model), labels=plan.labels)
         series = Series(steps, rows.starts, priors, captions, sampling)

@@ -9,7 +9,9 @@ from typing import Any
 import attrs
 import numpy as np
 
+from seqbayes.dist import Distribution
 from seqbayes.errors import ScenarioError, shorten
+from seqbayes.expr import Expr
 from seqbayes.plots.text import Glossary
 from seqbayes.report.stamp import Stamp
 from seqbayes.scenario import schema
@@ -74,6 +76,12 @@ class Plan:
     def all_reports(self) -> list[Report]:
         """The reports, and then the conditions of the alerts."""
         return [*self.reports, *(part for alert in self.alerts for part in (alert.when, alert.clear) if part)]
+
+    def queried(self, model: str) -> list[Expr | Distribution]:
+        """What the reports and the alerts ask one model about."""
+        queries = (query for report in self.all_reports for query in report.queries.values())
+        targets = (target for query in queries for name, target in query.targets if name == model)
+        return [each for t in targets for each in ([t.distribution] if t.distribution else t.quantities)]
 
     def inputs(self, data: str | Path | None = None) -> list[Path]:
         """The files that a run reads or that the scenario names, which no output may replace."""

@@ -20,12 +20,12 @@ from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.language import make_distribution
 from seqbayes.scenario.model import Model
+from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
 
 
-def make_priors(
-    models: tuple[Model, ...], method: schema.Method, rows: Rows, covariates: Scope, steps: Steps
-) -> Batch | Callable[[int], Filter]:
+def make_priors(plan: Plan, rows: Rows, covariates: Scope, steps: Steps) -> Batch | Callable[[int], Filter]:
+    models, method = plan.models, plan.method
     first, count = models[0], len(rows.starts) - 1
     if not (first.name or first.choices) and (
         batch := Planner(first.priors, steps, method.kind).batch(covariates, count)
@@ -35,7 +35,7 @@ def make_priors(
     @functools.lru_cache(maxsize=256)
     def planner(model: str, priors: tuple[tuple[str, Distribution], ...]) -> Planner:
         """Keys with the same priors share one, and so share a grid."""
-        return Planner(dict(priors), steps.by_model[model], method.kind)
+        return Planner(dict(priors), steps.by_model[model], method.kind, plan.queried(model))
 
     def member(model: Model, key: int) -> Filter:
         priors = tuple(priors_of_key(model, covariates, key).items())

@@ -43,12 +43,15 @@ from seqbayes.filters.exact.kalman.reduction import affine_parts
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.likelihoods import InStates
+from seqbayes.filters.nested.split import Split
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.points import values_at
 from seqbayes.filters.protocol import Filter
 from seqbayes.marginals import Undefined, Univariate
 from seqbayes.marginals.correlation import corr_of_marginals
+from seqbayes.marginals.integrals import EDGE
 from seqbayes.marginals.ranges import range_of
+from seqbayes.marginals.univariate import Delegating
 
 Target = TypeVar("Target", Expr, Distribution)
 
@@ -132,6 +135,25 @@ class Conditional(Distribution):
         return str(self.target)
 
 
+class _Unreached(Delegating):
+    """Of a quantity that uses an inner unknown with so few finite moments. The lattice does not follow that tail."""
+
+    def __init__(self, inner: Univariate, order: int) -> None:
+        super().__init__(inner)
+        self._order = order
+
+    def mean(self) -> float:
+        return self._doubted(self._inner.mean(), "mean") if self._order == 0 else self._inner.mean()
+
+    def var(self) -> float:
+        return self._doubted(self._inner.var(), "sd")
+
+    def _doubted(self, value: float, what: str) -> float:
+        if np.isfinite(value):
+            self.warn(f"the {what} {EDGE}")
+        return value
+
+
 class NestedQueries(Filter):
     __slots__ = ()
 
@@ -157,8 +179,8 @@ class NestedQueries(Filter):
                 values_at(quantity, {split.inner[0]: pack(split.states)}, len(split.states))  # which refuses NaN
                 return self.outer.predictive(Conditional(self.inner, quantity))
             return self._by_state(quantity, lambda outer, own: outer.marginal(own))
-        if as_affine(_exponent(quantity) or quantity, split.inner):
-            return self.outer.predictive(Conditional(self.inner, quantity))
+        if _is_normal(split, quantity):
+            return self._averaged_law(quantity)
         joint, own, warnings = self._reduced(quantity)
         return joint.marginal(own).with_warnings(warnings)
 
@@ -171,7 +193,7 @@ class NestedQueries(Filter):
         if split.is_chain:
             return self._by_state(distribution, lambda outer, own: outer.predictive(own))
         if split.is_linear(distribution):
-            return self.outer.predictive(Conditional(self.inner, distribution))
+            return self._averaged_law(distribution)
         joint, law, warnings = self._reduced(distribution)
         return joint.predictive(law).with_warnings(warnings)
 
@@ -187,7 +209,7 @@ class NestedQueries(Filter):
             warnings += [each for _, answer in answers for each in answer.warnings]
             return Answer(min(1.0, sum(chance * answer.value for chance, answer in answers)), warnings)
         match range_of(condition, self.unknowns, {}):
-            case quantity, low, high if as_affine(_exponent(quantity) or quantity, split.inner) and low <= high:
+            case quantity, low, high if _is_normal(split, quantity) and low <= high:
                 marginal = self.marginal(quantity)
                 one_sided = marginal.sf(low) if high == np.inf else marginal.cdf(high) if low == -np.inf else None
                 p = marginal.between(low, high) if one_sided is None else one_sided
@@ -215,6 +237,12 @@ class NestedQueries(Filter):
             return {batch.name: TableLaw(batch.states, batch.chances.T).sample(rng, len(batch))}
         scores = rng.standard_normal(batch.variances.shape) * np.sqrt(batch.variances)
         return dict(zip(batch.unknowns, batch.means + np.einsum("ijn,jn->in", batch.lower, scores), strict=True))
+
+    def _averaged_law(self, target: Expr | Distribution) -> Univariate:
+        answer, split = self.outer.predictive(Conditional(self.inner, target)), self.inner.split
+        orders = self.outer.estimator.orders[len(split.outer) :] if isinstance(self.outer, StillGrid) else ()
+        heavy = [order for name, order in zip(split.inner, orders, strict=False) if name in target.names and order < 2]
+        return _Unreached(answer, min(heavy)) if heavy else answer
 
     def _cases(self, target: Target) -> tuple[list[tuple[float, Filter, Target]], list[AccuracyWarning]]:
         """For each form that the states give a target: its probability, the outer filter given it, and that form."""
@@ -254,6 +282,21 @@ class NestedQueries(Filter):
         assert isinstance(batch, KalmanBatch)
         rows = np.array([batch.loadings(each, point.scope)[1][:, 0] for each in quantities])
         return bool(np.linalg.matrix_rank(rows / (np.abs(rows).max(axis=1, keepdims=True) + 1e-300), 1e-8) == len(rows))
+
+
+def has_closed_form(split: Split, target: Expr | Distribution) -> bool:
+    """Whether a query about a quantity, a condition or the next observation can do without a plain filter."""
+    if split.is_chain or target.names.isdisjoint(split.inner):
+        return True
+    if isinstance(target, Distribution):
+        return split.is_linear(target)
+    limited = range_of(target, target.names, {})
+    return _is_normal(split, limited[0] if limited else target)
+
+
+def _is_normal(split: Split, quantity: Expr) -> bool:
+    """Given the outer unknowns, on its own scale or on the log scale."""
+    return as_affine(_exponent(quantity) or quantity, split.inner) is not None
 
 
 @functools.lru_cache(maxsize=4)  # a row of a timeline may ask several things of one quantity

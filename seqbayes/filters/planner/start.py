@@ -1,7 +1,7 @@
 """The filter to start a model on, and why."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeAlias
 
 import attrs
@@ -9,7 +9,7 @@ import numpy as np
 
 from seqbayes.dist import Distribution
 from seqbayes.errors import SeqbayesError, shorten
-from seqbayes.expr import Scope
+from seqbayes.expr import Expr, Scope
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.conjugate.beta import BetaFilter
 from seqbayes.filters.exact.conjugate.gamma import GammaFilter
@@ -19,6 +19,7 @@ from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.nested.grid import NestedGrid
 from seqbayes.filters.nested.inner import Inner
 from seqbayes.filters.nested.particles import NestedParticles
+from seqbayes.filters.nested.queries import has_closed_form
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.nested.switching.filter import Switching
 from seqbayes.filters.nested.switching.regimes import Regimes
@@ -49,10 +50,12 @@ class Planner:
     steps: Steps = attrs.Factory(lambda: Steps(0))
     """Its transitions and likelihoods, where they are known beforehand."""
     asked: Asked = "auto"
+    queries: Sequence[Expr | Distribution] = ()
+    """What will be asked about on every row."""
 
     def batch(self, covariates: Scope, count: int) -> Batch | None:
         """An exact filter for each entry of the covariates that the priors use, if there is a closed form."""
-        if self.asked != "auto" or self._split:
+        if self.asked != "auto" or self._best_split:
             return None
         batch = _closed_form(self.priors, covariates, count)
         return None if isinstance(batch, KalmanBatch) and not (batch.proper or self._starts_diffuse) else batch
@@ -116,6 +119,14 @@ class Planner:
 
     @functools.cached_property
     def _split(self) -> Split | None:
+        """A query with no closed form would place a new lattice on every row, where a plain still grid keeps one."""
+        split = self._best_split
+        if split and self.asked != "particle" and fit_a_grid(self.priors) and not self.steps.acting_moves:
+            return split if all(has_closed_form(split, query) for query in self.queries) else None
+        return split
+
+    @functools.cached_property
+    def _best_split(self) -> Split | None:
         """Without the steps, only for priors that no plain filter of the kind could hold."""
         if len(self.steps):
             split = Split.best(self.priors, [self.steps])

@@ -330,3 +330,25 @@ def test_rival_models_nest_in_a_run():
     final = sb.run(sb.Mixture({"one": sb.Grid(priors), "other": sb.Grid(priors)}), seen).final
     assert {member.form for member in filter_of(final).members.values()} == {"nested-grid"}
     assert_agrees(summary(final), truth)
+
+
+def test_a_query_of_an_infinite_inner_moment_is_loud():
+    belief = sb.Grid(dict.fromkeys("abs", dist.Flat())).update(LINE.observe(LEVELS[:4], x=XS[:20:5]))
+    with pytest.warns(sb.AccuracyWarning, match="tails"):
+        belief.sd("a + b")
+
+
+@pytest.mark.parametrize(
+    ("query", "form"),
+    [
+        ("prob(a + b * x > 1)", "nested-grid"),
+        ("median(exp(a))", "nested-grid"),
+        ("prob(Normal(mean=a, sd=exp(s)) > 1)", "nested-grid"),
+        ("mean(a * b)", "still-grid"),
+        ("prob(a > 1 and b > 2)", "still-grid"),
+    ],
+)
+def test_a_report_with_no_closed_form_keeps_three_still_unknowns_on_one_lattice(query, form):
+    text = {"prior": dict.fromkeys("abs", "Normal(mean=0, sd=0.2)"), "update": [{"value": "y", "dist": str(LINE)}]}
+    final = sb.Scenario.from_dict(text | {"report": {"answer": query}}).run([{"x": 1, "y": 0.5}]).final
+    assert filter_of(final).form == form
