@@ -111,6 +111,11 @@ class Filter(ABC):
         return {}
 
     @property
+    def numerical(self) -> tuple[str, ...]:
+        """The unknowns that it does not integrate exactly inside another filter. Its cost grows with their number."""
+        return self.unknowns
+
+    @property
     def priors(self) -> Mapping[str, Distribution]:
         """The priors, if it still holds them, for a figure to draw."""
         return {}
@@ -180,6 +185,10 @@ class Filter(ABC):
 
     @abstractmethod
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]: ...
+
+    def rough_sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+        """Draws that are good enough for a figure."""
+        return self.sample(n, rng)
 
     # Saving.
 

@@ -288,6 +288,29 @@ class Delegating(Univariate):
         return super().take_warnings() + self._inner.take_warnings()
 
 
+class MomentsFirst(Delegating):
+    """The moments of a marginal that is quick to make, and all else from a better one that is made if it is needed."""
+
+    def __init__(self, quick: Univariate, make: Callable[[], Univariate]) -> None:
+        self._quick, self._make, self.discrete, self.whole = quick, make, quick.discrete, quick.whole
+
+    @functools.cached_property
+    def _inner(self) -> Univariate:  # type: ignore[override]
+        return self._make()
+
+    cdf, sf, pmf, between, describe = map(_of_inner, ("cdf", "sf", "pmf", "between", "describe"))
+
+    def mean(self) -> float:
+        return self._quick.mean()
+
+    def var(self) -> float:
+        return self._quick.var()
+
+    def take_warnings(self) -> list[AccuracyWarning]:
+        own = super().take_warnings() if "_inner" in vars(self) else Univariate.take_warnings(self)
+        return own + self._quick.take_warnings()
+
+
 class Heavy(Delegating):
     """A marginal whose tails are known to be too heavy for a variance, whatever its cells or its draws suggest."""
 

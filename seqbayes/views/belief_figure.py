@@ -123,7 +123,7 @@ def _density(name: str, after: Univariate, outline: Array, before: Univariate | 
 
 
 def _pairs(belief: Filter, by_name: dict[str, Density]) -> list[Joint]:
-    draws, panels = belief.sample(_DRAWS, np.random.default_rng(0)), list(by_name.values())
+    draws, panels = belief.rough_sample(_DRAWS, np.random.default_rng(0)), list(by_name.values())
     values = np.array([np.log(draws[name]) if p.log else draws[name] for name, p in by_name.items()], float)
     ends = np.nanquantile(values, [0.004, 0.996], axis=1, method="nearest")[..., None]
     body = np.isfinite(values) & (values >= ends[0]) & (values <= ends[1])

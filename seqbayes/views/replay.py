@@ -32,7 +32,7 @@ def spread(series: Series, key: int, kind: str) -> Array:
     rows = series.rows_of(key)
     count, most = rows.stop - rows.start, _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
     if kind in ("grid", "mixture"):
-        most = _MOST_DEAR_ROWS[min(len(series.prior(key).unknowns), len(_MOST_DEAR_ROWS)) - 1]
+        most = _MOST_DEAR_ROWS[min(len(series.prior(key).numerical), len(_MOST_DEAR_ROWS)) - 1]
     if count <= most:
         return np.arange(rows.start, rows.stop)
     chosen = [np.linspace(0, count - 1, most - 10), np.geomspace(1, count / most * 4, 10) - 1]

@@ -1,5 +1,6 @@
 """One key's timeline as the arrays of its pictures."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from seqbayes.arrays import Array, quiet
 from seqbayes.dist import Binomial
 from seqbayes.dist.base import Observed
 from seqbayes.dist.counts import outcomes
-from seqbayes.errors import AccuracyWarning
+from seqbayes.errors import AccuracyWarning, ModelError
 from seqbayes.expr import Label, Name, as_affine, as_numbers, evaluate_numbers, label_text
 from seqbayes.filters.protocol import Filter
 from seqbayes.hidden import shown
@@ -187,14 +188,16 @@ def _profile(
     belief: Filter, states: Mapping[str, tuple[Label, ...]], warnings: list[AccuracyWarning]
 ) -> dict[str, Array]:
     """The chances of each unknown's states, or else the quantiles of its band."""
-    if belief.kind == "grid" and len(states) > 2 and np.isfinite(belief.summary()["error"]):
+    profile, draws = {}, {}
+    if belief.kind == "grid" and len(states) > 2:
         # Exact quantiles in three dimensions are dear, and those of draws differ by less than a line's width.
-        draws = belief.sample(_DRAWS, np.random.default_rng(0))
-        return {name: np.quantile(as_numbers(draws[name]), LEVELS) for name in states}
-    profile = {}
+        with contextlib.suppress(ModelError):  # an improper belief has none
+            draws = belief.rough_sample(_DRAWS, np.random.default_rng(0))
     for name, listed in states.items():
         if listed:
             profile[name] = chances_of(belief, name, listed)
+        elif draws:
+            profile[name] = np.quantile(as_numbers(draws[name]), LEVELS)
         else:
             profile[name] = (marginal := belief.marginal(Name(name))).quantile(LEVELS)
             warnings += marginal.take_warnings()

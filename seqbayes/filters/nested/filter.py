@@ -74,6 +74,10 @@ class Nested(NestedQueries, Generic[Outer]):
         return tuple(self.split.priors)
 
     @property
+    def numerical(self) -> tuple[str, ...]:
+        return self.split.outer
+
+    @property
     def states(self) -> Mapping[str, tuple[Label, ...]]:
         return states_of(self.split.priors)
 

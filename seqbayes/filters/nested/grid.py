@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
-from seqbayes.expr import Expr
+from seqbayes.expr import Expr, Value
 from seqbayes.filters.grid.still.error import ErrorEstimator, Moments
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
@@ -57,6 +57,13 @@ class NestedGrid(Nested[StillGrid]):
             return self.as_particles(quantities, USUAL)
         priors, joint = self._joint(quantities)
         return StillGrid.of(priors, [joint])
+
+    def rough_sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+        """The inner unknowns come from the nearest cell's filter, so that no rows are taken again."""
+        drawn, lattice = self.outer.sample(n, rng), self.outer.estimator.lattice
+        nearest = np.rint(lattice.index_of(np.array(list(drawn.values())))).astype(int)
+        cells = self._kept()[0].take(np.ravel_multi_index(tuple(nearest), lattice.shape, mode="clip"))
+        return drawn | self.draws_given(cells.scope, rng)
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
         nested, done, is_due, numbers = self, 0, len(steps) == 1, self.split.numbers

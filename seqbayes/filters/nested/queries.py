@@ -46,9 +46,11 @@ from seqbayes.filters.nested.likelihoods import InStates
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.points import values_at
 from seqbayes.filters.protocol import Filter
+from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals import Undefined, Univariate
 from seqbayes.marginals.correlation import corr_of_marginals
 from seqbayes.marginals.ranges import range_of
+from seqbayes.marginals.univariate import MomentsFirst
 
 Target = TypeVar("Target", Expr, Distribution)
 
@@ -182,7 +184,7 @@ class NestedQueries(Filter):
         if self.why_undefined(condition) or (split.is_chain and condition.names.isdisjoint(split.outer)):
             return self.marginal(condition).truth()
         if split.is_chain:
-            cases, warnings = self._cases(condition)
+            cases, warnings = self._cases(condition, self.outer.update)
             answers = [(chance, outer.prob(own)) for chance, outer, own in cases]
             warnings += [each for _, answer in answers for each in answer.warnings]
             return Answer(min(1.0, sum(chance * answer.value for chance, answer in answers)), warnings)
@@ -202,21 +204,23 @@ class NestedQueries(Filter):
         return corr_of_marginals(self.marginal, a, b)
 
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
-        if reason := self.why_undefined(*map(Name, self.inner.split.inner)):
-            raise ModelError(f"the belief cannot be sampled: {reason}")
         drawn = self.outer.sample(n, rng)
         drawn |= self.draws_given(drawn, rng)
         return {name: drawn[name] for name in self.unknowns}
 
     def draws_given(self, outer: Scope, rng: np.random.Generator) -> dict[str, Value]:
         """A draw of the inner unknowns at each of some points."""
+        if reason := self.why_undefined(*map(Name, self.inner.split.inner)):
+            raise ModelError(f"the belief cannot be sampled: {reason}")
         batch = self.inner.at(self.inner.points(outer)[0]).batch
         if isinstance(batch, ChainBatch):
             return {batch.name: TableLaw(batch.states, batch.chances.T).sample(rng, len(batch))}
         scores = rng.standard_normal(batch.variances.shape) * np.sqrt(batch.variances)
         return dict(zip(batch.unknowns, batch.means + np.einsum("ijn,jn->in", batch.lower, scores), strict=True))
 
-    def _cases(self, target: Target) -> tuple[list[tuple[float, Filter, Target]], list[AccuracyWarning]]:
+    def _cases(
+        self, target: Target, update: Callable[[Likelihood], Any]
+    ) -> tuple[list[tuple[float, Filter, Target]], list[AccuracyWarning]]:
         """For each form that the states give a target: its probability, the outer filter given it, and that form."""
         split, summary = self.inner.split, self.summary()
         (name,), forms = split.inner, dict[Target, list[int]]()
@@ -225,15 +229,21 @@ class NestedQueries(Filter):
                 forms.setdefault(_rewritten(_substituted(target, {name: Constant(state)}), _folded), []).append(
                     position
                 )
-        given = [self.outer.update(InStates(self.inner, np.array(states))) for states in forms.values()]
+        given = [update(InStates(self.inner, np.array(states))) for states in forms.values()]
         chances = special.softmax([each.log_integral for each in given])
         warnings = [AccuracyWarning(each.warning) for each in given if each.warning and each.warning != self.warning]
         return list(zip(chances.tolist(), given, forms, strict=True)), warnings
 
     def _by_state(self, target: Target, ask: Callable[[Filter, Target], Univariate]) -> Univariate:
-        cases, warnings = self._cases(target)
-        parts = [ask(outer, form) for _, outer, form in cases]
-        return marginals.of_mixture(parts, [chance for chance, *_ in cases]).with_warnings(warnings)
+        def mixed(update: Callable[[Likelihood], Any], *, checked: bool = True) -> Univariate:
+            cases, warnings = self._cases(target, update)
+            parts = [ask(outer, form) for _, outer, form in cases]
+            return marginals.of_mixture(parts, [chance for chance, *_ in cases]).with_warnings(warnings * checked)
+
+        if isinstance(outer := self.outer, StillGrid):
+            return mixed(outer.update)
+        # A rare state hardly counts toward a mean, so particles are tempered toward it only for other answers.
+        return MomentsFirst(mixed(outer.reweighed, checked=False), lambda: mixed(outer.update))
 
     def _reduced(self, target: Target) -> tuple[Filter, Target, list[AccuracyWarning]]:
         """For a query with no closed form: a plain filter of as few inner quantities as it needs, and it in those."""

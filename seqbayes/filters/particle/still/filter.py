@@ -165,6 +165,13 @@ class StillParticles(ParticleFilter):
             return None
         return Search(self.target, self.cloud.without_dead(), self.stream().generator(), self.target.scope)
 
+    def reweighed(self, likelihood: Likelihood) -> Self:
+        """An update with no moves and no checks, for a likelihood that leaves some weight."""
+        cloud = self.cloud.without_dead()
+        weighed = cloud.weighed(likelihood.log_value(self.target.scope(cloud.rows)))
+        assert weighed is not None
+        return attrs.evolve(self, cloud=weighed, target=self.target.given(likelihood))
+
     def update(self, likelihood: Likelihood) -> Self:
         """Reweigh; temper if that was too sharp; and consult the probes."""
         target, start, stream = self.target, self.cloud.without_dead(), self.stream()
