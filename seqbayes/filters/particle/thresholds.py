@@ -88,8 +88,13 @@ RIVAL_SCALES = 1, 1.5, 3, 10, 30  # in sds, of those around the cloud: the wide 
 MISPLACED = 0.02  # sds, beyond two standard errors, by which they must shift a mean or widen an sd to replace the cloud
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
 
+# Patches.
+PATCH_DF = 6  # of each Student's t: wide enough for a skewed cloud, and still close to a normal one
+CUT_GAIN = 0.0  # nats for each particle
+MOST_FITTED = 2000  # particles, which are enough for some dozens of patches
+PATCH_DRAWS = 3
+
 # Bridge sampling.
-BRIDGE_DF = 6  # of the fitted Student's t: wide enough for a skewed cloud, and still close to a normal one
 BRIDGE_ROUNDS = 25  # each at least halves what is left, if the two samples overlap well
 BRIDGED_STAGES = 3  # fewer stages of tempering leave too little lag to be worth the check
 BRIDGED_ERROR = 0.03  # nats: but lag builds up over many short updates too, so it is checked whenever the error is this
@@ -117,7 +122,9 @@ CONFIRMED = 0.07  # the relative error of two runs together: half of `RESOLVED`,
 VANISHING = 1e-12  # the search stops here with a bound, a safe way under the 1e-9 that is promised
 TRUSTED_BOUND = 0.5  # a relative error past which only a few ancestors are left, so not even a bound is trusted
 MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is not followed to its end
-WIDE_DRAWS = 12_000  # importance draws of each width: enough to find, in ten dimensions, a way that one unknown opens
-MORE_WIDE_DRAWS = 12  # times as many, once those have raised a suspicion
-DRAW_WIDTHS = (2.0, 1.0), (1.0, 5.0)  # in sds: in every direction, and then along one unknown at a time
-MISSED = 0.15  # nats by which their estimate, less two standard errors, must pass a run's: twice the run's own error
+
+# Scouts.
+HEAT = 1 / 16  # the power of the posterior that they follow: an event of 1e-9 then holds one in fifteen of them
+SPREADING = 1.15  # the growth of an sd over one sortie, under which they have gone as far as they will
+MOST_SORTIES = 10  # enough for a ridge 1,000 times as long as it is wide; in a heavy tail they would never stop
+MISSED = 0.15  # nats by which their estimate must pass a run's to replace it: twice the run's own error

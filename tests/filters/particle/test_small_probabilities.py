@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 from pytest import approx
-from scipy import integrate, stats
+from scipy import integrate, optimize, stats
 
 import seqbayes as sb
 from seqbayes import dist
@@ -41,6 +41,23 @@ def over_y(chance):
 )
 def test_a_rare_event_is_answered(priors, condition, p):
     assert sb.Particle(priors).prob(condition) == roughly(p)
+
+
+@pytest.mark.parametrize(
+    ("condition", "p"),
+    [
+        ("0.8 * x + 0.6 * over > 5.3", sf(5.3)),
+        ("x * x > 27", 2 * sf(math.sqrt(27))),
+        ("over + exp(4 * x) / 1e8 > 6", over_y(lambda x: sf(6 - math.exp(4 * x) / 1e8))),
+        ("x + exp(-4 * x) / 1e8 > 5.2", sf(5.2) + sf(optimize.brentq(lambda x: math.exp(4 * x) / 1e8 - x - 5.2, 3, 8))),
+        ("x**3 - 20 * x > 56", sf(optimize.brentq(lambda x: x**3 - 20 * x - 56, 3, 8))),
+    ],
+    ids=["far along it", "both arms", "a lesser part is nearer", "an equal part is hidden", "beyond a hump"],
+)
+def test_a_rare_event_on_a_thin_curved_ridge_is_answered(condition, p):
+    """Independent normals in disguise: `x`, and what `y` has over a parabola."""
+    ridge = sb.Particle({"x": UNIT, "y": dist.Normal(mean="-0.9 * x**2", sd=0.13)})
+    assert ridge.prob(condition.replace("over", "(y + 0.9 * x**2) / 0.13")) == roughly(p)
 
 
 def test_a_near_certainty_is_right_in_its_complement():

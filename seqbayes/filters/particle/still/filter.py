@@ -25,6 +25,7 @@ from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
 from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.still.bridge import importance_draws
 from seqbayes.filters.particle.still.metropolis import Chains
+from seqbayes.filters.particle.still.patches import Patches
 from seqbayes.filters.particle.still.probes import Probes, probed
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
@@ -128,7 +129,8 @@ class StillParticles(ParticleFilter):
         with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
             many = cloud.resampled(stream.fraction(), WIDENED * stream.size)
             chains = Chains(target, target.posterior(), many.rows, many.weights, stream.generator())
-            logs, rows = importance_draws(chains, WIDENED_SCALE)
+            around = Patches.round(np.zeros((1, len(many.rows))), np.array([WIDENED_SCALE]))
+            logs, rows = importance_draws(chains, around, len(many))
             if (wide := Cloud.of(rows).weighed(logs)) and wide.concentration * self.ess < 1:
                 genealogy = attrs.evolve(wide.genealogy, settled=self.error**2)
                 cloud = attrs.evolve(wide, log_evidence=cloud.log_evidence, genealogy=genealogy)

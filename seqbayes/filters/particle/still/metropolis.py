@@ -17,6 +17,7 @@ from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.filters.particle import thresholds
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.still.defensive import DefensiveSamples
+from seqbayes.filters.particle.still.patches import Patches
 from seqbayes.filters.particle.still.target import LogDensity, Target
 from seqbayes.filters.particle.tails import are_long
 from seqbayes.filters.particle.thresholds import GOOD_ACCEPTANCE, MIXED, POOR_ACCEPTANCE, WIDE_SCALE, WIDE_SHARE
@@ -91,15 +92,20 @@ class Whitening:
         return sum(map(RowTransform.log_jacobian, self.transforms, rows, lines))
 
 
-def _best_whitening(target: Target, rows: Array, weights: Array, rng: np.random.Generator) -> Whitening:
-    """A skewed unknown is more normal on a log scale, but a straight ridge would be bent there. Try both."""
+def row_transforms(target: Target, count: int) -> tuple[list[RowTransform], list[RowTransform]]:
+    """Those that leave each row as it is, and those that stretch it away from its bounds."""
     layout = target.layout
     natural = [
         RowTransform(whole=layout.is_discrete(name), states=len(layout.states.get(name, ()))) for name in layout.names
     ]
-    natural += [RowTransform()] * (len(rows) - len(natural))
-    bounds = target.bounds(len(rows))
-    stretched = [each if each.whole else RowTransform(*ends) for each, ends in zip(natural, bounds, strict=True)]
+    natural += [RowTransform()] * (count - len(natural))
+    bounds = target.bounds(count)
+    return natural, [each if each.whole else RowTransform(*ends) for each, ends in zip(natural, bounds, strict=True)]
+
+
+def _best_whitening(target: Target, rows: Array, weights: Array, rng: np.random.Generator) -> Whitening:
+    """A skewed unknown is more normal on a log scale, but a straight ridge would be bent there. Try both."""
+    natural, stretched = row_transforms(target, len(rows))
     choices = [natural] if stretched == natural else [natural, stretched]
     return min((Whitening.fit(each, rows, weights, rng) for each in choices), key=lambda fitted: fitted.misfit)
 
@@ -142,6 +148,13 @@ class Chains:
         scales = np.where(self.rng.random(len(self.logs)) < WIDE_SHARE, WIDE_SCALE, 1.0)
         points = self.rng.standard_normal(self.points.shape) * scales
         return float(self._offer(points, _log_fresh(self.points) - _log_fresh(points)).mean())
+
+    def patches(self, weights: Array) -> Patches:
+        return Patches.fit(self.points, weights, np.vstack([self.whitening.root, np.eye(len(self.points))]))
+
+    def draw_from(self, patches: Patches) -> None:
+        points = patches.draws(self.rng, len(self.logs))
+        self._offer(points, patches.log_density(self.points) - patches.log_density(points))
 
     def step_by_differences(self, reach: float) -> float:
         """Some steps are whole differences, to leap between modes. The rest are spread around the reach."""
@@ -207,11 +220,11 @@ def mixed(
 
 
 @quiet
-def run_until_levelled(chains: Chains, height: Callable[[Array], Array]) -> None:
+def run_until_levelled(chains: Chains, height: Callable[[], Array]) -> None:
     """Move until the particles have forgotten their order of height, since the highest will be the next to be kept."""
 
     def ranks() -> Array:
-        heights = height(chains.rows)
+        heights = height()
         return np.searchsorted(np.sort(heights), heights) / len(heights)
 
     (count, size), first = chains.points.shape, ranks()
@@ -219,7 +232,10 @@ def run_until_levelled(chains: Chains, height: Callable[[Array], Array]) -> None
     uphill = start @ (first - first.mean())
     for turn in range(1, 8 + 2 * count):
         chains.switch_states()
-        chains.draw_afresh()
+        if chains.draw_afresh() < GOOD_ACCEPTANCE:
+            patches = chains.patches(weights)
+            for _ in range(thresholds.PATCH_DRAWS):
+                chains.draw_from(patches)
         chains.step_along(uphill)
         chains.stretch()
         reach = min(1.0, reach * math.exp(3 * (chains.step_by_differences(reach) - 0.3)))

@@ -17,8 +17,9 @@ from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle import sizes, thresholds
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream
-from seqbayes.filters.particle.still.bridge import draws_around
+from seqbayes.filters.particle.still.bridge import importance_draws
 from seqbayes.filters.particle.still.metropolis import Chains
+from seqbayes.filters.particle.still.patches import Patches
 from seqbayes.filters.particle.still.target import Target
 from seqbayes.filters.particle.still.tempering import resample_move, with_integral
 from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, MATTERS, NEAREST, PROBES, RIVALS, WATCHED
@@ -60,7 +61,9 @@ class Probes:
             stakes = _stakes(points, logs - peak)
             rivals = np.argsort(-stakes)[: min(RIVALS, np.count_nonzero(stakes > 0))]
             if len(rivals) or doubted:
-                log_weights, places = draws_around(chains, points[:, rivals], thresholds.RIVAL_DRAWS)
+                scales = np.r_[thresholds.RIVAL_SCALES, np.ones(len(rivals))]
+                centres = np.pad(points[:, rivals].T, ((len(scales) - len(rivals), 0), (0, 0)))
+                log_weights, places = importance_draws(chains, Patches.round(centres, scales), thresholds.RIVAL_DRAWS)
                 draws = Cloud.of(places).weighed(log_weights)
         except SeqbayesError:  # the model need not make sense that far out
             return cls.idle(cloud), None

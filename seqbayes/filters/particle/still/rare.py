@@ -8,6 +8,7 @@ toward whatever looks nearest at first, wide draws are made too, to find any par
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -16,17 +17,18 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, quiet
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.errors import SeqbayesError
 from seqbayes.expr import Constant, Expr, Name, Scope, call, evaluate_numbers
 from seqbayes.filters.particle import thresholds
 from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.conditions import HOLDS, Margin
-from seqbayes.filters.particle.still.bridge import importance_draws, log_integral
-from seqbayes.filters.particle.still.metropolis import Chains, run_until_levelled
+from seqbayes.filters.particle.still.bridge import log_integral
+from seqbayes.filters.particle.still.metropolis import Chains, RowTransform, row_transforms, run_until_levelled
 from seqbayes.filters.particle.still.target import LogDensity, Target
-from seqbayes.filters.particle.thresholds import AGREEMENT, LEVEL_SHARE, MISSED, RUN_SIZES, VANISHING
+from seqbayes.filters.particle.still.tempering import share_to_take
+from seqbayes.filters.particle.thresholds import AGREEMENT, CONFIRMED, HEAT, LEVEL_SHARE, MISSED, RUN_SIZES, VANISHING
 
 Height: TypeAlias = Callable[[Scope], Array]
 
@@ -63,7 +65,7 @@ class Search:
         """Draws from the union of these events, or None if its probability cannot be confirmed."""
         margins, runs, floor = list(map(Margin, cases)), list[Run](), VANISHING / len(cases)
         for margin in margins:
-            if (run := self._cross_checked(margin, self._confirmed(margin, floor))) is None:
+            if (run := self._cross_checked(margin, _confirmed(self._runs(margin, floor)))) is None:
                 return None
             runs.append(run)
             floor = max(floor, thresholds.MINOR_CASE * math.exp(run.log_chance))
@@ -99,31 +101,17 @@ class Search:
                 return float(np.quantile(heights, max(1 - share, 0), method="inverted_cdf"))
         return None
 
-    def _confirmed(self, margin: Margin, floor: float) -> Run | None:
-        """The mean of the first two successive runs that agree, and are precise enough together."""
-        previous = None
+    def _runs(self, margin: Margin, floor: float) -> Iterator[Run]:
+        """Under the floor, one ends with a bound, which has no error. On a plateau, there is no way forward."""
         for attempt in range(len(RUN_SIZES)):
-            if (run := self._run(margin, attempt, floor)) is None:
-                return None
-            if not run.error:
-                return run
-            if previous:
-                gap, spread = run.log_chance - previous.log_chance, math.hypot(run.error, previous.error)
-                error = run.error * previous.error / spread
-                if abs(gap) < AGREEMENT * spread and error < thresholds.CONFIRMED:
-                    mean = run.log_chance - gap * (run.error / spread) ** 2
-                    return Run(mean, error, np.hstack([previous.rows, run.rows]))
-            previous = run
-        return None
-
-    def _run(self, margin: Margin, attempt: int, floor: float) -> Run | None:
-        """Under the floor, it ends with a bound, which has no error. On a plateau, there is no way forward."""
-        for height, cloud, density in self._levels(margin, self._start(attempt)[0], HOLDS):
-            if height == HOLDS or cloud.log_evidence < math.log(floor):
-                run = self._bridged(density, cloud, math.sqrt(_shared(cloud)), attempt)
-                is_bound = height < HOLDS and run.error < thresholds.TRUSTED_BOUND
-                return run if height == HOLDS else Run(cloud.log_evidence, 0.0 if is_bound else 1.0, cloud.rows)
-        return None
+            for height, cloud, density in self._levels(margin, self._start(attempt)[0], HOLDS):
+                if height == HOLDS or cloud.log_evidence < math.log(floor):
+                    run = self._bridged(density, cloud, math.sqrt(_shared(cloud)), attempt)
+                    is_bound = height < HOLDS and run.error < thresholds.TRUSTED_BOUND
+                    yield run if height == HOLDS else Run(cloud.log_evidence, 0.0 if is_bound else 1.0, cloud.rows)
+                    break
+            else:
+                return
 
     def _bridged(self, density: LogDensity, cloud: Cloud, error: float, attempt: int) -> Run:
         """The more precise of the cloud's own estimate and the bridge's. If they disagree, the gap is the error."""
@@ -142,7 +130,7 @@ class Search:
         """A copy of the cloud for a run, and the log of the posterior's integral with its error."""
         if attempt not in self._starts:
             density, start = self._posterior, attrs.evolve(self.cloud, log_evidence=0.0)
-            cloud = self._renewed(start, density, RUN_SIZES[attempt], lambda rows: density(rows, rows)[0])
+            cloud = self._renewed(start, density, RUN_SIZES[attempt])
             self._starts[attempt] = cloud, *log_integral(self.target, density, cloud, self.rng)
         return self._starts[attempt]
 
@@ -156,11 +144,7 @@ class Search:
             if (kept := cloud.weighed(np.where(heights >= least, 0.0, -np.inf))) is None:
                 return
             density = functools.partial(self._log_density_above, height, least)
-            yield Level(
-                least,
-                cloud := self._renewed(kept, density, len(cloud), functools.partial(self._heights, height)),
-                density,
-            )
+            yield Level(least, cloud := self._renewed(kept, density, len(cloud), height), density)
 
     def _heights(self, height: Height, rows: Array) -> Array:
         return np.broadcast_to(height(self.scope(rows)), rows.shape[1])
@@ -169,44 +153,87 @@ class Search:
         logs, rows = self._posterior(rows, spare)
         return np.where(self._heights(height, rows) >= least, logs, -np.inf), rows
 
-    def _renewed(self, cloud: Cloud, density: LogDensity, size: int, height: Callable[[Array], Array]) -> Cloud:
+    def _renewed(self, cloud: Cloud, density: LogDensity, size: int, height: Height | None = None) -> Cloud:
         copies = cloud.resampled(self.rng.random(), min(size, thresholds.MOST_NUMBERS // len(cloud.rows)))
         chains = Chains(self.target, density, copies.rows, copies.weights, self.rng)
-        run_until_levelled(chains, height)
+        run_until_levelled(chains, lambda: self._heights(height, chains.rows) if height else chains.logs)
         return attrs.evolve(copies, rows=chains.rows)
 
     def _cross_checked(self, margin: Margin, run: Run | None) -> Run | None:
-        """The run, unless wide draws show a part of the event that the levels led away from. Then it starts there."""
-        found = max(run.log_chance if run else -math.inf, math.log(VANISHING))
-        for wide in self._wide_draws(margin, found + 2 * MISSED):
-            error = math.sqrt(_shared(wide))
-            if wide.log_evidence + np.log(1 - 2 * error) > found + MISSED:
-                density = functools.partial(self._log_density_above, margin, HOLDS)
-                cloud = self._renewed(wide, density, RUN_SIZES[-1], functools.partial(self._heights, margin))
-                run = self._bridged(density, cloud, error, 2)
-                found = run.log_chance
-        return run if run and run.error < thresholds.RESOLVED else None
+        """The run, unless scouts find a part of the event that the levels led away from, or can settle a doubt."""
+        density = functools.partial(self._log_density_above, margin, HOLDS)
+        with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
+            if (rows := self._scouted(margin, density)) is not None:
+                least = math.log(VANISHING)
+                if run and (self._heights(margin, run.rows) >= HOLDS).all():
+                    rows = np.hstack([rows, run.rows[:, :: run.rows.shape[1] // rows.shape[1]]])
+                    least = run.log_chance + (MISSED if run.error < CONFIRMED else -MISSED)
+                runs = self._settled(density, Cloud.of(rows))
+                if (first := next(runs)).log_chance > least:
+                    again = _confirmed(itertools.chain([first], runs))
+                    run = again if again and again.log_chance > least else run
+        return run if run and run.error < CONFIRMED else None
 
-    def _wide_draws(self, margin: Margin, suspicious: float) -> Iterator[Cloud]:
-        """Importance samples of the event that make it suspiciously likely: the cloud, and draws from far around it."""
+    @functools.cached_property
+    def _scouts(self) -> Cloud:
+        """Draws from a root of the posterior, which reaches some times as far along each of its ridges."""
+        cloud, density = self._start(0)[0], functools.partial(self._raised, self._posterior, HEAT)
+        for _ in range(thresholds.MOST_SORTIES):
+            # Moves alone are slow to go along a thin ridge, so those at the ends of each row are copied most.
+            ranks, sds = cloud.rows.argsort().argsort() + 0.5, cloud.rows.std(axis=1)
+            ends = cloud.tilted(np.log(np.sum(1 / (ranks * (len(cloud) - ranks)), axis=0)))
+            cloud = self._renewed(ends, density, len(cloud))
+            if not (cloud.rows.std(axis=1) > thresholds.SPREADING * sds).any():
+                break
+        return cloud
 
-        def inside(cloud: Cloud, logs: Array | float) -> Cloud | None:
-            kept = cloud.weighed(np.where(self._heights(margin, cloud.rows) >= HOLDS, logs, -np.inf))
-            return kept if kept and kept.log_evidence > suspicious else None
+    def _scouted(self, margin: Margin, density: LogDensity) -> Array | None:
+        """The scouts that are within the event, tempered back to its density."""
+        if not (inside := self._heights(margin, self._scouts.rows) >= HOLDS).any():
+            return None
+        cloud, power = Cloud.of(self._scouts.rows[:, inside]), HEAT
+        for _ in range(thresholds.MOST_LEVELS):
+            cloud = self._renewed(cloud, functools.partial(self._raised, density, power), RUN_SIZES[0])
+            logs = density(cloud.rows, cloud.rows)[0] + self._log_stretch(cloud.rows)
+            rise = (share := share_to_take(cloud, logs, 1 - power)) * (1 - power)
+            cloud, power = cloud.tilted(rise * logs), power + rise
+            if share == 1:
+                break
+        return cloud.resampled(self.rng.random()).rows
 
-        def scattered(widths: tuple[float, float], times: int) -> Cloud | None:
-            logs, rows = map(np.hstack, zip(*(importance_draws(chains, *widths) for _ in range(times)), strict=True))
-            return inside(Cloud.of(rows), logs - log_whole)
+    def _raised(self, density: LogDensity, power: float, rows: Array, spare: Array) -> tuple[Array, Array]:
+        """A power of the density on scales that have no bounds, so that it spreads toward a bound as well as away."""
+        logs, rows = density(rows, spare)
+        return power * logs + (power - 1) * self._log_stretch(rows), rows
 
-        if own := inside(self.cloud, -self.cloud.log_evidence):
-            yield own
-        start, log_whole, error = self._start(0)
-        many = start.resampled(self.rng.random(), thresholds.WIDE_DRAWS)
-        chains = Chains(self.target, self._posterior, many.rows, many.weights, self.rng)
-        for widths in thresholds.DRAW_WIDTHS if math.isfinite(error) else ():
-            with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-                if scattered(widths, 1) and (wide := scattered(widths, thresholds.MORE_WIDE_DRAWS)):
-                    yield wide
+    def _log_stretch(self, rows: Array) -> Numbers:
+        return sum(each.log_jacobian(row, row) for each, row in zip(self._stretches, rows, strict=True))
+
+    @functools.cached_property
+    def _stretches(self) -> list[RowTransform]:
+        return row_transforms(self.target, len(self.cloud.rows))[1]
+
+    def _settled(self, density: LogDensity, cloud: Cloud) -> Iterator[Run]:
+        """Estimates from points within the event, as moves share them out among its parts."""
+        for attempt, size in enumerate(RUN_SIZES):
+            cloud = Cloud.of(self._renewed(cloud, density, size).rows)
+            yield self._bridged(density, cloud, math.inf, attempt)
+
+
+def _confirmed(runs: Iterator[Run]) -> Run | None:
+    """The mean of the first two successive runs that agree, and are precise enough. Or else the greatest, in doubt."""
+    earlier: list[Run] = []
+    for run in runs:
+        if not run.error:
+            return run
+        for previous in earlier[-1:]:
+            gap, spread = run.log_chance - previous.log_chance, math.hypot(run.error, previous.error)
+            error = run.error * previous.error / spread
+            if abs(gap) < AGREEMENT * spread and error < CONFIRMED:
+                mean = run.log_chance - gap * (run.error / spread) ** 2
+                return Run(mean, error, np.hstack([previous.rows, run.rows]))
+        earlier.append(run)
+    return max(earlier, key=lambda run: run.log_chance)._replace(error=math.inf) if earlier else None
 
 
 def _shared(cloud: Cloud) -> float:

@@ -58,7 +58,7 @@ def temper(target: Target, cloud: Cloud, likelihood: Likelihood, stream: Stream)
     start, power, stages = cloud, 0.0, MOST_COLLAPSED_STAGES if cloud.genealogy.collapsed else MOST_STAGES
     for stage in range(1, stages + 1):
         logs = factor(cloud.rows)
-        share = 1.0 if stage == stages else _share_to_take(cloud, logs, 1 - power)
+        share = 1.0 if stage == stages else share_to_take(cloud, logs, 1 - power)
         weighed = cloud.weighed(share * (1 - power) * logs)
         assert weighed is not None
         power += share * (1 - power)
@@ -97,7 +97,7 @@ def _bridged(target: Target, start: Cloud, posterior: LogDensity, cloud: Cloud, 
 
 
 @quiet
-def _share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
+def share_to_take(cloud: Cloud, logs: Array, remaining: float) -> float:
     """How much of the remaining power to take now. Choices come from a fixed ladder, which rounding cannot sway."""
     alive = logs > -np.inf  # the others are lost however small the power
     log_weights, logs = cloud.log_weights[alive], (logs[alive] - logs.max()) * remaining
