@@ -10,6 +10,7 @@ from scipy import integrate, special, stats
 import seqbayes as sb
 from seqbayes import dist
 from seqbayes.filters import protocol
+from seqbayes.filters.particle.still.rare import Search
 from seqbayes.scenario.answers import Answers
 
 READINGS = np.random.default_rng(3).normal(0, 1, 120).cumsum() / 3
@@ -203,6 +204,21 @@ def test_still_particles_look_closer_only_where_an_event_is_rare(scenario, asked
     assert exact[19] < 1e-4 and np.abs(np.log(table["p"].to_numpy() / exact)).max() < np.log(1.5)
     assert table["q"].to_numpy() == approx(line_law(1, LOADS).isf(0.1)[:40], abs=0.1)
     assert 19 in asked_alone and len(asked_alone) < 10
+
+
+def test_still_particles_share_a_search_among_rows(scenario, monkeypatch):
+    """The event has two parts, and the rows turn from one to the other."""
+    searches, search = [], Search.draws_within
+    monkeypatch.setattr(Search, "draws_within", lambda *given: searches.append(1) or search(*given))
+    text = '[prior]\nx = "Normal(mean=0.5, sd=1)"\n[[update]]\nvalue = "y"\ndist = "Normal(mean=x, sd=30)"\n'
+    model = scenario(text + asking("particle", p="prob(x * x > 25)", q="quantile(x, 1e-3)"))
+    frame, rows = pl.DataFrame({"y": np.full(100, -8.0)}), np.arange(1, 101)
+    law = stats.norm((450 - 8 * rows) / (900 + rows), np.sqrt(900 / (900 + rows)))
+    table, last = model.run(frame).table, model.run(frame, latest=True).table
+    for found, exact in (table["p"], law.cdf(-5) + law.sf(5)), (law.cdf(table["q"]), 1e-3):
+        assert np.abs(np.log(np.divide(found, exact))).max() < np.log(1.5)
+    assert last.select("p", "q").row(0) == approx(table.select("p", "q").row(-1), rel=1e-9, abs=0)
+    assert len(searches) < 12 and not table["warning"].count()
 
 
 @pytest.mark.parametrize("seed", range(3))

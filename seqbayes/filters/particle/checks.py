@@ -70,7 +70,7 @@ class Source(Protocol):
 
     def draws_within(self, condition: Expr) -> Draws | None: ...
 
-    def threshold(self, quantity: Expr, chance: float) -> float | None: ...
+    def thresholds(self, quantity: Expr, chance: float) -> Iterator[float]: ...
 
     def average(self, chances: Callable[[Scope], Array]) -> float | None: ...
 
@@ -156,14 +156,14 @@ class Quantity(Subject):
         """From draws within a tail that is a few times as likely."""
         sign, small = (1.0, 1 - level) if level > 0.5 else (-1.0, level)
         outward = call("*", Constant(sign), self.expr)
-        if (start := self.source.threshold(outward, 3 * small)) is None:
-            return None
-        within = self.source.draws_within(call(">=", outward, Constant(start)))
-        if within is None or not small < within.mass > VANISHING:
-            return None
-        values = within.values(outward)
-        found = np.quantile(values, 1 - small / within.mass, weights=within.weights, method="inverted_cdf")
-        return sign * float(found) if within.resolve(values >= found) else None
+        for start in self.source.thresholds(outward, 3 * small):
+            within = self.source.draws_within(call(">=", outward, Constant(start)))
+            if within and small < within.mass > VANISHING:
+                values = within.values(outward)
+                found = np.quantile(values, 1 - small / within.mass, weights=within.weights, method="inverted_cdf")
+                if within.resolve(values >= found):
+                    return sign * float(found)
+        return None
 
 
 @attrs.frozen(eq=False)

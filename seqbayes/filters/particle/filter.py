@@ -1,7 +1,7 @@
 """What the two particle filters share: a cloud, a random counter, and the answers that follow from the cloud."""
 
 import math
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
@@ -168,6 +168,11 @@ class ParticleFilter(PointFilter):
         return False
 
     @property
+    def can_look_closer(self) -> bool:
+        """Neither moves nor splitting can be trusted to find a state that is empty."""
+        return not (self.cloud.genealogy.collapsed or self.has_faint_state(self.unknowns))
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether it holds no Python function, whose variables may have changed by the time of a replay."""
         return True
@@ -184,9 +189,9 @@ class ParticleFilter(PointFilter):
         """Draws from where a rare condition holds, if it can find them and confirm their probability."""
         return None
 
-    def threshold(self, quantity: Expr, chance: float) -> float | None:
-        """Roughly the value that a quantity reaches with this small probability, if it can find that."""
-        return None
+    def thresholds(self, quantity: Expr, chance: float) -> Iterator[float]:
+        """Values that a quantity reaches with roughly this small probability, from the cheapest to find."""
+        yield from ()
 
     def average(self, chances: Callable[[Scope], Array]) -> float | None:
         """The probability of an event that has these chances given the unknowns, if it can confirm that."""

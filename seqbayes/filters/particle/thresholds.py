@@ -90,9 +90,8 @@ CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, s
 
 # Patches.
 PATCH_DF = 6  # of each Student's t: wide enough for a skewed cloud, and still close to a normal one
-CUT_GAIN = 0.0  # nats for each particle
 MOST_FITTED = 2000  # particles, which are enough for some dozens of patches
-PATCH_DRAWS = 3
+PATCH_DRAWS = 3  # moves for each fit, which costs about as much as they do
 
 # Bridge sampling.
 BRIDGE_ROUNDS = 25  # each at least halves what is left, if the two samples overlap well
@@ -122,6 +121,12 @@ CONFIRMED = 0.07  # the relative error of two runs together: half of `RESOLVED`,
 VANISHING = 1e-12  # the search stops here with a bound, a safe way under the 1e-9 that is promised
 TRUSTED_BOUND = 0.5  # a relative error past which only a few ancestors are left, so not even a bound is trusted
 MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is not followed to its end
+
+# Carrying a search to later rows.
+CARRIED = 0.1  # the relative error that reweighing may bring it to: between `CONFIRMED` and `RESOLVED`
+NEGLIGIBLE = 3e-10  # a bound may grow to this, which is still under the 1e-9 that is promised
+DRIFTS = 2, 20, 0.2, 200  # factors by which a tail may have thinned since; the draws for each span a factor of ten
+MOST_REMEMBERED = 32  # searches, which is enough for the queries of one row
 
 # Scouts.
 HEAT = 1 / 16  # the power of the posterior that they follow: an event of 1e-9 then holds one in fifteen of them

@@ -1,5 +1,6 @@
 """Moving particles as the planner has them: their start, their far tails, and their way through a whole series."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -60,11 +61,11 @@ class Bootstrap(Stepwise):
         found = self._resolving(lambda draws: chances(draws.scope))
         return None if found is None else float(dot(found[0].weights, found[1]))
 
-    def threshold(self, quantity: Expr, chance: float) -> float | None:
-        for draws in self._deeper_draws():
-            level = max(1 - chance, 0)
-            return float(np.quantile(draws.values(quantity), level, weights=draws.weights, method="inverted_cdf"))
-        return None
+    def thresholds(self, quantity: Expr, chance: float) -> Iterator[float]:
+        for draws in itertools.islice(self._deeper_draws(), 1):
+            yield float(
+                np.quantile(draws.values(quantity), max(1 - chance, 0), weights=draws.weights, method="inverted_cdf")
+            )
 
     def _resolving(self, terms_of: Callable[[Draws], Array]) -> tuple[Draws, Array, float] | None:
         """The first replay that confirms the average of some terms, or else the last if it resolves it."""
@@ -79,12 +80,12 @@ class Bootstrap(Stepwise):
         return found
 
     def _deeper_draws(self) -> Iterator[Draws]:
-        """With no trail, the latest move can still be made again. Splitting cannot find a state that is empty."""
+        """With no trail, the latest move can still be made again."""
         trail = self.trail
         if self.before and not trail:
             start, move = self.before
             trail = trail.marked(attrs.evolve(self, cloud=start)).extended([move])
-        if not (self.cloud.genealogy.collapsed or self.has_faint_state(self.unknowns)):
+        if self.can_look_closer:
             for cloud in self.replays(trail, QUERY_REPLAYS):
                 yield Draws(self.layout.scope(cloud.rows), cloud.weights, cloud.genealogy.ancestors)
 

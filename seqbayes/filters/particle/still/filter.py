@@ -6,7 +6,7 @@ that resampling makes. Most rows only multiply the weights, and a series takes t
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Self
 
 import attrs
@@ -23,6 +23,7 @@ from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import Stream, key_of, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
 from seqbayes.filters.particle.snapshots import CloudSnapshots
+from seqbayes.filters.particle.still.anchor import Anchor
 from seqbayes.filters.particle.still.bridge import importance_draws
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.patches import Patches
@@ -30,13 +31,7 @@ from seqbayes.filters.particle.still.probes import Probes, probed
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
 from seqbayes.filters.particle.still.tempering import resample_move, temper
-from seqbayes.filters.particle.thresholds import (
-    PROBES,
-    RESAMPLE_BELOW,
-    VANISHING,
-    WIDENED,
-    WIDENED_SCALE,
-)
+from seqbayes.filters.particle.thresholds import DRIFTS, PROBES, RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -57,6 +52,8 @@ class StillParticles(ParticleFilter):
     """How many more observations an improper prior needs before it can be a distribution."""
     probes: Probes | None = None
     """From the first observation on."""
+    anchor: Anchor | None = None
+    """The particles as they were when they last moved, from the first observation on."""
 
     @classmethod
     def start(
@@ -108,7 +105,7 @@ class StillParticles(ParticleFilter):
     def with_evidence(self, log_evidence: float) -> Self:
         """The same posterior, going on from another filter's evidence."""
         target = attrs.evolve(self.target, log_scale=self.target.log_scale + log_evidence - self.cloud.log_evidence)
-        return attrs.evolve(self, target=target, cloud=attrs.evolve(self.cloud, log_evidence=log_evidence))
+        return attrs.evolve(self, target=target, cloud=attrs.evolve(self.cloud, log_evidence=log_evidence), anchor=None)
 
     @property
     def is_repeatable(self) -> bool:
@@ -137,27 +134,25 @@ class StillParticles(ParticleFilter):
         return attrs.evolve(cloud, rows=target.unknowns_at(cloud.rows))
 
     def draws_within(self, condition: Expr) -> Draws | None:
-        supports = self.supports
-        cases = [case for case in conditions.cases(condition) if not supports.rule_out(case)]
-        with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-            return search.draws_within(cases or [condition]) if (search := self._search()) else None
-        return None
+        if not self.can_look_closer:
+            return None
+        carried = self.anchor and self.anchor.carried(condition, self.target.history, self.cloud.log_evidence)
+        return carried or self.as_anchor().sought(Search.draws_within, condition)
 
-    def threshold(self, quantity: Expr, chance: float) -> float | None:
-        with contextlib.suppress(SeqbayesError):
-            return search.threshold(quantity, chance) if chance > VANISHING and (search := self._search()) else None
-        return None
+    def thresholds(self, quantity: Expr, chance: float) -> Iterator[float]:
+        """Those of the anchor are the same on each row, so their searches are shared."""
+        tries = [(self.anchor, factor) for factor in DRIFTS if self.anchor and self.anchor.cloud is not self.cloud]
+        for anchor, factor in [*tries, (self.as_anchor(), 1)] if chance > VANISHING and self.can_look_closer else ():
+            if (found := anchor.sought(Search.threshold, quantity, factor * chance)) is not None:
+                yield found
 
     def average(self, chances: Callable[[Scope], Array]) -> float | None:
-        with contextlib.suppress(SeqbayesError):
-            return search.average(chances) if (search := self._search()) else None
-        return None
+        return self.as_anchor().sought(Search.average, chances) if self.can_look_closer else None
 
-    def _search(self) -> Search | None:
-        """Its stream is thrown away, so the counter stays. Moves cannot be trusted to find a state that is empty."""
-        if self.cloud.genealogy.collapsed or self.has_faint_state(self.unknowns):
-            return None
-        return Search(self.target, self.cloud.without_dead(), self.stream().generator(), self.target.scope)
+    def as_anchor(self) -> Anchor:
+        if self.anchor and self.anchor.cloud is self.cloud:
+            return self.anchor
+        return Anchor(self.target, self.cloud, self.key, self.counter)
 
     def update(self, likelihood: Likelihood) -> Self:
         """Reweigh; temper if that was too sharp; and consult the probes."""
@@ -181,7 +176,11 @@ class StillParticles(ParticleFilter):
             probes = self.probes.after(likelihood, target, start, cloud)
         if probes is None or probes.are_ahead:
             cloud, probes = probed(target, start, later, cloud, stream, climb=probes is not None)
-        return self.following(stream, cloud=cloud, target=later, probes=probes, observations_needed=0.0, limit=limit)
+        anchor = (
+            self.anchor if self.anchor and cloud.rows is start.rows else Anchor(later, cloud, self.key, stream.counter)
+        )
+        changes = {"target": later, "probes": probes, "anchor": anchor, "observations_needed": 0.0, "limit": limit}
+        return self.following(stream, cloud=cloud, **changes)
 
     def predict(self, move: Move) -> Self:
         """Only a move that opens the series can be taken. Before any other, the cloud grows if it will have to."""
@@ -196,7 +195,7 @@ class StillParticles(ParticleFilter):
         if (least := sizes.least_for(move, self.asked, len(self.unknowns))) > len(cloud):
             stream.size = least
             cloud = resample_move(target, cloud, target.posterior(), stream)
-        raise Declined(Reason.MOVES, (attrs.evolve(self, cloud=cloud, counter=stream.counter), move))
+        raise Declined(Reason.MOVES, (attrs.evolve(self, cloud=cloud, counter=stream.counter, anchor=None), move))
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         if self.improper or self.finite_moments:

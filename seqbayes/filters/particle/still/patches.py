@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, dot, log_sum_exp, quiet
-from seqbayes.filters.particle.thresholds import CUT_GAIN, MOST_FITTED, PATCH_DF, WIDE_SHARE
+from seqbayes.filters.particle.thresholds import MOST_FITTED, PATCH_DF, WIDE_SHARE
 
 
 @attrs.frozen(eq=False)
@@ -74,7 +74,7 @@ def _pieces(points: Array, weights: Array, axes: Array, covariance: Array) -> It
         flattery = parameters * dot(halves, halves)  # by which a fit to so few points looks better than it is
         misfits = shares / share * (log_volumes / 2 - np.log(shares / share) + flattery)
         misfits = np.where((signs > 0) & (flattery < 0.5), misfits, np.inf).sum(axis=0)
-        if misfits[best := misfits.argmin()] < np.linalg.slogdet(covariance)[1] / 2 - CUT_GAIN:
+        if misfits[best := misfits.argmin()] < np.linalg.slogdet(covariance)[1] / 2:
             for side, each in zip((above[best], ~above[best]), covariances[:, best], strict=True):
                 yield from _pieces(points[:, side], weights[side], axes, each)
             return

@@ -2,8 +2,10 @@
 
 A copy of the cloud is walked into the event. At each level the particles that are nearest are kept, copied, and moved
 within that level; the probability is the product of the shares that were kept. Bridge sampling then gives it again,
-from the last level alone. An answer needs the two to agree, and a second run to agree with the first. Since levels lead
-toward whatever looks nearest at first, wide draws are made too, to find any part of the event that lies another way.
+from the last level alone. An answer needs the two to agree, and a second run to agree with the first.
+
+Levels lead toward whatever looks nearest at first. So scouts come at the event from outside: they spread along a root
+of the posterior, and those that land in the event are tempered back, to find any part of it that lies another way.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ from scipy import special
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.errors import SeqbayesError
 from seqbayes.expr import Constant, Expr, Name, Scope, call, evaluate_numbers
-from seqbayes.filters.particle import thresholds
+from seqbayes.filters.particle import conditions, thresholds
 from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.conditions import HOLDS, Margin
@@ -44,7 +46,8 @@ class Level(NamedTuple):
 class Run(NamedTuple):
     log_chance: float
     error: float
-    rows: Array
+    """Zero for a bound."""
+    cloud: Cloud
 
 
 @attrs.define
@@ -61,19 +64,23 @@ class Search:
         return self.target.posterior()
 
     @quiet
-    def draws_within(self, cases: list[Expr]) -> Draws | None:
-        """Draws from the union of these events, or None if its probability cannot be confirmed."""
+    def draws_within(self, condition: Expr) -> Draws | None:
+        """None if the event's probability cannot be confirmed."""
+        supports = self.target.supports()
+        cases = [case for case in conditions.cases(condition) if not supports.rule_out(case)] or [condition]
         margins, runs, floor = list(map(Margin, cases)), list[Run](), VANISHING / len(cases)
         for margin in margins:
-            if (run := self._cross_checked(margin, _confirmed(self._runs(margin, floor)))) is None:
+            run = _confirmed(self._runs(margin, floor))
+            with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
+                run = self._cross_checked(margin, run)
+            if run is None or not run.error < CONFIRMED:
                 return None
             runs.append(run)
             floor = max(floor, thresholds.MINOR_CASE * math.exp(run.log_chance))
-        rows = np.hstack([run.rows for run in runs])
-        scope, sizes = self.scope(rows), [run.rows.shape[1] for run in runs]
+        scope = self.scope(np.hstack([run.cloud.rows for run in runs]))
         overlaps = np.maximum(sum(margin(scope) >= HOLDS for margin in margins), 1)
         chances, errors = np.exp([run.log_chance for run in runs]), np.array([run.error for run in runs])
-        weights = np.repeat(chances / sizes, sizes) / overlaps
+        weights = np.hstack([chance * run.cloud.weights for chance, run in zip(chances, runs, strict=True)]) / overlaps
         mass, error = float(weights.sum()), float(chances @ errors / chances.sum())
         return Draws(scope, weights / mass, np.arange(len(weights)), min(mass, 1.0), error)
 
@@ -82,10 +89,10 @@ class Search:
 
         def scope(rows: Array) -> Scope:
             probits = special.ndtri(np.clip(chances(self.scope(rows)), 1e-300, 1 - 2**-53))
-            return {"margin": probits - rows[-1]}
+            return {"(margin)": probits - rows[-1]}  # a name that no unknown has
 
         cloud = attrs.evolve(self.cloud, rows=np.vstack([self.cloud.rows, self.rng.standard_normal(len(self.cloud))]))
-        within = Search(self.target, cloud, self.rng, scope).draws_within([call(">", Name("margin"), Constant(0.0))])
+        within = Search(self.target, cloud, self.rng, scope).draws_within(call(">", Name("(margin)"), Constant(0.0)))
         return None if within is None else within.mass
 
     @quiet
@@ -102,13 +109,13 @@ class Search:
         return None
 
     def _runs(self, margin: Margin, floor: float) -> Iterator[Run]:
-        """Under the floor, one ends with a bound, which has no error. On a plateau, there is no way forward."""
+        """Under the floor, one ends with a bound. On a plateau, there is no way forward."""
         for attempt in range(len(RUN_SIZES)):
             for height, cloud, density in self._levels(margin, self._start(attempt)[0], HOLDS):
                 if height == HOLDS or cloud.log_evidence < math.log(floor):
                     run = self._bridged(density, cloud, math.sqrt(_shared(cloud)), attempt)
                     is_bound = height < HOLDS and run.error < thresholds.TRUSTED_BOUND
-                    yield run if height == HOLDS else Run(cloud.log_evidence, 0.0 if is_bound else 1.0, cloud.rows)
+                    yield run if height == HOLDS else Run(cloud.log_evidence, 0.0 if is_bound else 1.0, cloud)
                     break
             else:
                 return
@@ -119,19 +126,14 @@ class Search:
         log_part, part_error = log_integral(self.target, density, cloud, self.rng)
         bridged, bridge_error = log_part - log_whole, math.hypot(part_error, whole_error)
         if (gap := abs(bridged - cloud.log_evidence)) > AGREEMENT * math.hypot(error, bridge_error):
-            return Run(bridged, gap, cloud.rows)
-        return (
-            Run(bridged, bridge_error, cloud.rows)
-            if bridge_error < error
-            else Run(cloud.log_evidence, error, cloud.rows)
-        )
+            return Run(bridged, gap, cloud)
+        return Run(bridged, bridge_error, cloud) if bridge_error < error else Run(cloud.log_evidence, error, cloud)
 
     def _start(self, attempt: int) -> tuple[Cloud, float, float]:
         """A copy of the cloud for a run, and the log of the posterior's integral with its error."""
         if attempt not in self._starts:
-            density, start = self._posterior, attrs.evolve(self.cloud, log_evidence=0.0)
-            cloud = self._renewed(start, density, RUN_SIZES[attempt])
-            self._starts[attempt] = cloud, *log_integral(self.target, density, cloud, self.rng)
+            cloud = self._renewed(attrs.evolve(self.cloud, log_evidence=0.0), self._posterior, RUN_SIZES[attempt])
+            self._starts[attempt] = cloud, *log_integral(self.target, self._posterior, cloud, self.rng)
         return self._starts[attempt]
 
     def _levels(self, height: Height, cloud: Cloud, goal: float) -> Iterator[Level]:
@@ -154,29 +156,39 @@ class Search:
         return np.where(self._heights(height, rows) >= least, logs, -np.inf), rows
 
     def _renewed(self, cloud: Cloud, density: LogDensity, size: int, height: Height | None = None) -> Cloud:
+        """Resampled, and moved until they have forgotten their order of height, or else of density."""
         copies = cloud.resampled(self.rng.random(), min(size, thresholds.MOST_NUMBERS // len(cloud.rows)))
         chains = Chains(self.target, density, copies.rows, copies.weights, self.rng)
         run_until_levelled(chains, lambda: self._heights(height, chains.rows) if height else chains.logs)
         return attrs.evolve(copies, rows=chains.rows)
 
     def _cross_checked(self, margin: Margin, run: Run | None) -> Run | None:
-        """The run, unless scouts find a part of the event that the levels led away from, or can settle a doubt."""
-        density = functools.partial(self._log_density_above, margin, HOLDS)
-        with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-            if (rows := self._scouted(margin, density)) is not None:
-                least = math.log(VANISHING)
-                if run and (self._heights(margin, run.rows) >= HOLDS).all():
-                    rows = np.hstack([rows, run.rows[:, :: run.rows.shape[1] // rows.shape[1]]])
-                    least = run.log_chance + (MISSED if run.error < CONFIRMED else -MISSED)
-                runs = self._settled(density, Cloud.of(rows))
-                if (first := next(runs)).log_chance > least:
-                    again = _confirmed(itertools.chain([first], runs))
-                    run = again if again and again.log_chance > least else run
-        return run if run and run.error < CONFIRMED else None
+        """The run, unless its particles and the scouts together show more of the event, or can settle a doubt.
+
+        Either way its cloud is then a warm one, which holds the lesser parts too: later data may favour those.
+        """
+        density, parts = functools.partial(self._log_density_above, margin, HOLDS), []
+        warmth = 1 - min(0.5, len(self.cloud.rows) ** -0.5)  # so that over half of its particles stay effective
+        if (inside := self._heights(margin, self._scouts.rows) >= HOLDS).any():
+            parts.append(self._cooled(Cloud.of(self._scouts.rows[:, inside]), density, HEAT, warmth))
+        if arrived := run and (self._heights(margin, run.cloud.rows) >= HOLDS).all():
+            parts.append(run.cloud)
+        if not parts:
+            return run
+        pooled = np.hstack([part.resampled(self.rng.random(), RUN_SIZES[0]).rows for part in parts])
+        warm = self._cooled(Cloud.of(pooled), density, warmth, 1.0)
+        least = math.log(VANISHING)
+        if run and arrived:
+            least = run.log_chance + (MISSED if run.error < CONFIRMED else -MISSED)
+            run = run._replace(cloud=warm)
+        runs = self._settled(density, warm)
+        if (first := next(runs)).log_chance - first.error > least:
+            again = _confirmed(itertools.chain([first], runs))
+            return again._replace(cloud=warm) if again and again.log_chance > least else run
+        return run
 
     @functools.cached_property
     def _scouts(self) -> Cloud:
-        """Draws from a root of the posterior, which reaches some times as far along each of its ridges."""
         cloud, density = self._start(0)[0], functools.partial(self._raised, self._posterior, HEAT)
         for _ in range(thresholds.MOST_SORTIES):
             # Moves alone are slow to go along a thin ridge, so those at the ends of each row are copied most.
@@ -187,19 +199,17 @@ class Search:
                 break
         return cloud
 
-    def _scouted(self, margin: Margin, density: LogDensity) -> Array | None:
-        """The scouts that are within the event, tempered back to its density."""
-        if not (inside := self._heights(margin, self._scouts.rows) >= HOLDS).any():
-            return None
-        cloud, power = Cloud.of(self._scouts.rows[:, inside]), HEAT
+    def _cooled(self, cloud: Cloud, density: LogDensity, power: float, goal: float) -> Cloud:
+        """Weighted draws from a higher power of a density, by tempering from points that are near a lower one."""
         for _ in range(thresholds.MOST_LEVELS):
-            cloud = self._renewed(cloud, functools.partial(self._raised, density, power), RUN_SIZES[0])
+            size = max(len(cloud), RUN_SIZES[0])
+            cloud = self._renewed(cloud, functools.partial(self._raised, density, power), size)
             logs = density(cloud.rows, cloud.rows)[0] + self._log_stretch(cloud.rows)
-            rise = (share := share_to_take(cloud, logs, 1 - power)) * (1 - power)
+            rise = (share := share_to_take(cloud, logs, goal - power)) * (goal - power)
             cloud, power = cloud.tilted(rise * logs), power + rise
             if share == 1:
                 break
-        return cloud.resampled(self.rng.random()).rows
+        return cloud
 
     def _raised(self, density: LogDensity, power: float, rows: Array, spare: Array) -> tuple[Array, Array]:
         """A power of the density on scales that have no bounds, so that it spreads toward a bound as well as away."""
@@ -217,7 +227,7 @@ class Search:
         """Estimates from points within the event, as moves share them out among its parts."""
         for attempt, size in enumerate(RUN_SIZES):
             cloud = Cloud.of(self._renewed(cloud, density, size).rows)
-            yield self._bridged(density, cloud, math.inf, attempt)
+            yield self._bridged(density, attrs.evolve(cloud, log_evidence=-math.inf), math.inf, attempt)
 
 
 def _confirmed(runs: Iterator[Run]) -> Run | None:
@@ -230,8 +240,7 @@ def _confirmed(runs: Iterator[Run]) -> Run | None:
             gap, spread = run.log_chance - previous.log_chance, math.hypot(run.error, previous.error)
             error = run.error * previous.error / spread
             if abs(gap) < AGREEMENT * spread and error < CONFIRMED:
-                mean = run.log_chance - gap * (run.error / spread) ** 2
-                return Run(mean, error, np.hstack([previous.rows, run.rows]))
+                return Run(run.log_chance - gap * (run.error / spread) ** 2, error, run.cloud)
         earlier.append(run)
     return max(earlier, key=lambda run: run.log_chance)._replace(error=math.inf) if earlier else None
 
