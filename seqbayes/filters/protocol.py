@@ -9,7 +9,7 @@ import contextlib
 import enum
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import attrs
@@ -251,6 +251,8 @@ class Scan:
     """The filter after each row, or only after the last."""
     snapshots: Sequence[Snapshots] = attrs.field(default=(), kw_only=True)
     """If there are any, they cover the rows in order."""
+    replay: Callable[[int], Filter] | None = attrs.field(default=None, kw_only=True)
+    """The filter at an earlier position than the last. A scan need offer it only if it is quicker than a new scan."""
 
     @classmethod
     def of_row(cls, start: Filter, steps: Steps, row: int) -> "Scan":
@@ -287,8 +289,9 @@ class Scan:
         return len(self.columns["log_evidence"])
 
     def filter_at(self, position: int) -> Filter:
-        """A filter that is not in a batch is the last row's."""
-        return self.filters[position] if isinstance(self.filters, Batch) else self.filters
+        if isinstance(self.filters, Batch):
+            return self.filters[position]
+        return self.replay(position) if self.replay and position < len(self) - 1 else self.filters
 
     @property
     def final(self) -> Any:

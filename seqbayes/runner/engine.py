@@ -32,14 +32,9 @@ class Piece(Scan):
     rows: range | Array
     skipped: tuple[tuple[int, str], ...] = ()
     """For a single row: the position of each update that was left out, and why."""
-    replay: Callable[[int], Filter] | None = None
-    """The filter at an earlier position than the last, if it is not in a batch."""
 
     def __len__(self) -> int:
         return len(self.rows)
-
-    def filter_at(self, position: int) -> Filter:
-        return self.replay(position) if self.replay and position < len(self) - 1 else super().filter_at(position)
 
 
 @attrs.frozen
@@ -94,8 +89,10 @@ def _follow_key(current: Filter, series: Series, rows: slice, needs: Needs) -> I
     while row < rows.stop:
         # A window that follows the recent progress keeps the cost linear, however often a scan stops short.
         if scan := current.scan(steps.take(slice(row, min(row + window, rows.stop))), keep=keep):
-            replay = _replayer(current, series, row, needs) if scan.snapshots else None
-            piece = Piece(scan.columns, scan.filters, range(row, row + len(scan)), (), replay, snapshots=scan.snapshots)
+            replay = scan.replay or (_replayer(current, series, row, needs) if scan.snapshots else None)
+            piece = Piece(
+                scan.columns, scan.filters, range(row, row + len(scan)), snapshots=scan.snapshots, replay=replay
+            )
         else:
             piece = _one_row(current, steps, row, needs, sampling)
         row, current = row + len(piece), piece.final

@@ -210,10 +210,10 @@ def test_still_particles_share_a_search_among_rows(scenario, monkeypatch):
     """The event has two parts, and the rows turn from one to the other."""
     searches, search = [], Search.draws_within
     monkeypatch.setattr(Search, "draws_within", lambda *given: searches.append(1) or search(*given))
-    text = '[prior]\nx = "Normal(mean=0.5, sd=1)"\n[[update]]\nvalue = "y"\ndist = "Normal(mean=x, sd=30)"\n'
+    text = '[prior]\nx = "Normal(mean=0.25, sd=1)"\n[[update]]\nvalue = "y"\ndist = "Normal(mean=x, sd=30)"\n'
     model = scenario(text + asking("particle", p="prob(x * x > 25)", q="quantile(x, 1e-3)"))
-    frame, rows = pl.DataFrame({"y": np.full(100, -8.0)}), np.arange(1, 101)
-    law = stats.norm((450 - 8 * rows) / (900 + rows), np.sqrt(900 / (900 + rows)))
+    frame, rows = pl.DataFrame({"y": np.full(100, -4.5)}), np.arange(1, 101)
+    law = stats.norm((225 - 4.5 * rows) / (900 + rows), np.sqrt(900 / (900 + rows)))
     table, last = model.run(frame).table, model.run(frame, latest=True).table
     for found, exact in (table["p"], law.cdf(-5) + law.sf(5)), (law.cdf(table["q"]), 1e-3):
         assert np.abs(np.log(np.divide(found, exact))).max() < np.log(1.5)

@@ -52,6 +52,10 @@ class Draws:
     def values(self, quantity: Expr) -> Array:
         return numbers_at(quantity, self.scope, len(self.weights))
 
+    def limit(self, values: Array, chance: float) -> float:
+        """The value that is passed with this probability, if the part holds all that pass it."""
+        return float(np.quantile(values, 1 - chance / self.mass, weights=self.weights, method="inverted_cdf"))
+
     @property
     def reach(self) -> float:
         """The least probability that they can be expected to resolve."""
@@ -70,7 +74,7 @@ class Source(Protocol):
 
     def draws_within(self, condition: Expr) -> Draws | None: ...
 
-    def thresholds(self, quantity: Expr, chance: float) -> Iterator[float]: ...
+    def draws_beyond(self, quantity: Expr, chance: float) -> Iterator[Draws]: ...
 
     def average(self, chances: Callable[[Scope], Array]) -> float | None: ...
 
@@ -153,16 +157,12 @@ class Quantity(Subject):
                 yield None if within is None else within.mass
 
     def refined_quantile(self, level: float) -> float | None:
-        """From draws within a tail that is a few times as likely."""
         sign, small = (1.0, 1 - level) if level > 0.5 else (-1.0, level)
-        outward = call("*", Constant(sign), self.expr)
-        for start in self.source.thresholds(outward, 3 * small):
-            within = self.source.draws_within(call(">=", outward, Constant(start)))
-            if within and small < within.mass > VANISHING:
-                values = within.values(outward)
-                found = np.quantile(values, 1 - small / within.mass, weights=within.weights, method="inverted_cdf")
+        for within in self.source.draws_beyond(outward := call("*", Constant(sign), self.expr), small):
+            if small < within.mass > VANISHING:
+                found = within.limit(values := within.values(outward), small)
                 if within.resolve(values >= found):
-                    return sign * float(found)
+                    return sign * found
         return None
 
 

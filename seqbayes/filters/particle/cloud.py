@@ -161,7 +161,7 @@ class Cloud:
         spare = self.rows[:, [self.log_weights.argmax()]]
         return attrs.evolve(self, rows=np.where(self.log_weights > -np.inf, self.rows, spare))
 
-    def weighed(self, logs: Array) -> "Cloud | None":
+    def weighed(self, logs: Numbers) -> "Cloud | None":
         """With each weight multiplied by a likelihood, or None if that leaves no weight."""
         log_weights = self.log_weights + logs
         if (peak := log_weights.max()) == -np.inf:

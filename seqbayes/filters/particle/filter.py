@@ -189,8 +189,8 @@ class ParticleFilter(PointFilter):
         """Draws from where a rare condition holds, if it can find them and confirm their probability."""
         return None
 
-    def thresholds(self, quantity: Expr, chance: float) -> Iterator[float]:
-        """Values that a quantity reaches with roughly this small probability, from the cheapest to find."""
+    def draws_beyond(self, quantity: Expr, chance: float) -> Iterator[checks.Draws]:
+        """Draws that may hold the upper tail of a quantity that has this small probability, the cheapest first."""
         yield from ()
 
     def average(self, chances: Callable[[Scope], Array]) -> float | None:

@@ -35,7 +35,7 @@ LEAST_STEPS, MOST_STEPS = 8, 1000  # moves and updates: the least in a stretch, 
 REPLAY_BELOW = 600  # independent draws: an ordinary series falls under this once in a few hundred rows
 QUICK_REPLAY = 4000  # particles, which is enough for those rows
 REPLAYS = 16_000, 80_000  # for a real outlier or shift
-QUERY_REPLAYS = *REPLAYS, 320_000  # for a small probability
+QUICK_QUERY_REPLAYS, QUERY_REPLAYS = (4000, 16_000), (*REPLAYS, 320_000)  # for a small probability
 MOST_REPLAYED = 25_000_000  # particles times steps, which takes a few seconds
 HOPELESS = 1.5  # a relative error at which one ancestor is all there is, so a larger replay is not tried
 REACH = 4  # times as far as the cloud's farthest particle: some 14 sds, past which an event is not sought
@@ -49,6 +49,7 @@ MOST_SURPRISE, LASTING_SURPRISE = 5.0, 4.5  # for one row, and in all: so one ou
 # Splitting.
 BODY_SHARE = 0.3  # of the particles, shared by weight; the rest are shared by depth
 MIDDLE_DEPTH = 8  # nats: half of those lie deeper than this
+DEPTH_BINS = 64  # for each factor of e in distance from the mean: a third of a nat each, 4 sds out on a normal
 WEIGHT_WINDOW = 2  # a factor of the weight for its place, within which a particle is left alone
 WIDE_NOISE = 2.5  # times the ordinary, so that a step of 6 sds is commonly drawn
 SPLIT_RETRY_SHARE, MOST_SPLIT_RETRIES = 0.1, 8  # with a smaller share effective, up to so many times the particles move
@@ -101,6 +102,7 @@ AGREEMENT = 3.5  # standard errors, within which two estimates of one number agr
 
 # Small probabilities.
 RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
+SECURE = 0.1  # and one at which it is four, for a replay or a carried search: a costlier one is then not made
 LIGHT = 0.05  # of an even weight: particles under it, such as defensive samples, may share an error that does not show
 HEAVIEST = (
     2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
@@ -123,7 +125,6 @@ TRUSTED_BOUND = 0.5  # a relative error past which only a few ancestors are left
 MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is not followed to its end
 
 # Carrying a search to later rows.
-CARRIED = 0.1  # the relative error that reweighing may bring it to: between `CONFIRMED` and `RESOLVED`
 NEGLIGIBLE = 3e-10  # a bound may grow to this, which is still under the 1e-9 that is promised
 DRIFTS = 2, 20, 0.2, 200  # factors by which a tail may have thinned since; the draws for each span a factor of ten
 MOST_REMEMBERED = 32  # searches, which is enough for the queries of one row

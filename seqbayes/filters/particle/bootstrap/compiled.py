@@ -126,9 +126,12 @@ class CompiledScan:
     def __init__(self, particles: Stepwise, steps: Steps, *, keep: bool) -> None:
         self.kept: dict[int, CloudSnapshots] = {0: particles.snapshot()} if keep else {}
         """If queries will need them: the particles at the start, and after each pass."""
-        self.start, self.steps, self.program = particles, steps, Program.of(steps, particles.layout)
+        self.known = {0: particles}
+        """Likewise the filter itself, but only after each call of the kernel."""
+        self.steps, self.program = steps, Program.of(steps, particles.layout)
+        self.cut: dict[int, Move | Likelihood] = {}
+        """The step of each event that has been needed. A replay tells steps apart by identity."""
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(particles.unknowns)))
-        self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(thread_count())
         self._make_room(*particles.cloud.rows.shape)
         # The timeline's numbers at the start, and after each pass.
         self.names = list(summary := particles.summary())
@@ -145,17 +148,25 @@ class CompiledScan:
 
     def scan(self) -> Scan | None:
         """The rows before the first one that raises or changes the warning."""
-        with self.pool:
-            particles, done, trouble = self._follow(self.start, 0, len(self.program.rows))
+        with ThreadPoolExecutor(thread_count()) as self.pool:
+            particles, done, trouble = self._follow(self.known[0], 0, len(self.program.rows))
             rows = len(self.steps) if trouble is None else int(self.program.rows[trouble])
             if done < (stop := int(np.searchsorted(self.program.rows, rows))):
                 particles, done, trouble = self._follow(particles, done, stop)  # the trouble lay partway through a call
         if not rows or done != stop:
             return None
         latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
-        snapshots = [self.kept[each] for each in latest.tolist()] if self.kept else []
+        snapshots, self.kept = [self.kept[each] for each in latest.tolist()] if self.kept else [], {}
+        columns = dict(zip(self.names, self.table[latest].T, strict=True))
         final = attrs.evolve(particles, trail=particles.trail.detached())
-        return Scan(dict(zip(self.names, self.table[latest].T, strict=True)), final, snapshots=snapshots)
+        return Scan(columns, final, snapshots=snapshots, replay=self._filter_at if snapshots else None)
+
+    def _filter_at(self, row: int) -> Stepwise:
+        stop = int(self.program.rows.searchsorted(row, side="right"))
+        index = next(each for each in range(stop, -1, -1) if each in self.known)
+        with ThreadPoolExecutor(thread_count()) as self.pool:
+            self.known[stop] = particles = self._follow(self.known[index], index, stop)[0]
+        return attrs.evolve(particles, trail=particles.trail.detached())
 
     def _follow(self, particles: Stepwise, index: int, stop: int) -> tuple[Stepwise, int, int | None]:
         """The last sound filter at the end of a row, the passes that led to it, and the pass that was not sound."""
@@ -171,7 +182,7 @@ class CompiledScan:
                 return *sound, reached - 1
             particles, index = following, reached
             if self.kept:
-                self.kept[index] = particles.snapshot()
+                self.kept[index], self.known[index] = particles.snapshot(), particles
             if index == stop or rows[index] != rows[index - 1]:
                 sound = particles, index
                 if index < stop and len(self.kept) * len(particles.cloud) > MOST_KEPT + len(particles.cloud):
@@ -182,10 +193,13 @@ class CompiledScan:
         return range(self.program.tape.passes[index], self.program.tape.passes[stop])
 
     def _step(self, event: int) -> Move | Likelihood:
-        (row, part), steps = map(int, self.program.places[event]), self.steps
-        if part < len(steps.moves):
-            return steps.moves[part].row(row)
-        return steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1))
+        if event not in self.cut:
+            (row, part), moves = map(int, self.program.places[event]), self.steps.moves
+            if part < len(moves):
+                self.cut[event] = moves[part].row(row)
+            else:
+                self.cut[event] = self.steps.likelihoods[part - len(moves)].take(slice(row, row + 1))
+        return self.cut[event]
 
     def _plainly(self, particles: Any, index: int) -> Any:
         for event in self._events(index, index + 1):
@@ -241,7 +255,7 @@ class CompiledScan:
     def _run(self, index: int, stop: int, noise: tuple[np.uint64, int]) -> int:
         def call(thread: int, passes: tuple[int, int], blocks: tuple[int, int]) -> int:
             arrays = self.clouds, self.registers[thread], self.sums, self.results
-            return self.kernel(self.program.tape, passes, blocks, self.limits, noise, *arrays)
+            return run_passes.compiled(self.program.tape, passes, blocks, self.limits, noise, *arrays)
 
         if self.threads == 1:
             return call(0, (index, stop), (0, self.blocks))

@@ -1,6 +1,5 @@
 """Moving particles as the planner has them: their start, their far tails, and their way through a whole series."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Self
 
@@ -18,11 +17,12 @@ from seqbayes.filters.particle.cloud import relative_error
 from seqbayes.filters.particle.conditions import Margin
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
 from seqbayes.filters.particle.thresholds import (
-    CONFIRMED,
     HOPELESS,
     QUERY_REPLAYS,
+    QUICK_QUERY_REPLAYS,
     REACH,
     RESOLVED,
+    SECURE,
     TRUSTED_BOUND,
     VANISHING,
 )
@@ -61,33 +61,28 @@ class Bootstrap(Stepwise):
         found = self._resolving(lambda draws: chances(draws.scope))
         return None if found is None else float(dot(found[0].weights, found[1]))
 
-    def thresholds(self, quantity: Expr, chance: float) -> Iterator[float]:
-        for draws in itertools.islice(self._deeper_draws(), 1):
-            yield float(
-                np.quantile(draws.values(quantity), max(1 - chance, 0), weights=draws.weights, method="inverted_cdf")
-            )
+    def draws_beyond(self, quantity: Expr, chance: float) -> Iterator[Draws]:
+        if found := self._resolving(lambda draws: (x := draws.values(quantity)) >= draws.limit(x, chance)):
+            yield found[0]
 
     def _resolving(self, terms_of: Callable[[Draws], Array]) -> tuple[Draws, Array, float] | None:
-        """The first replay that confirms the average of some terms, or else the last if it resolves it."""
-        found = None
-        for draws in self._deeper_draws():
-            error = relative_error(terms := terms_of(draws), draws.weights, draws.ancestors)
-            if dot(draws.weights, terms) < VANISHING and terms.any():  # then a rough bound is all that is promised
-                return (draws, terms, error) if error <= TRUSTED_BOUND else None
-            found = (draws, terms, error) if error <= RESOLVED else None
-            if not CONFIRMED < error < HOPELESS:
-                break
-        return found
-
-    def _deeper_draws(self) -> Iterator[Draws]:
-        """With no trail, the latest move can still be made again."""
-        trail = self.trail
-        if self.before and not trail:
+        """The first replay that secures the average of some terms, or else the last if it resolves it."""
+        trail, found = self.trail, None
+        if self.before and not trail:  # the latest move can still be made again
             start, move = self.before
             trail = trail.marked(attrs.evolve(self, cloud=start)).extended([move])
-        if self.can_look_closer:
-            for cloud in self.replays(trail, QUERY_REPLAYS):
-                yield Draws(self.layout.scope(cloud.rows), cloud.weights, cloud.genealogy.ancestors)
+        for some, wanted in ((trail.shortened(), QUICK_QUERY_REPLAYS), (trail, QUERY_REPLAYS)) * self.can_look_closer:
+            for cloud in self.replays(some, wanted):
+                draws = Draws(self.layout.scope(cloud.rows), cloud.weights, cloud.genealogy.ancestors)
+                error = relative_error(terms := terms_of(draws), draws.weights, draws.ancestors)
+                # Of what is vanishingly rare, a rough bound is all that is promised; but a short trail may lack it.
+                is_bound = terms.any() and dot(draws.weights, terms) < VANISHING
+                if error <= (TRUSTED_BOUND if is_bound and some is trail else SECURE):
+                    return draws, terms, error
+                found = (draws, terms, error) if error <= RESOLVED else None
+                if is_bound or not error < HOPELESS:
+                    break
+        return found
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         growing = [move for move in steps.moves if sizes.least_for(move, self.least, len(self.unknowns)) > self.least]

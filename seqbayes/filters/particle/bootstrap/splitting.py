@@ -25,14 +25,26 @@ from seqbayes.transitions import Move
 _SCORES = np.linspace(-12, 12, 801)
 
 
+@quiet
 def advanced(
     cloud: Cloud, move: Move, likelihood: Likelihood | None, layout: Layout, stream: Stream, size: int
 ) -> Cloud | None:
     """After a move and any observation that follows it. If that is too sharp, the move is made from more particles."""
+    weights, rng = cloud.weights, stream.generator()
+    deep = sum(_shares_by_depth(row, weights) for row in cloud.rows)
+    shares = BODY_SHARE * weights + (1 - BODY_SHARE) / len(cloud.rows) * deep
 
     def attempt(count: int) -> Cloud | None:
-        moved = _moved(_split(cloud, layout, count, stream.fraction()), move, layout, stream)
-        return moved.weighed(likelihood.log_value(layout.scope(moved.rows))) if likelihood is not None else moved
+        copies = count * shares
+        # One that is near the weight for its place is left alone, which adds no noise.
+        copies = np.where((copies < WEIGHT_WINDOW) & (copies > 1 / WEIGHT_WINDOW), 1.0, copies)
+        ends = (np.cumsum(copies) + rng.random()).astype(np.intp)
+        parents = np.bincount(ends).cumsum()[:-1].repeat(2)
+        rows = moved_rows(move, layout, cloud.rows.take(parents, axis=1), noise := _TwinNoise(rng, len(parents) // 2))
+        own = (weights / copies)[parents] / (1 + np.exp(noise.log_ratios))
+        genealogy = attrs.evolve(cloud.genealogy, ancestors=cloud.genealogy.ancestors[parents])
+        moved = Cloud(rows, np.log(own / own.sum()), math.nan, cloud.log_evidence, genealogy)
+        return moved.weighed(0.0 if likelihood is None else likelihood.log_value(layout.scope(rows)))
 
     first = attempt(size)
     shortfall = first.concentration * size * thresholds.SPLIT_RETRY_SHARE if first else math.inf
@@ -54,37 +66,30 @@ def assessed(cloud: Cloud, layout: Layout) -> Cloud:
     return later
 
 
-@quiet
-def _split(cloud: Cloud, layout: Layout, size: int, offset: float) -> Cloud:
-    """About so many particles. One that is near the weight for its place is left alone, which adds no noise."""
-    weights = cloud.weights
-    deep = [_shares_by_depth(row, weights) for row in cloud.rows]
-    copies = size * (BODY_SHARE * weights + (1 - BODY_SHARE) * np.mean(deep, axis=0))
-    copies[(copies < WEIGHT_WINDOW) & (copies > 1 / WEIGHT_WINDOW)] = 1.0
-    parents = np.repeat(np.arange(len(cloud)), np.diff(np.floor(np.cumsum(copies) + offset), prepend=0).astype(np.intp))
-    return _descendants(cloud, parents, cloud.rows[:, parents], -np.log(copies[parents]))
-
-
 def _shares_by_depth(row: Array, weights: Array) -> Array:
     """Shares that fall off slowly with depth, which is minus the log of the probability that lies farther out."""
-    order, beyond = np.argsort(row), np.empty(len(row))
-    ranked = weights[order]
-    beyond[order] = np.minimum(np.cumsum(ranked), np.cumsum(ranked[::-1])[::-1]) + 1e-300
-    shares: Array = weights / beyond / np.square(MIDDLE_DEPTH - np.log(beyond))
-    return shares / float(shares.sum())
+    gaps = row - dot(weights, row)
+    distances = np.abs(gaps)
+    places = np.copysign(np.log(1 + np.fmin(distances * (4 / dot(weights, distances)), 1e30)), gaps)
+    bins = ((places - places.min()) * thresholds.DEPTH_BINS).astype(np.intp)  # quicker than a sort, and ties stay tied
+    masses = np.bincount(bins, weights)
+    beyond = np.minimum(masses.cumsum(), masses[::-1].cumsum()[::-1]) + 1e-300
+    rates = 1 / beyond / np.square(MIDDLE_DEPTH - np.log(beyond))
+    return np.asarray(weights * (rates / dot(rates, masses))[bins])
 
 
 @attrs.define
-class _WidenedNoise:
-    """Each particle's noise has its own scale, and that of the wide ones is weighed against the ordinary."""
+class _TwinNoise:
+    """For pairs of children, one ordinary and one wide, which are weighed as draws from the mixture of the two."""
 
-    stream: Stream
-    scales: Array
+    rng: np.random.Generator
+    pairs: int
     log_ratios: Numbers = 0.0
     """Of the density of the wide noise to that of the ordinary, at the numbers drawn so far."""
 
     def normal(self) -> Array:
-        scores: Array = self.stream.normal() * self.scales
+        scores = self.rng.standard_normal(self.pairs).repeat(2)
+        scores[1::2] *= -WIDE_NOISE
         self.log_ratios += np.square(scores) * ((1 - WIDE_NOISE**-2) / 2) - math.log(WIDE_NOISE)
         return scores
 
@@ -96,19 +101,3 @@ class _WidenedNoise:
         if law.discrete or np.ndim(law.mean() + law.var()):
             return law.from_normal(self.normal())
         return np.interp(self.normal(), _SCORES, law.from_normal(_SCORES))
-
-
-@quiet
-def _moved(cloud: Cloud, move: Move, layout: Layout, stream: Stream) -> Cloud:
-    """Two children each, one ordinary and one wide, weighed as draws from the mixture of the two."""
-    parents, stream.size = np.arange(len(cloud)).repeat(2), 2 * len(cloud)
-    noise = _WidenedNoise(stream, np.tile([1.0, WIDE_NOISE], len(cloud)))
-    rows = moved_rows(move, layout, cloud.rows.repeat(2, axis=1), noise)
-    return _descendants(cloud, parents, rows, -np.log1p(np.exp(noise.log_ratios)))
-
-
-def _descendants(cloud: Cloud, parents: Array, rows: Array, log_shares: Numbers) -> Cloud:
-    genealogy = attrs.evolve(cloud.genealogy, ancestors=cloud.genealogy.ancestors[parents])
-    return attrs.evolve(cloud, rows=rows, log_weights=cloud.log_weights[parents], genealogy=genealogy).tilted(
-        log_shares
-    )

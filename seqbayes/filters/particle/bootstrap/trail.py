@@ -28,7 +28,7 @@ def _step(entry: Entry) -> Move | Likelihood:
 
 
 class Replay(NamedTuple):
-    entries: tuple[Entry, ...]
+    steps: tuple[Move | Likelihood, ...]
     cloud: Cloud
     counter: int
 
@@ -42,17 +42,16 @@ class Checkpoint:
     def __reduce__(self) -> tuple[Any, ...]:
         return Checkpoint, (self.particles,)
 
-    def replayed(self, entries: tuple[Entry, ...], size: int) -> Cloud | None:
+    def replayed(self, steps: tuple[Move | Likelihood, ...], size: int) -> Cloud | None:
         layout, known = self.particles.layout, self._latest.get(size)
         stream = Stream(self.particles.key ^ size, self.particles.counter, size)
-        if known and len(known.entries) <= len(entries) and all(map(operator.is_, known.entries, entries)):
-            done, cloud, stream.counter = len(known.entries), known.cloud, known.counter
+        if known and len(known.steps) <= len(steps) and all(map(operator.is_, known.steps, steps)):
+            done, cloud, stream.counter = len(known.steps), known.cloud, known.counter
         else:
             done, cloud = 0, self.particles.widened(stream).without_dead()
-        while done < len(entries):
-            step, *rest = map(_step, entries[done : done + 2])
-            if isinstance(step, Move):
-                seen = next((each for each in rest if isinstance(each, Likelihood)), None)
+        while done < len(steps):
+            if isinstance(step := steps[done], Move):
+                seen = next((each for each in steps[done + 1 : done + 2] if isinstance(each, Likelihood)), None)
                 later = advanced(cloud, step, seen, layout, stream, size)
             else:
                 later = cloud.weighed((seen := step).log_value(layout.scope(cloud.rows)))
@@ -60,7 +59,7 @@ class Checkpoint:
                 return None
             done, cloud = done + isinstance(step, Move) + (seen is not None), later.without_dead()
             if seen is not None:  # a last move may be a forecast, or be taken together with what follows it
-                self._latest[size] = Replay(entries[:done], cloud, stream.counter)
+                self._latest[size] = Replay(steps[:done], cloud, stream.counter)
         return cloud
 
 
@@ -95,8 +94,9 @@ class Trail:
         return Trail((*self.checkpoints, Checkpoint(particles))[kept], (*self.stretches, ())[kept])
 
     def shortened(self) -> "Trail":
-        """From the last checkpoint but one."""
-        return Trail(self.checkpoints[-2:], self.stretches[-2:])
+        """From the latest checkpoint that is half a stretch back or more."""
+        kept = slice(-1 if self and 2 * len(self.stretches[-1]) >= len(self.stretches[-2:][0]) else -2, None)
+        return Trail(self.checkpoints[kept], self.stretches[kept])
 
     def held(self) -> "Trail":
         """As one stretch, so that its start is not dropped while replays from there are needed."""
@@ -107,7 +107,7 @@ class Trail:
         return Trail(self.checkpoints, tuple(tuple(map(_step, each)) for each in self.stretches))
 
     def replayed(self, size: int) -> Cloud | None:
-        return self.checkpoints[0].replayed(self.entries, size)
+        return self.checkpoints[0].replayed(tuple(map(_step, self.entries)), size)
 
 
 @attrs.frozen

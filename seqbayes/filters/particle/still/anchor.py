@@ -19,7 +19,7 @@ from seqbayes.filters.particle.cloud import Cloud, relative_error
 from seqbayes.filters.particle.drawing import Stream
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import Target
-from seqbayes.filters.particle.thresholds import CARRIED, MOST_REMEMBERED, NEGLIGIBLE, TRUSTED_BOUND
+from seqbayes.filters.particle.thresholds import MOST_REMEMBERED, NEGLIGIBLE, SECURE, TRUSTED_BOUND
 from seqbayes.likelihoods import History
 
 Found = TypeVar("Found")
@@ -58,7 +58,7 @@ class Anchor:
         gain, error = float(dot(draws.weights, gains)), relative_error(gains, draws.weights, draws.ancestors)
         weights, error = draws.weights * gains / gain, math.hypot(error, draws.error)
         outside = 1 - dot(weights, draws.values(condition))  # where the search stopped at a bound
-        if error + outside < CARRIED or (draws.mass * gain < NEGLIGIBLE and error < TRUSTED_BOUND):
+        if error + outside < SECURE or (draws.mass * gain < NEGLIGIBLE and error < TRUSTED_BOUND):
             return attrs.evolve(draws, weights=weights, mass=draws.mass * gain, error=error)
         return None
 

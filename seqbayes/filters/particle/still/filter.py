@@ -16,7 +16,7 @@ from seqbayes.arrays import Array, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError, SeqbayesError
-from seqbayes.expr import Expr, Scope
+from seqbayes.expr import Constant, Expr, Scope, call
 from seqbayes.filters.particle import conditions, sizes, tails, warnings
 from seqbayes.filters.particle.checks import Draws
 from seqbayes.filters.particle.cloud import Cloud, Layout
@@ -139,12 +139,13 @@ class StillParticles(ParticleFilter):
         carried = self.anchor and self.anchor.carried(condition, self.target.history, self.cloud.log_evidence)
         return carried or self.as_anchor().sought(Search.draws_within, condition)
 
-    def thresholds(self, quantity: Expr, chance: float) -> Iterator[float]:
-        """Those of the anchor are the same on each row, so their searches are shared."""
+    def draws_beyond(self, quantity: Expr, chance: float) -> Iterator[Draws]:
+        """From tails that are a few times as likely. The anchor's are the same on each row, so they are sought once."""
         tries = [(self.anchor, factor) for factor in DRIFTS if self.anchor and self.anchor.cloud is not self.cloud]
         for anchor, factor in [*tries, (self.as_anchor(), 1)] if chance > VANISHING and self.can_look_closer else ():
-            if (found := anchor.sought(Search.threshold, quantity, factor * chance)) is not None:
-                yield found
+            start = anchor.sought(Search.threshold, quantity, 3 * factor * chance)
+            if start is not None and (within := self.draws_within(call(">=", quantity, Constant(start)))):
+                yield within
 
     def average(self, chances: Callable[[Scope], Array]) -> float | None:
         return self.as_anchor().sought(Search.average, chances) if self.can_look_closer else None
