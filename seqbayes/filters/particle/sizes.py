@@ -41,6 +41,7 @@ def next_size(cloud: Cloud, least: int, size: int) -> int:
     worth = cloud.genealogy.independent
     if least < DEFAULT or cloud.genealogy.collapsed:
         return least
+    size = least << max(0, (size // least).bit_length() - 1)  # or a replay's odd size would never halve to the least
     wanted = size // 2 if worth > AMPLE else size * min(MOST_GROWTH, math.ceil(ENOUGH / worth))
     return max(least, min(wanted, MOST_PARTICLES, MOST_NUMBERS // len(cloud.rows)))
 

@@ -12,13 +12,13 @@ from seqbayes.dist import Distribution
 from seqbayes.expr import Expr, Scope, evaluate_numbers
 from seqbayes.filters.particle.cloud import Layout, with_errors
 from seqbayes.filters.particle.tails import may_have_pole
-from seqbayes.filters.particle.thresholds import LIGHT, RESOLVED
+from seqbayes.filters.particle.thresholds import LIGHT, NEAR_SCORE, RESOLVED
 from seqbayes.kernels import weighted
 from seqbayes.marginals.mixtures import Formula
 from seqbayes.marginals.snapshots.base import Marginals, Predictions, Snapshots
 from seqbayes.marginals.thresholds import SMALL, WEIGHT_TIE
 
-_PLAIN_SECONDS = 2e-8  # about what NumPy needs for each weight
+_SUM_SECONDS, _SORT_SECONDS = 2e-8, 4e-8  # about what NumPy needs for each weight
 
 
 @attrs.frozen(eq=False)
@@ -63,7 +63,7 @@ class CloudSnapshots(Snapshots):
     @quiet
     def resolved(self, terms: Numbers) -> Array:
         """The average of the terms, where that is known in proportion to its size."""
-        averages = weighted.averages.choose(self.weights.size * _PLAIN_SECONDS)
+        averages = weighted.averages.choose(self.weights.size * _SUM_SECONDS)
         light = LIGHT / self.weights.shape[1]
         mean, error = with_errors(averages(self._full(terms), self.weights, self.ancestors, light))
         return np.where(error <= RESOLVED, mean, np.nan)
@@ -106,7 +106,7 @@ class CloudMarginals(Marginals):
         snapshots, values = self.snapshots, self.values
         if not (finite := np.isfinite(values.sum(1))).all():
             values = np.where(finite[:, None], values, 0.0)
-        quantiles = weighted.quantiles.choose(snapshots.weights.size * _PLAIN_SECONDS)
+        quantiles = weighted.quantiles.choose(snapshots.weights.size * _SORT_SECONDS)
         x = quantiles(values, snapshots.weights, p * (1 - WEIGHT_TIE))
         beyond = np.where((p > 0.5)[:, None], values > x[:, None], values < x[:, None])
         return np.where(finite & (p > 0) & (p < 1) & ~np.isnan(snapshots.resolved(beyond)), x, np.nan)
@@ -114,6 +114,7 @@ class CloudMarginals(Marginals):
 
 class CloudPredictions(Predictions):
     _snapshots: CloudSnapshots
+    near_score = NEAR_SCORE
 
     def moments(self) -> tuple[Array, Array]:
         """Their tails are for the filter to look at."""

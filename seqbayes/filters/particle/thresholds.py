@@ -103,6 +103,7 @@ AGREEMENT = 3.5  # standard errors, within which two estimates of one number agr
 # Small probabilities.
 RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
 SECURE = 0.1  # and one at which it is four, for a replay or a carried search: a costlier one is then not made
+NEAR_SCORE = 1e-3  # a search for a quantile ends this near its normal score, which is far inside the cloud's own error
 LIGHT = 0.05  # of an even weight: particles under it, such as defensive samples, may share an error that does not show
 HEAVIEST = (
     2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn

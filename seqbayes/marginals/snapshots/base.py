@@ -116,6 +116,8 @@ class Marginals(ABC):
 class Predictions(Marginals):
     """The next observation: a law at each point. A subclass says which sums of those can be trusted."""
 
+    near_score = thresholds.NEAR_SCORE
+
     def __init__(self, snapshots: Snapshots, distribution: Distribution, covariates: Scope) -> None:
         self._snapshots, self._distribution, self._covariates = snapshots, distribution, covariates
         self._scope = {name: value for name, value in snapshots.scope(covariates).items() if name in distribution.names}
@@ -192,7 +194,7 @@ class Predictions(Marginals):
 
         ends, every = self._guesses(targets), np.arange(len(p))
         misses = np.array([miss(end, every) for end in ends])
-        limit = x = find_root(miss, ends, misses, near=thresholds.NEAR_SCORE, whole=self.discrete, open_ends=True)
+        limit = x = find_root(miss, ends, misses, near=self.near_score, whole=self.discrete, open_ends=True)
         if self.discrete:  # the tail that holds the quantile itself
             terms = self._terms(formula, limit := x - upper)
         return np.where(self._has_placed(formula, limit, terms, self._snapshots.average(terms)), x, np.nan)
