@@ -43,6 +43,7 @@ WIDENED, WIDENED_SCALE = 4, 1.5  # importance draws for each particle of a repla
 
 # Surprise, in nats by which an observation's evidence falls short of the usual.
 USUAL_ROWS = 20  # over which the usual is averaged
+MOST_SENSORS = 8  # any more share one average, as they must if a loop writes a new distribution for each row
 SLIGHT_SURPRISE = 1.5  # forgiven on each row: a normal reading has this much at 2 sds
 MOST_SURPRISE, LASTING_SURPRISE = 5.0, 4.5  # for one row, and in all: so one outlier is not lasting, but two are
 

@@ -106,6 +106,16 @@ def test_a_shift_that_leaves_the_weights_even_is_right_or_loud():
     assert masses @ x > 17 and table["warning"][:14].null_count() == 14
 
 
+@pytest.mark.filterwarnings("ignore::seqbayes.AccuracyWarning")
+def test_the_units_of_a_second_sensor_do_not_hide_a_shift():
+    def followed(unit):
+        y = np.r_[WAVE[:12], 18 + WAVE[:2]]
+        observed = [dist.StudentT(df=df, loc=f"{k} * x", scale=k).observe(k * y) for df, k in ((4, 1), (5, unit))]
+        return sb.run(sb.Particle(STANDARD), observed, transition=sb.RandomWalk(0.3)).final
+
+    assert followed(2.0**-40).sd() == approx(followed(1).sd(), rel=1e-6)
+
+
 def test_a_conflict_with_the_prior_is_followed_from_the_start():
     """The scatter explains the first readings, while a mode in which the level does so grows unseen."""
     y, sigma = [31.1, 30.3, 27.9], np.geomspace(0.1, 40, 600)

@@ -17,6 +17,7 @@ from seqbayes.expr import evaluate_numbers
 from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.bootstrap.stepwise import Stepwise
 from seqbayes.filters.particle.bootstrap.tracing import Recipe, TapeWriter, Trace
+from seqbayes.filters.particle.bootstrap.trail import sensor_of
 from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import moved
 from seqbayes.filters.particle.snapshots import CloudSnapshots
@@ -61,6 +62,8 @@ class Program:
     """Whether each pass begins with a move."""
     weighs: Array
     """Whether each pass ends with a likelihood."""
+    sensors: Array
+    """The sensor of that likelihood."""
     plain: Array
     """The passes that are left to NumPy, and then the number of passes."""
 
@@ -85,9 +88,9 @@ class Program:
         unfinished = ~weighs & ~np.r_[moves[1:], False][: len(moves)]
         plain = np.flatnonzero(np.r_[untraced | unfinished, True])
         tape = writer.tape(events, starts)
-        return cls(
-            tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], drawn[starts], moves, weighs, plain
-        )
+        sensors = np.array([""] * len(steps.moves) + list(map(sensor_of, steps.likelihoods)), object)
+        about_passes = drawn[starts], moves, weighs, sensors[parts[starts[1:] - 1]], plain
+        return cls(tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], *about_passes)
 
 
 def _recipes(steps: Steps, layout: Layout) -> Iterator[tuple[int, Array, Recipe | None]]:
@@ -239,7 +242,7 @@ class CompiledScan:
             errors[-1] = last.error(last.concentration)
         stream.counter = counter + int(program.noises[reached])
         weighing = index + program.weighs[index:reached].nonzero()[0]
-        surprise, calm = particles.surprise.after(self.results[weighing + 1, 0].tolist())
+        surprise, calm = particles.surprise.after(self.results[weighing + 1, 0].tolist(), program.sensors[weighing])
         trail = particles.trail.extended(functools.partial(self._step, each) for each in self._events(index, reached))
         later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
         if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):

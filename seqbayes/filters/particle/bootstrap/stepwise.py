@@ -15,7 +15,7 @@ from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle import sizes, warnings
 from seqbayes.filters.particle.bootstrap.splitting import assessed
-from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
+from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail, sensor_of
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter
@@ -77,7 +77,7 @@ class Stepwise(ParticleFilter):
             raise warnings.impossible(likelihood, scope, self.layout)
         # A function may read variables that have changed by the time of a replay.
         trail = self.trail.extended([likelihood]) if isinstance(likelihood, Observed) else Trail()
-        surprise, _ = self.surprise.after([cloud.log_evidence - start.log_evidence])
+        surprise, _ = self.surprise.after([cloud.log_evidence - start.log_evidence], [sensor_of(likelihood)])
         later = self.following(stream, cloud=cloud, before=None, trail=trail, surprise=surprise)
         later = later.mended() if later.is_in_doubt else later.checkpointed(start)
         if likelihood.may_round and not self.first_warning:

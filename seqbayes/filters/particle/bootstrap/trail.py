@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import attrs
 
+from seqbayes.dist.base import Observed
 from seqbayes.filters.particle import thresholds
 from seqbayes.filters.particle.bootstrap.splitting import advanced
 from seqbayes.filters.particle.cloud import Cloud
@@ -117,8 +118,11 @@ class Surprise:
     Under a long-tailed likelihood, a shift leaves the weights even and the particles behind. Only this shows it.
     """
 
-    usual: float = math.nan
+    first: float = math.nan
+    """What is usual for a sensor that has not been met."""
     total: float = 0.0
+    usual: dict[str, float] = attrs.field(factory=dict)
+    """For each sensor, since evidence has the sensor's units."""
 
     @classmethod
     def of_start(cls, still: ParticleFilter) -> Self:
@@ -132,13 +136,19 @@ class Surprise:
     def is_lasting(self) -> bool:
         return self.total > thresholds.LASTING_SURPRISE
 
-    def after(self, gains: Sequence[float]) -> tuple[Self, int]:
+    def after(self, gains: Sequence[float], sensors: Iterable[str]) -> tuple[Self, int]:
         """After these gains in log evidence; and how many of them came before it was lasting."""
-        usual, total, calm = self.usual, self.total, len(gains)
-        for count, gain in enumerate(gains):
-            shortfall = 0.0 if math.isnan(usual) else min(usual - gain, thresholds.MOST_SURPRISE)
-            usual = gain if math.isnan(usual) else usual - shortfall / thresholds.USUAL_ROWS
+        usual, total, calm = dict(self.usual), self.total, len(gains)
+        for count, (gain, given) in enumerate(zip(gains, sensors, strict=True)):
+            sensor = given if given in usual or len(usual) < thresholds.MOST_SENSORS else ""
+            expected = usual.get(sensor, gain if math.isnan(self.first) else self.first)
+            shortfall = min(expected - gain, thresholds.MOST_SURPRISE)
+            usual[sensor] = expected - shortfall / thresholds.USUAL_ROWS
             total = min(max(0.0, total + shortfall - thresholds.SLIGHT_SURPRISE), 2 * thresholds.MOST_SURPRISE)
             if total > thresholds.LASTING_SURPRISE:
                 calm = min(calm, count)
-        return type(self)(usual, total), calm
+        return type(self)(self.first, total, usual), calm
+
+
+def sensor_of(likelihood: Likelihood) -> str:
+    return str(likelihood.distribution) if isinstance(likelihood, Observed) else ""
