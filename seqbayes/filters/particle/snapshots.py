@@ -7,7 +7,7 @@ from typing import Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.expr import Expr, Scope, evaluate_numbers
 from seqbayes.filters.particle.cloud import Layout, with_errors
@@ -126,6 +126,14 @@ class CloudPredictions(Predictions):
         chances, snapshots = super().between(low, high), self._snapshots
         terms = np.exp(self._law.log_between(snapshots.by_row(low), snapshots.by_row(high)))
         return np.where((chances > 0.5) | ~np.isnan(snapshots.resolved(terms)), chances, np.nan)
+
+    def _typical(self) -> Array:
+        """Of some hundred particles, the one nearest to their centre. The heaviest may be anywhere."""
+        stride = 1 + self._snapshots.weights.shape[1] // 100
+        rows, weights = self._snapshots.rows[..., ::stride], self._snapshots.weights[:, ::stride]
+        squares = np.square(rows - (dot(rows, weights) / weights.sum(1))[..., None])
+        distances = np.nansum(squares / squares.mean(2, keepdims=True), 0)
+        return np.where(weights.any(1), stride * np.where(weights > 0, distances, np.inf).argmin(1), super()._typical())
 
     def _is_sure(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:
         smaller = np.abs(terms - self._snapshots.by_row(chances > 0.5)) if (chances > 0.5).any() else terms

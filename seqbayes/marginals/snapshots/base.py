@@ -199,13 +199,14 @@ class Predictions(Marginals):
             terms = self._terms(formula, limit := x - upper)
         return np.where(self._has_placed(formula, limit, terms, self._snapshots.average(terms)), x, np.nan)
 
+    def _typical(self) -> Array:
+        """The position of one point on each row."""
+        return np.asarray(self._snapshots.weights.reshape(len(self._snapshots), -1).argmax(1))
+
     def _guesses(self, scores: Array) -> Array:
-        """Two places near each quantile, from the law at the heaviest point."""
+        """Two places near each quantile, from the law at a typical point."""
         weights = self._snapshots.weights
-        peaks = (
-            np.arange(len(weights)),
-            *np.unravel_index(weights.reshape(len(weights), -1).argmax(1), weights.shape[1:]),
-        )
+        peaks = (np.arange(len(weights)), *np.unravel_index(self._typical(), weights.shape[1:]))
         scope = {name: _at(value, peaks) for name, value in self._scope.items()}
         law = self._distribution.bind(scope)[0]
         if self.discrete:
