@@ -48,7 +48,7 @@ def asked_alone(monkeypatch):
 @pytest.fixture
 def drift(scenario):
     def run(kind, readings=READINGS, latest=False, **queries):
-        frame = pl.DataFrame({"y": readings, "limit": LOADS}, nan_to_null=True)
+        frame = pl.DataFrame({"y": readings, "limit": LOADS[: len(readings)]}, nan_to_null=True)
         return scenario(drifting(more=asking(kind, **queries))).run(frame, latest=latest).table
 
     return run
@@ -206,16 +206,25 @@ def test_still_particles_look_closer_only_where_an_event_is_rare(scenario, asked
     assert 19 in asked_alone and len(asked_alone) < 10
 
 
+@pytest.mark.usefixtures("either_way")
+def test_moving_particles_answer_for_a_rare_event_on_every_row(drift):
+    query = "prob(x > x_mean + 3 * x_sd)"
+    table, last = (drift("particle", READINGS[:30], latest=latest, p=query) for latest in (False, True))
+    exact = level_law(READINGS[:30]).sf(table["x_mean"] + 3 * table["x_sd"])
+    assert np.abs(np.log(table["p"].to_numpy() / exact)).max() < np.log(1.5) and not table["warning"].count()
+    assert last["p"][0] == approx(table["p"][-1], rel=1e-6)
+
+
 def test_still_particles_share_a_search_among_rows(scenario, monkeypatch):
     """The event has two parts, and the rows turn from one to the other."""
     searches, search = [], Search.draws_within
     monkeypatch.setattr(Search, "draws_within", lambda *given: searches.append(1) or search(*given))
     text = '[prior]\nx = "Normal(mean=0.25, sd=1)"\n[[update]]\nvalue = "y"\ndist = "Normal(mean=x, sd=30)"\n'
-    model = scenario(text + asking("particle", p="prob(x * x > 25)", q="quantile(x, 1e-3)"))
+    model = scenario(text + asking("particle", p="prob(x * x > 16)", q="quantile(x, 1e-3)"))
     frame, rows = pl.DataFrame({"y": np.full(100, -4.5)}), np.arange(1, 101)
     law = stats.norm((225 - 4.5 * rows) / (900 + rows), np.sqrt(900 / (900 + rows)))
     table, last = model.run(frame).table, model.run(frame, latest=True).table
-    for found, exact in (table["p"], law.cdf(-5) + law.sf(5)), (law.cdf(table["q"]), 1e-3):
+    for found, exact in (table["p"], law.cdf(-4) + law.sf(4)), (law.cdf(table["q"]), 1e-3):
         assert np.abs(np.log(np.divide(found, exact))).max() < np.log(1.5)
     assert last.select("p", "q").row(0) == approx(table.select("p", "q").row(-1), rel=1e-9, abs=0)
     assert len(searches) < 12 and not table["warning"].count()

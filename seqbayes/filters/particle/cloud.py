@@ -219,8 +219,20 @@ class Cloud:
         excess = concentration - self.concentration
         found = 1 / max(variance, self.concentration), int(worst), old.collapsed or bool(collapse)
         decorrelated = correlation < DECORRELATED and correlation * excess < max(self.concentration, SLIGHT)
-        if collapse or (decorrelated and (mixed or self.is_uneven)):
-            genealogy = Genealogy(np.arange(len(self)), old.settled + excess, 0.0, *found, old.renewals + 1)
-        else:
+        if not (collapse or (decorrelated and (mixed or self.is_uneven))):
             genealogy = Genealogy(old.ancestors, old.settled, excess, *found, old.renewals)
-        return Cloud(self.rows, self.log_weights, self.concentration, self.log_evidence, genealogy)
+            return Cloud(self.rows, self.log_weights, self.concentration, self.log_evidence, genealogy)
+        rows, log_weights, ancestors, current = self.rows, self.log_weights, np.arange(len(self)), 0.0
+        if not (mixed or collapse or all(map(layout.is_discrete, layout.names))) and not _differ(rows).all():
+            # Copies that no move has parted stay one family. They matter more and more as the belief narrows.
+            order = np.lexsort((*rows, old.ancestors))
+            rows, log_weights = rows.take(order, axis=1), log_weights[order]
+            ancestors = np.r_[0, _differ(np.vstack([rows, old.ancestors])).cumsum()]
+            current = float(np.square(np.bincount(ancestors, np.exp(log_weights))).sum()) - self.concentration
+        genealogy = Genealogy(ancestors, old.settled + excess - current, current, *found, old.renewals + 1)
+        return Cloud(rows, log_weights, self.concentration, self.log_evidence, genealogy)
+
+
+def _differ(rows: Array) -> Array:
+    """Whether each particle differs from the next."""
+    return np.asarray((rows[:, 1:] != rows[:, :-1]).any(axis=0))

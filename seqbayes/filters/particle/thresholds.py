@@ -35,7 +35,8 @@ LEAST_STEPS, MOST_STEPS = 8, 1000  # moves and updates: the least in a stretch, 
 REPLAY_BELOW = 600  # independent draws: an ordinary series falls under this once in a few hundred rows
 QUICK_REPLAY = 4000  # particles, which is enough for those rows
 REPLAYS = 16_000, 80_000  # for a real outlier or shift
-QUICK_QUERY_REPLAYS, QUERY_REPLAYS = (4000, 16_000), (*REPLAYS, 320_000)  # for a small probability
+QUERY_REPLAYS = *REPLAYS, 320_000  # for a small probability
+QUICK_QUERY_REPLAYS = 4000, 16_000  # but first of the latest steps alone, which is enough down to about 1e-6
 MOST_REPLAYED = 25_000_000  # particles times steps, which takes a few seconds
 HOPELESS = 1.5  # a relative error at which one ancestor is all there is, so a larger replay is not tried
 REACH = 4  # times as far as the cloud's farthest particle: some 14 sds, past which an event is not sought
@@ -106,12 +107,8 @@ RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard e
 SECURE = 0.1  # and one at which it is four, for a replay or a carried search: a costlier one is then not made
 NEAR_SCORE = 1e-3  # a search for a quantile ends this near its normal score, which is far inside the cloud's own error
 LIGHT = 0.05  # of an even weight: particles under it, such as defensive samples, may share an error that does not show
-HEAVIEST = (
-    2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
-)
-FEW_IN_STATE = (
-    10  # particles, under which a state may be far likelier than it looks, and hold the whole of a rare event
-)
+HEAVIEST = 2  # an average is uncertain by so many more of its heaviest term, since heavier ones may not have been drawn
+FEW_IN_STATE = 10  # particles, under which a state may be far likelier than it looks, and hold all of a rare event
 MOST_COMBINATIONS = 256  # of listed states, in which to try to rule a condition out
 MOST_CASES = 12  # a condition that has more ways to come true is sought as one, since each way costs two runs
 
@@ -128,11 +125,11 @@ MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is 
 
 # Carrying a search to later rows.
 NEGLIGIBLE = 3e-10  # a bound may grow to this, which is still under the 1e-9 that is promised
-DRIFTS = 2, 20, 0.2, 200  # factors by which a tail may have thinned since; the draws for each span a factor of ten
-MOST_REMEMBERED = 32  # searches, which is enough for the queries of one row
+DRIFTS = 2, 20, 0.2, 200  # factors by which a quantile's tail may have thinned since; the draws for each span tenfold
+MOST_REMEMBERED = 64  # searches, which is ample for the queries of one row; then all are forgotten
 
 # Scouts.
 HEAT = 1 / 16  # the power of the posterior that they follow: an event of 1e-9 then holds one in fifteen of them
 SPREADING = 1.15  # the growth of an sd over one sortie, under which they have gone as far as they will
-MOST_SORTIES = 10  # enough for a ridge 1,000 times as long as it is wide; in a heavy tail they would never stop
+MOST_SORTIES = 10  # enough for a ridge 500 times as long as it is wide; in a heavy tail they would never stop
 MISSED = 0.15  # nats by which their estimate must pass a run's to replace it: twice the run's own error

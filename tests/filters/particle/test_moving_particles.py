@@ -1,6 +1,7 @@
 import math
 import pickle
 
+import attrs
 import numpy as np
 import pytest
 from pytest import approx
@@ -10,6 +11,7 @@ import seqbayes as sb
 from seqbayes import dist
 from seqbayes.beliefs.belief import filter_of
 from seqbayes.filters.particle import thresholds
+from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
 
 STANDARD = {"x": dist.Normal(mean=0, sd=1)}
 READING = dist.Normal(mean="x", sd=1)
@@ -159,6 +161,25 @@ def test_the_sd_under_rare_jumps():
         masses = (0.99 * masses + 0.01 * fresh) * stats.norm.pdf(value, x)
         masses /= masses.sum()
         assert found == approx(math.sqrt(masses @ (x - masses @ x) ** 2), rel=0.06)
+
+
+def test_copies_that_no_move_has_parted_stay_one_family():
+    """As after a `Jump`: old families are large and varied, but each value is held four times."""
+    values, layout = np.random.default_rng(0).normal(size=4000), Layout.of(STANDARD)
+    copied = attrs.evolve(Cloud.of(values[None].repeat(4, 1)), genealogy=Genealogy(np.arange(16_000) // 80))
+    renewed = copied.tilted(-5 * copied.rows[0] ** 2).assessed(layout)
+    assert renewed.genealogy.renewals == 1
+    weights = special.softmax(-5 * values**2)
+    pulls = weights * (values - weights @ values) / math.sqrt(np.cov(values, aweights=weights))
+    assert renewed.assessed(layout).genealogy.independent == approx(1 / (pulls @ pulls), rel=0.05)
+
+
+def test_a_cloud_returns_to_its_size_after_a_replay():
+    y = np.r_[WAVE[:10], 7, np.resize(WAVE, 40)]
+    assert (
+        len(filter_of(sb.run(sb.Particle(STANDARD), READING.observe(y), transition=sb.RandomWalk(0.5)).final).cloud)
+        == 4000
+    )
 
 
 def test_linear_moves_the_whole_state():

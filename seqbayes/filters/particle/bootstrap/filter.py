@@ -67,11 +67,13 @@ class Bootstrap(Stepwise):
 
     def _resolving(self, terms_of: Callable[[Draws], Array]) -> tuple[Draws, Array, float] | None:
         """The first replay that secures the average of some terms, or else the last if it resolves it."""
+        if not self.can_look_closer:
+            return None
         trail, found = self.trail, None
         if self.before and not trail:  # the latest move can still be made again
             start, move = self.before
             trail = trail.marked(attrs.evolve(self, cloud=start)).extended([move])
-        for some, wanted in ((trail.shortened(), QUICK_QUERY_REPLAYS), (trail, QUERY_REPLAYS)) * self.can_look_closer:
+        for some, wanted in (trail.shortened(), QUICK_QUERY_REPLAYS), (trail, QUERY_REPLAYS):
             for cloud in self.replays(some, wanted):
                 draws = Draws(self.layout.scope(cloud.rows), cloud.weights, cloud.genealogy.ancestors)
                 error = relative_error(terms := terms_of(draws), draws.weights, draws.ancestors)

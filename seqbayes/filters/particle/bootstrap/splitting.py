@@ -39,7 +39,7 @@ def advanced(
         # One that is near the weight for its place is left alone, which adds no noise.
         copies = np.where((copies < WEIGHT_WINDOW) & (copies > 1 / WEIGHT_WINDOW), 1.0, copies)
         ends = (np.cumsum(copies) + rng.random()).astype(np.intp)
-        parents = np.bincount(ends).cumsum()[:-1].repeat(2)
+        parents = np.bincount(ends).cumsum()[:-1].repeat(2)  # systematic resampling, and two children for each copy
         rows = moved_rows(move, layout, cloud.rows.take(parents, axis=1), noise := _TwinNoise(rng, len(parents) // 2))
         own = (weights / copies)[parents] / (1 + np.exp(noise.log_ratios))
         genealogy = attrs.evolve(cloud.genealogy, ancestors=cloud.genealogy.ancestors[parents])

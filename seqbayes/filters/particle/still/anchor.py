@@ -6,7 +6,7 @@ The search is always made at the row on which they last moved, so an answer does
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -40,21 +40,26 @@ class Anchor:
 
     def sought(self, method: Callable[..., Found], *given: Any) -> Found | None:
         """What a method of `Search` gives. Its stream is thrown away, so the filter's counter stays."""
-        if (key := (method, *given)) not in self._found:
-            if len(self._found) >= MOST_REMEMBERED:
-                self._gains.pop(self._found.pop(next(iter(self._found))), None)
-            rng, found = Stream(self.key, self.counter, 0).generator(), None
-            with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
-                found = method(Search(self.target, self.cloud.without_dead(), rng, self.target.scope), *given)
-            self._found[key] = found
-        return self._found[key]
+        key, rng, found = (method, *given), Stream(self.key, self.counter, 0).generator(), None
+        with contextlib.suppress(KeyError):
+            return cast(Found | None, self._found[key])
+        with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
+            found = method(Search(self.target, self.cloud.without_dead(), rng, self.target.scope), *given)
+        if len(self._found) >= MOST_REMEMBERED:
+            self._found.clear()
+            self._gains.clear()
+        self._found[key] = found
+        return found
 
     @quiet
     def carried(self, condition: Expr, history: History, log_evidence: float) -> Draws | None:
         """Draws within an event, given a later history that has this evidence; if they still confirm it."""
         if (draws := self.sought(Search.draws_within, condition)) is None:
             return None
-        gains = np.exp(self._log_gains(draws, history) - (log_evidence - self.cloud.log_evidence))
+        try:
+            gains = np.exp(self._log_gains(draws, history) - (log_evidence - self.cloud.log_evidence))
+        except SeqbayesError:
+            return None
         gain, error = float(dot(draws.weights, gains)), relative_error(gains, draws.weights, draws.ancestors)
         weights, error = draws.weights * gains / gain, math.hypot(error, draws.error)
         outside = 1 - dot(weights, draws.values(condition))  # where the search stopped at a bound
@@ -67,10 +72,11 @@ class Anchor:
         known, before = self._gains.get(draws, (self.target.history, 0.0))
         logs, link = np.zeros(len(draws.weights)), history
         while link is not known:
-            logs += sum(each.log_value(draws.scope, or_nan=True) for each in link.newest)
+            logs += sum(each.log_value(draws.scope) for each in link.newest)
             if link.earlier is None:
-                before = -self.target.history.log_value(draws.scope, or_nan=True)
+                before = -self.target.history.log_value(draws.scope)
                 break
             link = link.earlier
-        self._gains[draws] = history, logs + before
-        return self._gains[draws][1]
+        logs += before
+        self._gains[draws] = history, logs
+        return logs
