@@ -223,7 +223,8 @@ class Cloud:
             genealogy = Genealogy(old.ancestors, old.settled, excess, *found, old.renewals)
             return Cloud(self.rows, self.log_weights, self.concentration, self.log_evidence, genealogy)
         rows, log_weights, ancestors, current = self.rows, self.log_weights, np.arange(len(self)), 0.0
-        if not (mixed or collapse or all(map(layout.is_discrete, layout.names))) and not _differ(rows).all():
+        alive, has_density = log_weights > -np.inf, not all(map(layout.is_discrete, layout.names))
+        if has_density and not (mixed or collapse) and (~_differ(rows) & alive[1:] & alive[:-1]).any():
             # Copies that no move has parted stay one family. They matter more and more as the belief narrows.
             order = np.lexsort((*rows, old.ancestors))
             rows, log_weights = rows.take(order, axis=1), log_weights[order]
