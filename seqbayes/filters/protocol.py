@@ -288,7 +288,7 @@ class Scan:
     snapshots: Sequence[Snapshots] = attrs.field(default=(), kw_only=True)
     """If there are any, they cover the rows in order."""
     replay: Callable[[int], Filter] | None = attrs.field(default=None, kw_only=True)
-    """The filter at an earlier position than the last, if it is not in a batch."""
+    """The filter at an earlier position than the last. A scan need offer it only if it is quicker than a new scan."""
 
     @classmethod
     def of_row(cls, start: Filter, steps: Steps, row: int) -> "Scan":
@@ -325,9 +325,9 @@ class Scan:
         return len(self.columns["log_evidence"])
 
     def filter_at(self, position: int) -> Filter:
-        if self.replay and position < len(self) - 1:
-            return self.replay(position)
-        return self.filters[position] if isinstance(self.filters, Batch) else self.filters
+        if isinstance(self.filters, Batch):
+            return self.filters[position]
+        return self.replay(position) if self.replay and position < len(self) - 1 else self.filters
 
     @property
     def final(self) -> Any:

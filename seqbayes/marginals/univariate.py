@@ -288,7 +288,13 @@ class Delegating(Univariate):
         return super().take_warnings() + self._inner.take_warnings()
 
 
-class MomentsFirst(Delegating):
+class Checking(Delegating):
+    """The same for an inner marginal that checks the answers which users ask for, as those of particles do."""
+
+    cdf, sf, pmf, between, describe = map(_of_inner, ("cdf", "sf", "pmf", "between", "describe"))
+
+
+class MomentsFirst(Checking):
     """The moments of a marginal that is quick to make, and all else from a better one that is made if it is needed."""
 
     def __init__(self, quick: Univariate, make: Callable[[], Univariate]) -> None:
@@ -297,8 +303,6 @@ class MomentsFirst(Delegating):
     @functools.cached_property
     def _inner(self) -> Univariate:  # type: ignore[override]
         return self._make()
-
-    cdf, sf, pmf, between, describe = map(_of_inner, ("cdf", "sf", "pmf", "between", "describe"))
 
     def mean(self) -> float:
         return self._quick.mean()

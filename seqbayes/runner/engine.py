@@ -89,7 +89,7 @@ def _follow_key(current: Filter, series: Series, rows: slice, needs: Needs) -> I
     while row < rows.stop:
         # A window that follows the recent progress keeps the cost linear, however often a scan stops short.
         if scan := current.scan(steps.take(slice(row, min(row + window, rows.stop))), keep=keep):
-            replay = _replayer(current, series, row, needs) if scan.snapshots else scan.replay
+            replay = scan.replay or (_replayer(current, series, row, needs) if scan.snapshots else None)
             piece = Piece(
                 scan.columns, scan.filters, range(row, row + len(scan)), snapshots=scan.snapshots, replay=replay
             )

@@ -270,6 +270,7 @@ class Nested(NestedQueries, Generic[Outer]):
             target=target,
             limit=1 / (len(cloud) * RESAMPLE_BELOW),
             probes=None,
+            anchor=None,
         )
 
     # Saving.

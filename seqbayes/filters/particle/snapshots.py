@@ -7,18 +7,18 @@ from typing import Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.expr import Expr, Scope, evaluate_numbers
 from seqbayes.filters.particle.cloud import Layout, with_errors
 from seqbayes.filters.particle.tails import may_have_pole
-from seqbayes.filters.particle.thresholds import LIGHT, RESOLVED
+from seqbayes.filters.particle.thresholds import LIGHT, NEAR_SCORE, RESOLVED
 from seqbayes.kernels import weighted
 from seqbayes.marginals.mixtures import Formula
 from seqbayes.marginals.snapshots.base import Marginals, Predictions, Snapshots
 from seqbayes.marginals.thresholds import SMALL, WEIGHT_TIE
 
-_PLAIN_SECONDS = 2e-8  # about what NumPy needs for each weight
+_SUM_SECONDS, _SORT_SECONDS = 2e-8, 4e-8  # about what NumPy needs for each weight
 
 
 @attrs.frozen(eq=False)
@@ -63,7 +63,7 @@ class CloudSnapshots(Snapshots):
     @quiet
     def resolved(self, terms: Numbers) -> Array:
         """The average of the terms, where that is known in proportion to its size."""
-        averages = weighted.averages.choose(self.weights.size * _PLAIN_SECONDS)
+        averages = weighted.averages.choose(self.weights.size * _SUM_SECONDS)
         light = LIGHT / self.weights.shape[1]
         mean, error = with_errors(averages(self._full(terms), self.weights, self.ancestors, light))
         return np.where(error <= RESOLVED, mean, np.nan)
@@ -106,7 +106,7 @@ class CloudMarginals(Marginals):
         snapshots, values = self.snapshots, self.values
         if not (finite := np.isfinite(values.sum(1))).all():
             values = np.where(finite[:, None], values, 0.0)
-        quantiles = weighted.quantiles.choose(snapshots.weights.size * _PLAIN_SECONDS)
+        quantiles = weighted.quantiles.choose(snapshots.weights.size * _SORT_SECONDS)
         x = quantiles(values, snapshots.weights, p * (1 - WEIGHT_TIE))
         beyond = np.where((p > 0.5)[:, None], values > x[:, None], values < x[:, None])
         return np.where(finite & (p > 0) & (p < 1) & ~np.isnan(snapshots.resolved(beyond)), x, np.nan)
@@ -114,6 +114,7 @@ class CloudMarginals(Marginals):
 
 class CloudPredictions(Predictions):
     _snapshots: CloudSnapshots
+    near_score = NEAR_SCORE
 
     def moments(self) -> tuple[Array, Array]:
         """Their tails are for the filter to look at."""
@@ -125,6 +126,14 @@ class CloudPredictions(Predictions):
         chances, snapshots = super().between(low, high), self._snapshots
         terms = np.exp(self._law.log_between(snapshots.by_row(low), snapshots.by_row(high)))
         return np.where((chances > 0.5) | ~np.isnan(snapshots.resolved(terms)), chances, np.nan)
+
+    def _typical(self) -> Array:
+        """Of some hundred particles, the one nearest to their centre. The heaviest may be anywhere."""
+        stride = 1 + self._snapshots.weights.shape[1] // 100
+        rows, weights = self._snapshots.rows[..., ::stride], self._snapshots.weights[:, ::stride]
+        squares = np.square(rows - (dot(rows, weights) / weights.sum(1))[..., None])
+        distances = np.nansum(squares / squares.mean(2, keepdims=True), 0)
+        return np.where(weights.any(1), stride * np.where(weights > 0, distances, np.inf).argmin(1), super()._typical())
 
     def _is_sure(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:
         smaller = np.abs(terms - self._snapshots.by_row(chances > 0.5)) if (chances > 0.5).any() else terms
