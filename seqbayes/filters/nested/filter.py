@@ -74,6 +74,10 @@ class Nested(NestedQueries, Generic[Outer]):
         return tuple(self.split.priors)
 
     @property
+    def numerical(self) -> tuple[str, ...]:
+        return self.split.outer
+
+    @property
     def states(self) -> Mapping[str, tuple[Label, ...]]:
         return states_of(self.split.priors)
 
@@ -281,6 +285,7 @@ class Nested(NestedQueries, Generic[Outer]):
             target=target,
             limit=1 / (len(cloud) * RESAMPLE_BELOW),
             probes=None,
+            anchor=None,
         )
 
     # Saving.

@@ -17,6 +17,7 @@ from seqbayes.expr import evaluate_numbers
 from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.bootstrap.stepwise import Stepwise
 from seqbayes.filters.particle.bootstrap.tracing import Recipe, TapeWriter, Trace
+from seqbayes.filters.particle.bootstrap.trail import sensor_of
 from seqbayes.filters.particle.cloud import Cloud, Layout
 from seqbayes.filters.particle.drawing import moved
 from seqbayes.filters.particle.snapshots import CloudSnapshots
@@ -61,6 +62,8 @@ class Program:
     """Whether each pass begins with a move."""
     weighs: Array
     """Whether each pass ends with a likelihood."""
+    sensors: Array
+    """The sensor of that likelihood."""
     plain: Array
     """The passes that are left to NumPy, and then the number of passes."""
 
@@ -85,9 +88,9 @@ class Program:
         unfinished = ~weighs & ~np.r_[moves[1:], False][: len(moves)]
         plain = np.flatnonzero(np.r_[untraced | unfinished, True])
         tape = writer.tape(events, starts)
-        return cls(
-            tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], drawn[starts], moves, weighs, plain
-        )
+        sensors = np.array([""] * len(steps.moves) + list(map(sensor_of, steps.likelihoods)), object)
+        about_passes = drawn[starts], moves, weighs, sensors[parts[starts[1:] - 1]], plain
+        return cls(tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], *about_passes)
 
 
 def _recipes(steps: Steps, layout: Layout) -> Iterator[tuple[int, Array, Recipe | None]]:
@@ -126,9 +129,12 @@ class CompiledScan:
     def __init__(self, particles: Stepwise, steps: Steps, *, keep: bool) -> None:
         self.kept: dict[int, CloudSnapshots] = {0: particles.snapshot()} if keep else {}
         """If queries will need them: the particles at the start, and after each pass."""
-        self.start, self.steps, self.program = particles, steps, Program.of(steps, particles.layout)
+        self.known = {0: particles}
+        """Likewise the filter itself, but only after each call of the kernel."""
+        self.steps, self.program = steps, Program.of(steps, particles.layout)
+        self.cut: dict[int, Move | Likelihood] = {}
+        """The step of each event that has been needed. A replay tells steps apart by identity."""
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(particles.unknowns)))
-        self.kernel, self.pool = run_passes.compiled, ThreadPoolExecutor(thread_count())
         self._make_room(*particles.cloud.rows.shape)
         # The timeline's numbers at the start, and after each pass.
         self.names = list(summary := particles.summary())
@@ -145,17 +151,25 @@ class CompiledScan:
 
     def scan(self) -> Scan | None:
         """The rows before the first one that raises or changes the warning."""
-        with self.pool:
-            particles, done, trouble = self._follow(self.start, 0, len(self.program.rows))
+        with ThreadPoolExecutor(thread_count()) as self.pool:
+            particles, done, trouble = self._follow(self.known[0], 0, len(self.program.rows))
             rows = len(self.steps) if trouble is None else int(self.program.rows[trouble])
             if done < (stop := int(np.searchsorted(self.program.rows, rows))):
                 particles, done, trouble = self._follow(particles, done, stop)  # the trouble lay partway through a call
         if not rows or done != stop:
             return None
         latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
-        snapshots = [self.kept[each] for each in latest.tolist()] if self.kept else []
+        snapshots, self.kept = [self.kept[each] for each in latest.tolist()] if self.kept else [], {}
+        columns = dict(zip(self.names, self.table[latest].T, strict=True))
         final = attrs.evolve(particles, trail=particles.trail.detached())
-        return Scan(dict(zip(self.names, self.table[latest].T, strict=True)), final, snapshots=snapshots)
+        return Scan(columns, final, snapshots=snapshots, replay=self._filter_at if snapshots else None)
+
+    def _filter_at(self, row: int) -> Stepwise:
+        stop = int(self.program.rows.searchsorted(row, side="right"))
+        index = next(each for each in range(stop, -1, -1) if each in self.known)
+        with ThreadPoolExecutor(thread_count()) as self.pool:
+            self.known[stop] = particles = self._follow(self.known[index], index, stop)[0]
+        return attrs.evolve(particles, trail=particles.trail.detached())
 
     def _follow(self, particles: Stepwise, index: int, stop: int) -> tuple[Stepwise, int, int | None]:
         """The last sound filter at the end of a row, the passes that led to it, and the pass that was not sound."""
@@ -171,7 +185,7 @@ class CompiledScan:
                 return *sound, reached - 1
             particles, index = following, reached
             if self.kept:
-                self.kept[index] = particles.snapshot()
+                self.kept[index], self.known[index] = particles.snapshot(), particles
             if index == stop or rows[index] != rows[index - 1]:
                 sound = particles, index
                 if index < stop and len(self.kept) * len(particles.cloud) > MOST_KEPT + len(particles.cloud):
@@ -182,10 +196,13 @@ class CompiledScan:
         return range(self.program.tape.passes[index], self.program.tape.passes[stop])
 
     def _step(self, event: int) -> Move | Likelihood:
-        (row, part), steps = map(int, self.program.places[event]), self.steps
-        if part < len(steps.moves):
-            return steps.moves[part].row(row)
-        return steps.likelihoods[part - len(steps.moves)].take(slice(row, row + 1))
+        if event not in self.cut:
+            (row, part), moves = map(int, self.program.places[event]), self.steps.moves
+            if part < len(moves):
+                self.cut[event] = moves[part].row(row)
+            else:
+                self.cut[event] = self.steps.likelihoods[part - len(moves)].take(slice(row, row + 1))
+        return self.cut[event]
 
     def _plainly(self, particles: Any, index: int) -> Any:
         for event in self._events(index, index + 1):
@@ -225,7 +242,7 @@ class CompiledScan:
             errors[-1] = last.error(last.concentration)
         stream.counter = counter + int(program.noises[reached])
         weighing = index + program.weighs[index:reached].nonzero()[0]
-        surprise, calm = particles.surprise.after(self.results[weighing + 1, 0].tolist())
+        surprise, calm = particles.surprise.after(self.results[weighing + 1, 0].tolist(), program.sensors[weighing])
         trail = particles.trail.extended(functools.partial(self._step, each) for each in self._events(index, reached))
         later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
         if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):
@@ -241,7 +258,7 @@ class CompiledScan:
     def _run(self, index: int, stop: int, noise: tuple[np.uint64, int]) -> int:
         def call(thread: int, passes: tuple[int, int], blocks: tuple[int, int]) -> int:
             arrays = self.clouds, self.registers[thread], self.sums, self.results
-            return self.kernel(self.program.tape, passes, blocks, self.limits, noise, *arrays)
+            return run_passes.compiled(self.program.tape, passes, blocks, self.limits, noise, *arrays)
 
         if self.threads == 1:
             return call(0, (index, stop), (0, self.blocks))
