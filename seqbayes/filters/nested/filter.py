@@ -216,11 +216,11 @@ class Nested(NestedQueries, Generic[Outer]):
             return [final] * len(steps)
         return _Rows(final.with_hindsight(Hindsight(self.inner, steps, final.inner)), len(steps))
 
-    def with_hindsight(self, hindsight: Hindsight) -> Callable[[int], Self]:
+    def with_hindsight(self, hindsight: Hindsight) -> Callable[[int], Filter]:
         """The filter on any row, given all the rows. The outer filter checks one that its points may not serve."""
         (means, sds), are_enough = self._smoothed_rows(hindsight)
 
-        def on(row: int) -> Self:
+        def on(row: int) -> Filter:
             if row == len(hindsight.steps) - 1:
                 return self
             inner = Smoothed(self.split, hindsight=hindsight, row=row)
@@ -298,7 +298,8 @@ class Nested(NestedQueries, Generic[Outer]):
     def _from_record(cls, record: Record, kind: type[Outer]) -> Self:
         inner = Inner.from_record(record)
         own = {"priors": [*inner.split.outer_priors.items()], "observations": [Integrated(inner)]}
-        return cls(kind.from_record({**record, **own}), inner)
+        outer: Any = kind.from_record({**record, **own})
+        return cls(outer, inner)
 
 
 class _Rows(Sequence[Filter]):
