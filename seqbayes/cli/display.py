@@ -12,6 +12,7 @@ from seqbayes.errors import SeqbayesError, shorten
 from seqbayes.expr import Name, label_text
 from seqbayes.inference.timeline import Timeline
 from seqbayes.plots.text import counted
+from seqbayes.runner.future import parted
 
 if TYPE_CHECKING:
     import polars as pl
@@ -22,9 +23,9 @@ _MOST_WARNINGS, _MOST_STATES = 5, 8
 _STANDINGS = {True: "RAISED", False: "not raised", None: "could not be judged"}
 
 
-def describe(plan: "Plan", timeline: Timeline) -> str:
-    final = None if plan.source.data.key else timeline.final
-    return describe_rows(plan, timeline.table, timeline.smoothed) + describe_standing(plan, timeline.table, final)
+def describe(plan: "Plan", timeline: Timeline, forecasting: bool) -> str:
+    final, (past, ahead) = None if plan.source.data.key else timeline.final, parted(timeline.table, forecasting)
+    return describe_rows(plan, timeline.table, timeline.smoothed) + describe_standing(plan, past, final, ahead)
 
 
 def describe_rows(plan: "Plan", table: "pl.DataFrame", smoothed: bool = False) -> str:
@@ -36,11 +37,56 @@ def describe_rows(plan: "Plan", table: "pl.DataFrame", smoothed: bool = False) -
     return "\n".join([*wrap(f"{plan.title} ({view})"), "", *rows, "", ""])
 
 
-def describe_standing(plan: "Plan", table: "pl.DataFrame", final: Belief | None) -> str:
-    """The table has at least each key's last row. `final` is the belief, if there is just the one."""
+def describe_standing(plan: "Plan", table: "pl.DataFrame", final: Belief | None, ahead: "pl.DataFrame | None") -> str:
+    """The table has at least each key's last row, and `ahead` any forecast. `final` is the belief, if there is one."""
     if table.is_empty():
         return "There are no rows yet.\n"
-    return "".join(line + "\n" for line in (_fleet(plan, table) if final is None else _final(plan, table, final)))
+    lines = _fleet(plan, table) if final is None else _final(plan, table, final)
+    return "".join(line + "\n" for line in (*lines, *_forecast(plan, ahead)))
+
+
+def _forecast(plan: "Plan", ahead: "pl.DataFrame | None") -> Iterator[str]:
+    from seqbayes.scenario.reports import summary_columns
+
+    if ahead is None or ahead.is_empty():
+        return
+    keys = list(plan.source.data.key)
+    if keys:
+        yield f"Forecast of {counted(ahead.height // ahead.n_unique(keys), 'row')} for each key."
+    else:
+        last = ahead.row(-1, named=True)
+        yield f"Forecast for {_when(plan, last)}:"
+        for name in (name.removesuffix("_mean") for name in summary_columns(plan.models) if name.endswith("_mean")):
+            if text := _moments(name, last):
+                yield from wrap(f"{name}: {text}", "  ")
+        for name in (report.name for report in plan.reports):
+            yield from wrap(f"{name}: {_word(last[name])}", "  ")
+    for alert in plan.alerts:
+        if (raised := ahead.filter(ahead[alert.name])).is_empty():
+            text = _STANDINGS[None if ahead[alert.name].has_nulls() else False]
+        elif keys:
+            text = f"would be raised for {_named(raised.unique(keys, maintain_order=True)[keys])}"
+        else:
+            text = f"would be raised at {_when(plan, raised.row(0, named=True))}"
+        yield from wrap(f"alert {alert.name}: {text}", "  ")
+
+
+def _when(plan: "Plan", row: dict[str, Any]) -> str:
+    time = None if plan.source.data.time is None else row["time"]
+    return f"step {row['step']:,}" if time is None else time if isinstance(time, str) else f"time {time:.15g}"
+
+
+def _named(keys: "pl.DataFrame") -> str:
+    return f"{keys.height:,}: {shorten(', '.join('/'.join(key) for key in keys.head(50).iter_rows()), 200)}"
+
+
+def _moments(name: str, row: dict[str, Any]) -> str:
+    if not {f"{name}_mean", f"{name}_sd"} <= row.keys():
+        return ""
+    mean, sd = row[f"{name}_mean"], row[f"{name}_sd"]
+    return ", ".join(
+        f"{word} {'undefined' if v is None else number(v, sd)}" for word, v in (("mean", mean), ("sd", sd))
+    )
 
 
 def _final(plan: "Plan", table: "pl.DataFrame", belief: Belief) -> Iterator[str]:
@@ -76,8 +122,7 @@ def _about(belief: Belief, name: str, last: dict[str, Any]) -> str:
         return ", ".join(shown + ["..."] * (len(likeliest) > _MOST_STATES))
     if f"{name}_mean" not in last:
         return ""
-    mean, sd = last[f"{name}_mean"], last[f"{name}_sd"]
-    parts = [f"{word} {'undefined' if v is None else number(v, sd)}" for word, v in (("mean", mean), ("sd", sd))]
+    parts, sd = [_moments(name, last)], last[f"{name}_sd"]
     with contextlib.suppress(SeqbayesError):
         marginal = filter_of(belief).marginal(Name(name))
         marginal.check_levels(levels := np.array([0.05, 0.95]))
@@ -97,8 +142,7 @@ def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
         standings = []
         for standing in True, None:
             if (some := latest.filter(latest[alert.name].eq_missing(standing))).height:
-                names = shorten(", ".join("/".join(key) for key in some[keys].head(50).iter_rows()), 200)
-                standings.append(f"{_STANDINGS[standing]} for {some.height:,}: {names}")
+                standings.append(f"{_STANDINGS[standing]} for {_named(some[keys])}")
         yield from wrap(f"alert {alert.name}: {'; '.join(standings) or _STANDINGS[False]}", "  ")
 
 

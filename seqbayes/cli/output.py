@@ -57,7 +57,9 @@ class Output:
                 write_table(table, file, self.form)
 
     @contextlib.contextmanager
-    def flowing(self, plan: "Plan", closing_words: Callable[[], str]) -> Iterator[Callable[["pl.DataFrame"], None]]:
+    def flowing(
+        self, plan: "Plan", closing_words: Callable[[], str], forecasting: bool
+    ) -> Iterator[Callable[["pl.DataFrame"], None]]:
         """A function that writes more rows at once. Parquet and workbooks cannot grow, and wait for the end."""
         from seqbayes.monitor.results import no_rows, stacked
         from seqbayes.tables.writing import BINARY_FORMATS, write_table
@@ -71,7 +73,7 @@ class Output:
                 tables.append(table)
 
             yield gather
-            self.write(stacked(plan, tables), closing_words)
+            self.write(stacked(plan, tables, forecasting), closing_words)
             return
         with self._opened() as file:
             running = RunningTable([each.name for each in plan.reports] + [each.name for each in plan.alerts])
@@ -84,7 +86,7 @@ class Output:
                 file.flush()
 
             if self.form == Format.csv:
-                write_table(no_rows(plan), file, "csv")
+                write_table(no_rows(plan, forecasting), file, "csv")
             yield write
             if self.form == Format.table:
                 file.write(closing_words())

@@ -35,6 +35,10 @@ def run(
     ] = None,
     latest: Annotated[bool, typer.Option("--latest", help="Give only each key's last row.")] = False,
     smooth: Annotated[bool, typer.Option("--smooth", help="Let each row use the later rows too.")] = False,
+    forecast: Annotated[
+        int, typer.Option(metavar="N", show_default=False, help="Add N rows with no data after each key's last.")
+    ] = 0,
+    every: Annotated[float, typer.Option(metavar="DT", help="The time between those rows.")] = 1,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page with pictures.")] = None,
     state: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep rows and beliefs here, and compute only what changes.")
@@ -51,11 +55,14 @@ def run(
 ) -> None:
     """Run a scenario, and give the belief after every row."""
     from seqbayes.monitor.workers import runner
+    from seqbayes.runner.future import parted
     from seqbayes.scenario.execution import Job
+    from seqbayes.scenario.outlook import horizon_of
     from seqbayes.scenario.page import ReportFile
 
     plan, streaming = options.load(scenario, belief, particles, seed), data == options.STANDARD_INPUT
     _refuse_clashes(smooth, streaming, state, workers, cluster)
+    horizon = horizon_of(plan, forecast, every)
     inputs = plan.inputs(None if streaming else data) + ([state] if state else [])
     destination = Output.choose(output, form, inputs)
     page = None if report is None else ReportFile.check(report, plan, data, [output, state])
@@ -63,15 +70,16 @@ def run(
         if state or streaming:
             from seqbayes.cli.watch import watch
 
-            table = watch(plan, data, state, run_job, destination, page, latest)
+            table = watch(plan, data, state, run_job, destination, page, latest, horizon)
         else:
-            job = Job.prepare(plan, plan.source.arrange(plan.source.read(data)))
-            destination.check_room(len(job.rows.starts) - 1 if latest else len(job.rows))
+            job = Job.prepare(plan, plan.source.arrange(plan.source.read(data)), horizon=horizon)
+            keys = len(job.rows.starts) - 1
+            destination.check_room((keys if latest else len(job.rows)) + keys * forecast)
             timeline = run_job(job, latest=latest, smooth=smooth)
-            _show(plan, timeline, destination)
-            table = timeline.table
+            _show(plan, timeline, destination, horizon is not None)
             if page is not None:
-                page.write(job, table, smooth=smooth)
+                page.write(job, timeline.table, smooth=smooth)
+            table, _ = parted(timeline.table, horizon)
     if fail_on_alert and _any_alert(plan, table):
         raise typer.Exit(ALERT_EXIT_CODE)
 
@@ -89,8 +97,8 @@ def _refuse_clashes(
         )
 
 
-def _show(plan: "Plan", timeline: "Timeline", output: Output) -> None:
-    output.write(timeline.table, lambda: describe(plan, timeline))
+def _show(plan: "Plan", timeline: "Timeline", output: Output, forecasting: bool) -> None:
+    output.write(timeline.table, lambda: describe(plan, timeline, forecasting))
     for note in timeline.notes:
         tell(f"Note: {note}")
     if timeline.smoothed and output.form != Format.table:

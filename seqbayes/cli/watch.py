@@ -20,7 +20,8 @@ from seqbayes.monitor.results import stacked
 from seqbayes.monitor.stream import Computed, Follower, answers
 from seqbayes.monitor.synchroniser import Synchroniser
 from seqbayes.monitor.workers import Runner
-from seqbayes.scenario.execution import Job
+from seqbayes.runner.future import Horizon, joined, marked
+from seqbayes.scenario.execution import Job, forecast_from
 from seqbayes.scenario.page import ReportFile
 from seqbayes.scenario.plan import Plan
 from seqbayes.tables import MissingColumnError, stream_tables
@@ -30,29 +31,43 @@ _WAIT_SECONDS = 0.5
 
 
 def watch(
-    plan: Plan, data: str | None, state: Path | None, run: Runner, output: Output, page: ReportFile | None, latest: bool
+    plan: Plan,
+    data: str | None,
+    state: Path | None,
+    run: Runner,
+    output: Output,
+    page: ReportFile | None,
+    latest: bool,
+    horizon: Horizon | None,
 ) -> pl.DataFrame:
     """Take the rows and show those computed. This returns the last row of every key, computed now or not."""
     # A look at the last rows leaves any undelivered ones for a run that shows them.
     synchroniser = (
-        Follower(plan, run) if state is None else Synchroniser(plan, state, run, sparse=latest, redeliver=not latest)
+        Follower(plan, run, forecasting=bool(horizon))
+        if state is None
+        else Synchroniser(plan, state, run, sparse=latest, redeliver=not latest)
     )
     with contextlib.closing(synchroniser):
         if isinstance(synchroniser, Synchroniser) and data != STANDARD_INPUT:
-            return _snapshot(synchroniser, data, output, page, latest)
-        return _stream(synchroniser, output, latest)
+            return _snapshot(synchroniser, data, output, page, latest, horizon)
+        return _stream(synchroniser, output, latest, horizon)
 
 
 def _snapshot(
-    synchroniser: Synchroniser, data: str | None, output: Output, page: ReportFile | None, latest: bool
+    synchroniser: Synchroniser,
+    data: str | None,
+    output: Output,
+    page: ReportFile | None,
+    latest: bool,
+    horizon: Horizon | None,
 ) -> pl.DataFrame:
     """Bring the state up to date with a file. If none is named, the state's own rows are all there are."""
     own = synchroniser.plan.source.data
     has_data = data is not None or own.path is not None or own.rows is not None
     batch = synchroniser.sync(data) if has_data or not synchroniser.has_rows() else synchroniser.refresh()
     lasts = synchroniser.latest()
-    table = lasts if latest else batch.table
-    output.write(table, lambda: describe_rows(synchroniser.plan, table) + _standing(synchroniser, lasts))
+    ahead = _forecast(synchroniser, lasts, horizon)
+    table = _write(synchroniser, lasts if latest else batch.table, lasts, ahead, output)
     synchroniser.acknowledge()
     for note in batch.notes:
         tell(f"Note: {note}")
@@ -61,29 +76,42 @@ def _snapshot(
     shown = stacked(synchroniser.plan, [table, lasts])
     tell_unjudged(synchroniser.plan, shown.unique([*own.key, "step"], maintain_order=True))
     if page is not None:
-        page.write(Job.prepare(synchroniser.plan, synchroniser.all_rows()), lasts if own.key else None, smooth=False)
+        job = Job.prepare(synchroniser.plan, synchroniser.all_rows(), horizon=horizon)
+        page.write(job, _with(lasts, ahead) if own.key else None, smooth=False)
     return lasts
 
 
-def _stream(synchroniser: Synchroniser | Follower, output: Output, latest: bool) -> pl.DataFrame:
+def _stream(
+    synchroniser: Synchroniser | Follower, output: Output, latest: bool, horizon: Horizon | None
+) -> pl.DataFrame:
     """Answer standard input until it ends, or a signal comes."""
     with _StoppableInput() as given:
         tables = _telling(synchroniser.plan, _batches(synchroniser, given))
         if latest:
             collections.deque(tables, maxlen=0)
             lasts = synchroniser.latest()
-            output.write(lasts, lambda: describe_rows(synchroniser.plan, lasts) + _standing(synchroniser, lasts))
+            _write(synchroniser, lasts, lasts, ahead := _forecast(synchroniser, lasts, horizon), output)
         else:
-            lasts = _flow(synchroniser, tables, output)
+            lasts, ahead = _flow(synchroniser, tables, output, horizon)
+    if ahead is not None:
+        tell_warnings(synchroniser.plan, ahead)
+        tell_unjudged(synchroniser.plan, ahead)
     if isinstance(synchroniser, Synchroniser):  # some of these may be from an earlier run
         tell_unjudged(synchroniser.plan, lasts)
     return lasts
 
 
-def _flow(synchroniser: Synchroniser | Follower, tables: Iterator[pl.DataFrame], output: Output) -> pl.DataFrame:
-    """Write each batch as it comes, and return each key's last row. A file holds its rows only once it is finished."""
+def _flow(
+    synchroniser: Synchroniser | Follower, tables: Iterator[pl.DataFrame], output: Output, horizon: Horizon | None
+) -> tuple[pl.DataFrame, pl.DataFrame | None]:
+    """Write each batch as it comes, and then any forecast. This returns each key's last row, and the forecast.
+
+    A file holds its rows only once it is finished.
+    """
     refusal, saved = None, False
-    with output.flowing(synchroniser.plan, lambda: "\n" + _standing(synchroniser, lasts)) as write:
+    with output.flowing(
+        synchroniser.plan, lambda: "\n" + _standing(synchroniser, lasts, ahead), bool(horizon)
+    ) as write:
         while True:
             try:
                 table = next(tables)
@@ -94,20 +122,47 @@ def _flow(synchroniser: Synchroniser | Follower, tables: Iterator[pl.DataFrame],
                     raise
                 refusal = error  # the rows before it have been saved, so their file is finished first
                 break
-            write(table)
+            write(marked(table, False) if horizon else table)
             saved |= isinstance(synchroniser, Synchroniser) and table.height > 0
             if output.path is None:
                 synchroniser.acknowledge()
         lasts = synchroniser.latest()
+        if (ahead := _forecast(synchroniser, lasts, None if refusal else horizon)) is not None:
+            write(marked(ahead, True))
     synchroniser.acknowledge()
     if refusal:
         raise refusal
-    return lasts
+    return lasts, ahead
 
 
-def _standing(synchroniser: Synchroniser | Follower, lasts: pl.DataFrame) -> str:
+def _forecast(
+    synchroniser: Synchroniser | Follower, lasts: pl.DataFrame, horizon: Horizon | None
+) -> pl.DataFrame | None:
+    """Of every key, computed now or not."""
+    if horizon is None:
+        return None
+    return forecast_from(synchroniser.plan, horizon, *synchroniser.last_rows(), lasts) if lasts.height else lasts
+
+
+def _with(table: pl.DataFrame, ahead: pl.DataFrame | None) -> pl.DataFrame:
+    return table if ahead is None else joined(table, ahead)
+
+
+def _write(
+    synchroniser: Synchroniser | Follower,
+    table: pl.DataFrame,
+    lasts: pl.DataFrame,
+    ahead: pl.DataFrame | None,
+    output: Output,
+) -> pl.DataFrame:
+    table = _with(table, ahead)
+    output.write(table, lambda: describe_rows(synchroniser.plan, table) + _standing(synchroniser, lasts, ahead))
+    return table
+
+
+def _standing(synchroniser: Synchroniser | Follower, lasts: pl.DataFrame, ahead: pl.DataFrame | None) -> str:
     point = None if synchroniser.plan.source.data.key else synchroniser.checkpoint(())
-    return describe_standing(synchroniser.plan, lasts, None if point is None else point.belief)
+    return describe_standing(synchroniser.plan, lasts, None if point is None else point.belief, ahead)
 
 
 def _batches(synchroniser: Synchroniser | Follower, given: Any) -> Iterator[Computed]:

@@ -13,6 +13,7 @@ from seqbayes.filters.protocol import Filter
 from seqbayes.hangs import refuse_broken_fork
 from seqbayes.plots.text import counted
 from seqbayes.report.run import Run
+from seqbayes.runner.future import parted
 from seqbayes.runner.series import Series
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Timeline:
 
     @functools.cached_property
     def final(self) -> Belief:
-        """The belief after the last row; in a fleet, that of the last key."""
+        """The belief after the last real row; in a fleet, that of the last key."""
         seen = self._series.checksum(len(self._series.starts) - 2) + (checksum_of(self._prior) if self._prior else 0)
         return belief_of(self._last, seen, class_after(self._prior, self._last), self._series.captions.labels)
 
@@ -56,7 +57,7 @@ class Timeline:
         refuse_broken_fork()
         index, name = self._find(key)
         rows = self._series.rows_of(index)
-        table = self.table[rows] if self._complete else self.table[index]
+        table = self._past[rows] if self._complete else self._past[index]
         content = TimelineFigure.of(self._series, index, table, found := list[AccuracyWarning](), smooth=self.smoothed)
         raise_warnings(inaccuracies(found))
         drawn = f" ({len(content.rows):,} of {content.length:,} rows drawn)" if content.sampled else ""
@@ -73,10 +74,14 @@ class Timeline:
         assert self._run is not None
         write_page(Path(path), self._run, self.table, smooth=self.smoothed)
 
+    @functools.cached_property
+    def _past(self) -> "pl.DataFrame":
+        return parted(self.table, self._series.future)[0]
+
     @property
     def _complete(self) -> bool:
         """Whether the table has every row, and not only each key's last."""
-        return self.table.height == len(self._series.steps)
+        return self._past.height == len(self._series.steps)
 
     @property
     def _view(self) -> str:
@@ -91,7 +96,7 @@ class Timeline:
             if key is not None:
                 raise DataError(f'this timeline has no keys, so it has no "{shorten(key)}". Leave the key out.')
             return 0, ""
-        keys = (self.table[self._series.starts[:-1]] if self._complete else self.table)[columns].rows()
+        keys = (self._past[self._series.starts[:-1]] if self._complete else self._past)[columns].rows()
         wanted = keys[-1] if key is None else tuple(map(str, key if isinstance(key, tuple | list) else [key]))
         if wanted not in keys:
             near = suggest(", ".join(wanted), map(", ".join, keys[:10_000]))

@@ -11,7 +11,7 @@ import polars as pl
 from seqbayes.errors import DataError, SeqbayesError, shorten
 from seqbayes.monitor import results
 from seqbayes.monitor.cluster import ClusterError
-from seqbayes.monitor.entries import compact, entries_of, key_names, positions_in
+from seqbayes.monitor.entries import compact, entries_of, key_names, positions_in, rebuild
 from seqbayes.monitor.store import Entry
 from seqbayes.monitor.workers import Runner
 from seqbayes.runner.series import Clock
@@ -54,12 +54,13 @@ def check_same_clock(rows: Rows, dated: bool | None) -> bool | None:
 
 
 class Follower:
-    """Follows a stream with no state file. It holds a belief for each key and no rows, so it can never go back."""
+    """Follows a stream with no state file. It holds a belief for each key and no past rows, so it can never go back."""
 
-    def __init__(self, plan: Plan, run: Runner = Job.run) -> None:
+    def __init__(self, plan: Plan, run: Runner = Job.run, *, forecasting: bool = False) -> None:
         self.plan, self.run = plan, run
         self._points: dict[str, Checkpoint] = {}
         self._lasts: dict[str, dict[str, object]] = {}
+        self._entries: dict[str, Entry] | None = {} if forecasting else None
         self._dated: bool | None = None
         # SQLite moves a nameless database to a temporary file as it grows, which keeps memory bounded.
         self._seen = sqlite3.connect("")
@@ -82,6 +83,9 @@ class Follower:
         self._dated = self._dated if dated is None else dated
         self._points |= {keys[index]: point for index, point in points.items()}
         self._lasts |= zip(keys, answered[rows.starts[1:] - 1].iter_rows(named=True), strict=True)
+        if self._entries is not None:
+            entries = entries_of(self.plan.source, table, positions := positions_in(table, rows))
+            self._entries |= zip(keys, (entries[at] for at in positions[rows.starts[1:] - 1].tolist()), strict=True)
         return Computed(results.as_they_arrived(answered, rows.starts, rows.cells.table.lines), (*notes, *job.notes))
 
     def acknowledge(self) -> None:
@@ -92,6 +96,13 @@ class Follower:
 
     def checkpoint(self, key: tuple[str, ...]) -> Checkpoint | None:
         return self._points.get(compact(key))
+
+    def last_rows(self) -> tuple[Rows, list[Checkpoint]]:
+        """Each key's last row, and where it stands. The rows are kept only if `forecasting`."""
+        assert self._entries is not None
+        source, entries = self.plan.source, list(self._entries.values())
+        rows = source.arrange(rebuild(source, entries, "standard input"))
+        return rows, [self._points[key] for key in key_names(rows)]
 
     @contextlib.contextmanager
     def _remembering(self) -> Iterator[None]:

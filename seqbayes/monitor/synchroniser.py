@@ -137,6 +137,12 @@ class Synchroniser:
         with self.store.transaction():
             return self._stored_rows(None)[0]
 
+    def last_rows(self) -> tuple[Rows, list[Checkpoint]]:
+        """Each key's last row, and where it stands."""
+        with self.store.transaction():
+            rows, points = self._stored_rows(None)[0].lasts(), self._checkpoints(self.store.standings())
+        return rows, [points[key] for key in key_names(rows)]
+
     def _adopt_scenario(self, snapshot: bool) -> tuple[list[str], bool] | None:
         """Note down today's scenario and code, and drop the beliefs of any other model.
 

@@ -67,7 +67,7 @@ def spread(
     plan = attrs.evolve(job.plan, source=attrs.evolve(job.plan.source))  # without the join, which the rows carry
     futures = []
     for first, last in itertools.pairwise(cuts.tolist()):
-        share = plan, job.rows.take(np.arange(starts[first], starts[last])), job.resumed[first:last]
+        share = plan, job.rows.take(np.arange(starts[first], starts[last])), job.resumed[first:last], job.horizon
         with cluster.explaining():
             task = _work, stamp(), pickle.dumps(share), latest, smooth, bool(on_checkpoint)
             futures.append(client.submit(*task, pure=False))
@@ -77,7 +77,7 @@ def spread(
         tables.append(table)
         for key, checkpoint in checkpoints if on_checkpoint else ():
             on_checkpoint(first + key, checkpoint)  # type: ignore[misc]
-    return Timeline(stacked(plan, tables), final, job.series, smooth, job.notes)
+    return Timeline(stacked(plan, tables, job.horizon), final, job.series, smooth, job.notes)
 
 
 def _work(version: str, share: bytes, latest: bool, smooth: bool, keep: bool) -> bytes:

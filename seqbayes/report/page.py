@@ -16,6 +16,7 @@ from seqbayes.report.check import check
 from seqbayes.report.fleet import MOST_DRAWN, Fleet
 from seqbayes.report.parts import listing
 from seqbayes.report.run import Run
+from seqbayes.runner.future import parted
 from seqbayes.tables import atomic_output, check_output
 from seqbayes.views.card import Card
 from seqbayes.views.timeline_figure import TimelineFigure
@@ -40,6 +41,7 @@ def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
 
     checksums = [(stamp.path.name, stamp.checksum()) for stamp in run.stamps]
     view = _SMOOTHED if smooth else _FILTERED
+    table, _ = parted(table, run.series.future)
     latest = table[run.series.starts[1:] - 1] if table.height == len(run) else table
     found: list[AccuracyWarning] = []
     if run.keys:

@@ -72,6 +72,24 @@ class Captions:
 
 
 @attrs.frozen(eq=False)
+class Future:
+    """The `count` rows that follow each key's last, of which every `stride`th is shown."""
+
+    steps: Steps
+    """Only the moves are taken. The likelihoods say how an observation would be distributed."""
+    count: int
+    stride: int
+    clock: Clock | None
+    sampling: Callable[[int], Sampling]
+
+    def rows_of(self, keys: Array) -> Array:
+        return np.asarray(keys[:, None] * self.count + np.arange(self.count)).ravel()
+
+    def shown(self, table: "pl.DataFrame") -> "pl.DataFrame":
+        return table.gather_every(self.stride, self.stride - 1)
+
+
+@attrs.frozen(eq=False)
 class Series:
     steps: Steps
     starts: Array
@@ -81,6 +99,7 @@ class Series:
     captions: Captions = Captions()
     sampling: Callable[[int], Sampling] | None = None
     """For each key, in case a closed form hands over to particles."""
+    future: Future | None = None
 
     @classmethod
     def alone(cls, prior: Filter, steps: Steps, captions: Captions | None = None) -> "Series":

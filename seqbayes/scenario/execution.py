@@ -20,15 +20,17 @@ from seqbayes.plots.text import counted
 from seqbayes.runner import engine
 from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.engine import with_progress
+from seqbayes.runner.future import Horizon, endings, joined
 from seqbayes.runner.series import Series
-from seqbayes.scenario.answers import Answers
-from seqbayes.scenario.cells import Cells, Inspector
+from seqbayes.scenario.cells import Inspector
 from seqbayes.scenario.columns import ELAPSED
 from seqbayes.scenario.elapsed import origins_of, with_elapsed
 from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.language import ORDERINGS, parts
+from seqbayes.scenario.outlook import Outlook
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.priors import key_covariates, make_priors, sampling_of
+from seqbayes.scenario.recording import Recorder, step_numbers
 from seqbayes.scenario.reports import Report
 from seqbayes.scenario.rows import Rows
 from seqbayes.scenario.steps import captions_of, make_steps
@@ -57,27 +59,30 @@ class Job:
 
     plan: Plan
     rows: Rows
-    cells: Cells
-    """Those of the rows, with `elapsed`."""
     series: Series
-    forecaster: Forecaster
+    recorder: Recorder
     flags: dict[int, str]
     notes: tuple[str, ...]
     resumed: Sequence[Checkpoint | None]
     covariates: Scope
     """What the priors use, with an entry for each key."""
     origins: Array | None
+    horizon: Horizon | None
+    outlook: Outlook | None
 
     @classmethod
-    def prepare(cls, plan: Plan, rows: Rows, resumed: Sequence[Checkpoint | None] = ()) -> "Job":
+    def prepare(
+        cls, plan: Plan, rows: Rows, resumed: Sequence[Checkpoint | None] = (), horizon: Horizon | None = None
+    ) -> "Job":
         """`resumed` has an entry for each key, if any: where it stood before these rows, or None if it starts here."""
         if not len(rows):
             remedy = "Check data.where." if plan.source.where else "Add some below the header."
             raise DataError(f"{rows.cells.table.name} has no rows to run. {remedy}")
         cells, times = rows.cells, plan.source.time_names if rows.clock and not rows.clock.dated else frozenset()
+        earlier = np.array([point.step if point else 0 for point in resumed] or 0)
         origins = origins_of(plan.source, rows, {key: point.origin for key, point in enumerate(resumed) if point})
         if origins is not None:
-            cells, times = with_elapsed(plan.source, rows, origins, _steps(rows, resumed)), times | {ELAPSED}
+            cells, times = with_elapsed(plan.source, rows, origins, step_numbers(rows, earlier)), times | {ELAPSED}
         inspector = Inspector(cells, plan.source.data.on_bad == "skip", dict(rows.flags))
         dt = np.broadcast_to(1.0, len(rows))
         if rows.clock is not None:
@@ -93,10 +98,13 @@ class Job:
         priors = _resume(make_priors(plan.models, plan.method, rows, covariates, steps), resumed)
         sampling = functools.partial(sampling_of, plan.method, rows.keys)
         captions = attrs.evolve(captions_of(plan, rows, by_model), labels=plan.labels)
-        series = Series(steps, rows.starts, priors, captions, sampling)
+        outlook = horizon and Outlook.prepare(plan, horizon, rows.lasts(), earlier + np.diff(rows.starts), origins)
+        series = Series(steps, rows.starts, priors, captions, sampling, outlook and outlook.future)
         forecaster = Forecaster(evolution, rows.clock is not None, times, series.sampling_at)
-        flags = inspector.flags
-        return cls(plan, rows, cells, series, forecaster, flags, (*rows.notes, *notes), resumed, covariates, origins)
+        recorder, notes = Recorder(plan, rows, cells, forecaster, earlier), [*rows.notes, *notes]
+        return cls(
+            plan, rows, series, recorder, inspector.flags, tuple(notes), resumed, covariates, origins, horizon, outlook
+        )
 
     def run(
         self,
@@ -110,12 +118,15 @@ class Job:
         plan, rows, ends = self.plan, self.rows, self.rows.starts[1:] - 1
         # An alert that holds until it clears depends on every row, shown or not.
         sparse = latest and not any(alert.clear for alert in plan.alerts)
-        needs = engine.Needs(sparse, any(r.queries for r in plan.all_reports), plan.source.data.on_bad == "skip")
+        needs = engine.Needs(sparse, plan.has_queries, plan.source.data.on_bad == "skip")
         pieces = (engine.smooth if smooth else engine.follow)(self.series, needs)
         builder, finals = TimelineBuilder(len(rows), ends if sparse else None), dict[int, Filter]()
-        bad_rows = list(self.flags.items())
+        bad_rows, outlook = list(self.flags.items()), self.outlook
+        later = outlook.builder() if outlook else builder
         with self.placing_errors():
             for piece in self._recorded(with_progress(pieces, len(rows)) if progress else pieces, builder, bad_rows):
+                if outlook and (ending := endings(piece, ends)):
+                    outlook.follow(*ending, later)
                 if on_checkpoint:
                     closing = np.flatnonzero(np.isin(piece.rows, ends)).tolist()
                     finals |= {int(piece.rows[i]): piece.filter_at(i) for i in closing}
@@ -123,12 +134,13 @@ class Job:
                     finals[int(ends[-1])] = piece.final
         for row, flag in bad_rows:
             builder.flag(row, flag)
-        self._raise_alerts(builder, np.arange(len(ends) + 1) if sparse else rows.starts)
-        flags = {alert.name for alert in plan.alerts} | {report.name for report in plan.reports if report.is_condition}
-        table = builder.frame(self._leading(sparse), frozenset(flags))
+        held = [[bool(point and point.alerts[i]) for point in self.resumed] for i in range(len(plan.alerts))]
+        table = self.recorder.table(builder, [np.array(each or False) for each in held])
         if on_checkpoint:
             self._hand_over(table if sparse else table[ends], finals, on_checkpoint)
         table = table[ends] if latest and not sparse else table
+        if outlook:
+            table = joined(table, outlook.table(later, table if latest else table[ends]))
         notes = self.notes
         if latest and bad_rows:  # their own warnings are not shown
             notes += (f"Found {counted(len(dict(bad_rows)), 'bad row')}. {min(bad_rows)[1]}",)
@@ -148,40 +160,12 @@ class Job:
         self, pieces: Iterator[engine.Piece], builder: TimelineBuilder, bad_rows: list[tuple[int, str]]
     ) -> Iterator[engine.Piece]:
         """The pieces that are shown, once their reports are in the builder. Skipped updates join `bad_rows`."""
-        counts_steps = any("step" in report.written.names for report in self.plan.all_reports)
-        steps = _steps(self.rows, self.resumed).astype(float) if counts_steps else None
         for whole in pieces:
             first = int(whole.rows[0])
             bad_rows += [(first, f"Skipped: {self.rows.cells.table.place(first)}: {why}") for _, why in whole.skipped]
-            if (piece := builder.trim(whole)) is None:
-                continue
-            position = {} if steps is None else {"step": steps[np.asarray(piece.rows)]}
-            answers = Answers(piece, self.cells, self.forecaster, position)
-            for report in self.plan.all_reports:
-                answers.add(report)
-            builder.record(piece, answers.columns())
-            for row, warning in answers.warnings:
-                builder.flag(row, warning)
-            yield piece
-
-    def _raise_alerts(self, builder: TimelineBuilder, starts: Array) -> None:
-        for position, alert in enumerate(self.plan.alerts):
-            raised = builder.columns.pop(alert.when.name)
-            if alert.clear is not None:
-                before = [bool(point and point.alerts[position]) for point in self.resumed]
-                raised = _latched(raised, builder.columns.pop(alert.clear.name), starts, np.array(before or False))
-            builder.columns[alert.name] = raised
-
-    def _leading(self, sparse: bool) -> list[pl.Series]:
-        """The key's columns, `step` and `time`."""
-        rows, counts, ends = self.rows, np.diff(self.rows.starts), self.rows.starts[1:] - 1
-        if sparse:
-            keys, steps, clock = rows.keys, counts + _earlier(self.resumed), rows.clock and rows.clock.take(ends)
-        else:
-            keys, steps, clock = rows.keys, _steps(rows, self.resumed), rows.clock
-            if keys:
-                keys = pl.DataFrame(keys)[np.repeat(np.arange(len(counts), dtype=np.uint32), counts)].get_columns()
-        return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
+            if (piece := builder.trim(whole)) is not None:
+                self.recorder.record(piece, builder)
+                yield piece
 
     def _hand_over(
         self, last: pl.DataFrame, finals: dict[int, Filter], receive: Callable[[int, Checkpoint], None]
@@ -201,16 +185,22 @@ class Job:
             receive(key, Checkpoint(belief, step, tick, tuple(map(bool, alerts)), covariates, origin))
 
 
-def _earlier(resumed: Sequence[Checkpoint | None]) -> Array:
-    """How many rows each key had before these."""
-    return np.array([point.step if point else 0 for point in resumed] or 0)
-
-
-def _steps(rows: Rows, resumed: Sequence[Checkpoint | None]) -> Array:
-    """The running sum of rises: 1 on each row but a key's first, where the count starts again."""
-    starts, rises, earlier = rows.starts, np.ones(len(rows), np.int64), _earlier(resumed)
-    rises[starts[:-1]] += earlier - np.r_[0, (earlier + np.diff(starts))[:-1]]
-    return np.cumsum(rises, out=rises)
+def forecast_from(
+    plan: Plan, horizon: Horizon, last: Rows, points: Sequence[Checkpoint], table: pl.DataFrame
+) -> pl.DataFrame:
+    """The forecast of keys that were run earlier, from each one's last row, its checkpoint, and its row of results."""
+    if last.clock is not None:  # the row's own time may have been skipped
+        last = attrs.evolve(last, clock=attrs.evolve(last.clock, ticks=np.array([point.tick for point in points])))
+    origins = None if points[0].origin is None else np.array([point.origin for point in points])
+    outlook = Outlook.prepare(plan, horizon, last, np.array([point.step for point in points]), origins)
+    builder, filters = outlook.builder(), [filter_of(point.belief) for point in points]
+    alike = len({(type(each), each.kind) for each in filters}) == 1 and not plan.models[0].choices
+    if alike and (batch := filters[0].batch()):
+        outlook.follow(np.arange(len(filters)), batch.of(filters), builder)
+    else:
+        for key, each in enumerate(filters):
+            outlook.follow(np.array([key]), each, builder)
+    return outlook.table(builder, table)
 
 
 def try_out(job: Job) -> tuple[Rows, pl.DataFrame]:
@@ -258,13 +248,3 @@ def _resume(
         if all(start.kind == kind for start in starts):
             return priors.of(starts)
     return start_of
-
-
-def _latched(raised: Array, cleared: Array, starts: Array, before: Array) -> Array:
-    """True from each row that raises the alert until a later one clears it. A row that does both leaves it raised."""
-    state = raised == 1
-    decided = state | (cleared == 1)
-    state[starts[:-1]] |= before & ~decided[starts[:-1]]
-    decided[starts[:-1]] = True
-    held = state[np.maximum.accumulate(np.where(decided, np.arange(len(state)), 0))]
-    return np.where(held, 1.0, raised)

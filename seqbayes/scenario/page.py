@@ -64,7 +64,7 @@ def _in_words(formula: str, labels: Glossary) -> str:
 def _rerun(job: Job, key: int, smooth: bool) -> pl.DataFrame:
     """A key gives the same result by itself."""
     rows = np.arange(*job.rows.starts[key : key + 2])
-    return (Job.prepare(job.plan, job.rows.take(rows)) if job.rows.keys else job).run(smooth=smooth).table
+    return Job.prepare(job.plan, job.rows.take(rows)).run(smooth=smooth).table
 
 
 @attrs.frozen

@@ -75,6 +75,10 @@ class Plan:
         """The reports, and then the conditions of the alerts."""
         return [*self.reports, *(part for alert in self.alerts for part in (alert.when, alert.clear) if part)]
 
+    @property
+    def has_queries(self) -> bool:
+        return any(report.queries for report in self.all_reports)
+
     def inputs(self, data: str | Path | None = None) -> list[Path]:
         """The files that a run reads or that the scenario names, which no output may replace."""
         named = [self.source.folder / name for name in (self.source.data.path, self.source.data.join) if name]

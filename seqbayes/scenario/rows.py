@@ -54,6 +54,9 @@ class Rows:
             {position: self.flags[int(rows[position])] for position in flagged},
         )
 
+    def lasts(self) -> "Rows":
+        return self.take(self.starts[1:] - 1)
+
 
 @attrs.frozen(eq=False, slots=False)
 class Source:

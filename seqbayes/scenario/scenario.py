@@ -46,14 +46,28 @@ class Scenario:
 
         return cls(Plan.from_dict(mapping, "the scenario"))
 
-    def run(self, data: Any = None, *, latest: bool = False, smooth: bool = False, progress: bool = False) -> Timeline:
-        """Run the scenario's own data, or else a path or a data frame. `latest` keeps only each key's last row."""
+    def run(
+        self,
+        data: Any = None,
+        *,
+        latest: bool = False,
+        smooth: bool = False,
+        forecast: int = 0,
+        every: float = 1,
+        progress: bool = False,
+    ) -> Timeline:
+        """Run the scenario's own data, or else a path or a data frame. `latest` keeps only each key's last row.
+
+        `forecast` adds that many rows with no data after each key's last, `every` apart.
+        """
         from seqbayes.scenario.execution import Job
+        from seqbayes.scenario.outlook import horizon_of
         from seqbayes.scenario.page import describe_run
 
         refuse_broken_fork()
+        horizon = horizon_of(self._plan, forecast, every)
         source, stamps = self._plan.source, self._plan.stamps(data)
-        job = Job.prepare(self._plan, source.arrange(source.read(data)))
+        job = Job.prepare(self._plan, source.arrange(source.read(data)), horizon=horizon)
         timeline = job.run(latest=latest, smooth=smooth, progress=progress)
         announce(timeline.table)
         return attrs.evolve(timeline, run=describe_run(job, timeline.table, stamps))

@@ -42,9 +42,22 @@ def make_steps(models: tuple[Model, ...], inspector: Inspector, gaps: Array) -> 
     return steps, list(dict.fromkeys(notes))
 
 
+def steps_ahead(models: tuple[Model, ...], inspector: Inspector, gaps: Array) -> dict[str, Steps]:
+    """For rows with no data: evolution, and updates whose values are all missing."""
+    steps, blank = {}, Observations(np.broadcast_to(np.nan, len(gaps)))
+    for model in models:
+        updates = (Observed(each.distribution, blank, inspector.cells.only(each.covariates)) for each in model.updates)
+        steps[model.name] = Steps(len(gaps), _evolution(model, inspector, gaps), tuple(updates))
+    return steps
+
+
+def _evolution(model: Model, inspector: Inspector, gaps: Array) -> tuple[Move, ...]:
+    return tuple(_move(block, inspector, gaps, gaps > 0) for block in model.predicts if block.when is None)
+
+
 def _moves(model: Model, inspector: Inspector, gaps: Array, usable: Array) -> tuple[Move, ...]:
     """Evolution, and then events."""
-    evolution = [_move(block, inspector, gaps, gaps > 0) for block in model.predicts if block.when is None]
+    evolution = _evolution(model, inspector, gaps)
     events = [block for block in model.predicts if block.when is not None]
     return (*evolution, *(_move(block, inspector, 1.0, inspector.matching(block.when, usable)) for block in events))
 

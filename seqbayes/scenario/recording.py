@@ -1,0 +1,81 @@
+"""The beliefs on a scenario's rows become its table: keys, steps and times, summaries, reports and alerts."""
+
+import functools
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+import polars as pl
+
+from seqbayes.arrays import Array
+from seqbayes.runner.builder import TimelineBuilder
+from seqbayes.runner.engine import Piece
+from seqbayes.scenario.answers import Answers
+from seqbayes.scenario.cells import Cells
+from seqbayes.scenario.forecast import Forecaster
+from seqbayes.scenario.plan import Plan
+from seqbayes.scenario.rows import Rows
+
+
+@attrs.frozen(eq=False, slots=False)
+class Recorder:
+    plan: Plan
+    rows: Rows
+    cells: Cells
+    """Those of the rows, with `elapsed`."""
+    forecaster: Forecaster
+    earlier: Array
+    """How many rows each key had before these."""
+
+    def record(self, piece: Piece, builder: TimelineBuilder) -> None:
+        position = {} if self._steps is None else {"step": self._steps[np.asarray(piece.rows)]}
+        answers = Answers(piece, self.cells, self.forecaster, position)
+        for report in self.plan.all_reports:
+            answers.add(report)
+        builder.record(piece, answers.columns())
+        for row, warning in answers.warnings:
+            builder.flag(row, warning)
+
+    def table(self, builder: TimelineBuilder, before: Sequence[Array]) -> pl.DataFrame:
+        """`before` has, for each alert, whether each key came to these rows with it raised."""
+        plan, sparse = self.plan, builder.shown is not None
+        for alert, held in zip(plan.alerts, before, strict=True):
+            raised = builder.columns.pop(alert.when.name)
+            if alert.clear is not None:
+                raised = _latched(raised, builder.columns.pop(alert.clear.name), self.rows.starts, held)
+            builder.columns[alert.name] = raised
+        flags = {alert.name for alert in plan.alerts} | {report.name for report in plan.reports if report.is_condition}
+        return builder.frame(self._leading(sparse), frozenset(flags))
+
+    @functools.cached_property
+    def _steps(self) -> Array | None:
+        used = any("step" in report.written.names for report in self.plan.all_reports)
+        return step_numbers(self.rows, self.earlier).astype(float) if used else None
+
+    def _leading(self, sparse: bool) -> list[pl.Series]:
+        """The key's columns, `step` and `time`."""
+        rows, counts, ends = self.rows, np.diff(self.rows.starts), self.rows.starts[1:] - 1
+        if sparse:
+            keys, steps, clock = rows.keys, counts + self.earlier, rows.clock and rows.clock.take(ends)
+        else:
+            keys, steps, clock = rows.keys, step_numbers(rows, self.earlier), rows.clock
+            if keys:
+                keys = pl.DataFrame(keys)[np.repeat(np.arange(len(counts), dtype=np.uint32), counts)].get_columns()
+        return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
+
+
+def step_numbers(rows: Rows, earlier: Array) -> Array:
+    """The running sum of rises: 1 on each row but a key's first, where the count starts again."""
+    starts, rises = rows.starts, np.ones(len(rows), np.int64)
+    rises[starts[:-1]] += earlier - np.r_[0, (earlier + np.diff(starts))[:-1]]
+    return np.cumsum(rises, out=rises)
+
+
+def _latched(raised: Array, cleared: Array, starts: Array, before: Array) -> Array:
+    """True from each row that raises the alert until a later one clears it. A row that does both leaves it raised."""
+    state = raised == 1
+    decided = state | (cleared == 1)
+    state[starts[:-1]] |= before & ~decided[starts[:-1]]
+    decided[starts[:-1]] = True
+    held = state[np.maximum.accumulate(np.where(decided, np.arange(len(state)), 0))]
+    return np.where(held, 1.0, raised)
