@@ -64,7 +64,7 @@ def run(
     rows, clock = schedule.rows, schedule.clock
     series = Series.alone(planner.replanned(start, steps), steps, Captions(clock))
     sampling = Sampling(planned=not steps.rivals)
-    future = horizon and _future(horizon, steps, clock, sampling)
+    future = _future(horizon, steps, clock, sampling) if horizon else None
     series = attrs.evolve(series, sampling=lambda _: sampling, future=future)
     pieces = (engine.smooth if smooth else engine.follow)(series, engine.Needs())
     builder = TimelineBuilder(rows)

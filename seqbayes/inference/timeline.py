@@ -58,13 +58,14 @@ class Timeline:
         index, name = self._find(key)
         rows = self._series.rows_of(index)
         table = self._past[rows] if self._complete else self._past[index]
-        content = TimelineFigure.of(self._series, index, table, found := list[AccuracyWarning](), smooth=self.smoothed)
+        found, (_, ahead) = list[AccuracyWarning](), parted(self.table, self._series.future)
+        content = TimelineFigure.of(self._series, index, table, found, smooth=self.smoothed, ahead=ahead)
         raise_warnings(inaccuracies(found))
         drawn = f" ({len(content.rows):,} of {content.length:,} rows drawn)" if content.sampled else ""
         heading = (f"{name}: {self._view}" if name else self._view.capitalize()) + drawn
-        warnings = table["warning"].drop_nulls()
-        panels = [*content.beliefs, *content.checks(unless_shown=True), *content.columns()]
-        return figure(panels, heading, warnings[0] if len(warnings) else None, stacked=True)
+        warnings = [*table["warning"].drop_nulls()[:1], *content.ahead["warning"].drop_nulls()[:1]]
+        panels = [*content.beliefs, *content.outlooks, *content.checks(unless_shown=True), *content.columns()]
+        return figure(panels, heading, warnings[0] if warnings else None, stacked=True)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report: one page that stands alone. It is written whole or not at all, and never over an input."""

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 INK, MUTED, RULE = "#1c2530", "#5b6673", "#e3e7ec"
 BLUE, MID_BLUE, PALE_BLUE = "#1b5e9e", "#93b9dd", "#d5e4f3"
+TEAL, MID_TEAL, PALE_TEAL, SHADE = "#14796b", "#8ccbbf", "#cde8e2", "#f4f5f7"
+"""For a forecast, and behind it."""
 GREY, RED, AMBER, PURPLE = "#9aa3ad", "#c0392b", "#e0a030", "#7b4fa3"
 STATES = ("#2f6fae", "#9fd0bd", "#eeaa44", "#c9573f", "#8d72b5", "#9cc7e8", "#8c6d52", "#c4c9cf")
 """Neighbours differ in lightness too, so that they stay apart on a grey printer."""

@@ -19,6 +19,7 @@ LEVELS = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 _FEW = 30  # up to this many rows, each is drawn as a thing of its own
 _VAGUE = 5  # a band this many times as wide as the usual one may run off the picture
 _BINS = 500  # a long column is drawn as its least and greatest value in each of this many stretches
+_BLUES, _TEALS = (style.BLUE, style.MID_BLUE, style.PALE_BLUE), (style.TEAL, style.MID_TEAL, style.PALE_TEAL)
 
 
 @attrs.frozen(eq=False)
@@ -30,6 +31,8 @@ class Times:
     events: Mapping[str, Array] = attrs.field(factory=dict)
     warned: Array = attrs.field(factory=lambda: np.empty(0))
     """The times of rows that carry a warning."""
+    now: Any = None
+    """The time of the last real row, if a forecast follows."""
 
     def draw(self, axes: "Axes") -> None:
         from matplotlib import dates, ticker
@@ -42,6 +45,12 @@ class Times:
             top = np.full(len(self.warned), 0.98)
             axes.plot(self.warned, top, "s", ms=3.5, color=style.AMBER, transform=along, label="warning")
         first, last = self.ends
+        if self.now is not None:
+            axes.axvspan(self.now, last + (last - first) / 20, color=style.SHADE, lw=0, zorder=0)
+            where: dict[str, Any] = {"xycoords": along, "xytext": (3, -2), "textcoords": "offset points", "va": "top"}
+            if (last - self.now) * 7 > last - first:  # there is room
+                axes.annotate("forecast", (self.now, 1), color=style.MUTED, fontsize=style.SMALL, zorder=6, **where)
+            axes.axvline(self.now, color=style.GREY, lw=0.8, zorder=2.5)
         if self.ends.dtype.kind == "M":
             margin = (last - first) / 30 or np.timedelta64(1, "D")
             locator = dates.AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
@@ -104,26 +113,21 @@ class Band:
     positive: bool
     """Whether the quantity cannot be negative."""
     marks: tuple[Marks, ...] = ()
-    caption = "the belief over time"
+    ahead: int = 0
+    """How many of the last times are those of a forecast."""
+    caption: str = "the belief over time"
 
     def draw(self, axes: "Axes") -> None:
-        least, lower, median, upper, most = self.quantiles
-        lone = np.isfinite(median).sum() <= 3
-        axes.plot(
-            self.x, median, "_" if lone else "-", ms=16, mew=2, color=style.BLUE, lw=1.8, zorder=3, label="median"
-        )
-        for low, high, colour, label, order in (
-            (lower, upper, style.MID_BLUE, "50%", 2),
-            (least, most, style.PALE_BLUE, "90%", 1),
-        ):
-            if lone:
-                _bars(axes, self.x, low, high, colour, 16, label, order)
-            else:
-                axes.fill_between(self.x, low, high, color=colour, lw=0, label=label, zorder=order)
+        real = len(self.x) - self.ahead
+        if real:
+            _ribbon(axes, self.x[:real], self.quantiles[:, :real], _BLUES, ("median", "50%", "90%"))
+        if self.ahead:  # it opens from the last real row
+            fan, labels = slice(max(real - 1, 0), None), ("forecast", "", "") if real else ("forecast", "50%", "90%")
+            _ribbon(axes, self.x[fan], self.quantiles[:, fan], _TEALS, labels, few=1)
         for position, marks in enumerate(self.marks):
             colour = (style.INK, style.AMBER, style.RED, style.PURPLE)[position % 4]
             marks.draw(axes, colour, len(marks.x), explain=not position)
-        _frame(axes, self.name, self.quantiles, self.marks, positive=self.positive)
+        _frame(axes, self.name, self.quantiles, self.marks, positive=self.positive, ahead=self.ahead)
         self.times.draw(axes)
 
 
@@ -203,6 +207,8 @@ class Shares:
                 axes.bar(x, chances, 0.7 * (gaps.min() if len(gaps) else 1), top - chances, **look)
             else:
                 axes.fill_between(x, top - chances, top, **look)
+        if self.times.now is not None and not apart:  # the shading behind a forecast would be hidden
+            axes.axvspan(self.times.now, x[-1], color="white", alpha=0.4, lw=0, zorder=2)
         _as_chances(axes, self.name)
         bars = axes.get_xlim()
         self.times.draw(axes)
@@ -245,6 +251,28 @@ class Trace:
         self.times.draw(axes)
 
 
+def _ribbon(
+    axes: "Axes", x: Array, quantiles: Array, colours: Sequence[str], labels: Sequence[str], few: int = 3
+) -> None:
+    """The median, the central 50% and the central 90%; as bars, if there are only a `few`."""
+    lone = np.isfinite(quantiles[2]).sum() <= few
+    look: dict[str, Any] = {"color": colours[0], "zorder": 3, "label": labels[0]}
+    if len(x) > 8 * _BINS:  # the median may swing faster than the picture can show
+        starts = np.linspace(0, len(x), _BINS, endpoint=False).astype(int)
+        lows, highs = (pick.reduceat(quantiles, starts, axis=1) for pick in (np.fmin, np.fmax))
+        x, quantiles = x[starts], np.r_[lows[:3], highs[3:]]
+        axes.fill_between(x, lows[2], highs[2], lw=0.8, **look)
+    else:
+        width = 1.8 if len(x) <= _BINS else 0.8
+        axes.plot(x, quantiles[2], "_" if lone else "-", ms=16, mew=2, lw=width, **look)
+    for i in 1, 2:
+        low, high = quantiles[2 - i], quantiles[2 + i]
+        if lone:
+            _bars(axes, x, low, high, colours[i], 16, labels[i], 3 - i)
+        else:
+            axes.fill_between(x, low, high, color=colours[i], lw=0, label=labels[i], zorder=3 - i)
+
+
 def _bars(axes: "Axes", x: Array, low: Array, high: Array, colour: str, width: float, label: str, order: int) -> None:
     axes.vlines(x, low, high, color=colour, lw=width, zorder=order)
     axes.fill_between(x[:0], [], [], color=colour, lw=0, label=label)
@@ -256,9 +284,13 @@ def _as_chances(axes: "Axes", name: str) -> None:
     axes.set_yticks(np.linspace(0, 1, 5), ["0%", "25%", "50%", "75%", "100%"])
 
 
-def _frame(axes: "Axes", name: str, quantiles: Array, marks: Sequence[Marks], *, positive: bool) -> None:
-    """Choose the scale and the limits. All that was observed is shown, but not all of a vague early belief."""
-    low, median, high = quantiles[[0, len(quantiles) // 2, -1]][:, np.isfinite(quantiles).all(axis=0)]
+def _frame(
+    axes: "Axes", name: str, quantiles: Array, marks: Sequence[Marks], *, positive: bool, ahead: int = 0
+) -> None:
+    """Choose the scale and the limits. All that was observed or forecast is shown, but not all of a vague belief."""
+    known = np.isfinite(quantiles).all(axis=0)
+    low, median, high = quantiles[[0, len(quantiles) // 2, -1]][:, known]
+    forecast = np.flatnonzero(known) >= len(known) - ahead
     seen = np.concatenate([np.empty(0), *(each.values for each in marks)])
     log = positive and len(low) > 0 and low.min() > 0 and not (seen < 0).any()
     if log := log and (median.max() > 100 * median.min() or spans_decades(seen) or is_skewed(low, median, high)):
@@ -266,7 +298,7 @@ def _frame(axes: "Axes", name: str, quantiles: Array, marks: Sequence[Marks], *,
         if marks and len(zeros := np.concatenate([each.x[each.high == 0] for each in marks])):
             along = axes.get_xaxis_transform()  # a log axis has no zero, so they stand on its floor
             axes.plot(zeros, np.full(len(zeros), 0.02), "x", ms=4, color=style.INK, transform=along, label="zero")
-    usual = high - low <= _VAGUE * np.quantile(high - low, 0.6, method="lower") if len(low) else []
+    usual = forecast | (high - low <= _VAGUE * np.quantile(high - low, 0.6, method="lower")) if len(low) else forecast
     if len(shown := np.r_[low[usual], high[usual], seen]):
         least, most = shown.min(), shown.max()
         margin = 0.06 * (most - least) or 0.05 * abs(most) or 1

@@ -18,7 +18,7 @@ from seqbayes.report.run import Run
 from seqbayes.views.timeline_figure import TimelineFigure
 
 MOST_DRAWN, _MOST_BARS, _MOST_LISTED, _MOST_NAMED = 6, 12, 50, 5
-_MOST_COLUMNS, _MOST_PANELS = 6, 4
+_MOST_COLUMNS, _MOST_BELIEFS = 6, 4
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -93,6 +93,7 @@ class Fleet:
 
     def close_ups(self, keys: Sequence[int], figures: Sequence[TimelineFigure], view: str) -> Iterator[Section]:
         every = len(keys) == self.latest.height
+        view += " The shaded part is a forecast, with no data and no events." * bool(self.run.series.future)
         yield Section("Each key" if every else f"The first {len(keys)} keys", [view])
         run = self.run
         for rank, (key, figure) in enumerate(zip(keys, figures, strict=True), 1):
@@ -102,8 +103,8 @@ class Fleet:
             facts += f"; {len(figure.rows):,} are drawn" * figure.sampled
             raised = [run.labels[name] for name in run.alerts if self.latest[name][key]]
             facts += f". Alert raised: {listing(raised)}." if raised else "."
-            others = [*figure.columns()[:1], *figure.checks(unless_shown=True)[:1]]
-            panels = [*figure.beliefs[: _MOST_PANELS - len(others)], *others]
+            others = [*figure.columns()[:1], *(figure.outlooks or figure.checks(unless_shown=True))[:1]]
+            panels = [*figure.beliefs[:_MOST_BELIEFS], *others]
             yield Section(f"{rank}. {self._title(key)}", [facts], pictures(panels), minor=True)
 
     @functools.cached_property

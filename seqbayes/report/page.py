@@ -41,16 +41,16 @@ def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
 
     checksums = [(stamp.path.name, stamp.checksum()) for stamp in run.stamps]
     view = _SMOOTHED if smooth else _FILTERED
-    table, _ = parted(table, run.series.future)
+    table, ahead = parted(table, run.series.future)
     latest = table[run.series.starts[1:] - 1] if table.height == len(run) else table
     found: list[AccuracyWarning] = []
     if run.keys:
         fleet = Fleet.rank(run, latest)
-        figures = {key: _figure(run, table, key, smooth, found) for key in fleet.order[:MOST_DRAWN].tolist()}
+        figures = {key: _figure(run, table, ahead, key, smooth, found) for key in fleet.order[:MOST_DRAWN].tolist()}
         answer, alerts = fleet.answer(), list(fleet.alerts())
         sections = [fleet.ranking(), *fleet.close_ups(list(figures), list(figures.values()), view)]
     else:
-        figures = {0: (figure := _figure(run, table, 0, smooth, found))}
+        figures = {0: (figure := _figure(run, table, ahead, 0, smooth, found))}
         assert figure.table is not None
         table, last, card = figure.table, latest.row(0, named=True), Card.of(figure.final, found)
         answer, alerts = single.answer(run, last, card), list(single.alerts(run, table))
@@ -65,7 +65,11 @@ def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
         style=(files / "page.css").read_text("utf-8"),
         title=shorten(run.title, 300),
         subtitle=_subtitle(run, smooth),
-        warnings=[*_warnings(run, table), *(f"In drawing this page: {each}" for each in list(drawing)[:2])],
+        warnings=[
+            *_warnings(run, table),
+            *_warnings_ahead(ahead),
+            *(f"In drawing this page: {each}" for each in list(drawing)[:2]),
+        ],
         notes=run.notes,
         answer=answer,
         alerts=alerts,
@@ -77,9 +81,11 @@ def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
     )
 
 
-def _figure(run: Run, table: pl.DataFrame, key: int, smooth: bool, warnings: list[AccuracyWarning]) -> TimelineFigure:
+def _figure(
+    run: Run, table: pl.DataFrame, ahead: pl.DataFrame, key: int, smooth: bool, warnings: list[AccuracyWarning]
+) -> TimelineFigure:
     own = run.rerun(key, smooth) if run.rerun and table.height < len(run) else table[run.series.rows_of(key)]
-    return TimelineFigure.of(run.series, key, own, warnings, smooth=smooth)
+    return TimelineFigure.of(run.series, key, own, warnings, smooth=smooth, ahead=ahead)
 
 
 def _subtitle(run: Run, smooth: bool) -> str:
@@ -108,6 +114,11 @@ def _warnings(run: Run, table: pl.DataFrame) -> Iterator[str]:
         yield f"{place}: {shorten(text, 1000)}"
     if len(ordered) > _MOST_WARNINGS:
         yield f"The timeline's warning column has {len(ordered) - _MOST_WARNINGS:,} more."
+
+
+def _warnings_ahead(ahead: pl.DataFrame) -> Iterator[str]:
+    for text in ahead["warning"].drop_nulls().unique(maintain_order=True)[:2]:
+        yield f"In the forecast: {shorten(text, 1000)}"
 
 
 def _facts(run: Run, latest: pl.DataFrame) -> Iterator[tuple[str, str]]:

@@ -39,18 +39,27 @@ def alerts(run: Run, table: pl.DataFrame) -> Iterator[Status]:
     for name, rule in run.alerts.items():
         raised = table[name].fill_null(False).to_numpy()
         if raised[-1]:
-            text = f"is raised, and has been since {_moment(run, np.flatnonzero(np.r_[True, ~raised])[-1])}."
+            text = (
+                f"is raised, and has been since {_moment(run, table, int(np.flatnonzero(np.r_[True, ~raised])[-1]))}."
+            )
         elif table[name][-1] is None:
             text = "could not be judged on the last row."
         elif raised.any():
-            text = f"is not raised. It last was at {_moment(run, np.flatnonzero(raised)[-1])}."
+            text = f"is not raised. It last was at {_moment(run, table, int(np.flatnonzero(raised)[-1]))}."
         else:
             text = "has never been raised."
         yield Status(run.labels[name], bool(raised[-1]), text, rule)
 
 
-def _moment(run: Run, row: int) -> str:
-    return run.time_of(row) or f"step {row + 1:,}"
+def _moment(run: Run, table: pl.DataFrame, row: int) -> str:
+    time = table["time"][row] if run.series.captions.clock else None
+    return (
+        f"step {table['step'][row]:,}"
+        if time is None
+        else time.replace("T", " ")
+        if isinstance(time, str)
+        else f"{time:.15g}"
+    )
 
 
 def sections(
@@ -59,10 +68,23 @@ def sections(
     more = f"{counted(card.left_out, 'more unknown')} can be found in the timeline." if card.left_out else ""
     panels = belief_panels(figure.final, run.series.prior(0), run.labels, warnings)
     yield Section("The final belief", (), pictures(panels), list(_tables(run, last, card)), more)
-    if figure.length > 1:
+    if figure.ahead.height:
+        yield _forecast(run, figure)
+    if figure.length + figure.ahead.height > 1:
         drawn = f" The belief is drawn at {len(figure.rows):,} of the {figure.length:,} rows." * figure.sampled
         shown = [Picture.of(panel, wide=True) for panel in figure.beliefs] + pictures(figure.columns())
         yield Section("How it developed", [view + drawn], shown)
+
+
+def _forecast(run: Run, figure: TimelineFigure) -> Section:
+    ahead, labels = figure.ahead, run.labels
+    text = (
+        f"The shaded part of each picture is a forecast, with no data and no events, up to {_moment(run, ahead, -1)}."
+    )
+    for name in run.alerts:
+        if ahead[name].any():
+            text += f" The alert {labels[name]} would be raised at {_moment(run, ahead, ahead[name].arg_true()[0])}."
+    return Section("The forecast", [text], [Picture.of(panel, wide=True) for panel in figure.outlooks])
 
 
 def _tables(run: Run, last: dict[str, Any], card: Card) -> Iterator[Table]:

@@ -1,7 +1,6 @@
 """A forecast: rows with no data after each key's last. They go on from its last belief, so they change no real row."""
 
 import numbers
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +67,8 @@ class Horizon:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < sys.float_info.max
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_real and abs(value) < 2**1023  # which a float can hold
 
 
 def endings(piece: engine.Piece, ends: Array) -> tuple[Array, Batch | Filter] | None:

@@ -98,8 +98,9 @@ class Job:
         priors = _resume(make_priors(plan.models, plan.method, rows, covariates, steps), resumed)
         sampling = functools.partial(sampling_of, plan.method, rows.keys)
         captions = attrs.evolve(captions_of(plan, rows, by_model), labels=plan.labels)
-        outlook = horizon and Outlook.prepare(plan, horizon, rows.lasts(), earlier + np.diff(rows.starts), origins)
-        series = Series(steps, rows.starts, priors, captions, sampling, outlook and outlook.future)
+        reached = earlier + np.diff(rows.starts)
+        outlook = Outlook.prepare(plan, horizon, rows.lasts(), reached, origins) if horizon else None
+        series = Series(steps, rows.starts, priors, captions, sampling, outlook.future if outlook else None)
         forecaster = Forecaster(evolution, rows.clock is not None, times, series.sampling_at)
         recorder, notes = Recorder(plan, rows, cells, forecaster, earlier), [*rows.notes, *notes]
         return cls(

@@ -17,6 +17,7 @@ from seqbayes.dist.counts import outcomes
 from seqbayes.errors import AccuracyWarning, SeqbayesError
 from seqbayes.expr import Constant, Label, as_numbers, label_key, label_text, pick
 from seqbayes.filters.particle.checks import Checked
+from seqbayes.filters.protocol import Filter
 from seqbayes.filters.steps import ALONE, Steps
 from seqbayes.likelihoods import Observations, Relation
 from seqbayes.marginals import Univariate
@@ -62,6 +63,21 @@ def predictions(series: Series, moment: Moment, warnings: list[AccuracyWarning])
             continue
         if math.isfinite(found.tail):
             yield attrs.evolve(found, row=row, sensor=sensor)
+
+
+def expected(
+    steps: Steps, row: int, sensor: int, belief: Filter, levels: Array, warnings: list[AccuracyWarning]
+) -> Array:
+    """Quantiles of what a sensor would read on a row with no data; NaN if that cannot be said."""
+    try:
+        own = {model: each.likelihoods[sensor].take(slice(row, row + 1)) for model, each in steps.by_model.items()}
+        by_model = {model: _distribution(each) for model, each in own.items() if isinstance(each, Observed)}
+        predictive = belief.predictive(by_model.get(ALONE, by_model))  # type: ignore[arg-type]
+        quantiles = predictive.quantile(levels)
+    except (SeqbayesError, IndexError):  # a blank covariate, or a rival model with fewer updates
+        return np.full(len(levels), np.nan)
+    warnings += predictive.take_warnings()
+    return quantiles
 
 
 def ends(seen: Observations, *, whole: bool = False) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from seqbayes.filters import planner
 from seqbayes.filters.protocol import Filter, Sampling
 from seqbayes.filters.steps import Steps
 from seqbayes.runner import engine
+from seqbayes.runner.future import series_of
 from seqbayes.runner.series import Series
 
 # A run that got to its end either met no bad row or skipped it, so skipping repeats both kinds.
@@ -27,12 +28,16 @@ class Moment:
     belief: Filter
 
 
-def spread(series: Series, key: int, kind: str) -> Array:
+def most_rows(series: Series, key: int, kind: str) -> int:
+    if kind in ("grid", "mixture"):
+        return _MOST_DEAR_ROWS[min(len(series.prior(key).unknowns), len(_MOST_DEAR_ROWS)) - 1]
+    return _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
+
+
+def spread(series: Series, key: int, most: int) -> Array:
     """All of a key's rows or else an even sample, with more at the start, where a belief changes fastest."""
     rows = series.rows_of(key)
-    count, most = rows.stop - rows.start, _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
-    if kind in ("grid", "mixture"):
-        most = _MOST_DEAR_ROWS[min(len(series.prior(key).unknowns), len(_MOST_DEAR_ROWS)) - 1]
+    count = rows.stop - rows.start
     if count <= most:
         return np.arange(rows.start, rows.stop)
     chosen = [np.linspace(0, count - 1, most - 10), np.geomspace(1, count / most * 4, 10) - 1]
@@ -51,6 +56,16 @@ def revisit(series: Series, key: int, rows: Array) -> Iterator[Moment]:
         expecting = planner.advance_all(belief, moves.on(row), sampling)
         belief, done = _advanced(belief, series.steps.take(slice(row, row + 1)), sampling), row + 1
         yield Moment(row, expecting, belief)
+
+
+def onward(series: Series, key: int, last: Filter, most: int) -> Iterator[tuple[int, Filter]]:
+    """The beliefs on some rows of a key's forecast, the last among them, each with its position among those shown."""
+    if (future := series.future) is not None:
+        shown, done = future.count // future.stride, 0
+        steps = series_of(future, np.array([key]), last).steps
+        for place in np.unique(np.linspace(0, shown - 1, most).round().astype(int)).tolist():
+            last = _advanced(last, steps.take(slice(done, done := (place + 1) * future.stride)), future.sampling(key))
+            yield place, last
 
 
 def smoothed(series: Series, key: int, rows: Array) -> Iterator[Filter]:
