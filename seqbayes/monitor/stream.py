@@ -100,7 +100,7 @@ class Follower:
     def last_rows(self) -> tuple[Rows, list[Checkpoint]]:
         """Each key's last row, and where it stands. The rows are kept only if `forecasting`."""
         assert self._entries is not None
-        source, entries = self.plan.source, list(self._entries.values())
+        source, entries = self.plan.source, [each._replace(position=i) for i, each in enumerate(self._entries.values())]
         rows = source.arrange(rebuild(source, entries, "standard input"))
         return rows, [self._points[key] for key in key_names(rows)]
 

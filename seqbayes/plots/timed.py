@@ -47,9 +47,8 @@ class Times:
         first, last = self.ends
         if self.now is not None:
             axes.axvspan(self.now, last + (last - first) / 20, color=style.SHADE, lw=0, zorder=0)
-            where: dict[str, Any] = {"xycoords": along, "xytext": (3, -2), "textcoords": "offset points", "va": "top"}
-            if (last - self.now) * 7 > last - first:  # there is room
-                axes.annotate("forecast", (self.now, 1), color=style.MUTED, fontsize=style.SMALL, zorder=6, **where)
+            if (last - self.now) * 5 > last - first:  # there is room
+                axes.text(self.now, 0.98, " forecast", transform=along, va="top", color=style.MUTED, size=style.SMALL)
             axes.axvline(self.now, color=style.GREY, lw=0.8, zorder=2.5)
         if self.ends.dtype.kind == "M":
             margin = (last - first) / 30 or np.timedelta64(1, "D")

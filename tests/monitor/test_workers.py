@@ -35,7 +35,7 @@ def test_the_cluster_listens_on_loopback_alone(cluster):
     assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("options", [(), ("--latest", "--belief", "particle"), ("--smooth",)])
+@pytest.mark.parametrize("options", [(), ("--latest", "--belief", "particle"), ("--smooth",), ("--forecast", "2")])
 def test_workers_give_the_same_rows(command, cluster, options):
     assert_same(command(*FILE, *options, "--cluster", cluster.scheduler_address).rows, command(*FILE, *options).rows)
 
