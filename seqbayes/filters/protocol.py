@@ -111,6 +111,11 @@ class Filter(ABC):
         return {}
 
     @property
+    def numerical(self) -> tuple[str, ...]:
+        """The unknowns that it does not integrate exactly inside another filter. Its cost grows with their number."""
+        return self.unknowns
+
+    @property
     def priors(self) -> Mapping[str, Distribution]:
         """The priors, if it still holds them, for a figure to draw."""
         return {}
@@ -180,6 +185,10 @@ class Filter(ABC):
 
     @abstractmethod
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]: ...
+
+    def rough_sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
+        """Draws that are good enough for a figure."""
+        return self.sample(n, rng)
 
     # Saving.
 
@@ -279,7 +288,7 @@ class Scan:
     snapshots: Sequence[Snapshots] = attrs.field(default=(), kw_only=True)
     """If there are any, they cover the rows in order."""
     replay: Callable[[int], Filter] | None = attrs.field(default=None, kw_only=True)
-    """The filter at an earlier position than the last, if it is not in a batch."""
+    """The filter at an earlier position than the last. A scan need offer it only if it is quicker than a new scan."""
 
     @classmethod
     def of_row(cls, start: Filter, steps: Steps, row: int) -> "Scan":
@@ -316,9 +325,9 @@ class Scan:
         return len(self.columns["log_evidence"])
 
     def filter_at(self, position: int) -> Filter:
-        if self.replay and position < len(self) - 1:
-            return self.replay(position)
-        return self.filters[position] if isinstance(self.filters, Batch) else self.filters
+        if isinstance(self.filters, Batch):
+            return self.filters[position]
+        return self.replay(position) if self.replay and position < len(self) - 1 else self.filters
 
     @property
     def final(self) -> Any:

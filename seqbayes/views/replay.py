@@ -30,7 +30,7 @@ class Moment:
 
 def most_rows(series: Series, key: int, kind: str) -> int:
     if kind in ("grid", "mixture"):
-        return _MOST_DEAR_ROWS[min(len(series.prior(key).unknowns), len(_MOST_DEAR_ROWS)) - 1]
+        return _MOST_DEAR_ROWS[min(len(series.prior(key).numerical), len(_MOST_DEAR_ROWS)) - 1]
     return _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
 
 

@@ -36,6 +36,7 @@ REPLAY_BELOW = 600  # independent draws: an ordinary series falls under this onc
 QUICK_REPLAY = 4000  # particles, which is enough for those rows
 REPLAYS = 16_000, 80_000  # for a real outlier or shift
 QUERY_REPLAYS = *REPLAYS, 320_000  # for a small probability
+QUICK_QUERY_REPLAYS = 4000, 16_000  # but first of the latest steps alone, which is enough down to about 1e-6
 MOST_REPLAYED = 25_000_000  # particles times steps, which takes a few seconds
 HOPELESS = 1.5  # a relative error at which one ancestor is all there is, so a larger replay is not tried
 REACH = 4  # times as far as the cloud's farthest particle: some 14 sds, past which an event is not sought
@@ -43,12 +44,14 @@ WIDENED, WIDENED_SCALE = 4, 1.5  # importance draws for each particle of a repla
 
 # Surprise, in nats by which an observation's evidence falls short of the usual.
 USUAL_ROWS = 20  # over which the usual is averaged
+MOST_SENSORS = 8  # any more share one average, as they must if a loop writes a new distribution for each row
 SLIGHT_SURPRISE = 1.5  # forgiven on each row: a normal reading has this much at 2 sds
 MOST_SURPRISE, LASTING_SURPRISE = 5.0, 4.5  # for one row, and in all: so one outlier is not lasting, but two are
 
 # Splitting.
 BODY_SHARE = 0.3  # of the particles, shared by weight; the rest are shared by depth
 MIDDLE_DEPTH = 8  # nats: half of those lie deeper than this
+DEPTH_BINS = 64  # for each factor of e in distance from the mean: a third of a nat each, 4 sds out on a normal
 WEIGHT_WINDOW = 2  # a factor of the weight for its place, within which a particle is left alone
 WIDE_NOISE = 2.5  # times the ordinary, so that a step of 6 sds is commonly drawn
 SPLIT_RETRY_SHARE, MOST_SPLIT_RETRIES = 0.1, 8  # with a smaller share effective, up to so many times the particles move
@@ -88,8 +91,12 @@ RIVAL_SCALES = 1, 1.5, 3, 10, 30  # in sds, of those around the cloud: the wide 
 MISPLACED = 0.02  # sds, beyond two standard errors, by which they must shift a mean or widen an sd to replace the cloud
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
 
+# Patches.
+PATCH_DF = 6  # of each Student's t: wide enough for a skewed cloud, and still close to a normal one
+MOST_FITTED = 2000  # particles, which are enough for some dozens of patches
+PATCH_DRAWS = 3  # moves for each fit, which costs about as much as they do
+
 # Bridge sampling.
-BRIDGE_DF = 6  # of the fitted Student's t: wide enough for a skewed cloud, and still close to a normal one
 BRIDGE_ROUNDS = 25  # each at least halves what is left, if the two samples overlap well
 BRIDGED_STAGES = 3  # fewer stages of tempering leave too little lag to be worth the check
 BRIDGED_ERROR = 0.03  # nats: but lag builds up over many short updates too, so it is checked whenever the error is this
@@ -97,13 +104,11 @@ AGREEMENT = 3.5  # standard errors, within which two estimates of one number agr
 
 # Small probabilities.
 RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
+SECURE = 0.1  # and one at which it is four, for a replay or a carried search: a costlier one is then not made
+NEAR_SCORE = 1e-3  # a search for a quantile ends this near its normal score, which is far inside the cloud's own error
 LIGHT = 0.05  # of an even weight: particles under it, such as defensive samples, may share an error that does not show
-HEAVIEST = (
-    2  # an average is uncertain by this many more of its heaviest term, since heavier ones may not have been drawn
-)
-FEW_IN_STATE = (
-    10  # particles, under which a state may be far likelier than it looks, and hold the whole of a rare event
-)
+HEAVIEST = 2  # an average is uncertain by so many more of its heaviest term, since heavier ones may not have been drawn
+FEW_IN_STATE = 10  # particles, under which a state may be far likelier than it looks, and hold all of a rare event
 MOST_COMBINATIONS = 256  # of listed states, in which to try to rule a condition out
 MOST_CASES = 12  # a condition that has more ways to come true is sought as one, since each way costs two runs
 
@@ -117,7 +122,14 @@ CONFIRMED = 0.07  # the relative error of two runs together: half of `RESOLVED`,
 VANISHING = 1e-12  # the search stops here with a bound, a safe way under the 1e-9 that is promised
 TRUSTED_BOUND = 0.5  # a relative error past which only a few ancestors are left, so not even a bound is trusted
 MINOR_CASE = 1e-3  # a way to come true that is this much rarer than another is not followed to its end
-WIDE_DRAWS = 12_000  # importance draws of each width: enough to find, in ten dimensions, a way that one unknown opens
-MORE_WIDE_DRAWS = 12  # times as many, once those have raised a suspicion
-DRAW_WIDTHS = (2.0, 1.0), (1.0, 5.0)  # in sds: in every direction, and then along one unknown at a time
-MISSED = 0.15  # nats by which their estimate, less two standard errors, must pass a run's: twice the run's own error
+
+# Carrying a search to later rows.
+NEGLIGIBLE = 3e-10  # a bound may grow to this, which is still under the 1e-9 that is promised
+DRIFTS = 2, 20, 0.2, 200  # factors by which a quantile's tail may have thinned since; the draws for each span tenfold
+MOST_REMEMBERED = 64  # searches, which is ample for the queries of one row; then all are forgotten
+
+# Scouts.
+HEAT = 1 / 16  # the power of the posterior that they follow: an event of 1e-9 then holds one in fifteen of them
+SPREADING = 1.15  # the growth of an sd over one sortie, under which they have gone as far as they will
+MOST_SORTIES = 10  # enough for a ridge 500 times as long as it is wide; in a heavy tail they would never stop
+MISSED = 0.15  # nats by which their estimate must pass a run's to replace it: twice the run's own error
