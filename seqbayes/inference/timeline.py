@@ -63,8 +63,9 @@ class Timeline:
         raise_warnings(inaccuracies(found))
         drawn = f" ({len(content.rows):,} of {content.length:,} rows drawn)" if content.sampled else ""
         heading = (f"{name}: {self._view}" if name else self._view.capitalize()) + drawn
-        warnings = [*table["warning"].drop_nulls()[:1], *content.ahead["warning"].drop_nulls()[:1]]
-        panels = [*content.beliefs, *content.outlooks, *content.checks(unless_shown=True), *content.columns()]
+        tables = [table, content.fan.table] if content.fan else [table]
+        warnings = [text for each in tables for text in each["warning"].drop_nulls()[:1]]
+        panels = [*content.beliefs, *content.outlooks(), *content.checks(unless_shown=True), *content.columns()]
         return figure(panels, heading, warnings[0] if warnings else None, stacked=True)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:

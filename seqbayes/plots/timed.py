@@ -45,11 +45,6 @@ class Times:
             top = np.full(len(self.warned), 0.98)
             axes.plot(self.warned, top, "s", ms=3.5, color=style.AMBER, transform=along, label="warning")
         first, last = self.ends
-        if self.now is not None:
-            axes.axvspan(self.now, last + (last - first) / 20, color=style.SHADE, lw=0, zorder=0)
-            if (last - self.now) * 5 > last - first:  # there is room
-                axes.text(self.now, 0.98, " forecast", transform=along, va="top", color=style.MUTED, size=style.SMALL)
-            axes.axvline(self.now, color=style.GREY, lw=0.8, zorder=2.5)
         if self.ends.dtype.kind == "M":
             margin = (last - first) / 30 or np.timedelta64(1, "D")
             locator = dates.AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
@@ -62,6 +57,13 @@ class Times:
             bins = 7 if max(abs(first), abs(last)) < 1e4 else 4
             axes.xaxis.set_major_locator(ticker.MaxNLocator(bins, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:{',' if last >= 1e4 else ''}.12g}")
+        if self.now is not None:
+            axes.axvspan(self.now, last + margin, color=style.SHADE, lw=0, zorder=0)
+            axes.axvline(self.now, color=style.GREY, lw=0.8, zorder=2.5)
+            if (last - self.now) * 5 > last - first:  # there is room
+                axes.text(
+                    self.now, 0.98, "\xa0forecast", transform=along, va="top", color=style.MUTED, size=style.SMALL
+                )
         axes.set_xlim(first - margin, last + margin)
         style.label_axis(axes.xaxis, self.name)
         axes.grid(axis="y", color=style.RULE, lw=0.6)
@@ -287,7 +289,7 @@ def _frame(
     axes: "Axes", name: str, quantiles: Array, marks: Sequence[Marks], *, positive: bool, ahead: int = 0
 ) -> None:
     """Choose the scale and the limits. All that was observed or forecast is shown, but not all of a vague belief."""
-    known = np.isfinite(quantiles).all(axis=0)
+    known = np.asarray(np.isfinite(quantiles).all(axis=0))
     low, median, high = quantiles[[0, len(quantiles) // 2, -1]][:, known]
     forecast = np.flatnonzero(known) >= len(known) - ahead
     seen = np.concatenate([np.empty(0), *(each.values for each in marks)])

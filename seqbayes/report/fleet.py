@@ -103,7 +103,7 @@ class Fleet:
             facts += f"; {len(figure.rows):,} are drawn" * figure.sampled
             raised = [run.labels[name] for name in run.alerts if self.latest[name][key]]
             facts += f". Alert raised: {listing(raised)}." if raised else "."
-            others = [*figure.columns()[:1], *(figure.outlooks or figure.checks(unless_shown=True))[:1]]
+            others = [*figure.columns()[:1], *(figure.outlooks() or figure.checks(unless_shown=True))[:1]]
             panels = [*figure.beliefs[:_MOST_BELIEFS], *others]
             yield Section(f"{rank}. {self._title(key)}", [facts], pictures(panels), minor=True)
 

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from seqbayes.errors import AccuracyWarning
+from seqbayes.plots.style import Panel
 from seqbayes.plots.text import UNDEFINED, counted, percent
 from seqbayes.report.parts import Picture, Section, Status, Table, listing, pictures, word
 from seqbayes.report.run import Run
@@ -68,23 +69,24 @@ def sections(
     more = f"{counted(card.left_out, 'more unknown')} can be found in the timeline." if card.left_out else ""
     panels = belief_panels(figure.final, run.series.prior(0), run.labels, warnings)
     yield Section("The final belief", (), pictures(panels), list(_tables(run, last, card)), more)
-    if figure.ahead.height:
-        yield _forecast(run, figure)
-    if figure.length + figure.ahead.height > 1:
+    if figure.fan:
+        yield _forecast(run, figure.fan.table, figure.outlooks())
+    if figure.length > 1 or figure.fan:
         drawn = f" The belief is drawn at {len(figure.rows):,} of the {figure.length:,} rows." * figure.sampled
         shown = [Picture.of(panel, wide=True) for panel in figure.beliefs] + pictures(figure.columns())
         yield Section("How it developed", [view + drawn], shown)
 
 
-def _forecast(run: Run, figure: TimelineFigure) -> Section:
-    ahead, labels = figure.ahead, run.labels
+def _forecast(run: Run, ahead: pl.DataFrame, panels: list[Panel]) -> Section:
     text = (
         f"The shaded part of each picture is a forecast, with no data and no events, up to {_moment(run, ahead, -1)}."
     )
     for name in run.alerts:
         if ahead[name].any():
-            text += f" The alert {labels[name]} would be raised at {_moment(run, ahead, ahead[name].arg_true()[0])}."
-    return Section("The forecast", [text], [Picture.of(panel, wide=True) for panel in figure.outlooks])
+            text += (
+                f" The alert “{run.labels[name]}” would be raised at {_moment(run, ahead, ahead[name].arg_true()[0])}."
+            )
+    return Section("The forecast", [text], [Picture.of(panel, wide=True) for panel in panels])
 
 
 def _tables(run: Run, last: dict[str, Any], card: Card) -> Iterator[Table]:

@@ -29,6 +29,10 @@ class Clock:
             return cls(times, dated=False)
         return cls(np.where(np.isnat(times), np.nan, times.astype("datetime64[us]").astype(float)), dated=True)
 
+    @property
+    def times(self) -> Array:
+        return self.ticks.astype("datetime64[us]") if self.dated else self.ticks
+
     def take(self, rows: slice | Array) -> "Clock":
         return Clock(self.ticks[rows], self.dated)
 

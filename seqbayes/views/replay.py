@@ -1,5 +1,6 @@
 """A timeline keeps no beliefs, only the steps. To look at some rows closely, take the steps again and stop there."""
 
+import itertools
 from collections.abc import Iterator
 
 import attrs
@@ -34,10 +35,10 @@ def most_rows(series: Series, key: int, kind: str) -> int:
     return _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
 
 
-def spread(series: Series, key: int, most: int) -> Array:
+def spread(series: Series, key: int, kind: str) -> Array:
     """All of a key's rows or else an even sample, with more at the start, where a belief changes fastest."""
     rows = series.rows_of(key)
-    count = rows.stop - rows.start
+    count, most = rows.stop - rows.start, most_rows(series, key, kind)
     if count <= most:
         return np.arange(rows.start, rows.stop)
     chosen = [np.linspace(0, count - 1, most - 10), np.geomspace(1, count / most * 4, 10) - 1]
@@ -58,14 +59,13 @@ def revisit(series: Series, key: int, rows: Array) -> Iterator[Moment]:
         yield Moment(row, expecting, belief)
 
 
-def onward(series: Series, key: int, last: Filter, most: int) -> Iterator[tuple[int, Filter]]:
-    """The beliefs on some rows of a key's forecast, the last among them, each with its position among those shown."""
-    if (future := series.future) is not None:
-        shown, done = future.count // future.stride, 0
-        steps = series_of(future, np.array([key]), last).steps
-        for place in np.unique(np.linspace(0, shown - 1, most).round().astype(int)).tolist():
-            last = _advanced(last, steps.take(slice(done, done := (place + 1) * future.stride)), future.sampling(key))
-            yield place, last
+def onward(series: Series, key: int, belief: Filter, places: Array) -> Iterator[Filter]:
+    """From a key's last belief, those on some of the rows that its forecast shows, which rise."""
+    future = series.future
+    assert future is not None
+    steps = series_of(future, np.array([key]), belief).steps
+    for done, stop in itertools.pairwise(np.r_[0, (places + 1) * future.stride].tolist()):
+        yield (belief := _advanced(belief, steps.take(slice(done, stop)), future.sampling(key)))
 
 
 def smoothed(series: Series, key: int, rows: Array) -> Iterator[Filter]:

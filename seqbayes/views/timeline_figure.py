@@ -1,6 +1,7 @@
 """One key's timeline as the arrays of its pictures."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
-from seqbayes.dist import Binomial, Normal
+from seqbayes.dist import Binomial
 from seqbayes.dist.base import Observed
 from seqbayes.dist.counts import outcomes
 from seqbayes.errors import AccuracyWarning, ModelError
@@ -18,19 +19,18 @@ from seqbayes.hidden import shown
 from seqbayes.plots.still import Absent
 from seqbayes.plots.style import STATES, Panel
 from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares, Times, Trace
-from seqbayes.runner.series import Clock, Future, Series
+from seqbayes.runner.series import Clock, Series
 from seqbayes.views import replay
 from seqbayes.views.belief_figure import MOST_UNKNOWNS, chances_of, likeliest, listed_states
-from seqbayes.views.predictions import Prediction, ends, expected, predictions
+from seqbayes.views.fan import Fan, filled
+from seqbayes.views.predictions import Prediction, ends, predictions
 
 if TYPE_CHECKING:
     import polars as pl
 
 _MOST_MARKS, _MOST_TICKS = 1000, 200
 _MOST_COLUMNS, _MOST_SENSORS = 8, 6
-_LEAST_AHEAD = 30  # rows of a forecast that are looked at, however dear they are
 _LOOK_BACK, _LEAST_BACK = 3, 12  # a forecast of observations follows so many times its own span, and so many rows
-_ROUGH = 0.05  # a line through a sample misleads if it usually misses by this share of the series' own sd
 _DRAWS = 20_000
 _CENTRES = ("mean", "loc", "p", "log_mean")  # the parameters that an observation is a noisy reading of
 
@@ -47,10 +47,7 @@ class TimelineFigure:
     """One for each of the first unknowns, in their order."""
     predictions: list[Prediction]
     final: Filter
-    ahead: "pl.DataFrame"
-    """The key's rows of the forecast, if there is one."""
-    outlooks: list[Panel]
-    """For each sensor of numbers, its latest observations and their forecast."""
+    fan: Fan | None
 
     @classmethod
     @quiet
@@ -65,37 +62,24 @@ class TimelineFigure:
         ahead: "pl.DataFrame | None" = None,
     ) -> "TimelineFigure":
         """The table has the key's own rows of the timeline, or only its last. `ahead` has every key's forecast."""
-        most = replay.most_rows(series, key, table["belief"][-1])
-        rows, prior = replay.spread(series, key, most), series.prior(key)
+        rows, prior = replay.spread(series, key, table["belief"][-1]), series.prior(key)
         complete = table.height == series.starts[key + 1] - series.starts[key]
         states = {name: listed_states(prior, name) for name in shown(prior.unknowns)[:MOST_UNKNOWNS]}
-        columns: dict[str, list[Array]] = {name: [] for name in states}
+        profile = functools.partial(_profile, states=states, warnings=warnings)
+        profiles: list[dict[str, Array]] = []
         predicted: list[Prediction] = []
         later = replay.smoothed(series, key, rows)
         for moment in replay.revisit(series, key, rows):
             predicted += predictions(series, moment, warnings)
-            belief = next(later) if smooth else moment.belief
-            for name, column in _profile(belief, states, warnings).items():
-                columns[name].append(column)
-        count = 0 if ahead is None else ahead.height // (len(series.starts) - 1)
-        own = table.clear() if ahead is None else ahead.slice(key * count, count)
-        figure = cls(series, key, table if complete else None, rows, [], predicted, moment.belief, own, [])
-        readings: dict[int, list[Array]] = {each.sensor: [] for each in predicted if each.quantiles}
-        readings, places = dict(sorted(readings.items())[:_MOST_SENSORS]), []
-        for place, later_belief in replay.onward(series, key, moment.belief, max(most // 2, _LEAST_AHEAD)):
-            places.append(place)
-            for name, column in _profile(later_belief, states, warnings).items():
-                columns[name].append(column)
-            for sensor, found in readings.items():
-                found.append(
-                    expected(figure._future.steps, figure._future_rows[place], sensor, later_belief, LEVELS, warnings)
-                )
-        for sensor, found in readings.items():
-            if np.isfinite(found).any():
-                figure.outlooks.append(figure._outlook(sensor, np.array(places), np.array(found).T))
-        times, x = figure._times(), np.r_[figure._x(rows), figure._x_ahead[places]]
+            profiles.append(profile(belief := next(later) if smooth else moment.belief))
+        sensors, fan = sorted({each.sensor for each in predicted if each.quantiles})[:_MOST_SENSORS], None
+        if ahead is not None and ahead.height:
+            fan = Fan.of(series, key, ahead, moment.belief, profile, sensors, warnings)
+            profiles += fan.profiles
+        figure = cls(series, key, table if complete else None, rows, [], predicted, moment.belief, fan)
+        times, x = figure._times(), figure._x_and_fan[figure._seen]
         for name, listed in states.items():
-            values, title = np.array(columns[name]).T, series.captions.labels[name]
+            values, title = np.array([each[name] for each in profiles]).T, series.captions.labels[name]
             if listed:
                 figure.beliefs.append(Shares(title, times, x, *likeliest(listed, values, len(STATES))))
             elif not np.isfinite(values).any():
@@ -104,8 +88,8 @@ class TimelineFigure:
                 values[:, ~np.isfinite(values).all(axis=0)] = np.nan
                 marks = tuple(marks for _, marks in figure._readings(name))
                 low, high = belief.marginal(Name(name)).support()
-                band = Band(title, times, x, values, low >= 0, marks, len(places))
-                figure.beliefs.append(figure._in_full(band, name, places) if low == -high == -np.inf else band)
+                band = Band(title, times, x, values, low >= 0, marks, len(profiles) - len(rows))
+                figure.beliefs.append(figure._in_full(band, name) if low == -high == -np.inf else band)
         return figure
 
     @property
@@ -151,7 +135,7 @@ class TimelineFigure:
             name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.captions.alerts
         }
         names = [name for name in names if name not in alerts] or names
-        x, times, labels = np.r_[self._x(self._all_rows), self._x_ahead], self._times(), self.series.captions.labels
+        x, times, labels = self._x_and_fan, self._times(), self.series.captions.labels
         raised = {labels[name]: rows for name, rows in alerts.items()}
         panels: list[Panel] = []
         for name in names[:_MOST_COLUMNS]:
@@ -159,64 +143,50 @@ class TimelineFigure:
             panels.append(Trace(labels[name], times, x, values, marked, table[name].dtype == pl.Boolean))
         return panels
 
-    def _in_full(self, band: Band, name: str, places: list[int]) -> Band:
+    def outlooks(self) -> list[Panel]:
+        """Each sensor's fan, after only its latest observations, so that it shows however long the series is."""
+        panels: list[Panel] = []
+        if (fan := self.fan) is None:
+            return panels
+        times, caption = self._times(), "the latest observations, and the forecast of the next"
+        for sensor, (places, quantiles) in fan.sensors.items():
+            likelihood, name = self.series.steps.likelihoods[sensor], sensor_name(self.series, sensor)
+            assert isinstance(likelihood, Observed)
+            rows = self._all_rows[likelihood.take(self.series.rows_of(self.key)).weights > 0]
+            recent = np.count_nonzero(times.now - self._x(rows) <= _LOOK_BACK * (fan.x[-1] - times.now))
+            rows = _thinned(rows[-max(int(recent), _LEAST_BACK) :], 2 * _MOST_MARKS)
+            marks = Marks(name, self._x(rows), *ends(likelihood.take(rows).observations))
+            close, positive = attrs.evolve(times, ends=np.r_[marks.x[0], fan.x[-1]]), not (quantiles < 0).any()
+            panels.append(Band(name, close, fan.x[places], quantiles, positive, (marks,), len(places), caption))
+        return panels
+
+    def _in_full(self, band: Band, name: str) -> Band:
         """A band on every row, if its mean swings too fast for the sample to follow, as a season's may."""
         if (table := self._whole) is None or f"{name}_mean" not in table.columns:
             return band
         mean, sd = (table[f"{name}_{each}"].to_numpy() for each in ("mean", "sd"))
-        seen = np.r_[self.rows - self._all_rows[0], self.length + np.array(places, int)]
-        if (quantiles := _filled(band.quantiles, seen, mean, sd)) is None:
+        if (quantiles := filled(band.quantiles, self._seen, mean, sd)) is None:
             return band
-        x = np.r_[self._x(self._all_rows), self._x_ahead]
-        return attrs.evolve(band, x=x, quantiles=quantiles, ahead=self.ahead.height)
-
-    def _outlook(self, sensor: int, places: Array, quantiles: Array) -> Band:
-        """However long the series is, the fan has a good share of this picture."""
-        x, later, name = self._x(self._all_rows), self._x_ahead, sensor_name(self.series, sensor)
-        likelihood, coming = (each.steps.likelihoods[sensor] for each in (self.series, self._future))
-        assert isinstance(likelihood, Observed) and isinstance(coming, Observed)
-        rows = self._all_rows[likelihood.take(self.series.rows_of(self.key)).weights > 0]
-        recent = np.count_nonzero(self._x(rows) >= x[-1] - _LOOK_BACK * (later[-1] - x[-1]))
-        rows = _thinned(rows[-max(recent, _LEAST_BACK) :], 2 * _MOST_MARKS)
-        marks = Marks(name, self._x(rows), *ends(likelihood.take(rows).observations))
-        if isinstance(coming.distribution, Normal):
-            means = {
-                each.removesuffix("_mean"): self.ahead[each].to_numpy()
-                for each in self.ahead.columns
-                if each.endswith("_mean")
-            }
-            centre, scope = coming.distribution.parameters["mean"], means | coming.take(self._future_rows).covariates
-            if centre.names <= scope.keys():
-                guide = np.broadcast_to(evaluate_numbers(centre, scope), len(later))
-                if (filled := _filled(quantiles, places, guide, np.ones(len(later)))) is not None:
-                    places, quantiles = np.arange(len(later)), filled
-        times = attrs.evolve(self._times(), ends=np.r_[np.fmin.reduce(marks.x), later[-1]])
-        caption = "the latest observations, and the forecast of the next"
-        return Band(name, times, later[places], quantiles, not (quantiles < 0).any(), (marks,), len(places), caption)
+        return attrs.evolve(band, x=self._x_and_fan, quantiles=quantiles, ahead=table.height - self.length)
 
     @property
     def _whole(self) -> "pl.DataFrame | None":
         import polars as pl
 
-        if self.table is None or self.ahead.is_empty():
+        if self.table is None or self.fan is None:
             return self.table
-        return pl.concat([self.table, self.ahead], how="diagonal_relaxed")
+        return pl.concat([self.table, self.fan.table], how="diagonal_relaxed")
 
     @property
-    def _future(self) -> Future:
-        assert self.series.future is not None
-        return self.series.future
+    def _x_and_fan(self) -> Array:
+        x = self._x(self._all_rows)
+        return np.r_[x, self.fan.x] if self.fan else x
 
     @property
-    def _future_rows(self) -> Array:
-        return self._future.rows_of(np.array([self.key]))[self._future.stride - 1 :: self._future.stride]
-
-    @property
-    def _x_ahead(self) -> Array:
-        if self.ahead.is_empty():
-            return self._x(self.rows[:0])
-        clock = self._future.clock if self._clock else None
-        return self.ahead["step"].to_numpy().astype(float) if clock is None else _positions(clock, self._future_rows)
+    def _seen(self) -> Array:
+        """Where the rows that were looked at closely are among the key's own and its forecast's."""
+        seen: Array = self.rows - self.series.starts[self.key]
+        return np.r_[seen, self.length + self.fan.places] if self.fan else seen
 
     @property
     def _all_rows(self) -> Array:
@@ -230,7 +200,7 @@ class TimelineFigure:
     def _x(self, rows: Array) -> Array:
         if (clock := self._clock) is None:
             return np.asarray(rows - self.series.starts[self.key] + 1.0)
-        return _positions(clock, rows)
+        return clock.take(rows).times
 
     def _times(self, *, ahead: bool = True) -> Times:
         rows, labels = self._all_rows, self.series.captions.labels
@@ -243,10 +213,10 @@ class TimelineFigure:
         warned = x[:0] if self.table is None else x[self.table["warning"].is_not_null().to_numpy()]
         known = x[~np.isnan(x)]
         title = time_name(self.series) if self._clock else labels["step"]
-        if not ahead or self.ahead.is_empty():
+        if not ahead or (fan := self.fan) is None:
             return Times(title, known[[0, -1]], events, _thinned(warned, _MOST_TICKS))
-        warned = np.r_[warned, self._x_ahead[self.ahead["warning"].is_not_null().to_numpy()]]
-        return Times(title, np.r_[known[0], self._x_ahead[-1]], events, _thinned(warned, _MOST_TICKS), known[-1])
+        warned = np.r_[warned, fan.x[fan.table["warning"].is_not_null().to_numpy()]]
+        return Times(title, np.r_[known[0], fan.x[-1]], events, _thinned(warned, _MOST_TICKS), known[-1])
 
     def _readings(self, name: str) -> Iterator[tuple[int, Marks]]:
         """Observations that measure this unknown alone, in its own units: a count is divided by its exposure."""
@@ -275,24 +245,6 @@ class TimelineFigure:
                 )
                 marks = Marks(label, self._x(rows), (low / size - offset) / slope, (high / size - offset) / slope)
                 yield sensor, marks.take(np.isfinite(marks.low) | np.isfinite(marks.high))
-
-
-def _positions(clock: Clock, rows: Array) -> Array:
-    return clock.ticks[rows].astype("datetime64[us]") if clock.dated else np.asarray(clock.ticks[rows])
-
-
-def _filled(quantiles: Array, seen: Array, centre: Array, scale: Array) -> Array | None:
-    """Quantiles on every row, from those on the rows that were `seen`; or None if a line through those would do.
-
-    Only their shape about the centre is interpolated, so for a normal belief they are exact.
-    """
-    shapes, rows = (quantiles - centre[seen]) / scale[seen], np.arange(len(centre))
-    if not (known := np.isfinite(shapes).all(axis=0)).any():
-        return None
-    misses = np.abs(centre - np.interp(rows, seen[known], centre[seen[known]]))
-    if not np.nanmean(misses) > _ROUGH * np.nanstd(centre):
-        return None
-    return np.asarray(centre + scale * np.array([np.interp(rows, seen[known], shape[known]) for shape in shapes]))
 
 
 def _profile(

@@ -43,7 +43,7 @@ def test_the_fans_of_a_key_s_unknown_and_of_its_next_observation(scenario, optio
 
 
 def test_a_season_too_fast_for_the_sample_is_drawn_on_every_row():
-    timeline = weekly(1500, forecast=700)
+    timeline = weekly(1000, forecast=500)
     level, slope, season, observed, _ = timeline.plot().axes
     assert [axes.get_ylabel() for axes in (level, slope, season)] == ["level", "level_slope", "season"]
     past, ahead = timeline.table.partition_by("forecast")
