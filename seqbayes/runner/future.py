@@ -1,5 +1,6 @@
 """A forecast: rows with no data after each key's last. They go on from its last belief, so they change no real row."""
 
+import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -33,7 +34,7 @@ class Horizon:
     @classmethod
     def read(cls, rows: Any, every: Any, *, timed: bool) -> "Horizon | None":
         if not _is_number(rows) or rows < 0 or rows % 1:
-            raise DataError(f"forecast is {shorten(repr(rows))}. Give the number of rows to add: a whole number.")
+            raise DataError(f"forecast is {shorten(repr(rows))}. Give the number of rows to add: a whole number, 0 or more.")
         if not _is_number(every) or every <= 0:
             raise DataError(f"every is {shorten(repr(every))}. Give the time between forecast rows: a number above 0.")
         if not rows and every != 1:
@@ -67,8 +68,9 @@ class Horizon:
 
 
 def _is_number(value: Any) -> bool:
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_real and abs(value) < 2**1023  # which a float can hold
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return False
+    return abs(value) < 2**1023 if isinstance(value, int) else math.isfinite(value)  # an int may not fit a float
 
 
 def endings(piece: engine.Piece, ends: Array) -> tuple[Array, Batch | Filter] | None:
