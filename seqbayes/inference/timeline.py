@@ -13,6 +13,7 @@ from seqbayes.filters.protocol import Filter
 from seqbayes.hangs import refuse_broken_fork
 from seqbayes.plots.text import counted
 from seqbayes.report.run import Run
+from seqbayes.runner.future import parted
 from seqbayes.runner.series import Series
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Timeline:
 
     @functools.cached_property
     def final(self) -> Belief:
-        """The belief after the last row; in a fleet, that of the last key."""
+        """The belief after the last real row; in a fleet, that of the last key."""
         seen = self._series.checksum(len(self._series.starts) - 2) + (checksum_of(self._prior) if self._prior else 0)
         return belief_of(self._last, seen, class_after(self._prior, self._last), self._series.captions.labels)
 
@@ -56,14 +57,16 @@ class Timeline:
         refuse_broken_fork()
         index, name = self._find(key)
         rows = self._series.rows_of(index)
-        table = self.table[rows] if self._complete else self.table[index]
-        content = TimelineFigure.of(self._series, index, table, found := list[AccuracyWarning](), smooth=self.smoothed)
+        table = self._past[rows] if self._complete else self._past[index]
+        found, (_, ahead) = list[AccuracyWarning](), parted(self.table, self._series.future)
+        content = TimelineFigure.of(self._series, index, table, found, smooth=self.smoothed, ahead=ahead)
         raise_warnings(inaccuracies(found))
         drawn = f" ({len(content.rows):,} of {content.length:,} rows drawn)" if content.sampled else ""
         heading = (f"{name}: {self._view}" if name else self._view.capitalize()) + drawn
-        warnings = table["warning"].drop_nulls()
-        panels = [*content.beliefs, *content.checks(unless_shown=True), *content.columns()]
-        return figure(panels, heading, warnings[0] if len(warnings) else None, stacked=True)
+        tables = [table, content.fan.table] if content.fan else [table]
+        warnings = [text for each in tables for text in each["warning"].drop_nulls()[:1]]
+        panels = [*content.beliefs, *content.outlooks(), *content.checks(unless_shown=True), *content.columns()]
+        return figure(panels, heading, warnings[0] if warnings else None, stacked=True)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report: one page that stands alone. It is written whole or not at all, and never over an input."""
@@ -73,10 +76,14 @@ class Timeline:
         assert self._run is not None
         write_page(Path(path), self._run, self.table, smooth=self.smoothed)
 
+    @functools.cached_property
+    def _past(self) -> "pl.DataFrame":
+        return parted(self.table, self._series.future)[0]
+
     @property
     def _complete(self) -> bool:
         """Whether the table has every row, and not only each key's last."""
-        return self.table.height == len(self._series.steps)
+        return self._past.height == len(self._series.steps)
 
     @property
     def _view(self) -> str:
@@ -91,7 +98,7 @@ class Timeline:
             if key is not None:
                 raise DataError(f'this timeline has no keys, so it has no "{shorten(key)}". Leave the key out.')
             return 0, ""
-        keys = (self.table[self._series.starts[:-1]] if self._complete else self.table)[columns].rows()
+        keys = (self._past[self._series.starts[:-1]] if self._complete else self._past)[columns].rows()
         wanted = keys[-1] if key is None else tuple(map(str, key if isinstance(key, tuple | list) else [key]))
         if wanted not in keys:
             near = suggest(", ".join(wanted), map(", ".join, keys[:10_000]))

@@ -83,6 +83,10 @@ class Plan:
         targets = (target for query in queries for name, target in query.targets if name == model)
         return [each for t in targets for each in ([t.distribution] if t.distribution else t.quantities)]
 
+    @property
+    def has_queries(self) -> bool:
+        return any(report.queries for report in self.all_reports)
+
     def inputs(self, data: str | Path | None = None) -> list[Path]:
         """The files that a run reads or that the scenario names, which no output may replace."""
         named = [self.source.folder / name for name in (self.source.data.path, self.source.data.join) if name]

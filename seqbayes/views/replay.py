@@ -1,5 +1,6 @@
 """A timeline keeps no beliefs, only the steps. To look at some rows closely, take the steps again and stop there."""
 
+import itertools
 from collections.abc import Iterator
 
 import attrs
@@ -10,6 +11,7 @@ from seqbayes.filters import planner
 from seqbayes.filters.protocol import Filter, Sampling
 from seqbayes.filters.steps import Steps
 from seqbayes.runner import engine
+from seqbayes.runner.future import series_of
 from seqbayes.runner.series import Series
 
 # A run that got to its end either met no bad row or skipped it, so skipping repeats both kinds.
@@ -27,12 +29,16 @@ class Moment:
     belief: Filter
 
 
+def most_rows(series: Series, key: int, kind: str) -> int:
+    if kind in ("grid", "mixture"):
+        return _MOST_DEAR_ROWS[min(len(series.prior(key).numerical), len(_MOST_DEAR_ROWS)) - 1]
+    return _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
+
+
 def spread(series: Series, key: int, kind: str) -> Array:
     """All of a key's rows or else an even sample, with more at the start, where a belief changes fastest."""
     rows = series.rows_of(key)
-    count, most = rows.stop - rows.start, _MOST_DEAR_ROWS[0] if kind == "particle" else _MOST_ROWS
-    if kind in ("grid", "mixture"):
-        most = _MOST_DEAR_ROWS[min(len(series.prior(key).numerical), len(_MOST_DEAR_ROWS)) - 1]
+    count, most = rows.stop - rows.start, most_rows(series, key, kind)
     if count <= most:
         return np.arange(rows.start, rows.stop)
     chosen = [np.linspace(0, count - 1, most - 10), np.geomspace(1, count / most * 4, 10) - 1]
@@ -51,6 +57,15 @@ def revisit(series: Series, key: int, rows: Array) -> Iterator[Moment]:
         expecting = planner.advance_all(belief, moves.on(row), sampling)
         belief, done = _advanced(belief, series.steps.take(slice(row, row + 1)), sampling), row + 1
         yield Moment(row, expecting, belief)
+
+
+def onward(series: Series, key: int, belief: Filter, places: Array) -> Iterator[Filter]:
+    """From a key's last belief, those on some of the rows that its forecast shows, which rise."""
+    future = series.future
+    assert future is not None
+    steps = series_of(future, np.array([key]), belief).steps
+    for done, stop in itertools.pairwise(np.r_[0, (places + 1) * future.stride].tolist()):
+        yield (belief := _advanced(belief, steps.take(slice(done, stop)), future.sampling(key)))
 
 
 def smoothed(series: Series, key: int, rows: Array) -> Iterator[Filter]:

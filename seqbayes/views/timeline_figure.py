@@ -1,6 +1,7 @@
 """One key's timeline as the arrays of its pictures."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from seqbayes.plots.timed import LEVELS, Band, Forecast, Marks, Outcomes, Shares
 from seqbayes.runner.series import Clock, Series
 from seqbayes.views import replay
 from seqbayes.views.belief_figure import MOST_UNKNOWNS, chances_of, likeliest, listed_states
+from seqbayes.views.fan import Fan, filled
 from seqbayes.views.predictions import Prediction, ends, predictions
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 _MOST_MARKS, _MOST_TICKS = 1000, 200
 _MOST_COLUMNS, _MOST_SENSORS = 8, 6
+_LOOK_BACK, _LEAST_BACK = 3, 12  # a forecast of observations follows so many times its own span, and so many rows
 _DRAWS = 20_000
 _CENTRES = ("mean", "loc", "p", "log_mean")  # the parameters that an observation is a noisy reading of
 
@@ -44,28 +47,39 @@ class TimelineFigure:
     """One for each of the first unknowns, in their order."""
     predictions: list[Prediction]
     final: Filter
+    fan: Fan | None
 
     @classmethod
     @quiet
     def of(
-        cls, series: Series, key: int, table: "pl.DataFrame", warnings: list[AccuracyWarning], *, smooth: bool
+        cls,
+        series: Series,
+        key: int,
+        table: "pl.DataFrame",
+        warnings: list[AccuracyWarning],
+        *,
+        smooth: bool,
+        ahead: "pl.DataFrame | None" = None,
     ) -> "TimelineFigure":
-        """The table has the key's own rows of the timeline, or only its last."""
+        """The table has the key's own rows of the timeline, or only its last. `ahead` has every key's forecast."""
         rows, prior = replay.spread(series, key, table["belief"][-1]), series.prior(key)
         complete = table.height == series.starts[key + 1] - series.starts[key]
         states = {name: listed_states(prior, name) for name in shown(prior.unknowns)[:MOST_UNKNOWNS]}
-        columns: dict[str, list[Array]] = {name: [] for name in states}
+        profile = functools.partial(_profile, states=states, warnings=warnings)
+        profiles: list[dict[str, Array]] = []
         predicted: list[Prediction] = []
         later = replay.smoothed(series, key, rows)
         for moment in replay.revisit(series, key, rows):
             predicted += predictions(series, moment, warnings)
-            belief = next(later) if smooth else moment.belief
-            for name, column in _profile(belief, states, warnings).items():
-                columns[name].append(column)
-        figure = cls(series, key, table if complete else None, rows, [], predicted, moment.belief)
-        times, x = figure._times(), figure._x(rows)
+            profiles.append(profile(belief := next(later) if smooth else moment.belief))
+        sensors, fan = sorted({each.sensor for each in predicted if each.quantiles})[:_MOST_SENSORS], None
+        if ahead is not None and ahead.height:
+            fan = Fan.of(series, key, ahead, moment.belief, profile, sensors, warnings)
+            profiles += fan.profiles
+        figure = cls(series, key, table if complete else None, rows, [], predicted, moment.belief, fan)
+        times, x = figure._times(), figure._x_and_fan[figure._seen]
         for name, listed in states.items():
-            values, title = np.array(columns[name]).T, series.captions.labels[name]
+            values, title = np.array([each[name] for each in profiles]).T, series.captions.labels[name]
             if listed:
                 figure.beliefs.append(Shares(title, times, x, *likeliest(listed, values, len(STATES))))
             elif not np.isfinite(values).any():
@@ -73,9 +87,9 @@ class TimelineFigure:
             else:
                 values[:, ~np.isfinite(values).all(axis=0)] = np.nan
                 marks = tuple(marks for _, marks in figure._readings(name))
-                figure.beliefs.append(
-                    Band(title, times, x, values, belief.marginal(Name(name)).support()[0] >= 0, marks)
-                )
+                low, high = belief.marginal(Name(name)).support()
+                band = Band(title, times, x, values, low >= 0, marks, len(profiles) - len(rows))
+                figure.beliefs.append(figure._in_full(band, name) if low == -high == -np.inf else band)
         return figure
 
     @property
@@ -93,6 +107,7 @@ class TimelineFigure:
         bands = [name for name, panel in drawn if isinstance(panel, Band)]
         drawn_on = {sensor for name in bands for sensor, _ in self._readings(name)}
         panels: list[Panel] = []
+        times = self._times(ahead=unless_shown)  # beside the bands, it keeps their axis
         for sensor in sorted({each.sensor for each in self.predictions} - drawn_on)[:_MOST_SENSORS]:
             own = [each for each in self.predictions if each.sensor == sensor]
             name, rows = sensor_name(self.series, sensor), np.array([each.row for each in own])
@@ -100,18 +115,18 @@ class TimelineFigure:
             assert isinstance(observed, Observed)
             if own[0].quantiles:
                 marks = Marks(name, self._x(rows), *ends(observed.observations))
-                panels.append(Forecast(name, self._times(), marks, np.array([each.quantiles for each in own]).T))
+                panels.append(Forecast(name, times, marks, np.array([each.quantiles for each in own]).T))
             else:
                 labels, chances = np.array([each.observed for each in own]), np.array([each.chance for each in own])
                 known = tuple(map(label_text, outcomes(observed.distribution)))
-                panels.append(Outcomes(name, self._times(), self._x(rows), labels, chances, known))
+                panels.append(Outcomes(name, times, self._x(rows), labels, chances, known))
         return panels
 
     def columns(self) -> list[Panel]:
         """The reports, with the alerts marked on the first; with no report to carry them, the alerts themselves."""
         import polars as pl
 
-        if (table := self.table) is None:
+        if (table := self._whole) is None:
             return []
         summaries = self.final.summary()
         names = [name for name in table.columns[table.columns.index("belief") + 1 : -1] if name not in summaries]
@@ -120,13 +135,58 @@ class TimelineFigure:
             name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.captions.alerts
         }
         names = [name for name in names if name not in alerts] or names
-        x, times, labels = self._x(self._all_rows), self._times(), self.series.captions.labels
+        x, times, labels = self._x_and_fan, self._times(), self.series.captions.labels
         raised = {labels[name]: rows for name, rows in alerts.items()}
         panels: list[Panel] = []
         for name in names[:_MOST_COLUMNS]:
             values, marked = table[name].cast(pl.Float64).to_numpy(), {} if panels or name in alerts else raised
             panels.append(Trace(labels[name], times, x, values, marked, table[name].dtype == pl.Boolean))
         return panels
+
+    def outlooks(self) -> list[Panel]:
+        """Each sensor's fan, after only its latest observations, so that it shows however long the series is."""
+        panels: list[Panel] = []
+        if (fan := self.fan) is None:
+            return panels
+        times, caption = self._times(), "the latest observations, and the forecast of the next"
+        for sensor, (places, quantiles) in fan.sensors.items():
+            likelihood, name = self.series.steps.likelihoods[sensor], sensor_name(self.series, sensor)
+            assert isinstance(likelihood, Observed)
+            rows = self._all_rows[likelihood.take(self.series.rows_of(self.key)).weights > 0]
+            recent = np.count_nonzero(times.now - self._x(rows) <= _LOOK_BACK * (fan.x[-1] - times.now))
+            rows = _thinned(rows[-max(int(recent), _LEAST_BACK) :], 2 * _MOST_MARKS)
+            marks = Marks(name, self._x(rows), *ends(likelihood.take(rows).observations))
+            close, positive = attrs.evolve(times, ends=np.r_[marks.x[0], fan.x[-1]]), not (quantiles < 0).any()
+            panels.append(Band(name, close, fan.x[places], quantiles, positive, (marks,), len(places), caption))
+        return panels
+
+    def _in_full(self, band: Band, name: str) -> Band:
+        """A band on every row, if its mean swings too fast for the sample to follow, as a season's may."""
+        if (table := self._whole) is None or f"{name}_mean" not in table.columns:
+            return band
+        mean, sd = (table[f"{name}_{each}"].to_numpy() for each in ("mean", "sd"))
+        if (quantiles := filled(band.quantiles, self._seen, mean, sd)) is None:
+            return band
+        return attrs.evolve(band, x=self._x_and_fan, quantiles=quantiles, ahead=table.height - self.length)
+
+    @property
+    def _whole(self) -> "pl.DataFrame | None":
+        import polars as pl
+
+        if self.table is None or self.fan is None:
+            return self.table
+        return pl.concat([self.table, self.fan.table], how="diagonal_relaxed")
+
+    @property
+    def _x_and_fan(self) -> Array:
+        x = self._x(self._all_rows)
+        return np.r_[x, self.fan.x] if self.fan else x
+
+    @property
+    def _seen(self) -> Array:
+        """Where the rows that were looked at closely are among the key's own and its forecast's."""
+        seen: Array = self.rows - self.series.starts[self.key]
+        return np.r_[seen, self.length + self.fan.places] if self.fan else seen
 
     @property
     def _all_rows(self) -> Array:
@@ -140,9 +200,9 @@ class TimelineFigure:
     def _x(self, rows: Array) -> Array:
         if (clock := self._clock) is None:
             return np.asarray(rows - self.series.starts[self.key] + 1.0)
-        return clock.ticks[rows].astype("datetime64[us]") if clock.dated else np.asarray(clock.ticks[rows])
+        return clock.take(rows).times
 
-    def _times(self) -> Times:
+    def _times(self, *, ahead: bool = True) -> Times:
         rows, labels = self._all_rows, self.series.captions.labels
         x = self._x(rows)
         events = {
@@ -153,7 +213,10 @@ class TimelineFigure:
         warned = x[:0] if self.table is None else x[self.table["warning"].is_not_null().to_numpy()]
         known = x[~np.isnan(x)]
         title = time_name(self.series) if self._clock else labels["step"]
-        return Times(title, known[[0, -1]], events, _thinned(warned, _MOST_TICKS))
+        if not ahead or (fan := self.fan) is None:
+            return Times(title, known[[0, -1]], events, _thinned(warned, _MOST_TICKS))
+        warned = np.r_[warned, fan.x[fan.table["warning"].is_not_null().to_numpy()]]
+        return Times(title, np.r_[known[0], fan.x[-1]], events, _thinned(warned, _MOST_TICKS), known[-1])
 
     def _readings(self, name: str) -> Iterator[tuple[int, Marks]]:
         """Observations that measure this unknown alone, in its own units: a count is divided by its exposure."""
