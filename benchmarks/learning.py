@@ -1,7 +1,8 @@
 """Learning the noise levels of a state that moves, beside statsmodels: `python -m benchmarks.learning [NAME ...]`.
 
-The peer's time is always that of one point estimate, `UnobservedComponents(...).fit()`. A posterior's log evidence must
-agree with a sum over the peer's filter, and a fit's log likelihood with the peer's. All data are simulated.
+Where anything is learned, the peer's time is that of one point estimate, `UnobservedComponents(...).fit()`. A
+posterior's log evidence must agree with a sum over the peer's filter, and a filter's or a fit's log likelihood with the
+peer's. The peer takes no uneven gaps, so they are set beside our own time on even ones. All data are simulated.
 """
 
 import argparse
@@ -16,11 +17,14 @@ from benchmarks.speed.__main__ import ROUNDING, peer_python
 WORKS = {
     "level_posterior": ("Local level, the posterior after each of 100 rows", partial(data.level, 100), 10),
     "level_fit": ("Local level, `fit` of two sds on 1e4 rows", partial(data.level, 10**4), 1 / 5),
+    "structural": ("Trend, two harmonics and reverting noise, the filter on 1e5 rows",
+                   partial(data.structural, 10**5), 1 / 3),
     "structural_fit": ("Trend, two harmonics and reverting noise, `fit` of three sds on 1e4 rows",
                        partial(data.structural, 10**4), 1 / 2),
 }
 # fmt: on
 GROWTH_ROWS, MOST_GROWTH = (1000, 10_000), 12
+UNEVEN_ROWS, MOST_UNEVEN = 10**5, 2
 
 
 def judged(ratio, most):
@@ -28,7 +32,7 @@ def judged(ratio, most):
 
 
 def main():
-    options = parse_options(argparse.ArgumentParser(description=__doc__), [*WORKS, "growth"], repeats=5)
+    options = parse_options(argparse.ArgumentParser(description=__doc__), [*WORKS, "uneven", "growth"], repeats=5)
     measure = partial(run_work, repeats=options.repeats, cpu=options.cpu)
     print(conditions(options))
     print_header("Work", "statsmodels", "seqbayes", "Our time over its", "At most", "Answers")
@@ -41,6 +45,11 @@ def main():
         print_row(
             title, duration(peer.seconds), duration(ours.seconds), *judged(ours.seconds / peer.seconds, most), answers
         )
+    if "uneven" in options.names:
+        even, uneven = (measure("structural", data.structural(UNEVEN_ROWS, each)).seconds for each in (False, True))
+        print_header("Trend, two harmonics and reverting noise", "Even gaps", "Uneven gaps", "Ratio", "At most")
+        title = f"The filter on {UNEVEN_ROWS:,} rows"
+        print_row(title, duration(even), duration(uneven), *judged(uneven / even, MOST_UNEVEN))
     if "growth" in options.names:
         few, many = (measure("level_posterior", data.level(rows)) for rows in GROWTH_ROWS)
         print_header("The posterior after each row", *(f"{rows:,} rows" for rows in GROWTH_ROWS), "Ratio", "At most")

@@ -80,10 +80,15 @@ def counts(steps):
     return {"centre": centre, "prior_sd": 1.0, "step_sd": step_sd, "y": y}
 
 
-def structural(steps):
-    """A level that walks about a slope, two harmonics, noise that reverts and noise that does not."""
+def structural(steps, uneven=False):
+    """A level that walks about a slope, two harmonics, noise that reverts and noise that does not.
+
+    With `uneven`, the same readings are given at times whose gaps all differ.
+    """
     rng, period, keep, t = np.random.default_rng(SEED), 12, 0.8, np.arange(steps)
+    step_sd, shock_sd, noise_sd = sds = 0.2, 0.6, 0.5
     waves = 3 * np.sin(2 * np.pi * t / period) + np.cos(4 * np.pi * t / period)
-    reverting = np.convolve(rng.normal(0, 0.6, steps), keep ** np.arange(200))[:steps]
-    y = rng.normal(0.01, 0.2, steps).cumsum() + waves + reverting + rng.normal(0, 0.5, steps)
-    return {"prior_sd": 1000.0, "period": period, "keep": keep, "y": y}
+    reverting = np.convolve(rng.normal(0, shock_sd, steps), keep ** np.arange(200))[:steps]
+    y = rng.normal(0.01, step_sd, steps).cumsum() + waves + reverting + rng.normal(0, noise_sd, steps)
+    times = t + rng.uniform(0, 1, steps) if uneven else t
+    return {"prior_sd": 1000.0, "period": period, "keep": keep, "sds": sds, "times": times, "y": y}

@@ -33,8 +33,8 @@ dist = "Poisson(mean=exp(x))"
 """
 
 
-def evidence(belief, observed, transition=None):
-    return sb.run(belief, observed, transition=transition).table["log_evidence"][-1]
+def evidence(belief, observed, transition=None, times=None):
+    return sb.run(belief, observed, transition=transition, times=times).table["log_evidence"][-1]
 
 
 def scenario_table(text, frame):
@@ -145,12 +145,23 @@ def level_fit(y, **_):
     return lambda: sb.fit(priors, reading.observe(y), "mle", {"x": sb.RandomWalk("step")}).log_likelihood
 
 
-def structural_fit(prior_sd, period, keep, y):
-    vague, reading = dist.Normal(mean=0, sd=prior_sd), dist.Normal(mean="trend + season + rest", sd="c")
+def structure(prior_sd, period, keep, step_sd, rest_sd, noise_sd):
+    vague = dist.Normal(mean=0, sd=prior_sd)
     parts = {
-        "trend": sb.Trend(level=vague, slope=vague, level_sd="a"),
+        "trend": sb.Trend(level=vague, slope=vague, level_sd=step_sd),
         "season": sb.Seasonal(period=period, size=prior_sd, harmonics=2),
-        "rest": sb.Reverting(sd="b", timescale=-1 / np.log(keep)),
+        "rest": sb.Reverting(sd=rest_sd, timescale=-1 / np.log(keep)),
     }
+    return parts, dist.Normal(mean="trend + season + rest", sd=noise_sd)
+
+
+def structural(prior_sd, period, keep, sds, times, y):
+    step_sd, shock_sd, noise_sd = sds
+    parts, reading = structure(prior_sd, period, keep, step_sd, shock_sd / np.sqrt(1 - keep**2), noise_sd)
+    return lambda: evidence(sb.prior(parts), reading.observe(y), parts, times)
+
+
+def structural_fit(prior_sd, period, keep, times, y, **_):
+    parts, reading = structure(prior_sd, period, keep, *"abc")
     priors = dict.fromkeys("abc", dist.LogFlat()) | parts
-    return lambda: sb.fit(priors, reading.observe(y), "mle", parts, np.arange(len(y))).log_likelihood
+    return lambda: sb.fit(priors, reading.observe(y), "mle", parts, times).log_likelihood

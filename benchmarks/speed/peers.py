@@ -187,14 +187,19 @@ def level_posterior(prior_sd, step_sd, noise_sd, y):
     return lambda: (fit(), log_evidence)[1]
 
 
-def structural_fit(prior_sd, period, keep, y):
+def structure(prior_sd, period, y):
     from statsmodels.tsa.statespace.structural import UnobservedComponents
 
     parts = {"level": True, "stochastic_level": True, "trend": True, "irregular": True, "autoregressive": 1}
     season = {"freq_seasonal": [{"period": period, "harmonics": 2}], "stochastic_freq_seasonal": [False]}
+    return UnobservedComponents(y, **parts, **season, initial_variance=prior_sd**2, loglikelihood_burn=0)
 
-    def job():
-        model = UnobservedComponents(y, **parts, **season, initial_variance=prior_sd**2, loglikelihood_burn=0)
-        return model.fit_constrained({"ar.L1": keep}, disp=False).llf
 
-    return job
+def structural(prior_sd, period, keep, sds, y, **_):
+    (step_sd, shock_sd, noise_sd), model = sds, structure(prior_sd, period, y)
+    # Without "none" it would also work out the parameters' covariance, which takes several more passes.
+    return lambda: model.filter([noise_sd**2, step_sd**2, shock_sd**2, keep], cov_type="none").llf
+
+
+def structural_fit(prior_sd, period, keep, y, **_):
+    return lambda: structure(prior_sd, period, y).fit_constrained({"ar.L1": keep}, disp=False).llf
