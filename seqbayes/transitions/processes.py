@@ -24,6 +24,7 @@ from seqbayes.transitions.linear import Coefficients, Entries, Linear, all_of, d
 
 _HARMONICS = Domain("a whole number from 1 to 100", 1, 100, closed=True, whole=True)  # work grows as its cube
 _ZERO = Constant(0.0)
+_NAN_IF_NEGATIVE = parse("x + 0 * sqrt(x)")
 
 
 @attrs.frozen(init=False, repr=False, slots=False)
@@ -176,6 +177,9 @@ class Evolution(Linear):  # type: ignore[override]  # __attrs_init__ takes more 
     @classmethod
     def of_process(cls, process: Process, name: str, matrix: Any, root: Any, terms: Mapping[str, Expr]) -> "Evolution":
         in_terms, spelt = Linear.of(read_entries(matrix, ""), read_entries(root, ""), True, ()), process.parameters
+        for key, expr in spelt.items():
+            if expr.names:  # a grid reads the entries and squares them, which would hide a value below 0
+                spelt[key] = substitute(_NAN_IF_NEGATIVE, {"x": expr})
         for key, term in terms.items():
             spelt[key] = substitute(term, spelt)
 
