@@ -68,7 +68,9 @@ class Search:
         if numbers[0] > _MOST_WAVES * _PER_WAVE:
             raise ModelError(f"time_until would search more than {_MOST_WAVES:,} seasons. Give a shorter within.")
         strides = np.where(numbers > _OCTAVES, numbers - _OCTAVES, np.sign(numbers) * 2.0 ** (numbers - _OCTAVES - 1))
-        times = strides * np.minimum(within / _EVEN, self.wave / _PER_WAVE)
+        stride = np.minimum(within / _EVEN, self.wave / _PER_WAVE)
+        nearly = within - (1 if self.whole else stride / _EVEN)  # tried too, or a peak in the last gap would not show
+        times = np.where((strides - 1) * stride < nearly, np.minimum(strides * stride, nearly), within)
         return np.asarray(np.minimum(np.maximum(np.ceil(times), numbers) if self.whole else times, within))
 
 

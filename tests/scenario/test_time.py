@@ -118,10 +118,10 @@ def test_each_key_of_a_fleet_has_its_own_time_until(play):
     assert due == [0, *(approx(optimize.brentq(excess, 0, 30, (limit,)), rel=1e-5) for limit in limits[1:3]), None]
 
 
-@pytest.mark.parametrize("limit", [0.5, 2.99])
-def test_the_first_passage_is_found_though_the_chance_falls_back(play, limit):
-    """Two exact readings make it `3 * sin(2 * pi * t)`. Its peak barely passes the second limit."""
-    more = f'[report]\ndue = "time_until(x > {limit}, 0.5, within=500)"'
+@pytest.mark.parametrize(("limit", "within"), [(0.5, 500), (2.99, 500), (2.9999, 0.713)])
+def test_the_first_passage_is_found_though_the_chance_falls_back(play, limit, within):
+    """Two exact readings make it `3 * sin(2 * pi * t)`. Its peak, 0.71 ahead, barely passes the higher limits."""
+    more = f'[report]\ndue = "time_until(x > {limit}, 0.5, within={within})"'
     rows = "t,y\n" + "".join(f"{t},{3 * math.sin(2 * math.pi * t)}\n" for t in (0, 0.54))
     table = play(model("Seasonal(period=1, size=9)", "Normal(mean=x, sd=1e-6)", data=TIMED, more=more), rows)
     assert table["due"][-1] == approx(0.46 + math.asin(limit / 3) / 2 / math.pi, rel=1e-5)
