@@ -28,7 +28,7 @@ UNEVEN_ROWS, MOST_UNEVEN = 10**5, 2
 
 
 def judged(ratio, most):
-    return f"{ratio:.2f}x" + " (short)" * (ratio > most), f"{most:g}x"
+    return f"{ratio:.2f}x" + " (short)" * (ratio > most), f"{most:.2g}x"
 
 
 def main():

@@ -1,6 +1,7 @@
 """The bundled scenarios run without a warning, and tell the truth in their opening comments."""
 
 import functools
+import itertools
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,7 @@ from scipy import special, stats
 import seqbayes as sb
 from benchmarks.sweep import mixtures
 from benchmarks.sweep.references import Axis, mixed
+from seqbayes.hidden import shown
 from seqbayes.scenario.scenario import bundled, plan_of
 
 
@@ -21,6 +23,11 @@ def table(name):
 
 def data(name):
     return pl.read_csv(bundled()[name].with_suffix(".csv"), infer_schema_length=None)
+
+
+def years(dates):
+    days = dates.str.to_date().to_physical().to_numpy()
+    return (days - days[0]) / 365.25
 
 
 def on_log_scale(prior, reach=8):
@@ -46,8 +53,8 @@ def test_it_runs_without_a_warning_and_says_where_its_data_come_from(name):
 @pytest.mark.parametrize("name", bundled())
 def test_all_that_its_report_shows_has_a_label(name):
     plan = plan_of(name)
-    shown = {*plan.source.unknowns, *(each.name for each in (*plan.reports, *plan.alerts)), *plan.source.data.key}
-    assert shown <= plan.labels.keys()
+    results = (each.name for each in (*plan.reports, *plan.alerts))
+    assert {*shown(plan.source.unknowns), *results, *plan.source.data.key} <= plan.labels.keys()
 
 
 @pytest.mark.parametrize(
@@ -159,3 +166,56 @@ def test_the_concrete_regression_is_that_of_the_normal_equations():
     assert_ends_as("concrete-regression", posterior, [*names, "scatter"])
     means = {name: mean for name, (mean, _) in posterior.moments(posterior.now).items()}
     assert table("concrete-regression")["slag_worth"][-1] == approx(means["per_slag"] / means["per_cement"], rel=1e-4)
+
+
+def test_the_parts_of_co2_are_those_of_their_covariance_functions():
+    rows = data("co2").drop_nulls()
+    t, y = years(rows["date"]), rows["co2"].to_numpy()
+    least, apart = np.minimum.outer(t, t), np.abs(np.subtract.outer(t, t))
+    covs = {
+        "trend": 100 + np.outer(t, t) + 0.15**2 * least**2 * (least / 3 + apart / 2),
+        "season": (9 + 0.03**2 * least) * (np.cos(2 * np.pi * apart) + np.cos(4 * np.pi * apart)),
+        "weather": 0.4**2 * np.exp(-apart / 0.3),
+    }
+    variances, directions = np.linalg.eigh(sum(covs.values()))  # Along these the readings are independent.
+    residuals = (y - 315 - t) @ directions
+
+    def given(noise):
+        totals, parts = variances + noise[:, None] ** 2, {}
+        for (name, cov), mean in zip(covs.items(), [315 + t[-1], 0, 0], strict=True):
+            shared = cov[-1] @ directions
+            parts[name] = mean + shared / totals @ residuals, cov[-1, -1] - shared / totals @ shared
+        return stats.norm.logpdf(residuals, 0, np.sqrt(totals)).sum(axis=1), parts, {}
+
+    posterior = mixtures.solve(given, {"noise": on_log_scale(stats.lognorm(0.5, scale=0.3), reach=1)})
+    assert_ends_as("co2", posterior, ["noise", *covs])
+
+
+def test_the_dam_is_a_sum_over_the_surveys_at_which_it_may_have_shifted():
+    """Given those it is a regression. Four shifts or more have too little chance to show."""
+    t, y = years(data("dam")["date"]), data("dam")["displacement_mm"].to_numpy() - 12
+    steady = 4 + 25 * np.cos(2 * np.pi * np.subtract.outer(t, t)) + 0.3**2 * np.eye(len(t))
+    steps = np.tri(len(t))[:, 1:]
+    solved = np.linalg.solve(steady, steps)
+    precisions, pulls = steps.T @ solved + np.eye(len(t) - 1) / 9, y @ solved
+    log_odds = np.log(np.expm1(0.05 * np.diff(t)))
+    logs = [[0.0]]
+    for count in 1, 2, 3:
+        at = np.array(list(itertools.combinations(range(len(t) - 1), count)))
+        precision = precisions[at[:, :, None], at[:, None]]
+        gains = np.vecdot(pulls[at], np.linalg.solve(precision, pulls[at, None])[..., 0])
+        logs.append(log_odds[at].sum(axis=1) + (gains - np.linalg.slogdet(9 * precision)[1]) / 2)
+    expected = stats.multivariate_normal.logpdf(y, cov=steady) - 0.05 * t[-1] + special.logsumexp(np.concatenate(logs))
+    assert table("dam")["log_evidence"][-1] == approx(expected, abs=1e-4)
+
+
+def test_the_dams_alert_is_on_from_the_second_survey_after_its_shift():
+    after = table("dam").filter(pl.col("time") >= "2022-09-01")
+    assert table("dam").filter(pl.col("regime_shift") > 0.5)["time"].to_list() == [after["time"][0]]
+    assert table("dam").filter("moved")["time"].to_list() == after["time"][1:].to_list()
+
+
+def test_the_years_until_a_bridge_is_likely_poor_are_those_of_powers_of_its_table():
+    sound, yearly = table("bridges")["deck_good", "deck_fair"].to_numpy(), np.array([[0.94, 0.06], [0, 0.93]])
+    chances = np.array([1 - (sound @ np.linalg.matrix_power(yearly, n)).sum(axis=1) for n in range(51)])
+    assert table("bridges")["years_to_poor"].to_list() == (chances >= 0.5).argmax(axis=0).tolist()
