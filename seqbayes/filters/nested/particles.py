@@ -1,6 +1,7 @@
 """Exact filters on still particles. The particles do not wear down, since their moves can take all the rows again."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import attrs
@@ -13,9 +14,11 @@ from seqbayes.filters.nested.filter import Nested
 from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.likelihoods import Integrated
 from seqbayes.filters.nested.smoothing import Hindsight
+from seqbayes.filters.particle.checks import CheckedLaws
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.particle.tails import count_moments
 from seqbayes.filters.protocol import USUAL, Filter, Record, Sampling
+from seqbayes.marginals.univariate import Checking, Univariate
 
 
 @attrs.frozen(eq=False)
@@ -54,9 +57,39 @@ class NestedParticles(Nested[StillParticles]):
     def _as_particles(self, sampling: Sampling) -> StillParticles:
         return self.outer
 
+    def marginal(self, quantity: Expr) -> Univariate:
+        found = super().marginal(quantity)
+        if not isinstance(found, CheckedLaws) or quantity.names.isdisjoint(self.split.inner):
+            return found
+
+        def drawn() -> Univariate:
+            joint, own, _ = self._reduced(quantity)
+            return joint.marginal(own)
+
+        return _FarQuantiles(found, drawn)
+
     def holding(self, quantities: Mapping[str, Expr]) -> Filter:
         return self.as_particles(quantities, USUAL)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         return cls._from_record(record, StillParticles)
+
+
+class _FarQuantiles(Checking):
+    """Particles search for a far quantile only of their own values. So the quantity is drawn, if one is asked for."""
+
+    def __init__(self, inner: Univariate, drawn: Callable[[], Univariate]) -> None:
+        super().__init__(inner)
+        self._drawn, self._placing = functools.cache(drawn), inner
+
+    def check_levels(self, levels: Array) -> None:
+        self.warnings += self._inner.take_warnings()
+        self._inner.check_levels(levels)
+        self._placing = self._drawn() if self._inner.take_warnings() else self._inner
+        if self._placing is not self._inner:
+            self._placing.check_levels(levels)
+            self.warnings += self._placing.take_warnings()
+
+    def quantile(self, p: Array) -> Array:
+        return self._placing.quantile(p)
