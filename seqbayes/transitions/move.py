@@ -159,7 +159,8 @@ def _invalid(step: Transition, scope: Scope, fine: Numbers) -> ModelError:
     row = int(np.argmin(fine)) if np.ndim(fine) == 1 else None
     if isinstance(step, Linear):
         return ModelError(str(step.error(scope, fine)), row)
-    return ModelError(f"{shorten(step)} has a parameter outside its domain. Check its covariates.", row)
+    used = ", ".join(sorted({name for expr in step.expressions for name in expr.names if name in scope})) or "dt"
+    return ModelError(f"{shorten(step)} has a parameter outside its domain. Check the values of {used}.", row)
 
 
 @functools.lru_cache(maxsize=32)

@@ -168,6 +168,7 @@ def test_a_parameter_may_be_an_unknown(start, tolerance, process, variance):
         (lambda: sb.prior(parts := {"k": UNIT, "x": TREND}).predict(parts), 'looks like the prior of "k"'),
         (lambda: spoilt(sb.Particle({"k": UNIT, "x": TREND})).predict({"x": LEARNED}), r"Trend's slope_sd \(k\) is -"),
         (lambda: spoilt(sb.Grid({"k": UNIT, "x": TREND})).predict({"x": LEARNED}), "at k = -"),
+        (lambda: sb.prior({"k": UNIT, "x": UNIT}).predict({"x": sb.Trend(level=UNIT, level_sd="k")}), "values of k"),
     ],
 )  # fmt: skip
 def test_a_misused_process_is_explained(attempt, words):
