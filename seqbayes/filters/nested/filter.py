@@ -255,7 +255,7 @@ class Nested(NestedQueries, Generic[Outer]):
         mean, deviations = filters.batch.loadings(quantity, points.scope)
         mean, sd, weights = mean[: len(log_weights)], np.linalg.norm(deviations, axis=0), np.exp(log_weights)
         centre = mean[top := weights.argmax()]
-        if not 0 < sd[top] < np.inf:
+        if not (0 < sd[top] < np.inf or (sd[top] == 0 and self.kind == "particle")):
             known = "known exactly" if sd[top] == 0 else "not yet determined"
             raise ModelError(
                 f'there is no closed form for this, and no other belief can take over "{name}", which is {known}. '
@@ -264,7 +264,7 @@ class Nested(NestedQueries, Generic[Outer]):
         spread = np.quantile(
             np.nan_to_num(np.hypot(mean - centre, sd[: len(mean)])), 0.7, weights=weights, method="inverted_cdf"
         )
-        return dist.StudentT(df=5, loc=float(centre), scale=float(spread))
+        return dist.StudentT(df=5, loc=float(centre), scale=float(spread) or 1.0)
 
     def as_particles(self, quantities: Mapping[str, Expr], sampling: Sampling) -> StillParticles:
         """Plain particles of the outer unknowns and of these inner quantities, drawn as this belief has them."""

@@ -81,20 +81,24 @@ class NestedGrid(Nested[StillGrid]):
         trail, size = before.after(steps, points, latest=False), len(points)
         stack = trail.log_likelihoods.reshape(-1, size) + (self.outer.logs - before.log_likelihoods)
         cells = stack[:, : len(log_weights)]
-        cells[(~(cells > -np.inf) & (log_weights > NEGLIGIBLE)).any(axis=1)] = np.nan
-        moments = moments_of(trail.batch)
-        means, sds = (each.reshape(len(each), -1, size) for each in watched(*moments))
+        if not cells.min() > -np.inf:
+            cells[(~(cells > -np.inf) & (log_weights > NEGLIGIBLE)).any(axis=1)] = np.nan
+        as_watched = watched(*(moments := moments_of(trail.batch)))
+        means, sds = (each.reshape(len(each), -1, size) for each in as_watched)
         if (held := self.outer.held(stack, np.cumsum(observed_rows(steps)), inner=(means, sds))) is None:
             return None
-        after, columns, log_totals = held
+        after, columns, estimate = held
 
         def on(row: int) -> NestedGrid:
             own = Filters.joined([trail.take(slice(row * size, (row + 1) * size))])  # a copy, which frees the rest
             return self._with(after(row), self.inner.following(steps.take(slice(row + 1)), own))
 
-        rows = len(log_totals)
-        weights = np.exp(cells[:rows] - log_totals[:, None])
-        averages = self._averaged((moments[0][:, : rows * size], moments[1][:, : rows * size]), weights)
+        rows = len(columns["error"])
+        if estimate.inner_moments and as_watched[1] is moments[1]:
+            averages = estimate.inner_moments[0][:, :rows], estimate.inner_moments[1][:, :rows]
+        else:
+            weights = np.exp(cells[:rows] - estimate.log_total[:rows, None])
+            averages = self._averaged((moments[0][:, : rows * size], moments[1][:, : rows * size]), weights)
         return Scan(self._columns(columns, averages), on(rows - 1), replay=functools.cache(on))
 
     @classmethod

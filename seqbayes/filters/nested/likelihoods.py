@@ -139,8 +139,9 @@ class Joint(_OfInner):
                 share = (deviations * direction).sum(axis=0)
                 residual, deviations = residual - share * score, deviations - share * direction
             sd = np.linalg.norm(deviations, axis=0)
-            basis.append((deviations / sd, residual / sd))
-            total = total + np.fmax(NormalLaw(0.0, sd).log_pdf(residual), -np.inf)
+            basis.append((np.nan_to_num(deviations / sd), np.where(sd > 0, residual / sd, 0.0)))
+            is_met = (sd == 0) & (residual == 0)  # only particles take over a quantity that is known exactly
+            total = total + np.where(is_met, 0.0, np.fmax(NormalLaw(0.0, sd).log_pdf(residual), -np.inf))
         return total
 
 

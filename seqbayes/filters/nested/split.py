@@ -92,8 +92,9 @@ class Split:
     def pays(self, series: Sequence[Steps]) -> bool:
         """Whether nesting beats a plain filter. Two unknowns that stay still are as quick on a plain grid."""
         closed = series[0].take(slice(self.closed_rows(series[0])))
-        if len(closed) < len(series[0]) and all(each.is_empty for each in closed.likelihoods):
-            return False  # the very first observation would hand over
+        is_spoilt = len(closed) < len(series[0]) and all(each.is_empty for each in closed.likelihoods)
+        if is_spoilt and not all(prior.proper for prior in self.priors.values()):
+            return False  # the very first observation would hand over what is not yet determined
         if any(move.transitions for steps in series for move in steps.moves):
             return bool(self.outer)
         is_read = any(each.among(self.inner) for steps in series for each in steps.likelihoods)

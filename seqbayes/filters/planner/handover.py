@@ -24,11 +24,13 @@ from seqbayes.hidden import owner_of
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
+_STILL = StillGrid, StillParticles
+
 
 def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:
     """The filter after a step, which is another one if this one declines it."""
-    if not sampling.planned and isinstance(current, StillGrid | StillParticles):
-        current = reconsidered(current, step, sampling)
+    if type(current) in _STILL and not sampling.planned:  # a Python loop would feel an isinstance
+        current = reconsidered(cast(StillGrid | StillParticles, current), step, sampling)
     try:
         return current.after(step, sampling)
     except Declined as declined:

@@ -280,6 +280,13 @@ def test_an_autoregression_that_is_read_exactly():
     assert final.predict(step).prob("x > 1") == approx(mesh.mean(stats.norm.sf(1 - keep * y[-1])), abs=1e-4)
 
 
+def test_particles_take_over_an_inner_unknown_that_is_known_exactly():
+    priors = {"k": dist.Normal(mean=2, sd=0), "a": dist.Normal(mean=0, sd=1), "s": dist.Uniform(low=0.999, high=1.001)}
+    belief = sb.Particle(priors).update(dist.Normal(mean="a + k", sd="s").observe(4))
+    assert belief.mean("k * a**2") == approx(2 * 1.5, rel=0.1)
+    assert summary(belief.update(dist.Normal(mean="k", sd=1).observe(sb.above(0))))["a_mean"] == approx(1, abs=0.05)
+
+
 def test_a_model_that_is_exact_throughout_stays_numerical_if_that_was_asked_for():
     pair = {"a": dist.Normal(mean=0, sd=1), "x": dist.Normal(mean=0, sd=1)}
     assert filter_of(sb.Grid(pair).predict({"x": sb.RandomWalk(1)})).form == "moving-grid"

@@ -49,6 +49,7 @@ class Estimate:
     accurate: Array
     inner_units: Moments | None = None
     """A centre and a scale for each inner unknown."""
+    inner_moments: Moments | None = None
 
     @property
     def is_shapeless(self) -> bool:
@@ -175,11 +176,13 @@ class ErrorEstimator:
         flat = mass.reshape(len(mass), -1)
         means, sds = (each[..., : flat.shape[1]] for each in inner)
         centres = means[:, np.arange(len(flat)), flat.argmax(axis=1)]
-        live = flat > np.exp(_UNDERFLOW + 1)
-        residuals, sds = np.where(live, means - centres[..., None], 0.0), np.where(live, sds, 0.0)
-        scales = dot(np.abs(residuals) + sds, flat) / flat.sum(axis=1)
-        z, spread = (_in_units(each, scales[..., None]).reshape(-1, *mass.shape) for each in (residuals, sds))
-        squares = z * z + spread * spread
+        residuals = means - centres[..., None]
+        if flat.min() < (least := np.exp(_UNDERFLOW + 1)):
+            residuals, sds = np.where(flat > least, residuals, 0.0), np.where(flat > least, sds, 0.0)
+        scales = (dot(np.abs(residuals), flat) + dot(sds, flat)) / flat.sum(axis=1)
+        z, squares = (_in_units(each, scales[..., None]).reshape(-1, *mass.shape) for each in (residuals, sds))
+        squares *= squares
+        squares += z * z
         first, second, axes = z * mass, squares * mass, tuple(range(2, z.ndim))
         highest = second
         if min(orders := self.orders[self.lattice.ndim :]) < 2:
@@ -202,7 +205,7 @@ class ErrorEstimator:
             np.array([mass[part].reshape(rows, -1) @ features for part, features in parts]).swapaxes(0, 1)
             for parts in self._features
         )
-        inner_units = None
+        inner_units = inner_moments = None
         if inner:
             firsts, seconds, highest, inner_units = self._inner_sums(mass, inner)
             classes = np.concatenate([classes[..., : 1 + axes], firsts, classes[..., 1 + axes :], seconds], axis=2)
@@ -225,6 +228,9 @@ class ErrorEstimator:
         log_total = peak + np.log(total[:, 0, 0])
         limit = thresholds.ALIAS_LIMIT_IF_HUGE if size > thresholds.HUGE else thresholds.ALIAS_LIMIT
         accurate = (aliases.max(axis=1) < limit) & (edges.max(axis=(1, 2)) < thresholds.FACE_LIMIT)
+        if inner_units:
+            shifts, spreads = mean[:, 0, axes:].T * inner_units[1], np.sqrt(variance[:, 0, axes:]).T * inner_units[1]
+            inner_moments = existing(orders[axes:, None], inner_units[0] + shifts, spreads)
         return Estimate(
             log_total,
             *existing(
@@ -238,6 +244,7 @@ class ErrorEstimator:
             mass_alias + edges[..., 0].sum(axis=1),
             accurate & self.probes.are_quiet(logs[:, size:], log_total),
             inner_units,
+            inner_moments,
         )
 
 
@@ -253,7 +260,8 @@ def existing(orders: Array, means: Array, sds: Array) -> Moments:
 
 def _in_units(values: Array, scale: Numbers) -> Array:
     """Cut back so that a square is finite."""
-    return np.asarray(np.clip(values / scale, -1e140, 1e140))
+    scaled = np.asarray(values * (1 / scale))
+    return np.clip(scaled, -1e140, 1e140, out=scaled)
 
 
 @functools.cache

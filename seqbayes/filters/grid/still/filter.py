@@ -264,7 +264,8 @@ class StillGrid(GridFilter):
             counts = np.cumsum(np.column_stack([likelihood.weights for likelihood in likelihoods]) > 0)
             if (held := still.held(stack, counts, each)) is None:
                 break
-            after, columns, log_totals = held
+            after, columns, estimate = held
+            log_totals = estimate.log_total[each - 1 :: each][: len(columns["error"])]
             still = after(len(log_totals) - 1)
             parts.append(columns)
             end += len(log_totals)
@@ -288,11 +289,11 @@ class StillGrid(GridFilter):
     @quiet
     def held(
         self, stack: Array, counts: Array, each: int = 1, inner: Moments | None = None
-    ) -> tuple[Callable[[int], "StillGrid"], dict[str, Array], Array] | None:
+    ) -> tuple[Callable[[int], "StillGrid"], dict[str, Array], Estimate] | None:
         """From the log masses after every update of a block, `each` to a row, and the observations up to each.
 
         For as many of the first rows as the lattice holds: the grid after any, but with this target; their columns; and
-        the log of their totals.
+        the estimate of the whole block.
         """
         stack[:, np.flatnonzero(self.logs == -np.inf)] = -np.inf  # it does not matter if the model is undefined there
         estimate, counts = self.estimator.estimate(stack, inner), self.rows + counts
@@ -305,7 +306,7 @@ class StillGrid(GridFilter):
             return self._advanced(self.target, stack[last] - gain, gain, int(counts[last]), lows[last].copy())
 
         ends, columns = slice(each - 1, taken * each, each), self._columns(estimate, estimate.log_total)
-        return after, {name: column[ends] for name, column in columns.items()}, estimate.log_total[ends]
+        return after, {name: column[ends] for name, column in columns.items()}, estimate
 
     def record(self) -> Record:
         return {
