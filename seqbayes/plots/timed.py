@@ -258,20 +258,20 @@ def _ribbon(
     """The median, the central 50% and the central 90%; as bars, if there are only a `few`."""
     lone = np.isfinite(quantiles[2]).sum() <= few
     look: dict[str, Any] = {"color": colours[0], "zorder": 3, "label": labels[0]}
+    places, lows, highs = x, quantiles, quantiles
+    if len(x) > 2 * _BINS:  # which keeps a page small
+        starts = np.linspace(0, len(x) - 1, _BINS).astype(int)
+        places, lows, highs = x[starts], *(pick.reduceat(quantiles, starts, axis=1) for pick in (np.fmin, np.fmax))
     if len(x) > 8 * _BINS:  # the median may swing faster than the picture can show
-        starts = np.linspace(0, len(x), _BINS, endpoint=False).astype(int)
-        lows, highs = (pick.reduceat(quantiles, starts, axis=1) for pick in (np.fmin, np.fmax))
-        x, quantiles = x[starts], np.r_[lows[:3], highs[3:]]
-        axes.fill_between(x, lows[2], highs[2], lw=0.8, **look)
+        axes.fill_between(places, lows[2], highs[2], lw=0.8, **look)
     else:
-        width = 1.8 if len(x) <= _BINS else 0.8
-        axes.plot(x, quantiles[2], "_" if lone else "-", ms=16, mew=2, lw=width, **look)
+        axes.plot(x, quantiles[2], "_" if lone else "-", ms=16, mew=2, lw=1.8 if len(x) <= _BINS else 0.8, **look)
     for i in 1, 2:
-        low, high = quantiles[2 - i], quantiles[2 + i]
+        low, high = lows[2 - i], highs[2 + i]
         if lone:
-            _bars(axes, x, low, high, colours[i], 16, labels[i], 3 - i)
+            _bars(axes, places, low, high, colours[i], 16, labels[i], 3 - i)
         else:
-            axes.fill_between(x, low, high, color=colours[i], lw=0, label=labels[i], zorder=3 - i)
+            axes.fill_between(places, low, high, color=colours[i], lw=0, label=labels[i], zorder=3 - i)
 
 
 def _bars(axes: "Axes", x: Array, low: Array, high: Array, colour: str, width: float, label: str, order: int) -> None:

@@ -34,7 +34,9 @@ class Horizon:
     @classmethod
     def read(cls, rows: Any, every: Any, *, timed: bool) -> "Horizon | None":
         if not _is_number(rows) or rows < 0 or rows % 1:
-            raise DataError(f"forecast is {shorten(repr(rows))}. Give the number of rows to add: a whole number, 0 or more.")
+            raise DataError(
+                f"forecast is {shorten(repr(rows))}. Give the number of rows to add: a whole number, 0 or more."
+            )
         if not _is_number(every) or every <= 0:
             raise DataError(f"every is {shorten(repr(every))}. Give the time between forecast rows: a number above 0.")
         if not rows and every != 1:
