@@ -11,6 +11,7 @@ from seqbayes.beliefs.arguments import as_list, read_likelihood, transitions_by_
 from seqbayes.beliefs.belief import AnyTransition, Belief, filter_of, require_belief
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters import planner
+from seqbayes.filters.mixture import MixtureFilter
 from seqbayes.filters.protocol import Filter, Sampling
 from seqbayes.filters.rivals import for_each, live_models
 from seqbayes.filters.steps import Steps
@@ -62,8 +63,7 @@ def run(
     schedule = Schedule.read([each for listed in sensors.values() for each in listed], times)
     steps = Steps.of_models({k: schedule.steps(sensors[k], moving_in[k], each.unknowns) for k, each in members.items()})
     rows, clock = schedule.rows, schedule.clock
-    series = Series.alone(planner.replanned(start, steps), steps, Captions(clock))
-    sampling = Sampling(planned=not steps.rivals)
+    series, sampling = Series.alone(_planned(start, steps), steps, Captions(clock)), Sampling(planned=True)
     future = _future(horizon, steps, clock, sampling) if horizon else None
     series = attrs.evolve(series, sampling=lambda _: sampling, future=future)
     pieces = (engine.smooth if smooth else engine.follow)(series, engine.Needs())
@@ -78,6 +78,14 @@ def run(
     timeline = Timeline(table, piece.final, series, smooth, prior=belief, run=described)
     announce(timeline.table)
     return timeline
+
+
+def _planned(start: Filter, steps: Steps) -> Filter:
+    """Each model on the filter that suits all of its steps."""
+    if not isinstance(start, MixtureFilter):
+        return planner.replanned(start, steps)
+    members = {name: planner.replanned(start.members[name], own) for name, own in steps.rivals.items()}
+    return attrs.evolve(start, members=start.members | members)
 
 
 def _table(builder: TimelineBuilder, earlier: int, clock: Clock | None) -> "pl.DataFrame":

@@ -16,7 +16,7 @@ from seqbayes import dist
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
-from seqbayes.errors import ModelError, SeqbayesError
+from seqbayes.errors import ImpossibleObservationError, ModelError, SeqbayesError
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
 from seqbayes.filters.exact.kalman.filter import UNDETERMINED, KalmanBatch
 from seqbayes.filters.grid.filter import IMPROPER
@@ -149,14 +149,29 @@ class Nested(NestedQueries, Generic[Outer]):
     # Steps.
 
     def update(self, likelihood: Likelihood) -> Self:
-        return self.taking(Steps.of_step(likelihood))
+        steps = Steps.of_step(likelihood)
+        try:
+            return self.taking(steps)
+        except ImpossibleObservationError:
+            if len(steps) > 1:
+                self._blame_a_row(steps)
+            raise
+
+    def _blame_a_row(self, steps: Steps) -> None:
+        """The outer filter sees all the rows as one, so it cannot say which is impossible."""
+        nested = self
+        for row in range(len(steps)):
+            try:
+                nested = nested.taking(steps.take(slice(row, row + 1)))
+            except ImpossibleObservationError as error:
+                raise ImpossibleObservationError(str(error), row) from None
 
     def predict(self, move: Move) -> Self:
         return self.taking(Steps.of_step(move))
 
     def taking(self, steps: Steps) -> Self:
         """Any number of rows as one step of the outer filter."""
-        if self.split.closed_rows(steps) < len(steps):
+        if not self.split.is_closed(steps):
             raise Declined(Reason.NO_CLOSED_FORM)
         points, _, log_weights = self._kept()
         later = self.inner.following(steps)
@@ -191,7 +206,7 @@ class Nested(NestedQueries, Generic[Outer]):
         return Scan({name: np.array([value]) for name, value in later.summary().items()}, later)
 
     def smooth(self, steps: Steps) -> Sequence[Filter]:
-        if self.split.closed_rows(steps) < len(steps):
+        if not self.split.is_closed(steps):
             raise Declined(Reason.NO_CLOSED_FORM)
         final, done = self, 0
         while done < len(steps):
@@ -201,11 +216,11 @@ class Nested(NestedQueries, Generic[Outer]):
             return [final] * len(steps)
         return _Rows(final.with_hindsight(Hindsight(self.inner, steps, final.inner)), len(steps))
 
-    def with_hindsight(self, hindsight: Hindsight) -> Callable[[int], Self]:
+    def with_hindsight(self, hindsight: Hindsight) -> Callable[[int], Filter]:
         """The filter on any row, given all the rows. The outer filter checks one that its points may not serve."""
         (means, sds), are_enough = self._smoothed_rows(hindsight)
 
-        def on(row: int) -> Self:
+        def on(row: int) -> Filter:
             if row == len(hindsight.steps) - 1:
                 return self
             inner = Smoothed(self.split, hindsight=hindsight, row=row)
@@ -283,7 +298,8 @@ class Nested(NestedQueries, Generic[Outer]):
     def _from_record(cls, record: Record, kind: type[Outer]) -> Self:
         inner = Inner.from_record(record)
         own = {"priors": [*inner.split.outer_priors.items()], "observations": [Integrated(inner)]}
-        return cls(kind.from_record({**record, **own}), inner)
+        outer: Any = kind.from_record({**record, **own})
+        return cls(outer, inner)
 
 
 class _Rows(Sequence[Filter]):
