@@ -36,7 +36,7 @@ REPLAY_BELOW = 600  # independent draws: an ordinary series falls under this onc
 QUICK_REPLAY = 4000  # particles, which is enough for those rows
 REPLAYS = 16_000, 80_000  # for a real outlier or shift
 QUERY_REPLAYS = *REPLAYS, 320_000  # for a small probability
-QUICK_QUERY_REPLAYS = 4000, 16_000  # but first of the latest steps alone, which is enough down to about 1e-6
+QUICK_QUERY_REPLAYS = 4000, 16_000  # but first of the latest steps alone, which is enough down to about 1e-5
 MOST_REPLAYED = 25_000_000  # particles times steps, which takes a few seconds
 HOPELESS = 1.5  # a relative error at which one ancestor is all there is, so a larger replay is not tried
 REACH = 4  # times as far as the cloud's farthest particle: some 14 sds, past which an event is not sought
@@ -131,5 +131,5 @@ MOST_REMEMBERED = 64  # searches, which is ample for the queries of one row; the
 # Scouts.
 HEAT = 1 / 16  # the power of the posterior that they follow: an event of 1e-9 then holds one in fifteen of them
 SPREADING = 1.15  # the growth of an sd over one sortie, under which they have gone as far as they will
-MOST_SORTIES = 10  # enough for a ridge 500 times as long as it is wide; in a heavy tail they would never stop
+MOST_SORTIES = 10  # enough for a ridge some 300 times as long as wide; in a heavy tail they would never stop
 MISSED = 0.15  # nats by which their estimate must pass a run's to replace it: twice the run's own error
