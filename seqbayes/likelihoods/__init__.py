@@ -1,6 +1,6 @@
 """What was observed, and what it says about the unknowns."""
 
-from seqbayes.likelihoods.base import Likelihood, LogLikelihood, StateLikelihood, shape_of
+from seqbayes.likelihoods.base import Integrating, Likelihood, LogLikelihood, Moments, StateLikelihood, shape_of
 from seqbayes.likelihoods.bounds import Bound, Relation, above, at_least, at_most, below, between
 from seqbayes.likelihoods.history import History
 from seqbayes.likelihoods.observations import Observations, censored, read_covariate, read_observations
@@ -11,8 +11,10 @@ __all__ = [
     "Counts",
     "Events",
     "History",
+    "Integrating",
     "Likelihood",
     "LogLikelihood",
+    "Moments",
     "Observations",
     "Reading",
     "Readings",

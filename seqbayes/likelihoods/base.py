@@ -7,7 +7,7 @@ absorbs, and the likelihood answers or declines.
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -17,6 +17,9 @@ from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Label, Scope, as_labels, label_key, label_text
 from seqbayes.hidden import shown
 from seqbayes.likelihoods.shapes import Counts, Events, Reading, Readings, Sample
+
+Moments: TypeAlias = tuple[Array, Array]
+"""The means and the sds of inner unknowns, given the others. Those inner ones are on the first axis."""
 
 _BLOCK = 2**15  # values evaluated at once: few enough to stay in the processor's cache
 
@@ -121,6 +124,18 @@ class Likelihood(ABC):
 
     def as_sample(self, mean: str, sd: str) -> Sample | None:
         return None
+
+
+class Integrating(Likelihood):
+    """One from which some inner unknowns have been integrated out. A filter's points must serve their moments too."""
+
+    @abstractmethod
+    def moments(self, at: Scope) -> Moments: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """How many moments of each kind there are, and how many numbers it keeps for each point."""
 
 
 @attrs.frozen(eq=False)

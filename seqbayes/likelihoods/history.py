@@ -8,7 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.expr import Labels, Scope, Value, as_labels
-from seqbayes.likelihoods.base import Likelihood, shape_of
+from seqbayes.likelihoods.base import Integrating, Likelihood, Moments, shape_of
 from seqbayes.likelihoods.observations import Observations
 
 Prior = TypeVar("Prior")
@@ -54,6 +54,14 @@ class History:
 
     def log_value(self, at: Scope, *, or_nan: bool = False) -> Array:
         return sum((batch.log_value(at, or_nan=or_nan) for batch in self.batches), np.zeros(shape_of(at)))
+
+    @property
+    def inner(self) -> Integrating | None:
+        """The latest likelihood, if it has inner unknowns."""
+        return next((last for last in self.newest[-1:] if isinstance(last, Integrating)), None)
+
+    def inner_moments(self, at: Scope) -> Moments | None:
+        return self.inner.moments(at) if self.inner else None
 
     def real(self, priors: Mapping[str, Prior]) -> dict[str, Prior]:
         """Those of the priors that are not stand-ins."""

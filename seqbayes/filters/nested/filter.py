@@ -20,7 +20,7 @@ from seqbayes.errors import ImpossibleObservationError, ModelError, SeqbayesErro
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
 from seqbayes.filters.exact.kalman.filter import UNDETERMINED, KalmanBatch
 from seqbayes.filters.grid.filter import IMPROPER
-from seqbayes.filters.grid.still.error import Moments, existing
+from seqbayes.filters.grid.still.error import existing
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
 from seqbayes.filters.nested.inner import Filters, Inner, Points, moments_of
@@ -32,7 +32,7 @@ from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Declined, Filter, Reason, Record, Sampling, Scan
 from seqbayes.filters.steps import Steps
-from seqbayes.likelihoods import History, Likelihood
+from seqbayes.likelihoods import History, Likelihood, Moments
 from seqbayes.transitions import Move
 
 Outer = TypeVar("Outer", bound=StillGrid | StillParticles)

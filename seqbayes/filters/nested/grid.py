@@ -9,7 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.expr import Expr, Value
-from seqbayes.filters.grid.still.error import ErrorEstimator, Moments
+from seqbayes.filters.grid.still.error import ErrorEstimator
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
 from seqbayes.filters.nested.filter import Nested
@@ -20,6 +20,7 @@ from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Filter, Record, Sampling, Scan
 from seqbayes.filters.steps import Steps
+from seqbayes.likelihoods import Moments
 from seqbayes.marginals.densities import parity_classes
 
 _BLOCK = 2**18  # numbers in the exact filters of a block of rows: few enough to stay in the processor's cache

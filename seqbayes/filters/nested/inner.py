@@ -16,12 +16,11 @@ from seqbayes.arrays import Array, quiet
 from seqbayes.expr import Labels, Scope, Value, pick
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
-from seqbayes.filters.grid.still.error import Moments
 from seqbayes.filters.nested.past import Past
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.protocol import Filter, Record
 from seqbayes.filters.steps import Steps
-from seqbayes.likelihoods import shape_of
+from seqbayes.likelihoods import Moments, shape_of
 from seqbayes.marginals.mixtures import flatten, take
 
 Exact: TypeAlias = KalmanBatch | ChainBatch

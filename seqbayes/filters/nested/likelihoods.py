@@ -14,12 +14,10 @@ from seqbayes.dist.normal import NormalLaw
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Name, Scope, pack, pick
 from seqbayes.filters.exact.chain.filter import ChainBatch
-from seqbayes.filters.grid.still.error import Moments
-from seqbayes.filters.grid.still.target import Integrating
 from seqbayes.filters.nested.inner import Exact, Inner, Points, moments_of
 from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
-from seqbayes.likelihoods import Likelihood, shape_of
+from seqbayes.likelihoods import Integrating, Likelihood, Moments, shape_of
 
 _ROUNDING = 1e-10  # of a mean: a lattice cannot be asked to resolve an sd that is smaller
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.expr import Expr
-from seqbayes.filters.grid.still.error import Moments
 from seqbayes.filters.nested.filter import Nested
 from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.likelihoods import Integrated
@@ -18,6 +17,7 @@ from seqbayes.filters.particle.checks import CheckedLaws
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.particle.tails import count_moments
 from seqbayes.filters.protocol import USUAL, Filter, Record, Sampling
+from seqbayes.likelihoods import Moments
 from seqbayes.marginals.univariate import Checking, Univariate
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from seqbayes.arrays import Array, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError
-from seqbayes.filters.grid.still.error import Moments
 from seqbayes.filters.grid.still.thresholds import ALIAS_LIMIT
 from seqbayes.filters.nested.inner import Exact, Filters, Inner, Points, moments_of
 from seqbayes.filters.steps import Steps
+from seqbayes.likelihoods import Moments
 from seqbayes.marginals.mixtures import take
 from seqbayes.transitions import Move
 

@@ -82,6 +82,7 @@ FAINTEST = 1e-12  # a shell with less probability than this is let go
 
 # Probes.
 PROBES, NEAREST, FARTHEST = 400, 5, 1000  # how many, and their range of distances in sds
+STRETCH_BIAS = 0.5  # nats of misfit; on a log scale, probes reach the room between the cloud and a nearby bound
 HIGHER = 2.0  # a place this many nats denser than any particle is a mode that they have missed
 MATTERS = 8.0  # nats under the cloud's own variance, at which that of a far mode is worth weighing
 WATCHED = 2.0  # the most slack for a probe on such a mode, in nats

@@ -287,6 +287,22 @@ def test_particles_take_over_an_inner_unknown_that_is_known_exactly():
     assert summary(belief.update(dist.Normal(mean="k", sd=1).observe(sb.above(0))))["a_mean"] == approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_particles_notice_a_small_noise_level_that_revives_beside_its_bound(seed):
+    """At first a large noise explains why the readings are far from the prior. Then they agree too well for that."""
+    priors = {"noise": dist.LogNormal(log_mean=0, log_sd=0.5), "level": dist.Normal(mean=0, sd=4.5)}
+    values, noise = np.array([38.0, 38.9, 38.2, 37.7, 38.3, 38.4]), np.exp(z := np.linspace(-4, 5, 2000))
+    table = sb.run(
+        sb.Particle(priors, seed=seed), READING.observe(values), transition={"level": sb.RandomWalk(0.05)}
+    ).table
+    logs, mean, var = stats.norm.logpdf(z, 0, 0.5), 0.0, 4.5**2
+    for y, row in zip(values, table.iter_rows(named=True), strict=True):
+        spread = (var := var + 0.05**2) + noise**2
+        logs = logs + stats.norm.logpdf(y, mean, np.sqrt(spread))
+        mean, var = mean + var / spread * (y - mean), var * noise**2 / spread
+        assert_agrees(row, {"level": Mesh(logs).moments(mean, var)}, PARTICLE)
+
+
 def test_a_model_that_is_exact_throughout_stays_numerical_if_that_was_asked_for():
     pair = {"a": dist.Normal(mean=0, sd=1), "x": dist.Normal(mean=0, sd=1)}
     assert filter_of(sb.Grid(pair).predict({"x": sb.RandomWalk(1)})).form == "moving-grid"

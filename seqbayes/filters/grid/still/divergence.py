@@ -21,7 +21,7 @@ class DivergenceTest:
     def __init__(self, target: Target) -> None:
         self.target, size = target, len(target.support)
         self.improper, self.looked_far = False, False
-        self.orders = [2] * (size + (target.inner.shape[0] if target.inner else 0))
+        self.orders = [2] * (size + (target.history.inner.shape[0] if target.history.inner else 0))
         self.tail_points = np.zeros((size, 0))
         """The heaviest point at the far end of each tail that diverges."""
 
@@ -70,7 +70,7 @@ class DivergenceTest:
     def judge_inner(self, estimator: ErrorEstimator, logs: Array, estimate: Estimate) -> bool:
         """Judge by the cells where an inner unknown is past the limit, as its filter overflows short of a face."""
         lattice, before = estimator.lattice, list(self.orders)
-        if (inner := self.target.inner_moments(lattice.points)) is None:
+        if (inner := self.target.history.inner_moments(lattice.points)) is None:
             return False
         for k, is_far in enumerate(np.hypot(*inner) > thresholds.FARTHEST, lattice.ndim):
             if self.orders[k] and is_far.any():
@@ -81,7 +81,7 @@ class DivergenceTest:
         return self.orders != before
 
     def _distances(self, estimator: ErrorEstimator, estimate: Estimate, lattice: Lattice) -> list[Array]:
-        return estimator.distances(estimate, lattice.points.values(), self.target.inner_moments(lattice.points))
+        return estimator.distances(estimate, lattice.points.values(), self.target.history.inner_moments(lattice.points))
 
     def _give_up(self, k: int, lattice: Lattice, tail: Array, z: Array) -> None:
         self._watch(lattice, tail + self.orders[k] * np.log(z))

@@ -17,14 +17,12 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.filters.grid.still import thresholds
+from seqbayes.likelihoods import Moments
 from seqbayes.numerics.lattice import Lattice
 
 _UNDERFLOW = -600.0  # masses are floored here, since exp is slow on what would be subnormal
 
 Part: TypeAlias = tuple[slice | int, ...]
-
-Moments: TypeAlias = tuple[Array, Array]
-"""The means and the sds of the inner unknowns, given those on the lattice. Those unknowns are on the first axis."""
 
 
 def along(axis: int, part: slice | int) -> Part:

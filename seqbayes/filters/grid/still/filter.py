@@ -19,7 +19,7 @@ from seqbayes.expr import Scope
 from seqbayes.filters.grid.filter import IMPROPER, GridFilter, Inherited, side_of
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.density import StillDensity
-from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, Moments, as_one_row, rising
+from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, as_one_row, rising
 from seqbayes.filters.grid.still.layout import next_review
 from seqbayes.filters.grid.still.placing import Impossible, Search, Start
 from seqbayes.filters.grid.still.probes import around
@@ -27,7 +27,7 @@ from seqbayes.filters.grid.still.target import Target
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Declined, Filter, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.hidden import owner_of
-from seqbayes.likelihoods import Likelihood
+from seqbayes.likelihoods import Likelihood, Moments
 from seqbayes.marginals.snapshots.lattice import LatticeSnapshots
 from seqbayes.numerics.lattice import Lattice, Masses, Transform
 from seqbayes.transitions import Move
@@ -182,7 +182,7 @@ class StillGrid(GridFilter):
                 worst = cells[[np.argmax(self.logs[cells])]]
                 likelihood.log_value({name: values[worst] for name, values in self.estimator.points.items()})
             logs[undefined] = -np.inf
-        estimate = self.estimator.estimate(logs[None], as_one_row(target.inner_moments(self.estimator.points)))
+        estimate = self.estimator.estimate(logs[None], as_one_row(target.history.inner_moments(self.estimator.points)))
         holds, minima = self._holds(estimate, logs[None], np.array([rows]), self.minima)
         if holds[0]:
             gain = float(estimate.log_total[0])

@@ -50,7 +50,10 @@ class Search:
     def __init__(self, target: Target, rows: int, start: Start | None, rivals: Array | None) -> None:
         self.target, self.size, self.divergence = target, len(target.support), DivergenceTest(target)
         self.budget = budget_for(self.size, rows)
-        self.most = min(thresholds.MOST_CELLS, thresholds.MOST_KEPT // (target.inner.shape[1] if target.inner else 1))
+        self.most = min(
+            thresholds.MOST_CELLS,
+            thresholds.MOST_KEPT // (target.history.inner.shape[1] if target.history.inner else 1),
+        )
         self.survey = probes.survey(target, thresholds.SURVEY_CELLS[self.size])
         surveyed = target.log_mass(self.survey)
         alive = np.nonzero(surveyed > -np.inf)
@@ -85,7 +88,7 @@ class Search:
 
     def _measure(self) -> None:
         last, orders, logs = self.last, tuple(self.divergence.orders), self.logs.reshape(1, -1)
-        inner = as_one_row(self.target.inner_moments(self.lattice.points))
+        inner = as_one_row(self.target.history.inner_moments(self.lattice.points))
         # The last estimator will do while the mass is still about where its units were chosen.
         if last and last.lattice is self.lattice and last.orders == orders:
             self.estimator, self.estimate = last, last.estimate(logs, inner)
@@ -97,7 +100,7 @@ class Search:
     def _log_moments(self, values: Array | None = None) -> Array:
         """At each cell, or at a column of values for each of some points."""
         at = self.lattice.points if values is None else dict(zip(self.lattice.names, values, strict=True))
-        return self.estimator.log_moments(self.estimate, at.values(), self.target.inner_moments(at))
+        return self.estimator.log_moments(self.estimate, at.values(), self.target.history.inner_moments(at))
 
     @property
     def _has_moments(self) -> bool:

@@ -1,7 +1,6 @@
 """What a still grid approximates: priors times history, which can be evaluated exactly at any point."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,7 +13,6 @@ from seqbayes.dist.law import zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope
 from seqbayes.filters.grid.still import thresholds
-from seqbayes.filters.grid.still.error import Moments
 from seqbayes.filters.protocol import Record
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Index, Lattice, Transform, least_margin
@@ -71,18 +69,6 @@ class Tail:
 
 
 Prior: TypeAlias = Distribution | Tail
-
-
-class Integrating(Likelihood):
-    """A likelihood from which other unknowns have been integrated out. A lattice must hold their moments too."""
-
-    @abstractmethod
-    def moments(self, at: Scope) -> Moments: ...
-
-    @property
-    @abstractmethod
-    def shape(self) -> tuple[int, int]:
-        """How many such unknowns there are, and how many numbers it keeps for each point."""
 
 
 @attrs.frozen(eq=False)
@@ -145,14 +131,6 @@ class Target:
     @property
     def is_normalised(self) -> bool:
         return bool(self.distributions) and not any(each.weights.any() for each in self.history.batches)
-
-    @property
-    def inner(self) -> Integrating | None:
-        """The latest likelihood, if it has inner unknowns."""
-        return next((last for last in self.history.newest[-1:] if isinstance(last, Integrating)), None)
-
-    def inner_moments(self, values: Scope) -> Moments | None:
-        return self.inner.moments(values) if self.inner else None
 
     def given(self, likelihood: Likelihood) -> "Target":
         return Target(self.support, self.priors, self.spans, self.history.add(likelihood), self.provisional)

@@ -103,11 +103,12 @@ def row_transforms(target: Target, count: int) -> tuple[list[RowTransform], list
     return natural, [each if each.whole else RowTransform(*ends) for each, ends in zip(natural, bounds, strict=True)]
 
 
-def _best_whitening(target: Target, rows: Array, weights: Array, rng: np.random.Generator) -> Whitening:
+def _best_whitening(target: Target, rows: Array, weights: Array, rng: np.random.Generator, bias: float) -> Whitening:
     """A skewed unknown is more normal on a log scale, but a straight ridge would be bent there. Try both."""
     natural, stretched = row_transforms(target, len(rows))
     choices = [natural] if stretched == natural else [natural, stretched]
-    return min((Whitening.fit(each, rows, weights, rng) for each in choices), key=lambda fitted: fitted.misfit)
+    fits = [Whitening.fit(each, rows, weights, rng) for each in choices]
+    return fits[-1] if fits[-1].misfit - bias < fits[0].misfit else fits[0]
 
 
 def _log_fresh(points: Array) -> Array:
@@ -122,10 +123,17 @@ class Chains:
     """One Markov chain for each particle."""
 
     def __init__(
-        self, target: Target, density: LogDensity, rows: Array, weights: Array, rng: np.random.Generator
+        self,
+        target: Target,
+        density: LogDensity,
+        rows: Array,
+        weights: Array,
+        rng: np.random.Generator,
+        bias: float = 0.0,
     ) -> None:
+        """The bias is toward coordinates that are stretched away from bounds, in nats of misfit."""
         self.density, self.rng, self.rows = density, rng, rows
-        self.whitening = _best_whitening(target, rows, weights, rng)
+        self.whitening = _best_whitening(target, rows, weights, rng, bias)
         self.points = self.whitening.start
         self.logs = density(rows, rows)[0] + self.whitening.log_jacobian(rows, self.whitening.lines(self.points))
 

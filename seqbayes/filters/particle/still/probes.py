@@ -45,7 +45,7 @@ class Probes:
     ) -> tuple[Self, Cloud | None]:
         """The probes; and importance draws, whose evidence is the posterior's integral, if the cloud is in doubt."""
         chosen = cloud.resampled(rng.random(), PROBES)
-        chains = Chains(target, target.posterior(), chosen.rows, chosen.weights, rng)
+        chains = Chains(target, target.posterior(), chosen.rows, chosen.weights, rng, thresholds.STRETCH_BIAS)
         nearest = NEAREST * math.sqrt(len(cloud.rows))
         points = rng.standard_normal(chosen.rows.shape)
         distances = nearest * (FARTHEST / NEAREST) ** rng.random(PROBES)
@@ -101,10 +101,18 @@ def probed(
     if draws is None or draws.concentration * thresholds.TRUSTED_DRAWS > 1 or target.proposal:
         return cloud.as_collapsed() if probes.are_ahead else cloud, probes
     variance = cloud.concentration + 1 / draws.assessed(later.layout).genealogy.independent
-    if cloud.genealogy.collapsed or cloud.shortfall(draws) > thresholds.MISPLACED + 2 * math.sqrt(variance):
+    shortfall = _with_inner(cloud, later).shortfall(_with_inner(draws, later))
+    if cloud.genealogy.collapsed or shortfall > thresholds.MISPLACED + 2 * math.sqrt(variance):
         error = float(draws.error(draws.concentration))
         draws = with_integral(draws, draws.log_evidence, error, target, start, stream.generator())
         if not math.isfinite(draws.genealogy.settled):
             return cloud.as_collapsed(), probes
         cloud = resample_move(later, draws, later.posterior(), stream)
     return cloud, attrs.evolve(probes, slack=np.where(probes.slack < 0, WATCHED, probes.slack))
+
+
+def _with_inner(cloud: Cloud, target: Target) -> Cloud:
+    """With a row for each unknown that was integrated out: an sd above its mean and an sd below, by turns."""
+    if (moments := target.history.inner_moments(target.scope((cloud := cloud.without_dead()).rows))) is None:
+        return cloud
+    return attrs.evolve(cloud, rows=np.vstack([cloud.rows, moments[0] + moments[1] * (-1) ** np.arange(len(cloud))]))
