@@ -1,4 +1,4 @@
-"""A square-root Kalman filter: Bierman's update and Thornton's prediction.
+"""A square-root Kalman filter: Bierman's update, and Thornton's prediction or Gentleman's rotations.
 
 The covariance is held as `L @ diag(d) @ L.T`, with `L` unit lower triangular, so `d[i]` is the variance of unknown `i`
 given those before it. No variance is ever a difference of two others, so a vague prior can meet a precise sensor.
@@ -23,6 +23,7 @@ AGREEMENT = 1e-13
 """As `ROUNDING`, for an exact reading of what may be known already, with room for the rounding of earlier steps."""
 VANISHED = 1e-302
 """A variance that has decayed below this counts as zero, before underflow takes its digits."""
+_FEW = 4  # up to this many unknowns, looking for zeros costs more than it saves
 LOG_TWO_PI = math.log(2 * math.pi)
 MOVE, READ, PULL, WIDEN, SCORE, SETTLE = range(6)
 KIND, BAND = range(2)
@@ -64,6 +65,9 @@ def move(state: Flat, matrix: Flat, offset: Flat, root: Flat, band: int, work: F
 
     Neither matrix has an entry more than `band` from its diagonal, so both halves of a row end in zeros.
     """
+    if size > _FEW:
+        _move_sparsely(state, matrix, offset, root, work, size)
+        return
     half = size * size
     weights, means = 2 * half, 2 * half + size
     for i in range(size):
@@ -94,6 +98,56 @@ def _covariance(work: Flat, a: int, b: int, last: int, half: int) -> Real:
     for k in range(last):
         total += work[a + k] * work[2 * half + k] * work[b + k] + work[half + a + k] * work[half + b + k]
     return total
+
+
+@helper(forceinline=True)
+def _move_sparsely(state: Flat, matrix: Flat, offset: Flat, root: Flat, work: Flat, size: int) -> None:
+    """As `move`, by a rotation for each entry of `[root, matrix @ L]` that is not zero. A sum of processes has few."""
+    half = size * size
+    weights = 2 * half  # of the columns
+    for i in range(size):
+        mean, bulk, row = offset[i], abs(offset[i]), i * size
+        for j in range(size):
+            work[row + j] = work[half + row + j] = 0.0  # the first holds the sum's bulk for now
+        for k in range(size):
+            if anywhere(matrix[row + k] != 0):
+                term = matrix[row + k] * state[k]
+                mean, bulk = mean + term, bulk + abs(term)
+                for j in range(size):
+                    term = matrix[row + k] * state[(2 + k) * size + j]
+                    work[row + j] += abs(term)
+                    work[half + row + j] += term
+        for j in range(size):
+            work[half + row + j] = snap(work[half + row + j], ROUNDING * work[row + j])
+            work[row + j] = root[row + j]
+        work[weights + i] = where(state[size + i] == 0, snap(mean, ROUNDING * bulk), mean)
+    for i in range(size):
+        state[i], work[weights + size + i] = work[weights + i], state[size + i]
+        work[weights + i] = 1.0
+    for j in range(size):
+        state[size + j] = 0.0
+        for i in range(j + 1, size):
+            state[(2 + i) * size + j] = 0.0
+        for k in range(size):  # the noise first, since what has nearly faded would leave huge slopes if it led
+            _rotate(state, work, k, weights + k, j, size)
+        for k in range(size):
+            _rotate(state, work, half + k, weights + size + k, j, size)
+
+
+@helper(forceinline=True)
+def _rotate(state: Flat, work: Flat, column: int, weight: int, j: int, size: int) -> None:
+    """Give the `j`-th independent part what a column of the working space has in row `j`. It keeps the rest."""
+    entry = work[column + j * size]
+    share = entry * work[weight]
+    added = snap(share * entry, VANISHED)
+    if anywhere(added != 0):
+        variance = state[size + j] + added
+        stay, gain = ratio(state[size + j], variance, 1.0), ratio(share, variance, 0.0)
+        state[size + j], work[weight] = variance, work[weight] * stay
+        for i in range(j + 1, size):
+            own, other = state[(2 + i) * size + j], work[column + i * size]
+            state[(2 + i) * size + j] = snap(stay * own + gain * other, ROUNDING * stay * own)
+            work[column + i * size] = snap(other - entry * own, ROUNDING * other)
 
 
 @helper(forceinline=True)
