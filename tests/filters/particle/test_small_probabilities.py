@@ -193,3 +193,15 @@ def test_a_grid_is_advised_only_if_it_can_hold_the_unknowns(others, advised):
         with pytest.raises(sb.SeqbayesError) as caught:
             sb.Particle({"x": prior} | others).update(dist.Uniform(low=0, high="x").observe(5))
         assert ("Grid" in str(caught.value)) == advised
+
+
+def test_a_tail_against_a_bound_gathers_what_each_earlier_jump_left_there():
+    fresh, stay, rows, limit = stats.gamma(1.2), 0.95, 6, 3e-7
+    jump, none = sb.Jump(1 - stay, dist.Gamma(shape=1.2, rate=1)), dist.Poisson(mean="x").observe([0] * rows)
+    belief = sb.run(sb.Particle({"x": jump.to}), none, transition=jump).final
+    chances = [1.0]  # of the empty counts so far, by the number of them since the last jump
+    for row in range(rows):
+        chances = [sum(chances) * (1 - stay) if row else 1.0, *(stay * each * bool(row) for each in chances)]
+        chances = [each * ((1 + k) / (2 + k)) ** 1.2 for k, each in enumerate(chances)][: row + 1]
+    truth = sum(each * fresh.cdf(limit * (2 + k)) for k, each in enumerate(chances)) / sum(chances)
+    assert 1 / 1.5 < belief.prob(f"x < {limit}") / truth < 1.5

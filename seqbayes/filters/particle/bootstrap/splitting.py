@@ -68,9 +68,11 @@ def assessed(cloud: Cloud, layout: Layout) -> Cloud:
 
 def _shares_by_depth(row: Array, weights: Array) -> Array:
     """Shares that fall off slowly with depth, which is minus the log of the probability that lies farther out."""
-    gaps = row - dot(weights, row)
-    distances = np.abs(gaps)
-    places = np.copysign(np.log(1 + np.fmin(distances * (4 / dot(weights, distances)), 1e30)), gaps)
+    gaps = row - (mean := dot(weights, row))
+    distances, low, high = np.abs(gaps), row.min(), row.max()
+    # Against a bound a tail deepens with no gain in distance, so that is divided by the share of its room that is left.
+    room = np.fmin((row - low) * (1 / abs(mean - low)), (high - row) * (1 / abs(high - mean)))
+    places = np.copysign(np.log(1 + np.fmin(distances * (4 / dot(weights, distances)) / room, 1e30)), gaps)
     bins = ((places - places.min()) * thresholds.DEPTH_BINS).astype(np.intp)  # quicker than a sort, and ties stay tied
     masses = np.bincount(bins, weights)
     beyond = np.minimum(masses.cumsum(), masses[::-1].cumsum()[::-1]) + 1e-300
