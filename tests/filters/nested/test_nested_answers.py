@@ -177,3 +177,17 @@ def test_criteria_of_a_regression_are_those_of_its_exact_posterior():
         )
     with pytest.raises(sb.ModelError, match="stay still"):
         sb.criteria(level(sb.Grid)[0], READING.observe(LEVELS))
+
+
+def test_a_state_takes_a_corrected_row_and_goes_on_as_a_whole_run_does(tmp_path):
+    model = sb.Scenario.from_dict(SCENARIO | {"data": {"id": "n", "time": "n"}})
+    rows = [{"n": n, "y": y} for n, y in enumerate(LEVELS[:8])]
+    with sb.Monitor(model, tmp_path / "state") as monitor:
+        monitor.add([*rows[:2], {"n": 2, "y": 30.0}, *rows[3:6]])
+    with sb.Monitor(model, tmp_path / "state") as monitor:
+        monitor.add([rows[2], *rows[6:]])
+        last = monitor.latest().row(0, named=True)
+    whole = model.run(rows).table.row(-1, named=True)
+    assert [last[name] for name in ("level_mean", "noise_sd", "log_evidence")] == approx(
+        [whole[name] for name in ("level_mean", "noise_sd", "log_evidence")], rel=1e-9
+    )
