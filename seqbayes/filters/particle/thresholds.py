@@ -38,6 +38,7 @@ REPLAYS = 16_000, 80_000  # for a real outlier or shift
 QUERY_REPLAYS = *REPLAYS, 320_000  # for a small probability
 QUICK_QUERY_REPLAYS = 4000, 16_000  # but first of the latest steps alone, which is enough down to about 1e-5
 MOST_REPLAYED = 25_000_000  # particles times steps, which takes a few seconds
+NEAR_BOUND = 0.05  # of the way from the farthest particle to the mean; only so near it is depth told by that gap
 HOPELESS = 1.5  # a relative error at which one ancestor is all there is, so a larger replay is not tried
 REACH = 4  # times as far as the cloud's farthest particle: some 14 sds, past which an event is not sought
 WIDENED, WIDENED_SCALE = 4, 1.5  # importance draws for each particle of a replay from the start, and their width in sds
@@ -90,6 +91,7 @@ RIVALS, RIVAL_DRAWS = 4, 24_000  # the best of those probes, and the importance 
 TRUSTED_DRAWS = 400  # effective ones, which weigh the modes to within 5%
 RIVAL_SCALES = 1, 1.5, 3, 10, 30  # in sds, of those around the cloud: the wide ones are for a broad mode
 MISPLACED = 0.02  # sds, beyond two standard errors, by which they must shift a mean or widen an sd to replace the cloud
+ASTRAY = 1.0  # sds: a shift so large shows that the cloud is lost, even from draws too few to replace it
 CLIMBS = 30  # steps, each from a tenth to a thousandth of a probe's distance, since a far mode may be narrow
 
 # Patches.

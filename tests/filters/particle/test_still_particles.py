@@ -252,3 +252,13 @@ def test_seeds_differ_and_queries_leave_the_randomness_alone():
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(sb.ModelError, match=message):
         sb.Particle(STANDARD, **options)
+
+
+@pytest.mark.filterwarnings("ignore::seqbayes.errors.AccuracyWarning")
+@pytest.mark.parametrize("seed", range(6))
+def test_a_narrow_mode_that_a_tempered_reading_raises_is_found_or_loud(seed):
+    values, x = [-106.2, -106.3], np.linspace(-130, 60, 40_001)
+    weights = stats.norm.pdf(x, 0, 14) * stats.t.pdf(values[0], 4, x) * stats.t.pdf(values[1], 4, x)
+    prior, seen = sb.Particle({"x": dist.Normal(mean=0, sd=14)}, seed=seed), dist.StudentT(df=4, loc="x", scale=1)
+    belief = sb.run(prior, seen.observe(values)).final
+    assert belief.warning or belief.mean() == approx(np.average(x, weights=weights), abs=0.6)

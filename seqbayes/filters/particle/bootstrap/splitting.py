@@ -72,6 +72,7 @@ def _shares_by_depth(row: Array, weights: Array) -> Array:
     distances, low, high = np.abs(gaps), row.min(), row.max()
     # Against a bound a tail deepens with no gain in distance, so that is divided by the share of its room that is left.
     room = np.fmin((row - low) * (1 / abs(mean - low)), (high - row) * (1 / abs(high - mean)))
+    room = np.fmin(room * (1 / thresholds.NEAR_BOUND), 1)
     places = np.copysign(np.log(1 + np.fmin(distances * (4 / dot(weights, distances)) / room, 1e30)), gaps)
     bins = ((places - places.min()) * thresholds.DEPTH_BINS).astype(np.intp)  # quicker than a sort, and ties stay tied
     masses = np.bincount(bins, weights)

@@ -183,15 +183,13 @@ class StillParticles(ParticleFilter):
         if self.improper and isinstance(likelihood, Observed) and self.observations_needed > likelihood.weights.sum():
             needed = float(self.observations_needed - likelihood.weights.sum())
             return self.following(stream, cloud=cloud, target=later, observations_needed=needed)
-        probes = None
-        if cloud.concentration > limit:
+        if is_sharp := cloud.concentration > limit:
             cloud = temper(target := target.folded(), start, likelihood, stream)
             later = attrs.evolve(target, proposal=None).given(likelihood).folded()
             limit = 1 / (len(cloud) * RESAMPLE_BELOW)
-        elif self.probes:
-            probes = self.probes.after(likelihood, target, start, cloud)
-        if probes is None or probes.are_ahead:
-            cloud, probes = probed(target, start, later, cloud, stream, climb=probes is not None)
+        probes = self.probes and self.probes.after(likelihood, target, start, cloud)
+        if probes is None or is_sharp or probes.are_ahead:
+            cloud, probes = probed(target, start, later, cloud, stream, probes.leads if probes else None)
         anchor = (
             self.anchor if self.anchor and cloud.rows is start.rows else Anchor(later, cloud, self.key, stream.counter)
         )

@@ -88,6 +88,10 @@ class Whitening:
     def lines(self, points: Array) -> Array:
         return np.asarray(self.centre + self.root @ points)
 
+    def points(self, rows: Array, rng: np.random.Generator) -> Array:
+        lines = np.array([each.to_line(row, rng) for each, row in zip(self.transforms, rows, strict=True)])
+        return np.asarray(np.linalg.solve(self.root, lines - self.centre))
+
     def log_jacobian(self, rows: Array, lines: Array) -> Numbers:
         return sum(map(RowTransform.log_jacobian, self.transforms, rows, lines))
 

@@ -41,19 +41,24 @@ class Probes:
     @classmethod
     @quiet
     def sent(
-        cls, target: Target, cloud: Cloud, rng: np.random.Generator, *, climb: bool, doubted: bool
+        cls, target: Target, cloud: Cloud, rng: np.random.Generator, leads: Array | None, *, doubted: bool
     ) -> tuple[Self, Cloud | None]:
-        """The probes; and importance draws, whose evidence is the posterior's integral, if the cloud is in doubt."""
+        """The probes; and importance draws, whose evidence is the posterior's integral, if the cloud is in doubt.
+
+        Leads are earlier probes that have got ahead. They go on from where they are, and all the probes climb.
+        """
         chosen = cloud.resampled(rng.random(), PROBES)
         chains = Chains(target, target.posterior(), chosen.rows, chosen.weights, rng, thresholds.STRETCH_BIAS)
         nearest = NEAREST * math.sqrt(len(cloud.rows))
         points = rng.standard_normal(chosen.rows.shape)
         distances = nearest * (FARTHEST / NEAREST) ** rng.random(PROBES)
         points *= distances / np.linalg.norm(points, axis=0)
+        if leads is not None:
+            points[:, : leads.shape[1]] = chains.whitening.points(leads, rng)
         peak, draws = chains.logs.max(), None
         try:
             logs, rows = chains.evaluate(points)
-            for _ in range(CLIMBS * (climb or (_stakes(points, logs - peak) > 0).any())):
+            for _ in range(CLIMBS * (leads is not None or (_stakes(points, logs - peak) > 0).any())):
                 tried = points + rng.standard_normal(points.shape) * distances * 10 ** rng.uniform(-3, -1, PROBES)
                 found, places = chains.evaluate(tried)
                 up = (found > logs) & (np.linalg.norm(tried, axis=0) > nearest)
@@ -78,6 +83,10 @@ class Probes:
     def are_ahead(self) -> bool:
         return bool((self.slack < 0).any())
 
+    @property
+    def leads(self) -> Array | None:
+        return self.rows[:, np.argsort(self.slack)[: min(RIVALS, np.sum(self.slack < 0))]] if self.are_ahead else None
+
     @quiet
     def after(self, likelihood: Likelihood, target: Target, before: Cloud, cloud: Cloud) -> Self:
         """With the likelihood scored, which took the particles from one cloud to the other."""
@@ -89,7 +98,7 @@ class Probes:
 
 
 def probed(
-    target: Target, start: Cloud, later: Target, cloud: Cloud, stream: Stream, *, climb: bool
+    target: Target, start: Cloud, later: Target, cloud: Cloud, stream: Stream, leads: Array | None
 ) -> tuple[Cloud, Probes]:
     """New probes after an update, and the cloud as they leave it: as it was, mended, or lost."""
     if start.genealogy.collapsed:
@@ -97,9 +106,10 @@ def probed(
     # Draws from the priors have no defensive samples, so nothing watches the gap between them and the probes.
     exposed = not target.history.newest and len(cloud.rows) <= thresholds.MOST_DEFENDED and len(cloud) >= sizes.DEFAULT
     doubted = exposed or cloud.genealogy.collapsed
-    probes, draws = Probes.sent(later, cloud, stream.generator(), climb=climb, doubted=doubted)
+    probes, draws = Probes.sent(later, cloud, stream.generator(), leads, doubted=doubted)
     if draws is None or draws.concentration * thresholds.TRUSTED_DRAWS > 1 or target.proposal:
-        return cloud.as_collapsed() if probes.are_ahead else cloud, probes
+        is_astray = leads is not None and draws is not None and cloud.shortfall(draws) > thresholds.ASTRAY
+        return cloud.as_collapsed() if probes.are_ahead or is_astray else cloud, probes
     variance = cloud.concentration + 1 / draws.assessed(later.layout).genealogy.independent
     shortfall = _with_inner(cloud, later).shortfall(_with_inner(draws, later))
     if cloud.genealogy.collapsed or shortfall > thresholds.MISPLACED + 2 * math.sqrt(variance):
