@@ -235,22 +235,6 @@ class Batch(ABC):
         batch with the filter that follows each of those rows; or, if `latest`, with only the last of each.
         """
 
-    @classmethod
-    def for_each(cls, priors: dict[str, Distribution], parameters: Scope, count: int) -> Self | None:
-        """A filter for each entry of some parameters, if the priors have this batch's form given those.
-
-        A filter whose prior has a parameter outside its domain, or overflows, is dead: see `log_likelihoods`.
-        """
-        raise NotImplementedError
-
-    def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
-        """Take every filter through the same rows, which all have the closed form, with its own entry of `parameters`.
-
-        The result holds all the filters after the first row, then all after the second, and so on; or, if `latest`,
-        only after the last. Nothing is raised for one filter's sake: it dies on that row.
-        """
-        raise NotImplementedError
-
     @property
     def log_likelihoods(self) -> Array:
         """Each filter's log evidence, with `Flat` as a density of 1.
@@ -333,6 +317,19 @@ class Scan:
     def final(self) -> Any:
         """The last filter, which is of the class that made the scan."""
         return self.filter_at(len(self) - 1)
+
+
+class LazyRows(Sequence[Filter]):
+    """The filter on each row, made when it is asked for."""
+
+    def __init__(self, on: Callable[[int], Filter], length: int) -> None:
+        self._on, self._length = on, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._on(range(self._length)[row])
 
 
 def smooth_still(current: Filter, steps: Steps) -> Batch | Sequence[Filter]:

@@ -28,6 +28,7 @@ from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Filter
 from seqbayes.likelihoods import Likelihood, Readings
 from seqbayes.likelihoods.observations import CHECKSUM_MODULUS
+from seqbayes.marginals.densities import on_faces
 from seqbayes.marginals.mixtures import flatten, take
 
 _BLOCK = 2**18
@@ -150,7 +151,7 @@ def _points(belief: Filter) -> tuple[Scope, Array, Array]:
         masses = belief.proper_masses("be scored")
         scope = flatten(masses.lattice.points, frozenset(belief.unknowns), masses.mass.shape)
         weights = masses.mass.ravel()
-        faces = np.pad(np.zeros(np.subtract(masses.mass.shape, 2), bool), 1, constant_values=True).ravel()
+        faces = on_faces(masses.mass.shape).ravel()
     elif isinstance(belief, StillParticles | ChainFilter):
         scope, weights = belief.points()
     elif isinstance(belief, KalmanFilter):

@@ -84,6 +84,11 @@ def parity_classes(shape: tuple[int, ...]) -> Array:
     return np.tensordot(2 ** np.arange(len(shape)), np.indices(shape) % 2, 1)
 
 
+def on_faces(shape: tuple[int, ...]) -> Array:
+    """Which cells are outermost along some axis."""
+    return np.pad(np.zeros(np.subtract(shape, 2), bool), 1, constant_values=True)
+
+
 def _faces(terms: Array) -> Iterator[tuple[int, int, Array, Array]]:
     """Each face's axis, its place on that, its terms, and the rate at which their sum shrinks from layer to layer."""
     cells = tuple(range(1, terms.ndim))

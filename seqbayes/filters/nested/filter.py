@@ -30,7 +30,7 @@ from seqbayes.filters.nested.smoothing import Hindsight, Smoothed
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
-from seqbayes.filters.protocol import MOST_UNKNOWNS, Declined, Filter, Reason, Record, Sampling, Scan
+from seqbayes.filters.protocol import MOST_UNKNOWNS, Declined, Filter, LazyRows, Reason, Record, Sampling, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood, Moments
 from seqbayes.transitions import Move
@@ -214,7 +214,7 @@ class Nested(NestedQueries, Generic[Outer]):
             final, done = scan.final, done + len(scan)
         if not steps.acting_moves:
             return [final] * len(steps)
-        return _Rows(final.with_hindsight(Hindsight(self.inner, steps, final.inner)), len(steps))
+        return LazyRows(final.with_hindsight(Hindsight(self.inner, steps, final.inner)), len(steps))
 
     def with_hindsight(self, hindsight: Hindsight) -> Callable[[int], Filter]:
         """The filter on any row, given all the rows. The outer filter checks one that its points may not serve."""
@@ -300,16 +300,3 @@ class Nested(NestedQueries, Generic[Outer]):
         own = {"priors": [*inner.split.outer_priors.items()], "observations": [Integrated(inner)]}
         outer: Any = kind.from_record({**record, **own})
         return cls(outer, inner)
-
-
-class _Rows(Sequence[Filter]):
-    """The smoothed filter on each row, made when it is asked for."""
-
-    def __init__(self, on: Callable[[int], Filter], length: int) -> None:
-        self._on, self._length = on, length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, row: Any) -> Any:
-        return self._on(range(self._length)[row])

@@ -21,7 +21,7 @@ from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Filter, Record, Sampling, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Moments
-from seqbayes.marginals.densities import parity_classes
+from seqbayes.marginals.densities import on_faces, parity_classes
 
 _BLOCK = 2**18  # numbers in the exact filters of a block of rows: few enough to stay in the processor's cache
 _FEWEST_ROWS, _LARGEST_BLOCK = 8, 2**23  # on a large lattice a block must still repay its transition matrices
@@ -43,8 +43,7 @@ class NestedGrid(Nested[StillGrid]):
 
     def _smoothed_rows(self, hindsight: Hindsight) -> tuple[Moments, Array]:
         (points, _, log_weights), shape = self._kept(), self.outer.estimator.lattice.shape
-        on_face = np.pad(np.zeros(np.subtract(shape, 2), bool), 1, constant_values=True)
-        return hindsight.moments(points, np.exp(log_weights), parity_classes(shape).ravel(), on_face.ravel())
+        return hindsight.moments(points, np.exp(log_weights), parity_classes(shape).ravel(), on_faces(shape).ravel())
 
     def _as_particles(self, sampling: Sampling) -> StillParticles:
         drawn = StillParticles.start(self.split.outer_priors, sampling.particles, sampling.seed)

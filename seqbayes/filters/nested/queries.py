@@ -94,7 +94,7 @@ class Conditional(Distribution):
         return target.expressions[0] if isinstance(target, Distribution) else _exponent(target) or target
 
     def substitute(self, replacements: Mapping[str, Expr]) -> Self:
-        raise NotImplementedError
+        raise TypeError("its names are those at which the inner filters are run, so they cannot be replaced")
 
     def bind(self, scope: Scope) -> tuple[Law, Numbers]:
         (points, shape), kept = self.inner.points(scope), self.inner.memo.kept

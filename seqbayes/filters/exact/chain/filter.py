@@ -127,6 +127,7 @@ class ChainBatch(Batch):
     @classmethod
     @quiet
     def for_each(cls, priors: dict[str, dist.Distribution], parameters: Scope, count: int) -> Self | None:
+        """As `KalmanBatch.for_each`."""
         (name, prior), *others = priors.items()
         if others or not isinstance(prior, dist.Categorical | dist.Bernoulli):
             return None
@@ -191,6 +192,7 @@ class ChainBatch(Batch):
         return type(self)(self.name, self.states, *trail).take(blocks.rows_taken(starts, taken)), taken
 
     def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
+        """As `KalmanBatch.scan_each`."""
         size, beliefs = len(self.states), np.ascontiguousarray(np.vstack([self.log_chances, self.log_evidence]))
         trail, scratch = np.empty((size + 1, 0 if latest else len(steps) * len(self))), lane_scratch(4 * size)
         seconds = 2e-6 * size * (len(steps) * (4 + len(steps.moves) * (5 + size)) + 4) * len(self)

@@ -235,6 +235,10 @@ class KalmanBatch(Normals, Batch):
 
     @classmethod
     def for_each(cls, priors: dict[str, Distribution], parameters: Scope, count: int) -> Self | None:
+        """A filter for each entry of some parameters, if the priors have this batch's form given those.
+
+        A filter whose prior has a parameter outside its domain, or overflows, is dead: see `log_likelihoods`.
+        """
         if not all(isinstance(prior, Normal | Flat) for prior in priors.values()):
             return None
         varies = any(not prior.names.isdisjoint(parameters) for prior in priors.values())
@@ -266,6 +270,11 @@ class KalmanBatch(Normals, Batch):
         return self.through(steps, starts, latest=latest)
 
     def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
+        """Take every filter through the same rows, which all have the closed form, with its own entry of `parameters`.
+
+        The result holds all the filters after the first row, then all after the second, and so on; or, if `latest`,
+        only after the last. Nothing is raised for one filter's sake: it dies on that row.
+        """
         size, states = len(self.unknowns), np.array(self.columns, order="C")
         trail = np.empty((len(states), 0 if latest else len(steps) * len(self)))
         seconds = len(steps) * len(self) * plain_seconds(size, len(steps.moves))

@@ -32,7 +32,7 @@ from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
 from seqbayes.filters.particle.drawing import Stream, key_of
 from seqbayes.filters.particle.thresholds import RETRY_NUMBERS, WARN_MOVING_BELOW
-from seqbayes.filters.protocol import Declined, Filter, Record, Sampling
+from seqbayes.filters.protocol import Declined, Filter, LazyRows, Record, Sampling
 from seqbayes.filters.steps import Step, Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.points import pick_evenly
@@ -173,7 +173,9 @@ class Switching(NestedQueries):
                 found.append(smoothed if found else filtered)
                 for step in [*steps.own_on(row)][::-1]:
                     futures = futures.before(step, self.regimes)
-        return _Rows(found[::-1])
+        found.reverse()
+        # Each row is given as a copy, so that what its queries work out is let go again.
+        return LazyRows(lambda row: attrs.evolve(found[row], particles=attrs.evolve(found[row].particles)), len(found))
 
     # Queries, and handing over.
 
@@ -238,16 +240,3 @@ class Switching(NestedQueries):
         groups = np.array(record["regimes"], np.intp) * ISLANDS + np.array(record["islands"], np.intp)
         random = int(record["random"]["key"]), int(record["random"]["counter"])
         return cls(regimes, Particles(normals, groups), np.array(record["log_evidences"]), int(record["n"]), *random)
-
-
-class _Rows(Sequence[Filter]):
-    """Each row is given as a copy, so that what its queries work out is let go again."""
-
-    def __init__(self, filters: list[Switching]) -> None:
-        self._filters = filters
-
-    def __len__(self) -> int:
-        return len(self._filters)
-
-    def __getitem__(self, row: Any) -> Any:
-        return attrs.evolve(self._filters[row], particles=attrs.evolve(self._filters[row].particles))
