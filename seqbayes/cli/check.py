@@ -28,12 +28,13 @@ def check(
     plan = options.load(scenario, belief, particles, seed)
     rows = plan.source.arrange(plan.source.read(data))
     job = Job.prepare(plan, rows)
-    prior, (tried, table) = job.series.prior(0), try_out(job)
+    tried, table = try_out(job)
+    prior = None if job.pooling else job.series.prior(0)
     keys = f" of {counted(len(rows.starts) - 1, 'key')}" * bool(rows.keys)
     lines = [f"{plan.title}: the model and {counted(len(rows), 'row')}{keys} from {rows.cells.table.name} are valid."]
-    lines += [f"Unknowns: {', '.join(shown(prior.unknowns))}.", *_choices(job)]
+    lines += [f"Unknowns: {', '.join(shown(prior.unknowns if prior else plan.models[0].priors))}.", *_choices(job)]
     kinds = table["belief"].to_numpy()
-    for row in np.flatnonzero(kinds != prior.kind)[:1]:
+    for row in np.flatnonzero(kinds != prior.kind)[:1] if prior else ():
         successor = "particles" if kinds[row] == "particle" else f"a {kinds[row]}"
         lines.append(f"It hands over to {successor} at {tried.cells.table.place(row)}: that row has no closed form.")
     show(part for line in lines for part in wrap(line))
@@ -48,6 +49,12 @@ def _choices(job: "Job") -> Iterator[str]:
     from seqbayes.scenario.priors import priors_of_key
 
     plan = job.plan
+    if pooling := job.pooling:
+        own = ", ".join(shown(pooling.likelihood.fleet.split.inner))
+        yield f"Belief: {pooling.kind}, because {pooling.reason}."
+        yield f"Exact: each key's own {own}, at each value of what is shared and numerical: {', '.join(plan.shared)}."
+        yield "The keys learn from each other, so the timeline has one row for each, given all the rows."
+        return
     if plan.models[0].name:
         yield f"Belief: mixture, because there are {len(plan.models)} rival models."
     for model in plan.models:

@@ -74,7 +74,9 @@ def run(
         else:
             job = Job.prepare(plan, plan.source.arrange(plan.source.read(data)), horizon=horizon)
             keys = len(job.rows.starts) - 1
-            destination.check_room((keys if latest else len(job.rows)) + keys * forecast)
+            destination.check_room(
+                (keys if latest or (plan.shared and not smooth) else len(job.rows)) + keys * forecast
+            )
             timeline = run_job(job, latest=latest, smooth=smooth)
             _show(plan, timeline, destination, horizon is not None)
             if page is not None:
@@ -101,7 +103,7 @@ def _show(plan: "Plan", timeline: "Timeline", output: Output, forecasting: bool)
     output.write(timeline.table, lambda: describe(plan, timeline, forecasting))
     for note in timeline.notes:
         tell(f"Note: {note}")
-    if timeline.smoothed and output.form != Format.table:
+    if timeline.smoothed and output.form != Format.table and not plan.shared:
         tell("Note: these rows are smoothed, so each uses all the data. Only log_evidence is as filtered.")
     tell_warnings(plan, timeline.table)
     tell_unjudged(plan, timeline.table)

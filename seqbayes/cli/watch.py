@@ -5,6 +5,7 @@ import contextlib
 import select
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,17 @@ from seqbayes.cli.options import STANDARD_INPUT
 from seqbayes.cli.output import Output
 from seqbayes.cli.terminal import tell
 from seqbayes.errors import DataError, SeqbayesError
+from seqbayes.monitor.pooled import PooledSynchroniser, synchroniser_of
 from seqbayes.monitor.results import stacked
 from seqbayes.monitor.stream import Computed, Follower, answers
 from seqbayes.monitor.synchroniser import Synchroniser
 from seqbayes.monitor.workers import Runner
 from seqbayes.runner.future import Horizon, joined, marked
-from seqbayes.scenario.execution import Job, forecast_from
+from seqbayes.scenario.execution import Job
 from seqbayes.scenario.page import ReportFile
 from seqbayes.scenario.plan import Plan
-from seqbayes.tables import MissingColumnError, stream_tables
+from seqbayes.scenario.rows import Source
+from seqbayes.tables import MissingColumnError, Table, stream_tables
 
 _MOST_REMEMBERED = 1000  # messages that are not said twice
 _WAIT_SECONDS = 0.5
@@ -41,13 +44,16 @@ def watch(
     horizon: Horizon | None,
 ) -> pl.DataFrame:
     """Take the rows and show those computed. This returns the last row of every key, computed now or not."""
-    # A look at the last rows leaves any undelivered ones for a run that shows them.
-    synchroniser = (
-        Follower(plan, run, forecasting=bool(horizon))
-        if state is None
-        else Synchroniser(plan, state, run, sparse=latest, redeliver=not latest)
-    )
-    with contextlib.closing(synchroniser):
+    with contextlib.ExitStack() as stack:
+        if state is None and plan.shared:  # every row is needed at the end
+            state = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "stream"
+        # A look at the last rows leaves any undelivered ones for a run that shows them.
+        synchroniser = (
+            Follower(plan, run, forecasting=bool(horizon))
+            if state is None
+            else synchroniser_of(plan, state, run, sparse=latest, redeliver=not latest)
+        )
+        stack.callback(synchroniser.close)
         if isinstance(synchroniser, Synchroniser) and data != STANDARD_INPUT:
             return _snapshot(synchroniser, data, output, page, latest, horizon)
         return _stream(synchroniser, output, latest, horizon)
@@ -141,7 +147,7 @@ def _forecast(
     """Of every key, computed now or not."""
     if horizon is None:
         return None
-    return forecast_from(synchroniser.plan, horizon, *synchroniser.last_rows(), lasts) if lasts.height else lasts
+    return synchroniser.forecast(horizon, lasts) if lasts.height else lasts
 
 
 def _with(table: pl.DataFrame, ahead: pl.DataFrame | None) -> pl.DataFrame:
@@ -161,17 +167,23 @@ def _write(
 
 
 def _standing(synchroniser: Synchroniser | Follower, lasts: pl.DataFrame, ahead: pl.DataFrame | None) -> str:
-    point = None if synchroniser.plan.source.data.key else synchroniser.checkpoint(())
-    return describe_standing(synchroniser.plan, lasts, None if point is None else point.belief, ahead)
+    final = None if synchroniser.plan.source.data.key else synchroniser.belief(())
+    return describe_standing(synchroniser.plan, lasts, final, ahead)
 
 
 def _batches(synchroniser: Synchroniser | Follower, given: Any) -> Iterator[Computed]:
+    if isinstance(synchroniser, Synchroniser) and synchroniser.plan.source.data.id is None and synchroniser.has_rows():
+        tell("Note: the scenario has no data.id, so every row that is sent counts, even if it was sent before.")
+    if isinstance(synchroniser, PooledSynchroniser):
+        yield synchroniser.add_all(_tables(synchroniser.plan.source, given))
+        return
     if isinstance(synchroniser, Synchroniser):
-        if synchroniser.plan.source.data.id is None and synchroniser.has_rows():
-            tell("Note: the scenario has no data.id, so every row that is sent counts, even if it was sent before.")
         yield synchroniser.refresh()
-    source = synchroniser.plan.source
+    for table in _tables(synchroniser.plan.source, given):
+        yield from answers(synchroniser.add, table)
 
+
+def _tables(source: Source, given: Any) -> Iterator[Table]:
     def warn(message: str) -> None:
         tell(f"Warning: {message}")
 
@@ -185,8 +197,7 @@ def _batches(synchroniser: Synchroniser | Follower, given: Any) -> Iterator[Comp
     )
     try:
         with contextlib.suppress(_Stopped):
-            for table in tables:
-                yield from answers(synchroniser.add, table)
+            yield from tables
     except MissingColumnError as error:
         raise source.explain(error) from None
 

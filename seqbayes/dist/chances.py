@@ -100,6 +100,14 @@ class ChanceTable:
         return attrs.evolve(self, numbers=frozen_array(self.numbers - np.diag(np.diag(self.numbers) * plain)))
 
     @property
+    def entries(self) -> list[list[Any]]:
+        """A list for each row, of numbers and expressions."""
+        entries: list[list[Any]] = self.numbers.tolist()
+        for row, column, formula in self.formulas:
+            entries[row][column] = formula
+        return entries
+
+    @property
     def expressions(self) -> tuple[Expr, ...]:
         return tuple(expr for _, _, expr in self.formulas)
 

@@ -9,7 +9,7 @@ import contextlib
 import enum
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import attrs
@@ -209,16 +209,29 @@ class Batch(ABC):
     form, and the caller then works a filter at a time.
     """
 
+    is_exact: ClassVar[bool] = True
+    """If not, an answer is NaN where it could not be confirmed, and that filter must be asked by itself."""
+
     @classmethod
-    @abstractmethod
     def of(cls, filters: Sequence[Any]) -> Self:
-        """From filters of this batch's kind, with the same unknowns and states."""
+        """From filters of this batch's kind, with the same unknowns and states. Only exact ones can be joined."""
+        raise NotImplementedError
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def __getitem__(self, index: int) -> Filter: ...
+
+    @property
+    def typical(self) -> Filter:
+        """One with the kind and the warning that all of them have."""
+        return self[len(self) - 1]
+
+    @property
+    def warnings(self) -> Iterable[tuple[int, str]]:
+        """The positions of any that have turned out to have a warning of their own."""
+        return ()
 
     @abstractmethod
     def take(self, indices: slice | Array) -> Self: ...
@@ -312,6 +325,10 @@ class Scan:
         if isinstance(self.filters, Batch):
             return self.filters[position]
         return self.replay(position) if self.replay and position < len(self) - 1 else self.filters
+
+    @property
+    def typical(self) -> Filter:
+        return self.filters.typical if isinstance(self.filters, Batch) else self.filters
 
     @property
     def final(self) -> Any:

@@ -101,13 +101,17 @@ def fit(
 
 
 @quiet
-def best_fit(split: Split, series: Sequence[Steps], method: str, warnings: list[AccuracyWarning]) -> Fit:
+def best_fit(
+    split: Split, series: Sequence[Steps], method: str, warnings: list[AccuracyWarning], fleet: Likelihood | None = None
+) -> Fit:
+    """If the rows are those of many keys, `fleet` is their likelihood."""
     observed = read_observed([each for steps in series for each in steps.likelihoods], tuple(split.priors))
     inner = Inner(split, functools.reduce(Past.add, series, Past()))
-    likelihoods = [Integrated(inner)] if split.inner else observed
+    likelihoods = [fleet or Integrated(inner)] if split.inner else observed
     objective = Objective.of(split.priors_of(split.outer), likelihoods, with_priors=method == "map")
     if not (tops := find_tops(objective)):
-        refuse_moves(inner, objective.typical())
+        if not fleet:
+            refuse_moves(inner, objective.typical())
         raise ImpossibleObservationError(
             "the observations are impossible at every value of the unknowns that was tried. "
             "Check them, and the ranges of the priors."
@@ -115,7 +119,8 @@ def best_fit(split: Split, series: Sequence[Steps], method: str, warnings: list[
     free, top, pins = _highest(objective, tops, warnings)
     at, bounds = free.values(top.point[None]), {pin.name: pin.bound for pin in pins}
     values = {name: float(bounds.get(name, at[name][0])) for name in split.outer}
-    refuse_undetermined(inner, at)
+    if not fleet:
+        refuse_undetermined(inner, at)
     warnings += map(AccuracyWarning, objective.rounding_warnings(values))
     log_likelihood, size = free.log_likelihood(at).item(), len(values)
     # A function may stand for any number of observations.

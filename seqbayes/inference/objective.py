@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -16,6 +16,7 @@ from seqbayes.expr import Scope
 from seqbayes.filters.nested.inner import Inner
 from seqbayes.filters.nested.likelihoods import Integrated
 from seqbayes.filters.nested.past import Past
+from seqbayes.filters.pooled.likelihood import Pooled
 from seqbayes.filters.protocol import MOST_UNKNOWNS
 from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.lattice import Transform
@@ -43,7 +44,7 @@ class Objective:
 
     @classmethod
     def of(cls, priors: dict[str, Distribution], likelihoods: Sequence[Likelihood], *, with_priors: bool) -> Self:
-        draws, axes = _draws(priors, np.random.default_rng(0), 64), []
+        draws, axes = draws_of(priors, np.random.default_rng(0), 64), []
         for name, prior in priors.items():
             low, high = prior.bind(draws)[0].support()
             # A bound that moves with another unknown is left to the density, which is zero beyond it.
@@ -56,6 +57,8 @@ class Objective:
         """Much the same objective from a sample of the rows, each standing for many; or this one, if it is small."""
 
         def thin(batch: Likelihood) -> Likelihood:
+            if isinstance(batch, Pooled):
+                return batch.sample(rows // 4, scaled=True)
             if len(batch) <= 2 * rows or not isinstance(batch, Observed):
                 return batch
             part = batch.take(np.sort(rng.choice(len(batch), rows, p=batch.weights / batch.weights.sum())))
@@ -65,7 +68,11 @@ class Objective:
         return self if batches == self.batches else attrs.evolve(self, batches=batches)
 
     def stretches(self, rows: int) -> Iterator[Self]:
-        """The objective of ever more of a series' first rows, while they are only a small part of it."""
+        """The objective of ever more of a series' first rows, or of a fleet's keys, while they are a small part."""
+        for fleet in (batch for batch in self.batches if isinstance(batch, Pooled)):
+            while (some := fleet.sample(rows, scaled=False)) is not fleet:
+                yield attrs.evolve(self, batches=(some,))
+                rows *= 8
         for series in (batch.inner for batch in self.batches if isinstance(batch, Integrated)):
             while max(map(len, series.past.blocks)) > 4 * rows:
                 first = Past(tuple(steps.take(slice(rows)) for steps in series.past.blocks))
@@ -83,7 +90,9 @@ class Objective:
 
     @property
     def has_regimes(self) -> bool:
-        return any(isinstance(batch, Integrated) and batch.inner.split.is_chain for batch in self.batches)
+        splits = [batch.inner.split for batch in self.batches if isinstance(batch, Integrated)]
+        splits += [batch.fleet.split for batch in self.batches if isinstance(batch, Pooled)]
+        return any(split.is_chain for split in splits)
 
     @property
     def what(self) -> str:
@@ -167,12 +176,12 @@ class Objective:
                 raise fault from None
 
     def typical(self) -> dict[str, Array]:
-        return _draws(self.priors, np.random.default_rng(0), 1)
+        return draws_of(self.priors, np.random.default_rng(0), 1)
 
     def scattered(self, rng: np.random.Generator) -> Array:
         """Places to start from: draws of the priors, and as many again at every order of magnitude around them."""
         count = _DRAWS_PER_UNKNOWN * len(self.axes)
-        draws = _draws(self.priors, rng, count)
+        draws = draws_of(self.priors, rng, count)
         near = np.stack([axis.coordinate(draws[axis.name]) for axis in self.axes], axis=1)
         near = np.where(np.isfinite(near), near, 0.0)
         self._refuse_faults(near[:8])
@@ -188,11 +197,14 @@ def _take(at: dict[str, Array], which: Array) -> dict[str, Array]:
     return {name: values[which] for name, values in at.items()}
 
 
-def _draws(priors: dict[str, Distribution], rng: np.random.Generator, count: int) -> dict[str, Array]:
+def draws_of(priors: dict[str, Distribution], rng: np.random.Generator, count: int) -> dict[str, Array]:
     """Draws of each prior given the earlier ones. An improper one gives values of about 1."""
-    draws: dict[str, Array] = {}
+    draws: dict[str, Any] = {}
     for name, prior in priors.items():
         law, scores = prior.bind(draws)[0], rng.standard_normal(count)
+        if prior.labels:
+            draws[name] = law.sample(rng, count)
+            continue
         low, high = law.support()
         some = np.where(
             np.isfinite(low), low + np.exp(scores), np.where(np.isfinite(high), high - np.exp(scores), scores)

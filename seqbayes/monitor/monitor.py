@@ -31,10 +31,10 @@ class Monitor:
     """
 
     def __init__(self, scenario: Scenario | str | os.PathLike[str], state: str | os.PathLike[str]) -> None:
-        from seqbayes.monitor.synchroniser import Synchroniser  # it loads polars, which `import seqbayes` must not
+        from seqbayes.monitor.pooled import synchroniser_of  # it loads polars, which `import seqbayes` must not
 
         refuse_broken_fork()
-        self._synchroniser = Synchroniser(plan_of(scenario), Path(state))
+        self._synchroniser = synchroniser_of(plan_of(scenario), Path(state))
         self.notes: tuple[str, ...] = ()
         """What the last call had to say besides its rows: that the model has changed, say."""
 
@@ -58,11 +58,11 @@ class Monitor:
     def belief(self, *key: object) -> Belief:
         """A key's belief after its last row. Give a value for each column of `data.key`."""
         self.notes = self._synchroniser.refresh().notes
-        if (point := self._synchroniser.checkpoint([composed(str(part)) for part in key])) is None:
+        if (belief := self._synchroniser.belief([composed(str(part)) for part in key])) is None:
             raise DataError(
                 f"{self._synchroniser.store.path} has no rows of the key {shorten(key)}. latest() lists the keys."
             )
-        return point.belief
+        return belief
 
     def close(self) -> None:
         self._synchroniser.close()

@@ -8,14 +8,16 @@ import attrs
 import numpy as np
 import polars as pl
 
+from seqbayes.beliefs.belief import Belief
 from seqbayes.errors import DataError, SeqbayesError, shorten
 from seqbayes.monitor import results
 from seqbayes.monitor.cluster import ClusterError
 from seqbayes.monitor.entries import compact, entries_of, key_names, positions_in, rebuild
 from seqbayes.monitor.store import Entry
 from seqbayes.monitor.workers import Runner
+from seqbayes.runner.future import Horizon
 from seqbayes.runner.series import Clock
-from seqbayes.scenario.execution import Checkpoint, Job
+from seqbayes.scenario.execution import Checkpoint, Job, forecast_from
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
 from seqbayes.tables import Table
@@ -94,15 +96,15 @@ class Follower:
     def latest(self) -> pl.DataFrame:
         return results.from_saved(self.plan, list(self._lasts.values()))
 
-    def checkpoint(self, key: tuple[str, ...]) -> Checkpoint | None:
-        return self._points.get(compact(key))
+    def belief(self, key: tuple[str, ...]) -> Belief | None:
+        return (point := self._points.get(compact(key))) and point.belief
 
-    def last_rows(self) -> tuple[Rows, list[Checkpoint]]:
-        """Each key's last row, and where it stands. The rows are kept only if `forecasting`."""
+    def forecast(self, horizon: Horizon, lasts: pl.DataFrame) -> pl.DataFrame:
+        """As a state's. The rows that it needs are kept only if `forecasting`."""
         assert self._entries is not None
         source, entries = self.plan.source, [each._replace(position=i) for i, each in enumerate(self._entries.values())]
         rows = source.arrange(rebuild(source, entries, "standard input"))
-        return rows, [self._points[key] for key in key_names(rows)]
+        return forecast_from(self.plan, horizon, rows, [self._points[key] for key in key_names(rows)], lasts)
 
     @contextlib.contextmanager
     def _remembering(self) -> Iterator[None]:

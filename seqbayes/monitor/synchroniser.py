@@ -24,7 +24,7 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.belief import belief_of, checksum_of, filter_of
+from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, filter_of
 from seqbayes.errors import DataError
 from seqbayes.monitor import results
 from seqbayes.monitor.entries import (
@@ -41,8 +41,9 @@ from seqbayes.monitor.store import Entry, Standing, Store
 from seqbayes.monitor.stream import Computed, check_same_clock
 from seqbayes.monitor.workers import Runner
 from seqbayes.plots.text import counted
+from seqbayes.runner.future import Horizon
 from seqbayes.saving.cache import read_cache, stamp, write_cache
-from seqbayes.scenario.execution import Checkpoint, Job
+from seqbayes.scenario.execution import Checkpoint, Job, forecast_from
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
 from seqbayes.tables import Table
@@ -102,16 +103,9 @@ class Synchroniser:
     def add(self, table: Table) -> Computed:
         """Add rows. One whose id is known takes the place of the row that had it."""
         with self.store.transaction():
-            caught_up, source = self._refresh({}), self.plan.source
-            chosen = _last_of_each_id(table, source.data.id)
-            rows = source.arrange(table.take(chosen))
-            if (dated := check_same_clock(rows, self.store.settings().get("dated"))) is not None:
-                self.store.set(dated=dated)
-            positions = positions_in(table, rows)
-            entries = entries_of(source, table, positions)
-            added, disturbed = self._enter({at: entries[at] for at in chosen.tolist()})
-            fresh = np.flatnonzero([at in added for at in positions.tolist()])
-            batches = self._follow(rows.take(fresh), [added[at] for at in positions[fresh].tolist()], disturbed)
+            caught_up = self._refresh({})
+            rows, fresh, entries, disturbed = self._store(table)
+            batches = self._follow(rows.take(fresh), entries, disturbed)
             batches = [caught_up, *batches]
             notes = (*rows.notes, *(note for batch in batches for note in batch.notes))
             return Computed(results.stacked(self.plan, (batch.table for batch in batches)), notes)
@@ -121,10 +115,10 @@ class Synchroniser:
             saved = [json.loads(standing.latest) for standing in self.store.standings().values()]
         return results.from_saved(self.plan, saved)
 
-    def checkpoint(self, key: Sequence[str]) -> Checkpoint | None:
+    def belief(self, key: Sequence[str]) -> Belief | None:
         with self.store.transaction():
             standings = self.store.standings([compact(list(key))])
-            return next(iter(self._checkpoints(standings).values()), None)
+            return next((point.belief for point in self._checkpoints(standings).values()), None)
 
     def has_rows(self) -> bool:
         with self.store.transaction():
@@ -137,11 +131,11 @@ class Synchroniser:
         with self.store.transaction():
             return self._stored_rows(None)[0]
 
-    def last_rows(self) -> tuple[Rows, list[Checkpoint]]:
-        """Each key's last row, and where it stands."""
+    def forecast(self, horizon: Horizon, lasts: pl.DataFrame) -> pl.DataFrame:
+        """Of every key, from where it stands and from its last row of results."""
         with self.store.transaction():
             rows, points = self._stored_rows(None)[0].lasts(), self._checkpoints(self.store.standings())
-        return rows, [points[key] for key in key_names(rows)]
+        return forecast_from(self.plan, horizon, rows, [points[key] for key in key_names(rows)], lasts)
 
     def _adopt_scenario(self, snapshot: bool) -> tuple[list[str], bool] | None:
         """Note down today's scenario and code, and drop the beliefs of any other model.
@@ -183,8 +177,8 @@ class Synchroniser:
             for joined, span in zip(joined_meanings(source, rows), itertools.pairwise(rows.starts), strict=False):
                 now = entries[slice(*span)]
                 then = [before[entry.position] for entry in now]
-                if (standing := standings.get(then[0].key)) and standing.digest == _digest(joined, then):
-                    self.store.put_standings([standing._replace(key=now[0].key, digest=_digest(joined, now))])
+                if (standing := standings.get(then[0].key)) and standing.digest == digest_of(joined, then):
+                    self.store.put_standings([standing._replace(key=now[0].key, digest=digest_of(joined, now))])
 
     def _look_at_join(self) -> str:
         """The join's checksum. It is read again whenever it has been saved, as a new key needs a new row there."""
@@ -210,6 +204,19 @@ class Synchroniser:
         (notes, stale), keys = changes or ([], False), None if changes else delivered
         batch = self._settle(*self._stored_rows(keys), self.store.standings(keys), delivered, stale, not changes)
         return Computed(batch.table, (*notes, *batch.notes))
+
+    def _store(self, table: Table) -> tuple[Rows, Array, list[Entry], set[str]]:
+        """The rows; which of them are new, and their entries; and the keys in which a row was replaced."""
+        source = self.plan.source
+        chosen = _last_of_each_id(table, source.data.id)
+        rows = source.arrange(table.take(chosen))
+        if (dated := check_same_clock(rows, self.store.settings().get("dated"))) is not None:
+            self.store.set(dated=dated)
+        positions = positions_in(table, rows)
+        entries = entries_of(source, table, positions)
+        added, disturbed = self._enter({at: entries[at] for at in chosen.tolist()})
+        fresh = np.flatnonzero([at in added for at in positions.tolist()])
+        return rows, fresh, [added[at] for at in positions[fresh].tolist()], disturbed
 
     def _enter(self, entries: dict[int, Entry]) -> tuple[dict[int, Entry], set[str]]:
         """Store rows. This returns those that are new, and the keys in which a row was replaced."""
@@ -267,7 +274,7 @@ class Synchroniser:
         ):
             if (standing := standings.get(key)) is None or (stop := start + standing.step) > end:
                 continue
-            if _digest(joined, entries[start:stop]) == standing.digest:
+            if digest_of(joined, entries[start:stop]) == standing.digest:
                 given = min(start + delivered.get(key, standing.step), stop)
                 pending[start:given], owed = False, owed + stop - given
                 if stale or given < stop:
@@ -312,7 +319,7 @@ class Synchroniser:
         joined, saved = joined_meanings(self.plan.source, rows), []
         for index, (key, last) in enumerate(zip(keys, lasts, strict=True)):
             own = entries[starts[index] : starts[index + 1]]
-            digest = _digest(standings[key].digest if key in standings else joined[index], own)
+            digest = digest_of(standings[key].digest if key in standings else joined[index], own)
             saved.append(Standing(key, last["step"], ticks[index], digest, own[-1].place, compact(last)))
         self.store.put_standings(saved)
         if self.redeliver and not silent:
@@ -342,7 +349,7 @@ def _fingerprint(plan: Plan) -> str:
     return hashlib.sha256(json.dumps(sorted(document.items()), default=str).encode()).hexdigest()
 
 
-def _digest(digest: str, entries: Iterable[Entry]) -> str:
+def digest_of(digest: str, entries: Iterable[Entry]) -> str:
     """A chain, so that more rows extend it without the earlier ones being read."""
     for entry in entries:
         digest = hashlib.blake2b((digest + entry.cells).encode(), digest_size=16).hexdigest()

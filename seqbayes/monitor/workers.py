@@ -1,18 +1,23 @@
-"""Keys on other cores or machines. No key depends on another, so each Dask task is a smaller job of whole keys."""
+"""Keys on other cores or machines. Each Dask task is a smaller job of whole keys.
+
+Where keys share unknowns, a task is instead the log likelihood of a block of keys, at some values of those.
+"""
 
 import contextlib
 import functools
 import itertools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import attrs
 import numpy as np
-import polars as pl
 
+from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import filter_of
 from seqbayes.errors import SeqbayesError
+from seqbayes.filters.nested.inner import Points
+from seqbayes.filters.pooled.likelihood import Block, Summer
 from seqbayes.inference.timeline import Timeline
 from seqbayes.monitor import cluster
 from seqbayes.monitor.results import stacked
@@ -56,6 +61,9 @@ def spread(
     on_checkpoint: Callable[[int, Checkpoint], None] | None = None,
 ) -> Timeline:
     """As `job.run`, on a Dask client. Dask gives the share of a worker that dies to another."""
+    if job.pooling:
+        with job.pooling.likelihood.summed_by(_summer(client, job.pooling.likelihood.blocks)):
+            return job.run(latest=latest, smooth=smooth, progress=True)
     starts = job.rows.starts
     with cluster.explaining():
         shares = _SHARES_PER_THREAD * cluster.await_threads(client)
@@ -80,6 +88,33 @@ def spread(
     return Timeline(stacked(plan, tables, job.horizon), final, job.series, smooth, job.notes)
 
 
+def _summer(client: Any, blocks: Sequence[Block]) -> Summer:
+    """Each block stays with the worker that first takes it. Dask sends it again if that one dies."""
+    with cluster.explaining():
+        held = [client.submit(_unpack, stamp(), pickle.dumps(block), pure=False) for block in blocks]
+
+    def each_block(points: Points) -> list[Array]:
+        with cluster.explaining():
+            message = pickle.dumps(Points(points.scope))
+            futures = [client.submit(_log_value, stamp(), block, message, pure=False) for block in held]
+        return list(map(_result, futures))
+
+    return each_block
+
+
+def _unpack(version: str, block: bytes) -> Block | None:
+    return pickle.loads(block) if version == stamp() else None
+
+
+def _log_value(version: str, block: Block | None, points: bytes) -> bytes:
+    if block is None or version != stamp():
+        return pickle.dumps(cluster.other_version("a worker that joined during the run"))
+    try:
+        return pickle.dumps(block.log_value(pickle.loads(points)))
+    except SeqbayesError as error:
+        return pickle.dumps(error)
+
+
 def _work(version: str, share: bytes, latest: bool, smooth: bool, keep: bool) -> bytes:
     """An error is returned, so that the one raised is the first key's, as it would be alone."""
     if version != stamp():
@@ -94,9 +129,9 @@ def _work(version: str, share: bytes, latest: bool, smooth: bool, keep: bool) ->
     return pickle.dumps((timeline.table, checkpoints, filter_of(timeline.final)))
 
 
-def _result(future: Any) -> tuple[pl.DataFrame, list[tuple[int, Checkpoint]], Any]:
+def _result(future: Any) -> Any:
     with cluster.explaining():
         outcome = pickle.loads(cluster.await_result(future))
     if isinstance(outcome, SeqbayesError):
         raise outcome
-    return outcome  # type: ignore[no-any-return]
+    return outcome

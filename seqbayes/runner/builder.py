@@ -69,7 +69,7 @@ class TimelineBuilder:
 
     def record(self, piece: Piece, more: Mapping[str, Any] | None = None) -> None:
         """Write down a trimmed piece, with any more columns for the same rows."""
-        places, last = self._places(piece.rows), piece.final
+        places, last = self._places(piece.rows), piece.typical
         self._kinds.put(places, last.kind)
         self._warnings.put(places, last.warning)
         summaries = {name: values for name, values in piece.columns.items() if not is_hidden(name)}

@@ -31,7 +31,9 @@ from seqbayes.filters.nested.particles import NestedParticles
 from seqbayes.filters.nested.switching.filter import Switching
 from seqbayes.filters.particle.bootstrap.filter import Bootstrap
 from seqbayes.filters.particle.still.filter import StillParticles
+from seqbayes.filters.pooled.likelihood import Pooled
 from seqbayes.filters.protocol import Filter
+from seqbayes.inference.pooling import quickened
 from seqbayes.likelihoods import LogLikelihood, Observations, Relation
 from seqbayes.transitions.base import Redraw
 from seqbayes.transitions.linear import read_entries
@@ -70,7 +72,7 @@ def to_plain(value: Any) -> Any:
             return to_plain({"form": value.form, **value.record()})
         case Observed():
             return to_plain(_observations(value))
-        case Joint():
+        case Joint() | Pooled():
             return to_plain(value.record())
         case Constant() | Name() | Call():
             return _tree(value)
@@ -90,6 +92,8 @@ def from_plain(value: Any) -> Any:
         return FORMS[parts["form"]].from_record(parts)
     if "stand_ins" in parts:
         return Joint.from_record(parts)
+    if "starts" in parts:
+        return quickened(Pooled.from_record(parts))
     if "observed" in parts:
         return _read_observations(parts)
     return _read_part_of_a_model(parts) if "family" in parts or "transition" in parts else parts
@@ -168,10 +172,7 @@ def _read_part_of_a_model(parts: dict[str, Any]) -> Any:
 
 
 def _table(table: ChanceTable) -> dict[str, Any]:
-    entries = table.numbers.tolist()
-    for row, column, formula in table.formulas:
-        entries[row][column] = formula
-    return {"rows": table.rows, "columns": table.columns, "entries": entries}
+    return {"rows": table.rows, "columns": table.columns, "entries": table.entries}
 
 
 def _read_table(parts: Mapping[str, Any]) -> dict[Any, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import attrs
@@ -32,6 +32,7 @@ from seqbayes.expr import (
 )
 from seqbayes.filters import planner
 from seqbayes.filters.particle.checks import TOO_RARE
+from seqbayes.filters.pooled.averages import Mixtures
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.steps import steps_of_models
 from seqbayes.likelihoods import LogLikelihood
@@ -65,6 +66,7 @@ class Answers:
     values: dict[str, Value] = attrs.field(factory=dict)
     warnings: list[tuple[int, str]] = attrs.field(factory=list)
     _forecasts: dict[tuple[int, float], Filter] = attrs.field(factory=dict)
+    _alike: dict[Hashable, Answer] = attrs.field(factory=dict)
 
     def add(self, report: Report) -> None:
         rows = np.asarray(self.piece.rows)
@@ -98,9 +100,11 @@ class Answers:
         if isinstance(self.piece.filters, Batch) and asked.any():
             some = slice(None) if asked.all() else np.flatnonzero(asked)
             answer = self._ask_batch(query, some, level[some], take(covariates, some), ahead[some])
-            if answer is not None:
+            if answer is not None and (self._is_exact or isinstance(answer, Labels)):
                 return _scatter(answer, asked)
-        quick = self._ask_snapshots(query, level, covariates, asked, ahead)
+            quick = np.asarray(_scatter(np.nan if answer is None else answer, asked))
+        else:
+            quick = self._ask_snapshots(query, level, covariates, asked, ahead)
         if not (rest := asked & np.isnan(quick)).any():
             return quick
         answers: list[Any] = [None if math.isnan(value) else value for value in quick.tolist()]
@@ -116,27 +120,38 @@ class Answers:
     def _ask_batch(
         self, query: Query, some: slice | Array, level: Array, covariates: Scope, ahead: Array
     ) -> Value | None:
-        if not isinstance(batch := self.piece.filters, Batch):
+        if not isinstance(batch := self.piece.filters, Batch) or (self._is_shared(query) and not covariates):
             return None
         later = self.forecaster.of_batch(batch.take(some), np.asarray(self.piece.rows)[some], ahead)
         return None if later is None else _ask_many(later, query, level, covariates)
+
+    def _is_shared(self, query: Query) -> bool:
+        """Whether it is only about unknowns that all the keys share, so that one filter answers for them all."""
+        names = query.targets[0][1].names - query.covariates
+        return not self._is_exact and names.issubset(self.piece.typical.unknowns)
+
+    @property
+    def _is_exact(self) -> bool:
+        return not isinstance(self.piece.filters, Batch) or self.piece.filters.is_exact
 
     def _time_until(self, query: Query, level: Array, covariates: Scope, within: Array, asked: Array) -> Array:
         """On the rows that are listed."""
         for i in asked[~NON_NEGATIVE.holds(within[asked])]:
             raise ModelError(NON_NEGATIVE.complaint("within", within[i]), int(self.piece.rows[i]))
         forecaster, exact = self.forecaster, isinstance(self.piece.filters, Batch)
-        margin = _margin(query) if forecaster.quickest_wave < math.inf and self.piece.final.kind == "gaussian" else None
+        margin = (
+            _margin(query) if forecaster.quickest_wave < math.inf and self.piece.typical.kind == "gaussian" else None
+        )
         posed = margin or attrs.evolve(query, statistic="prob")
 
         def ask(some: Array, ahead: Array) -> Array:
             later, tails = self._advanced(take(covariates, some), ahead), 1 - level[some]
-            if (answers := self._ask_batch(posed, some, tails, later, ahead)) is None:
-                answers = []
-                for k, i in enumerate(some.tolist()):
-                    answers.append(self._ask_one(posed, i, float(tails[k]), float(ahead[k]), _constants(later, k)))
-                    self._forecasts.clear()
-            return np.broadcast_to(np.asarray(answers, float), some.shape)
+            found = self._ask_batch(posed, some, tails, later, ahead)
+            answers = np.full(some.shape, np.nan if found is None else found, float)
+            for k in np.flatnonzero(np.isnan(answers)).tolist() if found is None or not self._is_exact else ():
+                answers[k] = self._ask_one(posed, int(some[k]), float(tails[k]), float(ahead[k]), _constants(later, k))
+                self._forecasts.clear()
+            return answers
 
         def excess(some: Array, ahead: Array) -> Array:
             answers, p = ask(some, ahead), level[some]
@@ -171,7 +186,10 @@ class Answers:
     def _ask_one(self, query: Query, i: int, level: float, ahead: float, constants: Mapping[str, Constant]) -> Any:
         row = int(self.piece.rows[i])
         try:
-            belief = self.piece.filter_at(i)
+            if shared := self._is_shared(query):
+                belief, ahead = self.piece.typical, 0.0
+            else:
+                belief = self.piece.filter_at(i)
             if ahead:
                 if (i, ahead) not in self._forecasts:
                     if isinstance(self.piece.filters, Batch):  # which has no limit on its rows
@@ -179,7 +197,9 @@ class Answers:
                     self._forecasts[i, ahead] = self.forecaster.of_filter(belief, row, ahead)
                 belief = self._forecasts[i, ahead]
                 self.warnings += [(row, belief.warning)] if belief.warning else []
-            answer = _ask_filter(belief, query, level, constants, lambda: self.forecaster.sampling_at(row))
+            if (answer := self._alike.get(question := (query, level, *constants.items()))) is None:
+                answer = _ask_filter(belief, query, level, constants, lambda: self.forecaster.sampling_at(row))
+                self._alike |= {question: answer} if shared else {}
         except SeqbayesError as error:
             error.row = row
             raise
@@ -245,7 +265,7 @@ def _ask_many(beliefs: Batch | Snapshots, query: Query, level: Array, covariates
     if (law := beliefs.law(quantity if distribution is None else distribution, covariates)) is None:
         return None
     if query.statistic == "prob" and distribution is not None:
-        assert isinstance(law, Law | Predictions)
+        assert isinstance(law, Law | Predictions | Mixtures)
         return chance(quantity, Tails.of(law), distribution.labels, covariates)
     return law.quantile(level) if query.statistic in _QUANTILES else getattr(law, query.statistic)()
 

@@ -12,6 +12,7 @@ import numpy as np
 from seqbayes.arrays import Numbers
 from seqbayes.dist.law import Law
 from seqbayes.expr import Expr, Label, Scope, evaluate_numbers
+from seqbayes.filters.pooled.averages import Mixtures
 from seqbayes.marginals import Univariate
 from seqbayes.marginals.snapshots.base import Predictions
 from seqbayes.scenario.language import parts
@@ -29,7 +30,7 @@ class Tails:
     """None if it is continuous."""
 
     @classmethod
-    def of(cls, source: Law | Univariate | Predictions) -> "Tails":
+    def of(cls, source: Law | Univariate | Predictions | Mixtures) -> "Tails":
         if not isinstance(source, Law):
             return cls(source.cdf, source.sf, source.between, source.pmf if source.discrete else None)
         return cls(

@@ -29,6 +29,7 @@ from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.language import ORDERINGS, parts
 from seqbayes.scenario.outlook import Outlook
 from seqbayes.scenario.plan import Plan
+from seqbayes.scenario.pooling import Pooling
 from seqbayes.scenario.priors import key_covariates, make_priors, sampling_of
 from seqbayes.scenario.recording import Recorder, step_numbers
 from seqbayes.scenario.reports import Report
@@ -69,6 +70,7 @@ class Job:
     origins: Array | None
     horizon: Horizon | None
     outlook: Outlook | None
+    pooling: Pooling | None
 
     @classmethod
     def prepare(
@@ -95,7 +97,11 @@ class Job:
         evolution = {m.name: by_model[m.name].moves[: sum(p.when is None for p in m.predicts)] for m in plan.models}
         covariates = key_covariates(plan.models, rows, [point.covariates if point else None for point in resumed])
         steps = Steps.of_models(by_model)
-        priors = _resume(make_priors(plan, rows, covariates, steps), resumed)
+        pooling = Pooling.prepare(plan, steps, rows.starts, covariates, inspector) if plan.shared else None
+        if pooling:
+            steps, priors = pooling.steps, pooling.newcomer
+        else:
+            priors = _resume(make_priors(plan, rows, covariates, steps), resumed)
         sampling = functools.partial(sampling_of, plan.method, rows.keys)
         captions = attrs.evolve(captions_of(plan, rows, by_model), labels=plan.labels)
         reached = earlier + np.diff(rows.starts)
@@ -103,9 +109,8 @@ class Job:
         series = Series(steps, rows.starts, priors, captions, sampling, outlook.future if outlook else None)
         forecaster = Forecaster(evolution, rows.clock is not None, times, series.sampling_at)
         recorder, notes = Recorder(plan, rows, cells, forecaster, earlier), [*rows.notes, *notes]
-        return cls(
-            plan, rows, series, recorder, inspector.flags, tuple(notes), resumed, covariates, origins, horizon, outlook
-        )
+        parts = recorder, inspector.flags, tuple(notes), resumed, covariates, origins, horizon, outlook, pooling
+        return cls(plan, rows, series, *parts)
 
     def run(
         self,
@@ -117,10 +122,14 @@ class Job:
     ) -> Timeline:
         """The timeline. `on_checkpoint` is given each key's position and where it stands after its last row."""
         plan, rows, ends = self.plan, self.rows, self.rows.starts[1:] - 1
+        latest |= bool(self.pooling) and not smooth
         # An alert that holds until it clears depends on every row, shown or not.
         sparse = latest and not any(alert.clear for alert in plan.alerts)
         needs = engine.Needs(sparse, plan.has_queries, plan.source.data.on_bad == "skip")
-        pieces = (engine.smooth if smooth else engine.follow)(self.series, needs)
+        if self.pooling:
+            pieces = self.pooling.pieces(smooth=not latest)
+        else:
+            pieces = (engine.smooth if smooth else engine.follow)(self.series, needs)
         builder, finals = TimelineBuilder(len(rows), ends if sparse else None), dict[int, Filter]()
         bad_rows, outlook = list(self.flags.items()), self.outlook
         later = outlook.builder() if outlook else builder
@@ -132,7 +141,7 @@ class Job:
                     closing = np.flatnonzero(np.isin(piece.rows, ends)).tolist()
                     finals |= {int(piece.rows[i]): piece.filter_at(i) for i in closing}
                 elif piece.rows[-1] == ends[-1]:
-                    finals[int(ends[-1])] = piece.final
+                    finals[int(ends[-1])] = piece.typical
         for row, flag in bad_rows:
             builder.flag(row, flag)
         held = [[bool(point and point.alerts[i]) for point in self.resumed] for i in range(len(plan.alerts))]

@@ -7,7 +7,7 @@ import attrs
 from seqbayes.beliefs.arguments import check_states, priors_for
 from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
-from seqbayes.errors import ModelError, shorten, suggest
+from seqbayes.errors import ModelError, ScenarioError, shorten, suggest
 from seqbayes.expr import Call, Expr, check_name
 from seqbayes.hidden import shown
 from seqbayes.scenario import schema
@@ -61,6 +61,8 @@ class Model:
     """Those priors, as written: `a if condition else b`."""
     predicts: tuple[Predict, ...]
     updates: tuple[Update, ...]
+    shared: tuple[str, ...]
+    """The unknowns that all keys have in common. Their priors come first."""
 
     @property
     def prior_covariates(self) -> frozenset[str]:
@@ -69,15 +71,36 @@ class Model:
 
 
 def read_models(document: schema.Document, file: str, uses: dict[str, Use]) -> tuple[Model, ...]:
+    if document.shared:
+        _check_sharing(document, file)
     rivals = document.model or {"": schema.Rival()}
     return tuple(_read_model(document, name, rival, file, uses) for name, rival in rivals.items())
+
+
+def _check_sharing(document: schema.Document, file: str) -> None:
+    faults = {
+        "shared": not document.data.key and "unknowns are shared among keys. Add data.key, or list them under [prior].",
+        "prior": not document.prior
+        and "the keys have no unknowns of their own. Add some; or drop data.key, and list the shared ones here.",
+        "model": document.model
+        and "rival models cannot have [shared]. Run each alone, and compare their log_evidence.",
+    }
+    for name in (name for name in document.prior if name in document.shared):
+        faults[f"prior.{name}"] = f'"{name}" is under [shared] too. Keep one of the two.'
+    for number in (number for number, alert in enumerate(document.alert, 1) if alert.clear is not None):
+        faults[f"alert[{number}].clear"] = (
+            "with [shared], any new row changes every key's past, so no alert can hold until it clears. Remove clear."
+        )
+    for place in (place for place, fault in faults.items() if fault):
+        raise ScenarioError(f"{file}, {place}: {faults[place]}")
 
 
 def _read_model(document: schema.Document, name: str, rival: schema.Rival, file: str, uses: dict[str, Use]) -> Model:
     own = f"model.{name}."
     lets = {key: (f"let.{key}", value) for key, value in document.let.items()}
     lets |= {key: (f"{own}let.{key}", value) for key, value in rival.let.items()}
-    texts = {key: (f"prior.{key}", text) for key, text in document.prior.items()}
+    texts = {key: (f"shared.{key}", text) for key, text in document.shared.items()}
+    texts |= {key: (f"prior.{key}", text) for key, text in document.prior.items()}
     texts |= {key: (f"{own}prior.{key}", text) for key, text in rival.prior.items()}
     with blaming(file, own + "weight"):
         if not 0 <= rival.weight < math.inf:
@@ -85,8 +108,16 @@ def _read_model(document: schema.Document, name: str, rival: schema.Rival, file:
     reader = Reader(file, lets, list(texts), uses, document.data.naming)
     reader.check_lets()
     priors, choices, processes = _read_priors(reader, texts, keyed=bool(document.data.key))
+    shared = tuple(document.shared)
+    for unknown in shared:
+        with blaming(file, f"shared.{unknown}"):
+            if unknown in processes:
+                raise ModelError("a process moves, but a shared unknown stays still. List it under [prior].")
+            for stray in sorted(choices.get(unknown, priors[unknown]).names.difference(shared)):
+                near = suggest(stray, [*lets, *shared])
+                raise ModelError(f'"{stray}" is not known. {near} All keys have this prior, so it can use no column.')
     predicts = tuple(
-        _read_predict(reader, priors, block, f"{own * (rival.predict is not None)}predict[{number}]")
+        _read_predict(reader, priors, shared, block, f"{own * (rival.predict is not None)}predict[{number}]")
         for number, block in enumerate(document.predict if rival.predict is None else rival.predict, 1)
     )
     predicts += _evolve(reader, priors, processes, predicts, texts)
@@ -94,7 +125,7 @@ def _read_model(document: schema.Document, name: str, rival: schema.Rival, file:
         _read_update(reader, priors, block, f"{own * (rival.update is not None)}update[{number}]")
         for number, block in enumerate(document.update if rival.update is None else rival.update, 1)
     )
-    return Model(name, rival.weight, reader, priors, choices, predicts, updates)
+    return Model(name, rival.weight, reader, priors, choices, predicts, updates, shared)
 
 
 def _read_priors(
@@ -181,19 +212,21 @@ def refuse_stray_overrides(document: schema.Document, models: tuple[Model, ...])
 
 
 def _read_predict(
-    reader: Reader, priors: dict[str, Distribution], block: dict[str, schema.Formula], at: str
+    reader: Reader, priors: dict[str, Distribution], shared: tuple[str, ...], block: dict[str, schema.Formula], at: str
 ) -> Predict:
-    unknowns, steps = tuple(priors), {}
+    unknowns, steps = tuple(name for name in priors if name not in shared), {}
     for name, text in block.items():
         if name != "when":
             with blaming(reader.file, f"{at}.{name}"):
+                for still in (each.strip() for each in name.split(",") if each.strip() in shared):
+                    raise ModelError(f'"{still}" is shared, so it stays still. Remove this, or list it under [prior].')
                 expr = reader.read(text, f"{at}.{name}", known=["dt"])
                 check_states(expr, states_of(priors))
                 steps[name] = expr, make_transition(expr)
     with blaming(reader.file, at):
         if not steps:
             raise ModelError('nothing moves. Add a transition, such as x = "RandomWalk(sd=1)".')
-        covariates = frozenset(name for expr, _ in steps.values() for name in expr.names) - {"dt", *unknowns}
+        covariates = frozenset(name for expr, _ in steps.values() for name in expr.names) - {"dt", *priors}
         key, (first, step) = next(iter(steps.items()))
         # One that can only be about the whole state may go under any name.
         whole = isinstance(step, Forget) and isinstance(step.toward, dict)
@@ -202,7 +235,7 @@ def _read_predict(
         whole |= isinstance(step, Linear) and "," not in key and len(step.slopes) == len(shown(unknowns))
         alone = whole and all(expr == first for expr, _ in steps.values())
         given = step if alone else {name: step for name, (_, step) in steps.items()}
-        move = Move.read(given, unknowns, covariates=dict.fromkeys(covariates))
+        move = Move.read(given, unknowns, covariates=dict.fromkeys([*covariates, *shared]))
     when = read_row_expression(reader, block["when"], f"{at}.when") if "when" in block else None
     return Predict(at, move, covariates, when)
 

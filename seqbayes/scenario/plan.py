@@ -73,6 +73,10 @@ class Plan:
         return cls(file, text, tables, document, title, source, models, reports, alerts, labels, document.belief)
 
     @property
+    def shared(self) -> tuple[str, ...]:
+        return self.models[0].shared
+
+    @property
     def all_reports(self) -> list[Report]:
         """The reports, and then the conditions of the alerts."""
         return [*self.reports, *(part for alert in self.alerts for part in (alert.when, alert.clear) if part)]

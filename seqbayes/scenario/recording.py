@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
+from seqbayes.filters.protocol import Batch
 from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.engine import Piece
 from seqbayes.scenario.answers import Answers
@@ -33,7 +34,8 @@ class Recorder:
         for report in self.plan.all_reports:
             answers.add(report)
         builder.record(piece, answers.columns())
-        for row, warning in answers.warnings:
+        own = piece.filters.warnings if isinstance(piece.filters, Batch) else ()
+        for row, warning in [*((int(piece.rows[i]), text) for i, text in own), *answers.warnings]:
             builder.flag(row, warning)
 
     def table(self, builder: TimelineBuilder, before: Sequence[Array]) -> pl.DataFrame:

@@ -112,6 +112,7 @@ class Document:
     title: str | None = None
     data: Data = Data()
     let: dict[str, Any] = attrs.field(factory=dict)
+    shared: dict[str, Formula] = attrs.field(factory=dict)
     prior: dict[str, Formula] = attrs.field(factory=dict)
     predict: list[dict[str, Formula]] = attrs.field(factory=list)
     update: list[Update] = attrs.field(factory=list)

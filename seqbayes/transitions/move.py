@@ -111,7 +111,7 @@ class Move:
         steps = {name: step for name, step in self.transitions.items() if isinstance(step, Forget)}
         if not steps:
             return None
-        toward = {name: s.toward[name] if isinstance(s.toward, dict) else s.toward for name, s in steps.items()}
+        toward = {name: step.toward_of(name) for name, step in steps.items()}
         return next(iter(steps.values())).kept(self.scope), toward
 
     @quiet

@@ -84,6 +84,9 @@ class Forget(Transition):
         targets = self.toward.values() if isinstance(self.toward, dict) else [self.toward]
         return self.keep, *(expr for target in targets for expr in target.expressions)
 
+    def toward_of(self, name: str) -> Distribution:
+        return self.toward[name] if isinstance(self.toward, dict) else self.toward
+
     def kept(self, scope: Scope) -> Numbers:
         """The power `k`."""
         return np.power(_probability(self.keep, "Forget's keep", scope), scope["dt"])

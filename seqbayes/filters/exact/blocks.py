@@ -77,12 +77,12 @@ def scan_in_blocks(
     for keys in groups[:1]:  # alone, since it may have to compile the kernel
         work_through(keys)
     if len(groups) > 1:
-        with ThreadPoolExecutor(_cores()) as pool:
+        with ThreadPoolExecutor(cores()) as pool:
             list(pool.map(work_through, groups[1:]))
     return np.asarray(cursors - starts[:-1])
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

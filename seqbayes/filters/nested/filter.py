@@ -18,11 +18,13 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import ImpossibleObservationError, ModelError, SeqbayesError
 from seqbayes.expr import Expr, Label, Name, evaluate, label_text
+from seqbayes.filters.exact.conjugate.filter import ConjugateBatch
 from seqbayes.filters.exact.kalman.filter import UNDETERMINED, KalmanBatch
 from seqbayes.filters.grid.filter import IMPROPER
 from seqbayes.filters.grid.still.error import existing
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
+from seqbayes.filters.nested.conjugate import widened
 from seqbayes.filters.nested.inner import Filters, Inner, Points, moments_of
 from seqbayes.filters.nested.likelihoods import Integrated, Joint
 from seqbayes.filters.nested.queries import NestedQueries
@@ -48,7 +50,7 @@ class Nested(NestedQueries, Generic[Outer]):
     # What the outer filter provides.
 
     @abstractmethod
-    def _points(self) -> tuple[Points, Array]:
+    def points(self) -> tuple[Points, Array]:
         """Where each update is evaluated, and the log weights of the first of those points. The rest are probes."""
 
     @abstractmethod
@@ -109,7 +111,7 @@ class Nested(NestedQueries, Generic[Outer]):
         return UNDETERMINED if isinstance(batch, KalmanBatch) and batch.lacks(expressions, point) else None
 
     def _kept(self) -> tuple[Points, Filters, Array]:
-        where = self._points()
+        where = self.points()
         return *self.inner.keep(where[0], len(where[1])), where[1]
 
     def summary(self) -> dict[str, float]:
@@ -181,6 +183,10 @@ class Nested(NestedQueries, Generic[Outer]):
                 self.inner.refuse_moves(points.take(np.array([lost.argmax()])), steps)
         return self._with(self.outer.update(Integrated(later, self.inner, steps)), later)
 
+    def with_inner(self, inner: Inner) -> Self:
+        """With other exact filters in place of its own. The outer filter checks that its points serve those."""
+        return self._with(self.outer.update(Integrated(inner, self.inner)), inner)
+
     def _with(self, outer: Any, inner: Inner) -> Self:
         """The outer filter's history is one likelihood, so it holds no filters of earlier rows."""
         target = attrs.evolve(outer.target, history=History((Integrated(inner),)))
@@ -225,7 +231,7 @@ class Nested(NestedQueries, Generic[Outer]):
                 return self
             inner = Smoothed(self.split, hindsight=hindsight, row=row)
             if not are_enough[row]:
-                return self._with(self.outer.update(Integrated(inner, self.inner)), inner)
+                return self.with_inner(inner)
             return attrs.evolve(self._with(self.outer, inner), smoothed_moments=(means[:, [row]], sds[:, [row]]))
 
         return on
@@ -234,7 +240,7 @@ class Nested(NestedQueries, Generic[Outer]):
 
     def as_priors(self) -> tuple[dict[str, Distribution], list[Likelihood]]:
         inner = self.inner
-        if len(self.unknowns) <= MOST_UNKNOWNS and not (inner.past.has_moved or isinstance(inner, Smoothed)):
+        if len(self.unknowns) <= MOST_UNKNOWNS and inner.from_priors and not inner.past.has_moved:
             return self.split.priors, inner.past.likelihoods
         priors, joint = self._joint({name: Name(name) for name in self.split.inner})
         return priors, [joint]
@@ -251,6 +257,9 @@ class Nested(NestedQueries, Generic[Outer]):
         if states := self.split.states:
             return dist.Categorical(dict.fromkeys(states, 1 / len(states)))
         points, filters, log_weights = self._kept()
+        if isinstance(filters.batch, ConjugateBatch):
+            (typical,) = filters.batch[int(log_weights.argmax())].as_priors()[0].values()
+            return widened(typical)
         assert isinstance(filters.batch, KalmanBatch)
         mean, deviations = filters.batch.loadings(quantity, points.scope)
         mean, sd, weights = mean[: len(log_weights)], np.linalg.norm(deviations, axis=0), np.exp(log_weights)

@@ -35,7 +35,7 @@ class NestedGrid(Nested[StillGrid]):
     def start(cls, inner: Inner, log_evidence: float) -> Self:
         return cls(StillGrid.of(inner.split.outer_priors, [Integrated(inner)], log_evidence), inner)
 
-    def _points(self) -> tuple[Points, Array]:
+    def points(self) -> tuple[Points, Array]:
         return _points_of(self.outer.estimator), self.outer.logs[: self.outer.estimator.lattice.size]
 
     def _orders(self, residuals: Array, sds: Array, weights: Array) -> Array:

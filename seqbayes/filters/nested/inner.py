@@ -7,7 +7,7 @@ kept from row to row, so that the steps are only taken again when the points cha
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 import attrs
 import numpy as np
@@ -15,15 +15,13 @@ import numpy as np
 from seqbayes.arrays import Array, quiet
 from seqbayes.expr import Labels, Scope, Value, pick
 from seqbayes.filters.exact.chain.filter import ChainBatch
-from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.exact.conjugate.filter import ConjugateBatch
 from seqbayes.filters.nested.past import Past
-from seqbayes.filters.nested.split import Split
+from seqbayes.filters.nested.split import Exact, Split
 from seqbayes.filters.protocol import Filter, Record
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Moments, shape_of
 from seqbayes.marginals.mixtures import flatten, take
-
-Exact: TypeAlias = KalmanBatch | ChainBatch
 
 _RECENT, _FEW = 3, 90  # sets of points that are remembered; and under so many points, only the last set is
 _GOLDEN = 0x9E3779B97F4A7C15  # the usual multiplier of a hash
@@ -84,13 +82,7 @@ class Filters:
 
     @classmethod
     def joined(cls, parts: Sequence["Filters"]) -> "Filters":
-        first: Any = parts[0].batch
-        arrays = {
-            name: np.concatenate([getattr(part.batch, name) for part in parts], axis=-1)
-            for name, value in attrs.asdict(first, recurse=False).items()
-            if isinstance(value, np.ndarray)
-        }
-        return cls(attrs.evolve(first, **arrays), np.concatenate([part.log_others for part in parts]))
+        return cls(joined([part.batch for part in parts]), np.concatenate([part.log_others for part in parts]))
 
     @property
     @quiet
@@ -105,7 +97,7 @@ class Filters:
     def after(self, steps: Steps, points: Points, *, latest: bool = True) -> "Filters":
         """After the last row; or after each, a row at a time."""
         batch, others = self.batch, self.log_others[None]
-        names = (batch.name,) if isinstance(batch, ChainBatch) else batch.unknowns
+        names = batch.unknowns
         seen = [each for each in steps.likelihoods if not each.is_empty]
         for each in (each for each in seen if not each.among(names)):
             at = points.scope
@@ -113,6 +105,18 @@ class Filters:
         own = Steps(len(steps), tuple(steps.acting_moves), tuple(each for each in seen if each.among(names)))
         others = np.broadcast_to(others, (1 if latest else len(steps), len(points)))
         return Filters(batch.scan_each(own, points.scope, latest=latest), others.ravel())
+
+
+def joined(batches: Sequence[Exact]) -> Exact:
+    first: Any = batches[0]
+    axis = 0 if isinstance(first, ConjugateBatch) else -1
+    arrays = {
+        name: np.concatenate([getattr(batch, name) for batch in batches], axis=axis)
+        for name, value in attrs.asdict(first, recurse=False).items()
+        if isinstance(value, np.ndarray)
+    }
+    whole: Exact = attrs.evolve(first, **arrays)
+    return whole
 
 
 def moments_of(batch: Exact) -> Moments:
@@ -139,6 +143,9 @@ class Memo:
 
 @attrs.frozen(eq=False)
 class Inner:
+    from_priors: ClassVar[bool] = True
+    """Whether the priors and the past are all that it knows, so that another filter could start over from those."""
+
     split: Split
     past: Past = attrs.Factory(Past)
     memo: Memo = attrs.field(init=False, factory=Memo)
@@ -154,11 +161,12 @@ class Inner:
                 (self.memo.small if len(points) < _FEW else self.memo.large).append((points, filters))
         return filters
 
+    def laws_at(self, points: Points) -> Filters:
+        """As `at`, where a log likelihood need only say whether a filter is alive."""
+        return self.at(points)
+
     def start(self, points: Points) -> Filters:
-        kind = ChainBatch if self.split.is_chain else KalmanBatch
-        batch = kind.for_each(self.split.priors_of(self.split.inner), points.scope, len(points))
-        assert batch is not None
-        return Filters(batch, np.zeros(len(points)))
+        return Filters(self.split.start(points.scope, len(points)), np.zeros(len(points)))
 
     def _replayed(self, points: Points) -> Filters:
         return functools.reduce(lambda so_far, steps: so_far.after(steps, points), self.past.blocks, self.start(points))

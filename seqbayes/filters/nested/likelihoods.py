@@ -14,7 +14,9 @@ from seqbayes.dist.normal import NormalLaw
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Name, Scope, pack, pick
 from seqbayes.filters.exact.chain.filter import ChainBatch
-from seqbayes.filters.nested.inner import Exact, Inner, Points, moments_of
+from seqbayes.filters.exact.conjugate.filter import ConjugateBatch
+from seqbayes.filters.nested.inner import Inner, Points, moments_of
+from seqbayes.filters.nested.split import Exact
 from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Integrating, Likelihood, Moments, shape_of
@@ -129,6 +131,9 @@ class Joint(_OfInner):
         if isinstance(batch, ChainBatch):
             states = positions_among(batch.states, at[batch.name])
             return np.asarray(batch.log_chances[states, np.arange(len(batch)).reshape(shape)])
+        if isinstance(batch, ConjugateBatch):
+            ((name, law),) = batch.take(np.arange(len(batch)).reshape(shape)).laws.items()
+            return np.asarray(law.log_pdf(at[name]))
         total, basis = np.zeros(()), list[tuple[Array, Array]]()
         for name, quantity in self.quantities.items():
             mean, deviations = batch.loadings(quantity, points.scope)

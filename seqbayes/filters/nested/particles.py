@@ -38,7 +38,7 @@ class NestedParticles(Nested[StillParticles]):
     def ess(self) -> float:
         return self.outer.ess
 
-    def _points(self) -> tuple[Points, Array]:
+    def points(self) -> tuple[Points, Array]:
         outer = self.outer
         rows = np.hstack([outer.cloud.without_dead().rows, *([outer.probes.rows] if outer.probes else [])])
         return Points(outer.layout.scope(rows)), outer.cloud.log_weights

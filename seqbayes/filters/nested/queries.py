@@ -7,29 +7,23 @@ same checks: of the cells, of the tails, and of the particles' number.
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
-import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes import dist, marginals
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes import marginals
 from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.distribution import Family
-from seqbayes.dist.law import Law
-from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import AccuracyWarning, Answer, ModelError
 from seqbayes.expr import (
     Call,
     Constant,
     Expr,
-    Label,
     Name,
     Scope,
     Value,
-    as_affine,
     call,
     evaluate_numbers,
     label_text,
@@ -37,11 +31,14 @@ from seqbayes.expr import (
     substitute,
 )
 from seqbayes.expr.tree import COMPARISONS
-from seqbayes.filters.exact.chain.filter import ChainBatch, ChainFilter
+from seqbayes.filters.exact.chain.filter import ChainBatch
+from seqbayes.filters.exact.conjugate.filter import ConjugateBatch
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.exact.kalman.reduction import affine_parts
 from seqbayes.filters.grid.still.filter import StillGrid
-from seqbayes.filters.nested.inner import Inner, Points
+from seqbayes.filters.nested.conditional import Conditional, ConjugateConditional
+from seqbayes.filters.nested.conjugate import ConjugateSplit
+from seqbayes.filters.nested.inner import Inner
 from seqbayes.filters.nested.likelihoods import InStates
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.particle.still.filter import StillParticles
@@ -61,79 +58,6 @@ DRAWN = (
     "particles, and is less accurate than the belief. Ask about a sum of those unknowns, or accept Particle's accuracy."
 )
 _NEGLIGIBLE = 1e-13  # a state with less probability cannot change one of 1e-9 by much
-
-
-@attrs.frozen(eq=False, slots=False, repr=False)
-class Conditional(Distribution):
-    """The law of a quantity or of the next observation, given the outer unknowns. It must have a closed form."""
-
-    inner: Inner
-    target: Expr | Distribution
-
-    @property
-    def discrete(self) -> bool:
-        return self.inner.split.is_chain
-
-    @functools.cached_property
-    def labels(self) -> tuple[Label, ...]:
-        if not self.discrete:
-            return ()
-        (name,), states = self.inner.split.inner, self.inner.split.states
-        return self._table(ChainFilter(name, states, np.ones(len(states)), False, 0.0).batch()).labels
-
-    @functools.cached_property
-    def expressions(self) -> tuple[Expr, ...]:
-        """Those of the outer unknowns, whose jumps and kinks a grid looks for."""
-        form = None if self.discrete else as_affine(self._location, self.inner.split.inner)
-        scatter = self.target.expressions[1:] if isinstance(self.target, Distribution) else ()
-        return *map(Name, self.inner.split.outer), *((form.offset, *form.slopes) if form else ()), *scatter
-
-    @property
-    def _location(self) -> Expr:
-        target = self.target
-        return target.expressions[0] if isinstance(target, Distribution) else _exponent(target) or target
-
-    def substitute(self, replacements: Mapping[str, Expr]) -> Self:
-        raise TypeError("its names are those at which the inner filters are run, so they cannot be replaced")
-
-    def bind(self, scope: Scope) -> tuple[Law, Numbers]:
-        (points, shape), kept = self.inner.points(scope), self.inner.memo.kept
-        where = kept and kept[0].find(points)
-        numbers, valid = self._at(points) if where is None else (each[where] for each in self._at_kept)
-        numbers, valid = numbers.reshape(*shape, -1), valid.reshape(shape)
-        if self.discrete:
-            return TableLaw(self.labels, numbers), valid
-        law, target = NormalLaw(numbers[..., 0], numbers[..., 1]), self.target
-        is_log = isinstance(target, dist.LogNormal) if isinstance(target, Distribution) else _exponent(target)
-        return LogNormalLaw(law) if is_log else law, valid
-
-    @functools.cached_property
-    def _at_kept(self) -> tuple[Array, Array]:
-        """One answer asks for the law at these points, or at some of them, many times."""
-        assert self.inner.memo.kept
-        return self._at(self.inner.memo.kept[0])
-
-    @quiet
-    def _at(self, points: Points) -> tuple[Array, Array]:
-        """A row for each point, with the chance of each label or else a mean and an sd; and where those are valid."""
-        filters, target = self.inner.at(points), self.target
-        batch, valid = filters.batch, filters.log_likelihoods > -np.inf
-        if isinstance(batch, ChainBatch):
-            return self._table(batch).chances, valid
-        mean, deviations = batch.loadings(self._location, points.scope)
-        variance = np.square(deviations).sum(axis=0)
-        if isinstance(target, dist.Normal | dist.LogNormal):
-            variance = variance + np.square(np.asarray(target.scatter(points.scope)))
-            valid = valid & target.bind({**points.scope, **dict.fromkeys(batch.unknowns, 0.0)})[1]
-        return np.array([mean, np.sqrt(variance)]).T, valid & np.isfinite(mean + variance)
-
-    def _table(self, batch: ChainBatch) -> TableLaw:
-        law = batch.law(self.target, {})
-        assert isinstance(law, TableLaw)
-        return law
-
-    def __repr__(self) -> str:
-        return str(self.target)
 
 
 class _Unreached(Delegating):
@@ -180,7 +104,7 @@ class NestedQueries(Filter):
                 values_at(quantity, {split.inner[0]: pack(split.states)}, len(split.states))  # which refuses NaN
                 return self.outer.predictive(Conditional(self.inner, quantity))
             return self._by_state(quantity, lambda outer, own: outer.marginal(own))
-        if _is_normal(split, quantity):
+        if split.has_law(quantity):
             return self._averaged_law(quantity)
         joint, own, warnings = self._reduced(quantity)
         return joint.marginal(own).with_warnings(warnings)
@@ -193,7 +117,7 @@ class NestedQueries(Filter):
             return Undefined(reason)
         if split.is_chain:
             return self._by_state(distribution, lambda outer, own: outer.predictive(own))
-        if split.is_linear(distribution):
+        if split.has_law(distribution):
             return self._averaged_law(distribution)
         joint, law, warnings = self._reduced(distribution)
         return joint.predictive(law).with_warnings(warnings)
@@ -210,7 +134,7 @@ class NestedQueries(Filter):
             warnings += [each for _, answer in answers for each in answer.warnings]
             return Answer(min(1.0, sum(chance * answer.value for chance, answer in answers)), warnings)
         match range_of(condition, self.unknowns, {}):
-            case quantity, low, high if _is_normal(split, quantity) and low <= high:
+            case quantity, low, high if split.has_law(quantity) and low <= high:
                 marginal = self.marginal(quantity)
                 one_sided = marginal.sf(low) if high == np.inf else marginal.cdf(high) if low == -np.inf else None
                 p = marginal.between(low, high) if one_sided is None else one_sided
@@ -233,14 +157,18 @@ class NestedQueries(Filter):
         """A draw of the inner unknowns at each of some points."""
         if reason := self.why_undefined(*map(Name, self.inner.split.inner)):
             raise ModelError(f"the belief cannot be sampled: {reason}")
-        batch = self.inner.at(self.inner.points(outer)[0]).batch
+        batch = self.inner.laws_at(self.inner.points(outer)[0]).batch
         if isinstance(batch, ChainBatch):
             return {batch.name: TableLaw(batch.states, batch.chances.T).sample(rng, len(batch))}
+        if isinstance(batch, ConjugateBatch):
+            return {name: law.sample(rng, len(batch)) for name, law in batch.laws.items()}
         scores = rng.standard_normal(batch.variances.shape) * np.sqrt(batch.variances)
         return dict(zip(batch.unknowns, batch.means + np.einsum("ijn,jn->in", batch.lower, scores), strict=True))
 
     def _averaged_law(self, target: Expr | Distribution) -> Univariate:
-        answer, split = self.outer.predictive(Conditional(self.inner, target)), self.inner.split
+        split = self.inner.split
+        given = ConjugateConditional if isinstance(split, ConjugateSplit) else Conditional
+        answer = self.outer.predictive(given(self.inner, target))
         orders = self.outer.estimator.orders[len(split.outer) :] if isinstance(self.outer, StillGrid) else ()
         heavy = [order for name, order in zip(split.inner, orders, strict=False) if name in target.names and order < 2]
         return _Unreached(answer, min(heavy)) if heavy else answer
@@ -287,7 +215,7 @@ class NestedQueries(Filter):
 
     def _are_independent(self, quantities: Iterable[Expr]) -> bool:
         point = self.inner.points(self.outer.sample(1, np.random.default_rng(0)))[0]
-        batch = self.inner.at(point).batch
+        batch = self.inner.laws_at(point).batch
         assert isinstance(batch, KalmanBatch)
         rows = np.array([batch.loadings(each, point.scope)[1][:, 0] for each in quantities])
         return bool(np.linalg.matrix_rank(rows / (np.abs(rows).max(axis=1, keepdims=True) + 1e-300), 1e-8) == len(rows))
@@ -297,15 +225,8 @@ def has_closed_form(split: Split, target: Expr | Distribution) -> bool:
     """Whether a query about a quantity, a condition or the next observation can do without a plain filter."""
     if split.is_chain or target.names.isdisjoint(split.inner):
         return True
-    if isinstance(target, Distribution):
-        return split.is_linear(target)
-    limited = range_of(target, target.names, {})
-    return _is_normal(split, limited[0] if limited else target)
-
-
-def _is_normal(split: Split, quantity: Expr) -> bool:
-    """Given the outer unknowns, on its own scale or on the log scale."""
-    return as_affine(_exponent(quantity) or quantity, split.inner) is not None
+    limited = None if isinstance(target, Distribution) else range_of(target, target.names, {})
+    return split.has_law(limited[0] if limited else target)
 
 
 @functools.lru_cache(maxsize=4)  # a row of a timeline may ask several things of one quantity
@@ -339,7 +260,3 @@ def _folded(expr: Expr) -> Expr:
     if expr.function in COMPARISONS and not expr.names:
         return call("==", Constant(1.0), Constant(float(evaluate_numbers(expr, {}))))
     return call(expr.function, *map(_folded, expr.arguments))
-
-
-def _exponent(quantity: Expr) -> Expr | None:
-    return quantity.arguments[0] if isinstance(quantity, Call) and quantity.function == "exp" else None

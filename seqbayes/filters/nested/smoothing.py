@@ -14,7 +14,8 @@ from seqbayes.arrays import Array, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError
 from seqbayes.filters.grid.still.thresholds import ALIAS_LIMIT
-from seqbayes.filters.nested.inner import Exact, Filters, Inner, Points, moments_of
+from seqbayes.filters.nested.inner import Filters, Inner, Points, moments_of
+from seqbayes.filters.nested.split import Exact
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Moments
 from seqbayes.marginals.mixtures import take
@@ -88,27 +89,32 @@ class Hindsight:
         size = max(1, _TILE // (length * self.start.split.numbers))
         for part in (slice(first, first + size) for first in range(0, len(points), size)):
             some = points.take(part)
-            batch = self.start.at(some).batch.smooth(self._for_each(some), np.arange(len(some) + 1) * length)
-            if batch is None:
-                raise ModelError("smoothing overflowed. Use narrower priors, or units that keep the unknowns nearer 1.")
-            yield part, batch
+            yield part, smooth_each(self.start.at(some).batch, self.steps, np.array([0, length]), some)
 
-    def _for_each(self, points: Points) -> Steps:
-        """The rows once for each point, as a fleet has them for each key."""
-        steps, inner = self.steps.take(np.tile(np.arange(len(self.steps)), len(points))), self.start.split.inner
-        given = take(points.scope, np.repeat(np.arange(len(points)), len(self.steps)))
 
-        def with_given(step: Step, names: Collection[str]) -> Step:
-            return attrs.evolve(step, covariates=step.covariates | {k: v for k, v in given.items() if k in names})
+def smooth_each(batch: Exact, steps: Steps, starts: Array, points: Points) -> Exact:
+    """From a filter for each key at the first point, then at the second, and so on: those on each row, likewise."""
+    length = len(steps)
+    rows = steps.take(np.tile(np.arange(length), len(points)))
+    given = take(points.scope, np.repeat(np.arange(len(points)), length))
 
-        moves = (with_given(move, move.names) for move in steps.moves)
-        seen = (each for each in steps.likelihoods if isinstance(each, Observed) and each.among(inner))
-        return Steps(len(steps), tuple(moves), tuple(with_given(each, each.distribution.names) for each in seen))
+    def with_given(step: Step, names: Collection[str]) -> Step:
+        return attrs.evolve(step, covariates=step.covariates | {k: v for k, v in given.items() if k in names})
+
+    moves = (with_given(move, move.names) for move in rows.moves)
+    seen = (each for each in rows.likelihoods if isinstance(each, Observed) and each.among(batch.unknowns))
+    rows = Steps(len(rows), tuple(moves), tuple(with_given(each, each.distribution.names) for each in seen))
+    firsts = np.add.outer(np.arange(len(points)) * length, starts[:-1])
+    if (smoothed := batch.smooth(rows, np.append(firsts, len(rows)))) is None:
+        raise ModelError("smoothing overflowed. Use narrower priors, or units that keep the unknowns nearer 1.")
+    return smoothed
 
 
 @attrs.frozen(eq=False)
 class Smoothed(Inner):
     """It starts from a smoothed row, in place of the priors."""
+
+    from_priors = False
 
     hindsight: Hindsight = attrs.field(kw_only=True)
     row: int = attrs.field(kw_only=True)

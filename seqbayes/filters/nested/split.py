@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -11,11 +11,16 @@ from seqbayes import dist
 from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.dist.counts import outcomes
-from seqbayes.expr import Expr, Label, as_affine
+from seqbayes.expr import Call, Expr, Label, Scope, as_affine
+from seqbayes.filters.exact.chain.filter import ChainBatch
+from seqbayes.filters.exact.conjugate.filter import ConjugateBatch
+from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.protocol import MOST_UNKNOWNS
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood, Relation
 from seqbayes.transitions import Jump, Linear, Transition
+
+Exact: TypeAlias = KalmanBatch | ChainBatch | ConjugateBatch
 
 # In the filter of each cell of a grid, by its number of axes. More would not fit in memory.
 _MOST_NUMBERS = {0: math.inf, 1: 20_000, 2: 2000, 3: 300}
@@ -89,6 +94,16 @@ class Split:
     def has_room(self) -> bool:
         return self.numbers <= _MOST_NUMBERS_OF_A_PARTICLE
 
+    @property
+    def takes_bounds(self) -> bool:
+        return self.is_chain
+
+    def start(self, parameters: Scope, count: int) -> Exact:
+        """An exact filter at its priors, for each entry of the names that those use."""
+        batch = (ChainBatch if self.is_chain else KalmanBatch).for_each(self.priors_of(self.inner), parameters, count)
+        assert batch is not None
+        return batch
+
     def pays(self, series: Sequence[Steps]) -> bool:
         """Whether nesting beats a plain filter. Two unknowns that stay still are as quick on a plain grid."""
         closed = series[0].take(slice(self.closed_rows(series[0])))
@@ -104,13 +119,13 @@ class Split:
         """Whether every step has the closed form. The priors of some outer unknowns may be let off for now."""
         for name, prior in self.priors.items():
             if name in self.inner:
-                if not (self.is_chain or isinstance(prior, dist.Flat) or self.is_linear(prior)):
+                if not self.takes_prior(prior):
                     return False
             elif name not in lenient and self._uses_inner(prior.expressions):
                 return False
         moves = (each for steps in series for move in steps.moves for each in move.transitions.items())
         likelihoods = (each for steps in series for each in steps.likelihoods)
-        return all(self.takes_move(*each) for each in moves) and all(map(self._takes, likelihoods))
+        return all(self.takes_move(*each) for each in moves) and all(map(self.takes, likelihoods))
 
     def closed_rows(self, steps: Steps) -> int:
         """How many of the first rows have the closed form. A bound spoils it, on its own row."""
@@ -119,9 +134,9 @@ class Split:
             if not all(self.takes_move(*each) for each in move.transitions.items()):
                 spoilt |= move.dt != 0
         for each in steps.likelihoods:
-            if not self._takes(each):
+            if not self.takes(each):
                 spoilt |= each.weights > 0
-            elif isinstance(each, Observed) and each.among(self.inner) and not self.is_chain:
+            elif isinstance(each, Observed) and each.among(self.inner) and not self.takes_bounds:
                 spoilt |= each.observations.present & ~each.observations.having(Relation.EXACT)
         return int(np.argmax(spoilt)) if spoilt.any() else len(steps)
 
@@ -133,6 +148,15 @@ class Split:
         parts = distribution.location_and_scatter if isinstance(distribution, dist.Normal | dist.LogNormal) else None
         return bool(parts and as_affine(parts[0], self.inner) and not self._uses_inner(distribution.expressions[1:]))
 
+    def has_law(self, target: Expr | Distribution) -> bool:
+        """Whether a quantity or the next observation is normal given the outer unknowns, if only on the log scale."""
+        if isinstance(target, Distribution):
+            return self.is_linear(target)
+        return as_affine(exponent_of(target) or target, self.inner) is not None
+
+    def takes_prior(self, prior: Distribution) -> bool:
+        return self.is_chain or isinstance(prior, dist.Flat) or self.is_linear(prior)
+
     def takes_move(self, name: str, step: Transition) -> bool:
         if name not in self.inner:
             return False
@@ -143,10 +167,14 @@ class Split:
             return not self._uses_inner(step.expressions)
         return isinstance(draw, dist.Normal) and self.is_linear(draw)
 
-    def _takes(self, likelihood: Likelihood) -> bool:
+    def takes(self, likelihood: Likelihood) -> bool:
         if self.is_chain or not likelihood.among(self.inner):
             return True
         return isinstance(likelihood, Observed) and self.is_linear(likelihood.distribution)
 
     def _uses_inner(self, expressions: Iterable[Expr]) -> bool:
         return any(not expr.names.isdisjoint(self.inner) for expr in expressions)
+
+
+def exponent_of(quantity: Expr) -> Expr | None:
+    return quantity.arguments[0] if isinstance(quantity, Call) and quantity.function == "exp" else None

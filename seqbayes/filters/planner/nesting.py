@@ -15,7 +15,6 @@ from seqbayes.filters.nested.grid import NestedGrid
 from seqbayes.filters.nested.inner import Inner
 from seqbayes.filters.nested.particles import NestedParticles
 from seqbayes.filters.nested.past import Past
-from seqbayes.filters.nested.smoothing import Smoothed
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.nested.switching.filter import Switching
 from seqbayes.filters.nested.switching.regimes import Regimes
@@ -77,7 +76,7 @@ def _model_of(current: Filter) -> tuple[dict[str, Distribution], list[Steps]] | 
     """Priors, and the steps since, that make this belief; if it knows any, and has no lasting warning to lose."""
     steps: Sequence[Move | Likelihood]
     match current:
-        case Nested() if not isinstance(current.inner, Smoothed):
+        case Nested() if current.inner.from_priors:
             return current.split.priors, list(current.inner.past.blocks)
         case StillGrid() if current.target.distributions and not current.inherited.warning:
             priors, steps = current.target.distributions, [*current.target.history.batches]

@@ -147,6 +147,10 @@ class ChainBatch(Batch):
         weights, in_logs = np.stack([f.weights for f in filters], axis=1), np.array([f.in_logs for f in filters])
         return cls(filters[0].name, filters[0].labels, weights, in_logs, np.array([f.log_evidence for f in filters]))
 
+    @property
+    def unknowns(self) -> tuple[str, ...]:
+        return (self.name,)
+
     def __len__(self) -> int:
         return len(self.in_logs)
 

@@ -11,7 +11,8 @@ from seqbayes.dist.domains import COUNT
 from seqbayes.dist.law import Law
 from seqbayes.dist.stirling import binomial_deviance
 from seqbayes.expr import Constant, Name, Scope, call, evaluate_numbers
-from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, Rows, known_law
+from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, known_law
+from seqbayes.filters.exact.conjugate.plan import Rows
 from seqbayes.kernels.conjugate import BETA
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals import Univariate

@@ -13,12 +13,14 @@ import attrs
 import numpy as np
 
 from seqbayes import marginals
-from seqbayes.arrays import Array, Numbers
+from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import Law
 from seqbayes.errors import Answer, DataError, ModelError, shorten
 from seqbayes.expr import Expr, Scope, Value
+from seqbayes.filters.exact.blocks import log_fates
 from seqbayes.filters.exact.conjugate.laws import chance_of, law_of
+from seqbayes.filters.exact.conjugate.plan import Rows, plan_each
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, smooth_still
@@ -30,8 +32,6 @@ from seqbayes.transitions import Move
 
 Parameters: TypeAlias = Sequence[Numbers]
 Priors: TypeAlias = Mapping[str, Distribution]
-Rows: TypeAlias = tuple[Array, Array, Array, Array]
-"""A likelihood's closed-form shape: which rows fit, their log constants, and the two numbers that `absorb` takes."""
 
 
 @attrs.frozen(eq=False)
@@ -77,6 +77,15 @@ class ConjugateFilter(ExactFilter):
             return None
         columns = [np.broadcast_to(value, count) for value in (0.0 if proper else np.nan, *found[1])]
         return ConjugateBatch(cls(tuple(priors), found[0], ()), np.stack(columns, axis=1, dtype=float))
+
+    @quiet
+    def state_of(self, prior: Distribution, scope: Scope) -> Parameters:
+        """The state at a prior of this family. Where its parameters are unsound, that is a dead filter's."""
+        if found := self.recognise({self.roles[0]: prior}, scope):
+            return 0.0, *found[1]
+        law, sound = prior.bind(scope)
+        parameters = (np.where(sound, getattr(law, name), 1.0) for name in self.parameter_names)
+        return log_fates(sound, prior.expressions, scope), *parameters
 
     # The steps.
 
@@ -172,6 +181,33 @@ class ConjugateBatch(Batch):
     """Gives the family and the names. Its own state is not used."""
     states: Array
 
+    @classmethod
+    def for_each(cls, template: ConjugateFilter, prior: Distribution, parameters: Scope, count: int) -> Self:
+        """As `KalmanBatch.for_each`, from a prior of the template's family."""
+        columns = template.state_of(prior, parameters)
+        return cls(template, np.stack([np.broadcast_to(each, count) for each in columns], axis=1, dtype=float))
+
+    @property
+    def unknowns(self) -> tuple[str, ...]:
+        return self.template.unknowns
+
+    @property
+    def _parameters(self) -> Parameters:
+        """In the shape of the indices that it was taken at."""
+        return list(np.moveaxis(self.states, -1, 0)[1:])
+
+    @property
+    def laws(self) -> dict[str, Law]:
+        return self.template.laws(self._parameters)
+
+    @property
+    def log_likelihoods(self) -> Array:
+        return self.states[:, 0]
+
+    def moments(self, i: int) -> tuple[Array, Array]:
+        law = self.laws[self.unknowns[i]]
+        return law.mean(), law.sd()
+
     def __len__(self) -> int:
         return len(self.states)
 
@@ -198,12 +234,28 @@ class ConjugateBatch(Batch):
             else:
                 usable &= rows[0]
                 columns[0], columns[1], columns[2] = rows[1:]
-        states, taken = np.array(self.states, order="C"), np.zeros(len(self), np.int64)
-        trail = np.empty((0 if latest else len(steps), states.shape[1]))
-        if len(self):
-            scan = kernels.scan.choose(len(steps) * (len(kept) + len(data)) * kernels.PLAIN_SECONDS_PER_ROW)
+        states, taken = self._through(self.states, starts, usable, (kept, toward, data), latest=latest)
+        return attrs.evolve(self, states=states), taken
+
+    def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool, starts: Array | None = None) -> Self:
+        """As `KalmanBatch.scan_each`. To the kernel, each key at each value of the parameters is one more key."""
+        firsts, template = np.zeros(1, int) if starts is None else starts[:-1], self.template
+        count, width = len(self) // len(firsts), self.states.shape[1]
+        tables = plan_each(steps, self.unknowns[0], parameters, count, template.rows, template.state_of)
+        starts = np.append(np.add.outer(np.arange(count) * len(steps), firsts), count * len(steps))
+        states = self.states.reshape(-1, count, width).swapaxes(0, 1).reshape(-1, width)
+        states, _ = self._through(states, starts, np.ones(starts[-1], bool), tables, latest=latest)
+        return attrs.evolve(self, states=states.reshape(count, -1, width).swapaxes(0, 1).reshape(-1, width))
+
+    def _through(
+        self, states: Array, starts: Array, usable: Array, tables: tuple[Array, Array, Array], *, latest: bool
+    ) -> tuple[Array, Array]:
+        states, taken, (kept, toward, data) = np.array(states, order="C"), np.zeros(len(states), np.int64), tables
+        trail = np.empty((0 if latest else len(usable), states.shape[1]))
+        if len(states):
+            scan = kernels.scan.choose(len(usable) * (len(kept) + len(data)) * kernels.PLAIN_SECONDS_PER_ROW)
             scan(self.template.family, states, np.array(starts, np.int64), usable, kept, toward, data, taken, trail)
-        return attrs.evolve(self, states=states if latest else trail[: taken.sum()]), taken
+        return states if latest else trail[: taken.sum()], taken
 
     def _fadings(self, steps: Steps, usable: Array) -> tuple[Array, Array]:
         """The moves as the kernel takes them. Rows on which one has no closed form are struck from `usable`."""
@@ -227,13 +279,12 @@ class ConjugateBatch(Batch):
         return kept, toward
 
     def law(self, target: Expr | Distribution, covariates: Scope) -> Law | None:
-        parameters = list(self.states.T[1:])
         if isinstance(target, Distribution):
-            return self.template.next_law(parameters, target, covariates)
-        return law_of(self.template.laws(parameters), target, covariates)
+            return self.template.next_law(self._parameters, target, covariates)
+        return law_of(self.laws, target, covariates)
 
     def prob(self, condition: Expr, covariates: Scope) -> Array | None:
-        return chance_of(self.template.laws(list(self.states.T[1:])), condition, covariates)
+        return chance_of(self.laws, condition, covariates)
 
 
 def known_law(distribution: Distribution, covariates: Scope) -> Any:

@@ -10,8 +10,9 @@ from seqbayes.dist.gamma import GammaLaw, exposure_in
 from seqbayes.dist.law import Law
 from seqbayes.dist.stirling import deviance
 from seqbayes.expr import Scope
-from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, Rows, known_law
+from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, known_law
 from seqbayes.filters.exact.conjugate.laws import LomaxLaw
+from seqbayes.filters.exact.conjugate.plan import Rows
 from seqbayes.kernels.conjugate import GAMMA
 from seqbayes.likelihoods import Likelihood
 

@@ -18,9 +18,10 @@ from seqbayes.dist.normal import ZERO
 from seqbayes.dist.student import StudentLaw
 from seqbayes.errors import Answer, ModelError
 from seqbayes.expr import Constant, Expr, Name, Scope, Value, as_affine, evaluate_numbers
-from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, Rows, known_law
+from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, known_law
 from seqbayes.filters.exact.conjugate.joint import Joint
 from seqbayes.filters.exact.conjugate.laws import ExpLaw, chance_of, law_of
+from seqbayes.filters.exact.conjugate.plan import Rows
 from seqbayes.kernels.conjugate import NORMAL, is_proper
 from seqbayes.likelihoods import Likelihood, above
 from seqbayes.marginals import Univariate

@@ -1,0 +1,146 @@
+"""A fleet's keys as exact filters, at any values of the unknowns that they share."""
+
+import functools
+from typing import Literal, Self, TypeAlias
+
+import attrs
+import numpy as np
+
+from seqbayes.arrays import Array, quiet
+from seqbayes.dist.base import Observed
+from seqbayes.expr import Constant, Scope, Value, pick
+from seqbayes.filters.exact.distinct import distinct_rows
+from seqbayes.filters.nested.inner import Inner, Points, joined
+from seqbayes.filters.nested.past import Past
+from seqbayes.filters.nested.smoothing import smooth_each
+from seqbayes.filters.nested.split import Exact, Split
+from seqbayes.filters.steps import Steps
+from seqbayes.marginals.mixtures import take
+
+View: TypeAlias = Literal["latest", "filtered", "smoothed"]
+"""The filter after each key's last row; or on every row, given those up to it or given all."""
+
+_TILE = 2**19  # rows times points that are worked on at once
+
+
+@attrs.frozen(eq=False, slots=False)
+class Paths:
+    """The rows of some keys. Key `k` has those from `starts[k]` up to `starts[k + 1]`."""
+
+    steps: Steps
+    starts: Array
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def take(self, keys: Array) -> "Paths":
+        lengths = np.diff(self.starts)[keys]
+        starts = np.r_[0, np.cumsum(lengths)]
+        return Paths(
+            self.steps.take(np.arange(starts[-1]) + np.repeat(self.starts[keys] - starts[:-1], lengths)), starts
+        )
+
+    def of_key(self, key: int) -> Steps:
+        return self.steps.take(slice(*self.starts[key : key + 2].tolist()))
+
+    def key_of(self, rows: Array) -> Array:
+        return np.searchsorted(self.starts, rows, "right") - 1
+
+    def tiles(self, points: Points) -> list[Points]:
+        """The points, in parts that are small enough to take through all the rows at once."""
+        size = max(8, _TILE // len(self.steps) // 8 * 8)
+        return [points.take(slice(first, first + size)) for first in range(0, len(points), size)]
+
+    @quiet
+    def follow(self, batch: Exact, points: Points, view: View) -> Exact:
+        """From the first key's filter at each point, then the second's, and so on: those of the view, in like order."""
+        steps, count = self.steps, len(points)
+        own = Steps(
+            len(steps), tuple(steps.acting_moves), tuple(s for s in steps.likelihoods if s.among(batch.unknowns))
+        )
+        if view != "smoothed":
+            if type(batch).__name__ == "ConjugateBatch":
+                return batch.scan_each(own, points.scope, latest=view == "latest", starts=self.starts)
+            return joined(
+                [
+                    batch.take(slice(k * count, (k + 1) * count)).scan_each(
+                        own.take(slice(*self.starts[k : k + 2].tolist())), points.scope, latest=view == "latest"
+                    )
+                    for k in range(len(self))
+                ]
+            )
+        if not own.moves:
+            return self.follow(batch, points, "latest").take(entries_at(self.key_of(np.arange(len(steps))), count))
+        smoothed = smooth_each(batch.take(transposed(len(self), count)), own, self.starts, points)
+        return smoothed.take(transposed(count, len(steps)))
+
+
+def entries_at(entries: Array, points: int) -> Array:
+    """Where the filters of some keys or rows are, in a batch that has each at so many points."""
+    return np.add.outer(entries * points, np.arange(points)).ravel()
+
+
+def transposed(rows: int, columns: int) -> Array:
+    return np.arange(rows * columns).reshape(rows, columns).T.ravel()
+
+
+def crossed(covariates: Scope, count: int, points: Points) -> dict[str, Value]:
+    """The covariates of so many keys or rows, and the points: an entry for each pair."""
+    own = take(covariates, np.repeat(np.arange(count), len(points)))
+    return own | take(points.scope, np.tile(np.arange(len(points)), count))
+
+
+@attrs.frozen(eq=False, slots=False)
+class Fleet:
+    split: Split
+    """The outer unknowns are the shared ones."""
+    paths: Paths
+    covariates: dict[str, Value]
+    """What the priors use, with an entry for each key."""
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, keys: Array) -> Self:
+        return attrs.evolve(self, paths=self.paths.take(keys), covariates=take(self.covariates, keys))
+
+    def chunks(self) -> list[Array]:
+        """The keys, in runs whose rows are few enough to take at once."""
+        return np.split(np.arange(len(self)), np.flatnonzero(np.diff(self.paths.starts[1:] // _TILE)) + 1)
+
+    def start(self, keys: Array, points: Points) -> Exact:
+        """The first key's prior at each point, then the second's, and so on."""
+        if self.covariates:
+            return self.split.start(crossed(take(self.covariates, keys), len(keys), points), len(keys) * len(points))
+        return self.split.start(points.scope, len(points)).take(np.tile(np.arange(len(points)), len(keys)))
+
+    def log_likelihoods(self, points: Points) -> Array:
+        """A row for each key and a column for each point. Only the observations of a key's own unknowns count."""
+        keys, paths = np.arange(len(self)), self.paths
+        batches = (paths.follow(self.start(keys, some), some, "latest") for some in paths.tiles(points))
+        return np.hstack([batch.log_likelihoods.reshape(len(self), -1) for batch in batches])
+
+    def alone(self, key: int) -> Inner:
+        """One key after all its rows, as if there were no others."""
+        constants = {name: Constant(pick(values, values.shape, key)) for name, values in self.covariates.items()}
+        priors = {
+            name: prior.substitute(constants) if constants else prior for name, prior in self.split.priors.items()
+        }
+        return Inner(attrs.evolve(self.split, priors=priors), Past((self.paths.of_key(key),)))
+
+    @functools.cached_property
+    def distinct(self) -> tuple[Array, Array]:
+        """One of each set of keys that have the same prior and the same rows, and how many it stands for."""
+        steps, starts = self.paths.steps, self.paths.starts
+        columns = [values[self.paths.key_of(np.arange(len(steps)))] for values in self.covariates.values()]
+        for move in steps.acting_moves:
+            columns += [move.dt, *move.covariates.values()]
+        for each in steps.likelihoods:
+            assert isinstance(each, Observed)
+            parts = [*attrs.astuple(each.observations, recurse=False), *each.covariates.values()]
+            columns += [part for part in parts if part is not None]
+        codes = np.broadcast_to(distinct_rows(columns, np.ones(1, bool))[1], len(steps)).astype(np.int32).tobytes()
+        firsts: dict[bytes, int] = {}
+        edges = (4 * starts).tolist()
+        alike = [firsts.setdefault(codes[edges[key] : edges[key + 1]], key) for key in range(len(self))]
+        return np.unique(alike, return_counts=True)

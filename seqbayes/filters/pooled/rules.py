@@ -1,0 +1,93 @@
+"""Cubature rules: a few weighted points that stand for the posterior of the shared unknowns.
+
+A key's answer is an average over that posterior. In a large fleet it changes little and smoothly across it, so some
+dozens of points do what all the cells would. Each key climbs a ladder of ever larger rules until one is confirmed.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Self
+
+import attrs
+import numpy as np
+from scipy import special
+
+from seqbayes.arrays import Array, dot, quiet
+from seqbayes.filters.nested.inner import Points
+from seqbayes.filters.pooled import thresholds
+from seqbayes.numerics.polynomials import basis, count_terms, recombined
+
+
+@attrs.frozen(eq=False, slots=False)
+class Rule(Points):
+    weights: Array
+    scores: Array
+    """The points' coordinates, in which it is exact for polynomials of its degree."""
+    degree: int
+
+    def mean(self, terms: Array) -> Array:
+        """The points are on the last axis."""
+        return np.asarray(dot(terms, self.weights))
+
+    @quiet
+    def roughness(self, terms: Array) -> Array:
+        """About how much of the terms is not such a polynomial, from how fast those of half its degree close in."""
+        half, size = max(self.degree // 2, 1), len(self.scores)
+        squares = np.square((terms - self.mean(terms)[..., None]) @ self._orthogonal)
+        before, left = (np.sqrt(squares[..., count_terms(size, degree) :].sum(axis=-1)) for degree in (half - 1, half))
+        return np.where(left > 0, left * (left / before) ** (self.degree - half), left)
+
+    @functools.cached_property
+    def _orthogonal(self) -> Array:
+        roots = np.sqrt(self.weights)[:, None]
+        return np.asarray(roots * np.linalg.qr(roots * basis(self.scores, self.degree).T, "complete").Q)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Ladder:
+    """Its rules are made as they are needed."""
+
+    points: Points
+    weights: Array
+    scores: Array
+    _rules: dict[int, Rule] = attrs.field(factory=dict, init=False)
+
+    @classmethod
+    def of(cls, points: Points, weights: Array, coordinates: Array) -> Self:
+        """The points must depend smoothly on the coordinates, which have a row for each unknown."""
+        kept = np.flatnonzero(weights > thresholds.WEIGHTLESS)
+        weights = weights[kept] / weights[kept].sum()
+        residuals = coordinates[:, kept] - dot(coordinates[:, kept], weights)[:, None]
+        residuals /= np.maximum(np.sqrt(dot(np.square(residuals), weights)), 1e-300)[:, None]
+        variances, directions = np.linalg.eigh((residuals * weights) @ residuals.T)
+        spread = variances > 1e-12
+        return cls(points.take(kept), weights, (directions[:, spread] / np.sqrt(variances[spread])).T @ residuals)
+
+    @quiet
+    def highest(self, rule: Rule, logs: Array) -> Array:
+        """How large a tiny probability could be, from its logs at a rule's points.
+
+        Its normal score is taken to rise on every side as fast as it does on the steepest, right out to the last cell.
+        """
+        scores, (radii, masses) = special.ndtri_exp(logs), self._shells
+        level = rule.mean(scores)[:, None]
+        return np.asarray(special.ndtr(level + np.sqrt(rule.mean(np.square(scores - level)))[:, None] * radii) @ masses)
+
+    @functools.cached_property
+    def _shells(self) -> tuple[Array, Array]:
+        """Distances from the centre, and the probability of each. Particles are taken to have a normal's tails."""
+        radii = np.linalg.norm(self.scores, axis=0)
+        masses, edges = np.histogram(radii, 24, weights=self.weights)
+        beyond = edges[-1] + np.arange(8.0)
+        return np.r_[edges[1:], beyond + 1], np.r_[masses, self.weights.min() * np.exp((edges[-1] ** 2 - beyond**2) / 4)]
+
+    def __iter__(self) -> Iterator[Rule]:
+        size = len(self.scores)
+        fitting = ([p for p in range(13) if count_terms(size, p) <= most] for most in thresholds.RULE_SIZES)
+        degrees = sorted({min(each[-1], 4 + 2 * rung) for rung, each in enumerate(fitting)} - {0})
+        for degree in itertools.takewhile(lambda p: size and 2 * count_terms(size, p) < len(self.weights), degrees):
+            if degree not in self._rules:
+                kept, weights = recombined(self.scores, self.weights, degree)
+                self._rules[degree] = Rule(self.points.take(kept).scope, weights, self.scores[:, kept], degree)
+            yield self._rules[degree]

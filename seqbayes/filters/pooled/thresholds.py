@@ -1,0 +1,29 @@
+"""The thresholds of pooling. Check any change with `benchmarks/sweep --pooled`."""
+
+from typing import NamedTuple
+
+
+class Tolerance(NamedTuple):
+    """What a rule or a polynomial may add to the outer filter's own error."""
+
+    moment: float  # in sds
+    chance: float
+    share: float  # of a small probability
+    placing: float  # of the tail beyond a quantile
+    nats: float  # of the log likelihood at any one point; its errors largely cancel in a sum
+
+
+TOLERANCES = {"grid": Tolerance(2e-5, 1e-4, 3e-3, 3e-4, 1e-4), "particle": Tolerance(0.01, 3e-3, 0.05, 0.01, 0.02)}
+
+# Rules.
+RULE_SIZES = 10, 36, 91, 170, 330  # the most points on each rung; larger ones take seconds to make
+WEIGHTLESS = 1e-14  # a cell this light cannot move an answer that is smooth
+
+# The polynomial in place of a large fleet's log likelihood. A depth is in nats under the posterior's peak.
+EVALUATIONS = {1: 2000, 2: 10_000, 3: 100_000}  # about how many a grid makes, by its number of unknowns
+EVALUATIONS_OF_PARTICLES = 500_000
+WORTH_A_POLYNOMIAL = 2e7  # rows times evaluations, which then take over a second
+DEPTH, LEAST_DEPTH = 30.0, 25.0  # at the ends of the region's axes, and anywhere on its edge: beyond is under 1e-10
+FULL_ACCURACY, SLACKENING = 6.0, 3.0  # down to this depth; and the nats over which the tolerance then grows by e
+MOST_TERMS = 1100  # a fit of more takes seconds
+MOST_WIDENINGS = 3

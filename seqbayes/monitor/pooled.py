@@ -1,0 +1,87 @@
+"""The state of a fleet that shares unknowns. A row of any key changes every key, so all are computed again, or none.
+
+The state holds the rows and each key's last result, but no beliefs: those depend on the whole fleet.
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import polars as pl
+
+from seqbayes.beliefs.belief import Belief, belief_of
+from seqbayes.monitor import results
+from seqbayes.monitor.entries import compact, joined_meanings, key_names
+from seqbayes.monitor.store import Entry, Standing
+from seqbayes.monitor.stream import Computed
+from seqbayes.monitor.synchroniser import Synchroniser, digest_of
+from seqbayes.runner.future import Horizon, parted
+from seqbayes.scenario.execution import Job
+from seqbayes.scenario.plan import Plan
+from seqbayes.scenario.rows import Rows
+from seqbayes.tables import Table
+
+
+def synchroniser_of(plan: Plan, path: Path, *arguments: Any, **options: Any) -> Synchroniser:
+    return (PooledSynchroniser if plan.shared else Synchroniser)(plan, path, *arguments, **options)
+
+
+class PooledSynchroniser(Synchroniser):
+    def add(self, table: Table) -> Computed:
+        return self.add_all([table])
+
+    def add_all(self, tables: Iterable[Table]) -> Computed:
+        """Add some batches of rows, and only then compute. All are saved, or none."""
+        with self.store.transaction():
+            notes, stale = self._adopt_scenario(snapshot=False) or ([], False)
+            for table in tables:
+                notes += self._store(table)[0].notes
+            batch = self._settle(*self._stored_rows(None), self.store.standings(), self._undelivered(), stale)
+            return Computed(batch.table, (*dict.fromkeys(notes), *batch.notes))
+
+    def belief(self, key: Sequence[str]) -> Belief | None:
+        names = key_names(rows := self.all_rows())
+        if (name := compact(list(key))) not in names:
+            return None
+        pooling = (job := Job.prepare(self.plan, rows)).pooling
+        assert pooling is not None
+        return belief_of(pooling.pool.member(index := names.index(name)), job.series.checksum(index))
+
+    def forecast(self, horizon: Horizon, lasts: pl.DataFrame) -> pl.DataFrame:
+        return parted(self.run(Job.prepare(self.plan, self.all_rows(), horizon=horizon)).table, horizon)[1]
+
+    def _settle(
+        self,
+        rows: Rows,
+        entries: list[Entry],
+        standings: dict[str, Standing],
+        delivered: dict[str, int],
+        stale: bool = False,
+        arriving: bool = False,
+    ) -> Computed:
+        keys, starts = key_names(rows), rows.starts.tolist()
+        spans = list(map(entries.__getitem__, map(slice, starts, starts[1:])))
+        digests = dict(zip(keys, map(digest_of, joined_meanings(self.plan.source, rows), spans), strict=True))
+        if not (changed := digests != {key: each.digest for key, each in standings.items()}) and not (
+            stale or delivered
+        ):
+            return Computed(results.no_rows(self.plan))
+        self.store.forget(standings)
+        if not len(rows):
+            return Computed(results.no_rows(self.plan))
+        timeline = self.run(Job.prepare(self.plan, attrs.evolve(rows, notes=())))
+        lasts = zip(keys, spans, timeline.table.iter_rows(named=True), strict=True)
+        self.store.put_standings(
+            [Standing(k, len(own), None, digests[k], own[-1].place, compact(r)) for k, own, r in lasts]
+        )
+        if self.redeliver and changed:
+            self.store.put_undelivered(dict.fromkeys(keys, 0))
+        return Computed(timeline.table if changed or delivered else results.no_rows(self.plan), timeline.notes)
+
+    def _refresh(self, delivered: dict[str, int]) -> Computed:
+        if (changes := self._adopt_scenario(snapshot=False)) is None and not delivered:
+            return Computed(results.no_rows(self.plan))
+        notes, stale = changes or ([], False)
+        batch = self._settle(*self._stored_rows(None), self.store.standings(), delivered, stale)
+        return Computed(batch.table, (*notes, *batch.notes))
