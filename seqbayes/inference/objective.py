@@ -58,7 +58,7 @@ class Objective:
 
         def thin(batch: Likelihood) -> Likelihood:
             if isinstance(batch, Pooled):
-                return batch.sample(rows // 4, scaled=True)
+                return batch.sample(rows // 4, scaled=True).with_gaps_rounded()
             if len(batch) <= 2 * rows or not isinstance(batch, Observed):
                 return batch
             part = batch.take(np.sort(rng.choice(len(batch), rows, p=batch.weights / batch.weights.sum())))

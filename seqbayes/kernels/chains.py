@@ -70,41 +70,45 @@ def forward_each(
     layout: Array,
     pool: Array,
     entries: Array,
-    top: int,
+    starts: Array,
     filters: tuple[int, int],
     beliefs: Array,
     trail: Array,
     scratch: Array,
 ) -> None:
-    """Take some chains through the same rows, which start at row `top` of the trail.
+    """Take some of each key's chains through its rows. These are counted from the first that `entries` has.
 
     Row `k` of the layout has the kind of operation `k`, where its table starts in `pool`, and the length of the table's
     last axis, which is for the chains. On a row it uses the entry `entries[k, row]`, or is skipped if that is negative.
     A belief is a column of log probabilities and then the log evidence. Once that is `-inf` or NaN it stays so.
     """
     size = len(unrolled) if len(unrolled) else len(beliefs) - 1
-    logs = in_lanes(scratch)
+    logs, count = in_lanes(scratch), beliefs.shape[1] // (len(starts) - 1)
     for first in range(filters[0], filters[1], width()):
         used = min(width(), filters[1] - first)
-        log_scale = load(beliefs[size], first, 1, used)
-        for i in range(size):
-            logs[i] = load(beliefs[i], first, 1, used)
-        for row in range(entries.shape[1]):
-            for k in range(len(layout)):
-                if entries[k, row] < 0:
-                    continue
-                moves, spacing, alive = layout[k, 0] == MOVE, layout[k, 2], log_scale > -math.inf
-                start = layout[k, 1] + entries[k, row] * spacing * (2 * size * size if moves else size)
-                entry = pool, start + (first - filters[0] if spacing > 1 else 0), spacing, used
-                if moves:
-                    _move(logs, entry, alive, logs[size:], size)
-                else:
-                    for i in range(size):
-                        logs[i] += _number(entry, i)
-                    log_scale += where(alive, _take_out_peak(logs, size), 0.0)
-            if trail.shape[1]:
-                _store(trail, (top + row) * beliefs.shape[1] + first, logs, log_scale, used, size)
-        _store(beliefs, first, logs, log_scale, used, size)
+        for key in range(len(starts) - 1):
+            low, high, at = max(starts[key], 0), min(starts[key + 1], entries.shape[1]), key * count + first
+            if low >= high:
+                continue
+            log_scale = load(beliefs[size], at, 1, used)
+            for i in range(size):
+                logs[i] = load(beliefs[i], at, 1, used)
+            for row in range(low, high):
+                for k in range(len(layout)):
+                    if entries[k, row] < 0:
+                        continue
+                    moves, spacing, alive = layout[k, 0] == MOVE, layout[k, 2], log_scale > -math.inf
+                    start = layout[k, 1] + entries[k, row] * spacing * (2 * size * size if moves else size)
+                    entry = pool, start + (first - filters[0] if spacing > 1 else 0), spacing, used
+                    if moves:
+                        _move(logs, entry, alive, logs[size:], size)
+                    else:
+                        for i in range(size):
+                            logs[i] += _number(entry, i)
+                        log_scale += where(alive, _take_out_peak(logs, size), 0.0)
+                if trail.shape[1]:
+                    _store(trail, (row - starts[0]) * count + first, logs, log_scale, used, size)
+            _store(beliefs, at, logs, log_scale, used, size)
 
 
 @helper()

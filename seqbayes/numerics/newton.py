@@ -118,6 +118,16 @@ def _quadratic(height_at: Height, point: Array, frame: Array) -> Quadratic:
     return Quadratic(point, height, frame, half + (half - whole) / 3, curvatures[1] + sharpening / 3, sharpening)
 
 
+def _rise_as_foreseen(height_at: Height, here: Quadratic) -> tuple[Array, float] | None:
+    """A point and its height, if about Newton's step rises about as it should. That spares a wide search."""
+    foreseen = float(here.slope @ np.linalg.solve(here.curvature, here.slope)) / 2
+    if foreseen < 1e-9 + 1e-13 * abs(here.height):
+        return None
+    heights = height_at(trials := here.point + np.array([[0.25], [0.5], [1], [2], [4]]) * here.newton_steps(np.zeros(1)))
+    best = int(heights.argmax())
+    return (trials[best], float(heights[best])) if best < 4 and heights[best] > here.height + foreseen / 4 else None
+
+
 @np.errstate(all="ignore")
 def maximise(height_at: Height, point: Array, known: Sequence[Quadratic] = ()) -> Quadratic:
     """The local maximum above the point, which may be one that is known; or, if none, where the search stopped."""
@@ -133,6 +143,9 @@ def maximise(height_at: Height, point: Array, known: Sequence[Quadratic] = ()) -
         frame = frame * math.sqrt(2 * dip)
         here = _quadratic(height_at, point, frame if was_peak else _fitted(height_at, point, height, frame, dip))
         frame, was_peak = here.root, here.is_peak
+        if was_peak and (rise := _rise_as_foreseen(height_at, here)):
+            (point, height), stalls = rise, 0
+            continue
         steps = [*np.multiply.outer(_STRIDES, here.newton_steps(_DAMPINGS)), *np.multiply.outer(_LEAPS, here.frame)]
         trials = point + np.concatenate(steps)
         heights = height_at(trials)

@@ -4,6 +4,7 @@ Its matrices are in log space, so that a chance of 1e-400 is kept and a chance o
 many matrices at once. No term is ever negative, so small chances keep their relative accuracy.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from seqbayes.transitions.base import Transition
 
 _LOG_TRUSTED = -650.0  # a plain sum above this has lost nothing that matters to underflow, which starts at -708
 _TERMS = 18  # with one jump expected, more than this many have a chance under 1e-17
+_REACH = 6  # more terms, which give a state that is so many jumps away as many of its own
 _BLOCK = 2**20  # terms summed at once
 _RATES = "rates that are 0 or more, and a diagonal, if any, that makes each row sum to 0"
 
@@ -130,20 +132,30 @@ def log_power(table: Array, times: Numbers) -> Array:
 @quiet
 def log_exponential(rates: Array, dt: Numbers) -> Array:
     """Where off-diagonal rates lead in a time `dt`: a series for a short time (uniformisation), squared up to `dt`."""
-    identity, expected = np.eye(rates.shape[-1]), rates * np.asarray(dt)[..., None, None]
-    leaving = expected.sum(axis=-1, keepdims=True)
+    size, leaving = rates.shape[-1], rates.sum(axis=-1, keepdims=True)
     fastest = leaving.max(axis=-2, keepdims=True)
-    if fastest.max() == np.inf:
+    if (expected := fastest[..., 0, 0] * dt).max() == np.inf:
         raise ModelError("Markov's rates times the gap overflow. Check the rates and the unit of time.")
-    # Short enough for one jump at most to be expected, even on the way to the farthest state.
-    halvings = np.frexp(fastest + len(identity) - 1)[1]
-    step = np.ldexp(expected + identity * (fastest - leaving), -halvings)
-    matrix = identity + step / _TERMS
-    for order in range(_TERMS - 1, 0, -1):
-        matrix = identity + step @ matrix / order
+    # Short enough for one jump at most to be expected, and for the series to reach the farthest state.
+    halvings = np.maximum(np.frexp(expected + (size - 1) // _REACH)[1], 0)
+    jump = np.nan_to_num((rates + np.eye(size) * (fastest - leaving)) / fastest)
+    matrix = _series(jump, np.ldexp(expected, -halvings))
     logs: Array = np.log(matrix / matrix.sum(axis=-1, keepdims=True))
-    left = halvings[..., 0, 0].copy()
+    left = np.array(halvings)
     while (some := left > 0).any():
         logs[some] = squares = log_product(before := logs[some], before)
         left[some] = np.where((squares == before).all(axis=(1, 2)), 0, left[some] - 1)  # it may have settled for good
     return logs
+
+
+def _series(jump: Array, expected: Array) -> Array:
+    """The exponential of their product. Where many gaps have one matrix, its powers are worked out once."""
+    orders, identity = np.arange(1, _TERMS + _REACH), np.eye(jump.shape[-1])
+    if 4 * jump[..., 0, 0].size > expected.size:
+        matrix, step = identity, jump * expected[..., None, None]
+        for order in orders[::-1]:
+            matrix = identity + step @ matrix / order
+        return matrix
+    powers = np.stack(list(itertools.accumulate([jump] * len(orders), np.matmul)), axis=-3)
+    weights = np.cumprod(expected[..., None, None] / orders, axis=-1)
+    return np.asarray(identity + (weights @ powers.reshape(*powers.shape[:-2], -1)).reshape(*expected.shape, *identity.shape))

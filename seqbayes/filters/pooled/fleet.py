@@ -59,8 +59,8 @@ class Paths:
             len(steps), tuple(steps.acting_moves), tuple(s for s in steps.likelihoods if s.among(batch.unknowns))
         )
         if view != "smoothed":
-            if type(batch).__name__ == "ConjugateBatch":
-                return batch.scan_each(own, points.scope, latest=view == "latest", starts=self.starts)
+            if type(batch).__name__ != "KalmanBatch":
+                return batch.scan_each(own, points.scope, self.starts, latest=view == "latest")
             return joined(
                 [
                     batch.take(slice(k * count, (k + 1) * count)).scan_each(

@@ -20,6 +20,7 @@ from seqbayes.filters.nested.past import Past
 from seqbayes.filters.pooled.fleet import Fleet, Paths
 from seqbayes.filters.protocol import Record
 from seqbayes.likelihoods import Likelihood, shape_of
+from seqbayes.transitions import Move
 
 _BLOCKS, _FEWEST_ROWS, _MOST_ROWS = 16, 2**11, 2**16  # enough blocks to share out, each worth setting up
 _FEWEST_KEYS = 16  # in a sample, to show how keys differ
@@ -85,6 +86,22 @@ class Pooled(Likelihood):
             return self
         keys = np.sort(np.random.default_rng(0).permutation(len(fleet))[:size])
         return type(self)(fleet.take(keys), self.scale * len(fleet) / size if scaled else 1.0, self.others)
+
+    def with_gaps_rounded(self) -> Self:
+        """To a few values, if rates move the keys over many: each gap needs a matrix of its own at each point."""
+
+        def rounded(move: Move) -> Move:
+            if not any(getattr(step, "continuous", False) for step in move.transitions.values()):
+                return move
+            fractions, powers = np.frexp(move.dt)
+            dt = np.ldexp(np.round(fractions * 4) / 4, powers)
+            return attrs.evolve(move, dt=dt) if 2 * len(np.unique(dt)) < len(np.unique(move.dt)) else move
+
+        paths = self.fleet.paths
+        if (moves := tuple(map(rounded, paths.steps.moves))) == paths.steps.moves:
+            return self
+        paths = Paths(attrs.evolve(paths.steps, moves=moves), paths.starts)
+        return attrs.evolve(self, fleet=attrs.evolve(self.fleet, paths=paths))
 
     def check(self, unknowns: tuple[str, ...]) -> None:
         return

@@ -195,19 +195,20 @@ class ChainBatch(Batch):
             return type(self)(self.name, self.states, *filters), taken
         return type(self)(self.name, self.states, *trail).take(blocks.rows_taken(starts, taken)), taken
 
-    def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
+    def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
         """As `KalmanBatch.scan_each`."""
         size, beliefs = len(self.states), np.ascontiguousarray(np.vstack([self.log_chances, self.log_evidence]))
-        trail, scratch = np.empty((size + 1, 0 if latest else len(steps) * len(self))), lane_scratch(4 * size)
-        seconds = 2e-6 * size * (len(steps) * (4 + len(steps.moves) * (5 + size)) + 4) * len(self)
+        count, scratch = len(self) // (len(starts) - 1), lane_scratch(4 * size)
+        trail = np.empty((size + 1, 0 if latest else len(steps) * count))
+        seconds = 2e-6 * size * (len(steps) * (4 + len(steps.moves) * (5 + size)) + 4) * count
         unrolled = blocks.unrolled(size) if size <= _FEW_STATES else ()
         forward = chains.forward_each.choose(seconds, unrolled)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
             plan = plan_each(steps, self.name, self.states, parameters)
-            forward(unrolled, *plan, rows.start, (filters.start, filters.stop), beliefs, trail, scratch)
+            forward(unrolled, *plan, starts - rows.start, (filters.start, filters.stop), beliefs, trail, scratch)
 
-        blocks.scan_in_tiles(steps, parameters, len(self), size, _TILE, advance)
+        blocks.scan_in_tiles(steps, parameters, count, size, _TILE, advance)
         found = beliefs if latest else trail
         return type(self)(self.name, self.states, found[:-1], np.ones(found.shape[1], bool), found[-1])
 

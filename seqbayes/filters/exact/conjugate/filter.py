@@ -237,9 +237,9 @@ class ConjugateBatch(Batch):
         states, taken = self._through(self.states, starts, usable, (kept, toward, data), latest=latest)
         return attrs.evolve(self, states=states), taken
 
-    def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool, starts: Array | None = None) -> Self:
+    def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
         """As `KalmanBatch.scan_each`. To the kernel, each key at each value of the parameters is one more key."""
-        firsts, template = np.zeros(1, int) if starts is None else starts[:-1], self.template
+        firsts, template = starts[:-1], self.template
         count, width = len(self) // len(firsts), self.states.shape[1]
         tables = plan_each(steps, self.unknowns[0], parameters, count, template.rows, template.state_of)
         starts = np.append(np.add.outer(np.arange(count) * len(steps), firsts), count * len(steps))
