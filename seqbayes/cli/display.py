@@ -13,6 +13,7 @@ from seqbayes.expr import Name, label_text
 from seqbayes.inference.timeline import Timeline
 from seqbayes.plots.text import counted
 from seqbayes.runner.future import parted
+from seqbayes.views.fan import alert_outlook
 
 if TYPE_CHECKING:
     import polars as pl
@@ -42,10 +43,10 @@ def describe_standing(plan: "Plan", table: "pl.DataFrame", final: Belief | None,
     if table.is_empty():
         return "There are no rows yet.\n"
     lines = _fleet(plan, table) if final is None else _final(plan, table, final)
-    return "".join(line + "\n" for line in (*lines, *_forecast(plan, ahead)))
+    return "".join(line + "\n" for line in (*lines, *_forecast(plan, table, ahead)))
 
 
-def _forecast(plan: "Plan", ahead: "pl.DataFrame | None") -> Iterator[str]:
+def _forecast(plan: "Plan", past: "pl.DataFrame", ahead: "pl.DataFrame | None") -> Iterator[str]:
     from seqbayes.scenario.reports import summary_columns
 
     if ahead is None or ahead.is_empty():
@@ -61,14 +62,28 @@ def _forecast(plan: "Plan", ahead: "pl.DataFrame | None") -> Iterator[str]:
                 yield from wrap(f"{name}: {text}", "  ")
         for name in (report.name for report in plan.reports):
             yield from wrap(f"{name}: {_word(last[name])}", "  ")
-    for alert in plan.alerts:
-        if (raised := ahead.filter(ahead[alert.name])).is_empty():
-            text = _STANDINGS[None if ahead[alert.name].has_nulls() else False]
-        elif keys:
-            text = f"would be raised for {_named(raised.unique(keys, maintain_order=True)[keys])}"
+    now = past.unique(keys, keep="last", maintain_order=True) if keys else past.tail(1)
+    for name in (alert.name for alert in plan.alerts):
+        if keys:
+            text = "; ".join(_fleet_outlook(name, keys, now, ahead)) or "would not be raised"
         else:
-            text = f"would be raised at {_when(plan, raised.row(0, named=True))}"
-        yield from wrap(f"alert {alert.name}: {text}", "  ")
+            text = alert_outlook(now[name][0], ahead[name], lambda row: _when(plan, ahead.row(row, named=True)))
+        yield from wrap(f"alert {name}: {text}", "  ")
+
+
+def _fleet_outlook(alert: str, keys: list[str], now: "pl.DataFrame", ahead: "pl.DataFrame") -> Iterator[str]:
+    """The keys by what first becomes of their alert. Those for which it stays down are left out."""
+    was = now[alert].fill_null(False).to_numpy()
+    later = ahead[alert].cast(float).to_numpy().reshape(len(was), -1)
+    changes, unknown = (later == ~was[:, None]).any(axis=1), np.isnan(later).any(axis=1)
+    for text, which in {
+        "would be raised": ~was & changes,
+        "would clear": was & changes,
+        "would stay raised": was & ~changes & ~unknown,
+        _STANDINGS[None]: ~changes & unknown,
+    }.items():
+        if which.any():
+            yield f"{text} for {_named(now[keys].filter(which))}"
 
 
 def _when(plan: "Plan", row: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from seqbayes.report.parts import Picture, Section, Status, Table, listing, pict
 from seqbayes.report.run import Run
 from seqbayes.views.belief_figure import belief_panels
 from seqbayes.views.card import Card
+from seqbayes.views.fan import alert_outlook
 from seqbayes.views.timeline_figure import TimelineFigure
 
 _MOST_CLAUSES = 3
@@ -70,22 +71,20 @@ def sections(
     panels = belief_panels(figure.final, run.series.prior(0), run.labels, warnings)
     yield Section("The final belief", (), pictures(panels), list(_tables(run, last, card)), more)
     if figure.fan:
-        yield _forecast(run, figure.fan.table, figure.outlooks())
+        yield _forecast(run, last, figure.fan.table, figure.outlooks())
     if figure.length > 1 or figure.fan:
         drawn = f" The belief is drawn at {len(figure.rows):,} of the {figure.length:,} rows." * figure.sampled
         shown = [Picture.of(panel, wide=True) for panel in figure.beliefs] + pictures(figure.columns())
         yield Section("How it developed", [view + drawn], shown)
 
 
-def _forecast(run: Run, ahead: pl.DataFrame, panels: list[Panel]) -> Section:
+def _forecast(run: Run, last: dict[str, Any], ahead: pl.DataFrame, panels: list[Panel]) -> Section:
     text = (
         f"The shaded part of each picture is a forecast, with no data and no events, up to {_moment(run, ahead, -1)}."
     )
     for name in run.alerts:
-        if ahead[name].any():
-            text += (
-                f" The alert “{run.labels[name]}” would be raised at {_moment(run, ahead, ahead[name].arg_true()[0])}."
-            )
+        outlook = alert_outlook(last[name], ahead[name], lambda row: _moment(run, ahead, row))
+        text += f" The alert “{run.labels[name]}” {outlook}."
     return Section("The forecast", [text], [Picture.of(panel, wide=True) for panel in panels])
 
 

@@ -1,5 +1,7 @@
 """`ahead=`: evolution with no data. Of the covariates, only `elapsed` and a numeric time column advance."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 import attrs
@@ -13,13 +15,15 @@ from seqbayes.filters import planner
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.rivals import live_models
 from seqbayes.filters.steps import ALONE, steps_of_models
+from seqbayes.scenario.rows import Source
+from seqbayes.tables.header import folded
 from seqbayes.transitions import Jump, Markov, Move, RandomWalk, Seasonal, Transition
 from seqbayes.transitions.processes import Evolution, Reversion
 
 MAX_STEPS_AHEAD = 10_000
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Forecaster:
     evolution: Mapping[str, tuple[Move, ...]]
     """By model: the moves that happen with the passing of time."""
@@ -44,20 +48,26 @@ class Forecaster:
         return planner.advance_all(current, steps_of_models(acting), self.sampling_at(row))
 
     @property
-    def _transitions(self) -> Iterator[Transition]:
-        return (step for moves in self.evolution.values() for move in moves for step in move.transitions.values())
+    def _transitions(self) -> Iterator[tuple[Move, Transition]]:
+        moves = itertools.chain.from_iterable(self.evolution.values())
+        return ((move, step) for move in moves for step in move.transitions.values())
 
     @property
     def in_whole_steps(self) -> bool:
-        return not self.timed or any(isinstance(step, Markov) and not step.continuous for step in self._transitions)
+        tables = (step for _, step in self._transitions if isinstance(step, Markov))
+        return not self.timed or not all(table.continuous for table in tables)
 
-    @property
+    @functools.cached_property
     def quickest_wave(self) -> float:
-        """The shortest period of any harmonic, of those that are plain numbers."""
-        processes = (step.process for step in self._transitions if isinstance(step, Evolution))
-        seasons = (each.arguments for each in processes if isinstance(each, Seasonal))
-        waves = (evaluate_numbers(s["period"], {}) / s["harmonics"] for s in seasons if not s["period"].names)
-        return float(min(waves, default=np.inf))
+        """The shortest period of any harmonic on any row, of those that are not learned."""
+        quickest = np.inf
+        for move, step in self._transitions:
+            if isinstance(step, Evolution) and isinstance(step.process, Seasonal):
+                period, harmonics = step.process.arguments["period"], step.process.arguments["harmonics"]
+                if period.names <= move.covariates.keys():
+                    waves = np.asarray(evaluate_numbers(period, move.covariates) / harmonics)
+                    quickest = waves.min(where=waves > 0, initial=quickest)
+        return float(quickest)
 
     def _moves(self, model: str, rows: Array, ahead: Array) -> Iterator[Move]:
         if not ahead.any():
@@ -89,6 +99,12 @@ class Forecaster:
             if any(expr.names & changing for expr in parameters):
                 return False
         return True
+
+
+def date_names(source: Source) -> list[str]:
+    """What expressions call the time column, where they compare it with a date."""
+    time = folded(source.data.time or "")
+    return [name for name, use in source.uses.items() if use.view == "dates" and folded(use.header) == time]
 
 
 def advanced(covariates: Scope, times: frozenset[str], ahead: Numbers) -> dict[str, Value]:

@@ -9,20 +9,21 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.errors import ScenarioError, SeqbayesError
+from seqbayes.expr import Value, pack
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
 from seqbayes.runner import engine
 from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.future import FORECAST, Horizon, onward
-from seqbayes.runner.series import Future
+from seqbayes.runner.series import Clock, Future
 from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import ELAPSED
 from seqbayes.scenario.elapsed import with_elapsed
-from seqbayes.scenario.forecast import Forecaster
+from seqbayes.scenario.forecast import Forecaster, date_names
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.priors import sampling_of
 from seqbayes.scenario.recording import Recorder, step_numbers
-from seqbayes.scenario.rows import Rows
+from seqbayes.scenario.rows import Rows, Source
 from seqbayes.scenario.steps import steps_ahead
 
 
@@ -51,7 +52,7 @@ class Outlook:
         sources, clock = horizon.sources(len(last)), last.clock and horizon.clock(last.clock, source.data.unit)
         times = source.time_names if clock and not clock.dated else frozenset()
         cells = last.cells.take(sources)
-        cells = Cells(cells.table, cells.uses, cells.joined, dict.fromkeys(times, clock.ticks) if clock else {})
+        cells = Cells(cells.table, cells.uses, cells.joined, _time_cells(source, clock) if clock else {})
         rows = Rows(cells, last.keys, np.arange(len(last) + 1) * horizon.count, clock, {})
         if origins is not None:
             cells, times = with_elapsed(source, rows, origins, step_numbers(rows, steps)), times | {ELAPSED}
@@ -84,6 +85,12 @@ class Outlook:
             builder.flag(row, flag)
         raised = [last[alert.name].fill_null(False).to_numpy() for alert in self.recorder.plan.alerts]
         return self.future.shown(self.recorder.table(builder, raised))
+
+
+def _time_cells(source: Source, clock: Clock) -> dict[str, Value]:
+    """What expressions read from the time column: numbers, or dates as text; and the dates that they compare."""
+    cells = {name: pack(clock.column().to_list()) if clock.dated else clock.ticks for name in source.time_names}
+    return cells | dict.fromkeys(date_names(source), clock.ticks)
 
 
 @contextlib.contextmanager

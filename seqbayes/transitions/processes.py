@@ -209,5 +209,8 @@ class Evolution(Linear):  # type: ignore[override]  # __attrs_init__ takes more 
                 return domain.complaint(f"{type(self.process).__name__}'s {key} ({shorten(expr)})", value)
         return f"{shorten(self)} overflows. Use a larger unit of time."
 
+    def __hash__(self) -> int:
+        return hash(self.names)  # a nested filter hashes every move that it keeps, and the entries are many
+
     def __repr__(self) -> str:
         return repr(self.process)

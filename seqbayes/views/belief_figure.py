@@ -68,17 +68,17 @@ def _one(belief: Filter, prior: Filter | None, name: str, title: str, warnings: 
         if np.isfinite(chances[:, 0]).all():
             return Chances(title, labels, chances[:, 0], chances[:, 1] if np.isfinite(chances[:, 1:]).any() else None)
     after, before = belief.marginal(Name(name)), _prior_marginal(prior or belief, name, prior is not None)
-    panel = _of_marginal(title, after, before)
+    panel = _of_marginal(title, after, before, dear=belief.kind in ("grid", "mixture"))
     warnings += after.take_warnings() + (before.take_warnings() if before else [])
     return panel
 
 
-def _of_marginal(name: str, after: Univariate, before: Univariate | None) -> Panel:
+def _of_marginal(name: str, after: Univariate, before: Univariate | None, *, dear: bool) -> Panel:
     if isinstance(after, Undefined) or not np.isfinite(outline := after.quantile(_OUTLINE)).all():
         return Absent(name, "no probabilities yet")
     if outline[0] == outline[-1]:
         return Chances(name, (label_text(float(outline[0])),), np.array([after.chance(outline[0]) or 1.0]), None)
-    return _density(name, after, outline, before)
+    return _density(name, after, outline, before, dear=dear)
 
 
 def _prior_marginal(belief: Filter, name: str, is_prior: bool) -> Univariate | None:
@@ -93,7 +93,7 @@ def _prior_marginal(belief: Filter, name: str, is_prior: bool) -> Univariate | N
     return None if isinstance(marginal, Undefined) else marginal
 
 
-def _density(name: str, after: Univariate, outline: Array, before: Univariate | None) -> Density:
+def _density(name: str, after: Univariate, outline: Array, before: Univariate | None, *, dear: bool) -> Density:
     before = before if before is not None and before.discrete == after.discrete else None
     earlier = outline if before is None else before.quantile(_OUTLINE)
     positive = not after.discrete and after.support()[0] >= 0 and outline[1] > 0
@@ -114,12 +114,15 @@ def _density(name: str, after: Univariate, outline: Array, before: Univariate | 
     if after.discrete:
         x = np.unique(np.round(x)) if after.whole else after.outline()[0]
 
-    def heights(marginal: Univariate) -> Array:
-        density = marginal.density(x) * (x if log else 1)
+    def heights(marginal: Univariate, asked: Array | slice = slice(None)) -> Array:
+        density = np.zeros(len(x))
+        density[asked] = marginal.density(x[asked]) * (x[asked] if log else 1)
         return np.asarray(np.nan_to_num(density, posinf=density[np.isfinite(density)].max(initial=0)))
 
-    curves, interval = (heights(after), None if before is None else heights(before)), (outline[1], outline[3])
-    return Density(name, x, *curves, interval, after.support(), bool(log), after.discrete)
+    # Far out in a tail a density is too low to see, and a grid may take all its rows again to get it right.
+    far = np.fmax(outline[0] - x, x - outline[-1]) > (np.ptp(outline) / 4 if dear else np.inf)
+    curves = heights(after, ~far), None if before is None else heights(before)
+    return Density(name, x, *curves, (outline[1], outline[3]), after.support(), bool(log), after.discrete)
 
 
 def _pairs(belief: Filter, by_name: dict[str, Density]) -> list[Joint]:

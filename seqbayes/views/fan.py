@@ -69,6 +69,13 @@ class Fan:
         return cls(table, x, places, profiles, predicted)
 
 
+def alert_outlook(now: bool | None, ahead: "pl.Series", moment: Callable[[int], str]) -> str:
+    """What would first become of an alert, from how it stands `now`. `moment` names a row of the forecast."""
+    if len(changes := (ahead != bool(now)).arg_true()):
+        return f"would {'clear' if now else 'be raised'} at {moment(changes[0])}"
+    return "could not be judged" if ahead.has_nulls() else "would stay raised" if now else "would not be raised"
+
+
 def _centre(coming: Observed, table: "pl.DataFrame") -> Array:
     """A normal observation's mean, at the unknowns' means; or NaN."""
     means = {name.removesuffix("_mean"): table[name].to_numpy() for name in table.columns if name.endswith("_mean")}

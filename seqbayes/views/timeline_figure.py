@@ -252,7 +252,7 @@ def _profile(
 ) -> dict[str, Array]:
     """The chances of each unknown's states, or else the quantiles of its band."""
     profile, draws = {}, {}
-    if belief.kind == "grid" and len(states) > 2:
+    if belief.kind == "grid" and len(states) > 2 and len(belief.numerical) > 1:
         # Exact quantiles in three dimensions are dear, and those of draws differ by less than a line's width.
         with contextlib.suppress(ModelError):  # an improper belief has none
             draws = belief.rough_sample(_DRAWS, np.random.default_rng(0))

@@ -45,6 +45,15 @@ def test_an_alert_in_the_forecast_is_told_but_sets_no_exit_code(command, source)
     assert "alert vague: would be raised at step 5" in result.out
 
 
+@pytest.mark.parametrize("source", [FILE, (*FILE, *STATE), ("--data", "-")])
+def test_each_key_s_alert_is_told_from_how_it_stands(command, source):
+    alert = '[[alert]]\nname = "a"\nwhen = "step == up"\nclear = "step > down"'
+    Path("model.toml").write_text(drifting(data='key = "k"', more=alert))
+    Path("data.csv").write_text(rows := "k,y,up,down\nz,1,1,4\n9,1,3,9\n10,1,1,9\nb,1,99,9\n")
+    words = " ".join(command(*source, *AHEAD, stdin=rows, form="table").out.split())
+    assert words.endswith("alert a: would be raised for 1: 9; would clear for 1: z; would stay raised for 1: 10")
+
+
 @pytest.mark.parametrize("source", [FILE, ("--data", "-")])
 @pytest.mark.parametrize(("name", "read"), [("o.csv", pl.read_csv), ("o.parquet", pl.read_parquet)])
 def test_files_have_the_column(command, source, name, read):

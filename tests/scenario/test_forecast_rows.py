@@ -53,6 +53,20 @@ def test_dates_advance_in_the_unit(run):
     assert rows["x_sd"][-1] == approx((VARIANCE + 3) ** 0.5)
 
 
+def test_expressions_see_the_dates_of_the_forecast(run):
+    more = """
+        [[predict]]
+        x = "RandomWalk(sd=1 if t > '2024-01-04' else 0)"
+        [report]
+        day = "time"
+        late = "time >= '2024-01-04'"
+    """
+    days = ROWS | {"t": ["2024-01-01", "2024-01-02", "2024-01-03"]}
+    rows = ahead(run(level(data=TIMED, more=more), days, forecast=2))
+    assert rows.select("day", "late").rows() == [("2024-01-04", True), ("2024-01-05", True)]
+    assert rows["x_sd"].to_numpy() ** 2 == approx([1 / 4, 5 / 4])
+
+
 def test_times_advance_other_columns_stay_and_events_do_not_recur(run):
     more = """
         [[predict]]

@@ -127,6 +127,13 @@ def test_the_first_passage_is_found_though_the_chance_falls_back(play, limit, wi
     assert table["due"][-1] == approx(0.46 + math.asin(limit / 3) / 2 / math.pi, rel=1e-5)
 
 
+def test_a_period_from_a_column_is_searched_as_closely(play):
+    more = '[report]\ndue = "time_until(x > 2.9, 0.5, within=2**18) if t == 1 else 0"'
+    rows = "t,y,p\n" + "".join(f"{t},{3 * math.sin(2 * math.pi * t)},1\n" for t in (0, 0.54))
+    table = play(model("Seasonal(period=p, size=9)", "Normal(mean=x, sd=1e-6)", data=TIMED, more=more), rows + "1,,1\n")
+    assert table["due"][-1] == approx(math.asin(2.9 / 3) / 2 / math.pi, rel=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["auto", "grid"])
 def test_without_times_it_counts_whole_steps(play, kind):
     more = f'[report]\ndue = "time_until(x > 10, 0.2, 1000)"\n[belief]\nkind = "{kind}"'

@@ -10,6 +10,7 @@ from scipy import stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.views.fan import alert_outlook
 
 PARTS = {
     "level": sb.Trend(level=dist.Normal(mean=0, sd=1), slope=dist.Normal(mean=0, sd=0.1)),
@@ -58,3 +59,18 @@ def test_the_page_has_the_forecast_and_no_hidden_unknown(tmp_path):
     assert "20 rows · 0 to 19" in page
     assert "no events, up to 24." in page
     assert "~season" not in page + pictures
+
+
+@pytest.mark.parametrize(
+    ("now", "ahead", "words"),
+    [
+        (False, [False, True], "would be raised at 1"),
+        (None, [None, True], "would be raised at 1"),
+        (False, [False, False], "would not be raised"),
+        (True, [True, True], "would stay raised"),
+        (True, [True, False, True], "would clear at 1"),
+        (True, [True, None], "could not be judged"),
+    ],
+)
+def test_an_alert_s_outlook_starts_from_how_it_stands(now, ahead, words):
+    assert alert_outlook(now, pl.Series(ahead), str) == words
