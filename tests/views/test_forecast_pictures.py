@@ -74,3 +74,10 @@ def test_the_page_has_the_forecast_and_no_hidden_unknown(tmp_path):
 )
 def test_an_alert_s_outlook_starts_from_how_it_stands(now, ahead, words):
     assert alert_outlook(now, pl.Series(ahead), str) == words
+
+
+def test_with_one_sd_learned_the_bands_are_the_belief_s_own_quantiles():
+    trend = {"level": PARTS["level"]}
+    prior = sb.prior(trend | {"noise": dist.LogNormal(mean=1, sd=0.3)})
+    timeline = sb.run(prior, dist.Normal(mean="level", sd="noise").observe([1, 3, 2, 5]), transition=trend)
+    assert timeline.plot().axes[0].lines[0].get_ydata()[-1] == approx(timeline.final.marginal("level").quantile(0.5))
