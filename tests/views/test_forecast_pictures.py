@@ -10,6 +10,7 @@ from scipy import stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.views.fan import alert_outlook
 
 PARTS = {
     "level": sb.Trend(level=dist.Normal(mean=0, sd=1), slope=dist.Normal(mean=0, sd=0.1)),
@@ -58,3 +59,25 @@ def test_the_page_has_the_forecast_and_no_hidden_unknown(tmp_path):
     assert "20 rows · 0 to 19" in page
     assert "no events, up to 24." in page
     assert "~season" not in page + pictures
+
+
+@pytest.mark.parametrize(
+    ("now", "ahead", "words"),
+    [
+        (False, [False, True], "would be raised at 1"),
+        (None, [None, True], "would be raised at 1"),
+        (False, [False, False], "would not be raised"),
+        (True, [True, True], "would stay raised"),
+        (True, [True, False, True], "would clear at 1"),
+        (True, [True, None], "could not be judged"),
+    ],
+)
+def test_an_alert_s_outlook_starts_from_how_it_stands(now, ahead, words):
+    assert alert_outlook(now, pl.Series(ahead), str) == words
+
+
+def test_with_one_sd_learned_the_bands_are_the_belief_s_own_quantiles():
+    trend = {"level": PARTS["level"]}
+    prior = sb.prior(trend | {"noise": dist.LogNormal(mean=1, sd=0.3)})
+    timeline = sb.run(prior, dist.Normal(mean="level", sd="noise").observe([1, 3, 2, 5]), transition=trend)
+    assert timeline.plot().axes[0].lines[0].get_ydata()[-1] == approx(timeline.final.marginal("level").quantile(0.5))
