@@ -100,6 +100,13 @@ def test_the_noise_of_any_gap_is_exact(dt):
     assert np.diag(later.cov) == approx([dt**3 / 3, dt, 2 * dt, -math.expm1(-2 * dt)], rel=1e-13, abs=0)
 
 
+@pytest.mark.parametrize("dt", [1e-6, 0.01])
+def test_a_grid_takes_a_trend_over_a_short_gap(dt):
+    parts = {"x": sb.Trend(level=UNIT, slope=dist.Normal(mean=0.5, sd=0.1), slope_sd=0.01)}
+    later = sb.Grid(parts).predict(parts, dt=dt)
+    assert [later.mean("x"), later.sd("x") ** 2] == approx([dt / 2, 1 + (0.1 * dt) ** 2 + 1e-4 * dt**3 / 3], abs=1e-6)
+
+
 def test_a_billion_periods_later_a_season_is_where_it_was():
     season = sb.Seasonal(period=4, size=2, harmonics=3)
     start = sb.prior({"x": season}).update(dist.Normal(mean="x", sd=1e-9).observe(3))

@@ -325,9 +325,12 @@ def _linear_stages(step: LinearStep, unknowns: tuple[str, ...]) -> tuple[Stage, 
     """`A x + b + G z` is `L (B x + c + D z)`, where `L` is triangular and the noise `D z` is independent."""
     size, cov = len(unknowns), step.noise_root @ step.noise_root.T
     lower, sds, scale = np.eye(size), np.zeros(size), np.diag(cov).copy()
-    for k in range(size):
+    # A slope's noise comes before its level's. The other way, `L` shears by `1 / dt`, which a short gap makes huge.
+    orders = list(map(list, itertools.permutations(range(size))))
+    pivots = next((order for order in orders if not np.triu(step.matrix[order][:, order], 1).any()), orders[0])
+    for i, k in enumerate(pivots, 1):
         if cov[k, k] > 1e-12 * scale[k]:
-            sds[k], lower[k + 1 :, k] = math.sqrt(cov[k, k]), cov[k + 1 :, k] / cov[k, k]
+            sds[k], lower[pivots[i:], k] = math.sqrt(cov[k, k]), cov[pivots[i:], k] / cov[k, k]
             cov = cov - np.outer(lower[:, k], lower[:, k]) * cov[k, k]
     matrix, offset = np.linalg.solve(lower, step.matrix), np.linalg.solve(lower, step.offset)
 
@@ -339,8 +342,8 @@ def _linear_stages(step: LinearStep, unknowns: tuple[str, ...]) -> tuple[Stage, 
                 made.append(Draw(k, unknowns[k], Normal(mean=mean, sd=float(sd)), ()))
         return made
 
-    mixing = draws((k, lower[k], 0.0, 0.0) for k in reversed(range(size)))
-    for order in map(list, itertools.permutations(range(size))):
+    mixing = draws((k, lower[k], 0.0, 0.0) for k in reversed(pivots))
+    for order in orders:
         if not np.tril(matrix[order][:, order], -1).any() and (np.diag(matrix) != 0)[sds == 0].all():
             return (*draws((k, matrix[k], offset[k], sds[k]) for k in order), *mixing)
     if not _is_invertible(matrix):
