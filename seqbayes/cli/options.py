@@ -29,6 +29,18 @@ ParticlesOption = Annotated[int | None, typer.Option(metavar="N", help="The numb
 SeedOption = Annotated[int | None, typer.Option(metavar="N", min=0, help="The seed of the particles.")]
 
 
+def _gap(text: str) -> float:
+    """A number or a fraction, since half an hour is no tidy number of days."""
+    top, slash, bottom = str(text).partition("/")
+    try:
+        return float(top) / float(bottom if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise typer.BadParameter(f'"{text}" is not a time. Give a number, or a fraction such as 1/48.') from None
+
+
+EveryOption = Annotated[float, typer.Option(metavar="DT", parser=_gap, help="The time between those rows: 0.5, 1/48.")]
+
+
 def load(scenario: str, kind: Asked | None = None, particles: int | None = None, seed: int | None = None) -> "Plan":
     """The scenario, with options in place of its `[belief]`."""
     plan = plan_of(scenario)

@@ -38,7 +38,7 @@ def run(
     forecast: Annotated[
         int, typer.Option(metavar="N", show_default=False, help="Add N rows with no data after each key's last.")
     ] = 0,
-    every: Annotated[float, typer.Option(metavar="DT", help="The time between those rows.")] = 1,
+    every: options.EveryOption = 1,
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page with pictures.")] = None,
     state: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep rows and beliefs here, and compute only what changes.")

@@ -28,6 +28,14 @@ def test_a_state_forecasts_every_key_and_stores_none_of_it(command, options):
     assert_same(command(*FILE, *STATE, *options).rows, command(*FILE, *options).rows)
 
 
+def test_every_may_be_a_fraction(command):
+    Path("model.toml").write_text(drifting(data='time = "t"'))
+    Path("data.csv").write_text("t,y\n2024-01-01,1\n")
+    rows = ahead(command(*FILE, "--forecast", "48", "--every", "1/48"))
+    assert (rows[0]["time"], rows[-1]["time"]) == ("2024-01-01T00:30:00", "2024-01-02")
+    assert [command(*FILE, "--forecast", "1", "--every", text).code for text in ("1/0", "1/", "soon")] == [2] * 3
+
+
 @pytest.mark.parametrize("options", [(), ("--latest",), STATE])
 def test_a_stream_is_forecast_when_it_ends(command, options):
     result = command("--data", "-", *AHEAD, *options, stdin=json_lines(ROWS))
