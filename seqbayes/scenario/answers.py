@@ -114,7 +114,8 @@ class Answers:
 
     def _advanced(self, covariates: dict[str, Value], ahead: Array) -> dict[str, Value]:
         """A result that has the time column's name hides it."""
-        times = self.forecaster.times.difference(self.position, self.piece.columns, self.values)
+        results = {*self.position, *self.piece.columns, *self.values}
+        times = {name: rate for name, rate in self.forecaster.times.items() if name not in results}
         return advanced(covariates, times, ahead) if ahead.any() else covariates
 
     def _ask_batch(
@@ -139,9 +140,9 @@ class Answers:
         for i in asked[~NON_NEGATIVE.holds(within[asked])]:
             raise ModelError(NON_NEGATIVE.complaint("within", within[i]), int(self.piece.rows[i]))
         forecaster, exact = self.forecaster, isinstance(self.piece.filters, Batch)
-        margin = (
-            _margin(query) if forecaster.quickest_wave < math.inf and self.piece.typical.kind == "gaussian" else None
-        )
+        written = (expr for _, target in query.targets for expr in target.expressions)
+        wave = min(forecaster.quickest_wave, forecaster.wave_in(written, covariates))
+        margin = _margin(query) if wave < math.inf and self.piece.typical.kind == "gaussian" else None
         posed = margin or attrs.evolve(query, statistic="prob")
 
         def ask(some: Array, ahead: Array) -> Array:
@@ -158,7 +159,7 @@ class Answers:
             return answers if margin else np.where(answers == p, 0.0, special.ndtri(answers) - special.ndtri(p))
 
         within, warned = np.floor(within[asked]) if forecaster.in_whole_steps else within[asked], len(self.warnings)
-        search = Search(excess, forecaster.quickest_wave, forecaster.in_whole_steps, _ROOM if exact else 1)
+        search = Search(excess, wave, forecaster.in_whole_steps, _ROOM if exact else 1)
         times = search.first_times(asked, within)
         if self.warnings[warned:]:  # only those about where the search ended bear on the answer
             del self.warnings[warned:]

@@ -23,9 +23,8 @@ from seqbayes.runner.engine import with_progress
 from seqbayes.runner.future import Horizon, endings, joined
 from seqbayes.runner.series import Series
 from seqbayes.scenario.cells import Inspector
-from seqbayes.scenario.columns import ELAPSED
 from seqbayes.scenario.elapsed import origins_of, with_elapsed
-from seqbayes.scenario.forecast import Forecaster
+from seqbayes.scenario.forecast import Forecaster, advancing
 from seqbayes.scenario.language import ORDERINGS, parts
 from seqbayes.scenario.outlook import Outlook
 from seqbayes.scenario.plan import Plan
@@ -80,11 +79,10 @@ class Job:
         if not len(rows):
             remedy = "Check data.where." if plan.source.where else "Add some below the header."
             raise DataError(f"{rows.cells.table.name} has no rows to run. {remedy}")
-        cells, times = rows.cells, plan.source.time_names if rows.clock and not rows.clock.dated else frozenset()
         earlier = np.array([point.step if point else 0 for point in resumed] or 0)
         origins = origins_of(plan.source, rows, {key: point.origin for key, point in enumerate(resumed) if point})
-        if origins is not None:
-            cells, times = with_elapsed(plan.source, rows, origins, step_numbers(rows, earlier)), times | {ELAPSED}
+        cells = rows.cells if origins is None else with_elapsed(plan.source, rows, origins, step_numbers(rows, earlier))
+        times = advancing(plan.source, rows.clock, elapsed=origins is not None)
         inspector = Inspector(cells, plan.source.data.on_bad == "skip", dict(rows.flags))
         dt = np.broadcast_to(1.0, len(rows))
         if rows.clock is not None:

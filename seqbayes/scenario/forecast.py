@@ -1,8 +1,8 @@
-"""`ahead=`: evolution with no data. Of the covariates, only `elapsed` and a numeric time column advance."""
+"""`ahead=`: evolution with no data. Of the covariates, only `elapsed` and the time column advance."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import attrs
 import numpy as np
@@ -10,11 +10,14 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE
 from seqbayes.errors import ModelError
-from seqbayes.expr import Scope, Value, as_numbers, evaluate_numbers
+from seqbayes.expr import Expr, Scope, Value, as_affine, as_numbers, evaluate_numbers
 from seqbayes.filters import planner
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.rivals import live_models
 from seqbayes.filters.steps import ALONE, steps_of_models
+from seqbayes.marginals.integrals import phases
+from seqbayes.runner.series import SECONDS, Clock
+from seqbayes.scenario.columns import ELAPSED
 from seqbayes.scenario.rows import Source
 from seqbayes.tables.header import folded
 from seqbayes.transitions import Jump, Markov, Move, RandomWalk, Seasonal, Transition
@@ -28,8 +31,8 @@ class Forecaster:
     evolution: Mapping[str, tuple[Move, ...]]
     """By model: the moves that happen with the passing of time."""
     timed: bool
-    times: frozenset[str]
-    """The covariates that advance."""
+    times: Mapping[str, float]
+    """The covariates that advance, and how far in a unit of time."""
     sampling_at: Callable[[int], Sampling]
 
     def of_batch(self, batch: Batch, rows: Array, ahead: Array) -> Batch | None:
@@ -62,12 +65,22 @@ class Forecaster:
         """The shortest period of any harmonic on any row, of those that are not learned."""
         quickest = np.inf
         for move, step in self._transitions:
+            quickest = min(quickest, self.wave_in(step.expressions, move.covariates))
             if isinstance(step, Evolution) and isinstance(step.process, Seasonal):
                 period, harmonics = step.process.arguments["period"], step.process.arguments["harmonics"]
                 if period.names <= move.covariates.keys():
                     waves = np.asarray(evaluate_numbers(period, move.covariates) / harmonics)
                     quickest = waves.min(where=waves > 0, initial=quickest)
         return float(quickest)
+
+    def wave_in(self, expressions: Iterable[Expr], covariates: Scope) -> float:
+        """The shortest period of the sines and cosines of time that are written out."""
+        forms = (as_affine(phase, tuple(self.times)) for expr in expressions for phase in phases(expr))
+        slopes = (slope for form in forms if form for slope in form.slopes if slope.names <= covariates.keys())
+        fastest = max(
+            (np.nanmax(np.abs(evaluate_numbers(slope, covariates)), initial=0) for slope in slopes), default=0
+        )
+        return float(2 * np.pi / fastest) if fastest else np.inf
 
     def _moves(self, model: str, rows: Array, ahead: Array) -> Iterator[Move]:
         if not ahead.any():
@@ -107,5 +120,14 @@ def date_names(source: Source) -> list[str]:
     return [name for name, use in source.uses.items() if use.view == "dates" and folded(use.header) == time]
 
 
-def advanced(covariates: Scope, times: frozenset[str], ahead: Numbers) -> dict[str, Value]:
-    return {name: as_numbers(values) + ahead if name in times else values for name, values in covariates.items()}
+def advancing(source: Source, clock: Clock | None, *, elapsed: bool) -> dict[str, float]:
+    """The `times` of a `Forecaster`. Dates are compared as microseconds."""
+    times = dict.fromkeys(source.time_names, 1.0) if clock and not clock.dated else {}
+    return (
+        times | dict.fromkeys(date_names(source), SECONDS[source.data.unit] * 1e6) | ({ELAPSED: 1.0} if elapsed else {})
+    )
+
+
+def advanced(covariates: Scope, times: Mapping[str, float], ahead: Numbers) -> dict[str, Value]:
+    later = {name: as_numbers(covariates[name]) + ahead * times[name] for name in times if name in covariates}
+    return {**covariates, **later}

@@ -17,9 +17,8 @@ from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.future import FORECAST, Horizon, onward
 from seqbayes.runner.series import Clock, Future
 from seqbayes.scenario.cells import Cells, Inspector
-from seqbayes.scenario.columns import ELAPSED
 from seqbayes.scenario.elapsed import with_elapsed
-from seqbayes.scenario.forecast import Forecaster, date_names
+from seqbayes.scenario.forecast import Forecaster, advancing, date_names
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.priors import sampling_of
 from seqbayes.scenario.recording import Recorder, step_numbers
@@ -50,12 +49,11 @@ class Outlook:
         """From each key's last row, its `step`, and the tick from which its `elapsed` counts."""
         source = plan.source
         sources, clock = horizon.sources(len(last)), last.clock and horizon.clock(last.clock, source.data.unit)
-        times = source.time_names if clock and not clock.dated else frozenset()
         cells = last.cells.take(sources)
         cells = Cells(cells.table, cells.uses, cells.joined, _time_cells(source, clock) if clock else {})
         rows = Rows(cells, last.keys, np.arange(len(last) + 1) * horizon.count, clock, {})
         if origins is not None:
-            cells, times = with_elapsed(source, rows, origins, step_numbers(rows, steps)), times | {ELAPSED}
+            cells = with_elapsed(source, rows, origins, step_numbers(rows, steps))
         inspector = Inspector(cells, source.data.on_bad == "skip")
         with _placing_errors(rows):
             by_model = steps_ahead(plan.models, inspector, np.full(len(rows), horizon.gap))
@@ -67,6 +65,7 @@ class Outlook:
             lambda key: sampling_of(plan.method, last.keys, key),
         )
         evolution = {model: each.moves for model, each in by_model.items()}
+        times = advancing(source, clock, elapsed=origins is not None)
         forecaster = Forecaster(evolution, clock is not None, times, lambda row: future.sampling(row // future.count))
         return cls(future, Recorder(plan, rows, cells, forecaster, steps), inspector.flags)
 

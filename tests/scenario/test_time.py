@@ -127,6 +127,26 @@ def test_the_first_passage_is_found_though_the_chance_falls_back(play, limit, wi
     assert table["due"][-1] == approx(0.46 + math.asin(limit / 3) / 2 / math.pi, rel=1e-5)
 
 
+def test_dates_advance_with_the_time_ahead(play):
+    more = """
+        [[predict]]
+        x = "RandomWalk(sd=1 if t > '2024-01-10' else 0)"
+        [report]
+        soon = "sd(x, ahead=1)**2"
+        later = "sd(x, ahead=2)**2"
+        due = "time_until(x > -99 and time >= '2024-01-22', 0.5, 9)"
+    """
+    table = play(level(data=TIMED + '\nunit = "week"', more=more), "t,y\n2024-01-01,0\n")
+    assert table.select("soon", "later", "due").row(0) == approx((0.5, 2.5, 3), rel=1e-5)
+
+
+def test_a_wave_that_is_written_out_is_searched_as_closely(play):
+    more = '[report]\ndue = "time_until(x * sin(2 * pi * elapsed) > 52.9 - elapsed, 0.5, within=100)"'
+    table = play(model("Normal(mean=0, sd=9)", "Normal(mean=x, sd=1e-6)", data=TIMED, more=more), "t,y\n0,3\n")
+    first = optimize.brentq(lambda t: 3 * math.sin(2 * math.pi * t) - 52.9 + t, 50, 50.25)
+    assert table["due"][0] == approx(first, rel=1e-5)
+
+
 def test_a_period_from_a_column_is_searched_as_closely(play):
     more = '[report]\ndue = "time_until(x > 2.9, 0.5, within=2**18) if t == 1 else 0"'
     rows = "t,y,p\n" + "".join(f"{t},{3 * math.sin(2 * math.pi * t)},1\n" for t in (0, 0.54))
