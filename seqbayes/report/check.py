@@ -35,8 +35,8 @@ def check(
     tails, among, scope = np.array([each.tail for each in found]), "", ""
     if sum(len(figure.rows) for figure in figures.values()) < len(run):
         searched = search(run.series, table["log_evidence"].to_numpy() if table.height == len(run) else None)
-        found += _examine(run, searched.rows, warnings)
-        found = list({(each.row, each.sensor): each for each in found}.values())
+        found += [each for figure in figures.values() for each in figure.suspects]
+        found += _examine(run, np.setdiff1d(searched.rows, [each.row for each in found]).astype(int), warnings)
         scope = _scope(searched, len(run))
         if searched.tails is not None and len(searched.tails) == total:
             tails = searched.tails

@@ -14,7 +14,7 @@ from seqbayes.dist.base import Observed
 from seqbayes.dist.counts import outcomes
 from seqbayes.errors import AccuracyWarning, ModelError
 from seqbayes.expr import Label, Name, as_affine, as_numbers, evaluate_numbers, label_text
-from seqbayes.filters.protocol import Filter
+from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.hidden import shown
 from seqbayes.plots.still import Absent
 from seqbayes.plots.style import STATES, Panel
@@ -24,6 +24,7 @@ from seqbayes.views import replay
 from seqbayes.views.belief_figure import MOST_UNKNOWNS, chances_of, likeliest, listed_states
 from seqbayes.views.fan import Fan, filled
 from seqbayes.views.predictions import Prediction, ends, predictions
+from seqbayes.views.surprise import search
 
 if TYPE_CHECKING:
     import polars as pl
@@ -48,6 +49,8 @@ class TimelineFigure:
     predictions: list[Prediction]
     final: Filter
     fan: Fan | None
+    suspects: list[Prediction]
+    """Of surprising rows that are not drawn, which spares the check of the model another pass through the series."""
 
     @classmethod
     @quiet
@@ -69,14 +72,20 @@ class TimelineFigure:
         profiles: list[dict[str, Array]] = []
         predicted: list[Prediction] = []
         later = replay.smoothed(series, key, rows)
-        for moment in replay.revisit(series, key, rows):
+        stops, suspects = rows, list[Prediction]()
+        if table.height == len(series.steps) > len(rows) and not isinstance(series.priors, Batch):
+            stops = np.union1d(rows, search(series, table["log_evidence"].to_numpy()).rows)
+        for moment in replay.revisit(series, key, stops):
+            if moment.row not in rows:
+                suspects += predictions(series, moment, warnings)
+                continue
             predicted += predictions(series, moment, warnings)
             profiles.append(profile(belief := next(later) if smooth else moment.belief))
         sensors, fan = sorted({each.sensor for each in predicted if each.quantiles})[:_MOST_SENSORS], None
         if ahead is not None and ahead.height:
             fan = Fan.of(series, key, ahead, moment.belief, profile, sensors, warnings)
             profiles += fan.profiles
-        figure = cls(series, key, table if complete else None, rows, [], predicted, moment.belief, fan)
+        figure = cls(series, key, table if complete else None, rows, [], predicted, moment.belief, fan, suspects)
         times, x = figure._times(), figure._x_and_fan[figure._seen]
         for name, listed in states.items():
             values, title = np.array([each[name] for each in profiles]).T, series.captions.labels[name]
