@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import numpy as np
 
 from seqbayes.beliefs.belief import Belief, filter_of
@@ -32,10 +33,19 @@ def describe(plan: "Plan", timeline: Timeline, forecasting: bool) -> str:
 def describe_rows(plan: "Plan", table: "pl.DataFrame", smoothed: bool = False) -> str:
     asked = [each.name for each in plan.reports] + [each.name for each in plan.alerts]
     dull = ["error"] + ["belief"] * (table["belief"].n_unique() == 1) + ["warning"] * table["warning"].is_null().all()
-    summaries = [name for name in table.columns[table.columns.index("belief") :] if name not in asked]
     view = "smoothed: each row uses all the data" if smoothed else "filtered: each row uses the data so far"
+    if plan.shared:  # what is the same on every row is said once, below
+        dull, view = [*dull, *_shared_columns(plan), "log_evidence"], "pooled: each row uses every key's data"
+    summaries = [name for name in table.columns[table.columns.index("belief") :] if name not in asked]
     rows = tabulate(table.drop(dull), summaries[::-1]) if table.height else ["No row had to be computed."]
     return "\n".join([*wrap(f"{plan.title} ({view})"), "", *rows, "", ""])
+
+
+def _shared_columns(plan: "Plan") -> list[str]:
+    from seqbayes.scenario.reports import summary_columns
+
+    model = plan.models[0]
+    return summary_columns((attrs.evolve(model, priors={name: model.priors[name] for name in plan.shared}),))[:-2]
 
 
 def describe_standing(plan: "Plan", table: "pl.DataFrame", final: Belief | None, ahead: "pl.DataFrame | None") -> str:
@@ -114,11 +124,15 @@ def _final(plan: "Plan", table: "pl.DataFrame", belief: Belief) -> Iterator[str]
         yield from wrap(f"{name}: {_word(last[name])}", "  ")
     for alert in plan.alerts:
         yield from wrap(f"alert {alert.name}: {_STANDINGS[last[alert.name]]}", "  ")
+    yield from _evidence(last)
+    if last["warning"]:
+        yield from wrap(f"Warning: {last['warning']}", "  ")
+
+
+def _evidence(last: dict[str, Any]) -> Iterator[str]:
     if last["log_evidence"] is not None:
         error = f" (numerical error about {last['error']:.1g})" if last["error"] else ""
         yield from wrap(f"log evidence: {last['log_evidence']:.4f}{error}", "  ")
-    if last["warning"]:
-        yield from wrap(f"Warning: {last['warning']}", "  ")
 
 
 def _word(value: object) -> str:
@@ -151,6 +165,13 @@ def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
     keys = list(plan.source.data.key)
     latest = table.unique(keys, keep="last", maintain_order=True)
     yield f"Final beliefs of {latest.height:,} key{'s' * (latest.height != 1)}."
+    if plan.shared:
+        last = latest.row(0, named=True)
+        for name in plan.shared:
+            chances = (c for c in _shared_columns(plan) if c.startswith(f"{name}_") and last[c] is not None)
+            text = _moments(name, last) or ", ".join(f"{c.removeprefix(f'{name}_')} {number(last[c])}" for c in chances)
+            yield from wrap(f"shared {name}: {text}", "  ")
+        yield from _evidence(last)
     if latest.height < table.height:
         yield from wrap("For each key's last row alone, add --latest.", "  ")
     for alert in plan.alerts:

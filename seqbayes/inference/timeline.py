@@ -41,7 +41,7 @@ class Timeline:
 
     @functools.cached_property
     def final(self) -> Belief:
-        """The belief after the last real row; in a fleet, that of the last key."""
+        """The belief after the last real row; in a fleet, that of the last key, or of any shared unknowns."""
         seen = self._series.checksum(len(self._series.starts) - 2) + (checksum_of(self._prior) if self._prior else 0)
         return belief_of(self._last, seen, class_after(self._prior, self._last), self._series.captions.labels)
 

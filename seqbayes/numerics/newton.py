@@ -123,7 +123,9 @@ def _rise_as_foreseen(height_at: Height, here: Quadratic) -> tuple[Array, float]
     foreseen = float(here.slope @ np.linalg.solve(here.curvature, here.slope)) / 2
     if foreseen < 1e-9 + 1e-13 * abs(here.height):
         return None
-    heights = height_at(trials := here.point + np.array([[0.25], [0.5], [1], [2], [4]]) * here.newton_steps(np.zeros(1)))
+    heights = height_at(
+        trials := here.point + np.array([[0.25], [0.5], [1], [2], [4]]) * here.newton_steps(np.zeros(1))
+    )
     best = int(heights.argmax())
     return (trials[best], float(heights[best])) if best < 4 and heights[best] > here.height + foreseen / 4 else None
 

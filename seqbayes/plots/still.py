@@ -142,6 +142,24 @@ class Ranking:
 
 
 @attrs.frozen(eq=False)
+class Intervals:
+    name: str
+    labels: tuple[str, ...]
+    quantiles: Array
+    """A row of low ends, one of medians and one of high ends."""
+    caption = "medians and 90% intervals, in the order of the ranking"
+
+    def draw(self, axes: "Axes") -> None:
+        places, (low, middle, high) = np.arange(len(self.labels)), self.quantiles
+        axes.hlines(places, low, high, color=style.MID_BLUE, lw=3)
+        axes.plot(middle, places, "o", color=style.BLUE, ms=5)
+        _name_rows(axes, self.labels)
+        axes.set_xscale("log" if (log := spans_decades(self.quantiles.ravel())) else "linear")
+        axes.grid(axis="x", color=style.RULE, lw=0.6)
+        style.name_axis(axes.xaxis, self.name, log=log)
+
+
+@attrs.frozen(eq=False)
 class Histogram:
     name: str
     values: Array

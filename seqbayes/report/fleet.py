@@ -8,12 +8,13 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
-from seqbayes.errors import shorten
+from seqbayes.errors import AccuracyWarning, shorten
 from seqbayes.expr import label_text
-from seqbayes.plots.still import Histogram, Ranking
+from seqbayes.plots.still import Histogram, Intervals, Ranking
 from seqbayes.plots.style import Panel
 from seqbayes.plots.text import UNDEFINED, counted, percent
 from seqbayes.report.parts import Section, Status, Table, listing, pictures, word
+from seqbayes.report.pooled import intervals
 from seqbayes.report.run import Run
 from seqbayes.views.timeline_figure import TimelineFigure
 
@@ -65,7 +66,7 @@ class Fleet:
                 text += f" It cannot be decided for {counted(undecided, 'key')}."
             yield Status(self.run.labels[alert], bool(names), text, rule)
 
-    def ranking(self) -> Section:
+    def ranking(self, warnings: list[AccuracyWarning]) -> Section:
         run, top, known = self.run, self.order[:_MOST_BARS], self.values[np.isfinite(self.values)]
         measure = run.labels[self.measure]
         panels: list[Panel] = []
@@ -84,6 +85,12 @@ class Fleet:
             for rank, key in enumerate(listed, 1)
         ]
         header = ["#", run.key_heading, *(run.labels[name] for name in names)]
+        if found := run.pool and intervals(run.pool, np.array(listed), warnings):
+            unknown, quantiles = run.labels[found[0]], found[1]
+            panels.insert(1, Intervals(unknown, tuple(map(run.key_name, top.tolist())), quantiles[:, : len(top)]))
+            header.append(f"{unknown}: 90% interval")
+            for row, (low, _, high) in zip(rows, quantiles.T.tolist(), strict=True):
+                row.append(f"{word(low, (high - low) / 3)} to {word(high, (high - low) / 3)}")
         table = Table(header, rows, 2, np.flatnonzero(self.alerted[listed]).tolist())
         rule = "Keys with an alert come first, and then the order is by" if run.alerts else "The order is by"
         text = f"{rule} {measure} on each key's last row, highest first."
@@ -104,12 +111,12 @@ class Fleet:
             raised = [run.labels[name] for name in run.alerts if self.latest[name][key]]
             facts += f". Alert raised: {listing(raised)}." if raised else "."
             others = [*figure.columns()[:1], *(figure.outlooks() or figure.checks(unless_shown=True))[:1]]
-            panels = [*figure.beliefs[:_MOST_BELIEFS], *others]
+            panels = [*figure.beliefs[len(run.shared) :][:_MOST_BELIEFS], *others]
             yield Section(f"{rank}. {self._title(key)}", [facts], pictures(panels), minor=True)
 
     @functools.cached_property
     def _chances(self) -> set[str]:
-        states = self.run.series.prior(0).states
+        states = self.run.states
         return {f"{name}_{label_text(state)}" for name in states for state in states[name]}
 
     def _title(self, key: int) -> str:
@@ -126,10 +133,9 @@ class Fleet:
 
 def _summaries(run: Run, latest: pl.DataFrame, *, every: bool = False) -> list[str]:
     """The columns about the unknowns. Unless `every`, a discrete unknown's is its last state, usually the worst."""
-    prior = run.series.prior(0)
-    names = [name for name in prior.summary() if name in latest.columns and name not in ("log_evidence", "error")]
-    if every:
-        return names
-    unknowns = sorted(prior.unknowns, key=lambda name: name == "model")
-    chosen = (f"{u}_{label_text(prior.states[u][-1])}" if u in prior.states else f"{u}_mean" for u in unknowns)
-    return [name for name in chosen if name in names]
+    states, unknowns = run.states, sorted(run.own_unknowns, key=lambda name: name == "model")
+    endings = {name: list(map(label_text, states[name])) if name in states else ["mean", "sd"] for name in unknowns}
+    names = [
+        f"{name}_{end}" for name, ends in endings.items() for end in (ends if every else [ends[-(name in states)]])
+    ]
+    return [name for name in (latest.columns if every else names) if name in names and name in latest.columns]

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
+import attrs
 import numpy as np
 import polars as pl
 
 from seqbayes.errors import AccuracyWarning, inaccuracies, shorten
 from seqbayes.plots.figures import require_extra
 from seqbayes.plots.text import counted
-from seqbayes.report import single
+from seqbayes.report import pooled, single
 from seqbayes.report.check import check
 from seqbayes.report.fleet import MOST_DRAWN, Fleet
 from seqbayes.report.parts import listing
@@ -25,6 +26,9 @@ _MOST_WARNINGS = 6
 _LONGEST_SCENARIO = 100_000  # characters; rows written into a scenario can make it far longer than any reader wants
 _FILTERED = "These pictures are filtered: each point uses only the data up to its own row."
 _SMOOTHED = "These pictures are smoothed: each point uses all the data, the later rows too."
+_POOLED = "Each point of these pictures uses all the rows of the other keys, and this key's own up to that point."
+_PLUGGED_IN = "For this check alone, the shared unknowns are taken as known, at values that all the rows have taught."
+_MOST_POOLED = 3  # keys that are drawn, since each takes a nested filter through its rows
 
 
 def write_page(path: Path, run: Run, table: pl.DataFrame, *, smooth: bool) -> None:
@@ -44,18 +48,31 @@ def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
     table, ahead = parted(table, run.series.future)
     latest = table[run.series.starts[1:] - 1] if table.height == len(run) else table
     found: list[AccuracyWarning] = []
-    if run.keys:
+    if run.pool:
+        fleet, figures = Fleet.rank(run, latest), {}
+        moves = bool(run.series.steps.acting_moves or ahead.height)
+        drawn = {
+            key: _figure(run, table, ahead, key, smooth, found) for key in fleet.order[: _MOST_POOLED * moves].tolist()
+        }
+        answer, alerts, view = fleet.answer(), list(fleet.alerts()), view if smooth else _POOLED
+        sections = [pooled.taught(run, run.pool, found), fleet.ranking(found)]
+        sections += fleet.close_ups(list(drawn), list(drawn.values()), view) if drawn else []
+    elif run.keys:
         fleet = Fleet.rank(run, latest)
         figures = {key: _figure(run, table, ahead, key, smooth, found) for key in fleet.order[:MOST_DRAWN].tolist()}
         answer, alerts = fleet.answer(), list(fleet.alerts())
-        sections = [fleet.ranking(), *fleet.close_ups(list(figures), list(figures.values()), view)]
+        sections = [fleet.ranking(found), *fleet.close_ups(list(figures), list(figures.values()), view)]
     else:
         figures = {0: (figure := _figure(run, table, ahead, 0, smooth, found))}
         assert figure.table is not None
         table, last, card = figure.table, latest.row(0, named=True), Card.of(figure.final, found)
         answer, alerts = single.answer(run, last, card), list(single.alerts(run, table))
         sections = list(single.sections(run, last, figure, card, view, found))
-    sections.append(check(run, table, figures, found))
+    if not run.pool:
+        sections.append(check(run, table, figures, found))
+    elif not run.pool.outer.improper:
+        fit = check(pooled.plugged_in(run, run.pool), table.clear(), {}, found)
+        sections.append(attrs.evolve(fit, paragraphs=[*fit.paragraphs, _PLUGGED_IN]))
     drawing = dict.fromkeys(map(str, inaccuracies(found)))
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
@@ -84,7 +101,10 @@ def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
 def _figure(
     run: Run, table: pl.DataFrame, ahead: pl.DataFrame, key: int, smooth: bool, warnings: list[AccuracyWarning]
 ) -> TimelineFigure:
-    own = run.rerun(key, smooth) if run.rerun and table.height < len(run) else table[run.series.rows_of(key)]
+    if table.height == len(run):
+        own = table[run.series.rows_of(key)]
+    else:
+        own = run.rerun(key, smooth) if run.rerun else table[key]
     return TimelineFigure.of(run.series, key, own, warnings, smooth=smooth, ahead=ahead)
 
 
@@ -93,7 +113,7 @@ def _subtitle(run: Run, smooth: bool) -> str:
     if (clock := run.series.captions.clock) is not None and not np.isnan(clock.ticks).all():
         ends = (run.time_of(int(find(clock.ticks))) for find in (np.nanargmin, np.nanargmax))
         parts.append(" to ".join(dict.fromkeys(ends)))
-    return " · ".join([*parts, "smoothed" if smooth else "filtered"])
+    return " · ".join([*parts, "pooled" if run.pool else "smoothed" if smooth else "filtered"])
 
 
 def _warnings(run: Run, table: pl.DataFrame) -> Iterator[str]:
@@ -125,6 +145,7 @@ def _facts(run: Run, latest: pl.DataFrame) -> Iterator[tuple[str, str]]:
     kinds = latest["belief"].unique().sort().to_list()
     yield "Belief", listing(kinds) + f" ({run.particles})" * bool(run.particles)
     if latest["log_evidence"].null_count() == 0:
+        latest = latest.head(1) if run.pool else latest  # there each row has the whole fleet's
         error = float(latest["error"].sum())
         total = f"{latest['log_evidence'].sum():,.4f}" + " over all keys" * bool(run.keys)
         yield "Log evidence", total + f" (numerical error about {error:.1g})" * bool(error)

@@ -8,7 +8,7 @@ import attrs
 
 from seqbayes.errors import shorten
 from seqbayes.plots.figures import svg
-from seqbayes.plots.still import Chances, Ranking
+from seqbayes.plots.still import Chances, Intervals, Ranking
 from seqbayes.plots.style import Panel
 from seqbayes.plots.text import rounded
 
@@ -25,7 +25,7 @@ class Picture:
 
     @classmethod
     def of(cls, panel: Panel, *, wide: bool = False) -> "Picture":
-        height = 0.9 + 0.22 * max(len(panel.labels), 7) if isinstance(panel, Chances | Ranking) else 2.6
+        height = 0.9 + 0.22 * max(len(panel.labels), 7) if isinstance(panel, Chances | Intervals | Ranking) else 2.6
         narrow = _address(svg(panel, _NARROW, height))
         return cls(
             shorten(panel.name, 160), panel.caption, narrow, _address(svg(panel, _WIDE, height)) if wide else None

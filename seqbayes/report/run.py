@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy as np
 
+from seqbayes.dist.counts import states_of
 from seqbayes.errors import shorten
+from seqbayes.expr import Label
+from seqbayes.filters.pooled.members import Pool
 from seqbayes.plots.text import Glossary
 from seqbayes.report.stamp import Stamp
 from seqbayes.runner.series import Series
@@ -33,6 +36,8 @@ class Run:
     """The rows that could not be read, and why."""
     rerun: "Callable[[int, bool], pl.DataFrame] | None" = None
     """A key's whole timeline, smoothed or not, for when only its last row was kept."""
+    pool: Pool | None = None
+    """If the keys share unknowns."""
     particles: str = ""
     """How many there are and their seed, if any were used."""
     scenario: str = ""
@@ -47,6 +52,18 @@ class Run:
     @property
     def labels(self) -> Glossary:
         return self.series.captions.labels
+
+    @property
+    def shared(self) -> tuple[str, ...]:
+        return self.pool.fleet.split.outer if self.pool else ()
+
+    @property
+    def own_unknowns(self) -> tuple[str, ...]:
+        return self.pool.fleet.split.inner if self.pool else self.series.prior(0).unknowns
+
+    @property
+    def states(self) -> Mapping[str, tuple[Label, ...]]:
+        return states_of(self.pool.fleet.split.priors) if self.pool else self.series.prior(0).states
 
     @property
     def key_heading(self) -> str:

@@ -158,4 +158,6 @@ def _series(jump: Array, expected: Array) -> Array:
         return matrix
     powers = np.stack(list(itertools.accumulate([jump] * len(orders), np.matmul)), axis=-3)
     weights = np.cumprod(expected[..., None, None] / orders, axis=-1)
-    return np.asarray(identity + (weights @ powers.reshape(*powers.shape[:-2], -1)).reshape(*expected.shape, *identity.shape))
+    return np.asarray(
+        identity + (weights @ powers.reshape(*powers.shape[:-2], -1)).reshape(*expected.shape, *identity.shape)
+    )

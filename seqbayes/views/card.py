@@ -46,12 +46,12 @@ class Card:
                 labels, chances = likeliest(listed, chances_of(belief, name, listed)[:, None], _MOST_STATES)
                 states[name] = list(zip(labels, chances[:, 0].tolist(), strict=True))
             else:
-                estimates.append(_estimate(marginal := belief.marginal(Name(name)), name))
+                estimates.append(estimate_of(marginal := belief.marginal(Name(name)), name))
                 warnings += marginal.take_warnings()
         return cls(estimates, states, max(len(shown(belief.unknowns)) - _MOST_UNKNOWNS, 0))
 
 
-def _estimate(marginal: Univariate, name: str) -> Estimate:
+def estimate_of(marginal: Univariate, name: str) -> Estimate:
     low, median, high = marginal.quantile(np.array([0.05, 0.5, 0.95]))
     scale = (high - low) / 3  # about one sd, where there is one
     interval = f"{rounded(low, scale)} to {rounded(high, scale)}" if math.isfinite(scale) else UNDEFINED

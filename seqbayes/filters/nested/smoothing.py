@@ -13,6 +13,7 @@ import numpy as np
 from seqbayes.arrays import Array, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError
+from seqbayes.expr import Scope
 from seqbayes.filters.grid.still.thresholds import ALIAS_LIMIT
 from seqbayes.filters.nested.inner import Filters, Inner, Points, moments_of
 from seqbayes.filters.nested.split import Exact
@@ -92,18 +93,22 @@ class Hindsight:
             yield part, smooth_each(self.start.at(some).batch, self.steps, np.array([0, length]), some)
 
 
+def with_given(steps: Steps, given: Scope) -> Steps:
+    """With values of the outer unknowns as covariates, which have an entry for each row."""
+
+    def with_own(step: Step, names: Collection[str]) -> Step:
+        return attrs.evolve(step, covariates=step.covariates | {k: v for k, v in given.items() if k in names})
+
+    seen = (with_own(each, each.distribution.names) for each in steps.likelihoods if isinstance(each, Observed))
+    return Steps(len(steps), tuple(with_own(move, move.names) for move in steps.moves), tuple(seen))
+
+
 def smooth_each(batch: Exact, steps: Steps, starts: Array, points: Points) -> Exact:
     """From a filter for each key at the first point, then at the second, and so on: those on each row, likewise."""
     length = len(steps)
     rows = steps.take(np.tile(np.arange(length), len(points)))
-    given = take(points.scope, np.repeat(np.arange(len(points)), length))
-
-    def with_given(step: Step, names: Collection[str]) -> Step:
-        return attrs.evolve(step, covariates=step.covariates | {k: v for k, v in given.items() if k in names})
-
-    moves = (with_given(move, move.names) for move in rows.moves)
-    seen = (each for each in rows.likelihoods if isinstance(each, Observed) and each.among(batch.unknowns))
-    rows = Steps(len(rows), tuple(moves), tuple(with_given(each, each.distribution.names) for each in seen))
+    rows = attrs.evolve(rows, likelihoods=tuple(each for each in rows.likelihoods if each.among(batch.unknowns)))
+    rows = with_given(rows, take(points.scope, np.repeat(np.arange(len(points)), length)))
     firsts = np.add.outer(np.arange(len(points)) * length, starts[:-1])
     if (smoothed := batch.smooth(rows, np.append(firsts, len(rows)))) is None:
         raise ModelError("smoothing overflowed. Use narrower priors, or units that keep the unknowns nearer 1.")

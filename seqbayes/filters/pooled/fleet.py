@@ -12,7 +12,7 @@ from seqbayes.expr import Constant, Scope, Value, pick
 from seqbayes.filters.exact.distinct import distinct_rows
 from seqbayes.filters.nested.inner import Inner, Points, joined
 from seqbayes.filters.nested.past import Past
-from seqbayes.filters.nested.smoothing import smooth_each
+from seqbayes.filters.nested.smoothing import smooth_each, with_given
 from seqbayes.filters.nested.split import Exact, Split
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals.mixtures import take
@@ -119,6 +119,17 @@ class Fleet:
         keys, paths = np.arange(len(self)), self.paths
         batches = (paths.follow(self.start(keys, some), some, "latest") for some in paths.tiles(points))
         return np.hstack([batch.log_likelihoods.reshape(len(self), -1) for batch in batches])
+
+    def given(self, point: Points) -> tuple[Exact, Steps]:
+        """Each key's prior and all the steps, at one point. An observation of the shared unknowns alone is blank."""
+        steps = with_given(self.paths.steps, take(point.scope, np.zeros(len(self.paths.steps), int)))
+        seen = (
+            each.counting(np.zeros(len(each)))
+            if isinstance(each, Observed) and not each.among(self.split.inner)
+            else each
+            for each in steps.likelihoods
+        )
+        return self.start(np.arange(len(self)), point), attrs.evolve(steps, likelihoods=tuple(seen))
 
     def alone(self, key: int) -> Inner:
         """One key after all its rows, as if there were no others."""

@@ -77,6 +77,11 @@ class Pool:
         scope, weights = outer.points()
         return Ladder.of(Points(dict(scope)), weights, np.array([outer.layout.row(*each) for each in scope.items()]))
 
+    @property
+    def likeliest(self) -> Points:
+        """The cell or the particle that is nearest the centre of the posterior."""
+        return self.ladder.points.take(np.square(self.ladder.scores).sum(axis=0).argmin(keepdims=True))
+
     def members(self, keys: Array, view: View) -> "Members":
         fleet = self.fleet.take(keys)
         return Members.of_stage(self, Stage(fleet.start, fleet.paths, view, self._filters(keys, fleet.paths, view)))

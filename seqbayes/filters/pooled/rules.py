@@ -80,7 +80,9 @@ class Ladder:
         radii = np.linalg.norm(self.scores, axis=0)
         masses, edges = np.histogram(radii, 24, weights=self.weights)
         beyond = edges[-1] + np.arange(8.0)
-        return np.r_[edges[1:], beyond + 1], np.r_[masses, self.weights.min() * np.exp((edges[-1] ** 2 - beyond**2) / 4)]
+        return np.r_[edges[1:], beyond + 1], np.r_[
+            masses, self.weights.min() * np.exp((edges[-1] ** 2 - beyond**2) / 4)
+        ]
 
     def __iter__(self) -> Iterator[Rule]:
         size = len(self.scores)
