@@ -13,6 +13,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import compiled_as, helper, kernel
+from seqbayes.kernels.sized import sized
 
 FAINT = 1e-150
 LOG_FAINT = math.log(FAINT)
@@ -78,7 +79,7 @@ def _take_logs(weights: Array, size: int) -> None:
         weights[i] = np.log(weights[i])
 
 
-@helper(forceinline=True)
+@sized
 def _settle_plain(weights: Array, source: Array, scale: float, size: int) -> bool:
     """Store scaled probabilities, as logs if one is faint. Returns whether they are logs."""
     faint = 0
@@ -124,7 +125,7 @@ def _move_logs(weights: Array, table: Table, entry: int, spare: Array, out: Arra
     return _settle_logs(weights, size)[0]
 
 
-@helper(forceinline=True)
+@sized
 def move(weights: Array, in_logs: bool, table: Table, entry: int, spare: Array, out: Array, size: int) -> bool:
     """Multiply the weights by a transition matrix. Returns whether they are now logs."""
     if not in_logs and table[2][entry]:
@@ -135,7 +136,7 @@ def move(weights: Array, in_logs: bool, table: Table, entry: int, spare: Array, 
     return _move_logs(weights, table, entry, spare, out, size)
 
 
-@helper(forceinline=True)
+@sized
 def weigh(weights: Array, in_logs: bool, table: Table, entry: int, size: int) -> tuple[bool, float]:
     """Bayes' rule, for a likelihood of at most 1. Returns whether the weights are now logs, and the log evidence."""
     if in_logs or not table[2][entry]:
@@ -213,7 +214,7 @@ def forward(
                 cursors[key] = row
 
 
-@helper(forceinline=True)
+@sized
 def _store(
     into: tuple[Array, Array, Array], at: int, weights: Array, in_logs: bool, evidence: float, size: int
 ) -> None:

@@ -17,7 +17,8 @@ from typing import Any
 from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import helper
 from seqbayes.kernels.elementary import log
-from seqbayes.kernels.lanes import ROUNDING, Real, ratio, snap, where
+from seqbayes.kernels.lanes import ROUNDING, Real, anywhere, ratio, snap, where
+from seqbayes.kernels.square_root import column, state_size
 
 DETERMINED = 1e-12
 """A column of the regression is new if this part of it is not explained by those before it."""
@@ -27,8 +28,8 @@ _WELL_DETERMINED = 1e-6  # the same part of its sum of squares, from which the c
 @helper(forceinline=True)
 def parts(size: int) -> tuple[int, int, int]:
     """Where the information and the slopes start in a state, and where they end."""
-    information = size * (size + 2)
-    slopes = information + (size + 1) * (size + 3)
+    information = state_size(size)
+    slopes = information + state_size(size + 1)
     return information, slopes, slopes + size * size
 
 
@@ -37,7 +38,7 @@ def _explained(factors: Array, j: int, sign: Real, size: int) -> Real:
     """The part of the `j`-th diagonal entry that comes from the earlier `d` with this sign."""
     total = 0.0
     for k in range(j):
-        entry, d = factors[(2 + j) * size + k], factors[size + k]
+        entry, d = factors[column(k, size) + j], factors[size + k]
         total += where(sign * d > 0, entry * abs(d) * entry, 0.0)
     return total
 
@@ -60,21 +61,22 @@ def _add(factors: Array, vector: Array, weight: Real, pivots: int, size: int) ->
         stay, gain = ratio(kept, new, 1.0), ratio(share, new, 0.0)
         weight, filling = weight * ratio(old, new, 1.0), where((old == 0) & (new != 0), entry, filling)
         for i in range(j + 1, size):
-            own, other = factors[(2 + i) * size + j], vector[i]
-            factors[(2 + i) * size + j] = snap(stay * own + gain * other, ROUNDING * stay * own)
+            own, other = factors[column(j, size) + i], vector[i]
+            factors[column(j, size) + i] = snap(stay * own + gain * other, ROUNDING * stay * own)
             vector[i] = snap(other - entry * own, ROUNDING * other)
     return weight, filling
 
 
 @helper()
-def move(state: Array, matrix: Array, band: int, work: Array, size: int) -> None:
+def move(state: Array, matrix: Array, work: Array, size: int) -> None:
     slopes = state[parts(size)[1] :]
     for j in range(size):
         for i in range(size):
             total, bulk = 0.0, 0.0
-            for k in range(max(i - band, 0), min(i + band + 1, size)):
-                term = matrix[i * size + k] * slopes[k * size + j]
-                total, bulk = total + term, bulk + abs(term)
+            for k in range(size):
+                if anywhere(matrix[i * size + k] != 0):
+                    term = matrix[i * size + k] * slopes[k * size + j]
+                    total, bulk = total + term, bulk + abs(term)
             work[i] = snap(total, ROUNDING * bulk)
         for i in range(size):
             slopes[i * size + j] = work[i]
@@ -130,18 +132,18 @@ def settle(state: Array, ready: Any, work: Array, size: int) -> None:
     """Fold `u` into the state of `x`, one independent part at a time. One that is not determined is diffuse."""
     information, slopes, vector = state[parts(size)[0] :], state[parts(size)[1] :], work[size * size :]
     for j in range(size):
-        d, factors = information[size + 1 + j], information[(2 + j) * (size + 1) :]
+        d = information[size + 1 + j]
         trace = where(d == 0, DETERMINED**2 * _explained(information, j, 1.0, size + 1), 0.0)
         for i in range(size):
             total = slopes[i * size + j]
             bulk = abs(total)
             for k in range(j):
-                precision = information[size + 1 + k]
-                is_trace = (precision > 0) & (factors[k] * precision * factors[k] < trace)
-                term = where(is_trace, 0.0, work[i * size + k] * factors[k])
+                precision, factor = information[size + 1 + k], information[column(k, size + 1) + j]
+                is_trace = (precision > 0) & (factor * precision * factor < trace)
+                term = where(is_trace, 0.0, work[i * size + k] * factor)
                 total, bulk = total - term, bulk + abs(term)
             work[i * size + j] = vector[i] = where(ready, snap(total, where(d == 0, DETERMINED, ROUNDING) * bulk), 0.0)
             slopes[i * size + j] = where(ready, 0.0, slopes[i * size + j])
-            state[i] += vector[i] * information[(2 + size) * (size + 1) + j]
+            state[i] += vector[i] * information[column(j, size + 1) + size]
         _add(state, vector, where(d < 0, 0.0, ratio(1.0, d, -1.0)), size, size)
     information[0] = where(ready, 0.0, information[0])

@@ -14,6 +14,7 @@ from seqbayes.filters.exact.kalman.plan import Operation, flatten, plan_steps
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import diffuse, kalman
 from seqbayes.kernels.lanes import ROUNDING
+from seqbayes.kernels.square_root import column, state_size, work_size
 
 
 def plain_seconds(size: int, moves: int) -> float:
@@ -36,12 +37,13 @@ class Normals:
         A negative variance is diffuse, and that part is flat.
         """
         (size, count), flat = means.shape, variances < 0
-        parts = [means, np.where(flat, 0.0, variances), lower]
+        lower = lower.reshape(size, size, count)
+        parts = [means, np.where(flat, 0.0, variances), *(lower[j + 1 :, j] for j in range(size))]
         if flat.any():
-            information = np.zeros((size + 3, size + 1, count))
-            information[0, 0], information[1, :size] = flat.any(axis=0), flat - 1  # the others are known to be 0
-            parts += [information, lower.reshape(size, size, count) * np.sqrt(np.maximum(-variances, 0.0))]
-        return cls(unknowns, np.concatenate([*(part.reshape(-1, count) for part in parts), np.zeros((1, count))]))
+            information = np.zeros((state_size(size + 1), count))
+            information[0], information[size + 1 :][:size] = flat.any(axis=0), flat - 1  # the others are known to be 0
+            parts += [information, *(lower * np.sqrt(np.maximum(-variances, 0.0)))]
+        return cls(unknowns, np.concatenate([*parts, np.zeros((1, count))]))
 
     def __len__(self) -> int:
         return int(self.columns.shape[1])
@@ -84,7 +86,14 @@ class Normals:
     @property
     def lower(self) -> Array:
         size = len(self.unknowns)
-        return self._settled[2 * size : size * (size + 2)].reshape(size, size, len(self))
+        lower = np.zeros((size, size, len(self)))
+        for j in range(size):
+            lower[j, j], lower[j + 1 :, j] = 1.0, self._settled[column(j, size) :][j + 1 : size]
+        return lower
+
+    def _row(self, i: int) -> list[Array]:
+        """Of `lower`, up to its diagonal. Unlike that, it copies nothing."""
+        return [self._settled[column(j, len(self.unknowns)) + i] for j in range(i)]
 
     @property
     def roots(self) -> Array:
@@ -95,7 +104,7 @@ class Normals:
         """Overwrite the states of those that are dead with standard normals, which no query can stumble on."""
         if not (alive := self.columns[-1] > -np.inf).all():
             size = len(self.unknowns)
-            standard = np.r_[np.zeros(size), np.ones(size), np.eye(size).ravel(), np.zeros(len(self.columns))]
+            standard = np.r_[np.zeros(size), np.ones(size), np.zeros(len(self.columns))]
             self.columns[:-1, ~alive] = standard[: len(self.columns) - 1, None]
 
     @property
@@ -106,11 +115,13 @@ class Normals:
     @quiet
     def sds(self, i: int) -> Array:
         """Of the `i`-th unknown: NaN where it is not yet determined."""
-        row, variances = self.lower[i], self.variances
-        terms = [variances[i], *(row[j] * variances[j] * row[j] for j in range(i))]
-        if variances.min(initial=0.0) < 0:
-            terms = [np.where(term < 0, np.nan, term) for term in terms]
-        return np.asarray(np.sqrt(sum(terms[1:], terms[0])))
+        total, term, unsettled = self.variances[i].copy(), np.empty(len(self)), self.unsettled
+        if unsettled:
+            total[total < 0] = np.nan
+        for slope, variance in zip(self._row(i), self.variances, strict=False):
+            np.multiply(np.multiply(slope, variance, out=term), slope, out=term)
+            total += np.where(term < 0, np.nan, term) if unsettled else term
+        return np.asarray(np.sqrt(total, out=total))
 
     def moments(self, i: int) -> tuple[Array, Array]:
         """The mean and the sd of the `i`-th unknown, which are NaN where it is not yet determined."""
@@ -143,7 +154,7 @@ class Normals:
         forward = kalman.forward.choose(starts[-1] * plain_seconds(size, moves), variant := self.variant)
 
         def advance(block: tuple[Array, Array], rows: slice, keys: Keys) -> None:
-            work = scratch(len(states) - 1), scratch(kalman.work_size(size))
+            work = scratch(len(states) - 1), scratch(work_size(size) + state_size(size))
             forward(*variant, block[0], block[1], rows.start, rows.stop, *keys, states, trail, *work)
 
         # A block may need two matrices for each row.
@@ -168,8 +179,9 @@ class Normals:
         loadings, bulk = np.zeros((2, size, len(self)))
         for i, slope in enumerate(slopes):
             if np.any(slope):
-                terms = slope * self.lower[i]
-                mean, loadings, bulk = mean + slope * self.means[i], loadings + terms, bulk + np.abs(terms)
+                terms, mean = slope * np.array([*self._row(i), np.ones(len(self))]), mean + slope * self.means[i]
+                loadings[: i + 1] += terms
+                bulk[: i + 1] += np.abs(terms)
         loadings[np.abs(loadings) < np.where(self.variances < 0, diffuse.DETERMINED, ROUNDING) * bulk] = 0.0
         deviations = np.where(loadings == 0, 0.0, loadings * np.sqrt(self.variances))
         return np.where(np.isnan(deviations).any(axis=0), np.nan, mean), deviations

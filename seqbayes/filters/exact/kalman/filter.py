@@ -19,7 +19,6 @@ from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness, scan_i
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
-    band_of,
     check_priors,
     moving,
     plan_each,
@@ -32,7 +31,8 @@ from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, r
 from seqbayes.filters.exact.kalman.smoother import smooth, smooth_diffuse
 from seqbayes.filters.protocol import Batch, Declined, Reason, Record
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels import diffuse, kalman
+from seqbayes.hidden import is_hidden
+from seqbayes.kernels import diffuse, kalman, square_root
 from seqbayes.kernels.lanes import lane_scratch
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.correlation import corr_of_deviations
@@ -72,7 +72,7 @@ class KalmanFilter(ExactFilter):
         size = len(self.unknowns)
         if self._is_small and (one := likelihood.as_reading(self.unknowns)):
             state = list(self.state)
-            gain = kalman.read(state, *one, [0.0] * size, size)
+            gain = square_root.read(state, *one, [0.0] * size, size)
             if math.isfinite(gain + sum(state)):
                 return self._with(state, gain)
         readings = likelihood.as_readings(self.unknowns)
@@ -99,7 +99,7 @@ class KalmanFilter(ExactFilter):
         size = len(self.unknowns)
         if self._is_small and (step := _listed_step(move, self.unknowns)):
             state = list(self.state)
-            kalman.move(state, *step, [0.0] * kalman.work_size(size), size)
+            square_root.move(state, *step, [0.0] * square_root.work_size(size), size)
             if math.isfinite(sum(state)):
                 return self._with(state, 0.0)
         if (operations := plan_move(move, self.unknowns)) is None:
@@ -115,7 +115,7 @@ class KalmanFilter(ExactFilter):
     @property
     def _is_small(self) -> bool:
         size = len(self.unknowns)
-        return size <= _SMALL and len(self.state) == size * (size + 2)
+        return size <= _SMALL and len(self.state) == square_root.state_size(size)
 
     def _lacks(self, *expressions: Expr) -> bool:
         """Whether they need something that is not yet determined."""
@@ -152,8 +152,8 @@ class KalmanFilter(ExactFilter):
         i, size, state = self.unknowns.index(name), len(self.unknowns), self.state
         if not self._is_small:
             return NormalLaw(*(float(moment[0]) for moment in self.batch().moments(i)))
-        terms = zip(state[(2 + i) * size :], state[size : size + i + 1], strict=False)
-        return NormalLaw(state[i], math.sqrt(sum(slope * variance * slope for slope, variance in terms)))
+        terms = ((state[square_root.column(j, size) + i], state[size + j]) for j in range(i))
+        return NormalLaw(state[i], math.sqrt(sum((slope * d * slope for slope, d in terms), state[size + i])))
 
     def marginal(self, quantity: Expr) -> marginals.Univariate:
         if self._lacks(quantity):
@@ -262,7 +262,8 @@ class KalmanBatch(Normals, Batch):
     def summaries(self) -> dict[str, Array]:
         columns: dict[str, Array] = {}
         for i, name in enumerate(self.unknowns):
-            columns[f"{name}_mean"], columns[f"{name}_sd"] = self.moments(i)
+            if not is_hidden(name):
+                columns[f"{name}_mean"], columns[f"{name}_sd"] = self.moments(i)
         log_evidence = self.columns[-1] if self.proper else np.full(len(self), np.nan)
         return columns | {"log_evidence": log_evidence, "error": np.zeros(len(self))}
 
@@ -343,11 +344,12 @@ def _fixed_start(*priors: tuple[str, Distribution]) -> Normals | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], list[float], list[float], int] | None:
+def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], list[float], list[float]] | None:
     if (step := move.as_linear(unknowns)) is None:
         return None
-    band = band_of(step.matrix, step.noise_root)
-    return step.matrix.ravel().tolist(), step.offset.tolist(), step.noise_root.ravel().tolist(), band
+    noise = [0.0] * square_root.state_size(size := len(unknowns))
+    square_root.factor(noise, step.noise_root.ravel().tolist(), [0.0] * size, size)
+    return step.matrix.ravel().tolist(), step.offset.tolist(), noise
 
 
 def _impossible(observation: str, row: int | None = None) -> ImpossibleObservationError:

@@ -11,7 +11,7 @@ from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Flat, Normal
 from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope, as_affine, evaluate_numbers
-from seqbayes.filters.exact.blocks import MAX_UNROLLED, depends_on, expressions_of, log_fates
+from seqbayes.filters.exact.blocks import depends_on, expressions_of, log_fates
 from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
@@ -120,9 +120,7 @@ def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Arr
     """The layout and the pool of a kernel. With `each`, the arrays have a second axis, for the filters."""
     layout, parts, used = np.zeros((len(operations), kalman.LENGTH + 4), np.int64), [np.empty(0)], 0
     for row, (kind, numbers, arguments) in zip(layout, operations, strict=True):
-        size = arguments[0].shape[-1] if kind == kalman.MOVE else 0
-        banded = size > (0 if each else MAX_UNROLLED)  # one small filter gains more from loops that unroll
-        row[: kalman.START] = kind, band_of(arguments[0], arguments[2]) if banded else size
+        row[kalman.KIND] = kind
         for slot, part in enumerate(map(compact, (numbers, *arguments))):
             rows, filters = len(part), part.shape[1] if each else 1
             length = part.size // max(rows * filters, 1)
@@ -130,14 +128,6 @@ def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Arr
             parts.append(part.ravel())
             used += part.size
     return layout, np.concatenate(parts)
-
-
-def band_of(matrix: Array, noise_root: Array) -> int:
-    """How far from the diagonal any of a move's matrices has an entry."""
-    if (size := int(matrix.shape[-1])) <= 2:
-        return size
-    matrix, noise_root = ((compact(part) != 0).reshape(-1, size, size).any(axis=0) for part in (matrix, noise_root))
-    return int(np.abs(np.subtract(*np.nonzero(matrix | noise_root))).max(initial=0))
 
 
 def read_conditionals(

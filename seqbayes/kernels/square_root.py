@@ -1,0 +1,195 @@
+"""One step of a square-root Kalman filter: Bierman's update, and a prediction by Gentleman's rotations.
+
+The covariance is held as `L @ diag(d) @ L.T`, with `L` unit lower triangular, so `d[i]` is the variance of unknown `i`
+given those before it. No variance is ever a difference of two others, so a vague prior can meet a precise sensor.
+
+A state is one flat sequence: the mean, then `d`, then what `L` has below its diagonal, by columns. Matrices are flat
+too, by rows. The helpers take lists as well as arrays, which makes a single step quick without compiling anything; and
+lanes, which hold several filters. Loops down a column start at its foot, which is a constant, and so compile better.
+"""
+
+import math
+from typing import Any, TypeAlias
+
+from seqbayes.kernels.compiler import compiled_as, helper
+from seqbayes.kernels.elementary import positive_log
+from seqbayes.kernels.lanes import ROUNDING, Real, anywhere, ratio, snap, where
+from seqbayes.kernels.sized import sized
+
+Flat: TypeAlias = Any
+
+AGREEMENT = 1e-13
+"""As `ROUNDING`, for an exact reading of what may be known already, with room for the rounding of earlier steps."""
+VANISHED = 1e-302
+"""A variance that has decayed below this counts as zero, before underflow takes its digits."""
+LOG_TWO_PI = math.log(2 * math.pi)
+
+
+@sized
+def state_size(size: int) -> int:
+    return size * (size + 3) // 2
+
+
+@sized
+def work_size(size: int) -> int:
+    return size * (size + 4)
+
+
+@sized
+def column(j: int, size: int) -> int:
+    """`L[i, j]` is `state[column(j, size) + i]`, for `i > j`."""
+    return 2 * size + j * (2 * size - 3 - j) // 2 - 1
+
+
+@sized
+def factor(noise: Flat, root: Flat, work: Flat, size: int) -> None:
+    """Give a state the covariance `root @ root.T`."""
+    for i in range(size, state_size(size)):
+        noise[i] = 0.0
+    for k in range(size):
+        for i in range(size):
+            work[i] = root[i * size + k]
+        _add(noise, work, 1.0, size)
+
+
+@sized
+def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size: int) -> None:
+    """Make `x` into `matrix @ x + offset`, plus noise with the covariance of another state.
+
+    Each column of `matrix @ L` is added to that covariance in turn. The noise leads, since what has nearly faded would
+    leave huge slopes if it did. Zeros cost little, and a sum of processes is mostly zeros.
+    """
+    bulks, means, weights, columns = size, 2 * size, 3 * size, 4 * size  # after the sums of a row of `matrix @ L`
+    for i in range(size):
+        mean, bulk = offset[i], abs(offset[i])
+        for j in range(size):
+            work[j] = work[bulks + j] = 0.0
+        for k in range(size):
+            entry = matrix[i * size + k]
+            if anywhere(entry != 0):
+                term = entry * state[k]
+                mean, bulk = mean + term, bulk + abs(term)
+                work[k], work[bulks + k] = entry, abs(entry)
+                for j in range(k):
+                    term = entry * state[column(j, size) + k]
+                    work[j] += term
+                    work[bulks + j] += abs(term)
+        for j in range(size):
+            work[columns + j * size + i] = snap(work[j], ROUNDING * work[bulks + j])
+        work[means + i] = where(state[size + i] == 0, snap(mean, ROUNDING * bulk), mean)
+    for i in range(size):
+        state[i], work[weights + i] = work[means + i], state[size + i]
+    for i in range(size, state_size(size)):
+        state[i] = noise[i]
+    for k in range(size):
+        _add(state, work[columns + k * size :], work[weights + k], size)
+
+
+@sized
+def _add(state: Flat, vector: Flat, weight: Real, size: int) -> None:
+    """Add `weight * outer(vector, vector)` to the covariance. Each independent part takes its share in turn."""
+    for j in range(size):
+        entry = vector[j]
+        if anywhere(entry != 0):
+            share, old, below = entry * weight, state[size + j], column(j, size)
+            added = snap(share * entry, VANISHED)
+            if anywhere(added != 0):
+                state[size + j] = variance = old + added
+                gain = ratio(share, variance, 0.0)
+                if not anywhere((old != 0) | (added == 0)):  # a part that is empty takes all that is left
+                    for i in range(size - 1, j, -1):
+                        state[below + i] = gain * vector[i]
+                    return
+                stay = ratio(old, variance, 1.0)
+                weight *= stay
+                for i in range(size - 1, j, -1):
+                    own, other = state[below + i], vector[i]
+                    state[below + i] = snap(stay * own + gain * other, ROUNDING * stay * own)
+                    vector[i] = snap(other - entry * own, ROUNDING * other)
+
+
+@sized
+def narrow(state: Flat, value: Real, slopes: Flat, variance: Real, gain: Flat, size: int) -> tuple[Real, Real]:
+    """A reading's effect on the covariance. Returns its residual and its variance, by which `gain` is to be divided."""
+    residual, tolerance = value, where(variance == 0, AGREEMENT, ROUNDING)
+    for j in range(size - 1, -1, -1):
+        loading, below = slopes[j], column(j, size)  # how much the reading owes to the `j`-th independent part
+        residual, bulk = residual - loading * state[j], abs(loading)
+        for i in range(size - 1, j, -1):
+            term = slopes[i] * state[below + i]
+            loading, bulk = loading + term, bulk + abs(term)
+        loading = snap(loading, tolerance * bulk) if j + 1 < size else loading
+        share, before = state[size + j] * loading, variance
+        variance += share * loading
+        gain[j], pull = share, ratio(loading, before, 0.0)
+        state[size + j] *= ratio(before, variance, 1.0)
+        for i in range(size - 1, j, -1):
+            entry = state[below + i]
+            state[below + i] = snap(entry - gain[i] * pull, ROUNDING * entry)
+            gain[i] += entry * share
+    return residual, variance
+
+
+@sized
+def read(state: Flat, value: Real, slopes: Flat, sd: Real, log_constant: Real, gain: Flat, size: int) -> Real:
+    """Condition on `value ~ Normal(slopes @ x, sd)`. Returns the log evidence, which is `-inf` for a contradiction."""
+    residual, variance = narrow(state, value, slopes, sd * sd, gain, size)
+    if anywhere(sd * sd == 0):
+        return _read_exactly(state, value, slopes, log_constant, gain, residual, variance, sd * sd == 0, size)
+    for i in range(size):
+        state[i] += gain[i] / variance * residual
+    return log_constant + _log_density(residual, variance)
+
+
+@sized
+def _log_density(residual: Real, variance: Real) -> Real:
+    return -0.5 * (LOG_TWO_PI + _log(variance) + residual / variance * residual)
+
+
+def _log_in_lanes(x: Real) -> Real:
+    tiny = x < VANISHED
+    return where(x < math.inf, positive_log(where(tiny, x * 2.0**64, x)) - where(tiny, 64 * math.log(2), 0.0), x)
+
+
+@compiled_as(lambda: _log_in_lanes)
+def _log(x: Real) -> Real:
+    return math.log(x)
+
+
+@helper()
+def _read_exactly(
+    state: Flat,
+    value: Real,
+    slopes: Flat,
+    log_constant: Real,
+    gain: Flat,
+    residual: Real,
+    variance: Real,
+    exact: Any,
+    size: int,
+) -> Real:
+    left = residual
+    for _ in range(2):  # the second pass removes the rounding that a distant mean leaves
+        step, left = left, value
+        for i in range(size):
+            state[i] = snap(state[i] + ratio(gain[i], variance, 0.0) * step, ROUNDING * state[i])
+            left -= slopes[i] * state[i]
+        left = where(exact, left, 0.0)
+    known = variance == 0
+    certainty = _confirm(state, value, slopes, where(known, residual, 0.0), size)
+    return where(known, certainty, log_constant + _log_density(residual, where(known, 1.0, variance)))
+
+
+@helper()
+def _confirm(state: Flat, value: Real, slopes: Flat, residual: Real, size: int) -> Real:
+    """The log probability of an exact reading of what is known already: it is either certain or impossible."""
+    bulk, largest = abs(value), 0.0
+    for i in range(size):
+        term = abs(slopes[i] * state[i])
+        bulk, largest = bulk + term, where(term > largest, term, largest)
+    agrees = (abs(residual) <= AGREEMENT * bulk) & (bulk < math.inf)
+    for i in range(size):  # the reading is the truth, so rounding need not build up along a path that is known exactly
+        part = where(abs(slopes[i] * state[i]) == largest, residual, 0.0)
+        state[i] += ratio(part, slopes[i], 0.0)
+        residual -= part
+    return where(agrees, 0.0, -math.inf)
