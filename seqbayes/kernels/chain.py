@@ -13,6 +13,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import compiled_as, helper, kernel
+from seqbayes.kernels.lanes import anywhere, load, store, width
 from seqbayes.kernels.sized import sized
 
 FAINT = 1e-150
@@ -82,16 +83,17 @@ def _take_logs(weights: Array, size: int) -> None:
 @sized
 def _settle_plain(weights: Array, source: Array, scale: float, size: int) -> bool:
     """Store scaled probabilities, as logs if one is faint. Returns whether they are logs."""
-    faint = 0
-    for i in range(size):
+    faint, whole = False, size - size % width()  # the compiler would not use vectors for so few
+    for i in range(0, whole, width()):
+        some = load(source, i, 1, width()) * scale
+        store(weights, i, some, width())
+        faint |= anywhere((some < FAINT) & (some != 0))
+    for i in range(whole, size):
         weights[i] = weight = source[i] * scale
-        faint += weight < FAINT
-    if faint:
-        for i in range(size):
-            faint -= weights[i] == 0
+        faint |= (weight < FAINT) & (weight != 0)
     if faint:
         _take_logs(weights, size)
-    return faint > 0
+    return bool(faint)
 
 
 @helper()

@@ -67,6 +67,13 @@ def test_many_states(either_way, size):
     assert_follows(scanned(sb.Categorical(dict.fromkeys(range(size), 1 / size)), steps), joint)
 
 
+@pytest.mark.parametrize("value", [0, 12])
+def test_a_state_at_either_end_fades_slowly_beyond_any_float(either_way, value):
+    steps = Steps(45, (), (dist.Normal(mean="x", sd=2).observe([value] * 45),))
+    joint = np.log(1 / 13) + np.outer(np.arange(1, 46), stats.norm.logpdf(value, range(13), 2))
+    assert_follows(scanned(sb.Categorical(dict.fromkeys(range(13), 1 / 13)), steps), joint)
+
+
 @pytest.mark.parametrize("room", [plan.MAX_ENTRIES, 9 * 40])
 def test_rates_over_gaps_that_all_differ(monkeypatch, room):
     monkeypatch.setattr(plan, "MAX_ENTRIES", room)
