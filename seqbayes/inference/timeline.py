@@ -127,7 +127,7 @@ class Timeline:
 
 def announce(table: "pl.DataFrame") -> None:
     """Raise the first warning in Python too, so that it cannot go unread in a column."""
-    flagged = table["warning"].drop_nulls()
-    if len(flagged):
+    if table.null_count()["warning"][0] < table.height:  # which writes out no column
+        flagged = table["warning"].drop_nulls()
         message = f"{len(flagged):,} of {table.height:,} rows carry a warning. The first: {flagged[0]}"
         raise_warnings([AccuracyWarning(message)])

@@ -9,6 +9,7 @@ lanes, which hold several filters. Loops down a column start at its foot, which 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from seqbayes.kernels.compiler import compiled_as, helper
@@ -59,6 +60,12 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size:
     Each column of `matrix @ L` is added to that covariance in turn. The noise leads, since what has nearly faded would
     leave huge slopes if it did. Zeros cost little, and a sum of processes is mostly zeros.
     """
+    if size == 1:  # the same arithmetic, with no loops to slow a single step
+        term = matrix[0] * state[0]
+        mean, bulk = offset[0] + term, abs(offset[0]) + abs(term)
+        state[0] = where(state[1] == 0, snap(mean, ROUNDING * bulk), mean)
+        state[1] = noise[1] + snap(matrix[0] * state[1] * matrix[0], VANISHED)
+        return
     bulks, means, weights, columns = size, 2 * size, 3 * size, 4 * size  # after the sums of a row of `matrix @ L`
     for i in range(size):
         mean, bulk = offset[i], abs(offset[i])
@@ -151,7 +158,21 @@ def _log_in_lanes(x: Real) -> Real:
     return where(x < math.inf, positive_log(where(tiny, x * 2.0**64, x)) - where(tiny, 64 * math.log(2), 0.0), x)
 
 
-@compiled_as(lambda: _log_in_lanes)
+def _compiled_log() -> Callable[[Real], Real]:
+    """For a single number, the C library's is the quicker."""
+    from numba import types
+    from numba.extending import overload
+
+    def log(x: Real) -> Real:
+        return math.log(x)
+
+    overload(log, jit_options={"forceinline": True}, strict=False)(
+        lambda x: log if x == types.float64 else _log_in_lanes
+    )
+    return lambda x: log(x)
+
+
+@compiled_as(_compiled_log)
 def _log(x: Real) -> Real:
     return math.log(x)
 

@@ -113,7 +113,7 @@ def _series(name: str, values: Array, flag: bool) -> "pl.Series":
 
     if values.dtype == np.object_:
         return pl.Series(name, [None if value != value else label_text(value) for value in values], pl.String)
-    series = pl.Series(name, values, pl.Float64)
+    series = pl.Series(name, np.asarray(values, float))
     if not math.isfinite(series.sum()):  # one quick pass clears nearly every column
         series = series.set(~series.is_finite(), None)
     return series.cast(pl.Boolean) if flag else series

@@ -10,7 +10,7 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Expr, Scope, as_affine, evaluate_numbers
 from seqbayes.filters.exact.blocks import Keys, rows_taken, scan_in_blocks, scratch, unrolled
-from seqbayes.filters.exact.kalman.plan import Operation, flatten, plan_steps
+from seqbayes.filters.exact.kalman.plan import Operation, flatten, is_steady, plan_steps
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import diffuse, kalman
 from seqbayes.kernels.lanes import ROUNDING
@@ -125,8 +125,8 @@ class Normals:
 
     def moments(self, i: int) -> tuple[Array, Array]:
         """The mean and the sd of the `i`-th unknown, which are NaN where it is not yet determined."""
-        undetermined = np.isnan(sds := self.sds(i))
-        return np.where(undetermined, np.nan, self.means[i]) if undetermined.any() else self.means[i], sds
+        sds = self.sds(i)
+        return np.where(np.isnan(sds), np.nan, self.means[i]) if self.unsettled else self.means[i], sds
 
     def apply(self, operations: list[Operation], rows: int = 1) -> tuple[Self, Array]:
         """Take each through its own run of this many rows. Returns where they end, and the rows taken."""
@@ -143,12 +143,16 @@ class Normals:
         def plan(rows: slice) -> list[Operation]:
             return plan_steps(steps.take(rows), self.unknowns)
 
-        return self.follow(plan, starts, latest=latest, moves=len(steps.moves))
+        steady = len(self.unknowns) > 2 and all(map(is_steady, steps.moves))
+        return self.follow(plan, starts, latest=latest, moves=len(steps.moves), steady=steady)
 
     def follow(
-        self, plan: Callable[[slice], list[Operation]], starts: Array, *, latest: bool, moves: int
+        self, plan: Callable[[slice], list[Operation]], starts: Array, *, latest: bool, moves: int, steady: bool = False
     ) -> tuple[Self, Array]:
-        """As `Batch.scan`, with the operations that `plan` gives for some rows. About `moves` of them are moves."""
+        """As `Batch.scan`, with the operations that `plan` gives for some rows.
+
+        About `moves` of them are moves. Unless those are `steady`, a block may need two matrices for each row.
+        """
         size, states = len(self.unknowns), np.array(self.columns, order="C")
         trail = np.empty((len(states), 0 if latest else starts[-1]))
         forward = kalman.forward.choose(starts[-1] * plain_seconds(size, moves), variant := self.variant)
@@ -157,8 +161,8 @@ class Normals:
             work = scratch(len(states) - 1), scratch(work_size(size) + state_size(size))
             forward(*variant, block[0], block[1], rows.start, rows.stop, *keys, states, trail, *work)
 
-        # A block may need two matrices for each row.
-        taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), lambda rows: flatten(plan(rows)), advance)
+        numbers = max(size if steady else 2 * size**2, 16)
+        taken = scan_in_blocks(starts, max(2**20 // numbers, 16), lambda rows: flatten(plan(rows)), advance)
         return self.holding(states if latest else trail[:, rows_taken(starts, taken)]), taken
 
     def combination(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array] | None:
@@ -179,9 +183,8 @@ class Normals:
         loadings, bulk = np.zeros((2, size, len(self)))
         for i, slope in enumerate(slopes):
             if np.any(slope):
-                terms, mean = slope * np.array([*self._row(i), np.ones(len(self))]), mean + slope * self.means[i]
-                loadings[: i + 1] += terms
-                bulk[: i + 1] += np.abs(terms)
+                terms = slope * np.vstack([*self._row(i), np.ones(len(self)), np.zeros((size - i - 1, len(self)))])
+                mean, loadings, bulk = mean + slope * self.means[i], loadings + terms, bulk + np.abs(terms)
         loadings[np.abs(loadings) < np.where(self.variances < 0, diffuse.DETERMINED, ROUNDING) * bulk] = 0.0
         deviations = np.where(loadings == 0, 0.0, loadings * np.sqrt(self.variances))
         return np.where(np.isnan(deviations).any(axis=0), np.nan, mean), deviations

@@ -62,6 +62,12 @@ def plan_move(move: Move, unknowns: tuple[str, ...]) -> list[Operation] | None:
     return None if step is None else [moving(step, compact(move.dt) != 0)]
 
 
+def is_steady(move: Move) -> bool:
+    """Whether it is the same on every row on which it acts."""
+    dt = compact(move.dt)
+    return not move.covariates and bool(((dt == np.max(dt, initial=0)) | (dt == 0)).all())
+
+
 def plan_steps(steps: Steps, unknowns: tuple[str, ...]) -> list[Operation]:
     operations: list[Operation] = []
     for move in steps.moves:

@@ -68,6 +68,21 @@ def test_a_key_stops_short_of_a_bound_a_contradiction_or_a_jump(either_way, late
     )
 
 
+def test_noise_that_differs_by_row_and_by_move_adds_up(either_way):
+    gaps, sizes = np.array([1, 1, 0, 2, 0.5]), np.array([3, 0, 1, 1, 2])
+    shared = sb.Linear(np.eye(2), [[1, 0.5], [0.5, 2]])
+    walk, knock = moving({"v": sb.RandomWalk(2)}, gaps), moving({"p": sb.RandomWalk("k")}, np.ones(5), k=sizes)
+    batch = scanned(PRIOR, Steps(5, (walk, moving(shared, np.ones(5)), knock)))
+    p, v, both = 4 + np.cumsum(1 + sizes**2), 2 + np.cumsum(2 + 4 * gaps), 1 + np.arange(1, 6) / 2
+    assert batch.roots @ batch.roots.mT == approx(np.transpose([[p, both], [both, v]]), rel=1e-12)
+
+
+def test_a_key_stops_short_of_a_move_that_overflows_only_a_slope(either_way):
+    start = sb.Gaussian(mean={"p": 0, "v": 0}, cov=[[1e-200, 0], [0, 1]])
+    move = moving(sb.Linear([[1e-10, 0], [1e300, 1]], np.zeros((2, 2))), [0, 1])
+    assert len(scanned(start, Steps(2, (move,)))) == 1
+
+
 def test_many_unknowns_make_a_regression(either_way):
     rng, names = np.random.default_rng(0), [f"b{i}" for i in range(14)]
     design, y = rng.normal(size=(30, 14)), rng.normal(size=30)
