@@ -81,6 +81,8 @@ def forward(
     flag: int | None,
     layout: Array,
     pool: Array,
+    matrices: Array,
+    roots: Array,
     first: int,
     last: int,
     keys: tuple[int, int],
@@ -93,9 +95,10 @@ def forward(
 ) -> None:
     """Advance each key's belief and cursor through a block of rows, stopping short of one with no finite result.
 
-    Row `k` of the layout says where the four arguments of operation `k` lie in `pool`. It is skipped where the first
-    is NaN. A belief is a column that holds a state and then the log evidence; the one after each row goes into
-    `trail`, unless that is empty. `flag` is where a state says that it is unsettled, if any may be.
+    Row `k` of the layout says where the four arguments of operation `k` lie in `pool`, or for a move also in
+    `matrices` and `roots`. It is skipped where the first is NaN. A belief is a column that holds a state and then the
+    log evidence; the one after each row goes into `trail`, unless that is empty. `flag` is where a state says that it
+    is unsettled, if any may be. `work` has room for a state after its `work_size`, for the latest move's noise.
     """
     size = len(unrolled) if len(unrolled) else size
     noise, factored = work[work_size(size) :], -1
@@ -113,10 +116,10 @@ def forward(
                         a, b, c = _place(layout, k, 1, at), _place(layout, k, 2, at), _place(layout, k, 3, at)
                         kind = layout[k, KIND]
                         if kind == MOVE and c != factored:
-                            factor(noise, pool[c:], work, size)
+                            factor(noise, roots[c:], work, size)
                             factored = c
-                        third = noise if kind == MOVE else pool[c:]
-                        gain += _operate(state, kind, number, pool[a:], pool[b:], third, work, size, flag)
+                        slopes, third = (matrices[a:], noise) if kind == MOVE else (pool[a:], pool[c:])
+                        gain += _operate(state, kind, number, slopes, pool[b:], third, work, size, flag)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break

@@ -157,9 +157,10 @@ class Normals:
         trail = np.empty((len(states), 0 if latest else starts[-1]))
         forward = kalman.forward.choose(starts[-1] * plain_seconds(size, moves), variant := self.variant)
 
-        def advance(block: tuple[Array, Array], rows: slice, keys: Keys) -> None:
+        def advance(block: tuple[Array, list[Array]], rows: slice, keys: Keys) -> None:
+            layout, (pool, matrices, roots) = block
             work = scratch(len(states) - 1), scratch(work_size(size) + state_size(size))
-            forward(*variant, block[0], block[1], rows.start, rows.stop, *keys, states, trail, *work)
+            forward(*variant, layout, pool, matrices, roots, rows.start, rows.stop, *keys, states, trail, *work)
 
         numbers = max(size if steady else 2 * size**2, 16)
         taken = scan_in_blocks(starts, max(2**20 // numbers, 16), lambda rows: flatten(plan(rows)), advance)

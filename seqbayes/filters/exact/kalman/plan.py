@@ -1,4 +1,4 @@
-"""Turn a block of steps into operations of the Kalman kernel, and those into the two flat arrays that it reads."""
+"""Turn a block of steps into operations of the Kalman kernel, and those into the flat arrays that it reads."""
 
 import graphlib
 import math
@@ -87,7 +87,8 @@ def plan_each(steps: Steps, unknowns: tuple[str, ...], parameters: Scope) -> tup
     entries = np.empty((len(pairs), len(steps)), np.int32)
     for row, (_, index) in zip(entries, pairs, strict=True):
         row[:] = index
-    return *flatten([operation for operation, _ in pairs], each=True), entries
+    layout, (pool, *_) = flatten([operation for operation, _ in pairs], each=True)
+    return layout, pool, entries
 
 
 def _moving_each(move: Move, unknowns: tuple[str, ...], parameters: Scope) -> Iterator[tuple[Operation, Array]]:
@@ -122,18 +123,28 @@ def _spread(part: Array, axes: int) -> Array:
     return part[(None,) * (2 + axes - part.ndim)]
 
 
-def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Array, Array]:
-    """The layout and the pool of a kernel. With `each`, the arrays have a second axis, for the filters."""
-    layout, parts, used = np.zeros((len(operations), kalman.LENGTH + 4), np.int64), [np.empty(0)], 0
+def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Array, list[Array]]:
+    """The layout and the pools of a kernel. With `each`, the arrays have a second axis, for the filters.
+
+    Otherwise the moves' matrices and roots have a pool each. They may be large, and one that is alone needs no copy.
+    """
+    layout = np.zeros((len(operations), kalman.LENGTH + 4), np.int64)
+    pools: list[list[Array]] = [[], [], []]
+    used = [0] * len(pools)
     for row, (kind, numbers, arguments) in zip(layout, operations, strict=True):
         row[kalman.KIND] = kind
+        homes = (0, 1, 0, 2) if kind == kalman.MOVE and not each else (0, 0, 0, 0)
         for slot, part in enumerate(map(compact, (numbers, *arguments))):
-            rows, filters = len(part), part.shape[1] if each else 1
+            rows, filters, home = len(part), part.shape[1] if each else 1, homes[slot]
             length = part.size // max(rows * filters, 1)
-            row[kalman.START + slot :: 4] = used, (rows > 1) * filters * length, (filters > 1) * length, length
-            parts.append(part.ravel())
-            used += part.size
-    return layout, np.concatenate(parts)
+            row[kalman.START + slot :: 4] = used[home], (rows > 1) * filters * length, (filters > 1) * length, length
+            pools[home].append(part.ravel())
+            used[home] += part.size
+    return layout, [_joined(parts) for parts in pools]
+
+
+def _joined(parts: list[Array]) -> Array:
+    return np.require(parts[0], float, "W") if len(parts) == 1 else np.concatenate([np.empty(0), *parts])
 
 
 def read_conditionals(
