@@ -10,10 +10,11 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.expr import Expr, Scope, as_affine, evaluate_numbers
 from seqbayes.filters.exact.blocks import Keys, rows_taken, scan_in_blocks, scratch, unrolled
-from seqbayes.filters.exact.kalman.plan import Operation, flatten, plan_steps
+from seqbayes.filters.exact.kalman.plan import Operation, flatten, is_steady, plan_steps
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import diffuse, kalman
 from seqbayes.kernels.lanes import ROUNDING
+from seqbayes.kernels.square_root import column, state_size, work_size
 
 
 def plain_seconds(size: int, moves: int) -> float:
@@ -36,12 +37,13 @@ class Normals:
         A negative variance is diffuse, and that part is flat.
         """
         (size, count), flat = means.shape, variances < 0
-        parts = [means, np.where(flat, 0.0, variances), lower]
+        lower = lower.reshape(size, size, count)
+        parts = [means, np.where(flat, 0.0, variances), *(lower[j + 1 :, j] for j in range(size))]
         if flat.any():
-            information = np.zeros((size + 3, size + 1, count))
-            information[0, 0], information[1, :size] = flat.any(axis=0), flat - 1  # the others are known to be 0
-            parts += [information, lower.reshape(size, size, count) * np.sqrt(np.maximum(-variances, 0.0))]
-        return cls(unknowns, np.concatenate([*(part.reshape(-1, count) for part in parts), np.zeros((1, count))]))
+            information = np.zeros((state_size(size + 1), count))
+            information[0], information[size + 1 :][:size] = flat.any(axis=0), flat - 1  # the others are known to be 0
+            parts += [information, *(lower * np.sqrt(np.maximum(-variances, 0.0)))]
+        return cls(unknowns, np.concatenate([*parts, np.zeros((1, count))]))
 
     def __len__(self) -> int:
         return int(self.columns.shape[1])
@@ -84,7 +86,14 @@ class Normals:
     @property
     def lower(self) -> Array:
         size = len(self.unknowns)
-        return self._settled[2 * size : size * (size + 2)].reshape(size, size, len(self))
+        lower = np.zeros((size, size, len(self)))
+        for j in range(size):
+            lower[j, j], lower[j + 1 :, j] = 1.0, self._settled[column(j, size) :][j + 1 : size]
+        return lower
+
+    def _row(self, i: int) -> list[Array]:
+        """Of `lower`, up to its diagonal. Unlike that, it copies nothing."""
+        return [self._settled[column(j, len(self.unknowns)) + i] for j in range(i)]
 
     @property
     def roots(self) -> Array:
@@ -95,7 +104,7 @@ class Normals:
         """Overwrite the states of those that are dead with standard normals, which no query can stumble on."""
         if not (alive := self.columns[-1] > -np.inf).all():
             size = len(self.unknowns)
-            standard = np.r_[np.zeros(size), np.ones(size), np.eye(size).ravel(), np.zeros(len(self.columns))]
+            standard = np.r_[np.zeros(size), np.ones(size), np.zeros(len(self.columns))]
             self.columns[:-1, ~alive] = standard[: len(self.columns) - 1, None]
 
     @property
@@ -106,16 +115,18 @@ class Normals:
     @quiet
     def sds(self, i: int) -> Array:
         """Of the `i`-th unknown: NaN where it is not yet determined."""
-        row, variances = self.lower[i], self.variances
-        terms = [variances[i], *(row[j] * variances[j] * row[j] for j in range(i))]
-        if variances.min(initial=0.0) < 0:
-            terms = [np.where(term < 0, np.nan, term) for term in terms]
-        return np.asarray(np.sqrt(sum(terms[1:], terms[0])))
+        total, term, unsettled = self.variances[i].copy(), np.empty(len(self)), self.unsettled
+        if unsettled:
+            total[total < 0] = np.nan
+        for slope, variance in zip(self._row(i), self.variances, strict=False):
+            np.multiply(np.multiply(slope, variance, out=term), slope, out=term)
+            total += np.where(term < 0, np.nan, term) if unsettled else term
+        return np.asarray(np.sqrt(total, out=total))
 
     def moments(self, i: int) -> tuple[Array, Array]:
         """The mean and the sd of the `i`-th unknown, which are NaN where it is not yet determined."""
-        undetermined = np.isnan(sds := self.sds(i))
-        return np.where(undetermined, np.nan, self.means[i]) if undetermined.any() else self.means[i], sds
+        sds = self.sds(i)
+        return np.where(np.isnan(sds), np.nan, self.means[i]) if self.unsettled else self.means[i], sds
 
     def apply(self, operations: list[Operation], rows: int = 1) -> tuple[Self, Array]:
         """Take each through its own run of this many rows. Returns where they end, and the rows taken."""
@@ -132,22 +143,27 @@ class Normals:
         def plan(rows: slice) -> list[Operation]:
             return plan_steps(steps.take(rows), self.unknowns)
 
-        return self.follow(plan, starts, latest=latest, moves=len(steps.moves))
+        steady = len(self.unknowns) > 2 and all(map(is_steady, steps.moves))
+        return self.follow(plan, starts, latest=latest, moves=len(steps.moves), steady=steady)
 
     def follow(
-        self, plan: Callable[[slice], list[Operation]], starts: Array, *, latest: bool, moves: int
+        self, plan: Callable[[slice], list[Operation]], starts: Array, *, latest: bool, moves: int, steady: bool = False
     ) -> tuple[Self, Array]:
-        """As `Batch.scan`, with the operations that `plan` gives for some rows. About `moves` of them are moves."""
+        """As `Batch.scan`, with the operations that `plan` gives for some rows.
+
+        About `moves` of them are moves. Unless those are `steady`, a block may need two matrices for each row.
+        """
         size, states = len(self.unknowns), np.array(self.columns, order="C")
         trail = np.empty((len(states), 0 if latest else starts[-1]))
         forward = kalman.forward.choose(starts[-1] * plain_seconds(size, moves), variant := self.variant)
 
-        def advance(block: tuple[Array, Array], rows: slice, keys: Keys) -> None:
-            work = scratch(len(states) - 1), scratch(kalman.work_size(size))
-            forward(*variant, block[0], block[1], rows.start, rows.stop, *keys, states, trail, *work)
+        def advance(block: tuple[Array, list[Array]], rows: slice, keys: Keys) -> None:
+            layout, (pool, matrices, roots) = block
+            work = scratch(len(states) - 1), scratch(work_size(size) + state_size(size))
+            forward(*variant, layout, pool, matrices, roots, rows.start, rows.stop, *keys, states, trail, *work)
 
-        # A block may need two matrices for each row.
-        taken = scan_in_blocks(starts, max(2**20 // max(size, 4) ** 2, 16), lambda rows: flatten(plan(rows)), advance)
+        numbers = max(size if steady else 2 * size**2, 16)
+        taken = scan_in_blocks(starts, max(2**20 // numbers, 16), lambda rows: flatten(plan(rows)), advance)
         return self.holding(states if latest else trail[:, rows_taken(starts, taken)]), taken
 
     def combination(self, quantity: Expr, covariates: Scope) -> tuple[Array, Array] | None:
@@ -168,7 +184,7 @@ class Normals:
         loadings, bulk = np.zeros((2, size, len(self)))
         for i, slope in enumerate(slopes):
             if np.any(slope):
-                terms = slope * self.lower[i]
+                terms = slope * np.vstack([*self._row(i), np.ones(len(self)), np.zeros((size - i - 1, len(self)))])
                 mean, loadings, bulk = mean + slope * self.means[i], loadings + terms, bulk + np.abs(terms)
         loadings[np.abs(loadings) < np.where(self.variances < 0, diffuse.DETERMINED, ROUNDING) * bulk] = 0.0
         deviations = np.where(loadings == 0, 0.0, loadings * np.sqrt(self.variances))

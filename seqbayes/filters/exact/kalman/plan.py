@@ -1,4 +1,4 @@
-"""Turn a block of steps into operations of the Kalman kernel, and those into the two flat arrays that it reads."""
+"""Turn a block of steps into operations of the Kalman kernel, and those into the flat arrays that it reads."""
 
 import graphlib
 import math
@@ -11,7 +11,7 @@ from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Flat, Normal
 from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope, as_affine, evaluate_numbers
-from seqbayes.filters.exact.blocks import MAX_UNROLLED, depends_on, expressions_of, log_fates
+from seqbayes.filters.exact.blocks import depends_on, expressions_of, log_fates
 from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
@@ -62,6 +62,12 @@ def plan_move(move: Move, unknowns: tuple[str, ...]) -> list[Operation] | None:
     return None if step is None else [moving(step, compact(move.dt) != 0)]
 
 
+def is_steady(move: Move) -> bool:
+    """Whether it is the same on every row on which it acts."""
+    dt = compact(move.dt)
+    return not move.covariates and bool(((dt == np.max(dt, initial=0)) | (dt == 0)).all())
+
+
 def plan_steps(steps: Steps, unknowns: tuple[str, ...]) -> list[Operation]:
     operations: list[Operation] = []
     for move in steps.moves:
@@ -81,7 +87,8 @@ def plan_each(steps: Steps, unknowns: tuple[str, ...], parameters: Scope) -> tup
     entries = np.empty((len(pairs), len(steps)), np.int32)
     for row, (_, index) in zip(entries, pairs, strict=True):
         row[:] = index
-    return *flatten([operation for operation, _ in pairs], each=True), entries
+    layout, (pool, *_) = flatten([operation for operation, _ in pairs], each=True)
+    return layout, pool, entries
 
 
 def _moving_each(move: Move, unknowns: tuple[str, ...], parameters: Scope) -> Iterator[tuple[Operation, Array]]:
@@ -116,28 +123,28 @@ def _spread(part: Array, axes: int) -> Array:
     return part[(None,) * (2 + axes - part.ndim)]
 
 
-def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Array, Array]:
-    """The layout and the pool of a kernel. With `each`, the arrays have a second axis, for the filters."""
-    layout, parts, used = np.zeros((len(operations), kalman.LENGTH + 4), np.int64), [np.empty(0)], 0
+def flatten(operations: Sequence[Operation], *, each: bool = False) -> tuple[Array, list[Array]]:
+    """The layout and the pools of a kernel. With `each`, the arrays have a second axis, for the filters.
+
+    Otherwise the moves' matrices and roots have a pool each. They may be large, and one that is alone needs no copy.
+    """
+    layout = np.zeros((len(operations), kalman.LENGTH + 4), np.int64)
+    pools: list[list[Array]] = [[], [], []]
+    used = [0] * len(pools)
     for row, (kind, numbers, arguments) in zip(layout, operations, strict=True):
-        size = arguments[0].shape[-1] if kind == kalman.MOVE else 0
-        banded = size > (0 if each else MAX_UNROLLED)  # one small filter gains more from loops that unroll
-        row[: kalman.START] = kind, band_of(arguments[0], arguments[2]) if banded else size
+        row[kalman.KIND] = kind
+        homes = (0, 1, 0, 2) if kind == kalman.MOVE and not each else (0, 0, 0, 0)
         for slot, part in enumerate(map(compact, (numbers, *arguments))):
-            rows, filters = len(part), part.shape[1] if each else 1
+            rows, filters, home = len(part), part.shape[1] if each else 1, homes[slot]
             length = part.size // max(rows * filters, 1)
-            row[kalman.START + slot :: 4] = used, (rows > 1) * filters * length, (filters > 1) * length, length
-            parts.append(part.ravel())
-            used += part.size
-    return layout, np.concatenate(parts)
+            row[kalman.START + slot :: 4] = used[home], (rows > 1) * filters * length, (filters > 1) * length, length
+            pools[home].append(part.ravel())
+            used[home] += part.size
+    return layout, [_joined(parts) for parts in pools]
 
 
-def band_of(matrix: Array, noise_root: Array) -> int:
-    """How far from the diagonal any of a move's matrices has an entry."""
-    if (size := int(matrix.shape[-1])) <= 2:
-        return size
-    matrix, noise_root = ((compact(part) != 0).reshape(-1, size, size).any(axis=0) for part in (matrix, noise_root))
-    return int(np.abs(np.subtract(*np.nonzero(matrix | noise_root))).max(initial=0))
+def _joined(parts: list[Array]) -> Array:
+    return np.require(parts[0], float, "W") if len(parts) == 1 else np.concatenate([np.empty(0), *parts])
 
 
 def read_conditionals(
