@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Numbers
+from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.thresholds import LARGE
 
 
@@ -27,6 +27,17 @@ def times_log(count: Numbers, log: Numbers) -> Numbers:
 def deviance(k: Numbers, gap: Numbers, log_mean: Numbers) -> Numbers:
     """`k * log(k / mean) + gap`, where `gap = mean - k`: half the Poisson deviance."""
     return gap - times_log(k, np.where(np.abs(gap) < k / 2, np.log1p(np.divide(gap, k)), log_mean - np.log(k)))
+
+
+def log_rising(x: Array, k: Array) -> Array:
+    """`log(gamma(x + k) / gamma(x))`, however large `x` is. Rows that are alike, as most are, are worked out once."""
+    if k.shape[1:] == (1,) and len(x) > 1 and (x == x[0]).all():
+        counts, places = np.unique(k, return_inverse=True)
+        return log_rising(x[:1], counts[:, None])[places.ravel()]
+    plain: Array = special.gammaln(x + k) - special.gammaln(x)
+    if are_small(x):
+        return plain
+    return np.where(x < LARGE, plain, (x - 0.5) * np.log1p(k / x) + k * (np.log(x + k) - 1) - k / (x + k) / (12 * x))
 
 
 def log_poisson_peak(k: Numbers) -> Numbers:

@@ -152,50 +152,54 @@ def forward_each(
     layout: Array,
     pool: Array,
     entries: Array,
-    top: int,
+    starts: Array,
     filters: tuple[int, int],
     beliefs: Array,
     trail: Array,
     scratch: Array,
     held: Array,
 ) -> None:
-    """Take some filters, a vector of them at a time, through the same rows, which start at row `top` of the trail.
+    """Take some of each key's filters, a vector at a time, through its rows, counted from the first of `entries`.
 
     On a row, operation `k` uses the row `entries[k, row]` of its arguments, or is skipped if that is negative. `SCORE`
     adds its number to the log evidence. Once that is `-inf` or NaN it stays so, and the state means nothing.
     """
     size = len(unrolled) if len(unrolled) else size
     height, memory = len(beliefs) - 1, in_lanes(scratch)
-    state, work = memory[:height], memory[height:]
+    state, work, count = memory[:height], memory[height:], beliefs.shape[1] // (len(starts) - 1)
     for first in range(filters[0], filters[1], width()):
         used, offset = min(width(), filters[1] - first), first - filters[0]
-        log_evidence = load(beliefs[height], first, 1, used)
-        for i in range(height):
-            state[i] = load(beliefs[i], first, 1, used)
         for k in range(len(layout)):
             held[k] = -1
-        for row in range(entries.shape[1]):
-            for k in range(len(layout)):
-                entry = entries[k, row]
-                if entry < 0:
-                    continue
-                own, kind = memory[each_size(size, height, k) :], layout[k, KIND]
-                b = 1 + layout[k, LENGTH + 1]
-                c = b + layout[k, LENGTH + 2]
-                third = own[c + layout[k, LENGTH + 3] if kind == MOVE else c :]
-                if entry != held[k]:
-                    _fetch(own, layout, k, pool, entry, offset, used, held[k] < 0)
-                    if kind == MOVE:
-                        factor(third, own[c:], work, size)
-                    held[k] = entry
-                gain = own[0]
-                if kind != SCORE:
-                    gain = _operate(state, kind, own[0], own[1:], own[b:], third, work, size, flag)
-                    gain = where((gain < math.inf) & _is_finite(state, size), gain, -math.inf)
-                log_evidence = where(log_evidence > -math.inf, log_evidence + gain, log_evidence)
-            if trail.shape[1]:
-                _store_lanes(trail, (top + row) * beliefs.shape[1] + first, state, log_evidence, used)
-        _store_lanes(beliefs, first, state, log_evidence, used)
+        for key in range(len(starts) - 1):
+            low, high, at = max(starts[key], 0), min(starts[key + 1], entries.shape[1]), key * count + first
+            if low >= high:
+                continue
+            log_evidence = load(beliefs[height], at, 1, used)
+            for i in range(height):
+                state[i] = load(beliefs[i], at, 1, used)
+            for row in range(low, high):
+                for k in range(len(layout)):
+                    entry = entries[k, row]
+                    if entry < 0:
+                        continue
+                    own, kind = memory[each_size(size, height, k) :], layout[k, KIND]
+                    b = 1 + layout[k, LENGTH + 1]
+                    c = b + layout[k, LENGTH + 2]
+                    third = own[c + layout[k, LENGTH + 3] if kind == MOVE else c :]
+                    if entry != held[k]:
+                        _fetch(own, layout, k, pool, entry, offset, used, held[k] < 0)
+                        if kind == MOVE:
+                            factor(third, own[c:], work, size)
+                        held[k] = entry
+                    gain = own[0]
+                    if kind != SCORE:
+                        gain = _operate(state, kind, own[0], own[1:], own[b:], third, work, size, flag)
+                        gain = where((gain < math.inf) & _is_finite(state, size), gain, -math.inf)
+                    log_evidence = where(log_evidence > -math.inf, log_evidence + gain, log_evidence)
+                if trail.shape[1]:
+                    _store_lanes(trail, (row - starts[0]) * count + first, state, log_evidence, used)
+            _store_lanes(beliefs, at, state, log_evidence, used)
 
 
 @sized

@@ -40,7 +40,7 @@ def _before(prior: Distribution) -> tuple[str, str]:
 
 
 def intervals(pool: Pool, keys: Array, warnings: list[AccuracyWarning]) -> tuple[str, Array] | None:
-    """The first of the keys' own unknowns, if it is continuous; and each key's median, between its 5% and 95% points."""
+    """The first of the keys' own unknowns, if it is continuous; and each key's 5% point, median and 95% point."""
     if pool.fleet.split.is_chain:
         return None
     name, members = shown(pool.fleet.split.inner)[0], pool.members(keys, "latest")

@@ -151,7 +151,7 @@ def log_exponential(rates: Array, dt: Numbers) -> Array:
 def _series(jump: Array, expected: Array) -> Array:
     """The exponential of their product. Where many gaps have one matrix, its powers are worked out once."""
     orders, identity = np.arange(1, _TERMS + _REACH), np.eye(jump.shape[-1])
-    if 4 * jump[..., 0, 0].size > expected.size:
+    if jump[..., 0, 0].size == expected.size:
         matrix, step = identity, jump * expected[..., None, None]
         for order in orders[::-1]:
             matrix = identity + step @ matrix / order

@@ -104,12 +104,7 @@ class Filters:
             others = others + (each.log_value(at, or_nan=True) if latest else each.log_rows_or_nan(at).cumsum(axis=0))
         own = Steps(len(steps), tuple(steps.acting_moves), tuple(each for each in seen if each.among(names)))
         others = np.broadcast_to(others, (1 if latest else len(steps), len(points)))
-        return Filters(
-            batch.scan_each(
-                own, points.scope, *[np.array([0, len(own)])] * (type(batch).__name__ != "KalmanBatch"), latest=latest
-            ),
-            others.ravel(),
-        )
+        return Filters(batch.scan_each(own, points.scope, np.array([0, len(own)]), latest=latest), others.ravel())
 
 
 def joined(batches: Sequence[Exact]) -> Exact:

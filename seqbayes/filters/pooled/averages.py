@@ -1,9 +1,6 @@
-"""Answers about many keys at once, by rules. Each is checked, and is NaN if no rule confirms it.
+"""Answers about many keys at once, by rules. Each is checked, and is NaN if no rule confirms it."""
 
-One is confirmed if the rule before gave the same, and the terms look smooth enough for this one.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self, TypeAlias, TypeVar
 
 import attrs
@@ -96,14 +93,13 @@ class Averages:
 
         def judge(terms: Terms, before: Array) -> tuple[Array, Array]:
             rule, (means, sds) = terms.rule, map(terms.table, given(terms))
-            residuals = means - means[..., :1]
-            residuals -= (shift := rule.mean(residuals))[..., None]
-            squares = np.square(residuals) + np.square(sds)
-            found = np.array([means[..., 0] + shift, np.sqrt(rule.mean(squares))]).T
-            rough = np.array([rule.roughness(residuals), np.nan_to_num(rule.roughness(squares) / found.T[1] / 2)]).T
-            doubt = np.maximum(np.abs(found - before.reshape(found.shape)), rough)
-            room = self.tolerance.moment * found[..., 1:] + 1e-14 * np.abs(found[..., :1])
-            return found.reshape(len(found), -1), (doubt <= room).all(axis=(1, 2))
+            mean, (last_mean, last_sd) = rule.mean(means), before.reshape(len(before), size, 2).T
+            mean += rule.mean(means - mean[..., None])  # so that a large offset costs no precision
+            sd = np.sqrt(rule.mean(squares := np.square(residuals := means - mean[..., None]) + np.square(sds)))
+            room = self.tolerance.moment * sd + 1e-14 * np.abs(mean)
+            sure = rule.doubt(residuals, last_mean - mean) <= room
+            sure &= rule.doubt(squares, np.square(last_sd)) <= 2 * room * (sd + room)
+            return np.array([mean, sd]).T.reshape(len(before), -1), sure.all(axis=0)
 
         return self.climb(judge, 2 * size).reshape(self.count, size, 2)
 
@@ -117,7 +113,7 @@ class Averages:
                 [logs, terms.table(outside()) if logs.max() > np.log(_NEARLY_CERTAIN) else np.log1p(-np.exp(logs))]
             )
             found = rule.mean(chances := np.exp(logs))
-            doubt = np.maximum(np.abs(found - before.T), rule.roughness(chances))
+            doubt = rule.doubt(chances, before.T)
             sure = (doubt <= np.minimum(self.tolerance.chance, self.tolerance.share * found)) & (found > 0)
             if (tiny := ~sure & (found < TINY)).any():
                 sure[tiny] = self.ladder.highest(rule, logs[tiny]) < TINY
@@ -140,7 +136,7 @@ class Averages:
             quantity, low, high = _some(range_of(condition, split.inner, scope := terms.scope(covariates)))
             return _sides(_some(terms.batch.law(quantity, scope)), low, high)
 
-        if condition.names.isdisjoint(split.inner) or (split.is_chain and uses_shared) or _is_kinked(condition, split):
+        if condition.names.isdisjoint(split.inner) or (split.is_chain and uses_shared) or is_kinked([condition], split):
             return None
         return self.chance(of_states if split.is_chain else of_range, has_zeros=not uses_shared)
 
@@ -156,8 +152,7 @@ class Mixtures:
     @classmethod
     def of(cls, averages: Averages, target: Expr | Distribution, covariates: Scope) -> Self | None:
         expressions = target.expressions if isinstance(target, Distribution) else [target]
-        is_kinked = any(_is_kinked(expr, averages.split) for expr in expressions)
-        return None if is_kinked else cls(averages, target, covariates)
+        return None if is_kinked(expressions, averages.split) else cls(averages, target, covariates)
 
     @property
     def discrete(self) -> bool:
@@ -260,9 +255,8 @@ class Mixtures:
                 open_ends=True,
             )
             size = np.minimum(levels, 1 - levels)
-            doubt = rule.roughness(tails(found))
-            doubt = np.maximum(doubt, np.where(found == before[:, 0], 0, np.abs(rule.mean(tails(before[:, 0])) - size)))
-            return found[:, None], (doubt <= tolerance.placing * size) & (size > TINY) & np.isfinite(before[:, 0])
+            doubt = rule.doubt(at := tails(found), 2 * rule.mean(at) - rule.mean(tails(before[:, 0])))
+            return found[:, None], (doubt <= tolerance.placing * size) & (size > TINY) & np.isfinite(found)
 
         return self.averages.climb(judge, 1)[:, 0]
 
@@ -283,9 +277,9 @@ def _sides(law: Law, low: Numbers, high: Numbers) -> tuple[LogChance, LogChance]
     return lambda: law.log_between(low, high), lambda: np.logaddexp(law.log_cdf(low), law.log_sf(high))
 
 
-def _is_kinked(expr: Expr, split: Split) -> bool:
-    """Whether it makes a choice by a shared unknown. That could lie beyond a rule's points."""
-    return any(not each.names.isdisjoint(split.outer) for each in _choices(expr))
+def is_kinked(expressions: Iterable[Expr], split: Split) -> bool:
+    """Whether any makes a choice by a shared unknown. That could lie beyond a rule's points."""
+    return any(not each.names.isdisjoint(split.outer) for expr in expressions for each in _choices(expr))
 
 
 def _choices(expr: Expr) -> Iterator[Expr]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.dist.base import Observed
-from seqbayes.expr import Constant, Scope, Value, pick
+from seqbayes.expr import Constant, Expr, Scope, Value, pick
 from seqbayes.filters.exact.distinct import distinct_rows
-from seqbayes.filters.nested.inner import Inner, Points, joined
+from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.past import Past
 from seqbayes.filters.nested.smoothing import smooth_each, with_given
 from seqbayes.filters.nested.split import Exact, Split
@@ -59,16 +59,7 @@ class Paths:
             len(steps), tuple(steps.acting_moves), tuple(s for s in steps.likelihoods if s.among(batch.unknowns))
         )
         if view != "smoothed":
-            if type(batch).__name__ != "KalmanBatch":
-                return batch.scan_each(own, points.scope, self.starts, latest=view == "latest")
-            return joined(
-                [
-                    batch.take(slice(k * count, (k + 1) * count)).scan_each(
-                        own.take(slice(*self.starts[k : k + 2].tolist())), points.scope, latest=view == "latest"
-                    )
-                    for k in range(len(self))
-                ]
-            )
+            return batch.scan_each(own, points.scope, self.starts, latest=view == "latest")
         if not own.moves:
             return self.follow(batch, points, "latest").take(entries_at(self.key_of(np.arange(len(steps))), count))
         smoothed = smooth_each(batch.take(transposed(len(self), count)), own, self.starts, points)
@@ -100,6 +91,14 @@ class Fleet:
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @property
+    def expressions(self) -> list[Expr]:
+        """Those that bear on a key's own unknowns."""
+        steps, priors = self.paths.steps, self.split.priors_of(self.split.inner).values()
+        seen = (each.distribution for each in steps.likelihoods if isinstance(each, Observed))
+        moves = (step for move in steps.moves for step in move.transitions.values())
+        return [expr for parts in (priors, seen, moves) for part in parts for expr in part.expressions]
 
     def take(self, keys: Array) -> Self:
         return attrs.evolve(self, paths=self.paths.take(keys), covariates=take(self.covariates, keys))

@@ -129,13 +129,12 @@ class Pooled(Likelihood):
         return np.asarray(sum([*parts, *(self.shortcuts.summer or self._each_block)(points)]))
 
     def _each_block(self, points: Points) -> Iterable[Array]:
-        first, *rest = self.blocks
-        yield first.log_value(points)  # alone, since it may have to compile the kernel
         if self.rows * len(points) < _WORTH_THREADS:
-            yield from (block.log_value(points) for block in rest)
-        elif rest:
-            with ThreadPoolExecutor(cores()) as threads:
-                yield from threads.map(lambda block: block.log_value(points), rest)
+            return [block.log_value(points) for block in self.blocks]
+        tiles = [block.fleet.paths.tiles(points) for block in self.blocks]
+        with ThreadPoolExecutor(cores()) as threads:
+            parts = [threads.map(block.log_value, own) for block, own in zip(self.blocks, tiles, strict=True)]
+            return [np.concatenate(list(each)) for each in parts]
 
     def log_rows_or_nan(self, at: Scope) -> Array:
         points, shape = Points.of(at, self.fleet.split.outer)

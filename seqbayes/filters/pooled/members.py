@@ -1,7 +1,6 @@
 """Each key's belief, given every row of every key: its exact filter, averaged over the shared unknowns."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -20,7 +19,7 @@ from seqbayes.filters.nested.past import Past
 from seqbayes.filters.nested.smoothing import Hindsight
 from seqbayes.filters.nested.split import Exact
 from seqbayes.filters.particle.still.filter import StillParticles
-from seqbayes.filters.pooled.averages import Averages, Mixtures
+from seqbayes.filters.pooled.averages import Averages, Mixtures, is_kinked
 from seqbayes.filters.pooled.fleet import Fleet, Paths, View, entries_at
 from seqbayes.filters.pooled.likelihood import Pooled
 from seqbayes.filters.pooled.rules import Ladder, Rule
@@ -28,7 +27,7 @@ from seqbayes.filters.pooled.thresholds import TOLERANCES
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
 
-_MOST_KEPT = 2**22  # numbers in the filters of all a stage's entries at one rule's points
+_MOST_KEPT = 2**19  # filters, of all a stage's entries at one rule's points
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -71,11 +70,12 @@ class Pool:
         if outer.improper:
             return Ladder(Points({}), np.zeros(0), np.zeros((0, 0)))
         if isinstance(outer, StillGrid):
-            shape = outer.estimator.lattice.shape
-            cells = Points(outer.estimator.points).take(slice(math.prod(shape)))
-            return Ladder.of(cells, outer.masses.mass.ravel(), np.indices(shape, float).reshape(len(shape), -1))
-        scope, weights = outer.points()
-        return Ladder.of(Points(dict(scope)), weights, np.array([outer.layout.row(*each) for each in scope.items()]))
+            ladder = Ladder.of_lattice(Points(outer.estimator.points), outer.masses.mass)
+        else:
+            scope, weights = outer.points()
+            rows = np.array([outer.layout.row(*each) for each in scope.items()])
+            ladder = Ladder.of(Points(dict(scope)), weights, rows)
+        return attrs.evolve(ladder, is_smooth=not is_kinked(self.fleet.expressions, self.fleet.split))
 
     @property
     def likeliest(self) -> Points:
@@ -137,7 +137,7 @@ class Stage:
     def at(self, entries: Array, points: Points) -> Exact:
         """The first entry's filter at each point, then the second's, and so on."""
         if points not in self._kept:
-            if not (isinstance(points, Rule) and len(self) <= 8 * len(entries)):
+            if not isinstance(points, Rule) or len(self) > 8 * len(entries) or len(self) * len(points) > _MOST_KEPT:
                 return self._worked_out(entries, points)
             self._kept[points] = self._worked_out(np.arange(len(self)), points)
         return self._kept[points].take(entries_at(entries, len(points)))

@@ -14,8 +14,11 @@ import numpy as np
 from scipy import special
 
 from seqbayes.arrays import Array, dot, quiet
+from seqbayes.filters.grid.still.error import parity_patterns
+from seqbayes.filters.grid.still.layout import grown
 from seqbayes.filters.nested.inner import Points
 from seqbayes.filters.pooled import thresholds
+from seqbayes.marginals.densities import on_faces
 from seqbayes.numerics.polynomials import basis, count_terms, recombined
 
 
@@ -31,17 +34,35 @@ class Rule(Points):
         return np.asarray(dot(terms, self.weights))
 
     @quiet
-    def roughness(self, terms: Array) -> Array:
-        """About how much of the terms is not such a polynomial, from how fast those of half its degree close in."""
-        half, size = max(self.degree // 2, 1), len(self.scores)
-        squares = np.square((terms - self.mean(terms)[..., None]) @ self._orthogonal)
-        before, left = (np.sqrt(squares[..., count_terms(size, degree) :].sum(axis=-1)) for degree in (half - 1, half))
-        return np.where(left > 0, left * (left / before) ** (self.degree - half), left)
+    def doubt(self, terms: Array, before: Array) -> Array:
+        """The error of their mean, given that by the rule before.
+
+        The two might agree by chance, but hardly if a polynomial of half the degree already leaves little of the terms.
+        """
+        residuals = terms - (mean := self.mean(terms))[..., None]
+        whole = self.mean(np.square(residuals))
+        left = np.maximum(whole - np.square(residuals @ self._projection).sum(axis=-1), 0)
+        return np.asarray(np.maximum(np.abs(mean - before), np.where(whole > 0, left**1.5 / whole, whole)))
 
     @functools.cached_property
-    def _orthogonal(self) -> Array:
+    def _projection(self) -> Array:
         roots = np.sqrt(self.weights)[:, None]
-        return np.asarray(roots * np.linalg.qr(roots * basis(self.scores, self.degree).T, "complete").Q)
+        return np.asarray(roots * np.linalg.qr(roots * basis(self.scores, self.degree // 2).T).Q)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Cells(Rule):
+    """The last rung on a grid is the lattice itself, with the checks that a grid makes of its own moments."""
+
+    signs: Array
+    """A column for each set of axes along which the sign alternates."""
+    beyond: Array
+    """The probability that each cell has beyond it, if it is on a face."""
+
+    def doubt(self, terms: Array, before: Array) -> Array:
+        residuals = terms - self.mean(terms)[..., None]
+        aliases = np.abs((residuals * self.weights) @ self.signs).max(axis=-1)
+        return np.asarray(np.maximum(aliases, np.abs(residuals) @ self.beyond))
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -51,18 +72,30 @@ class Ladder:
     points: Points
     weights: Array
     scores: Array
+    last: Cells | None = None
+    is_smooth: bool = True
+    """Whether the model makes no choice by a shared unknown. Otherwise only the last rung will do."""
     _rules: dict[int, Rule] = attrs.field(factory=dict, init=False)
 
     @classmethod
     def of(cls, points: Points, weights: Array, coordinates: Array) -> Self:
         """The points must depend smoothly on the coordinates, which have a row for each unknown."""
-        kept = np.flatnonzero(weights > thresholds.WEIGHTLESS)
-        weights = weights[kept] / weights[kept].sum()
-        residuals = coordinates[:, kept] - dot(coordinates[:, kept], weights)[:, None]
+        weights = weights / weights.sum()
+        residuals = coordinates - dot(coordinates, weights)[:, None]
         residuals /= np.maximum(np.sqrt(dot(np.square(residuals), weights)), 1e-300)[:, None]
         variances, directions = np.linalg.eigh((residuals * weights) @ residuals.T)
         spread = variances > 1e-12
-        return cls(points.take(kept), weights, (directions[:, spread] / np.sqrt(variances[spread])).T @ residuals)
+        return cls(points, weights, (directions[:, spread] / np.sqrt(variances[spread])).T @ residuals)
+
+    @classmethod
+    def of_lattice(cls, cells: Points, mass: Array) -> Self:
+        """The lightest cells are left out, so those beside them count as faces too."""
+        kept = mass > thresholds.WEIGHTLESS
+        index, on_face = np.array(np.nonzero(kept)), (on_faces(mass.shape) | grown(~kept))[kept]
+        ladder = cls.of(cells.take(np.flatnonzero(kept)), mass[kept], index.astype(float))
+        signs, beyond = (-1.0) ** (parity_patterns(mass.ndim)[1:] @ index).T, on_face * (1 + max(mass.shape) / 8)
+        last = Cells(ladder.points.scope, ladder.weights, ladder.scores, 0, signs, beyond * ladder.weights)
+        return attrs.evolve(ladder, last=last)
 
     @quiet
     def highest(self, rule: Rule, logs: Array) -> Array:
@@ -88,8 +121,12 @@ class Ladder:
         size = len(self.scores)
         fitting = ([p for p in range(13) if count_terms(size, p) <= most] for most in thresholds.RULE_SIZES)
         degrees = sorted({min(each[-1], 4 + 2 * rung) for rung, each in enumerate(fitting)} - {0})
-        for degree in itertools.takewhile(lambda p: size and 2 * count_terms(size, p) < len(self.weights), degrees):
+        for degree in itertools.takewhile(
+            lambda p: self.is_smooth and size and 2 * count_terms(size, p) < len(self.weights), degrees
+        ):
             if degree not in self._rules:
                 kept, weights = recombined(self.scores, self.weights, degree)
                 self._rules[degree] = Rule(self.points.take(kept).scope, weights, self.scores[:, kept], degree)
             yield self._rules[degree]
+        if self.last:
+            yield self.last

@@ -13,7 +13,7 @@ class Tolerance(NamedTuple):
     nats: float  # of the log likelihood at any one point; its errors largely cancel in a sum
 
 
-TOLERANCES = {"grid": Tolerance(2e-5, 1e-4, 3e-3, 3e-4, 1e-4), "particle": Tolerance(0.01, 3e-3, 0.05, 0.01, 0.02)}
+TOLERANCES = {"grid": Tolerance(3e-5, 2e-4, 4e-3, 5e-4, 1e-4), "particle": Tolerance(0.01, 3e-3, 0.05, 0.01, 0.02)}
 
 # Rules.
 RULE_SIZES = 10, 36, 91, 170, 330  # the most points on each rung; larger ones take seconds to make

@@ -45,7 +45,9 @@ def steps_of(priors, transitions, *likelihoods, gaps=GAPS, **covariates):
 def run(kind, priors, steps, *, latest=True, **parameters):
     parameters = {name: pack(values) for name, values in parameters.items()}
     count = len(next(iter(parameters.values())))
-    return kind.for_each(priors, parameters, count).scan_each(steps, parameters, latest=latest)
+    return kind.for_each(priors, parameters, count).scan_each(
+        steps, parameters, np.array([0, len(steps)]), latest=latest
+    )
 
 
 def textbook_kalman(a, b):

@@ -1,6 +1,7 @@
 """A filter for a probability. Each success adds one to `a`, and each failure one to `b`."""
 
 import numpy as np
+from scipy import special
 
 from seqbayes import dist, marginals
 from seqbayes.arrays import Array, Numbers, quiet
@@ -9,7 +10,7 @@ from seqbayes.dist.categorical import TableLaw
 from seqbayes.dist.counts import BinomialLaw
 from seqbayes.dist.domains import COUNT
 from seqbayes.dist.law import Law
-from seqbayes.dist.stirling import binomial_deviance
+from seqbayes.dist.stirling import binomial_deviance, log_rising
 from seqbayes.expr import Constant, Name, Scope, call, evaluate_numbers
 from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, known_law
 from seqbayes.filters.exact.conjugate.plan import Rows
@@ -46,6 +47,12 @@ class BetaFilter(ConjugateFilter):
         if len(u) > 1 and hits and misses:  # at the pooled peak, each row is below its own
             log_peak -= binomial_deviance(u, v, -np.log1p(misses / hits), -np.log1p(hits / misses))[0].sum()
         return log_peak, hits, misses, 0.0
+
+    def log_offsets(self, u: Array, v: Array) -> Array:
+        return np.asarray(special.xlogy(u + v, u + v) - special.xlogy(u, u) - special.xlogy(v, v))
+
+    def log_gains(self, first: Array, second: Array, u: Array, v: Array) -> Array:
+        return np.asarray(log_rising(first, u) + log_rising(second, v) - log_rising(first + second, u + v))
 
     def laws(self, parameters: Parameters) -> dict[str, Law]:
         return {self.roles[0]: BetaLaw(*parameters)}

@@ -1,6 +1,7 @@
 """A filter for a rate. Each event adds one to `shape`, and the exposure adds to `rate`."""
 
 import numpy as np
+from scipy import special
 
 from seqbayes import dist
 from seqbayes.arrays import Array, quiet
@@ -8,7 +9,7 @@ from seqbayes.dist.counts import NegativeBinomialLaw
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE
 from seqbayes.dist.gamma import GammaLaw, exposure_in
 from seqbayes.dist.law import Law
-from seqbayes.dist.stirling import deviance
+from seqbayes.dist.stirling import deviance, log_rising
 from seqbayes.expr import Scope
 from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, known_law
 from seqbayes.filters.exact.conjugate.laws import LomaxLaw
@@ -46,6 +47,14 @@ class GammaFilter(ConjugateFilter):
             lost = deviance(u, v * best - u, np.log(np.where(v > 0, v, 1.0) * best)).sum()
             log_peak -= lost if exposure else lost + events
         return log_peak, events, exposure, 0.0
+
+    def log_offsets(self, u: Array, v: Array) -> Array:
+        return np.asarray(u * np.log(np.where(v > 0, v, 1.0)) + (u - special.xlogy(u, u)))
+
+    def log_gains(self, first: Array, second: Array, u: Array, v: Array) -> Array:
+        log_total = np.log(second + v)
+        growth = np.where(v < second, np.log1p(v / second), log_total - np.log(second))
+        return np.asarray(log_rising(first, u) - first * growth - u * log_total)
 
     def laws(self, parameters: Parameters) -> dict[str, Law]:
         return {self.roles[0]: GammaLaw(*parameters)}

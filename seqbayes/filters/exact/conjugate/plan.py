@@ -20,7 +20,7 @@ from seqbayes.transitions import Forget
 Rows: TypeAlias = tuple[Array, Array, Array, Array]
 """A likelihood's closed-form shape: which rows fit, their log constants, and the two numbers that `absorb` takes."""
 
-_HUGE = 1e290  # an exposure of which many can still be summed
+HUGE = 1e290  # an exposure of which many can still be summed
 
 
 @quiet
@@ -49,7 +49,7 @@ def plan_each(
         rows = rows_of(attrs.evolve(seen, covariates={**seen.covariates, **across}))
         assert rows is not None
         fits, columns[0], columns[1], columns[2] = rows
-        if not (fits := fits & (columns[2] < _HUGE)).all():
+        if not (fits := fits & (columns[2] < HUGE)).all():
             _kill(columns, log_fates(fits, seen.distribution.expressions, {**seen.covariates, **across, name: 0.5}))
     return kept.reshape(len(moves), length), toward.reshape(len(moves), length, 2), data.reshape(len(data), 3, length)
 

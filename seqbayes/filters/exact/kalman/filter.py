@@ -270,23 +270,33 @@ class KalmanBatch(Normals, Batch):
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
         return self.through(steps, starts, latest=latest)
 
-    def scan_each(self, steps: Steps, parameters: Scope, *, latest: bool) -> Self:
-        """Take every filter through the same rows, which all have the closed form, with its own entry of `parameters`.
+    def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
+        """Take each key through its rows, which all have the closed form, once for each entry of `parameters`.
 
-        The result holds all the filters after the first row, then all after the second, and so on; or, if `latest`,
-        only after the last. Nothing is raised for one filter's sake: it dies on that row.
+        The batch holds the first key's filters, then the second's, and so on. So does the result, if `latest`; or else
+        those after the first row, then after the second. Nothing is raised for one filter's sake: it dies on that row.
         """
-        size, states = len(self.unknowns), np.array(self.columns, order="C")
-        trail = np.empty((len(states), 0 if latest else len(steps) * len(self)))
-        seconds = len(steps) * len(self) * plain_seconds(size, len(steps.moves))
+        size, states, count = len(self.unknowns), np.array(self.columns, order="C"), len(self) // (len(starts) - 1)
+        trail = np.empty((len(states), 0 if latest else len(steps) * count))
+        seconds = len(steps) * count * plain_seconds(size, len(steps.moves))
         forward = kalman.forward_each.choose(seconds, variant := self.variant)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
             layout, pool, entries = plan_each(steps, self.unknowns, parameters)
             work = lane_scratch(kalman.each_size(size, len(states), len(layout))), np.empty(len(layout), np.int32)
-            forward(*variant, layout, pool, entries, rows.start, (filters.start, filters.stop), states, trail, *work)
+            forward(
+                *variant,
+                layout,
+                pool,
+                entries,
+                starts - rows.start,
+                (filters.start, filters.stop),
+                states,
+                trail,
+                *work,
+            )
 
-        scan_in_tiles(steps, parameters, len(self), size, _TILE, advance)
+        scan_in_tiles(steps, parameters, count, size, _TILE, advance)
         later = self.holding(states if latest else trail)
         later.bury()
         return later

@@ -121,7 +121,9 @@ def test_filters_side_by_side_may_be_diffuse_or_exact_each_in_its_own_way(patien
     for seed in range(3):
         flat, matrices, sds, slopes, noises, values = model = random_model(seed, rows=5)
         priors, steps = as_steps(*model)
-        found = KalmanBatch.for_each(priors, parameters, 4).scan_each(steps, parameters, latest=False)
+        found = KalmanBatch.for_each(priors, parameters, 4).scan_each(
+            steps, parameters, np.array([0, len(steps)]), latest=False
+        )
         for i, (k, s) in enumerate(np.array([*parameters.values()], int).T):
             if k or noises.all():
                 filtered, _, totals = condition_exactly(flat, k * matrices, s * sds, k * slopes, s * noises, values)
@@ -133,7 +135,11 @@ def test_the_likelihood_is_the_integral_over_a_flat_prior():
     values, keep = [1.0, 0.5, 2.0], np.array([0.3, -2.0])
     move = Move.read({"x": dist.Normal(mean="keep * x", sd=0)}, ("x",), np.ones(3), {"keep": np.ones(3)})
     steps = Steps(3, (move,), (dist.Normal(mean="x", sd=1).observe(values),))
-    found = KalmanBatch.for_each({"x": FLAT}, {}, 2).scan_each(steps, {"keep": keep}, latest=True).log_likelihoods
+    found = (
+        KalmanBatch.for_each({"x": FLAT}, {}, 2)
+        .scan_each(steps, {"keep": keep}, np.array([0, len(steps)]), latest=True)
+        .log_likelihoods
+    )
     for k, log_likelihood in zip(keep, found, strict=True):
         area, _ = integrate.quad(
             lambda x, k=k: stats.norm.pdf(values, x * k ** np.arange(1, 4)).prod(), -40, 40, points=[0]
