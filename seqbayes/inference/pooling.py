@@ -13,7 +13,7 @@ from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.planner.start import fit_a_grid
 from seqbayes.filters.pooled import thresholds
 from seqbayes.filters.pooled.likelihood import Pooled
-from seqbayes.filters.pooled.members import Pool
+from seqbayes.filters.pooled.pool import Pool
 from seqbayes.filters.pooled.surrogate import Region, Surrogate
 from seqbayes.filters.protocol import Sampling
 from seqbayes.inference.modes import find_tops
@@ -40,9 +40,9 @@ def quickened(exact: Pooled, kind: str | None = None) -> Pooled:
         return exact
     with contextlib.suppress(ModelError):  # the filter will say what is wrong, if it matters
         objective = InCoordinates.of(priors, [exact], with_priors=True)
-        best, *others = find_tops(objective) or [None]
-        if best is None or not objective.is_summit(best):
+        if not ((tops := find_tops(objective)) and objective.is_summit(tops[0])):
             return exact
+        best, *others = tops
         if not any(each.height > best.height - thresholds.DEPTH and best.sds_to(each.point) > 1 for each in others):
             region = Region(priors, objective.axes, best.point, best.root.T, np.ones((len(priors), 2)))
             return Surrogate.of(exact, region, thresholds.TOLERANCES[kind].nats) or exact

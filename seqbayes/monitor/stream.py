@@ -97,7 +97,7 @@ class Follower:
         return results.from_saved(self.plan, list(self._lasts.values()))
 
     def belief(self, key: tuple[str, ...]) -> Belief | None:
-        return (point := self._points.get(compact(key))) and point.belief
+        return point.belief if (point := self._points.get(compact(key))) else None
 
     def forecast(self, horizon: Horizon, lasts: pl.DataFrame) -> pl.DataFrame:
         """As a state's. The rows that it needs are kept only if `forecasting`."""

@@ -7,7 +7,7 @@ from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Name
-from seqbayes.filters.pooled.members import Pool
+from seqbayes.filters.pooled.pool import Pool
 from seqbayes.hidden import shown
 from seqbayes.marginals import of_law
 from seqbayes.plots.text import UNDEFINED, percent

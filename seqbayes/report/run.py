@@ -10,7 +10,7 @@ import numpy as np
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import shorten
 from seqbayes.expr import Label
-from seqbayes.filters.pooled.members import Pool
+from seqbayes.filters.pooled.pool import Pool
 from seqbayes.plots.text import Glossary
 from seqbayes.report.stamp import Stamp
 from seqbayes.runner.series import Series

@@ -32,7 +32,7 @@ from seqbayes.expr import (
 )
 from seqbayes.filters import planner
 from seqbayes.filters.particle.checks import TOO_RARE
-from seqbayes.filters.pooled.averages import Mixtures
+from seqbayes.filters.pooled.mixtures import Mixtures
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.steps import steps_of_models
 from seqbayes.likelihoods import LogLikelihood

@@ -12,7 +12,7 @@ import numpy as np
 from seqbayes.arrays import Numbers
 from seqbayes.dist.law import Law
 from seqbayes.expr import Expr, Label, Scope, evaluate_numbers
-from seqbayes.filters.pooled.averages import Mixtures
+from seqbayes.filters.pooled.mixtures import Mixtures
 from seqbayes.marginals import Univariate
 from seqbayes.marginals.snapshots.base import Predictions
 from seqbayes.scenario.language import parts

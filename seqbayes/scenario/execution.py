@@ -35,7 +35,7 @@ from seqbayes.scenario.reports import Report
 from seqbayes.scenario.rows import Rows
 from seqbayes.scenario.steps import captions_of, make_steps
 
-_TRIED_ROWS = 20
+_TRIED_ROWS, _TRIED_PARTICLES = 20, 500
 
 
 @attrs.frozen(eq=False)
@@ -96,6 +96,7 @@ class Job:
         covariates = key_covariates(plan.models, rows, [point.covariates if point else None for point in resumed])
         steps = Steps.of_models(by_model)
         pooling = Pooling.prepare(plan, steps, rows.starts, covariates, inspector) if plan.shared else None
+        priors: Batch | Callable[[int], Filter]
         if pooling:
             steps, priors = pooling.steps, pooling.newcomer
         else:
@@ -225,7 +226,12 @@ def try_out(job: Job) -> tuple[Rows, pl.DataFrame]:
         for key in np.flatnonzero(taken < np.diff(rows.starts))[:1]:
             counts[key] = max(counts[key], taken[key] + 1)
     tried = rows.take(np.concatenate([rows.starts[key] + np.arange(counts[key]) for key in np.flatnonzero(counts)]))
-    return tried, Job.prepare(job.plan, tried).run().table
+    plan = job.plan
+    if job.pooling and all(
+        plan.models[0].priors[name].proper for name in plan.shared
+    ):  # one key leaves a grid too wide
+        plan = attrs.evolve(plan, method=attrs.evolve(plan.method, kind="particle", particles=_TRIED_PARTICLES))
+    return tried, Job.prepare(plan, tried).run().table
 
 
 def _inspect(report: Report, inspector: Inspector) -> None:

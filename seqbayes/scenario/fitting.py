@@ -41,7 +41,7 @@ def fit_table(plan: Plan, rows: Rows) -> tuple[pl.DataFrame, list[str]]:
     for names, split, series in _cases(job):
         for method in "mle", "map":
             with _naming(file, *names, method):
-                best = best_fit(split, [series], method, found, job.pooling and job.pooling.likelihood)
+                best = best_fit(split, [series], method, found, job.pooling.likelihood if job.pooling else None)
             record: dict[str, Any] = dict(zip(texts, [*names[:-1], method, names[-1] or None], strict=True))
             record |= {**best.values, **{f"{name}_sd": best.laplace.sd(name) for name in best.values}}
             scores = best.log_likelihood, best.laplace.log_evidence, best.aic, best.bic

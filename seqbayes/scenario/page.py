@@ -37,7 +37,7 @@ def describe_run(job: Job, table: pl.DataFrame, stamps: Sequence[Stamp]) -> Run:
         notes=job.notes,
         flags=job.flags,
         rerun=None if job.pooling else functools.partial(_rerun, job),
-        pool=job.pooling and job.pooling.pool,
+        pool=job.pooling.pool if job.pooling else None,
         particles=f"{method.particles:,} particles, seed {method.seed}" * drawn,
         scenario=plan.text,
         stamps=stamps,

@@ -20,7 +20,7 @@ from seqbayes.filters.planner.start import fit_a_grid
 from seqbayes.filters.pooled.faults import first_faults
 from seqbayes.filters.pooled.fleet import Fleet, Paths
 from seqbayes.filters.pooled.likelihood import Pooled
-from seqbayes.filters.pooled.members import Pool
+from seqbayes.filters.pooled.pool import Pool
 from seqbayes.filters.protocol import Declined, Filter, Sampling
 from seqbayes.filters.steps import Steps
 from seqbayes.hidden import owner_of, shown

@@ -68,7 +68,7 @@ class Paths:
 
 def entries_at(entries: Array, points: int) -> Array:
     """Where the filters of some keys or rows are, in a batch that has each at so many points."""
-    return np.add.outer(entries * points, np.arange(points)).ravel()
+    return np.ravel(entries[:, None] * points + np.arange(points))
 
 
 def transposed(rows: int, columns: int) -> Array:

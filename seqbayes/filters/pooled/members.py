@@ -1,122 +1,25 @@
 """Each key's belief, given every row of every key: its exact filter, averaged over the shared unknowns."""
 
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, quiet
+from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.expr import Expr, Scope, label_text
-from seqbayes.filters.grid.still.filter import StillGrid
-from seqbayes.filters.nested.filter import Nested
-from seqbayes.filters.nested.grid import NestedGrid
-from seqbayes.filters.nested.inner import Filters, Inner, Points, joined, moments_of
-from seqbayes.filters.nested.particles import NestedParticles
-from seqbayes.filters.nested.past import Past
-from seqbayes.filters.nested.smoothing import Hindsight
-from seqbayes.filters.nested.split import Exact
-from seqbayes.filters.particle.still.filter import StillParticles
-from seqbayes.filters.pooled.averages import Averages, Mixtures, is_kinked
-from seqbayes.filters.pooled.fleet import Fleet, Paths, View, entries_at
-from seqbayes.filters.pooled.likelihood import Pooled
+from seqbayes.filters.nested.inner import Points, joined, moments_of
+from seqbayes.filters.nested.split import Exact, Split
+from seqbayes.filters.pooled.averages import Averages
+from seqbayes.filters.pooled.fleet import Paths, View, entries_at
+from seqbayes.filters.pooled.mixtures import Mixtures
 from seqbayes.filters.pooled.rules import Ladder, Rule
 from seqbayes.filters.pooled.thresholds import TOLERANCES
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
 
 _MOST_KEPT = 2**19  # filters, of all a stage's entries at one rule's points
-
-
-@attrs.frozen(eq=False, slots=False)
-class Member(Inner):
-    """One key's exact filters. What the other keys say of the shared unknowns comes with its prior."""
-
-    from_priors = False
-
-    whole: Pooled = attrs.field(kw_only=True)
-    alone: Inner = attrs.field(kw_only=True)
-
-    def laws_at(self, points: Points) -> Filters:
-        """It spares the other keys' rows."""
-        return self.memo.find(points) or self._plain.at(points)
-
-    @functools.cached_property
-    def _plain(self) -> Inner:
-        return Inner(self.split, self.past)
-
-    @quiet
-    def start(self, points: Points) -> Filters:
-        own = self.alone.at(points).log_likelihoods
-        return Filters(self.alone.start(points).batch, np.where(own > -np.inf, self.whole.at(points) - own, own))
-
-
-@attrs.frozen(eq=False, slots=False)
-class Pool:
-    """A fleet, and the posterior of its shared unknowns."""
-
-    likelihood: Pooled
-    outer: StillGrid | StillParticles
-
-    @property
-    def fleet(self) -> Fleet:
-        return self.likelihood.fleet
-
-    @functools.cached_property
-    def ladder(self) -> Ladder:
-        outer = self.outer
-        if outer.improper:
-            return Ladder(Points({}), np.zeros(0), np.zeros((0, 0)))
-        if isinstance(outer, StillGrid):
-            ladder = Ladder.of_lattice(Points(outer.estimator.points), outer.masses.mass)
-        else:
-            scope, weights = outer.points()
-            rows = np.array([outer.layout.row(*each) for each in scope.items()])
-            ladder = Ladder.of(Points(dict(scope)), weights, rows)
-        return attrs.evolve(ladder, is_smooth=not is_kinked(self.fleet.expressions, self.fleet.split))
-
-    @property
-    def likeliest(self) -> Points:
-        """The cell or the particle that is nearest the centre of the posterior."""
-        return self.ladder.points.take(np.square(self.ladder.scores).sum(axis=0).argmin(keepdims=True))
-
-    def members(self, keys: Array, view: View) -> "Members":
-        fleet = self.fleet.take(keys)
-        return Members.of_stage(self, Stage(fleet.start, fleet.paths, view, self._filters(keys, fleet.paths, view)))
-
-    def member(self, key: int, *, seen: bool = True) -> Nested[Any]:
-        """A key as a nested filter, after its last row. Unless `seen`, before its first, given all the other keys."""
-        alone, outer = self.fleet.alone(key), self.outer
-        inner = Member(alone.split, alone.past, whole=self.likelihood, alone=alone)
-        last = NestedParticles(outer, inner) if isinstance(outer, StillParticles) else NestedGrid(self._watching, inner)
-        if self.likelihood.shortcuts.kept is None:
-            self.likelihood.keep(last.points()[0])
-        return last.with_inner(inner if seen else attrs.evolve(inner, past=Past()))
-
-    @functools.cached_property
-    def _watching(self) -> StillGrid:
-        """The grid, ready to check its cells for a key's moments too."""
-        outer, split = self.outer, self.fleet.split
-        assert isinstance(outer, StillGrid)
-        orders = outer.estimator.orders + (2,) * len(split.states or split.inner)
-        return attrs.evolve(outer, estimator=attrs.evolve(outer.estimator, orders=orders))
-
-    def _filters(self, keys: Array, paths: Paths, view: View) -> Callable[[int], Filter]:
-        @functools.lru_cache(maxsize=1)
-        def rows_of(key: int) -> Callable[[int], Filter]:
-            final, steps = self.member(int(keys[key])), paths.of_key(key)
-            if view == "latest" or not steps.acting_moves:
-                return lambda _: final
-            first = attrs.evolve(final.inner, past=Past())
-            return final.with_hindsight(Hindsight(first, steps, final.inner))
-
-        return lambda entry: (
-            rows_of(entry)(0)
-            if view == "latest"
-            else rows_of(key := int(paths.key_of(np.array(entry))))(entry - int(paths.starts[key]))
-        )
 
 
 @attrs.frozen(eq=False)
@@ -162,13 +65,11 @@ class Stage:
 class Members(Batch):
     is_exact = False
 
-    pool: Pool
+    outer: Filter
+    split: Split
+    ladder: Ladder
     stage: Stage
-    entries: Array
-
-    @classmethod
-    def of_stage(cls, pool: Pool, stage: Stage) -> Self:
-        return cls(pool, stage, np.arange(len(stage)))
+    entries: Array = attrs.Factory(lambda self: np.arange(len(self.stage)), takes_self=True)
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -181,7 +82,7 @@ class Members(Batch):
 
     @property
     def typical(self) -> Filter:
-        return self.pool.outer
+        return self.outer
 
     @property
     def warnings(self) -> Iterator[tuple[int, str]]:
@@ -193,14 +94,13 @@ class Members(Batch):
 
     @property
     def _averages(self) -> Averages:
-        pool = self.pool
-        return Averages(len(self), self._at, pool.ladder, TOLERANCES[pool.outer.kind], pool.fleet.split)
+        return Averages(len(self), self._at, self.ladder, TOLERANCES[self.outer.kind], self.split)
 
     def _at(self, indices: Array, points: Points) -> Exact:
         return self.stage.at(self.entries[indices], points)
 
     def summaries(self) -> dict[str, Array]:
-        split, shared = self.pool.fleet.split, self.pool.outer.summary()
+        split, shared = self.split, self.outer.summary()
         endings = list(map(label_text, split.states)) or ["mean", "sd"]
         names = [f"{name}_{ending}" for name in split.inner for ending in endings]
         own = self._averages.moments(lambda terms: moments_of(terms.batch), len(split.states or split.inner))
@@ -213,17 +113,19 @@ class Members(Batch):
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
         """Only moves, since an observation would change every key."""
-        paths, last = Paths(steps, starts), dict[str, Any]()
+        paths, reached = Paths(steps, starts), list[tuple[Any, int]]()
 
         def filter_at(entry: int) -> Filter:
+            """Rows are asked for in order, so it goes on from the last one, if that was of the same key."""
             key = entry if latest else int(paths.key_of(np.array(entry)))
-            stop = starts[key + 1] if latest else entry + 1
-            before, row = last["at"] if last and starts[key] < last["at"][1] <= stop else (self[key], starts[key])
-            last["at"] = (later := before.taking(steps.take(slice(row, stop))) if row < stop else before), stop
+            first, stop = int(starts[key]), int(starts[key + 1]) if latest else entry + 1
+            before, row = reached[0] if reached and first < reached[0][1] <= stop else (cast(Any, self[key]), first)
+            later: Filter = before.taking(steps.take(slice(row, stop))) if row < stop else before
+            reached[:] = [(later, stop)]
             return later
 
         stage = Stage(self._at, paths, "latest" if latest else "filtered", filter_at)
-        return self.of_stage(self.pool, stage), np.diff(starts)
+        return type(self)(self.outer, self.split, self.ladder, stage), np.diff(starts)
 
     def law(self, target: Expr | Distribution, covariates: Scope) -> Any:
         return Mixtures.of(self._averages, target, covariates)
