@@ -26,6 +26,7 @@ floors:
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.learning
+	$(BIN)/python -m benchmarks.pooling
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -219,3 +219,16 @@ def test_the_years_until_a_bridge_is_likely_poor_are_those_of_powers_of_its_tabl
     sound, yearly = table("bridges")["deck_good", "deck_fair"].to_numpy(), np.array([[0.94, 0.06], [0, 0.93]])
     chances = np.array([1 - (sound @ np.linalg.matrix_power(yearly, n)).sum(axis=1) for n in range(51)])
     assert table("bridges")["years_to_poor"].to_list() == (chances >= 0.5).argmax(axis=0).tolist()
+
+
+def test_the_pumps_are_those_of_a_sum_over_their_common_prior():
+    failures, hours = data("pumps")["failures"].to_numpy(), data("pumps")["khours"].to_numpy()
+    shape, rate = np.exp(np.meshgrid(np.linspace(-5, 3, 150), np.linspace(-16, 4, 250)))[..., None]
+    logs = stats.nbinom.logpmf(failures, shape, rate / (rate + hours)).sum(axis=-1, keepdims=True)
+    weights = special.softmax(logs + stats.expon.logpdf(shape) + stats.gamma.logpdf(rate, 0.1) + np.log(shape * rate))
+    spared = np.sum(weights * ((rate + hours) / (rate + hours + 1)) ** (shape + failures), axis=(0, 1))
+    pumps = table("pumps").sort(pl.col("pump").cast(int))
+    assert pumps["rate_mean"].to_list() == approx(
+        np.sum(weights * (shape + failures) / (rate + hours), (0, 1)), rel=1e-4
+    )
+    assert pumps["p_fails_in_1000h"].to_list() == approx(1 - spared, abs=2e-4)
