@@ -3,13 +3,15 @@
 `start-up` times whole commands with an empty numba cache, against importing scipy.stats. Each kind of work then runs
 warm at one and ten times a size, in a process of its own whose peak memory includes the interpreter, the data and the
 timeline; `csv` is the whole command on a file. `bridges` runs a national fleet from Parquet, against the time in which
-polars, once imported, reads and sorts that file. All data are simulated.
+polars, once imported, reads and sorts that file. `monitor` adds one row at a time to a state, each saved before the
+next. All data are simulated.
 """
 
 import argparse
 import statistics
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,7 @@ from benchmarks.speed import data
 
 SEQBAYES_RUN = (sys.executable, "-m", "seqbayes", "run")
 BRIDGES, INSPECTIONS, RATINGS = 600_000, 10, 10
+ADDED_ROWS = 500
 # The job in speed/ours.py, its data for a size, the smaller size, and what the size counts.
 WORKS = {
     "chain": ("chain", data.chain, 10**6, "steps"),
@@ -140,9 +143,39 @@ def bridges(folder, options):
     print_row(f"{BRIDGES:,} bridges, {INSPECTIONS} inspections each", *cells, "20x, 2 GB")
 
 
+def add_rows(folder, options):
+    import seqbayes as sb
+    from benchmarks.speed.ours import LEVEL
+
+    level, clock = data.level(ADDED_ROWS), time.process_time if options.cpu else time.perf_counter
+    values = level.pop("y").tolist()
+    (folder / "level.toml").write_text(LEVEL.format(**level))
+    tests = [
+        {"test": f"T{day}", "cast": str(np.datetime64("2025-01-01") + day), "mix": "C30-B", "strength_mpa": 40 + y / 10}
+        for day, y in enumerate(values)
+    ]
+    works = {
+        "A local level": (folder / "level.toml", [{"y": y} for y in values]),
+        "`plant-qc`: keys, ids, dates, a join, a report and an alert": ("plant-qc", tests),
+    }
+
+    def rate(scenario, rows):
+        with sb.Monitor(scenario, Path(tempfile.mkdtemp(dir=folder), "state.db")) as monitor:
+            monitor.add(rows[0])
+            start = clock()
+            for row in rows[1:]:
+                monitor.add(row)
+            return (len(rows) - 1) / (clock() - start)
+
+    print_header("`Monitor.add`", "Single rows a second")
+    for title, work in works.items():
+        print_row(title, f"{median_cost(partial(rate, *work), options):,.0f}")
+
+
 def main():
     growing = [*WORKS, "csv"]
-    options = parse_options(argparse.ArgumentParser(description=__doc__), ["start-up", *growing, "bridges"], repeats=3)
+    names = ["start-up", *growing, "bridges", "monitor"]
+    options = parse_options(argparse.ArgumentParser(description=__doc__), names, repeats=3)
     print(conditions(options))
     with tempfile.TemporaryDirectory() as scratch:
         if "start-up" in options.names:
@@ -153,6 +186,8 @@ def main():
                 growth(name, Path(scratch), options)
         if "bridges" in options.names:
             bridges(Path(scratch), options)
+        if "monitor" in options.names:
+            elsewhere(add_rows, Path(scratch), options)
 
 
 if __name__ == "__main__":

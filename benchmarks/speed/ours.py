@@ -132,6 +132,7 @@ def from_scenario(template):
 
 
 level_scenario, counts_scenario = from_scenario(LEVEL), from_scenario(COUNTS)
+counts_report = from_scenario(COUNTS + '[report]\nbusy = "prob(exp(x) > 10)"\nhigh = "quantile(exp(x), 0.95)"')
 
 
 def level_posterior(prior_sd, step_sd, noise_sd, y):

@@ -168,7 +168,7 @@ def counts(centre, prior_sd, step_sd, y):
     return bayesloop_study(y, likelihood, prior, {"x": (centre - 5, centre + 5, 1000)}, step_sd)
 
 
-level_scenario, counts_scenario = level, counts
+level_scenario, counts_scenario, counts_report = level, counts, counts
 
 
 def level_fit(y, **_):
