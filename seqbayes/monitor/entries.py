@@ -113,7 +113,8 @@ def _values(column: Column) -> list[Any]:
 def _times(table: Table, name: str, kept: Array) -> list[Any]:
     """Rows that are left out are read apart, since their times need not make sense. What is unreadable stays text."""
     values: list[Any] = table[name].text().to_list()
-    for part in filter(len, (np.sort(kept), np.setdiff1d(np.arange(len(table)), kept))):
+    is_kept = np.bincount(kept, minlength=len(table)) > 0
+    for part in filter(len, map(np.flatnonzero, (is_kept, ~is_kept))):
         with contextlib.suppress(DataError):
             clock = readable_times(scopes.Inspector(scopes.Cells(table.take(part), {}), skip=True), name)
             read = ~np.isnan(clock.ticks)

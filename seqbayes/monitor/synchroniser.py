@@ -103,10 +103,10 @@ class Synchroniser:
     def add(self, table: Table) -> Computed:
         """Add rows. One whose id is known takes the place of the row that had it."""
         with self.store.transaction():
-            caught_up = self._refresh({})
+            changes = self._adopt_scenario(snapshot=False)
+            batches = [self._catch_up(changes, {})] if changes else []
             rows, fresh, entries, disturbed = self._store(table)
-            batches = self._follow(rows.take(fresh), entries, disturbed)
-            batches = [caught_up, *batches]
+            batches += self._follow(rows.take(fresh), entries, disturbed)
             notes = (*rows.notes, *(note for batch in batches for note in batch.notes))
             return Computed(results.stacked(self.plan, (batch.table for batch in batches)), notes)
 
@@ -201,6 +201,9 @@ class Synchroniser:
     def _refresh(self, delivered: dict[str, int]) -> Computed:
         if (changes := self._adopt_scenario(snapshot=False)) is None and not delivered:
             return Computed(results.no_rows(self.plan))
+        return self._catch_up(changes, delivered)
+
+    def _catch_up(self, changes: tuple[list[str], bool] | None, delivered: dict[str, int]) -> Computed:
         (notes, stale), keys = changes or ([], False), None if changes else delivered
         batch = self._settle(*self._stored_rows(keys), self.store.standings(keys), delivered, stale, not changes)
         return Computed(batch.table, (*notes, *batch.notes))
@@ -313,7 +316,7 @@ class Synchroniser:
             self.store.put_belief(keys[index], compact(carried), write_cache(filter_of(point.belief), fold=True))
 
         table = self.run(job, latest=sparse, on_checkpoint=save).table
-        lasts = (table if sparse else table[rows.starts[1:] - 1]).iter_rows(named=True)
+        lasts = (table if len(table) == len(keys) else table[rows.starts[1:] - 1]).iter_rows(named=True)
         ticks = [None] * len(keys) if rows.clock is None else rows.clock.ticks[rows.starts[1:] - 1].tolist()
         ticks = [tick + 0.0 if tick is not None and tick == tick else None for tick in ticks]  # as SQLite returns them
         joined, saved = joined_meanings(self.plan.source, rows), []

@@ -1,37 +1,85 @@
 """Keys and ids. They are text, so "007" is not "7"."""
 
+import functools
 from collections.abc import Callable, Sequence
 
+import attrs
 import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten, suggest
 from seqbayes.scenario.cells import Cells
-from seqbayes.tables import Table
+from seqbayes.tables import Column, Table
 from seqbayes.tables.footer import SUMMARY
+from seqbayes.tables.patterns import patterns_in
 
 
-def rank_keys(table: Table, names: Sequence[str]) -> tuple[Array, list[pl.Series]]:
-    """The rank of each row's key among the keys sorted as text, and those keys, a column at a time."""
-    codes: Array = np.zeros(len(table), np.int32)
-    keys: list[pl.Series] = []
-    for name in names:
-        positions, levels = table[name].labels()
+@attrs.frozen(eq=False)
+class Runs:
+    """A table's rows, as runs that have one key each."""
+
+    ranks: Array
+    """Of each run's key, among the keys."""
+    lengths: Array
+    keys: list[pl.Series]
+    """Sorted as text, a column at a time."""
+
+    @classmethod
+    def of(cls, table: Table, names: Sequence[str]) -> "Runs":
+        if not names:
+            return cls(np.zeros(count := min(len(table), 1), np.int32), np.full(count, len(table)), [])
+        return functools.reduce(cls.refined, (cls._of_column(table[name], name) for name in names))
+
+    @classmethod
+    def _of_column(cls, column: Column, name: str) -> "Runs":
+        positions, lengths, levels = column.runs
         texts = pl.Series(name, levels, pl.String)
+        if len(texts) < 2:
+            return cls(positions, lengths, [texts])
         order = texts.arg_sort().to_numpy()
-        ranks, texts = np.argsort(order).astype(np.int32)[positions], texts.gather(order)
-        if not keys:
-            codes, keys = ranks, [texts]
-            continue
-        pairs, codes = np.unique(codes.astype(np.int64) * len(texts) + ranks, return_inverse=True)
-        keys = [*(column.gather(pairs // len(texts)) for column in keys), texts.gather(pairs % len(texts))]
-    return codes, keys
+        return cls(np.argsort(order).astype(np.int32)[positions], lengths, [texts.gather(order)])
+
+    def refined(self, other: "Runs") -> "Runs":
+        """With one more column in the key."""
+        (texts,) = other.keys
+        pairs, ranks = np.unique(self.by_row().astype(np.int64) * len(texts) + other.by_row(), return_inverse=True)
+        keys = [*(column.gather(pairs // len(texts)) for column in self.keys), texts.gather(pairs % len(texts))]
+        return Runs(ranks, np.ones(len(ranks), int), keys)
+
+    def by_row(self) -> Array:
+        return np.repeat(self.ranks, self.lengths)
+
+    def starts(self) -> Array:
+        """Where each key's rows start once they are in order, and where the last ends."""
+        return np.append(0, np.bincount(self.ranks, self.lengths).cumsum().astype(int))
+
+    def order(self) -> Array | None:
+        """The rows in order of key, or None if they are in it."""
+        if (self.ranks[1:] >= self.ranks[:-1]).all():
+            return None
+        order = np.argsort(self.ranks, kind="stable")
+        if len(order) == self.lengths.sum():
+            return order
+        return ranges((self.lengths.cumsum() - self.lengths)[order], self.lengths[order])
+
+
+def ranges(firsts: Array, lengths: Array) -> Array:
+    """Ranges of whole numbers, end to end.
+
+    >>> ranges(np.array([7, 1]), np.array([2, 3])).tolist()
+    [7, 8, 1, 2, 3]
+    """
+    if len(lengths) == 1:
+        return np.arange(firsts[0], firsts[0] + lengths[0])
+    numbers = np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
+    numbers += np.arange(len(numbers), dtype=np.min_scalar_type(-len(numbers)))
+    return numbers
 
 
 def _spelt(keys: Sequence[pl.Series]) -> pl.Series:
     """One text for each key."""
-    return pl.select(pl.concat_str([pl.lit(column) for column in keys], separator="\x1f")).to_series()
+    return functools.reduce(lambda text, column: text + "\x1f" + column, keys)
 
 
 def _shown(key: str) -> str:
@@ -43,7 +91,8 @@ def doubtful_keys(keys: Sequence[pl.Series]) -> list[str]:
     if not keys:
         return []
     spelt = _spelt(keys)
-    alike, totals = spelt.filter(spelt.str.to_lowercase().is_duplicated()), spelt.filter(keys[0].str.contains(SUMMARY))
+    alike = spelt.filter(spelt.str.to_lowercase().is_duplicated()) if len(spelt) > 1 else spelt.clear()
+    totals = spelt.filter(keys[0].str.contains(SUMMARY)) if patterns_in(keys[0], {"total": SUMMARY}) else spelt.clear()
     notes = [
         f'Some keys, such as "{_shown(key)}", differ from another only in case. They are kept apart.'
         for key in alike[:1]
@@ -54,19 +103,33 @@ def doubtful_keys(keys: Sequence[pl.Series]) -> list[str]:
     ]
 
 
-def look_up(table: Table, join: Table, names: Sequence[str]) -> Array:
-    """For each row of the table, the row of the join with its key; failing that, with it in another case; or -1."""
-    codes, keys = rank_keys(table, names)
-    wanted, listed = _spelt(keys), _spelt([join[name].text() for name in names])
-    if (twice := listed.is_duplicated() & listed.is_not_null()).any():
-        row = int(twice.arg_true()[-1])
-        raise DataError(f'{join.place(row)}: the key "{_shown(listed[row])}" is listed twice. Keep one row for it.')
-    found = np.full(len(wanted), -1)
-    for asked, offered in (wanted.str.to_lowercase(), listed.str.to_lowercase()), (wanted, listed):
-        usable = offered.is_unique() & offered.is_not_null()
-        rows = asked.replace_strict(offered.filter(usable), usable.arg_true(), default=-1, return_dtype=pl.Int64)
-        found = np.where(rows.to_numpy() < 0, found, rows.to_numpy())
-    return np.asarray(found[codes])
+@attrs.frozen(eq=False)
+class Index:
+    """The row of a join that has each key."""
+
+    names: Sequence[str]
+    exact: dict[str, int]
+    lowered: dict[str, int]
+    """By the key in lower case; -1 where that is in doubt."""
+
+    @classmethod
+    def of(cls, join: Table, names: Sequence[str]) -> "Index":
+        listed = _spelt([join[name].text() for name in names])
+        if (twice := listed.is_duplicated() & listed.is_not_null()).any():
+            row = int(twice.arg_true()[-1])
+            raise DataError(f'{join.place(row)}: the key "{_shown(listed[row])}" is listed twice. Keep one row for it.')
+        exact, lowered = {key: row for row, key in enumerate(listed.to_list()) if key is not None}, dict[str, int]()
+        for key, row in exact.items():
+            lowered[key.lower()] = -1 if key.lower() in lowered else row
+        return cls(names, exact, lowered)
+
+    def look_up(self, table: Table) -> Array:
+        """For each row of the table, the join's row with its key; failing that, with it in another case; or -1."""
+        runs, exact = Runs.of(table, self.names), self.exact
+        found = [
+            exact[key] if key in exact else self.lowered.get(key.lower(), -1) for key in _spelt(runs.keys).to_list()
+        ]
+        return np.repeat(np.array(found, int)[runs.ranks], runs.lengths)
 
 
 def not_listed(table: Table, join: Table, names: Sequence[str]) -> Callable[[int], str]:
@@ -91,7 +154,7 @@ def each_id_once(cells: Cells, name: str, columns: Sequence[str]) -> Cells:
     if (blank := table[name].blank).any():
         raise DataError(f"{table.place(int(blank.argmax()), name)}: the id is blank. Give every row one.")
     ids = table[name].text()
-    if (first := ids.is_first_distinct()).all():
+    if len(ids) < 2 or (first := ids.is_first_distinct()).all():
         return cells
     contents = pl.DataFrame({str(i): table[column].text() for i, column in enumerate(columns)})
     if (clash := contents.select(pl.struct(pl.all()).is_first_distinct()).to_series() & ~first).any():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import polars as pl
 
+from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import belief_of, filter_of
 from seqbayes.beliefs.mixture import Mixture
 from seqbayes.dist import Distribution
@@ -87,21 +88,15 @@ def key_covariates(models: tuple[Model, ...], rows: Rows, earlier: Sequence[Scop
         return {}
     cells, firsts = rows.cells, rows.starts[:-1]
     heads = cells.take(firsts)
-    inspector, starting, covariates = Inspector(heads, skip=False), np.ones(len(firsts), bool), heads.only(names)
+    starting, covariates = np.ones(len(firsts), bool), heads.only(names)
     if any(earlier):
         starting = np.array([not known for known in earlier])
         covariates = {
             name: pack(known[name] if known else pick(own, own.shape, key) for key, known in enumerate(earlier))
             for name, own in covariates.items()
         }
-    for choice in (choice for model in models for choice in model.choices.values()):
-        inspector.require(choice, starting)
-    for each in (each for model in models for name, each in model.priors.items() if name not in model.choices):
-        for expr in each.expressions:
-            inspector.require(expr, starting)
-        for faulty, say in each.parameter_faults(covariates):
-            for key in np.flatnonzero(faulty).tolist():
-                raise DataError(f"{heads.source(min(each.names & names)).place(key)}: in the prior, {say(key)}")
+    if starting.any():
+        _check_priors(models, Inspector(heads, skip=False), starting, covariates)
     for name in sorted(names):
         pair = {"own": cells[name], "first": covariates[name][np.repeat(np.arange(len(firsts)), np.diff(rows.starts))]}
         differs = (evaluate(parse("own != first"), pair) == 1) & ~cells.column(name).blank
@@ -112,3 +107,16 @@ def key_covariates(models: tuple[Model, ...], rows: Rows, earlier: Sequence[Scop
                 f'"{cells.column(name).cell(row)}" differs from the key\'s first row. Give each key one value.'
             )
     return covariates
+
+
+def _check_priors(models: tuple[Model, ...], inspector: Inspector, starting: Array, covariates: Scope) -> None:
+    """The inspector has each key's first row."""
+    for choice in (choice for model in models for choice in model.choices.values()):
+        inspector.require(choice, starting)
+    for each in (each for model in models for name, each in model.priors.items() if name not in model.choices):
+        for expr in each.expressions:
+            inspector.require(expr, starting)
+        for faulty, say in each.parameter_faults(covariates):
+            for key in np.flatnonzero(faulty).tolist():
+                table = inspector.cells.source(min(each.names & covariates.keys()))
+                raise DataError(f"{table.place(key)}: in the prior, {say(key)}")

@@ -14,6 +14,7 @@ from seqbayes.runner.engine import Piece
 from seqbayes.scenario.answers import Answers
 from seqbayes.scenario.cells import Cells
 from seqbayes.scenario.forecast import Forecaster
+from seqbayes.scenario.keys import ranges
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
 
@@ -61,16 +62,14 @@ class Recorder:
             keys, steps, clock = rows.keys, counts + self.earlier, rows.clock and rows.clock.take(ends)
         else:
             keys, steps, clock = rows.keys, step_numbers(rows, self.earlier), rows.clock
-            if keys:
+            if keys and len(counts) < len(rows):
                 keys = pl.DataFrame(keys)[np.repeat(np.arange(len(counts), dtype=np.uint32), counts)].get_columns()
         return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
 
 
 def step_numbers(rows: Rows, earlier: Array) -> Array:
-    """The running sum of rises: 1 on each row but a key's first, where the count starts again."""
-    starts, rises = rows.starts, np.ones(len(rows), np.int64)
-    rises[starts[:-1]] += earlier - np.r_[0, (earlier + np.diff(starts))[:-1]]
-    return np.cumsum(rises, out=rises)
+    counts = np.diff(rows.starts)
+    return ranges(np.full(len(counts), earlier + 1), counts)
 
 
 def _latched(raised: Array, cleared: Array, starts: Array, before: Array) -> Array:

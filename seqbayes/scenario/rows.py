@@ -19,9 +19,10 @@ from seqbayes.runner.series import Clock
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import ELAPSED, Use
-from seqbayes.scenario.keys import doubtful_keys, each_id_once, look_up, not_listed, rank_keys
+from seqbayes.scenario.keys import Index, Runs, doubtful_keys, each_id_once, not_listed
 from seqbayes.tables import MissingColumnError, ReadOptions, Table, Unpivot, read_table
 from seqbayes.tables.header import folded
+from seqbayes.tables.table import is_every_row
 
 
 @attrs.frozen(eq=False)
@@ -44,6 +45,8 @@ class Rows:
 
     def take(self, rows: Array) -> "Rows":
         """Some of the rows, in the same order. A key with none of them is dropped."""
+        if is_every_row(rows, len(self)):
+            return attrs.evolve(self, cells=self.cells.take(rows), notes=())
         keys, starts = np.unique(np.searchsorted(self.starts, rows, "right") - 1, return_index=True)
         flagged = np.flatnonzero(np.isin(rows, list(self.flags))).tolist()
         return Rows(
@@ -89,7 +92,7 @@ class Source:
             unpivot=None if data.unpivot is None else Unpivot(**attrs.asdict(data.unpivot, recurse=False)),
         )
 
-    @property
+    @functools.cached_property
     def places(self) -> dict[str, str]:
         """Each column that is needed, and the key that asks for it."""
         named = {"data.time": self.data.time, "data.id": self.data.id}
@@ -111,19 +114,24 @@ class Source:
         options = attrs.evolve(self.options, sheet=None, time=(), unpivot=None)
         return read_table(self.folder / self.data.join, self.data.key, options, optional=list(self.places))
 
-    @property
+    @functools.cached_property
+    def _index(self) -> Index:
+        assert self.join is not None
+        return Index.of(self.join, self.data.key)
+
+    @functools.cached_property
     def joined(self) -> list[str]:
         """The columns that come from the join."""
         join = self.join
         return [] if join is None else [name for name, key in self.places.items() if key not in _OWN and name in join]
 
-    @property
+    @functools.cached_property
     def optional(self) -> list[str]:
         """The columns that mean something even if the data lacks them."""
         by_name = [name for name, use in self.uses.items() if use.header == ELAPSED] == [ELAPSED]
         return [ELAPSED] if by_name and self.places[ELAPSED] not in _OWN and ELAPSED not in self.joined else []
 
-    @property
+    @functools.cached_property
     def needed(self) -> list[str]:
         """The columns that the data itself must have."""
         others = {*self.joined, *self.optional}
@@ -176,18 +184,27 @@ class Source:
             before, cells = len(cells.table), each_id_once(cells, self.data.id, self.held_by(table))
             if repeats := before - len(cells.table):
                 notes.append(f"Left out {counted(repeats, 'repeated row')}: each id counts once.")
-        codes, keys = rank_keys(cells.table, self.data.key)
+        runs = Runs.of(cells.table, self.data.key)
+        keys, starts = runs.keys, runs.starts()
         notes += doubtful_keys(keys)
         read = (name for name in self.uses if name not in self.optional or name in table)
         notes += dict.fromkeys(filter(None, (cells.column(name).assumption for name in read)))
         inspector = Inspector(cells, skip)
         clock = None if self.data.time is None else self._read_times(inspector, self.data.time)
-        starts = np.r_[0, np.cumsum(np.bincount(codes))]
-        if (order := _order(codes, clock)) is None:
+        if (order := _order(runs, starts, clock)) is None:
             return Rows(cells, keys, starts, clock, inspector.flags, tuple(notes))
         flagged = np.flatnonzero(np.isin(order, list(inspector.flags))).tolist() if inspector.flags else []
         flags = {row: inspector.flags[int(order[row])] for row in flagged}
-        return Rows(cells.take(order), keys, starts, clock and clock.take(order), flags, tuple(notes))
+        return Rows(
+            self._without_keys(cells).take(order), keys, starts, clock and clock.take(order), flags, tuple(notes)
+        )
+
+    def _without_keys(self, cells: Cells) -> Cells:
+        """Text is slow to sort, and the rows list their keys apart. A column that has another use stays."""
+        used = [*(use.header for use in self.uses.values()), self.data.time or "", self.data.id or ""]
+        idle = set(map(folded, self.data.key)) - set(map(folded, used))
+        columns = {name: column for name, column in cells.table.columns.items() if folded(name) not in idle}
+        return Cells(attrs.evolve(cells.table, columns=columns), self.uses, cells.joined)
 
     def _refuse_clashes(self, table: Table) -> None:
         sources = [table] if self.join is None else [self.join, table]
@@ -221,7 +238,7 @@ class Source:
         if self.join is None:
             return Cells(table if kept.all() else table.take(kept), self.uses)
         found = np.full(len(table), -1)
-        found[kept] = look_up(table if kept.all() else table.take(kept), self.join, self.data.key)
+        found[kept] = self._index.look_up(table if kept.all() else table.take(kept))
         kept &= inspector.reject(kept & (found < 0), not_listed(table, self.join, self.data.key))
         return Cells(table if kept.all() else table.take(kept), self.uses, self.join.take(found[kept]))
 
@@ -275,14 +292,16 @@ def readable_times(inspector: Inspector, name: str) -> Clock:
     return clock
 
 
-def _order(codes: Array, clock: Clock | None) -> Array | None:
+def _order(runs: Runs, starts: Array, clock: Clock | None) -> Array | None:
     """The order by key and then time, or None if the rows are in it. A row with no time goes first."""
-    order = None if (codes[1:] >= codes[:-1]).all() else np.argsort(codes, kind="stable")
+    order = runs.order()
     if clock is None:
         return order
     ticks = np.fmax(clock.ticks, -np.inf)
-    ranks, times = (codes, ticks) if order is None else (codes[order], ticks[order])
-    if ((times[1:] >= times[:-1]) | (ranks[1:] != ranks[:-1])).all():
+    times = ticks if order is None else ticks[order]
+    falls = times[1:] < times[:-1]
+    falls[starts[1:-1] - 1] = False
+    if not falls.any():
         return order
-    frame = pl.DataFrame({"key": codes, "time": ticks})
+    frame = pl.DataFrame({"key": runs.by_row(), "time": ticks})
     return frame.select(pl.arg_sort_by("key", "time", maintain_order=True)).to_series().to_numpy()

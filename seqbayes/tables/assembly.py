@@ -83,7 +83,7 @@ def _unpivoted(
         top = _Unpivoted(table.name, table.origin.unit, table.lines[0] * len(headers) + order, headers, made)
         order = np.argsort(names.take(order, top).readable_times, kind="stable")
     rows, places = np.nonzero(~values.blank.reshape(len(headers), height)[order].T)
-    lines = table.lines[rows] * len(headers) + places
+    lines = table.lines[rows].astype(np.int64) * len(headers) + places
     origin = _Unpivoted(table.name, table.origin.unit, lines, [headers[at] for at in order], made)
     columns = {name: column.take(rows, origin) for name, column in table.columns.items()}
     columns[unpivot.names] = names.take(order[places], origin)

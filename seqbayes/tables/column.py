@@ -1,5 +1,6 @@
 """One column, seen as numbers, labels or times. Each view is made on first use, for all rows at once."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,13 +17,15 @@ from seqbayes.tables.dates import (
     NO_OFFSET,
     OFFSETS,
     as_digits,
+    few_iso_dates,
     in_doubt,
     parse_dates,
+    present,
     what_settles,
 )
 from seqbayes.tables.numbers import as_bounds, parse_numbers, parse_relations, why_not_a_number
 from seqbayes.tables.options import ReadOptions
-from seqbayes.tables.patterns import patterns_in
+from seqbayes.tables.patterns import FEW_CELLS, patterns_in
 from seqbayes.tables.spelling import Spelling
 
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212]?[\d\s.,']+(?:[eE][-+]?\d+)?")
@@ -153,16 +156,21 @@ class Column:
 
     def labels(self) -> tuple[Array, tuple[str, ...]]:
         """Each cell's position among the distinct texts (-1 for a blank), and those texts in order of appearance."""
-        return self._labels
+        codes, lengths, texts = self.runs
+        return np.repeat(codes, lengths), texts
 
     @cached_property
-    def _labels(self) -> tuple[Array, tuple[str, ...]]:
-        lengths, heads = self._composed.rle().struct.unnest()  # a key's rows mostly come together
+    def runs(self) -> tuple[Array, Array, tuple[str, ...]]:
+        """As `labels`, with a position and a length for each run of equal cells: a key's rows mostly come together."""
+        values = self._composed
+        if values.null_count() == len(self):
+            return np.full(len(self), -1, np.int32), np.ones(len(self), int), ()
+        if len(self) == 1:
+            return np.zeros(1, np.int32), np.ones(1, int), (self._text.item(),)
+        lengths, heads = values.rle().struct.unnest()
         distinct = heads.drop_nulls().unique(maintain_order=True)
-        if distinct.is_empty():
-            return np.full(len(self), -1), ()
         codes = heads.replace_strict(distinct, np.arange(len(distinct)), default=-1, return_dtype=pl.Int32)
-        return np.repeat(codes.to_numpy(), lengths.to_numpy()), tuple(as_text(distinct).to_list())
+        return codes.to_numpy(), lengths.to_numpy().astype(int), tuple(as_text(distinct).to_list())
 
     def cell(self, row: int) -> str:
         """One cell's text; empty for a blank."""
@@ -203,7 +211,9 @@ class Column:
         if form is None and self._holds_numbers:
             return self._numeric_times()
         clues = self.spelling.date_clues
-        moments = parse_dates(self._text, clues, form).to_numpy()
+        moments = None if form else few_iso_dates(self._text)
+        if moments is None:
+            moments = parse_dates(self._text, clues, form).to_numpy()
         unread = np.isnat(moments) & ~self.blank
         if form is None and unread.any():
             unread[unread] = in_doubt(self._text.filter(unread), clues)
@@ -234,7 +244,7 @@ class Column:
         """Whether the first times are mostly numbers, so that an error names the odd one out."""
         if self._values.dtype != pl.String:
             return True
-        first = self._values.drop_nulls().head(_SAMPLE_ROWS).to_list()
+        first = present(self._values).head(_SAMPLE_ROWS).to_list()
         numbers = [bool(_LIKE_A_NUMBER.fullmatch(cell)) and not _DOTTED_DATE.fullmatch(cell) for cell in first]
         return not numbers or 2 * sum(numbers) + numbers[0] > len(numbers)
 
@@ -256,6 +266,8 @@ class Column:
 
 def _gather(values: pl.Series, rows: Array) -> pl.Series:
     """NumPy gathers plain numbers several times quicker than polars does."""
+    if len(rows) == 1:
+        return values.slice(int(rows[0]), 1)
     if values.dtype in (pl.Float64, pl.Int64) and not values.has_nulls():
         return pl.Series(values.name, values.to_numpy()[rows])
     return values.gather(rows)
@@ -264,7 +276,10 @@ def _gather(values: pl.Series, rows: Array) -> pl.Series:
 def _without_blanks(values: pl.Series, usual: list[str], missing: Sequence[str]) -> pl.Series:
     """The cells with outer spaces removed, and with null for each spelling of a blank."""
     if values.dtype.is_float():
-        values = values.fill_nan(None) if values.is_nan().any() else values
+        values = values.fill_nan(None) if math.isnan(values.sum()) else values
+    elif values.dtype == pl.String and len(values) <= FEW_CELLS:
+        cells = (cell and cell.strip(_PADDING) for cell in values.to_list())
+        values = pl.Series(values.name, [None if cell in usual else cell for cell in cells], pl.String)
     elif values.dtype == pl.String:
         values = values.str.strip_chars(_PADDING)
         blank = values.is_in(usual, nulls_equal=True)

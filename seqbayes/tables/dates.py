@@ -9,9 +9,10 @@ import re
 import numpy as np
 import polars as pl
 
+from seqbayes.arrays import Array
 from seqbayes.errors import shorten
 from seqbayes.tables.date_formats import MOMENT, by_format, counts_from_new_year, date_part, strictly
-from seqbayes.tables.patterns import patterns_in
+from seqbayes.tables.patterns import FEW_CELLS, patterns_in
 
 DAY_FIRST, MONTH_FIRST = "day first", "month first"
 YEAR_FIRST = "a short year may come first"
@@ -54,6 +55,7 @@ _QUICK_FORMS = {
     },
 }
 """The ISO forms in which long logs are kept. Polars reads them several times faster than the patterns below."""
+_PLAIN_ISO = re.compile(r"[1-9]\d{3}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?", re.ASCII)
 
 _CLOCK = r"(?i)^(.*?)(?:t|,? +| at )(\d\d?:\d\d.*)$"
 _RESPELLINGS = {
@@ -99,7 +101,7 @@ _PAST_CHANCE = 12  # Half of all numbers end like a week, so this many do so by 
 
 def date_clues(cells: pl.Series) -> frozenset[str]:
     """What some cell proves (an order of day and month, or offsets), and the `LIKE_NUMBERS` that one rules out."""
-    cells = cells.drop_nulls()
+    cells = present(cells)
     if cells.is_empty():
         return frozenset(LIKE_NUMBERS)
     first = as_digits(cells.head(1)).item()
@@ -141,10 +143,24 @@ def _runs_year_first(text: pl.Series) -> bool:
     return (b <= 12).all() and c.is_between(1, 31).all() and in_order(10_000 * a + 100 * b + c) and not in_order(c)
 
 
+def present(cells: pl.Series) -> pl.Series:
+    return cells.drop_nulls() if cells.has_nulls() else cells
+
+
 def as_digits(cells: pl.Series) -> pl.Series:
     """Cells as text, with whole numbers written whole."""
     text = cells.cast(pl.String)
     return text.str.strip_suffix(".0") if cells.dtype.is_float() else text
+
+
+def few_iso_dates(text: pl.Series) -> Array | None:
+    """The moments of a few cells, if all are sound ISO dates with no time zone, as a live feed's mostly are."""
+    if len(text) > FEW_CELLS or not all(_PLAIN_ISO.fullmatch(cell or "") for cell in text.to_list()):
+        return None
+    try:
+        return np.array(text.to_list(), "datetime64[us]")
+    except ValueError:
+        return None
 
 
 def parse_dates(text: pl.Series, clues: frozenset[str], form: str | None) -> pl.Series:

@@ -24,9 +24,10 @@ def read_parquet(source: Path | bytes, name: str, wanted: Wanted) -> Table:
 def read_polars(frame: pl.DataFrame | pl.LazyFrame, name: str, wanted: Wanted) -> Table:
     header = frame.collect_schema().names()
     kept = wanted.columns(name, header)
-    found = frame.lazy().select(pl.nth(kept) if kept else pl.len()).collect()
-    cells = {at: _polars_cells(found.to_series(order)) for order, at in enumerate(kept)}
-    return build_table(_numbered(name, len(found) if kept else found.item()), header, wanted, cells)
+    if isinstance(frame, pl.LazyFrame):
+        frame = frame.select(pl.nth(kept) if kept else pl.int_range(pl.len())).collect()
+    cells = {at: _polars_cells(frame[header[at]]) for at in kept}
+    return build_table(_numbered(name, len(frame)), header, wanted, cells)
 
 
 def read_pandas(frame: Any, name: str, wanted: Wanted) -> Table:
@@ -41,7 +42,7 @@ def read_pandas(frame: Any, name: str, wanted: Wanted) -> Table:
 
 
 def _numbered(name: str, rows: int) -> Origin:
-    return Origin(name, "row", np.arange(1, rows + 1))
+    return Origin(name, "row", np.arange(1, rows + 1, dtype=np.int32 if rows < 2**31 else np.int64))
 
 
 def _polars_cells(values: pl.Series) -> Cells:

@@ -1,5 +1,6 @@
 """Headers: how their names are compared, and what to say when one is not there."""
 
+import functools
 import unicodedata
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +21,7 @@ class MissingColumnError(DataError):
         self.column = column
 
 
+@functools.lru_cache(maxsize=256)
 def folded(name: str) -> str:
     """A name without its case and spacing, and with one spelling for each character (there are two of µ)."""
     return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "").casefold().split())

@@ -11,6 +11,11 @@ from seqbayes.tables.column import Column, Origin
 from seqbayes.tables.header import folded, missing_column
 
 
+def is_every_row(rows: Array, count: int) -> bool:
+    """Whether taking these positions changes nothing."""
+    return len(rows) == count and bool((rows[1:] > rows[:-1]).all())
+
+
 @attrs.frozen(eq=False)
 class Table:
     """Rows of a file. `header` lists all of the file's columns, though only those asked for are held."""
@@ -56,6 +61,8 @@ class Table:
         """These rows, in this order. Each keeps its line and its meaning."""
         rows = np.asarray(indices)
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64, copy=False)
+        if is_every_row(rows, len(self)):
+            return self  # with the views that its columns have made
         origin = attrs.evolve(self.origin, lines=self.lines[rows])
         columns = {name: column.take(rows, origin) for name, column in self.columns.items()}
         return Table(self.header, origin, columns, self.notes)
