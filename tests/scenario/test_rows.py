@@ -116,6 +116,17 @@ def test_keys_are_text_and_sorted_as_text(play):
     assert table["x_mean"].to_list() == approx([3, 4, 1, 2, 2])
 
 
+@pytest.mark.parametrize("lengths", [(2, 2, 2, 2), (3, 1, 2, 4), (1, 1, 1, 1)])
+def test_keys_that_come_in_runs_keep_their_own_rows_in_order(play, lengths):
+    keys = [key for key, length in zip("baba", lengths, strict=True) for _ in range(length)]
+    table = play(drifting(data='key = "k"'), "k,y\n" + "".join(f"{key},{y}\n" for y, key in enumerate(keys)))
+    assert table["k"].to_list() == sorted(keys)
+    for (key,), own in table.group_by("k"):
+        values = [y for y, each in enumerate(keys) if each == key]
+        assert own["step"].to_list() == list(range(1, len(values) + 1))
+        assert moments(own) == filtered(values, [1] * len(values))
+
+
 def test_each_key_starts_at_its_own_first_time_and_latest_keeps_its_last_row(play):
     text, data = drifting(data='key = "k"\ntime = "t"'), "k,t,y\nb,50,1\na,3,2\nb,52,3\na,1,5\nc,9,1\n"
     assert moments(play(text, data)) == filtered([5, 2], [0, 2]) + filtered([1, 3], [0, 2]) + filtered([1], [0])

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from seqbayes.errors import DataError
 from seqbayes.tables import ReadOptions, read_table
+from seqbayes.tables.patterns import FEW_CELLS
 
 
 def column(*cells, **options):
@@ -357,3 +358,18 @@ def test_any_cell_gives_a_value_or_the_projects_error(values, decimal, form):
         assert "data." in str(error)
     else:
         assert not np.isnan(times).any()
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("2024-02-29", "2023-02-29", "0999-01-01", "2024-13-01", "\xa02024-01-05 06:30\u200b", "2024-01-05T24:00"),
+        *("2024-01-05T06:30:60", "1950-01-05 06:30:07.25", "2024-01-05T06:30:07.1234567", "2024-01-05T06:30:07Z"),
+        *(" NA ", "\t", None, " 7 ", 7.0, float("nan"), float("inf")),
+    ],
+)
+def test_a_cell_reads_the_same_alone_as_in_a_long_column(cell):
+    alone, many = column(cell), column(*[cell] * (FEW_CELLS + 1))
+    assert alone.labels()[1] == many.labels()[1]
+    assert (alone.blank[0], alone.labels()[0][0]) == (many.blank[0], many.labels()[0][0])
+    assert_array_equal(alone.readable_times, many.readable_times[:1], strict=True)
