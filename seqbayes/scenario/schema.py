@@ -12,6 +12,7 @@ from typing import Any, Literal, NewType
 import attrs
 import cattrs
 from cattrs.cols import list_structure_factory
+from cattrs.gen import make_mapping_structure_fn
 
 from seqbayes.errors import ScenarioError, shorten, suggest
 from seqbayes.filters.planner import Asked
@@ -265,8 +266,10 @@ def _make_converter() -> cattrs.Converter:
     table = "a table under single brackets, such as [data]"
     blocks = "a list of tables under double brackets, such as [[update]]"
     lists = _checked(list, blocks, lambda kind: list_structure_factory(kind, converter))
+    # The converter's own maker registers what it makes, so a second table of the same type would go unchecked.
+    mappings = _checked(dict, table, lambda kind: make_mapping_structure_fn(kind, converter))
     converter.register_structure_hook_factory(attrs.has, _checked(dict, table, converter.gen_structure_attrs_fromdict))
-    converter.register_structure_hook_factory(_made_of(dict), _checked(dict, table, converter.gen_structure_mapping))
+    converter.register_structure_hook_factory(_made_of(dict), mappings)
     converter.register_structure_hook_factory(_made_of(list), lists)
     return converter
 
