@@ -70,7 +70,9 @@ def ranges(firsts: Array, lengths: Array) -> Array:
     >>> ranges(np.array([7, 1]), np.array([2, 3])).tolist()
     [7, 8, 1, 2, 3]
     """
-    if len(lengths) and (lengths == lengths[0]).all():  # one series, or a balanced panel
+    if len(lengths) == 1:
+        return np.arange(firsts[0], firsts[0] + lengths[0])
+    if len(lengths) and (lengths == lengths[0]).all():  # a balanced panel
         return np.add.outer(firsts, np.arange(lengths[0])).ravel()
     numbers = np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
     numbers += np.arange(len(numbers))
