@@ -53,6 +53,8 @@ class Clock:
         """Numbers, whole if they all are; or ISO text, with no time of day at midnight."""
         import polars as pl
 
+        if self.dated and len(self.ticks) == 1 and self.ticks[0] % 1e6 == 0:  # a live feed: polars is slow to start
+            return pl.Series("time", [str(self.times.astype("datetime64[s]")[0]).removesuffix("T00:00:00")], pl.String)
         ticks = pl.Series("time", self.ticks, nan_to_null=True)
         if self.dated:
             text = ticks.cast(pl.Int64).cast(pl.Datetime("us")).dt.to_string("%Y-%m-%dT%H:%M:%S%.f")

@@ -100,7 +100,9 @@ class Job:
         if pooling:
             steps, priors = pooling.steps, pooling.newcomer
         else:
-            priors = _resume(make_priors(plan, rows, covariates, steps), resumed)
+            going = [filter_of(point.belief) for point in resumed if point]
+            batch = _batch_of(plan, going) if len(going) == len(rows.starts) - 1 else None
+            priors = batch or _resume(make_priors(plan, rows, covariates, steps), resumed)
         sampling = functools.partial(sampling_of, plan.method, rows.keys)
         captions = attrs.evolve(captions_of(plan, rows, by_model), labels=plan.labels)
         reached = earlier + np.diff(rows.starts)
@@ -146,7 +148,7 @@ class Job:
         held = [[bool(point and point.alerts[i]) for point in self.resumed] for i in range(len(plan.alerts))]
         table = self.recorder.table(builder, [np.array(each or False) for each in held])
         if on_checkpoint:
-            self._hand_over(table if sparse else table[ends], finals, on_checkpoint)
+            self._hand_over(table if len(table) == len(ends) else table[ends], finals, on_checkpoint)
         table = table[ends] if latest and not sparse else table
         if outlook:
             table = joined(table, outlook.table(later, table if latest else table[ends]))
@@ -203,13 +205,18 @@ def forecast_from(
     origins = None if points[0].origin is None else np.array([point.origin for point in points])
     outlook = Outlook.prepare(plan, horizon, last, np.array([point.step for point in points]), origins)
     builder, filters = outlook.builder(), [filter_of(point.belief) for point in points]
-    alike = len({(type(each), each.kind) for each in filters}) == 1 and not plan.models[0].choices
-    if alike and (batch := filters[0].batch()):
-        outlook.follow(np.arange(len(filters)), batch.of(filters), builder)
+    if batch := _batch_of(plan, filters):
+        outlook.follow(np.arange(len(filters)), batch, builder)
     else:
         for key, each in enumerate(filters):
             outlook.follow(np.array([key]), each, builder)
     return outlook.table(builder, table)
+
+
+def _batch_of(plan: Plan, filters: Sequence[Filter]) -> Batch | None:
+    """The filters together, if they have one closed form."""
+    alike = len({(type(each), each.kind) for each in filters}) == 1 and not plan.models[0].choices
+    return batch.of(filters) if alike and (batch := filters[0].batch()) else None
 
 
 def try_out(job: Job) -> tuple[Rows, pl.DataFrame]:

@@ -26,7 +26,8 @@ _WORD = re.compile(r"""'[^']*'|"[^"]*"|\b\w+\b(?!\s*(\(|=[^=]))""")  # quoted te
 def describe_run(job: Job, table: pl.DataFrame, stamps: Sequence[Stamp]) -> Run:
     """`stamps` are those of `Plan.stamps`, from before the rows were read."""
     plan, method = job.plan, job.plan.method
-    drawn = method.kind == "particle" or "particle" in table["belief"]
+    # Asked by a query, a column that has one text on every row is not written out.
+    drawn = method.kind == "particle" or table.select(pl.col("belief").eq("particle").any()).item()
     return Run(
         job.series,
         plan.title,
