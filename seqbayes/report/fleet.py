@@ -111,7 +111,8 @@ class Fleet:
             raised = [run.labels[name] for name in run.alerts if self.latest[name][key]]
             facts += f". Alert raised: {listing(raised)}." if raised else "."
             others = [*figure.columns()[:1], *(figure.outlooks() or figure.checks(unless_shown=True))[:1]]
-            panels = [*figure.beliefs[len(run.shared) :][:_MOST_BELIEFS], *others]
+            shared = sum(name in run.shared for name in figure.final.unknowns)
+            panels = [*figure.beliefs[shared:][:_MOST_BELIEFS], *others]
             yield Section(f"{rank}. {self._title(key)}", [facts], pictures(panels), minor=True)
 
     @functools.cached_property

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
-import attrs
 import numpy as np
 import polars as pl
 
@@ -26,9 +25,6 @@ _MOST_WARNINGS = 6
 _LONGEST_SCENARIO = 100_000  # characters; rows written into a scenario can make it far longer than any reader wants
 _FILTERED = "These pictures are filtered: each point uses only the data up to its own row."
 _SMOOTHED = "These pictures are smoothed: each point uses all the data, the later rows too."
-_POOLED = "Each point of these pictures uses all the rows of the other keys, and this key's own up to that point."
-_PLUGGED_IN = "For this check alone, the shared unknowns are taken as known, at values that all the rows have taught."
-_MOST_POOLED = 3  # keys that are drawn, since each takes a nested filter through its rows
 
 
 def write_page(path: Path, run: Run, table: pl.DataFrame, *, smooth: bool) -> None:
@@ -48,31 +44,20 @@ def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
     table, ahead = parted(table, run.series.future)
     latest = table[run.series.starts[1:] - 1] if table.height == len(run) else table
     found: list[AccuracyWarning] = []
-    if run.pool:
-        fleet, figures = Fleet.rank(run, latest), {}
-        moves = bool(run.series.steps.acting_moves or ahead.height)
-        drawn = {
-            key: _figure(run, table, ahead, key, smooth, found) for key in fleet.order[: _MOST_POOLED * moves].tolist()
-        }
-        answer, alerts, view = fleet.answer(), list(fleet.alerts()), view if smooth else _POOLED
-        sections = [pooled.taught(run, run.pool, found), fleet.ranking(found)]
-        sections += fleet.close_ups(list(drawn), list(drawn.values()), view) if drawn else []
-    elif run.keys:
-        fleet = Fleet.rank(run, latest)
-        figures = {key: _figure(run, table, ahead, key, smooth, found) for key in fleet.order[:MOST_DRAWN].tolist()}
+    if run.keys:
+        fleet, (drawn, view) = Fleet.rank(run, latest), pooled.to_draw(run, view, smooth=smooth)
+        keys = fleet.order[: MOST_DRAWN if drawn else 0].tolist()
+        figures = {key: _figure(drawn or run, table, ahead, key, smooth, found) for key in keys}
         answer, alerts = fleet.answer(), list(fleet.alerts())
-        sections = [fleet.ranking(found), *fleet.close_ups(list(figures), list(figures.values()), view)]
+        sections = [pooled.taught(run, run.pool, found)] if run.pool else []
+        sections += [fleet.ranking(found), *(fleet.close_ups(keys, list(figures.values()), view) if keys else ())]
     else:
         figures = {0: (figure := _figure(run, table, ahead, 0, smooth, found))}
         assert figure.table is not None
         table, last, card = figure.table, latest.row(0, named=True), Card.of(figure.final, found)
         answer, alerts = single.answer(run, last, card), list(single.alerts(run, table))
         sections = list(single.sections(run, last, figure, card, view, found))
-    if not run.pool:
-        sections.append(check(run, table, figures, found))
-    elif not run.pool.outer.improper:
-        fit = check(pooled.plugged_in(run, run.pool), table.clear(), {}, found)
-        sections.append(attrs.evolve(fit, paragraphs=[*fit.paragraphs, _PLUGGED_IN]))
+    sections += pooled.checks(run, run.pool, table, found) if run.pool else [check(run, table, figures, found)]
     drawing = dict.fromkeys(map(str, inaccuracies(found)))
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined

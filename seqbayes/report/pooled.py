@@ -2,21 +2,27 @@
 
 import attrs
 import numpy as np
+import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.errors import AccuracyWarning
 from seqbayes.expr import Name
+from seqbayes.filters.nested.smoothing import with_given
 from seqbayes.filters.pooled.pool import Pool
 from seqbayes.hidden import shown
 from seqbayes.marginals import of_law
+from seqbayes.marginals.mixtures import take
 from seqbayes.plots.text import UNDEFINED, percent
+from seqbayes.report.check import check
 from seqbayes.report.parts import Section, Table, pictures
 from seqbayes.report.run import Run
 from seqbayes.views.belief_figure import belief_panels
 from seqbayes.views.card import Card, estimate_of
 
 _LEVELS = 0.05, 0.5, 0.95
+_MOST_IN_PICTURES = 2  # shared unknowns; with more, a key's nested filter takes seconds over each row
+_PLUGGED_IN = "the shared unknowns are taken as known, at the centre of their posterior"
 
 
 def taught(run: Run, pool: Pool, warnings: list[AccuracyWarning]) -> Section:
@@ -51,7 +57,29 @@ def intervals(pool: Pool, keys: Array, warnings: list[AccuracyWarning]) -> tuple
     return name, quantiles
 
 
-def plugged_in(run: Run, pool: Pool) -> Run:
-    """The keys as a plain fleet, with the shared unknowns at their likeliest. That can check every row quickly."""
-    priors, steps = pool.fleet.given(pool.likeliest)
-    return attrs.evolve(run, series=attrs.evolve(run.series, steps=steps, priors=priors), pool=None)
+def to_draw(run: Run, view: str, *, smooth: bool) -> tuple[Run | None, str]:
+    """The run from which keys are drawn, if there is anything to see, and what its pictures show."""
+    if (pool := run.pool) is None:
+        return run, view
+    if pool.outer.improper or not (run.series.steps.acting_moves or run.series.future):
+        return None, view
+    view = view if smooth else "Each point of these pictures uses this key's rows so far, and all those of the others."
+    if pool.outer.kind == "grid" and len(run.shared) <= _MOST_IN_PICTURES:
+        return run, view
+    return _plugged_in(run, pool), f"{view} In the bands, {_PLUGGED_IN}."
+
+
+def checks(run: Run, pool: Pool, table: pl.DataFrame, warnings: list[AccuracyWarning]) -> list[Section]:
+    if pool.outer.improper:
+        return []
+    section = check(_plugged_in(run, pool), table.clear(), {}, warnings)
+    return [attrs.evolve(section, paragraphs=[*section.paragraphs, f"For this check, {_PLUGGED_IN}."])]
+
+
+def _plugged_in(run: Run, pool: Pool) -> Run:
+    """The keys as a plain fleet, which is quick to go through row by row."""
+    priors, steps = pool.fleet.given(point := pool.likeliest)
+    if future := run.series.future:
+        given = take(point.scope, np.zeros(len(future.steps), int))
+        future = attrs.evolve(future, steps=with_given(future.steps, given))
+    return attrs.evolve(run, series=attrs.evolve(run.series, steps=steps, priors=priors, future=future), pool=None)

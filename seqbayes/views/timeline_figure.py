@@ -137,8 +137,9 @@ class TimelineFigure:
 
         if (table := self._whole) is None:
             return []
-        summaries = self.final.summary()
-        names = [name for name in table.columns[table.columns.index("belief") + 1 : -1] if name not in summaries]
+        # Reports follow the summaries, and are followed by the evidence, its error and the warning.
+        columns, summaries = table.columns[:-3], {"belief", *self.final.summary()}
+        names = columns[max(i for i, name in enumerate(columns) if name in summaries) + 1 :]
         names = [name for name in names if table[name].dtype != pl.String and table[name].is_not_null().any()]
         alerts = {
             name: table[name].fill_null(False).to_numpy() for name in names if name in self.series.captions.alerts
