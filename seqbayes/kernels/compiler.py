@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -14,6 +15,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 PATIENCE_SECONDS = 0.5
 """About what it costs to import numba and load a cached kernel."""
+
+LOADED_SHARE = 0.1
+"""About how much of that is left once numba is running."""
 
 # Reordering sums lets loops vectorise. NaN and infinity keep their meaning, since the kernels rely on both.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
@@ -60,7 +64,8 @@ class Kernel(Generic[Function]):
         Argument types that are compiled apart are different variants: each has to earn its own compiling.
         """
         self._plain_seconds[variant] += plain_seconds
-        return self.compiled if self._plain_seconds[variant] > PATIENCE_SECONDS else self.plain
+        patience = PATIENCE_SECONDS * (LOADED_SHARE if "numba" in sys.modules else 1)
+        return self.compiled if self._plain_seconds[variant] > patience else self.plain
 
     @functools.cached_property
     def compiled(self) -> Function:

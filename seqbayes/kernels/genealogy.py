@@ -10,27 +10,27 @@ from seqbayes.kernels.compiler import compiled_as, kernel
 from seqbayes.kernels.elementary import exp
 
 
-def _exp_loop(logs: Array) -> Array:
+def _exps_loop(logs: Array) -> Array:
     values = np.empty(len(logs))
     for i in range(len(logs)):
         values[i] = exp(logs[i])
     return values
 
 
-@compiled_as(lambda: _exp_loop)
-def _exp(logs: Array) -> Array:
+@compiled_as(lambda: _exps_loop)
+def exps(logs: Array) -> Array:
     return np.exp(logs)
 
 
-def _dot_loop(a: Array, b: Array) -> float:
+def _inner_loop(a: Array, b: Array) -> float:
     total = 0.0
     for i in range(len(a)):
         total += a[i] * b[i]
     return total
 
 
-@compiled_as(lambda: _dot_loop)
-def _dot(a: Array, b: Array) -> float:
+@compiled_as(lambda: _inner_loop)
+def inner(a: Array, b: Array) -> float:
     return float(dot(a, b))
 
 
@@ -43,7 +43,7 @@ def _variance_loop(weights: Array, row: Array, mean: float) -> float:
 
 @compiled_as(lambda: _variance_loop)
 def _variance(weights: Array, row: Array, mean: float) -> float:
-    return _dot(weights, np.square(row - mean))
+    return inner(weights, np.square(row - mean))
 
 
 def _squares_loop(ancestors: Array, weights: Array, row: Array, mean: float, sd: float) -> tuple[float, ...]:
@@ -70,7 +70,7 @@ def _squares(ancestors: Array, weights: Array, row: Array, mean: float, sd: floa
     scores = (row - mean) / sd
     pulls, stretches = weights * scores, weights * (scores * scores - 1)
     terms = weights, np.bincount(ancestors, weights), pulls, np.bincount(ancestors, pulls)
-    return tuple(_dot(each, each) for each in (*terms, np.bincount(ancestors, stretches)))
+    return tuple(inner(each, each) for each in (*terms, np.bincount(ancestors, stretches)))
 
 
 def _teeth_loop(weights: Array, offset: float, size: int) -> Array:
@@ -87,16 +87,21 @@ def _teeth_loop(weights: Array, offset: float, size: int) -> Array:
 
 
 @compiled_as(lambda: _teeth_loop)
-def _teeth(weights: Array, offset: float, size: int) -> Array:
+def teeth(weights: Array, offset: float, size: int) -> Array:
     """For each tooth of the comb, how many of the running totals end before it. The weights may be overwritten."""
     totals = np.cumsum(weights)
     return np.cumsum(np.bincount((totals * (size / totals[-1]) + offset).astype(np.intp), minlength=size)[:size])
 
 
 @kernel()
+def weights_of(log_weights: Array) -> Array:
+    return exps(log_weights)
+
+
+@kernel()
 def parents_of(log_weights: Array, offset: float, size: int) -> Array:
     """Systematic resampling: the particle under each tooth of a comb that is laid along the weights."""
-    return _teeth(_exp(log_weights), max(offset, 1e-6), size)  # so that rounding cannot lose the last tooth
+    return teeth(exps(log_weights), max(offset, 1e-6), size)  # so that rounding cannot lose the last tooth
 
 
 @kernel()
@@ -106,10 +111,10 @@ def assess(rows: Array, log_weights: Array, ancestors: Array, has_sd: Array) -> 
 
     `has_sd` says which rows have an sd to judge.
     """
-    weights = _exp(log_weights)
+    weights = exps(log_weights)
     concentration, greatest, worst, correlation = 0.0, 0.0, 0, 0.0
     for index in range(len(rows)):
-        mean = _dot(weights, rows[index]) / weights.sum()
+        mean = inner(weights, rows[index]) / weights.sum()
         sd = np.sqrt(_variance(weights, rows[index], mean))
         varies = 1e-13 * abs(mean) < sd < np.inf  # or else the row is constant, but for rounding
         own, concentration, alone, of_mean, of_variance = _squares(

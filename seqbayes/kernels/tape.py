@@ -30,6 +30,7 @@ class Op(enum.IntEnum):
 
     NUMBER = enum.auto()  # numbers[a + b * the event's position]
     NORMAL = enum.auto()
+    TWINS = enum.auto()  # a normal for each two neighbours, the second of which has it times a
     UNIFORM = enum.auto()
     REQUIRE = enum.auto()  # the pass fails unless a holds for every particle
     COPY = enum.auto()
@@ -85,12 +86,12 @@ def _execute(tape: Tape, event: Array, r: Array, size: int, key: np.uint64, coun
         a, b, c = r[tape.code[line, 2]], r[tape.code[line, 3]], r[tape.code[line, 4]]
         if op == Op.NORMAL:
             counter += 1
-            stream = random_bits(key, np.uint64(counter))
-            bits = r[-1].view(np.uint64)
-            for i in range(PAIRS):  # alone, since vector units are slow to multiply 64-bit integers
-                bits[i] = random_bits(stream, np.uint64(first // 2 + i))
-            for i in range(PAIRS):
-                out[i], out[PAIRS + i] = normal_pair(bits[i])
+            _normals(out, r[-1], random_bits(key, np.uint64(counter)), first // 2, PAIRS)
+        elif op == Op.TWINS:
+            counter += 1
+            _normals(out, r[-1], random_bits(key, np.uint64(counter)), first // 4, PAIRS // 2)
+            for i in range(PAIRS - 1, -1, -1):
+                out[2 * i], out[2 * i + 1] = out[i], out[i] * a[i]
         elif op == Op.UNIFORM:
             counter += 1
             stream = random_bits(key, np.uint64(counter))
@@ -105,6 +106,15 @@ def _execute(tape: Tape, event: Array, r: Array, size: int, key: np.uint64, coun
         else:
             _calculate(op, out, a, b, c, size)
     return True
+
+
+@helper(forceinline=True, fastmath={"contract"})
+def _normals(out: Array, scratch: Array, key: np.uint64, first: int, pairs: int) -> None:
+    bits = scratch.view(np.uint64)
+    for i in range(pairs):  # alone, since vector units are slow to multiply 64-bit integers
+        bits[i] = random_bits(key, np.uint64(first + i))
+    for i in range(pairs):
+        out[i], out[pairs + i] = normal_pair(bits[i])
 
 
 @helper(forceinline=True, fastmath={"contract"})

@@ -4,47 +4,60 @@ Each helper is whole-array NumPy on one row, with a loop that takes its place wh
 ancestors may have a single row, which then serves for all.
 """
 
+from typing import TypeAlias
+
 import numpy as np
 
-from seqbayes.arrays import Array, dot
+from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import compiled_as, kernel
+from seqbayes.kernels.genealogy import inner
+from seqbayes.kernels.lanes import where
+
+Pair: TypeAlias = tuple[float, float]
 
 _BINS = 512
 
 
-def _pulls_loop(terms: Array, weights: Array, ancestors: Array, light: float) -> tuple[float, float, float]:
-    """Descendants of one ancestor are adjacent, so a running total gives each one's product with those before it."""
-    mean = 0.0
+def _pulls_loop(terms: Array, weights: Array, ancestors: Array, line: Pair, light: float) -> Pair:
+    """Descendants of one ancestor are adjacent, so a running total at the last of each gives their sums."""
+    totals, families = np.empty(len(weights) + 2), np.uintp(1)
+    totals[0] = total = faint = most = squares = 0.0
     for i in range(len(weights)):
-        mean += weights[i] * terms[i]
-    squares = run = faint = most = 0.0
-    ancestor, scale = ancestors[0], 1 / mean
-    for i in range(len(weights)):
-        pull, is_light = weights[i] * (terms[i] * scale - 1), np.float64(weights[i] < light)
-        run, ancestor, own = run * np.float64(ancestors[i] == ancestor), ancestors[i], pull * (1 - is_light)
-        squares += own * (own + 2 * run)
-        run, faint, most = run + own, faint + pull * is_light, max(most, pull)
-    return mean, squares + faint * faint, most
+        pull = weights[i] * (terms[i] * line[0] + line[1])
+        if weights[i] < light:
+            faint += pull
+        else:
+            total += pull
+        families += np.uintp(i > 0 and ancestors[i] != ancestors[np.uintp(i - 1)])
+        totals[families], most = total, where(pull > most, pull, most)
+    for k in range(int(families)):
+        squares += (totals[k + 1] - totals[k]) ** 2
+    return squares + faint * faint, most
 
 
 @compiled_as(lambda: _pulls_loop)
-def _pulls(terms: Array, weights: Array, ancestors: Array, light: float) -> tuple[float, float, float]:
-    mean = dot(weights, terms)
-    pulls = weights * (terms / mean - 1)
-    shared = np.bincount(np.where(weights < light, 0, ancestors + 1), pulls)
-    return mean, dot(shared, shared), pulls.max()
+def _pulls(terms: Array, weights: Array, ancestors: Array, line: Pair, light: float) -> Pair:
+    pulls = weights * (terms * line[0] + line[1])
+    shared = np.bincount(np.where(weights < light, 0, ancestors + 1) if light else ancestors, pulls)
+    return inner(shared, shared), pulls.max()
 
 
 @kernel()
-def averages(terms: Array, weights: Array, ancestors: Array, light: float) -> Array:
-    """Three rows: the average of the terms; the sum of the squares of each ancestor's pull on it, as a share of it; and
-    the greatest pull of one particle. Those lighter than `light` count as one ancestor's.
+def averages(terms: Array, weights: Array, ancestors: Array, light: Pair, smaller: bool) -> Array:
+    """Four rows: the average of the terms; the one that is judged, which may be that of their complements if it is
+    `smaller`; the sum of the squares of each ancestor's pull on that, as a share of it; and the greatest pull of one
+    particle. `light` is a weight under which particles count as one ancestor's, and an average under which they do.
     """
-    found = np.empty((3, len(weights)))
+    found = np.empty((4, len(weights)))
     for row in range(len(weights)):
-        found[0, row], found[1, row], found[2, row] = _pulls(
-            terms[row % len(terms)], weights[row], ancestors[row % len(ancestors)], light
-        )
+        own, family = terms[row % len(terms)], ancestors[row % len(ancestors)]
+        found[0, row] = mean = np.float64(inner(weights[row], own))
+        line = 1 / mean, -1.0  # from a term to its gap from the average, as a share of that
+        if smaller and mean > 0.5:
+            mean = np.float64(inner(weights[row], 1 - own))
+            line = -1 / mean, 1 / mean - 1
+        found[1, row] = mean
+        found[2, row], found[3, row] = _pulls(own, weights[row], family, line, light[0] * (mean < light[1]))
     return found
 
 
@@ -78,7 +91,7 @@ def _quantile(values: Array, weights: Array, level: float) -> float:
 
 @kernel()
 def quantiles(values: Array, weights: Array, levels: Array) -> Array:
-    """On each row, the least value at which the weights up to it reach the level. The values are finite."""
+    """On each row, the least value at which the weights up to it reach the level. Compiled, it needs finite values."""
     found = np.empty(len(weights))
     for row in range(len(weights)):
         found[row] = _quantile(values[row % len(values)], weights[row], levels[row])

@@ -56,5 +56,6 @@ MOST_LINED_CELLS = 2**18  # with more, lines that skip the light cells are quick
 ALIAS_EXPONENT = 12.0  # a sum over a normal is off by 2 exp(-2 pi^2 / bend); other shapes call for this smaller number
 TAIL_CAUTION = 5.0  # in a tail that falls ever faster, the error of lines can be this many times its estimate
 NEWTON_STEPS = 8  # from a start within a cell, two or three reach a quantile
+GUESS_GAP = 0.2  # in normal score, between the two first guesses at a quantile
 LAST_STEP = 1e-3  # in normal score: after one this short, a quantile is right to under the square of it
 WEIGHT_TIE = 1e-10  # so that rounding in a sum of many equal weights cannot push a quantile one particle on

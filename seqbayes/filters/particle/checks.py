@@ -20,7 +20,7 @@ from seqbayes.dist.law import Law
 from seqbayes.errors import AccuracyWarning, Answer
 from seqbayes.expr import Constant, Expr, Label, Name, Scope, call
 from seqbayes.filters.particle import tails
-from seqbayes.filters.particle.cloud import relative_error
+from seqbayes.filters.particle.cloud import quantiles, relative_error
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.thresholds import RESOLVED, VANISHING
 from seqbayes.filters.points import numbers_at
@@ -36,6 +36,16 @@ TOO_RARE = (
 _OPPOSITE = {"<=": ">", ">": "<=", "==": "!="}
 
 
+@attrs.frozen
+class Caution:
+    """How closely a cloud's own answers are looked at."""
+
+    light_below: float = math.inf
+    """The average under which light particles are not taken on trust."""
+    placed: float = math.inf
+    """The standard error of a quantile's level, over which a better one is sought though its tail is resolved."""
+
+
 @attrs.frozen(eq=False)
 class Draws:
     """Weighted points that stand for the whole belief, or for the part of it in which some event happens."""
@@ -48,22 +58,27 @@ class Draws:
     """The probability of that part; or, if under `VANISHING`, a bound on it."""
     error: float = 0.0
     """The relative error of the mass."""
+    light_below: float = 0.0
 
     def values(self, quantity: Expr) -> Array:
         return numbers_at(quantity, self.scope, len(self.weights))
 
     def limit(self, values: Array, chance: float) -> float:
         """The value that is passed with this probability, if the part holds all that pass it."""
-        return float(np.quantile(values, 1 - chance / self.mass, weights=self.weights, method="inverted_cdf"))
+        return float(quantiles(values[None], self.weights[None], np.array([1 - chance / self.mass]))[0])
 
     @property
     def reach(self) -> float:
         """The least probability that they can be expected to resolve."""
         return float(dot(self.weights, self.weights)) / RESOLVED**2
 
+    def error_of(self, terms: Array) -> float:
+        """Of the average of the terms, as a share of it."""
+        return math.hypot(self.error, relative_error(terms, self.weights, self.ancestors, self.light_below))
+
     def resolve(self, terms: Array) -> bool:
         """Whether the average of the terms is known in proportion to its size."""
-        return math.hypot(self.error, relative_error(terms, self.weights, self.ancestors)) <= RESOLVED
+        return self.error_of(terms) <= RESOLVED
 
 
 class Source(Protocol):
@@ -71,6 +86,9 @@ class Source(Protocol):
 
     @property
     def supports(self) -> Supports: ...
+
+    @property
+    def caution(self) -> Caution: ...
 
     def draws_within(self, condition: Expr) -> Draws | None: ...
 
@@ -82,10 +100,10 @@ class Source(Protocol):
 def probability(source: Source, draws: Draws, condition: Expr) -> Answer:
     holds = draws.values(condition)
     chance = min(1.0, float(dot(draws.weights, holds)))
-    if draws.resolve(1 - holds if (likely := chance > 0.5) else holds):
+    if draws.resolve(smaller := 1 - holds if (likely := chance > 0.5) else holds):
         return Answer(chance)
     rare = call("not", condition) if likely else condition
-    if not draws.values(rare).any() and source.supports.rule_out(rare):
+    if not smaller.any() and source.supports.rule_out(rare):
         return Answer(float(likely))
     if (within := source.draws_within(rare)) is None:
         return Answer(chance, [AccuracyWarning(TOO_RARE)])
@@ -116,6 +134,10 @@ class Subject(ABC):
 
     def refined_quantile(self, level: float) -> float | None:
         return None
+
+    def is_rough(self, level: float, quantile: float) -> bool:
+        """Whether a quantile is worth refining, though its tail is resolved. In the body that asks for little."""
+        return False
 
     def has_placed(self, level: float, quantile: float) -> bool:
         """Whether the cloud resolves the tail beyond a quantile. Beyond an atom, it need only be small enough."""
@@ -155,6 +177,12 @@ class Quantity(Subject):
                 within = None if lost else self.source.draws_within(event)
                 lost = nested and within is None
                 yield None if within is None else within.mass
+
+    def is_rough(self, level: float, quantile: float) -> bool:
+        if (placed := self.source.caution.placed) >= RESOLVED * min(level, 1 - level):
+            return False
+        beyond = self.draws.values(self._event(">" if level > 0.5 else "<", quantile))
+        return bool(beyond.any() and self.draws.error_of(beyond) * dot(self.draws.weights, beyond) > placed)
 
     def refined_quantile(self, level: float) -> float | None:
         sign, small = (1.0, 1 - level) if level > 0.5 else (-1.0, level)
@@ -275,13 +303,15 @@ class Checked(Univariate):
         levels = np.unique(levels[(levels > 0) & (levels < 1)])
         found = dict(zip(levels.tolist(), super().quantile(levels).tolist(), strict=True)) if len(levels) else {}
         for rarest_first in (levels[levels <= 0.5], levels[levels > 0.5][::-1]):
+            placed = False
             for level in rarest_first.tolist():
-                if self.subject.has_placed(level, found[level]):
-                    break
-                if (better := self.subject.refined_quantile(level)) is None:
-                    self.warn(TOO_RARE)
-                else:
+                placed = placed or self.subject.has_placed(level, found[level])
+                if placed and not self.subject.is_rough(level, found[level]):
+                    continue
+                if (better := self.subject.refined_quantile(level)) is not None:
                     found[level] = better
+                elif not placed:
+                    self.warn(TOO_RARE)
         self._checked_quantiles.update(zip(found, sorted(found.values()), strict=True))
 
     def quantile(self, p: Array) -> Array:

@@ -18,21 +18,42 @@ from seqbayes.dist.categorical import positions_among
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Value, as_numbers, label_text, pack, pick
-from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, HEAVIEST, RESAMPLE_BELOW, SLIGHT
+from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, HEAVIEST, LIGHT, RESAMPLE_BELOW, SLIGHT
 from seqbayes.filters.protocol import MOST_UNKNOWNS
+from seqbayes.kernels import weighted
 from seqbayes.kernels.genealogy import assess, parents_of
-from seqbayes.kernels.weighted import averages
+
+_SUM_SECONDS, _SORT_SECONDS = 2e-8, 4e-8  # about what NumPy needs for each weight
 
 
-def relative_error(terms: Array, weights: Array, ancestors: Array) -> float:
+def relative_error(terms: Array, weights: Array, ancestors: Array, light_below: float = 0.0) -> float:
     """The standard error of a weighted average of terms, none of them negative, as a share of that average."""
-    return float(with_errors(averages.plain(terms[None], weights[None], ancestors[None], 0.0))[1][0])
+    return float(averages(terms[None], weights[None], ancestors[None], light_below)[1][0])
 
 
-def with_errors(found: Array) -> tuple[Array, Array]:
-    """The averages from that kernel, and their relative errors."""
-    mean, squares, most = found
-    return mean, np.where(mean > 1e-300, np.hypot(np.sqrt(squares), HEAVIEST * most), np.inf)
+def averages(
+    terms: Array, weights: Array, ancestors: Array, light_below: float, *, smaller: bool = False
+) -> tuple[Array, Array]:
+    """That average and that error, for each row of weights. The error may be that of the `smaller` of `p` and `1 - p`.
+
+    In an average under `light_below`, light particles count as one family, so a tail that only they hold is in doubt.
+    """
+    run = weighted.averages.choose(weights.size * _SUM_SECONDS)
+    arrays = for_kernel(terms), for_kernel(weights), for_kernel(ancestors, np.intp)
+    means, judged, squares, most = run(*arrays, (LIGHT / weights.shape[1], light_below), smaller)
+    return means, np.where(judged > 1e-300, np.hypot(np.sqrt(squares), HEAVIEST * most), np.inf)
+
+
+def quantiles(values: Array, weights: Array, levels: Array) -> Array:
+    """On each row, the least value at which the weights up to it reach the level."""
+    kernel = weighted.quantiles
+    run = kernel.choose(weights.size * _SORT_SECONDS) if np.isfinite(values.sum()) else kernel.plain
+    return run(for_kernel(values), for_kernel(weights), for_kernel(levels))
+
+
+def for_kernel(array: Array, kind: type = float) -> Array:
+    """Any other kind of array would be compiled for afresh."""
+    return np.require(array, kind, ["C", "W"])
 
 
 @attrs.frozen(eq=False)
@@ -118,6 +139,8 @@ class Genealogy:
     """Whether a handful of ancestors ever held all the weight. Nothing later can mend that."""
     renewals: int = 0
     """How often every particle has become an ancestor afresh."""
+    resampled: bool = False
+    """Whether the weights have been made even since the unknowns began to move, which leaves no defensive samples."""
 
 
 @attrs.frozen(eq=False)
@@ -201,9 +224,8 @@ class Cloud:
         size, old = size or len(self), self.genealogy
         parents = (parents_of.compiled if compiled else parents_of.plain)(self.log_weights, offset, size)
         current = old.current + self.concentration - 1 / size
-        genealogy = Genealogy(
-            old.ancestors[parents], old.settled, current, old.independent, old.worst, old.collapsed, old.renewals
-        )
+        found = old.independent, old.worst, old.collapsed
+        genealogy = Genealogy(old.ancestors[parents], old.settled, current, *found, old.renewals, resampled=True)
         log_weights = np.full(size, -math.log(size))
         return Cloud(self.rows.take(parents, axis=1), log_weights, 1 / size, self.log_evidence, genealogy)
 
@@ -220,7 +242,7 @@ class Cloud:
         found = 1 / max(variance, self.concentration), int(worst), old.collapsed or bool(collapse)
         decorrelated = correlation < DECORRELATED and correlation * excess < max(self.concentration, SLIGHT)
         if not (collapse or (decorrelated and (mixed or self.is_uneven))):
-            genealogy = Genealogy(old.ancestors, old.settled, excess, *found, old.renewals)
+            genealogy = Genealogy(old.ancestors, old.settled, excess, *found, old.renewals, old.resampled)
             return Cloud(self.rows, self.log_weights, self.concentration, self.log_evidence, genealogy)
         rows, log_weights, ancestors, current = self.rows, self.log_weights, np.arange(len(self)), 0.0
         alive, has_density = log_weights > -np.inf, not all(map(layout.is_discrete, layout.names))
@@ -230,7 +252,9 @@ class Cloud:
             rows, log_weights = rows.take(order, axis=1), log_weights[order]
             ancestors = np.r_[0, _differ(np.vstack([rows, old.ancestors])).cumsum()]
             current = float(np.square(np.bincount(ancestors, np.exp(log_weights))).sum()) - self.concentration
-        genealogy = Genealogy(ancestors, old.settled + excess - current, current, *found, old.renewals + 1)
+        genealogy = Genealogy(
+            ancestors, old.settled + excess - current, current, *found, old.renewals + 1, old.resampled
+        )
         return Cloud(rows, log_weights, self.concentration, self.log_evidence, genealogy)
 
 

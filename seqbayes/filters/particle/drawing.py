@@ -46,8 +46,16 @@ class Stream:
         return np.asarray(random_bits(self._next_key(), np.arange(count, dtype=np.uint64)))
 
     def normal(self) -> Array:
-        runs = -(-self.size // (2 * PAIRS))
-        return np.hstack(normal_pair(self._bits(runs * PAIRS).reshape(runs, PAIRS))).ravel()[: self.size]
+        return self._normals(self.size, PAIRS)
+
+    def twins(self, factor: float) -> Array:
+        """A normal for each two neighbours, the second of which has it times a factor."""
+        scores = self._normals(self.size // 2, PAIRS // 2)
+        return np.stack([scores, scores * factor], 1).ravel()
+
+    def _normals(self, count: int, pairs: int) -> Array:
+        runs = -(-count // (2 * pairs))
+        return np.hstack(normal_pair(self._bits(runs * pairs).reshape(runs, pairs))).ravel()[:count]
 
     def uniform(self) -> Array:
         return np.asarray(uniform(self._bits(self.size)))
@@ -55,6 +63,10 @@ class Stream:
     def fraction(self) -> float:
         """One uniform number for the whole cloud."""
         return float(uniform(self._next_key()))
+
+    def branch(self, size: int) -> "Stream":
+        """Another, which may be drawn from any number of times without advancing this one."""
+        return Stream(int(self._next_key()), 0, size)
 
     def generator(self) -> np.random.Generator:
         return np.random.default_rng(int(self._next_key()))

@@ -17,7 +17,7 @@ from seqbayes.filters.particle.cloud import Cloud, Genealogy, Layout
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.drawing import Stream
 from seqbayes.filters.particle.snapshots import CloudSnapshots
-from seqbayes.filters.particle.thresholds import FEW_IN_STATE, LIGHT
+from seqbayes.filters.particle.thresholds import FEW_IN_STATE
 from seqbayes.filters.points import PointFilter, values_at
 from seqbayes.filters.protocol import MOST_UNKNOWNS, Batch, Filter, Record, Scan, smooth_still
 from seqbayes.filters.steps import Steps
@@ -144,15 +144,17 @@ class ParticleFilter(PointFilter):
     def snapshot(self) -> CloudSnapshots | None:
         if self.improper:
             return None
-        return CloudSnapshots(
-            self.layout, self.rows[:, None], self.cloud.weights[None], self.cloud.genealogy.ancestors[None]
-        )
+        arrays = self.rows[:, None], self.cloud.weights[None], self.cloud.genealogy.ancestors[None]
+        return CloudSnapshots(self.layout, *arrays, self.caution)
 
     def _draws(self) -> checks.Draws:
         (scope, weights), ancestors = self.points(), self.cloud.genealogy.ancestors
         ancestors = ancestors[self.cloud.weights > 0] if len(weights) < len(ancestors) else ancestors
-        # Light particles count as one family, so a tail that only they hold is not taken on trust.
-        return checks.Draws(scope, weights, np.where(weights < LIGHT / len(weights), 0, ancestors + 1))
+        return checks.Draws(scope, weights, ancestors, light_below=self.caution.light_below)
+
+    @property
+    def caution(self) -> checks.Caution:
+        return checks.Caution()
 
     @property
     def supports(self) -> Supports:

@@ -1,7 +1,10 @@
 """Snapshots of particles. They make the first of the checks in `checks.py`, and leave what fails it to the filter."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import attrs
@@ -10,15 +13,14 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.expr import Expr, Scope, evaluate_numbers
-from seqbayes.filters.particle.cloud import Layout, with_errors
+from seqbayes.filters.particle.checks import Caution
+from seqbayes.filters.particle.cloud import Layout, averages, quantiles
 from seqbayes.filters.particle.tails import may_have_pole
-from seqbayes.filters.particle.thresholds import LIGHT, NEAR_SCORE, RESOLVED
-from seqbayes.kernels import weighted
+from seqbayes.filters.particle.thresholds import NEAR_SCORE, RESOLVED
 from seqbayes.marginals.mixtures import Formula
-from seqbayes.marginals.snapshots.base import Marginals, Predictions, Snapshots
-from seqbayes.marginals.thresholds import SMALL, WEIGHT_TIE
-
-_SUM_SECONDS, _SORT_SECONDS = 2e-8, 4e-8  # about what NumPy needs for each weight
+from seqbayes.marginals.snapshots.base import Marginals, Miss, Predictions, Snapshots
+from seqbayes.marginals.thresholds import BLOCK, GUESS_GAP, SMALL, WEIGHT_TIE
+from seqbayes.numerics.roots import find_root
 
 
 @attrs.frozen(eq=False)
@@ -29,18 +31,19 @@ class CloudSnapshots(Snapshots):
     weights: Array
     ancestors: Array
     """Likewise."""
+    caution: Caution = attrs.field(factory=Caution)
 
     @functools.cached_property
     def points(self) -> Scope:
         return self.layout.scope(self.rows)
 
-    def take(self, rows: Array) -> Self:
+    def take(self, rows: Array | slice) -> Self:
         own = rows if len(self.ancestors) > 1 else slice(None)
-        return type(self)(self.layout, self.rows[:, own], self.weights[rows], self.ancestors[own])
+        return attrs.evolve(self, rows=self.rows[:, own], weights=self.weights[rows], ancestors=self.ancestors[own])
 
     @property
     def kin(self) -> object:
-        return self.weights.shape[1]
+        return self.weights.shape[1], self.caution
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -49,7 +52,7 @@ class CloudSnapshots(Snapshots):
             return attrs.evolve(first, weights=weights)
         rows = np.concatenate([np.broadcast_to(p.rows, (len(p.rows), *p.weights.shape)) for p in parts], 1)
         ancestors = np.concatenate([np.broadcast_to(part.ancestors, part.weights.shape) for part in parts])
-        return cls(first.layout, rows, weights, ancestors)
+        return attrs.evolve(first, rows=rows, weights=weights, ancestors=ancestors)
 
     def is_of(self, other: Self) -> bool:
         """Whether all the rows of both have the same particles."""
@@ -58,22 +61,19 @@ class CloudSnapshots(Snapshots):
 
     def _full(self, values: Numbers) -> Array:
         shape = np.broadcast_shapes(np.shape(values), self.weights[:1].shape)
-        return np.ascontiguousarray(values if np.shape(values) == shape else np.full(shape, values), float)
+        return np.asarray(values if np.shape(values) == shape else np.full(shape, values), float)
 
     @quiet
-    def resolved(self, terms: Numbers) -> Array:
-        """The average of the terms, where that is known in proportion to its size."""
-        averages = weighted.averages.choose(self.weights.size * _SUM_SECONDS)
-        light = LIGHT / self.weights.shape[1]
-        mean, error = with_errors(averages(self._full(terms), self.weights, self.ancestors, light))
-        return np.where(error <= RESOLVED, mean, np.nan)
+    def resolved(self, terms: Numbers, within: float = math.inf) -> Array:
+        """The average of some chances, where the smaller of it and its complement is known in proportion to its size,
+        and its standard error is `within` a limit.
+        """
+        arrays = self._full(terms), self.weights, self.ancestors
+        means, errors = averages(*arrays, self.caution.light_below, smaller=True)
+        return np.where((errors <= RESOLVED) & (errors * means <= within), means, np.nan)
 
-    @quiet
     def prob(self, condition: Expr, covariates: Scope) -> Array:
-        holds = self._full(evaluate_numbers(condition, self.scope(covariates)))
-        chances = self.average(holds)
-        smaller = self.resolved(np.abs(holds - self.by_row(chances > 0.5)))
-        return np.where(np.isnan(smaller), np.nan, chances)
+        return self.resolved(evaluate_numbers(condition, self.scope(covariates)))
 
     @quiet
     def marginals(self, quantity: Expr, covariates: Scope) -> Marginals:
@@ -84,6 +84,30 @@ class CloudSnapshots(Snapshots):
         if distribution.names & self.layout.states.keys():
             return None
         return CloudPredictions(self, distribution, covariates).if_plain()
+
+
+@attrs.define
+class Album:
+    """Successive clouds, written straight into snapshots of many rows. Joining those would copy them all again."""
+
+    _places: dict[int, tuple[CloudSnapshots, int]] = attrs.field(factory=dict)
+    _page: CloudSnapshots | None = None
+    _used: int = 0
+
+    def add(self, number: int, layout: Layout, cloud: tuple[Array, Array, Array], caution: Caution) -> None:
+        """The cloud is its rows, its weights and its ancestors."""
+        page, size = self._page, len(cloud[1])
+        if page is None or self._used == len(page) or page.kin != (size, caution):
+            shape, self._used = (max(1, BLOCK // size), size), 0
+            arrays = np.empty((len(cloud[0]), *shape)), np.empty(shape), np.empty(shape, np.intp)
+            self._page = page = CloudSnapshots(layout, *arrays, caution)
+        page.rows[:, self._used], page.weights[self._used], page.ancestors[self._used] = cloud
+        self._places[number], self._used = (page, self._used), self._used + 1
+
+    def of(self, numbers: list[int]) -> Iterator[CloudSnapshots]:
+        for page, places in itertools.groupby(map(self._places.__getitem__, numbers), operator.itemgetter(0)):
+            rows = np.array([row for _, row in places])
+            yield page.take(slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows)
 
 
 @attrs.frozen(eq=False)
@@ -106,15 +130,14 @@ class CloudMarginals(Marginals):
         snapshots, values = self.snapshots, self.values
         if not (finite := np.isfinite(values.sum(1))).all():
             values = np.where(finite[:, None], values, 0.0)
-        quantiles = weighted.quantiles.choose(snapshots.weights.size * _SORT_SECONDS)
         x = quantiles(values, snapshots.weights, p * (1 - WEIGHT_TIE))
-        beyond = np.where((p > 0.5)[:, None], values > x[:, None], values < x[:, None])
-        return np.where(finite & (p > 0) & (p < 1) & ~np.isnan(snapshots.resolved(beyond)), x, np.nan)
+        beyond = (values != x[:, None]) & ((values > x[:, None]) == (p > 0.5)[:, None])
+        placed = ~np.isnan(snapshots.resolved(beyond, snapshots.caution.placed))
+        return np.where(finite & (p > 0) & (p < 1) & placed, x, np.nan)
 
 
 class CloudPredictions(Predictions):
     _snapshots: CloudSnapshots
-    near_score = NEAR_SCORE
 
     def moments(self) -> tuple[Array, Array]:
         """Their tails are for the filter to look at."""
@@ -127,6 +150,19 @@ class CloudPredictions(Predictions):
         terms = np.exp(self._law.log_between(snapshots.by_row(low), snapshots.by_row(high)))
         return np.where((chances > 0.5) | ~np.isnan(snapshots.resolved(terms)), chances, np.nan)
 
+    def _root(self, miss: Miss, guesses: Array) -> Array:
+        """Each trial takes every particle, so the second is a Newton step, and a secant is often all that is left."""
+        if self.discrete:
+            return super()._root(miss, guesses)
+        at_a = miss(a := guesses.mean(0), every := np.arange(guesses.shape[1]))
+        b = a - np.clip(at_a, -1, 1) * np.ptp(guesses, axis=0) / GUESS_GAP
+        at_b = miss(b := np.where(np.abs(b - a) > 0, b, guesses[1]), every)
+        x = b - at_b * (b - a) / (at_b - at_a)
+        if len(rest := np.flatnonzero(~(np.abs(at_b) < np.minimum(NEAR_SCORE, np.abs(at_a) / 2)))):
+            ends, misses = (np.where(a < b, pair, pair[::-1])[:, rest] for pair in ((a, b), (at_a, at_b)))
+            x[rest] = find_root(lambda x, some: miss(x, rest[some]), ends, misses, near=NEAR_SCORE, open_ends=True)
+        return np.asarray(x)
+
     def _typical(self) -> Array:
         """Of some hundred particles, the one nearest to their centre. The heaviest may be anywhere."""
         stride = 1 + self._snapshots.weights.shape[1] // 100
@@ -136,5 +172,4 @@ class CloudPredictions(Predictions):
         return np.where(weights.any(1), stride * np.where(weights > 0, distances, np.inf).argmin(1), super()._typical())
 
     def _is_sure(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:
-        smaller = np.abs(terms - self._snapshots.by_row(chances > 0.5)) if (chances > 0.5).any() else terms
-        return np.asarray(~np.isnan(self._snapshots.resolved(smaller)) | (chances > 1 - SMALL) & (formula != "log_pdf"))
+        return np.asarray(~np.isnan(self._snapshots.resolved(terms)) | (chances > 1 - SMALL) & (formula != "log_pdf"))

@@ -31,12 +31,17 @@ TAIL_DISCOUNT = 0.6  # such an observation favours the cloud's thin edge, whose 
 
 # The trail, and its replays.
 STRETCHES = 3  # two whole ones are long enough for the tails to fill, down to 1e-9
-LEAST_STEPS, MOST_STEPS = 8, 1000  # moves and updates: the least in a stretch, and the most in the trail
+LEAST_STEPS, MOST_STEPS = (
+    8,
+    1000,
+)  # moves and updates: the least in a stretch, which is all that a recent one has; and the most in the trail
 REPLAY_BELOW = 600  # independent draws: an ordinary series falls under this once in a few hundred rows
 QUICK_REPLAY = 4000  # particles, which is enough for those rows
 REPLAYS = 16_000, 80_000  # for a real outlier or shift
 QUERY_REPLAYS = *REPLAYS, 320_000  # for a small probability
-QUICK_QUERY_REPLAYS = 4000, 16_000  # but first of the latest steps alone, which is enough down to about 1e-5
+QUICK_QUERY_REPLAYS = 4000, 16_000  # but first of the latest stretch alone, which is enough down to about 1e-5
+RECENT_REPLAY = 3200  # and before that of a few rows, for a tail that the cloud nearly resolves by itself
+NEARLY_HELD = 2  # particles' share of the weight, which the cloud must have in such a tail
 MOST_REPLAYED = 25_000_000  # particles times steps, which takes a few seconds
 NEAR_BOUND = 0.05  # of the way from the farthest particle to the mean; only so near it is depth told by that gap
 HOPELESS = 1.5  # a relative error at which one ancestor is all there is, so a larger replay is not tried
@@ -52,7 +57,7 @@ MOST_SURPRISE, LASTING_SURPRISE = 5.0, 4.5  # for one row, and in all: so one ou
 # Splitting.
 BODY_SHARE = 0.3  # of the particles, shared by weight; the rest are shared by depth
 MIDDLE_DEPTH = 8  # nats: half of those lie deeper than this
-DEPTH_BINS = 64  # for each factor of e in distance from the mean: a third of a nat each, 4 sds out on a normal
+SHALLOW = 1e-3  # a recent trail spends little on a tail under this, and so needs a third fewer particles for the rest
 WEIGHT_WINDOW = 2  # a factor of the weight for its place, within which a particle is left alone
 WIDE_NOISE = 2.5  # times the ordinary, so that a step of 6 sds is commonly drawn
 SPLIT_RETRY_SHARE, MOST_SPLIT_RETRIES = 0.1, 8  # with a smaller share effective, up to so many times the particles move
@@ -108,8 +113,10 @@ AGREEMENT = 3.5  # standard errors, within which two estimates of one number agr
 # Small probabilities.
 RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
 SECURE = 0.1  # and one at which it is four, for a replay or a carried search: a costlier one is then not made
-NEAR_SCORE = 1e-3  # a search for a quantile ends this near its normal score, which is far inside the cloud's own error
+NEAR_SCORE = 1e-2  # from a normal score this near its target, a last secant is far inside the cloud's own error
 LIGHT = 0.05  # of an even weight: particles under it, such as defensive samples, may share an error that does not show
+UNDRAWN = 4  # particles' share of the weight: a tail with less may be outweighed by a long step that none of them took
+PLACED = 0.013  # a standard error of a quantile's level, which is 0.033 sd at the median: a replay is made to reach it
 HEAVIEST = 2  # an average is uncertain by so many more of its heaviest term, since heavier ones may not have been drawn
 FEW_IN_STATE = 10  # particles, under which a state may be far likelier than it looks, and hold all of a rare event
 MOST_COMBINATIONS = 256  # of listed states, in which to try to rule a condition out

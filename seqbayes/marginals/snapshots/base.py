@@ -6,8 +6,8 @@ take a closer look. Whether that happens depends on the row alone, so it does no
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self, TypeAlias
 
 import numpy as np
 from scipy import special
@@ -20,6 +20,9 @@ from seqbayes.marginals.laws import lacks_scatter
 from seqbayes.marginals.mixtures import Formula, chances_by, take
 from seqbayes.marginals.univariate import tail_difference
 from seqbayes.numerics.roots import find_root
+
+Miss: TypeAlias = Callable[[Array, Array], Array]
+"""How far some trials fall from their quantiles in normal score, given the trials and their rows."""
 
 
 class Snapshots(ABC):
@@ -116,8 +119,6 @@ class Marginals(ABC):
 class Predictions(Marginals):
     """The next observation: a law at each point. A subclass says which sums of those can be trusted."""
 
-    near_score = thresholds.NEAR_SCORE
-
     def __init__(self, snapshots: Snapshots, distribution: Distribution, covariates: Scope) -> None:
         self._snapshots, self._distribution, self._covariates = snapshots, distribution, covariates
         self._scope = {name: value for name, value in snapshots.scope(covariates).items() if name in distribution.names}
@@ -192,12 +193,14 @@ class Predictions(Marginals):
             terms[rows] = tried = part._terms(formula, x)  # noqa: SLF001
             return np.asarray(sign * special.ndtri(np.minimum(part._snapshots.average(tried), 1)) - targets[rows])  # noqa: SLF001
 
-        ends, every = self._guesses(targets), np.arange(len(p))
-        misses = np.array([miss(end, every) for end in ends])
-        limit = x = find_root(miss, ends, misses, near=self.near_score, whole=self.discrete, open_ends=True)
+        limit = x = self._root(miss, self._guesses(targets))
         if self.discrete:  # the tail that holds the quantile itself
             terms = self._terms(formula, limit := x - upper)
         return np.where(self._has_placed(formula, limit, terms, self._snapshots.average(terms)), x, np.nan)
+
+    def _root(self, miss: Miss, guesses: Array) -> Array:
+        misses = np.array([miss(guess, np.arange(len(guess))) for guess in guesses])
+        return find_root(miss, guesses, misses, near=thresholds.NEAR_SCORE, whole=self.discrete, open_ends=True)
 
     def _typical(self) -> Array:
         """The position of one point on each row."""
@@ -212,7 +215,7 @@ class Predictions(Marginals):
         if self.discrete:
             first = np.floor(np.clip(law.mean() + scores * law.sd(), *law.support()))
             return np.nan_to_num([first, first + np.ceil(law.sd() / 4 + 1e-9)])
-        return np.asarray(np.nan_to_num(law.from_normal(scores + np.array([[-0.1], [0.1]]))))
+        return np.asarray(np.nan_to_num(law.from_normal(scores + np.array([[-0.5], [0.5]]) * thresholds.GUESS_GAP)))
 
 
 def _at(value: Numbers, index: tuple[Array, ...]) -> Numbers:

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 import seqbayes as sb
 from seqbayes import dist
@@ -14,6 +14,7 @@ from seqbayes.filters.particle.bootstrap import compiled
 from seqbayes.filters.particle.bootstrap import filter as bootstrap
 from seqbayes.filters.particle.drawing import Stream
 from seqbayes.kernels import elementary
+from seqbayes.kernels.splitting import Shares, split
 
 pytestmark = pytest.mark.filterwarnings("ignore::seqbayes.AccuracyWarning")
 
@@ -98,6 +99,29 @@ def test_a_series_equals_the_loop(case, n, times):
     assert timeline.table["warning"].to_list() == [belief.warning for belief in beliefs]
     restored, surprise = pickle.loads(pickle.dumps(timeline.final)), READING.observe(4)
     assert_allclose(restored.update(surprise).mean("x"), beliefs[-1].update(surprise).mean("x"), rtol=1e-9)
+
+
+@pytest.mark.parametrize("rows", [27, 30])
+def test_a_near_tail_is_refined_from_the_last_few_rows_as_in_the_loop(rows, monkeypatch):
+    observed, prior = READING.observe(WAVE[:rows]), sb.Particle(LEVEL)
+    limit = sb.run(sb.prior(LEVEL), observed, transition=WALK).final.marginal().quantile(3e-3)
+    *_, stepped = looped(prior, [observed], WALK, np.r_[0, np.ones(rows - 1)])
+    scanned = sb.run(prior, observed, transition=WALK, times=np.arange(rows)).final
+    monkeypatch.setattr(bootstrap, "QUICK_QUERY_REPLAYS", ())
+    monkeypatch.setattr(bootstrap, "QUERY_REPLAYS", ())
+    chances = [each.prob(f"x < {limit}") for each in (stepped, scanned, sb.loads(sb.dumps(scanned)))]
+    assert_allclose(chances, chances[0], rtol=1e-9)
+    assert_allclose(chances[0], 3e-3, rtol=0.3)
+
+
+def test_splitting_keeps_the_weight_of_a_tail_and_is_the_same_compiled():
+    rows = 3 * np.random.default_rng(0).standard_normal((2, 20_000))
+    log_weights = special.log_softmax(-4 / 9 * np.square(rows).sum(0))
+    given = rows, log_weights, 4000, 0.3, Shares(0.3, 8, 1e-300, 0.05, 2)
+    (parents, logs), (same, same_logs) = split.plain(*given), split.compiled(*given)
+    assert np.array_equal(parents, same)
+    assert_allclose(logs, same_logs)
+    assert_allclose(special.softmax(logs)[rows[0, parents] > 3].sum(), stats.norm.sf(3), rtol=0.3)
 
 
 @pytest.mark.parametrize("case", TRACED)

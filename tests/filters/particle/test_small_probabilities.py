@@ -205,3 +205,13 @@ def test_a_tail_against_a_bound_gathers_what_each_earlier_jump_left_there():
         chances = [each * ((1 + k) / (2 + k)) ** 1.2 for k, each in enumerate(chances)][: row + 1]
     truth = sum(each * fresh.cdf(limit * (2 + k)) for k, each in enumerate(chances)) / sum(chances)
     assert 1 / 1.5 < belief.prob(f"x < {limit}") / truth < 1.5
+
+
+def test_a_median_that_few_particles_place_is_refined():
+    """A sharp last reading leaves some 1,000 effective particles, whose own median is uncertain by 0.04 sd."""
+    reading, move = dist.Normal(mean="x", sd=1).observe([0.3, -0.2, 3.2]), dist.Normal(mean="x / 2", sd=2.6)
+    exact = sb.run(sb.prior({"x": UNIT}), reading, transition=move).final
+    finals = [sb.run(sb.Particle({"x": UNIT}, seed=seed), reading, transition=move).final for seed in range(30)]
+    assert np.median([final.ess for final in finals]) < 1200
+    misses = np.array([final.marginal().quantile(0.5) - exact.mean() for final in finals]) / exact.sd()
+    assert math.sqrt(np.mean(misses**2)) < 0.032

@@ -1,32 +1,27 @@
-"""Turn a series into passes of the compiled filter, and drive it through them from one resampling to the next."""
+"""Drive the compiled filter through the passes of a series, from one resampling to the next."""
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
-from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
-from seqbayes.expr import evaluate_numbers
 from seqbayes.filters.particle import sizes
+from seqbayes.filters.particle.bootstrap.program import Event, Events
 from seqbayes.filters.particle.bootstrap.stepwise import Stepwise
-from seqbayes.filters.particle.bootstrap.tracing import Recipe, TapeWriter, Trace
-from seqbayes.filters.particle.bootstrap.trail import sensor_of
-from seqbayes.filters.particle.cloud import Cloud, Layout
-from seqbayes.filters.particle.drawing import moved
-from seqbayes.filters.particle.snapshots import CloudSnapshots
+from seqbayes.filters.particle.bootstrap.trail import Checkpoint, Trail
+from seqbayes.filters.particle.cloud import Cloud, for_kernel
+from seqbayes.filters.particle.snapshots import Album
 from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
 from seqbayes.filters.protocol import MOST_KEPT, Scan
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels.tape import BLOCK, Tape, run_passes
-from seqbayes.likelihoods import Likelihood, Relation
-from seqbayes.transitions import Move
+from seqbayes.kernels.genealogy import weights_of
+from seqbayes.kernels.tape import BLOCK, run_passes
 
 BLOCKS_PER_THREAD = 24  # with fewer, waking a thread for each pass costs more than it saves
 MOST_RING = 16  # passes in one call, when the cloud after each is kept
@@ -40,112 +35,36 @@ def thread_count() -> int:
     return int(numba.config.NUMBA_NUM_THREADS)
 
 
-def _aligned(size: int) -> Array:
-    """Room for floats that begins on a cache line, so that no vector straddles two."""
-    room = np.empty(size + 8)
-    return room[-room.ctypes.data % 64 // 8 :][:size]
-
-
-@attrs.frozen(eq=False)
-class Program:
-    """Events are the moves and likelihoods that do something, in order. See `Tape` for passes."""
-
-    tape: Tape
-    registers: int
-    rows: Array
-    """The row of each pass."""
-    places: Array
-    """For each event, its row, and its place among the moves and then the likelihoods."""
-    noises: Array
-    """How many noises are drawn before each pass."""
-    moves: Array
-    """Whether each pass begins with a move."""
-    weighs: Array
-    """Whether each pass ends with a likelihood."""
-    sensors: Array
-    """The sensor of that likelihood."""
-    plain: Array
-    """The passes that are left to NumPy, and then the number of passes."""
-
-    @classmethod
-    def of(cls, steps: Steps, layout: Layout) -> "Program":
-        writer = TapeWriter(len(layout.names))
-        shape = len(steps), len(steps.moves) + len(steps.likelihoods)
-        active, table = np.zeros(shape, bool), np.full((*shape, 4), -1)
-        for part, rows, recipe in _recipes(steps, layout):
-            active[rows, part] = True
-            if written := writer.write(recipe):
-                table[rows, part] = written
-                table[rows, part, 2] = np.arange(len(rows))
-        (rows, parts), events = np.nonzero(active), table[active]
-        is_move = parts < len(steps.moves)
-        starts = np.flatnonzero(np.r_[True, ~is_move | (np.diff(rows, append=len(steps)) > 0)])
-        drawn = np.r_[0, np.cumsum(np.maximum(events[:, 3], 0))]
-        untraced = np.diff(np.r_[0, np.cumsum(events[:, 0] < 0)][starts]) > 0
-        events[:, 3] = drawn[:-1]
-        moves, weighs = is_move[starts[:-1]], ~is_move[starts[1:] - 1]
-        # An observation that is too sharp has the latest move made again, and only NumPy keeps what that needs.
-        unfinished = ~weighs & ~np.r_[moves[1:], False][: len(moves)]
-        plain = np.flatnonzero(np.r_[untraced | unfinished, True])
-        tape = writer.tape(events, starts)
-        sensors = np.array([""] * len(steps.moves) + list(map(sensor_of, steps.likelihoods)), object)
-        about_passes = drawn[starts], moves, weighs, sensors[parts[starts[1:] - 1]], plain
-        return cls(tape, writer.registers + 1, rows[starts[:-1]], np.c_[rows, parts], *about_passes)
-
-
-def _recipes(steps: Steps, layout: Layout) -> Iterator[tuple[int, Array, Recipe | None]]:
-    """Each part's place, some rows on which it acts, and what it does there."""
-    for part, move in enumerate(steps.moves):
-        if move.transitions and len(rows := np.flatnonzero(move.dt)):
-            yield part, rows, functools.partial(_moving, move.take(rows), layout)
-    for part, likelihood in enumerate(steps.likelihoods, len(steps.moves)):
-        if not isinstance(likelihood, Observed):
-            yield part, np.flatnonzero(np.broadcast_to(likelihood.weights, len(steps))), None
-            continue
-        for relation in Relation:
-            if len(rows := np.flatnonzero(likelihood.observations.having(relation))):
-                yield part, rows, functools.partial(_weighing, likelihood.take(rows), relation, layout)
-
-
-def _moving(move: Move, layout: Layout, trace: Trace, state: list[Any]) -> list[Numbers]:
-    unknowns: Any = state[:-1]
-    return [*moved(move, layout, unknowns, trace), state[-1]]
-
-
-def _weighing(observed: Observed, relation: Relation, layout: Layout, trace: Trace, state: list[Any]) -> list[Numbers]:
-    distribution, seen = observed.distribution, observed.observations
-    scope = dict(zip(layout.names, state, strict=False)) | observed.covariates
-    law, valid = distribution.bind(scope)
-    # Outside its domain a parameter gives no weight, but one that is NaN spoils the pass, and NumPy then explains.
-    parameters = [evaluate_numbers(expr, scope) for expr in distribution.expressions if expr.names]
-    outside = functools.reduce(np.minimum, parameters, -np.inf)
-    logs = np.where(valid, observed.log_under(law, relation, slice(None)), outside)
-    return [*state[:-1], state[-1] + (logs if seen.counts is None else logs * seen.counts)]
-
-
 class CompiledScan:
     """The kernel takes passes until the weights grow uneven. What it declines goes the plain way."""
 
     def __init__(self, particles: Stepwise, steps: Steps, *, keep: bool) -> None:
-        self.kept: dict[int, CloudSnapshots] = {0: particles.snapshot()} if keep else {}
+        self.kept = Album() if keep else None
         """If queries will need them: the particles at the start, and after each pass."""
         self.known = {0: particles}
         """Likewise the filter itself, but only after each call of the kernel."""
-        self.steps, self.program = steps, Program.of(steps, particles.layout)
-        self.cut: dict[int, Move | Likelihood] = {}
-        """The step of each event that has been needed. A replay tells steps apart by identity."""
+        self.steps, self.events = steps, Events(steps, particles.layout)
+        self.program = self.events.program
+        self.remade: dict[int, Checkpoint] = {}
+        """The recent checkpoints that have been needed, by their passes."""
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(particles.unknowns)))
         self._make_room(*particles.cloud.rows.shape)
         # The timeline's numbers at the start, and after each pass.
         self.names = list(summary := particles.summary())
         self.table = np.empty((len(self.results), len(summary)))
         self.table[0] = list(summary.values())
+        self._keep(0, particles, particles.cloud)
+
+    def _keep(self, index: int, particles: Stepwise, cloud: Cloud) -> None:
+        if self.kept:
+            arrays = cloud.rows, weights_of.compiled(for_kernel(cloud.log_weights)), cloud.genealogy.ancestors
+            self.kept.add(index, particles.layout, arrays, particles.caution)
 
     def _make_room(self, count: int, size: int) -> None:
         self.blocks = -(-size // BLOCK)
         self.threads = max(1, min(thread_count(), self.blocks // BLOCKS_PER_THREAD))
         self.clouds = np.empty((2 + bool(self.kept) * min(MOST_RING, MOST_KEPT // size), count + 1, size))
-        self.registers = _aligned(self.threads * self.program.registers * BLOCK).reshape(self.threads, -1, BLOCK)
+        self.registers = self.program.room(self.threads)
         self.sums = np.empty((self.blocks, 2 + 2 * count))
         self.limits = 1 / (size * RESAMPLE_BELOW), 1 / sizes.retry_below(size)
 
@@ -159,21 +78,22 @@ class CompiledScan:
         if not rows or done != stop:
             return None
         latest = np.searchsorted(self.program.rows, np.arange(rows), side="right")
-        snapshots, self.kept = [self.kept[each] for each in latest.tolist()] if self.kept else [], {}
+        snapshots, self.kept = list(self.kept.of(latest.tolist())) if self.kept else [], None
         columns = dict(zip(self.names, self.table[latest].T, strict=True))
         final = attrs.evolve(particles, trail=particles.trail.detached())
         return Scan(columns, final, snapshots=snapshots, replay=self._filter_at if snapshots else None)
 
     def _filter_at(self, row: int) -> Stepwise:
+        """For queries. Its trail still refers to this series, so that replays are compiled too."""
         stop = int(self.program.rows.searchsorted(row, side="right"))
         index = next(each for each in range(stop, -1, -1) if each in self.known)
         with ThreadPoolExecutor(thread_count()) as self.pool:
             self.known[stop] = particles = self._follow(self.known[index], index, stop)[0]
-        return attrs.evolve(particles, trail=particles.trail.detached())
+        return particles
 
     def _follow(self, particles: Stepwise, index: int, stop: int) -> tuple[Stepwise, int, int | None]:
         """The last sound filter at the end of a row, the passes that led to it, and the pass that was not sound."""
-        rows, warning, sound = self.program.rows, particles.warning, (particles, index)
+        rows, warning, sound, held = self.program.rows, particles.warning, (particles, index), 0
         while index < stop:
             following, reached = self._in_bulk(particles, index, stop)
             if reached == index:
@@ -183,30 +103,19 @@ class CompiledScan:
                     following = self._plainly(particles, index)
             if following is None or following.warning != warning:
                 return *sound, reached - 1
-            particles, index = following, reached
+            particles, index, held = following, reached, held + (reached - index) * len(following.cloud)
             if self.kept:
-                self.kept[index], self.known[index] = particles.snapshot(), particles
+                self.known[index] = particles
+                self._keep(index, particles, particles.cloud)
             if index == stop or rows[index] != rows[index - 1]:
                 sound = particles, index
-                if index < stop and len(self.kept) * len(particles.cloud) > MOST_KEPT + len(particles.cloud):
+                if index < stop and self.kept and held > MOST_KEPT:
                     return *sound, index
         return particles, index, None
 
-    def _events(self, index: int, stop: int) -> range:
-        return range(self.program.tape.passes[index], self.program.tape.passes[stop])
-
-    def _step(self, event: int) -> Move | Likelihood:
-        if event not in self.cut:
-            (row, part), moves = map(int, self.program.places[event]), self.steps.moves
-            if part < len(moves):
-                self.cut[event] = moves[part].row(row)
-            else:
-                self.cut[event] = self.steps.likelihoods[part - len(moves)].take(slice(row, row + 1))
-        return self.cut[event]
-
     def _plainly(self, particles: Any, index: int) -> Any:
-        for event in self._events(index, index + 1):
-            particles = particles.after(self._step(event))
+        for event in range(*self.program.tape.passes[index : index + 2]):
+            particles = particles.after(self.events.step(event))
         self.table[index + 1] = list(particles.summary().values())
         return particles
 
@@ -243,17 +152,39 @@ class CompiledScan:
         stream.counter = counter + int(program.noises[reached])
         weighing = index + program.weighs[index:reached].nonzero()[0]
         surprise, calm = particles.surprise.after(self.results[weighing + 1, 0].tolist(), program.sensors[weighing])
-        trail = particles.trail.extended(functools.partial(self._step, each) for each in self._events(index, reached))
+        trail = self._trail(particles, index, reached)
         later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
         if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):
             return self._in_bulk(particles, index, int(weighing[: calm + 1][-1]))  # a replay is made the plain way
         for each in range(index + 1, reached) if self.kept else ():
-            held, ancestors = self.clouds[each % ring, :, None], cloud.genealogy.ancestors[None]
-            weights = np.exp(held[-1] - self.results[each, 0])
-            self.kept[each] = CloudSnapshots(particles.layout, held[:-1].copy(), weights, ancestors)
+            held = self.clouds[each % ring]
+            self._keep(each, later, Cloud(held[:-1], held[-1] - self.results[each, 0], math.nan, 0.0, cloud.genealogy))
         table[:, :-2] = results[:, 2:]
         table[:, -2], table[:, -1] = particles.evidence_columns(log_evidence, errors).values()
-        return later.checkpointed(cloud), reached
+        later = later.checkpointed(cloud)
+        return later.noted() if program.weighs[reached - 1] else later, reached
+
+    def _trail(self, particles: Stepwise, index: int, stop: int) -> Trail:
+        """After these passes, with the recent checkpoints that lie between them."""
+        trail, passes = particles.trail, self.program.tape.passes[index : stop + 1].tolist()
+        if not trail:
+            return trail
+        done = passes[0]
+        for each, event in enumerate(passes[1:], index + 1):
+            if each == stop or (event - done >= trail.until_recent and self.program.weighs[each - 1]):
+                trail, done = trail.extended([Event(self.events, k) for k in range(done, event)]), event
+                if trail and each < stop:
+                    start = attrs.evolve(particles, trail=Trail())
+                    trail = trail.noting(functools.partial(self._remake, start, index, each))
+        return trail
+
+    def _remake(self, start: Stepwise, index: int, stop: int) -> Checkpoint:
+        if stop not in self.remade:
+            with ThreadPoolExecutor(thread_count()) as self.pool:
+                reached, _ = self._in_bulk(start, index, stop)
+            assert reached is not None  # the kernel has taken these passes before
+            self.remade[stop] = Checkpoint(reached, deep=False)
+        return self.remade[stop]
 
     def _run(self, index: int, stop: int, noise: tuple[np.uint64, int]) -> int:
         def call(thread: int, passes: tuple[int, int], blocks: tuple[int, int]) -> int:

@@ -1,7 +1,7 @@
 """Moving particles as the planner has them: their start, their far tails, and their way through a whole series."""
 
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -11,16 +11,18 @@ from seqbayes.expr import Expr, Scope
 from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.bootstrap.compiled import CompiledScan
 from seqbayes.filters.particle.bootstrap.stepwise import Stepwise
-from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail
+from seqbayes.filters.particle.bootstrap.trail import Checkpoint, Surprise, Trail
 from seqbayes.filters.particle.checks import Draws
-from seqbayes.filters.particle.cloud import relative_error
 from seqbayes.filters.particle.conditions import Margin
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
 from seqbayes.filters.particle.thresholds import (
     HOPELESS,
+    NEARLY_HELD,
+    PLACED,
     QUERY_REPLAYS,
     QUICK_QUERY_REPLAYS,
     REACH,
+    RECENT_REPLAY,
     RESOLVED,
     SECURE,
     TRUSTED_BOUND,
@@ -33,6 +35,9 @@ from seqbayes.marginals.mixtures import take
 
 ROW_SECONDS, PARTICLE_SECONDS = 3e-4, 4e-8  # about what NumPy needs for a row, and for each particle in it
 
+Resolved: TypeAlias = tuple[Draws, Array, float]
+"""Draws, some terms at each, and the relative error of their average."""
+
 
 @attrs.frozen(eq=False)
 class Bootstrap(Stepwise):
@@ -41,50 +46,66 @@ class Bootstrap(Stepwise):
     @classmethod
     def start(cls, still: ParticleFilter) -> Self:
         shared = {field.name: getattr(still, field.name) for field in attrs.fields(ParticleFilter)}
-        moving = attrs.evolve(cls(**shared), cloud=attrs.evolve(still.cloud, rows=still.rows))
+        genealogy = attrs.evolve(still.cloud.genealogy, resampled=False)
+        moving = attrs.evolve(cls(**shared), cloud=attrs.evolve(still.cloud, rows=still.rows, genealogy=genealogy))
         if not sizes.may_replay(still.cloud, still.asked):
             return moving
-        trail = Trail().marked(still if still.is_repeatable else moving)
+        trail = Trail().marked(Checkpoint(still if still.is_repeatable else moving))
         return attrs.evolve(moving, trail=trail, surprise=Surprise.of_start(still))
 
     def draws_within(self, condition: Expr) -> Draws | None:
-        margins = np.asarray(Margin(condition)(self.layout.scope(self.rows)))
-        if (middle := float(np.median(margins))) + REACH * (float(margins.max()) - middle) < 0:
-            return None
-        if (found := self._resolving(lambda draws: draws.values(condition))) is None:
+        own = self._draws()
+        if not (rough := float(dot(own.weights, own.values(condition)))):
+            margins = np.asarray(Margin(condition)(own.scope))
+            if (middle := float(np.median(margins))) + REACH * (float(margins.max()) - middle) < 0:
+                return None
+        if (found := self._resolving(lambda draws: draws.values(condition), rough)) is None:
             return None
         draws, holds, error = found
         mass, inside = float(dot(draws.weights, holds)), holds > 0
         return Draws(take(draws.scope, inside), draws.weights[inside] / mass, draws.ancestors[inside], mass, error)
 
     def average(self, chances: Callable[[Scope], Array]) -> float | None:
-        found = self._resolving(lambda draws: chances(draws.scope))
+        scope, weights = self.points()
+        found = self._resolving(lambda draws: chances(draws.scope), float(dot(weights, chances(scope))))
         return None if found is None else float(dot(found[0].weights, found[1]))
 
     def draws_beyond(self, quantity: Expr, chance: float) -> Iterator[Draws]:
-        if found := self._resolving(lambda draws: (x := draws.values(quantity)) >= draws.limit(x, chance)):
+        def beyond(draws: Draws) -> Array:
+            return (values := draws.values(quantity)) >= draws.limit(values, chance)
+
+        if found := self._resolving(beyond, chance, min(RESOLVED, PLACED / chance)):
             yield found[0]
 
-    def _resolving(self, terms_of: Callable[[Draws], Array]) -> tuple[Draws, Array, float] | None:
-        """The first replay that secures the average of some terms, or else the last if it resolves it."""
+    def _resolving(self, terms_of: Callable[[Draws], Array], rough: float, most: float = RESOLVED) -> Resolved | None:
+        """The first replay that secures an average of about this size, or else the last if it errs by no more."""
         if not self.can_look_closer:
             return None
-        trail, found = self.trail, None
-        if self.before and not trail:  # the latest move can still be made again
-            start, move = self.before
-            trail = trail.marked(attrs.evolve(self, cloud=start)).extended([move])
-        for some, wanted in (trail.shortened(), QUICK_QUERY_REPLAYS), (trail, QUERY_REPLAYS):
-            for cloud in self.replays(some, wanted):
+        found = None
+        for trail, wanted in self._ladder(rough):
+            for cloud in self.replays(trail, wanted):
                 draws = Draws(self.layout.scope(cloud.rows), cloud.weights, cloud.genealogy.ancestors)
-                error = relative_error(terms := terms_of(draws), draws.weights, draws.ancestors)
+                error = draws.error_of(terms := terms_of(draws))
                 # Of what is vanishingly rare, a rough bound is all that is promised; but a short trail may lack it.
                 is_bound = terms.any() and dot(draws.weights, terms) < VANISHING
-                if error <= (TRUSTED_BOUND if is_bound and some is trail else SECURE):
+                if error <= (TRUSTED_BOUND if is_bound and wanted is QUERY_REPLAYS else min(SECURE, most)):
                     return draws, terms, error
-                found = (draws, terms, error) if error <= RESOLVED else None
+                found = (draws, terms, error) if error <= most else None
                 if is_bound or not error < HOPELESS:
                     break
         return found
+
+    def _ladder(self, rough: float) -> Iterator[tuple[Trail, tuple[int, ...]]]:
+        """The trails to replay for an average of about this size, and at what sizes, the quickest first."""
+        trail = self.trail
+        if self.before and not trail:  # the latest move can still be made again
+            start, move = self.before
+            trail = trail.marked(Checkpoint(attrs.evolve(self, cloud=start))).extended([move])
+        # A few rows can neither fill a tail that the cloud lacks, nor undo an error that defensive samples share.
+        if trail.recent and self.cloud.genealogy.resampled and NEARLY_HELD / len(self.cloud) < rough < PLACED / SECURE:
+            yield trail.recent, (RECENT_REPLAY,)
+        yield trail.shortened(), QUICK_QUERY_REPLAYS
+        yield trail, QUERY_REPLAYS
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         growing = [move for move in steps.moves if sizes.least_for(move, self.least, len(self.unknowns)) > self.least]

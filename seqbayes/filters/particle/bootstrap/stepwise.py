@@ -14,20 +14,24 @@ import attrs
 from seqbayes.dist.base import Observed
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle import sizes, warnings
+from seqbayes.filters.particle.bootstrap.program import sensor_of
 from seqbayes.filters.particle.bootstrap.splitting import assessed
-from seqbayes.filters.particle.bootstrap.trail import Surprise, Trail, sensor_of
+from seqbayes.filters.particle.bootstrap.trail import Checkpoint, Surprise, Trail
+from seqbayes.filters.particle.checks import Caution
 from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.drawing import Stream, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter
 from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.thresholds import (
     MOST_RETRIES,
+    PLACED,
     QUICK_REPLAY,
     REPLAY_BELOW,
     REPLAYS,
     RETRY_MARGIN,
     RETRY_NUMBERS,
     TAIL_DISCOUNT,
+    UNDRAWN,
 )
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
@@ -48,6 +52,11 @@ class Stepwise(ParticleFilter):
     @property
     def warning(self) -> str | None:
         return self.first_warning or warnings.about_genealogy(self.cloud, self.layout, self.asked, still=False)
+
+    @property
+    def caution(self) -> Caution:
+        light_below = UNDRAWN / len(self.cloud) if self.cloud.genealogy.resampled else math.inf
+        return Caution(light_below, PLACED if self.trail else math.inf)
 
     def snapshot(self) -> CloudSnapshots:
         snapshot = super().snapshot()
@@ -79,7 +88,7 @@ class Stepwise(ParticleFilter):
         trail = self.trail.extended([likelihood]) if isinstance(likelihood, Observed) else Trail()
         surprise, _ = self.surprise.after([cloud.log_evidence - start.log_evidence], [sensor_of(likelihood)])
         later = self.following(stream, cloud=cloud, before=None, trail=trail, surprise=surprise)
-        later = later.mended() if later.is_in_doubt else later.checkpointed(start)
+        later = (later.mended() if later.is_in_doubt else later.checkpointed(start)).noted()
         if likelihood.may_round and not self.first_warning:
             return attrs.evolve(later, first_warning=likelihood.rounding_warning(*later.points()))
         return later
@@ -107,7 +116,13 @@ class Stepwise(ParticleFilter):
         renewed = self.cloud.genealogy.renewals > earlier.genealogy.renewals
         if not (renewed and self.trail.is_due and sizes.may_replay(self.cloud, self.asked)):
             return self
-        return attrs.evolve(self, trail=self.trail.marked(attrs.evolve(self, trail=Trail())))
+        return attrs.evolve(self, trail=self.trail.marked(Checkpoint(attrs.evolve(self, trail=Trail()))))
+
+    def noted(self) -> Self:
+        """With a new stretch of the recent trail, if it is time for one."""
+        if self.trail.until_recent > 0:
+            return self
+        return attrs.evolve(self, trail=self.trail.noting(Checkpoint(attrs.evolve(self, trail=Trail()), deep=False)))
 
     @property
     def is_in_doubt(self) -> bool:

@@ -67,6 +67,10 @@ class Trace:
         self.noises.append(Symbol(self, Op.NORMAL, ()))
         return self.noises[-1]
 
+    def twins(self, factor: float) -> Symbol:
+        self.noises.append(Symbol(self, Op.TWINS, (factor,)))
+        return self.noises[-1]
+
     def uniform(self) -> Symbol:
         self.noises.append(Symbol(self, Op.UNIFORM, ()))
         return self.noises[-1]
