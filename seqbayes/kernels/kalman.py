@@ -11,7 +11,7 @@ from seqbayes.kernels import diffuse
 from seqbayes.kernels.compiler import helper, kernel
 from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, store, where, width
 from seqbayes.kernels.sized import sized
-from seqbayes.kernels.square_root import Flat, factor, move, narrow, read, state_size, work_size
+from seqbayes.kernels.square_root import Flat, factor, move, move_again, narrow, read, read_again, state_size, work_size
 
 MOVE, READ, PULL, WIDEN, SCORE, SETTLE = range(6)
 KIND, START, ROW_STRIDE, FILTER_STRIDE, LENGTH = 0, 1, 5, 9, 13
@@ -98,10 +98,11 @@ def forward(
     Row `k` of the layout says where the four arguments of operation `k` lie in `pool`, or for a move also in
     `matrices` and `roots`. It is skipped where the first is NaN. A belief is a column that holds a state and then the
     log evidence; the one after each row goes into `trail`, unless that is empty. `flag` is where a state says that it
-    is unsettled, if any may be. `work` has room for a state after its `work_size`, for the latest move's noise.
+    is unsettled, if any may be. `work` has `forward_size` numbers.
     """
     size = len(unrolled) if len(unrolled) else size
-    noise, factored = work[work_size(size) :], -1
+    noise, before, works = work, work[state_size(size) :], work[2 * state_size(size) :]
+    factored, alike = -1, flag is None and _is_alike(layout, pool)
     for key in range(keys[0], keys[1]):
         row, end = -1, min(ends[key], last)
         while cursors[key] >= first and row < end:  # a second pass stops short of the row that failed
@@ -109,17 +110,21 @@ def forward(
             for i in range(len(state)):
                 state[i] = beliefs[i, key]
             while row < end:
-                gain, at = 0.0, row - first
+                gain, at, steady = 0.0, row - first, alike
+                for i in range(size, state_size(size)):
+                    before[i] = state[i]
                 for k in range(len(layout)):
-                    number = pool[_place(layout, k, 0, at)]
-                    if not math.isnan(number):
+                    number, own = pool[_place(layout, k, 0, at)], works[k * (size + 2) :]
+                    if math.isnan(number):
+                        steady = False
+                    else:
                         a, b, c = _place(layout, k, 1, at), _place(layout, k, 2, at), _place(layout, k, 3, at)
                         kind = layout[k, KIND]
                         if kind == MOVE and c != factored:
-                            factor(noise, roots[c:], work, size)
+                            factor(noise, roots[c:], own, size)
                             factored = c
                         slopes, third = (matrices[a:], noise) if kind == MOVE else (pool[a:], pool[c:])
-                        gain += _operate(state, kind, number, slopes, pool[b:], third, work, size, flag)
+                        gain += _operate(state, kind, number, slopes, pool[b:], third, own, size, flag)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break
@@ -127,9 +132,58 @@ def forward(
                 if trail.shape[1]:
                     _store(trail, row, state, log_evidence)
                 row += 1
+                for i in range(size, state_size(size)):
+                    steady &= before[i] == state[i]
+                while steady and row < end:  # the covariance has come to rest, and so have the gains
+                    gain = _repeat(state, before, layout, pool, matrices, row - first, works, size)
+                    steady = abs(gain) < math.inf
+                    if steady:
+                        log_evidence += gain
+                        if trail.shape[1]:
+                            _store(trail, row, state, log_evidence)
+                        row += 1
             else:
                 _store(beliefs, key, state, log_evidence)
                 cursors[key] = row
+
+
+def forward_size(size: int, operations: int) -> int:
+    """The latest move's noise, the state before a row, and each operation's gain, after which it has room to work."""
+    return 2 * state_size(size) + operations * (size + 2) + work_size(size)
+
+
+@sized
+def _is_alike(layout: Array, pool: Array) -> bool:
+    """Whether every row that skips nothing does the same to a covariance, by moves and noisy readings."""
+    alike = True
+    for k in range(len(layout)):
+        kind = layout[k, KIND]
+        alike &= layout[k, ROW_STRIDE + 1] == layout[k, ROW_STRIDE + (3 if kind == MOVE else 2)] == 0
+        alike &= kind == MOVE or (kind == READ and pool[layout[k, START + 2]] ** 2 > 0)
+    return alike
+
+
+@sized
+def _repeat(state: Flat, before: Flat, layout: Array, pool: Array, matrices: Array, at: int, works: Flat, size: int) -> Any:
+    """Take the mean alone through a row. If that skips an operation or has no finite result, undo it and return NaN."""
+    gain = 0.0
+    for i in range(size):
+        before[i] = state[i]
+    for k in range(len(layout)):
+        number, a, own = pool[_place(layout, k, 0, at)], layout[k, START + 1], works[k * (size + 2) :]
+        if layout[k, KIND] == MOVE:
+            move_again(state, matrices[a:], pool[_place(layout, k, 2, at) :], own, size)
+            gain += number
+        else:
+            gain += read_again(state, number, pool[a:], pool[_place(layout, k, 3, at)], own, size)
+    bulk = abs(gain)
+    for i in range(size):
+        bulk += abs(state[i])
+    if bulk < math.inf:
+        return gain
+    for i in range(size):
+        state[i] = before[i]
+    return math.nan
 
 
 @sized

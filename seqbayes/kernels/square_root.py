@@ -93,6 +93,21 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size:
 
 
 @sized
+def move_again(state: Flat, matrix: Flat, offset: Flat, work: Flat, size: int) -> None:
+    """What `move` does to the mean."""
+    for i in range(size):
+        mean, bulk = offset[i], abs(offset[i])
+        for k in range(size):
+            entry = matrix[i * size + k]
+            if entry != 0:
+                term = entry * state[k]
+                mean, bulk = mean + term, bulk + abs(term)
+        work[i] = where(state[size + i] == 0, snap(mean, ROUNDING * bulk), mean)
+    for i in range(size):
+        state[i] = work[i]
+
+
+@sized
 def _add(state: Flat, vector: Flat, weight: Real, size: int) -> None:
     """Add `weight * outer(vector, vector)` to the covariance. Each independent part takes its share in turn."""
     for j in range(size):
@@ -139,18 +154,31 @@ def narrow(state: Flat, value: Real, slopes: Flat, variance: Real, gain: Flat, s
 
 @sized
 def read(state: Flat, value: Real, slopes: Flat, sd: Real, log_constant: Real, gain: Flat, size: int) -> Real:
-    """Condition on `value ~ Normal(slopes @ x, sd)`. Returns the log evidence, which is `-inf` for a contradiction."""
+    """Condition on `value ~ Normal(slopes @ x, sd)`. Returns the log evidence, which is `-inf` for a contradiction.
+
+    Unless `sd` is 0, `gain` is left with the Kalman gain and, if it has room, the rest that `read_again` needs.
+    """
     residual, variance = narrow(state, value, slopes, sd * sd, gain, size)
     if anywhere(sd * sd == 0):
         return _read_exactly(state, value, slopes, log_constant, gain, residual, variance, sd * sd == 0, size)
+    log_scale = LOG_TWO_PI + _log(variance)
     for i in range(size):
-        state[i] += gain[i] / variance * residual
-    return log_constant + _log_density(residual, variance)
+        gain[i] /= variance
+        state[i] += gain[i] * residual
+    if len(gain) > size + 1:
+        gain[size], gain[size + 1] = variance, log_scale
+    return log_constant - 0.5 * (log_scale + residual / variance * residual)
 
 
 @sized
-def _log_density(residual: Real, variance: Real) -> Real:
-    return -0.5 * (LOG_TWO_PI + _log(variance) + residual / variance * residual)
+def read_again(state: Flat, value: Real, slopes: Flat, log_constant: Real, gain: Flat, size: int) -> Real:
+    """What `read` does to the mean, given the `gain` that it left on meeting the same covariance, slopes and sd."""
+    residual = value
+    for j in range(size - 1, -1, -1):
+        residual -= slopes[j] * state[j]
+    for i in range(size):
+        state[i] += gain[i] * residual
+    return log_constant - 0.5 * (gain[size + 1] + residual / gain[size] * residual)
 
 
 def _log_in_lanes(x: Real) -> Real:
@@ -198,7 +226,8 @@ def _read_exactly(
         left = where(exact, left, 0.0)
     known = variance == 0
     certainty = _confirm(state, value, slopes, where(known, residual, 0.0), size)
-    return where(known, certainty, log_constant + _log_density(residual, where(known, 1.0, variance)))
+    variance = where(known, 1.0, variance)
+    return where(known, certainty, log_constant - 0.5 * (LOG_TWO_PI + _log(variance) + residual / variance * residual))
 
 
 @helper()

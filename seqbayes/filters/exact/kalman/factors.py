@@ -14,7 +14,7 @@ from seqbayes.filters.exact.kalman.plan import Operation, flatten, is_steady, pl
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import diffuse, kalman
 from seqbayes.kernels.lanes import ROUNDING
-from seqbayes.kernels.square_root import column, state_size, work_size
+from seqbayes.kernels.square_root import column, state_size
 
 
 def plain_seconds(size: int, moves: int) -> float:
@@ -159,7 +159,7 @@ class Normals:
 
         def advance(block: tuple[Array, list[Array]], rows: slice, keys: Keys) -> None:
             layout, (pool, matrices, roots) = block
-            work = scratch(len(states) - 1), scratch(work_size(size) + state_size(size))
+            work = scratch(len(states) - 1), scratch(kalman.forward_size(size, len(layout)))
             forward(*variant, layout, pool, matrices, roots, rows.start, rows.stop, *keys, states, trail, *work)
 
         numbers = max(size if steady else 2 * size**2, 16)
