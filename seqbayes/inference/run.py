@@ -83,7 +83,7 @@ def run(
 def _planned(start: Filter, steps: Steps) -> Filter:
     """Each model on the filter that suits all of its steps."""
     if not isinstance(start, MixtureFilter):
-        return planner.replanned(start, steps)
+        return planner.replanned(start, steps) if len(start.unknowns) > 1 else start  # one has nothing to nest in
     members = {name: planner.replanned(start.members[name], own) for name, own in steps.rivals.items()}
     return attrs.evolve(start, members=start.members | members)
 

@@ -1,5 +1,6 @@
 """Gather the pieces of a run into the columns of its timeline."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.expr import label_text
+from seqbayes.filters.exact.blocks import shared_out
 from seqbayes.filters.protocol import Batch
 from seqbayes.hidden import is_hidden
 from seqbayes.runner.engine import Piece
@@ -20,12 +22,16 @@ class _Texts:
     """A column of text with few distinct values, held as codes. Code 0 is the text of every row that has no other."""
 
     def __init__(self, height: int) -> None:
-        self.codes = np.zeros(height, np.uint32)
+        self.height = height
         self.texts: list[str | None] = [None]
         self.known: dict[str, int] = {}
 
+    @functools.cached_property
+    def codes(self) -> Array:
+        return np.zeros(self.height, np.uint32)
+
     def put(self, places: slice | Array | int, text: str | None) -> None:
-        if isinstance(places, slice) and places == slice(0, len(self.codes)):
+        if isinstance(places, slice) and places == slice(0, self.height):
             self.texts[0] = text
         elif text is not None:
             if text not in self.known:
@@ -99,9 +105,14 @@ class TimelineBuilder:
         import polars as pl
 
         names = [name for name in self.columns if name not in _CLOSING] + list(_CLOSING)
-        results = [_series(name, self.columns[name], name in flags) for name in names]
-        frame = pl.DataFrame([*leading, *results])
-        frame = frame.with_columns(self._kinds.column("belief"), self._warnings.column("warning"))
+        exact = self.columns["error"].strides == (0,) and self.columns["error"][:1].tolist() == [0]
+
+        def column(name: str) -> pl.Series:
+            return _series(name, self.columns[name], name in flags)
+
+        results = shared_out(column, names[:-1] if exact else names, self.height * len(names))
+        constants = [self._kinds.column("belief"), self._warnings.column("warning"), *[pl.lit(0.0).alias("error")] * exact]
+        frame = pl.DataFrame([*leading, *results]).with_columns(constants)
         return frame[[*(series.name for series in leading), "belief", *names, "warning"]]
 
 

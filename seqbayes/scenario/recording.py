@@ -1,6 +1,7 @@
 """The beliefs on a scenario's rows become its table: keys, steps and times, summaries, reports and alerts."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import attrs
@@ -8,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
+from seqbayes.filters.exact.blocks import shared_out
 from seqbayes.filters.protocol import Batch
 from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.engine import Piece
@@ -58,13 +60,20 @@ class Recorder:
     def _leading(self, sparse: bool) -> list[pl.Series]:
         """The key's columns, `step` and `time`."""
         rows, counts, ends = self.rows, np.diff(self.rows.starts), self.rows.starts[1:] - 1
-        if sparse:
-            keys, steps, clock = rows.keys, counts + self.earlier, rows.clock and rows.clock.take(ends)
-        else:
-            keys, steps, clock = rows.keys, step_numbers(rows, self.earlier), rows.clock
-            if keys and len(counts) < len(rows):
-                keys = pl.DataFrame(keys)[np.repeat(np.arange(len(counts), dtype=np.uint32), counts)].get_columns()
-        return [*keys, pl.Series("step", steps), *([clock.column()] if clock else [])]
+        clock = rows.clock.take(ends) if sparse and rows.clock else rows.clock
+
+        def keys() -> list[pl.Series]:
+            if sparse or not rows.keys or len(counts) == len(rows):
+                return rows.keys
+            index = pl.Series(np.repeat(np.arange(len(counts), dtype=np.uint32), counts))
+            return [column.gather(index) for column in rows.keys]
+
+        def places() -> list[pl.Series]:
+            steps = counts + self.earlier if sparse else step_numbers(rows, self.earlier)
+            return [pl.Series("step", steps), *([clock.column()] if clock else [])]
+
+        first, second = shared_out(operator.call, [keys, places], 0 if sparse else 4 * len(rows) * len(rows.keys))
+        return [*first, *second]
 
 
 def step_numbers(rows: Rows, earlier: Array) -> Array:

@@ -20,6 +20,7 @@ from seqbayes.filters.steps import Steps
 from seqbayes.transitions import Move
 
 Block = TypeVar("Block")
+Result = TypeVar("Result")
 
 Keys: TypeAlias = tuple[tuple[int, int], Array, Array]
 """The range of keys to advance; and for every key, its next row and the row that it ends before."""
@@ -27,6 +28,7 @@ Keys: TypeAlias = tuple[tuple[int, int], Array, Array]
 MAX_UNROLLED = 12
 """Up to this many states or unknowns a kernel is compiled for the very size, so that its loops unroll."""
 _FEWEST_FILTERS = 64  # in a tile: enough to repay the work that depends on the rows alone
+_WORTH_A_THREAD = 2**21  # numbers, which take about a millisecond to read
 _MARGIN = 16  # floats in two cache lines
 
 
@@ -41,7 +43,8 @@ def unrolled(size: int) -> tuple[int, ...]:
 
 def scratch(size: int) -> Array:
     """Working space with a margin each side: threads that write to one cache line slow each other down."""
-    return np.empty(size + 2 * _MARGIN)[_MARGIN:-_MARGIN]
+    memory = np.empty(size + 3 * _MARGIN)
+    return memory[_MARGIN + -memory.ctypes.data % 64 // 8 :][:size]  # a vector that straddles two lines is slow
 
 
 def scan_in_blocks(
@@ -56,7 +59,8 @@ def scan_in_blocks(
 
     def work_through(keys: tuple[int, int]) -> None:
         low, high = int(starts[keys[0]]), int(starts[keys[1]])
-        cuts = np.linspace(low, high, 1 + max(1, (high - low) // block_rows)).astype(int).tolist()
+        count = max(1, (high - low) // block_rows)
+        cuts = [low + (high - low) * k // count for k in range(count + 1)]
         pending, coming = list(itertools.pairwise(cuts))[::-1], dict[tuple[int, int], Future[Block]]()
         with ThreadPoolExecutor(1) as ahead:  # one long series is sequential, but its next block can be prepared
             while pending and cursors[keys[1] - 1] >= pending[-1][0]:
@@ -73,13 +77,22 @@ def scan_in_blocks(
                 advance(block, slice(*span), (keys, cursors, ends))
 
     edges = np.searchsorted(starts, np.arange(starts[0], starts[-1], block_rows))
-    groups = list(itertools.pairwise(np.unique(np.append(edges, len(cursors))).tolist()))
+    groups = list(itertools.pairwise(sorted({*edges.tolist(), len(cursors)})))
     for keys in groups[:1]:  # alone, since it may have to compile the kernel
         work_through(keys)
     if len(groups) > 1:
         with ThreadPoolExecutor(cores()) as pool:
             list(pool.map(work_through, groups[1:]))
     return np.asarray(cursors - starts[:-1])
+
+
+def shared_out(function: Callable[[Block], Result], items: Sequence[Block], numbers: int) -> list[Result]:
+    """The function of each item. A second thread takes half of them, if they hold enough numbers to repay it."""
+    if numbers < _WORTH_A_THREAD:
+        return list(map(function, items))
+    with ThreadPoolExecutor(1) as helper:
+        later = helper.submit(lambda: list(map(function, items[len(items) // 2 :])))
+        return [*map(function, items[: len(items) // 2]), *later.result()]
 
 
 def cores() -> int:

@@ -115,13 +115,13 @@ class Normals:
     @quiet
     def sds(self, i: int) -> Array:
         """Of the `i`-th unknown: NaN where it is not yet determined."""
-        total, term, unsettled = self.variances[i].copy(), np.empty(len(self)), self.unsettled
+        total, unsettled = self.variances[i], self.unsettled
         if unsettled:
-            total[total < 0] = np.nan
+            total = np.where(total < 0, np.nan, total)
         for slope, variance in zip(self._row(i), self.variances, strict=False):
-            np.multiply(np.multiply(slope, variance, out=term), slope, out=term)
-            total += np.where(term < 0, np.nan, term) if unsettled else term
-        return np.asarray(np.sqrt(total, out=total))
+            term = slope * variance * slope
+            total = np.add(total, np.where(term < 0, np.nan, term) if unsettled else term, out=term)
+        return np.asarray(np.sqrt(total))
 
     def moments(self, i: int) -> tuple[Array, Array]:
         """The mean and the sd of the `i`-th unknown, which are NaN where it is not yet determined."""

@@ -265,7 +265,7 @@ class KalmanBatch(Normals, Batch):
             if not is_hidden(name):
                 columns[f"{name}_mean"], columns[f"{name}_sd"] = self.moments(i)
         log_evidence = self.columns[-1] if self.proper else np.full(len(self), np.nan)
-        return columns | {"log_evidence": log_evidence, "error": np.zeros(len(self))}
+        return columns | {"log_evidence": log_evidence, "error": np.broadcast_to(0.0, len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
         return self.through(steps, starts, latest=latest)
