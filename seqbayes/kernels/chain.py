@@ -13,50 +13,63 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import compiled_as, helper, kernel
-from seqbayes.kernels.lanes import anywhere, load, store, width
+from seqbayes.kernels.lanes import LANES, anywhere, load, store, width
 from seqbayes.kernels.sized import sized
 
 FAINT = 1e-150
 LOG_FAINT = math.log(FAINT)
 MOVE, WEIGH, FADE = range(3)
-_FEW_LANES, _MANY_LANES = 8, 32  # columns summed at once: 32 fill half of the vector registers of AVX2
+_MANY_LANES = 32  # columns summed at once: 32 fill half of the vector registers of AVX2
 
 Table = tuple[Array, Array, Array]
 
 
+def _panel(size: int) -> int:
+    return LANES if size <= 2 * LANES else _MANY_LANES
+
+
 def padded(size: int) -> int:
-    """The length of a matrix's plain rows, and so of the array that a product goes into."""
-    return size + -size % (_FEW_LANES if size <= 2 * _FEW_LANES else _MANY_LANES)
+    """The length of the array that a product goes into."""
+    return size + -size % _panel(size)
 
 
 def as_table(logs: Array) -> Table:
-    """From a list of vectors, or of matrices."""
-    size = logs.shape[-1]
-    shape = (*logs.shape[:-1], padded(size) if logs.ndim == 3 else size)
-    memory = np.zeros(math.prod(shape) + 8)
-    plain = memory[-memory.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)  # starts on a cache line
-    np.exp(logs, out=plain[..., :size])
+    """From a list of vectors, or of matrices. A plain matrix is a list of panels, each with some of its columns."""
+    plain, size = np.exp(logs, order="C"), logs.shape[-1]
+    if logs.ndim == 3:
+        whole, panel, count = plain, _panel(size), len(logs) * size * padded(size)
+        memory = np.zeros(count + 8)
+        start = -memory.ctypes.data % 64 // 8  # of a cache line
+        plain = memory[start : start + count].reshape(len(logs), padded(size) // panel, size, panel)
+        for k, j in enumerate(range(0, size, panel)):
+            plain[:, k, :, : size - j] = whole[..., j : j + panel]
     faint = (logs < LOG_FAINT) & (logs > -np.inf)
     return plain, np.ascontiguousarray(logs), np.asarray(~faint.any(axis=tuple(range(1, logs.ndim))))
 
 
-def _compiled_multiply() -> Callable[[Array, Array, Array, int], None]:
+def _compiled_multiply() -> Callable[[Array, Array, Array, int, int], None]:
     from seqbayes.kernels.vectors import multiplier
 
-    few, many = multiplier(_FEW_LANES), multiplier(_MANY_LANES)
+    many = multiplier(_MANY_LANES)
 
-    def multiply(weights: Array, matrix: Array, out: Array, size: int) -> None:
-        if size <= 2 * _FEW_LANES:
-            few(weights, matrix, out, size)
-        else:
-            many(weights, matrix, out, size)
+    def multiply(weights: Array, panels: Array, out: Array, size: int, turn: int) -> None:
+        if size > 2 * LANES:
+            for k in range(len(panels)):  # there and back by turns, so that the first panels are still in the cache
+                at = len(panels) - 1 - k if turn & 1 else k
+                many(weights, panels[at], out[at * _MANY_LANES :][:_MANY_LANES], size)
+            return
+        for k in range((size + LANES - 1) // LANES):
+            even, odd = 0.0, weights[0] * load(panels[k, 0], 0, 1, LANES)
+            for i in range(1, size):  # in two sums, since each addition has to wait for the last
+                even, odd = odd, even + weights[i] * load(panels[k, i], 0, 1, LANES)
+            store(out, k * LANES, even + odd, LANES)
 
     return multiply
 
 
 @compiled_as(_compiled_multiply)
-def _multiply(weights: Array, matrix: Array, out: Array, size: int) -> None:
-    np.dot(weights, matrix, out)
+def _multiply(weights: Array, panels: Array, out: Array, size: int, turn: int) -> None:
+    np.matmul(weights, panels, out.reshape(len(panels), -1))
 
 
 def _log_inflow_loop(weights: Array, logs: Array, entry: int, j: int, size: int) -> float:
@@ -119,7 +132,7 @@ def _settle_logs(weights: Array, size: int) -> tuple[bool, float]:
 def _move_logs(weights: Array, table: Table, entry: int, spare: Array, out: Array, size: int) -> bool:
     for i in range(size):
         spare[i] = math.exp(weights[i])
-    _multiply(spare, table[0][entry], out, size)
+    _multiply(spare, table[0][entry], out, size, 0)
     for j in range(size):
         out[j] = math.log(out[j]) if out[j] > FAINT else _log_inflow(weights, table[1], entry, j, size)
     for j in range(size):
@@ -128,10 +141,12 @@ def _move_logs(weights: Array, table: Table, entry: int, spare: Array, out: Arra
 
 
 @sized
-def move(weights: Array, in_logs: bool, table: Table, entry: int, spare: Array, out: Array, size: int) -> bool:
+def move(
+    weights: Array, in_logs: bool, table: Table, entry: int, spare: Array, out: Array, size: int, turn: int
+) -> bool:
     """Multiply the weights by a transition matrix. Returns whether they are now logs."""
     if not in_logs and table[2][entry]:
-        _multiply(weights, table[0][entry], out, size)
+        _multiply(weights, table[0][entry], out, size, turn)
         return _settle_plain(weights, out, 1.0, size)
     if not in_logs:
         _take_logs(weights, size)
@@ -143,9 +158,12 @@ def weigh(weights: Array, in_logs: bool, table: Table, entry: int, size: int) ->
     """Bayes' rule, for a likelihood of at most 1. Returns whether the weights are now logs, and the log evidence."""
     if in_logs or not table[2][entry]:
         return fade(weights, in_logs, 1.0, table[1], entry, size)
-    total = 0.0
+    total, likelihood, whole = 0.0, table[0][entry], size - size % width()
+    for i in range(0, whole, width()):
+        store(weights, i, load(weights, i, 1, width()) * load(likelihood, i, 1, width()), width())
+    for i in range(whole, size):
+        weights[i] *= likelihood[i]
     for i in range(size):
-        weights[i] *= table[0][entry, i]
         total += weights[i]
     if total == 0:
         return False, -math.inf
@@ -176,13 +194,15 @@ def forward(
     ends: Array,
     beliefs: tuple[Array, Array, Array],
     trail: tuple[Array, Array, Array],
+    gains: bool,
     work: tuple[Array, Array, Array],
 ) -> None:
     """Advance each key's belief and cursor through a block of rows, stopping short of an impossible one.
 
     On a row, operation `k` uses the entry `entries[k, row]` of its table, or is skipped if that is negative. A vector's
     scalar is the log of the factor taken out of a likelihood, or the power of a fading. Beliefs are columns of
-    `(weights, in_logs, log_evidence)`; the one after each row goes into `trail`, unless that is empty.
+    `(weights, in_logs, log_evidence)`; the one after each row goes into `trail`, unless that is empty. With `gains`, it
+    gets only the row's own log evidence.
     """
     weights, spare, out = work
     size = len(unrolled) if len(unrolled) else len(weights)
@@ -193,23 +213,25 @@ def forward(
             for i in range(size):
                 weights[i] = beliefs[0][i, key]
             while row < end:
+                total = 0.0
                 for k in range(len(kinds)):
                     entry = entries[k, row - first]
                     if entry < 0:
                         continue
                     if kinds[k] == MOVE:
-                        in_logs = move(weights, in_logs, matrices, entry, spare, out, size)
+                        in_logs = move(weights, in_logs, matrices, entry, spare, out, size, row)
                     elif kinds[k] == WEIGH:
                         in_logs, gain = weigh(weights, in_logs, vectors, entry, size)
-                        log_evidence += gain + scalars[entry]
+                        total += gain + scalars[entry]
                     else:
                         in_logs, gain = fade(weights, in_logs, scalars[entry], vectors[1], entry, size)
-                        log_evidence = log_evidence if gain > -math.inf else gain
+                        total = total if gain > -math.inf else gain
+                log_evidence += total
                 if log_evidence == -math.inf:
                     row, end = -1, row
                     break
                 if len(trail[1]):
-                    _store(trail, row, weights, in_logs, log_evidence, size)
+                    _store(trail, row, weights, in_logs, total if gains else log_evidence, size)
                 row += 1
             else:
                 _store(beliefs, key, weights, in_logs, log_evidence, size)

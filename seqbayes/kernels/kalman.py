@@ -133,7 +133,7 @@ def forward(
                     _store(trail, row, state, log_evidence)
                 row += 1
                 for i in range(size, state_size(size)):
-                    steady &= before[i] == state[i]
+                    steady &= (before[i] == state[i]) & (i >= 2 * size or state[i] > 0)
                 while steady and row < end:  # the covariance has come to rest, and so have the gains
                     gain = _repeat(state, before, layout, pool, matrices, row - first, works, size)
                     steady = abs(gain) < math.inf
@@ -166,17 +166,16 @@ def _is_alike(layout: Array, pool: Array) -> bool:
 @sized
 def _repeat(state: Flat, before: Flat, layout: Array, pool: Array, matrices: Array, at: int, works: Flat, size: int) -> Any:
     """Take the mean alone through a row. If that skips an operation or has no finite result, undo it and return NaN."""
-    gain = 0.0
+    gain = bulk = 0.0
     for i in range(size):
         before[i] = state[i]
     for k in range(len(layout)):
         number, a, own = pool[_place(layout, k, 0, at)], layout[k, START + 1], works[k * (size + 2) :]
         if layout[k, KIND] == MOVE:
-            move_again(state, matrices[a:], pool[_place(layout, k, 2, at) :], own, size)
-            gain += number
+            bulk += number + move_again(state, matrices[a:], pool[_place(layout, k, 2, at) :], own, size)
         else:
             gain += read_again(state, number, pool[a:], pool[_place(layout, k, 3, at)], own, size)
-    bulk = abs(gain)
+    bulk += abs(gain)
     for i in range(size):
         bulk += abs(state[i])
     if bulk < math.inf:

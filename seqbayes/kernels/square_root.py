@@ -93,18 +93,20 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size:
 
 
 @sized
-def move_again(state: Flat, matrix: Flat, offset: Flat, work: Flat, size: int) -> None:
-    """What `move` does to the mean."""
+def move_again(state: Flat, matrix: Flat, offset: Flat, work: Flat, size: int) -> Real:
+    """What `move` does to the mean, if no variance is zero. Returns the size of the terms, which may have overflowed."""
+    bulk = 0.0
     for i in range(size):
-        mean, bulk = offset[i], abs(offset[i])
+        mean = offset[i]
         for k in range(size):
             entry = matrix[i * size + k]
             if entry != 0:
                 term = entry * state[k]
                 mean, bulk = mean + term, bulk + abs(term)
-        work[i] = where(state[size + i] == 0, snap(mean, ROUNDING * bulk), mean)
+        work[i] = mean
     for i in range(size):
         state[i] = work[i]
+    return bulk
 
 
 @sized

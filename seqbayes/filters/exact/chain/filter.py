@@ -16,7 +16,8 @@ from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
 from seqbayes.filters.exact import blocks
 from seqbayes.filters.exact.chain.blend import Blend
-from seqbayes.filters.exact.chain.plan import Plan, across_states, log_matrix, plan_each, read_fading, scaled
+from seqbayes.filters.exact.chain.forward import Forward, room
+from seqbayes.filters.exact.chain.plan import across_states, log_matrix, plan_each, read_fading, scaled
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.points import PointFilter
 from seqbayes.filters.protocol import Batch, Record
@@ -83,7 +84,7 @@ class ChainFilter(ExactFilter, PointFilter):
             return self._with(weights, in_logs)
         table = chain.as_table(log_matrix(move, self.name, self.labels))
         work = np.empty(size), np.empty(chain.padded(size))
-        return self._with(weights, chain.move(weights, self.in_logs, table, 0, *work, size))
+        return self._with(weights, chain.move(weights, self.in_logs, table, 0, *work, size, 0))
 
     def _with(self, weights: Array, in_logs: bool, gain: float = 0.0) -> Self:
         return type(self)(self.name, self.labels, frozen_array(weights), bool(in_logs), self.log_evidence + gain)
@@ -173,24 +174,14 @@ class ChainBatch(Batch):
 
     def summaries(self) -> dict[str, Array]:
         columns = {f"{self.name}_{label_text(s)}": row for s, row in zip(self.states, self.chances, strict=True)}
-        return columns | {"log_evidence": self.log_evidence, "error": np.zeros(len(self))}
+        return columns | {"log_evidence": self.log_evidence, "error": np.broadcast_to(0.0, len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool, backward: bool = False) -> tuple[Self, Array]:
         size, length = len(self.states), 0 if latest else len(steps)
         filters = np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence)
-        trail = np.empty((size, length)), np.empty(length, bool), np.empty(length)
-        operations = len(steps) * (1 + len(steps.moves) + len(steps.likelihoods))
-        forward = chain.forward.choose(operations * (2e-6 + 6e-7 * size), blocks.unrolled(size))
-
-        def prepare(rows: slice) -> Plan:
-            return Plan.of(steps.take(rows), self.name, self.states, backward=backward)
-
-        def advance(plan: Plan, rows: slice, keys: blocks.Keys) -> None:
-            work = blocks.scratch(size), blocks.scratch(size), blocks.scratch(chain.padded(size))
-            forward(blocks.unrolled(size), *plan, rows.start, *keys, filters, trail, work)
-
-        # A block may need a likelihood for each row and state, and must be long enough to repay its matrices.
-        taken = blocks.scan_in_blocks(starts, max(2**20 // max(size, 8), 2**12), prepare, advance)
+        operations, trail = len(steps) * (1 + len(steps.moves) + len(steps.likelihoods)), room(size, length)
+        kernel = chain.forward.choose(operations * (2e-6 + 6e-7 * size), blocks.unrolled(size))
+        taken = Forward(kernel, self.name, self.states, steps, backward, trail).scan(filters, starts)
         if latest:
             return type(self)(self.name, self.states, *filters), taken
         return type(self)(self.name, self.states, *trail).take(blocks.rows_taken(starts, taken)), taken
