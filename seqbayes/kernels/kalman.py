@@ -9,7 +9,7 @@ from typing import Any
 from seqbayes.arrays import Array
 from seqbayes.kernels import diffuse
 from seqbayes.kernels.compiler import helper, kernel
-from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, store, where, width
+from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, store, tail, where, width
 from seqbayes.kernels.sized import sized
 from seqbayes.kernels.square_root import Flat, factor, move, move_again, narrow, read, read_again, state_size, work_size
 
@@ -114,23 +114,23 @@ def forward(
                 for i in range(size, state_size(size)):
                     before[i] = state[i]
                 for k in range(len(layout)):
-                    number, own = pool[_place(layout, k, 0, at)], works[k * (size + 2) :]
+                    number, own = tail(pool, _place(layout, k, 0, at))[0], tail(works, k * (size + 2))
                     if math.isnan(number):
                         steady = False
                     else:
-                        a, b, c = _place(layout, k, 1, at), _place(layout, k, 2, at), _place(layout, k, 3, at)
-                        kind = layout[k, KIND]
+                        kind, b, c = layout[k, KIND], tail(pool, _place(layout, k, 2, at)), _place(layout, k, 3, at)
                         if kind == MOVE and c != factored:
                             factor(noise, roots[c:], own, size)
                             factored = c
-                        slopes, third = (matrices[a:], noise) if kind == MOVE else (pool[a:], pool[c:])
-                        gain += _operate(state, kind, number, slopes, pool[b:], third, own, size, flag)
+                        a = tail(matrices if kind == MOVE else pool, _place(layout, k, 1, at))
+                        third = noise if kind == MOVE else tail(pool, c)
+                        gain += _operate(state, kind, number, a, b, third, own, size, flag)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break
                 log_evidence += gain
                 if trail.shape[1]:
-                    _store(trail, row, state, log_evidence)
+                    _store(trail, row, state, log_evidence, size)
                 row += 1
                 for i in range(size, state_size(size)):
                     steady &= (before[i] == state[i]) & (i >= 2 * size or state[i] > 0)
@@ -140,10 +140,10 @@ def forward(
                     if steady:
                         log_evidence += gain
                         if trail.shape[1]:
-                            _store(trail, row, state, log_evidence)
+                            _store(trail, row, state, log_evidence, size)
                         row += 1
             else:
-                _store(beliefs, key, state, log_evidence)
+                _store(beliefs, key, state, log_evidence, size)
                 cursors[key] = row
 
 
@@ -170,11 +170,12 @@ def _repeat(state: Flat, before: Flat, layout: Array, pool: Array, matrices: Arr
     for i in range(size):
         before[i] = state[i]
     for k in range(len(layout)):
-        number, a, own = pool[_place(layout, k, 0, at)], layout[k, START + 1], works[k * (size + 2) :]
+        number, own = tail(pool, _place(layout, k, 0, at))[0], tail(works, k * (size + 2))
+        a = layout[k, START + 1]
         if layout[k, KIND] == MOVE:
-            bulk += number + move_again(state, matrices[a:], pool[_place(layout, k, 2, at) :], own, size)
+            bulk += number + move_again(state, tail(matrices, a), tail(pool, _place(layout, k, 2, at)), own, size)
         else:
-            gain += read_again(state, number, pool[a:], pool[_place(layout, k, 3, at)], own, size)
+            gain += read_again(state, number, tail(pool, a), tail(pool, _place(layout, k, 3, at))[0], own, size)
     bulk += abs(gain)
     for i in range(size):
         bulk += abs(state[i])
@@ -191,10 +192,13 @@ def _place(layout: Array, k: int, slot: int, row: int) -> Any:
 
 
 @sized
-def _store(into: Array, at: int, state: Array, log_evidence: float) -> None:
-    for i in range(len(state)):
-        into[i, at] = state[i]
-    into[-1, at] = log_evidence
+def _store(into: Array, at: int, state: Array, log_evidence: float, size: int) -> None:
+    column = max(at, 0)  # which spares the test for a negative index
+    for i in range(state_size(size)):
+        into[i, column] = state[i]
+    for i in range(state_size(size), len(state)):
+        into[i, column] = state[i]
+    into[-1, column] = log_evidence
 
 
 @kernel(_nrt=False)

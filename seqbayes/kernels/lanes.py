@@ -46,6 +46,11 @@ def store(array: Array, at: int, value: Real, used: int) -> None:
     array[at] = value
 
 
+def tail(array: Array, start: int) -> Array:
+    """A flat array from a start that is in bounds. Compiled, a slice's checks cost as much as a small filter's step."""
+    return array[start:]
+
+
 def where(condition: Any, yes: Real, no: Real) -> Real:
     return yes if condition else no
 

@@ -155,6 +155,12 @@ def _store(context: Any, builder: Any, array: Any, at: Any, vector: Any, used: A
     return context.get_dummy_value()
 
 
+def _tail(context: Any, builder: Any, array: Any, start: Any) -> Any:
+    floats, size = context.make_array(_FLAT)(context, builder, array), cgutils.intp_t(8)
+    populate_array(floats, builder.gep(floats.data, [start]), [builder.sub(floats.nitems, start)], [size], size, None)
+    return floats._getvalue()  # noqa: SLF001
+
+
 for _scalar in types.Number, types.Boolean:
     lower_cast(_scalar, _Lanes)(_convert)
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
@@ -176,6 +182,7 @@ _define(lanes.anywhere, types.boolean(_TRUTHS), _anywhere)
 _define(lanes.width, types.intp(), lambda *_: cgutils.intp_t(LANES))
 _define(lanes.in_lanes, _REALS[::1](_FLAT), _in_lanes)
 _define(lanes.load, _REALS(_FLAT, types.intp, types.intp, types.intp), _load)
+_define(lanes.tail, _FLAT(_FLAT, types.intp), _tail)
 _define(lanes.store, types.void(_FLAT, types.intp, _REALS, types.intp), _store)
 
 
