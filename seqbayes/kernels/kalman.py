@@ -164,7 +164,9 @@ def _is_alike(layout: Array, pool: Array) -> bool:
 
 
 @sized
-def _repeat(state: Flat, before: Flat, layout: Array, pool: Array, matrices: Array, at: int, works: Flat, size: int) -> Any:
+def _repeat(
+    state: Flat, before: Flat, layout: Array, pool: Array, matrices: Array, at: int, works: Flat, size: int
+) -> Any:
     """Take the mean alone through a row. If that skips an operation or has no finite result, undo it and return NaN."""
     gain = bulk = 0.0
     for i in range(size):

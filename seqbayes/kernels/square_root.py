@@ -94,7 +94,7 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size:
 
 @sized
 def move_again(state: Flat, matrix: Flat, offset: Flat, work: Flat, size: int) -> Real:
-    """What `move` does to the mean, if no variance is zero. Returns the size of the terms, which may have overflowed."""
+    """What `move` does to the mean, if no variance is zero. Returns the bulk of the terms, which may overflow."""
     bulk = 0.0
     for i in range(size):
         mean = offset[i]

@@ -111,7 +111,11 @@ class TimelineBuilder:
             return _series(name, self.columns[name], name in flags)
 
         results = shared_out(column, names[:-1] if exact else names, self.height * len(names))
-        constants = [self._kinds.column("belief"), self._warnings.column("warning"), *[pl.lit(0.0).alias("error")] * exact]
+        constants = [
+            self._kinds.column("belief"),
+            self._warnings.column("warning"),
+            *[pl.lit(0.0).alias("error")] * exact,
+        ]
         frame = pl.DataFrame([*leading, *results]).with_columns(constants)
         return frame[[*(series.name for series in leading), "belief", *names, "warning"]]
 

@@ -46,16 +46,16 @@ class Forward:
         first, middle, last = int(starts[0]), int(starts[0] + starts[-1]) // 2, int(starts[-1])
         is_long = len(starts) == 2 and self.trail[0].size >= WORTH_HALVING and middle - first > 2 * LEAD
         if not (is_long and (guess := self._guess(beliefs, middle))):
-            return self._advance(beliefs, starts)
+            return self.in_order(beliefs, starts)
         # The first write to a page is slow, and both halves would wait for the same ones.
         pages = np.array_split(self.trail[0].ravel()[::_PAGE], 2)
         blocks.shared_out(lambda some: np.copyto(some, 0.0), pages, self.trail[0].size)
         halves = (beliefs, np.array([first, middle]), False), (_take(guess, [0]), np.array([middle, last]), True)
-        early, late = blocks.shared_out(lambda half: self._advance(*half), halves, self.trail[0].size)
+        early, late = blocks.shared_out(lambda half: self.in_order(*half), halves, self.trail[0].size)
         if early < middle - first:
             return early
         if not _agree(beliefs, guess):
-            return early + self._advance(beliefs, halves[1][1])
+            return early + self.in_order(beliefs, halves[1][1])
         log_evidence = self.trail[2][middle - 1 : middle + late.item()]
         np.cumsum(log_evidence, out=log_evidence)
         for part, column in zip(beliefs, self.trail, strict=True):
@@ -65,10 +65,11 @@ class Forward:
     def _guess(self, start: Beliefs, row: int) -> Beliefs | None:
         """The belief before a row, if starting twice as far back leads to the same one."""
         steps, both = self.steps.take(np.r_[row - LEAD : row, row - 2 * LEAD : row]), _take(start, [0, 0])
-        attrs.evolve(self, steps=steps, trail=room(len(self.states), 0))._advance(both, LEAD * np.array([0, 1, 3]))
+        attrs.evolve(self, steps=steps, trail=room(len(self.states), 0)).in_order(both, LEAD * np.array([0, 1, 3]))
         return guess if _agree(guess := _take(both, [0]), _take(both, [1])) else None
 
-    def _advance(self, beliefs: Beliefs, starts: Array, gains: bool = False) -> Array:
+    def in_order(self, beliefs: Beliefs, starts: Array, gains: bool = False) -> Array:
+        """As `scan`, with no guess. With `gains`, the trail gets each row's own log evidence, to be added up later."""
         size = len(self.states)
 
         def prepare(rows: slice) -> Plan:

@@ -11,7 +11,7 @@ from seqbayes import dist
 from seqbayes.beliefs.belief import belief_of
 from seqbayes.expr import parse
 from seqbayes.filters.exact import blocks
-from seqbayes.filters.exact.chain import plan
+from seqbayes.filters.exact.chain import forward, plan
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.steps import Steps
 from seqbayes.transitions import Move
@@ -232,3 +232,25 @@ def test_columns_of_predictions_equal_single_predictions(model):
         expected = [one.mean(), one.sd(), one.mode(), one.quantile(0.9), one.cdf(2), 1 - one.cdf(2)]
         columns = [law.mean(), law.sd(), law.mode(), law.quantile(0.9), np.exp(law.log_cdf(2)), np.exp(law.log_sf(2))]
         assert [column[row] for column in columns] == approx(expected)
+
+
+@pytest.mark.parametrize("stop", [300, 100, 150, 200])
+@pytest.mark.parametrize("guess", ["right", "wrong", "none"])
+def test_a_series_in_two_halves_is_the_same_to_the_last_bit(either_way, monkeypatch, guess, stop):
+    mixing = [[0.4, 0.3, 0.3], [0.3, 0.4, 0.3], [0.3, 0.3, 0.4]]
+    apart = [[0.6, 0.4, 0], [0.5, 0.5, 0], [0, 0, 1]]  # a guess never reaches state 2, which only the first row does
+    matrix, dt = np.array({"right": mixing, "wrong": apart, "none": DECAY}[guess]), np.arange(300)
+    moves = moving(sb.Markov(written(DECAY)), dt == 0), moving(sb.Markov(written(matrix)), dt > 0)
+    y, widths = np.where(dt == stop, -1, 0.5), 1 + np.random.default_rng(0).random(300)
+    steps = Steps(300, moves, (dist.Uniform(low=0, high="w + x").observe(y, w=widths),))
+    whole, _ = fleet_of(1).scan(steps, np.array([0, 300]), latest=False)
+
+    verdicts, agree = [], forward._agree
+    monkeypatch.setattr(forward, "_agree", lambda *both: verdicts.append(agree(*both)) or verdicts[-1])
+    monkeypatch.setattr(forward, "LEAD", 24)
+    monkeypatch.setattr(forward, "WORTH_HALVING", 0)
+    monkeypatch.setattr(blocks, "_WORTH_A_THREAD", 0)
+    halved, taken = fleet_of(1).scan(steps, np.array([0, 300]), latest=False)
+    assert list(taken) == [stop]
+    assert np.array_equal(halved.weights, whole.weights) and np.array_equal(halved.log_evidence, whole.log_evidence)
+    assert stop < 150 or verdicts == {"right": [True, True], "wrong": [True, False], "none": [False]}[guess]

@@ -206,3 +206,24 @@ def test_columns_of_queries_equal_single_queries():
         assert later.law(sensor, {"k": k}).mean()[row] == approx(belief.predictive(sensor, k=k[row]).mean())
     assert batch.law(parse("p * v"), {}) is None
     assert batch.law(sensor, {"k": -k}) is None
+
+
+@pytest.mark.parametrize("late", [0.5, None, "<3", 1e200])
+def test_a_covariance_at_rest_changes_no_bit_of_the_results(either_way, late):
+    """A row that is scanned alone always works out its covariance."""
+    rng, rows = np.random.default_rng(0), 90
+    turn = {"p": dist.Normal(mean="0.3 * p + 0.2 * v + push", sd=1), "v": dist.Normal(mean="0.1 * v", sd=2)}
+    values = [late if row == 60 else value for row, value in enumerate(rng.normal(size=rows))]
+    speeds = dist.LogNormal(log_mean="v", log_sd=0.3).observe(rng.lognormal(size=rows))
+    moves = (
+        moving(turn, np.arange(rows) != 30, push=rng.normal(size=rows)),
+        moving({"v": sb.RandomWalk(1)}, np.ones(rows)),
+    )
+    steps, batch = Steps(rows, moves, (POSITION.observe(values), speeds)), batch_of(PRIOR)
+    every, (taken,) = batch.scan(steps, np.array([0, rows]), latest=False)
+    assert taken == (rows if late in (0.5, None) else 60)
+    assert np.array_equal(every.variances[:, 50], every.variances[:, 51])
+    for row in range(taken):
+        batch, _ = batch.scan(steps.take(slice(row, row + 1)), np.array([0, 1]), latest=True)
+        assert np.array_equal(batch.columns[:, 0], every.columns[:, row])
+    assert np.array_equal(batch_of(PRIOR).scan(steps, np.array([0, rows]), latest=True)[0].columns, batch.columns)
