@@ -133,7 +133,7 @@ def test_threads_change_nothing(monkeypatch):
     )
     results = []
     for cores in 1, 3:
-        monkeypatch.setattr(blocks, "_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(blocks, "cores", lambda cores=cores: cores)
         results.append(fleet_of(len(starts) - 1).scan(steps, starts, latest=True)[0])
     assert np.array_equal(results[0].weights, results[1].weights)
     for key in 2500, len(starts) - 2:
