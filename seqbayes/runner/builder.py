@@ -105,29 +105,24 @@ class TimelineBuilder:
         import polars as pl
 
         names = [name for name in self.columns if name not in _CLOSING] + list(_CLOSING)
-        exact = self.columns["error"].strides == (0,) and self.columns["error"][:1].tolist() == [0]
-
-        def column(name: str) -> pl.Series:
-            return _series(name, self.columns[name], name in flags)
-
-        results = shared_out(column, names[:-1] if exact else names, self.height * len(names))
-        constants = [
-            self._kinds.column("belief"),
-            self._warnings.column("warning"),
-            *[pl.lit(0.0).alias("error")] * exact,
-        ]
-        frame = pl.DataFrame([*leading, *results]).with_columns(constants)
+        numbers = self.height * len(names)
+        columns = shared_out(lambda name: _column(name, self.columns[name], name in flags), names, numbers)
+        columns += [*leading, self._kinds.column("belief"), self._warnings.column("warning")]
+        frame = pl.DataFrame([each for each in columns if isinstance(each, pl.Series)])
+        frame = frame.with_columns(each for each in columns if isinstance(each, pl.Expr))
         return frame[[*(series.name for series in leading), "belief", *names, "warning"]]
 
 
 _CLOSING = ("log_evidence", "error")
 
 
-def _series(name: str, values: Array, flag: bool) -> "pl.Series":
+def _column(name: str, values: Array, flag: bool) -> "pl.Expr | pl.Series":
     import polars as pl
 
     if values.dtype == np.object_:
         return pl.Series(name, [None if value != value else label_text(value) for value in values], pl.String)
+    if not flag and values.strides == (0,) and np.isfinite(values[:1]).any():  # a constant is never written out
+        return pl.lit(float(values[0]), pl.Float64).alias(name)
     series = pl.Series(name, np.asarray(values, float))
     if not math.isfinite(series.sum()):  # one quick pass clears nearly every column
         series = series.set(~series.is_finite(), None)

@@ -72,7 +72,8 @@ class Recorder:
             steps = counts + self.earlier if sparse else step_numbers(rows, self.earlier)
             return [pl.Series("step", steps), *([clock.column()] if clock else [])]
 
-        first, second = shared_out(operator.call, [keys, places], 0 if sparse else 4 * len(rows) * len(rows.keys))
+        numbers = 0 if sparse else 2 * len(rows) * len(rows.keys)  # a text takes the room of two
+        first, second = shared_out(operator.call, [keys, places], numbers)
         return [*first, *second]
 
 
