@@ -9,9 +9,9 @@ from typing import Any
 from seqbayes.arrays import Array
 from seqbayes.kernels import diffuse
 from seqbayes.kernels.compiler import helper, kernel
-from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, store, where, width
+from seqbayes.kernels.lanes import Real, anywhere, in_lanes, load, store, tail, where, width
 from seqbayes.kernels.sized import sized
-from seqbayes.kernels.square_root import Flat, factor, move, narrow, read, state_size, work_size
+from seqbayes.kernels.square_root import Flat, factor, move, move_again, narrow, read, read_again, state_size, work_size
 
 MOVE, READ, PULL, WIDEN, SCORE, SETTLE = range(6)
 KIND, START, ROW_STRIDE, FILTER_STRIDE, LENGTH = 0, 1, 5, 9, 13
@@ -98,10 +98,11 @@ def forward(
     Row `k` of the layout says where the four arguments of operation `k` lie in `pool`, or for a move also in
     `matrices` and `roots`. It is skipped where the first is NaN. A belief is a column that holds a state and then the
     log evidence; the one after each row goes into `trail`, unless that is empty. `flag` is where a state says that it
-    is unsettled, if any may be. `work` has room for a state after its `work_size`, for the latest move's noise.
+    is unsettled, if any may be. `work` has `forward_size` numbers.
     """
     size = len(unrolled) if len(unrolled) else size
-    noise, factored = work[work_size(size) :], -1
+    noise, before, works = work, work[state_size(size) :], work[2 * state_size(size) :]
+    factored, alike = -1, flag is None and _is_alike(layout, pool)
     for key in range(keys[0], keys[1]):
         row, end = -1, min(ends[key], last)
         while cursors[key] >= first and row < end:  # a second pass stops short of the row that failed
@@ -109,27 +110,82 @@ def forward(
             for i in range(len(state)):
                 state[i] = beliefs[i, key]
             while row < end:
-                gain, at = 0.0, row - first
+                gain, at, steady = 0.0, row - first, alike
+                for i in range(size, state_size(size)):
+                    before[i] = state[i]
                 for k in range(len(layout)):
-                    number = pool[_place(layout, k, 0, at)]
-                    if not math.isnan(number):
-                        a, b, c = _place(layout, k, 1, at), _place(layout, k, 2, at), _place(layout, k, 3, at)
-                        kind = layout[k, KIND]
+                    number, own = tail(pool, _place(layout, k, 0, at))[0], tail(works, k * (size + 2))
+                    if math.isnan(number):
+                        steady = False
+                    else:
+                        kind, b, c = layout[k, KIND], tail(pool, _place(layout, k, 2, at)), _place(layout, k, 3, at)
                         if kind == MOVE and c != factored:
-                            factor(noise, roots[c:], work, size)
+                            factor(noise, roots[c:], own, size)
                             factored = c
-                        slopes, third = (matrices[a:], noise) if kind == MOVE else (pool[a:], pool[c:])
-                        gain += _operate(state, kind, number, slopes, pool[b:], third, work, size, flag)
+                        a = tail(matrices if kind == MOVE else pool, _place(layout, k, 1, at))
+                        third = noise if kind == MOVE else tail(pool, c)
+                        gain += _operate(state, kind, number, a, b, third, own, size, flag)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break
                 log_evidence += gain
                 if trail.shape[1]:
-                    _store(trail, row, state, log_evidence)
+                    _store(trail, row, state, log_evidence, size)
                 row += 1
+                for i in range(size, state_size(size)):
+                    steady &= (before[i] == state[i]) & (i >= 2 * size or state[i] > 0)
+                while steady and row < end:  # the covariance has come to rest, and so have the gains
+                    gain = _repeat(state, before, layout, pool, matrices, row - first, works, size)
+                    steady = abs(gain) < math.inf
+                    if steady:
+                        log_evidence += gain
+                        if trail.shape[1]:
+                            _store(trail, row, state, log_evidence, size)
+                        row += 1
             else:
-                _store(beliefs, key, state, log_evidence)
+                _store(beliefs, key, state, log_evidence, size)
                 cursors[key] = row
+
+
+def forward_size(size: int, operations: int) -> int:
+    """The latest move's noise, the state before a row, and each operation's gain, after which it has room to work."""
+    return 2 * state_size(size) + operations * (size + 2) + work_size(size)
+
+
+@sized
+def _is_alike(layout: Array, pool: Array) -> bool:
+    """Whether every row that skips nothing does the same to a covariance, by moves and noisy readings."""
+    alike = True
+    for k in range(len(layout)):
+        kind = layout[k, KIND]
+        alike &= layout[k, ROW_STRIDE + 1] == layout[k, ROW_STRIDE + (3 if kind == MOVE else 2)] == 0
+        alike &= kind == MOVE or (kind == READ and pool[layout[k, START + 2]] ** 2 > 0)
+    return alike
+
+
+@sized
+def _repeat(
+    state: Flat, before: Flat, layout: Array, pool: Array, matrices: Array, at: int, works: Flat, size: int
+) -> Any:
+    """Take the mean alone through a row. If that skips an operation or has no finite result, undo it and return NaN."""
+    gain = bulk = 0.0
+    for i in range(size):
+        before[i] = state[i]
+    for k in range(len(layout)):
+        number, own = tail(pool, _place(layout, k, 0, at))[0], tail(works, k * (size + 2))
+        a = layout[k, START + 1]
+        if layout[k, KIND] == MOVE:
+            bulk += number + move_again(state, tail(matrices, a), tail(pool, _place(layout, k, 2, at)), own, size)
+        else:
+            gain += read_again(state, number, tail(pool, a), tail(pool, _place(layout, k, 3, at))[0], own, size)
+    bulk += abs(gain)
+    for i in range(size):
+        bulk += abs(state[i])
+    if bulk < math.inf:
+        return gain
+    for i in range(size):
+        state[i] = before[i]
+    return math.nan
 
 
 @sized
@@ -138,10 +194,13 @@ def _place(layout: Array, k: int, slot: int, row: int) -> Any:
 
 
 @sized
-def _store(into: Array, at: int, state: Array, log_evidence: float) -> None:
-    for i in range(len(state)):
-        into[i, at] = state[i]
-    into[-1, at] = log_evidence
+def _store(into: Array, at: int, state: Array, log_evidence: float, size: int) -> None:
+    column = max(at, 0)  # which spares the test for a negative index
+    for i in range(state_size(size)):
+        into[i, column] = state[i]
+    for i in range(state_size(size), len(state)):
+        into[i, column] = state[i]
+    into[-1, column] = log_evidence
 
 
 @kernel(_nrt=False)

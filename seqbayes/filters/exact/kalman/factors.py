@@ -14,7 +14,7 @@ from seqbayes.filters.exact.kalman.plan import Operation, flatten, is_steady, pl
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import diffuse, kalman
 from seqbayes.kernels.lanes import ROUNDING
-from seqbayes.kernels.square_root import column, state_size, work_size
+from seqbayes.kernels.square_root import column, state_size
 
 
 def plain_seconds(size: int, moves: int) -> float:
@@ -115,13 +115,13 @@ class Normals:
     @quiet
     def sds(self, i: int) -> Array:
         """Of the `i`-th unknown: NaN where it is not yet determined."""
-        total, term, unsettled = self.variances[i].copy(), np.empty(len(self)), self.unsettled
+        total, unsettled = self.variances[i], self.unsettled
         if unsettled:
-            total[total < 0] = np.nan
+            total = np.where(total < 0, np.nan, total)
         for slope, variance in zip(self._row(i), self.variances, strict=False):
-            np.multiply(np.multiply(slope, variance, out=term), slope, out=term)
-            total += np.where(term < 0, np.nan, term) if unsettled else term
-        return np.asarray(np.sqrt(total, out=total))
+            term = slope * variance * slope
+            total = np.add(total, np.where(term < 0, np.nan, term) if unsettled else term, out=term)
+        return np.asarray(np.sqrt(total))
 
     def moments(self, i: int) -> tuple[Array, Array]:
         """The mean and the sd of the `i`-th unknown, which are NaN where it is not yet determined."""
@@ -159,7 +159,7 @@ class Normals:
 
         def advance(block: tuple[Array, list[Array]], rows: slice, keys: Keys) -> None:
             layout, (pool, matrices, roots) = block
-            work = scratch(len(states) - 1), scratch(work_size(size) + state_size(size))
+            work = scratch(len(states) - 1), scratch(kalman.forward_size(size, len(layout)))
             forward(*variant, layout, pool, matrices, roots, rows.start, rows.stop, *keys, states, trail, *work)
 
         numbers = max(size if steady else 2 * size**2, 16)
