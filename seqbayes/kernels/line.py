@@ -7,6 +7,9 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import helper, kernel
 
+TAPS_AT_ONCE = 4
+"""In each pass over the cells. A row of taps ends in three zeros, so that the last pass has as many."""
+
 
 @helper()
 def _convolve(padded: Array, taps: Array, out: Array) -> None:
@@ -15,13 +18,14 @@ def _convolve(padded: Array, taps: Array, out: Array) -> None:
     middle = padded[margin:]
     for i in range(size):
         out[i] = taps[0] * middle[i]
-    for j in range(1, len(taps)):
-        tap = taps[j]
-        if tap == 0:
+    for j in range(1, len(taps) + 1 - TAPS_AT_ONCE, TAPS_AT_ONCE):
+        a, b, c, d = taps[j], taps[j + 1], taps[j + 2], taps[j + 3]
+        if a == 0:
             break
-        left, right = padded[margin - j :], padded[margin + j :]
+        left, right = padded[margin - j - 3 :], padded[margin + j :]
         for i in range(size):
-            out[i] += tap * (left[i] + right[i])
+            near = a * (left[i + 3] + right[i]) + b * (left[i + 2] + right[i + 1])
+            out[i] += near + c * (left[i + 1] + right[i + 2]) + d * (left[i] + right[i + 3])
 
 
 @helper()

@@ -349,4 +349,4 @@ def moments(mass: Array, values: Array) -> tuple[Numbers, Numbers]:
     values = np.minimum(np.maximum(values, -1e150), 1e150)  # so that an empty cell times its square is still zero
     mean = mass @ values
     residuals = values - mean[..., None]
-    return mean, np.sqrt(np.einsum("...i,...i,...i", mass, residuals, residuals))
+    return mean, np.sqrt((mass * residuals * residuals).sum(-1))

@@ -54,8 +54,9 @@ def cropped(masses: Masses, depth: float, *, roomy: bool = False) -> Masses:
     """The cells down to a depth, and a margin."""
     heavy, window, axes = np.nonzero(masses.log_mass > masses.log_mass.max() - depth), [], []
     for axis, cells in zip(masses.lattice.axes, heavy, strict=True):
-        margin = thresholds.FEWEST_CELLS // 2 + int(np.ptp(cells)) // 3 if roomy else 3
-        first, stop = max(int(cells.min()) - margin, 0), min(int(cells.max()) + margin + 1, axis.size)
+        low, high = int(cells.min()), int(cells.max())
+        margin = thresholds.FEWEST_CELLS // 2 + (high - low) // 3 if roomy else 3
+        first, stop = max(low - margin, 0), min(high + margin + 1, axis.size)
         window.append(slice(first, stop))
         axes.append(attrs.evolve(axis, start=axis.start + axis.step * first, size=stop - first))
     return Masses(Lattice(tuple(axes)), masses.log_mass[tuple(window)].copy(), depth)

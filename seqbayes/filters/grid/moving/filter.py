@@ -9,11 +9,12 @@ import numpy as np
 
 from seqbayes.arrays import quiet
 from seqbayes.errors import ImpossibleObservationError, SeqbayesError
-from seqbayes.filters.grid.filter import GridFilter, Inherited, side_of
+from seqbayes.filters.grid.filter import GridFilter, Inherited, keep_freed_memory, side_of
 from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.axes import cropped
 from seqbayes.filters.grid.moving.point_mass import PointMassFilter, Twins, smoothed
-from seqbayes.filters.grid.moving.scanning import scan_block
+from seqbayes.filters.grid.moving.scanning import most_steps, scan_block
+from seqbayes.filters.grid.moving.schedule import Schedule, Schedules
 from seqbayes.filters.grid.moving.thresholds import Quality
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
@@ -205,6 +206,7 @@ class MovingGrid(GridFilter):
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         if self.quality.unknowns > 1 or steps.may_round:
             return None
+        keep_freed_memory()
         return Scan.joined(self._scans(steps, keep=keep), keep=keep)
 
     def snapshot(self) -> LatticeSnapshots:
@@ -212,29 +214,41 @@ class MovingGrid(GridFilter):
 
     def _scans(self, steps: Steps, *, keep: bool) -> Generator[Scan, None, None]:
         """Take in blocks the rows on which the cells can stay as they are, and the others one by one."""
-        grid, row, stride, misses = self, 0, 16, 0
+        grid, row, stride, misses, schedules = self, 0, 16, 0, Schedules(steps)
         while row < len(steps):
-            due = misses % 64 in (0, 1, 2, 4, 8, 16, 32)  # where blocks keep failing, they are tried more seldom
-            try:
-                block = grid.with_room().scanned_block(steps.take(slice(row, row + stride)), keep=keep) if due else None
-            except SeqbayesError:
-                block = None
-            yield (scan := block or Scan.of_row(grid, steps, row))
-            stride, misses = max(16, 2 * len(scan), stride * 3 // 4), 0 if block else misses + 1
-            grid, row = scan.final, row + len(scan)
+            block, asked = None, 0
+            if misses % 64 in (0, 1, 2, 4, 8, 16, 32):  # where blocks keep failing, they are tried more seldom
+                try:
+                    roomy = grid.with_room()
+                    if schedule := schedules.at(row, stride, roomy.room, roomy.twins.fine.lattice[0]):
+                        block, asked = roomy.scanned_block(schedule, keep=keep), len(schedule.steps)
+                except SeqbayesError:
+                    schedules.stop_sharing()
+            if block:
+                yield block
+                grid, row, stride, misses = block.final, row + len(block), max(stride, 4 * len(block)), 0
+            if not block or len(block) < asked:  # another block would stop at the same row
+                yield (scan := Scan.of_row(grid, steps, row))
+                grid, row, stride, misses = scan.final, row + 1, max(16, stride * 3 // 4), misses + (not block)
 
-    def scanned_block(self, steps: Steps, *, keep: bool) -> Scan | None:
-        length, old_gap = self.checkpoints[-1].length, self.checkpoints[0].start.evidence_gap
+    @property
+    def room(self) -> int:
+        """How many moves and updates the next block may have."""
+        length = self.checkpoints[-1].length
         is_young = len(self.checkpoints) == 1 and length < thresholds.FIRST_TRIM
         room = (thresholds.FIRST_TRIM if is_young else thresholds.CHECKPOINT_STEPS) - length
-        if not (block := scan_block(self.twins, steps, self.quality, room, self.tolerated, old_gap)):
+        return 0 if self.twins.fine.mass_error > self.tolerated else min(room, most_steps(self.twins, self.quality))
+
+    def scanned_block(self, schedule: Schedule, *, keep: bool) -> Scan | None:
+        old_gap = self.checkpoints[0].start.evidence_gap
+        if not (block := scan_block(self.twins, schedule, self.quality, self.tolerated, old_gap)):
             return None
         gaps = np.abs(block.evidence_gaps)
         if np.any((gaps > thresholds.PROMISE) != (abs(self.twins.evidence_gap) > thresholds.PROMISE)):
             return None  # the warning would change
         errors = self.inherited.error + np.maximum(gaps, self.unresolved)
         columns = self.columns([block.moments], block.log_evidences, errors)
-        final = self.having(block.twins, steps.take(np.arange(len(gaps))), block.length)
+        final = self.having(block.twins, schedule.steps.take(np.arange(len(gaps))), block.length)
         snapshots = [LatticeSnapshots(self.twins.fine.lattice, block.masses())] if keep else []
         return Scan(columns, final, snapshots=snapshots)
 

@@ -189,6 +189,8 @@ def place(
 
 
 def _rebent(sides: list[_Profile], masses: Masses, mass: Array, quality: Quality, straighten: bool) -> Lattice | None:
+    if len(sides) == 1 and not sides[0].axis.bend and sides[0].width <= 1 and mass.size <= thresholds.SMALL:
+        return None  # so few even cells resolve it that no bend could pay
     for k, side in enumerate(sides):
         if not any(side.axis.transform.bounded) and side.holds(thresholds.IN_SIGHT):
             lines = mass.swapaxes(k, -1), masses.log_mass.swapaxes(k, -1)
@@ -201,7 +203,7 @@ def _rebent(sides: list[_Profile], masses: Masses, mass: Array, quality: Quality
 def _revised(sides: list[_Profile], depth: float, quality: Quality, most_cells: float) -> tuple[Lattice, float]:
     margin = 0.2 if len(sides) == 1 else 0.1
     if len(sides) == 1 and not sides[0].axis.bend:
-        roomy = sides[0].revised(depth, False, margin)
+        roomy = sides[0].revised(depth, False, thresholds.ROOMY_MARGIN)
         if roomy.size <= thresholds.SMALL * 0.9:
             return Lattice((roomy,)), depth
     least, last_resort = (nats * math.sqrt(quality.share) for nats in thresholds.LEAST_DEPTHS)

@@ -246,7 +246,7 @@ class Twins:
     @functools.cached_property
     def disagreement(self) -> float:
         """How far apart the means and sds are, in sds."""
-        return float(np.max([*map(distance, self.fine.masses.moments, self.coarse.masses.moments)]))
+        return float(max(map(distance, self.fine.masses.moments, self.coarse.masses.moments)))
 
     @property
     def missed_mass(self) -> float:

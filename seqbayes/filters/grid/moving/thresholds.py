@@ -38,6 +38,7 @@ REFINEMENT = ((2.0, 4), (1.5, 3), (1.3, 2))  # the same for finer cells
 # How many cells there are.
 FEWEST_CELLS = 24  # on an axis, so that differences and polynomials have room
 SMALL = 768  # a line of this many cells costs less than moving its cells would
+ROOMY_MARGIN = 0.5  # of the cells that are needed: so many more on such a line put off the next move of its cells
 AMPLE_CELLS = (900, 60_000, 400_000)  # past these, long tails are cut short
 MOST_CELLS = (2**19, 2**20, 2**20)  # at 8 MB an array, all that is held at once stays under 1 GB
 LEAST_USE, GOOD_USE = 0.2, 0.7  # needed shares of the cells: less calls for a new lattice, more is not worth a trim
