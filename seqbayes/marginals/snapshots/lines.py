@@ -6,12 +6,13 @@ Arrays have an axis for the cells on a line, one for the rows, and one for the l
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.polynomial import legendre
+from scipy import special
 
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.marginals import thresholds
@@ -20,14 +21,17 @@ from seqbayes.numerics.lattice import EIGHTH_DIFFERENCE
 STENCIL_CELLS, _REACH = 8, 4
 _STENCIL = np.arange(1 - _REACH, 1 + _REACH)  # the cells about the interval from 0 to 1
 _POWERS = np.linalg.inv(np.vander(_STENCIL.astype(float), increasing=True))  # from values there to coefficients
-_NODES, _WEIGHTS = (legendre.leggauss(3) + np.array([[1], [0]])) / 2
-_AT_NODES = np.pad(np.vander(_NODES, len(_STENCIL), increasing=True) @ _POWERS, [(0, 0), (1, 0)])
+# Lobatto's rule is as good as Gauss's of three nodes, and two of its four are cells, whose masses are known.
+_NODES = (1 + np.array([-1, -(0.2**0.5), 0.2**0.5, 1])) / 2
+_AT_NODES = np.pad(np.vander(_NODES[1:-1], len(_STENCIL), increasing=True) @ _POWERS, [(0, 0), (1, 0)])
 _MISS = EIGHTH_DIFFERENCE * 35 / 32768  # the first term that the polynomial leaves out
 _KINK = 4.0  # the trapezoid rule is off at a kink by up to half this times the roughness around it
 _OUTWARD = np.array([-1, 1])
 _WILD = 0.1  # with a larger miss, the polynomial may have lost even the mass of the cell
-_GAUSS_SCALE = 11.2  # over an interval on which a log falls by k, the rule is off by (k / this) ** 6
-_TAPS = np.vstack([_AT_NODES, _MISS, np.diff(np.eye(len(_MISS)), axis=0)[_REACH] / _GAUSS_SCALE])
+_RULE_SCALE = 10.7  # over an interval on which a log falls by k, the rule is off by (k / this) ** 6
+_TAPS = np.vstack([_AT_NODES, _MISS, np.diff(np.eye(len(_MISS)), axis=0)[_REACH] / _RULE_SCALE])
+_FAINT = 1e-26  # an interval with no more mass at its ends is empty, so that it does not matter if it is left out
+_SLAB = 2**13  # intervals that are worked out together: few enough to stay in the processor's cache
 
 
 def _padded(values: Array) -> Array:
@@ -39,22 +43,27 @@ def _padded(values: Array) -> Array:
     return padded
 
 
-def _total(terms: Array, weights: Array) -> Array:
-    """Along the first axis. A matrix product would wake threads, which cost more than they save."""
-    return np.asarray(np.einsum("i...,i...->...", terms, weights))
-
-
-def _filtered(padded: Array, taps: Array) -> Array:
-    """For each row of taps, their sum with the cells about each cell."""
-    windows = sliding_window_view(padded.reshape(len(padded), -1), taps.shape[1], axis=0).swapaxes(1, 2)
-    sums = np.empty((len(taps), len(windows), *padded.shape[1:]))
-    np.matmul(taps, windows, out=sums.reshape(*sums.shape[:2], -1).swapaxes(0, 1))
+def _running(terms: Array) -> Array:
+    """The sum of the terms before each place on the first axis, and of them all."""
+    sums = np.empty((len(terms) + 1, *terms.shape[1:]))
+    sums[0] = 0
+    if terms[0].size < 200:
+        np.cumsum(terms, 0, out=sums[1:])
+    else:  # far quicker on long rows
+        for before, term, after in zip(sums, terms, sums[1:], strict=False):
+            np.add(before, term, out=after)
     return sums
+
+
+def _windows(padded: Array) -> Array:
+    """For each cell, a matrix of the cells about it on every line, which taps can multiply."""
+    return sliding_window_view(padded.reshape(len(padded), -1), len(_MISS), axis=0).swapaxes(1, 2)
 
 
 def _roughness(values: Array, axis: int) -> Array:
     """About how far a polynomial along this axis is off."""
-    return np.asarray(np.abs(_filtered(_padded(values.swapaxes(0, axis)), _MISS[None])[0])).swapaxes(0, axis)
+    along = values.swapaxes(0, axis)
+    return np.asarray(np.abs(_MISS @ _windows(_padded(along)))).reshape(along.shape).swapaxes(0, axis)
 
 
 def _at(values: Array, cell: Array, further: Numbers = 0) -> Array:
@@ -66,8 +75,9 @@ def _at(values: Array, cell: Array, further: Numbers = 0) -> Array:
 def _coefficients(padded: Array, cell: Array) -> Array:
     """Of the polynomial on the interval after a cell of each line."""
     near = _at(padded, cell, (_STENCIL + _REACH)[:, None, None])
-    coefficients = np.tensordot(_POWERS, near - near[_REACH - 1], 1)  # so that an offset costs no digits
-    coefficients[0] = near[_REACH - 1]
+    near -= (start := near[_REACH - 1].copy())  # so that an offset costs no digits
+    coefficients = (_POWERS @ near.reshape(len(near), -1)).reshape(near.shape)
+    coefficients[0] = start
     return coefficients
 
 
@@ -103,46 +113,73 @@ class Tail(NamedTuple):
         return np.where(self.upper == upper, self.chance, 1 - self.chance)
 
 
+def _lobatto(ends: Array, inner: Array) -> Array:
+    """The mean over an interval, from the sum of the heights at its ends, and at the inner nodes."""
+    return np.asarray((ends + 5 * inner) * ((ends > _FAINT) / 12))
+
+
+def _intervals(mass: Array, logs: Array) -> tuple[Array, Array, Array]:
+    """The mass of each interval, the share by which it may be off, and that as a mass. The logs are padded."""
+    windows, mass = _windows(logs[:-1]), mass.reshape(len(mass), -1)
+    parts, shares, errors = np.empty((3, len(windows), mass.shape[1]))
+    for first in range(0, len(windows), count := _SLAB // mass.shape[1] + 1):
+        some = slice(first, first + count)
+        sums = np.empty((len(_TAPS), *parts[some].shape))
+        np.matmul(_TAPS, windows[some], out=sums.swapaxes(0, 1))
+        (left, right), (misses, falls), starts = np.exp(sums[:2], out=sums[:2]), sums[2:], mass[:-1][some]
+        parts[some] = _lobatto(starts + mass[1:][some], left + right)
+        falls *= falls
+        np.minimum(falls * falls * falls + np.abs(misses), 1, out=shares[some])
+        np.multiply(shares[some], parts[some] + starts * (shares[some] >= _WILD), out=errors[some])
+    return parts, shares, errors
+
+
 class Lines:
     """The mass of each interval along the first axis, and what that may be off by. Interval `i` follows cell `i`."""
 
     @quiet
     def __init__(self, mass: Array) -> None:
-        self.shape, self.mass = mass.shape[2:], np.ascontiguousarray(mass).reshape(*mass.shape[:2], -1)
+        self.shape, self.cells = mass.shape[2:], slice(0, None)
+        if not self.shape:  # a grid of one unknown reaches far deeper than a query needs
+            (held,) = np.nonzero(mass.max(1) > _FAINT / 2)
+            self.cells = slice(max(held[0] - _REACH - 1, 0), held[-1] + _REACH + 2)
+        self.mass = np.ascontiguousarray(mass[self.cells]).reshape(-1, mass.shape[1], math.prod(self.shape))
         self.logs = _padded(np.log(np.maximum(self.mass, 1e-300)))
-        sums = _filtered(self.logs[:-1], _TAPS)
-        heights, misses, falls = sums[:-2], sums[-2], sums[-1]
-        self.parts = _total(np.exp(heights, out=heights), _WEIGHTS)
-        falls *= falls
-        self.shares = np.minimum(falls * falls * falls + np.abs(misses, out=misses), 1, out=misses)
-        self.errors = self.shares * (self.parts + self.mass[:-1] * (self.shares >= _WILD))
-        self.whole = self.parts.sum(0).sum(1)
+        parts, self.shares, self.errors = (
+            each.reshape(-1, *self.mass.shape[1:]) for each in _intervals(self.mass, self.logs)
+        )
+        # A tail is summed from its own end, so that it loses no digits.
+        self.below, self._above = _running(parts), _running(parts[::-1])
+        self.whole = self.below[-1].sum(1)
 
     def tail(self, cell: Array, t: Array, stretch: Array, blur: Array) -> Tail:
         """From where each line meets a limit: `t` past a cell, give or take `blur`, at `stretch` cells to a unit."""
-        intervals = np.arange(len(self.parts))[:, None, None]
-        chances = _total(self.parts, within := intervals < cell)
-        upper = (chances + t * _at(self.mass, cell)).sum(1) > self.whole / 2
+        path, intervals = (cell + t).reshape(len(cell), *self.shape), np.arange(len(self.shares))[:, None, None]
+        cell = np.clip(cell - self.cells.start, 0, len(intervals) - 1)  # where cells were left out, the ends are empty
+        chances = _at(self.below, cell)
+        starts, ends = _at(self.mass, cell), _at(self.mass, cell, 1)
+        upper = (chances + t * starts).sum(1) > self.whole / 2
         if (side := upper[:, None]).any():
-            chances = _total(self.parts, within := np.where(side, intervals > cell, within))
-        low, width = side * t, np.where(side, 1 - t, t)
-        places = np.concatenate([low + width * _NODES[:, None, None], [t]])
-        heights = np.exp(_evaluated(_coefficients(self.logs, cell), places))
-        part = width * _total(heights[:-1], _WEIGHTS)
+            chances = np.where(side, _at(self._above, len(intervals) - 1 - cell), chances)
+        width = side - t  # from the limit to the end of its interval that is in the tail
+        heights = np.exp(_evaluated(_coefficients(self.logs, cell), t + width * _NODES[:-1, None, None]))
+        part = np.abs(width) * _lobatto(heights[0] + np.where(side, ends, starts), heights[1] + heights[2])
+        part *= starts + ends > _FAINT
         chances += part
         chance = chances.sum(1) / self.whole
 
         @quiet
         def error() -> Array:
-            errors = _total(self.errors, within) + _at(self.shares, cell) * np.maximum(part, heights[-1])
+            within = (intervals < cell + side) != side
+            errors = np.einsum("i...,i...->...", self.errors, within)
+            errors += _at(self.shares, cell) * np.maximum(part, heights[0])
             # The sum across lines fails if their tails differ sharply, or if the limit's path over them has a kink.
             errors += chances * aliasing(chances.reshape(len(cell), *self.shape)).reshape(cell.shape)
-            path = (cell + t).reshape(len(cell), *self.shape)
             kinks = sum(_roughness(path, axis).reshape(cell.shape) for axis in range(1, path.ndim))
-            errors += heights[-1] * (blur + _KINK * kinks)
+            errors += heights[0] * (blur + _KINK * kinks)
             return np.asarray(errors.sum(1) + np.abs(self.whole - 1) * chance)
 
-        return Tail(chance, upper, (heights[-1] * stretch).sum(1), error)
+        return Tail(chance, upper, (heights[0] * stretch).sum(1), error)
 
 
 class Rising:
@@ -167,7 +204,8 @@ class Rising:
         """One limit that the rows share is met in the same places on each."""
         values, count = self._values, len(x)
         x = x[:1] if values.shape[1] == 1 and (x == x[0]).all() else x
-        passed = (values <= x[:, None]).sum(0, np.int32)
+        is_one_line = values[0].size == 1
+        passed = values.ravel().searchsorted(x[:, None], "right") if is_one_line else (values <= x[:, None]).sum(0, "i")
         cell = np.clip(passed - 1, 0, len(values) - 2)
         start, curve = _at(values, cell), _coefficients(self._padded, cell)
         curve[0] = start - x[:, None]
@@ -186,14 +224,22 @@ class Rising:
     @functools.cached_property
     def _sorted(self) -> tuple[Array, Array]:
         """Some of the cells' values in order, about four to each step along a line; and about the mass up to each."""
-        values, mass = (each.swapaxes(0, 1).reshape(each.shape[1], -1) for each in (self._values, self._lines.mass))
+        values = self._values[self._lines.cells]
+        if values.shape[2] == 1:
+            return values[..., 0].T, self._lines.below[..., 0].T
+        values, mass = (each.swapaxes(0, 1).reshape(each.shape[1], -1) for each in (values, self._lines.mass))
         order = values.argsort(1)
         ordered = mass.take(order[0], 1) if len(order) == 1 else np.take_along_axis(mass, order, 1)
         starts = np.arange(0, mass.shape[1], run := self._values.shape[2] // 4 + 1)
         middles = order[:, np.minimum(starts + run // 2, mass.shape[1] - 1)]
         return np.take_along_axis(values, middles, 1), np.cumsum(np.add.reduceat(ordered, starts, 1), 1)
 
+    @quiet
     def rough_quantile(self, p: Array) -> Array:
-        """The value at a cell."""
+        """Between the values at two cells, in proportion to their normal scores."""
         values, totals = self._sorted
-        return np.take_along_axis(values, (totals >= p[:, None] * totals[:, -1:]).argmax(1)[:, None], 1)[:, 0]
+        pair = np.maximum((totals < p[..., None] * totals[:, -1:]).sum(-1, "i"), 1) - np.array([[1], [0]])
+        rows = np.arange(len(totals))
+        (low, high), scores = values[rows % len(values), pair], special.ndtri(totals[rows, pair] / totals[:, -1])
+        share = (special.ndtri(p) - scores[0]) / (scores[1] - scores[0])
+        return np.where((share > 0) & (share < 1), low + share * (high - low), high)
