@@ -9,6 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.expr import Expr, Value
+from seqbayes.filters.grid.filter import keep_freed_memory
 from seqbayes.filters.grid.still.error import ErrorEstimator
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
@@ -66,6 +67,7 @@ class NestedGrid(Nested[StillGrid]):
         return drawn | self.draws_given(cells.scope, rng)
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
+        keep_freed_memory()
         nested, done, is_due, numbers = self, 0, len(steps) == 1, self.split.numbers
         while done < len(steps):
             room = max(_BLOCK, min(_FEWEST_ROWS * len(nested.outer.logs) * numbers, _LARGEST_BLOCK)) // numbers
@@ -97,7 +99,7 @@ class NestedGrid(Nested[StillGrid]):
         if estimate.inner_moments and as_watched[1] is moments[1]:
             averages = estimate.inner_moments[0][:, :rows], estimate.inner_moments[1][:, :rows]
         else:
-            weights = np.exp(cells[:rows] - estimate.log_total[:rows, None])
+            weights = estimate.masses(slice(rows)).reshape(rows, -1)
             averages = self._averaged((moments[0][:, : rows * size], moments[1][:, : rows * size]), weights)
         return Scan(self._columns(columns, averages), on(rows - 1), replay=functools.cache(on))
 

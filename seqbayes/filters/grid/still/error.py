@@ -35,6 +35,10 @@ class Estimate:
     """The moments on a lattice, and their error. Each array has an entry for each row of a block."""
 
     log_total: Array
+    heights: Array
+    """The cells' masses, in proportion to the heaviest."""
+    total: Array
+    """Of those."""
     means: Array
     sds: Array
     aliases: Array
@@ -48,6 +52,12 @@ class Estimate:
     inner_units: Moments | None = None
     """A centre and a scale for each inner unknown."""
     inner_moments: Moments | None = None
+
+    def masses(self, rows: slice) -> Array:
+        """Normalised, and zero where they were floored."""
+        masses = self.heights[rows] - np.exp(_UNDERFLOW)
+        masses *= (1 / self.total[rows]).reshape(-1, *[1] * (masses.ndim - 1))
+        return np.asarray(masses)
 
     @property
     def is_shapeless(self) -> bool:
@@ -161,12 +171,12 @@ class ErrorEstimator:
         for parities in itertools.product((0, 1), repeat=len(shape)):
             part = tuple(slice(parity, None, 2) for parity in parities)
             first = np.array([each[part].ravel() for each in z])
-            classes.append(((slice(None), *part), np.vstack([np.ones(first.shape[1]), first, first * first]).T))
+            classes.append(((slice(None), *part), np.vstack([np.ones(first.shape[1]), first, first * first])))
         for axis, end in itertools.product(range(len(shape)), (0, -1)):
             face = along(axis, end)
             powers = [np.abs(each[face]).ravel() ** order for each, order in zip(z, self.orders, strict=False)]
             # A tail that has fallen this far over the lattice holds no more than a few such faces for every 8 cells.
-            faces.append(((slice(None), *face), np.array([np.ones(len(powers[0])), *powers]).T * (1 + shape[axis] / 8)))
+            faces.append(((slice(None), *face), np.array([np.ones(len(powers[0])), *powers]) * (1 + shape[axis] / 8)))
         return classes, faces
 
     def _inner_sums(self, mass: Array, inner: Moments) -> tuple[Array, Array, Array, Moments]:
@@ -186,11 +196,9 @@ class ErrorEstimator:
         if min(orders := self.orders[self.lattice.ndim :]) < 2:
             highest = np.array([each ** (order / 2) for each, order in zip(squares, orders, strict=True)]) * mass
         classes, faces = self._features
-        firsts, seconds = (
-            np.array([each[:, *part].sum(axes) for part, _ in classes]).transpose(2, 0, 1) for each in (first, second)
-        )
+        firsts, seconds = (np.array([each[:, *part].sum(axes) for part, _ in classes]) for each in (first, second))
         edges = [highest[:, *part].sum(axes[:-1]) * features[0, 0] for part, features in faces]
-        return firsts, seconds, np.array(edges).transpose(2, 0, 1), (centres, scales)
+        return firsts, seconds, np.array(edges), (centres, scales)
 
     @quiet
     def estimate(self, logs: Array, inner: Moments | None = None) -> Estimate:
@@ -200,46 +208,45 @@ class ErrorEstimator:
         mass = logs[:, :size] - peak[:, None]
         mass = np.exp(np.maximum(mass, _UNDERFLOW, out=mass), out=mass).reshape(rows, *self.lattice.shape)
         classes, edges = (
-            np.array([mass[part].reshape(rows, -1) @ features for part, features in parts]).swapaxes(0, 1)
+            np.array([features @ mass[part].reshape(rows, -1).T for part, features in parts])
             for parts in self._features
         )
         inner_units = inner_moments = None
         if inner:
             firsts, seconds, highest, inner_units = self._inner_sums(mass, inner)
-            classes = np.concatenate([classes[..., : 1 + axes], firsts, classes[..., 1 + axes :], seconds], axis=2)
-            edges = np.concatenate([edges, highest], axis=2)
-        unknowns = edges.shape[2] - 1
-        sums = _signs(axes) @ classes
-        total = sums[:, :1, :1].copy()
+            classes = np.concatenate([classes[:, : 1 + axes], firsts, classes[:, 1 + axes :], seconds], axis=1)
+            edges = np.concatenate([edges, highest], axis=1)
+        # The rows are on the last axis here, since NumPy is slow along a short one.
+        unknowns = edges.shape[1] - 1
+        sums = (_signs(axes) @ classes.reshape(len(classes), -1)).reshape(classes.shape)
+        total = sums[0, 0]
         sums, edges = sums / total, edges / total
-        plain, first, second = sums[..., :1], sums[..., 1 : 1 + unknowns], sums[..., 1 + unknowns :]
-        mean, orders = first[:, :1], np.array(self.orders[:unknowns])
-        variance = second[:, :1] - mean * mean
+        plain, first, second = sums[1:, :1], sums[1:, 1 : 1 + unknowns], sums[1:, 1 + unknowns :]
+        mean, square = sums[0, 1:].reshape(2, unknowns, rows)
+        orders, variance = np.array(self.orders[:unknowns])[:, None], square - mean * mean
         # Rounding has swamped a variance that is tiny beside the mean's distance from the centre.
-        variance = np.where(variance > 1e-6 * second[:, :1], variance, 0.0)
+        variance = np.where(variance > 1e-6 * square, variance, 0.0)
         unit = np.where(orders == 2, variance, 1.0)
         of_mean = np.abs(first - mean * plain) / np.sqrt(unit) * (orders > 0)
         of_sd = np.abs(second - 2 * mean * first + (mean * mean - variance) * plain) / (2 * unit) * (orders == 2)
-        aliases = np.maximum(np.abs(plain), np.maximum(of_mean, of_sd)).max(axis=2)[:, 1:]
-        edges[..., 1:] /= unit
-        mass_alias = np.abs(plain[:, 1:, 0]).max(axis=1)
-        log_total = peak + np.log(total[:, 0, 0])
+        of_mass = np.abs(plain[:, 0])
+        aliases, mass_alias = np.maximum(of_mass, np.maximum(of_mean, of_sd).max(axis=1)), of_mass.max(axis=0)
+        edges[:, 1:] /= unit
+        log_total, sd = peak + np.log(total), np.sqrt(variance)
         limit = thresholds.ALIAS_LIMIT_IF_HUGE if size > thresholds.HUGE else thresholds.ALIAS_LIMIT
-        accurate = (aliases.max(axis=1) < limit) & (edges.max(axis=(1, 2)) < thresholds.FACE_LIMIT)
+        accurate = (aliases.max(axis=0) < limit) & (edges.max(axis=(0, 1)) < thresholds.FACE_LIMIT)
         if inner_units:
-            shifts, spreads = mean[:, 0, axes:].T * inner_units[1], np.sqrt(variance[:, 0, axes:]).T * inner_units[1]
-            inner_moments = existing(orders[axes:, None], inner_units[0] + shifts, spreads)
+            centres, scales = inner_units
+            inner_moments = existing(orders[axes:], centres + scales * mean[axes:], scales * sd[axes:])
         return Estimate(
             log_total,
-            *existing(
-                orders[:axes],
-                self.centres + self.scales * mean[:, 0, :axes],
-                self.scales * np.sqrt(variance[:, 0, :axes]),
-            ),
-            aliases,
+            mass,
+            total,
+            *existing(orders[:axes, 0], self.centres + self.scales * mean[:axes].T, self.scales * sd[:axes].T),
+            aliases.T,
             mass_alias,
-            edges.reshape(rows, axes, 2, -1),
-            mass_alias + edges[..., 0].sum(axis=1),
+            edges.transpose(2, 0, 1).reshape(rows, axes, 2, -1),
+            mass_alias + edges[:, 0].sum(axis=0),
             accurate & self.probes.are_quiet(logs[:, size:], log_total),
             inner_units,
             inner_moments,

@@ -16,7 +16,7 @@ from seqbayes.arrays import Array, log_sum_exp, quiet
 from seqbayes.dist import Distribution
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Scope
-from seqbayes.filters.grid.filter import IMPROPER, GridFilter, Inherited, side_of
+from seqbayes.filters.grid.filter import IMPROPER, GridFilter, Inherited, keep_freed_memory, side_of
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.density import StillDensity
 from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, as_one_row, rising
@@ -225,24 +225,26 @@ class StillGrid(GridFilter):
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         """The first rows on which nothing moves, a block at a time, with the decisions that `update` would make."""
-        # Once it has freed this much in one piece, glibc stops returning each block's arrays to the system.
-        np.empty(16 * _BLOCK)
+        keep_freed_memory()
         return Scan.joined(self._scans(steps.before(steps.moves), keep=keep), keep=keep)
 
     def snapshot(self) -> LatticeSnapshots | None:
-        return None if self.improper else self._snapshots(self.logs[None])
+        return None if self.improper else self._snapshots(self.logs[None], self._estimate, slice(None))
 
-    def _snapshots(self, logs: Array) -> LatticeSnapshots:
-        """From normalised log masses, with a row for each belief."""
+    def _snapshots(self, logs: Array, estimate: Estimate, rows: slice) -> LatticeSnapshots:
+        """Of some rows of the log masses that an estimate was made from."""
         lattice, probes = self.estimator.lattice, self.estimator.probes
-        mass, off = np.exp(logs[:, : lattice.size]).reshape(-1, *lattice.shape), np.isfinite(probes.ceilings)
-        strays = probes.values[:, off], logs[:, lattice.size :][:, off]
+        mass, off = estimate.masses(rows), np.isfinite(probes.ceilings)
+        strays = probes.values[:, off], logs[rows, lattice.size :][:, off] - estimate.log_total[rows, None]
         return LatticeSnapshots(lattice, mass, frozenset(self.masses.orders), strays)
 
     def _scans(self, steps: Steps, *, keep: bool) -> Generator[Scan, None, None]:
-        still, done = self, 0
+        still, done, is_due = self, 0, False
         while done < len(steps):
-            yield (scan := still.rows_held(steps, done, keep=keep) or Scan.of_row(still, steps, done))
+            held = None if is_due else still.rows_held(steps, done, keep=keep)
+            # The row that has cut a block short would only fail another.
+            is_due = held is not None and (not keep or len(held) < still.rows_at_once(_BLOCK // len(steps.likelihoods)))
+            yield (scan := held or Scan.of_row(still, steps, done))
             still, done = scan.final, done + len(scan)
 
     @quiet
@@ -253,7 +255,7 @@ class StillGrid(GridFilter):
             return None
         if not each:
             return Scan({name: np.full(len(steps) - first, value) for name, value in self.summary().items()}, self)
-        parts: list[dict[str, Array]] = []
+        parts, snapshots = list[dict[str, Array]](), list[LatticeSnapshots]()
         while end < len(steps):
             block = slice(end, end + still.rows_at_once(_BLOCK // each))
             likelihoods = [likelihood.take(block) for likelihood in steps.likelihoods]
@@ -265,12 +267,12 @@ class StillGrid(GridFilter):
             if (held := still.held(stack, counts, each)) is None:
                 break
             after, columns, estimate = held
-            log_totals = estimate.log_total[each - 1 :: each][: len(columns["error"])]
-            still = after(len(log_totals) - 1)
+            still = after((rows := len(columns["error"])) - 1)
             parts.append(columns)
-            end += len(log_totals)
-            logs = stack[each - 1 :: each][: len(log_totals)] - log_totals[:, None] if keep else None
-            if keep or len(log_totals) < len(gains[0]):
+            end += rows
+            if keep:
+                snapshots.append(self._snapshots(stack, estimate, slice(each - 1, rows * each, each)))
+            if keep or rows < len(gains[0]):
                 break
         if not parts:
             return None
@@ -279,7 +281,6 @@ class StillGrid(GridFilter):
             if not (seen := likelihood.take(slice(first, end))).is_empty:
                 target = target.given(seen)
         columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        snapshots = [] if logs is None else [self._snapshots(logs)]
         return Scan(columns, attrs.evolve(still, target=target), snapshots=snapshots)
 
     def rows_at_once(self, room: int) -> int:
