@@ -8,7 +8,8 @@ from scipy import integrate, stats
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.filters.grid.moving import thresholds
+from seqbayes.filters.grid.moving import schedule, thresholds
+from seqbayes.filters.protocol import Scan
 from seqbayes.kernels.line import filter_line
 
 READING = dist.Normal(mean="x", sd=1)
@@ -143,6 +144,26 @@ def test_a_series_at_once_equals_row_by_row_with_a_save_between(transition, monk
         belief = sb.loads(sb.dumps(belief)) if row % 37 == 0 else belief
         rows.append(list(summary(belief).values()))
     assert table.select("x_mean", "x_sd", "log_evidence", "error").to_numpy() == approx(np.array(rows), 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize("few", [0, 128])
+def test_readings_and_gaps_that_repeat_match_a_kalman_filter_across_windows(kalman, agrees, monkeypatch, few):
+    monkeypatch.setattr(schedule, "_WINDOW", 70)
+    monkeypatch.setattr(schedule, "_FEW", few)
+    values, gaps = np.round(np.resize(WIGGLES, 300) + np.arange(300) / 20), np.r_[0, np.resize([1, 2, 1, 3], 299)]
+    timeline = sb.run(
+        sb.GaussianGrid(0, 2), READING.observe(values), transition=sb.RandomWalk(0.3), times=gaps.cumsum()
+    )
+    agrees(timeline, kalman(0, 4, level(0.3, values, gaps)))
+
+
+def test_an_impossible_row_does_not_slow_the_rows_before_it(monkeypatch):
+    alone, of_row = [], Scan.of_row
+    monkeypatch.setattr(Scan, "of_row", lambda *given: alone.append(given[-1]) or of_row(*given))
+    counts = dist.Binomial(n=5, p="logistic(x)").observe([2, 3] * 500 + [6])
+    with pytest.raises(sb.ImpossibleObservationError) as raised:
+        sb.run(sb.GaussianGrid(0, 1), counts, transition=sb.RandomWalk(0.2))
+    assert raised.value.row == 1000 and len(alone) < 250
 
 
 def test_the_compiled_loop_equals_the_plain_one(monkeypatch):
