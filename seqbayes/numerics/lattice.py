@@ -219,10 +219,11 @@ class Lattice:
     origin: Array = attrs.field(default=attrs.Factory(lambda self: np.zeros(self.ndim), True), eq=np.ndarray.tobytes)
     shear: Array = attrs.field(default=attrs.Factory(lambda self: np.eye(self.ndim), True), eq=np.ndarray.tobytes)
 
-    @classmethod
-    def chart(cls, transforms: Sequence[Transform]) -> "Lattice":
+    @staticmethod
+    @functools.lru_cache(maxsize=16)
+    def chart(transforms: tuple[Transform, ...]) -> "Lattice":
         """A lattice whose index is the coordinates themselves."""
-        return cls(tuple(Axis(transform, 0.0, 1.0, 1) for transform in transforms))
+        return Lattice(tuple(Axis(transform, 0.0, 1.0, 1) for transform in transforms))
 
     def __getitem__(self, k: int) -> Axis:
         return self.axes[k]

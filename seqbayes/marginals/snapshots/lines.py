@@ -141,7 +141,7 @@ class Lines:
     def __init__(self, mass: Array) -> None:
         self.shape, self.cells = mass.shape[2:], slice(0, None)
         if not self.shape:  # a grid of one unknown reaches far deeper than a query needs
-            (held,) = np.nonzero(mass.max(1) > _FAINT / 2)
+            (held,) = np.nonzero(~(mass.max(1) <= _FAINT / 2))
             self.cells = slice(max(held[0] - _REACH - 1, 0), held[-1] + _REACH + 2)
         self.mass = np.ascontiguousarray(mass[self.cells]).reshape(-1, mass.shape[1], math.prod(self.shape))
         self.logs = _padded(np.log(np.maximum(self.mass, 1e-300)))

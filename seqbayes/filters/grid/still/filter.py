@@ -299,7 +299,7 @@ class StillGrid(GridFilter):
         stack[:, np.flatnonzero(self.logs == -np.inf)] = -np.inf  # it does not matter if the model is undefined there
         estimate, counts = self.estimator.estimate(stack, inner), self.rows + counts
         holds, lows = self._holds(estimate, stack, counts, self.minima)
-        if not (taken := int(np.argmin(np.r_[holds, False])) // each):
+        if not (taken := int(np.append(holds, False).argmin()) // each):
             return None
 
         def after(row: int) -> StillGrid:

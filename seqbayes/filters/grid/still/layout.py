@@ -29,7 +29,7 @@ def next_review(lattice: Lattice, rows: int) -> float:
     return max(2 * rows + 1, rows + thresholds.PLACING_COST / spare) if spare > 0 else math.inf
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen
 class Spacing:
     """One axis of a lattice to be: from `low` to `high`, even, or else bent around `centre` with a core `width`."""
 
@@ -244,7 +244,7 @@ class Refinement:
                 spacings.append(self._carried_over(k, low, high, ridges[k] if slopes[k].any() else 0.0))
             else:
                 where, steps = self._demands(k, least)
-                demands = np.r_[where, pinned[k]], np.r_[steps, anchors[1][k]]
+                demands = np.append(where, pinned[k]), np.append(steps, anchors[1][k])
                 spacings.append(_cheapest(low, high, *demands, self.budget.fewest))
         return build(lattice.transforms, thinned(spacings, most, self.budget.fewest), shear, lattice.origin)
 

@@ -213,7 +213,7 @@ class Search:
         watched, logs = placement[0].probes, placement[1][lattice.size :]
         # A little stricter than the estimator, so that the very next row does not call for another lattice.
         heavy = logs - log_total > watched.ceilings - 1
-        missed = masses - log_total + self._log_moments(modes) > thresholds.PROBE_CEILING - 1
+        missed = masses - log_total + (self._log_moments(modes) if len(masses) else 0) > thresholds.PROBE_CEILING - 1
         if missed.any():
             index = lattice.index_of(modes[:, missed])
             nearest = np.clip(np.round(np.nan_to_num(index)), 0, np.array(lattice.shape)[:, None] - 1).astype(int)
@@ -232,11 +232,11 @@ class Search:
         values, logs, ceilings = np.zeros((self.size, 0)), np.zeros(0), np.zeros(0)
         if rivals:
             kept = np.argsort(-self.living_logs, kind="stable")[: self.budget.probes]
-            values, logs = np.hstack([rivals[0], self.living[:, kept]]), np.r_[rivals[1], self.living_logs[kept]]
+            values, logs = np.hstack([rivals[0], self.living[:, kept]]), np.append(rivals[1], self.living_logs[kept])
             inside = probes.is_inside(lattice, lattice.index_of(values))
             ceilings = np.where(inside, np.inf, thresholds.PROBE_CEILING - self._log_moments(values))
         far = self.target.log_density(dict(zip(lattice.names, tails, strict=True))) if tails.size else np.zeros(0)
-        ceilings, floors = np.r_[ceilings, np.full(len(far), np.inf)], far - estimate.log_total - thresholds.TAIL_FALL
+        ceilings, floors = np.append(ceilings, [np.inf] * len(far)), far - estimate.log_total - thresholds.TAIL_FALL
         watched = Probes(np.hstack([values, tails]), ceilings, floors, len(rivals[1]) if rivals else 0)
         return estimator.with_probes(watched), np.concatenate([self.logs.ravel(), logs, far]), warning
 

@@ -18,13 +18,16 @@ _TOWARD_THE_TOP = np.array([0.0, 1 / 256, 1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1]
 
 def survey(target: Target, cells: int, reach: float = thresholds.SURVEY_REACH) -> Lattice:
     """A lattice that is finest where the priors are, and reaches far beyond: to the limits if they are improper."""
-    spacings = []
-    for prior, (centre, width), ends in zip(target.priors, target.spans, target.limits(target.support), strict=True):
+    spacings, limits = [], target.limits(target.support).tolist()
+    for prior, (centre, width), (least, most) in zip(target.priors, target.spans, limits, strict=True):
         far = width * reach if prior.proper else math.inf
-        low, high = np.clip([centre - far, centre + far], *ends).tolist()
+        low, high = (min(max(end, least), most) for end in (centre - far, centre + far))
         # The odd factor keeps cells off the round numbers at which models have their special cases.
         spacings.append(Spacing(low, high, cells, min(max(centre + 0.0137 * width, low), high), 2 * width))
-    return build(target.support, spacings)
+    return _survey(target.support, tuple(spacings))
+
+
+_survey = functools.lru_cache(maxsize=4)(build)  # every placement begins with the same one
 
 
 def heaviest(logs: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.dist import Distribution, Flat
-from seqbayes.dist.law import zero_where_invalid
+from seqbayes.dist.law import unless, zero_where_invalid
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope
 from seqbayes.filters.grid.still import thresholds
@@ -169,7 +169,7 @@ class Target:
         total = self.history.log_value(values, or_nan=True)
         for transform, prior in zip(self.support, self.priors, strict=True):
             logs = _log_prior(prior, values[transform.name], values)
-            total = np.where(logs == -np.inf, -np.inf, total + logs)
+            total = unless(logs == -np.inf, -np.inf, total + logs)
         return total
 
     @quiet

@@ -88,7 +88,7 @@ def straightened(lattice: Lattice, logs: Array, budget: thresholds.Budget) -> La
             transforms[k] = attrs.evolve(old, softness=float(width))
     if tuple(transforms) == lattice.transforms:
         return None
-    u = Lattice.chart(transforms).index_of(values)
+    u = Lattice.chart(tuple(transforms)).index_of(values)
     finite = np.isfinite(u).all(axis=0)
     root = np.linalg.cholesky(np.cov(u[:, finite], aweights=weights[finite], ddof=0))
     shear = root / np.diag(root)
