@@ -242,4 +242,4 @@ class Rising:
         rows = np.arange(len(totals))
         (low, high), scores = values[rows % len(values), pair], special.ndtri(totals[rows, pair] / totals[:, -1])
         share = (special.ndtri(p) - scores[0]) / (scores[1] - scores[0])
-        return np.where((share > 0) & (share < 1), low + share * (high - low), high)
+        return np.asarray(np.where((share > 0) & (share < 1), low + share * (high - low), high))
