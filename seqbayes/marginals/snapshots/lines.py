@@ -121,7 +121,7 @@ def _lobatto(ends: Array, inner: Array) -> Array:
 def _intervals(mass: Array, logs: Array) -> tuple[Array, Array, Array]:
     """The mass of each interval, the share by which it may be off, and that as a mass. The logs are padded."""
     windows, mass = _windows(logs[:-1]), mass.reshape(len(mass), -1)
-    parts, shares, errors = np.empty((3, len(windows), mass.shape[1]))
+    parts, shares, errors = (np.empty(mass[1:].shape, kind) for kind in (float, np.float32, float))
     for first in range(0, len(windows), count := _SLAB // mass.shape[1] + 1):
         some = slice(first, first + count)
         sums = np.empty((len(_TAPS), *parts[some].shape))
@@ -129,8 +129,8 @@ def _intervals(mass: Array, logs: Array) -> tuple[Array, Array, Array]:
         (left, right), (misses, falls), starts = np.exp(sums[:2], out=sums[:2]), sums[2:], mass[:-1][some]
         parts[some] = _lobatto(starts + mass[1:][some], left + right)
         falls *= falls
-        np.minimum(falls * falls * falls + np.abs(misses), 1, out=shares[some])
-        np.multiply(shares[some], parts[some] + starts * (shares[some] >= _WILD), out=errors[some])
+        shares[some] = share = np.minimum(falls * falls * falls + np.abs(misses), 1)
+        np.multiply(share, parts[some] + starts * (share >= _WILD), out=errors[some])
     return parts, shares, errors
 
 
