@@ -219,10 +219,11 @@ class Lattice:
     origin: Array = attrs.field(default=attrs.Factory(lambda self: np.zeros(self.ndim), True), eq=np.ndarray.tobytes)
     shear: Array = attrs.field(default=attrs.Factory(lambda self: np.eye(self.ndim), True), eq=np.ndarray.tobytes)
 
-    @classmethod
-    def chart(cls, transforms: Sequence[Transform]) -> "Lattice":
+    @staticmethod
+    @functools.lru_cache(maxsize=16)
+    def chart(transforms: tuple[Transform, ...]) -> "Lattice":
         """A lattice whose index is the coordinates themselves."""
-        return cls(tuple(Axis(transform, 0.0, 1.0, 1) for transform in transforms))
+        return Lattice(tuple(Axis(transform, 0.0, 1.0, 1) for transform in transforms))
 
     def __getitem__(self, k: int) -> Axis:
         return self.axes[k]
@@ -349,4 +350,4 @@ def moments(mass: Array, values: Array) -> tuple[Numbers, Numbers]:
     values = np.minimum(np.maximum(values, -1e150), 1e150)  # so that an empty cell times its square is still zero
     mean = mass @ values
     residuals = values - mean[..., None]
-    return mean, np.sqrt(np.einsum("...i,...i,...i", mass, residuals, residuals))
+    return mean, np.sqrt((mass * residuals * residuals).sum(-1))
