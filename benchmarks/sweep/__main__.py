@@ -10,6 +10,10 @@ tail of a prediction.
 them. Their known answer is a plain exact filter under quadrature, on an early row and the last. The early row is also
 judged smoothed, and a state's probability is held to 1e-3 on Grid and 0.075 on Particle.
 
+`--pooled` numbers fleets of 3 to 3,000 keys that share one or two unknowns, and runs them as scenarios. Six keys are
+judged, one of them blank: their last rows, a forecast, their first rows smoothed, and quantiles and both tails of their
+own unknown and of the next reading.
+
 A model is silently wrong if any judged number is out of tolerance on a row without a warning; else loud if any row
 has a warning; else right. A warning is needless if all that was judged was right. Grid's tolerance is 1e-4 nats,
 1e-4 sd on means and sds, and 2e-3 sd on quantiles, each plus 5% for the reference; and 2% on small probabilities.
@@ -26,7 +30,7 @@ from functools import partial
 from itertools import chain
 
 from benchmarks.measure import duration, print_header, print_row
-from benchmarks.sweep import nested
+from benchmarks.sweep import nested, pooled
 from benchmarks.sweep.judge import BELIEFS, CRASHED, FAMILIES, RIGHT, VERDICTS, WRONG, family_of, judge
 
 
@@ -47,19 +51,22 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first index")
     parser.add_argument("--belief", choices=BELIEFS, help="run only this belief")
     parser.add_argument("--nested", action="store_true", help="draw from the nested families")
-    names = [family.__name__ for family in FAMILIES + nested.FAMILIES]
+    parser.add_argument("--pooled", action="store_true", help="draw from the pooled families")
+    names = {each.__name__: group for group in (FAMILIES, nested.FAMILIES, pooled.FAMILIES) for each in group}
     parser.add_argument("--family", choices=names, help="keep only this family")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--verbose", action="store_true", help="describe each result that is not right")
     options = parser.parse_args()
 
-    families = nested.FAMILIES if options.nested or options.family in names[len(FAMILIES) :] else FAMILIES
+    families = pooled.FAMILIES if options.pooled else nested.FAMILIES if options.nested else FAMILIES
+    families = names.get(options.family, families)
+    judging = pooled.judge if families is pooled.FAMILIES else judge
     indices = range(options.first, options.first + options.models)
     indices = [index for index in indices if options.family in (None, family_of(index, families).__name__)]
     beliefs, outcomes = [options.belief] if options.belief else list(BELIEFS), []
     with ProcessPoolExecutor(options.jobs) as pool:
         spread = pool.map if options.jobs > 1 else map
-        for o in chain.from_iterable(spread(partial(judge, kinds=beliefs, families=families), indices)):
+        for o in chain.from_iterable(spread(partial(judging, kinds=beliefs, families=families), indices)):
             outcomes.append(o)
             if options.verbose and o.verdict != RIGHT:
                 print(o.index, o.family, o.belief, f"{o.verdict}:", o.detail, flush=True)

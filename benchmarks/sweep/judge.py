@@ -91,12 +91,17 @@ def assess(timeline, answer, tolerance, levels, queries=(), smoothed=None):
         with warnings.catch_warnings(record=True, action="always", category=sb.AccuracyWarning) as caught:
             miss = measure(timeline.final, answer, tolerance, asked)
         judged.append((*miss, str(caught[0].message) if caught else alarms[miss[0]]))
-    alarms += [alarm for *_, alarm in judged]
+    return verdict_of([(row + 1, *rest) for row, *rest in judged], alarms, "step")
+
+
+def verdict_of(judged, alarms, unit):
+    """From (where, how many tolerances off, what, its warning) for every number, and any other warnings."""
+    alarms = alarms + [alarm for *_, alarm in judged]
     # A null or NaN fails the comparison, and so counts as wrong.
     wrong = [(off, row, what, alarm) for row, off, what, alarm in judged if not off <= 1]
     if silent := [miss for *miss, alarm in wrong if not alarm]:
         off, row, what = max(silent)
-        return WRONG, f"step {row + 1}: {what} ({off:.3g} times the tolerance)", False
+        return WRONG, f"{unit} {row}: {what} ({off:.3g} times the tolerance)", False
     if any(alarms):
         return LOUD, next(filter(None, alarms)), not wrong
     return RIGHT, "", False

@@ -49,6 +49,14 @@ class Parameters:
             self.axes[name] = positive_axis(lambda x: np.log(2) + stats.t.logpdf(x, df, 0, guess), truth / 10)
         return name
 
+    def log_normal(self, name, truth):
+        width = self.draw.between(0.3, 1.2)
+        guess = truth * np.exp(width * self.draw.normal())
+        self.priors[name], self.axes[name] = (
+            log_normal(guess, width),
+            Axis(lambda z: guess * np.exp(width * z), reach=16),
+        )
+
     def rate(self, name, mean):
         shape = self.draw.between(2, 10)
         self.priors[name] = dist.Gamma(shape=shape, rate=shape / mean)
