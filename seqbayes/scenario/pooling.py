@@ -21,6 +21,7 @@ from seqbayes.filters.pooled.faults import first_faults
 from seqbayes.filters.pooled.fleet import Fleet, Paths
 from seqbayes.filters.pooled.likelihood import Pooled
 from seqbayes.filters.pooled.pool import Pool
+from seqbayes.filters.pooled.thresholds import TRIED
 from seqbayes.filters.protocol import Declined, Filter, Sampling
 from seqbayes.filters.steps import Steps
 from seqbayes.hidden import owner_of, shown
@@ -37,7 +38,6 @@ _FORMS = (
     "times; a Beta probability of Binomial or Bernoulli counts; Normal unknowns or processes, moved and read linearly "
     "with normal noise; or one Categorical."
 )
-_TRIED = 64  # draws of the shared priors, at all of which a row must be impossible to be called so
 _CHUNK = 2**12  # rows of the timeline that are answered together
 
 
@@ -54,7 +54,7 @@ class Pooling:
         split, method = split_of(plan.models[0], steps), plan.method
         kind, reason = _choice(split.outer_priors, method.kind)
         fleet = Fleet(split, Paths(steps, starts), dict(covariates))
-        draws = draws_of(split.outer_priors, np.random.default_rng(0), _TRIED)
+        draws = draws_of(split.outer_priors, np.random.default_rng(0), TRIED)
         while faults := dict(_complaints(fleet, draws, inspector)):
             rows = np.isin(np.arange(len(steps)), [row for row, _ in faults])
             inspector.reject(rows, {row: text for (row, _), text in faults.items()}.__getitem__)

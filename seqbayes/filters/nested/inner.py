@@ -119,6 +119,7 @@ def joined(batches: Sequence[Exact]) -> Exact:
     return whole
 
 
+@quiet
 def moments_of(batch: Exact) -> Moments:
     """Of each unknown, or of each state's probability. That gets an sd of 1, which makes its errors absolute."""
     if isinstance(batch, ChainBatch):

@@ -6,9 +6,12 @@ from typing import TypeAlias, TypeVar
 import attrs
 import numpy as np
 
+from seqbayes import dist
 from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist import Distribution
 from seqbayes.dist.law import Law
 from seqbayes.expr import Call, Expr, Scope, call
+from seqbayes.expr.tree import CONDITIONS
 from seqbayes.filters.nested.inner import Points
 from seqbayes.filters.nested.split import Exact, Split
 from seqbayes.filters.pooled.fleet import crossed
@@ -18,11 +21,13 @@ from seqbayes.likelihoods import Moments
 from seqbayes.marginals.mixtures import take
 from seqbayes.marginals.ranges import range_of
 from seqbayes.marginals.thresholds import TINY
+from seqbayes.transitions import Transition
 
 Found = TypeVar("Found")
 
-_TILE, _LEAST_TILE = 2**17, 2**11  # filters that are asked at once
+_TILE = 2**17  # filters that are asked at once
 _NEARLY_CERTAIN = 1 - 1e-4  # past this, the other side is worked out for itself
+_CHOOSING = {"if": slice(1), "lookup": slice(1, 2)} | dict.fromkeys(("min", "max", "abs", *CONDITIONS), slice(None))
 
 
 class NoLaw(Exception):
@@ -63,22 +68,29 @@ class Averages:
     ladder: Ladder
     tolerance: Tolerance
     split: Split
+    is_smooth: bool = True
+    """Whether no choice is made by a shared unknown. One could lie beyond a rule's points, so only the last will do."""
+
+    def asking(self, parts: Iterable[Expr | Distribution | Transition]) -> "Averages":
+        """For a model or a query that uses these."""
+        names = {name for part in parts for each in _choices(part) for name in each.names}
+        return attrs.evolve(self, is_smooth=self.is_smooth and names.isdisjoint(self.split.outer))
 
     @quiet
     def climb(self, judge: Judge, width: int) -> Array:
-        answers, sure = np.full((self.count, width), np.nan), np.zeros(self.count, bool)
-        for rule in self.ladder:
-            left = np.flatnonzero(~sure)
-            parts = np.array_split(left, 1 + len(left) * len(rule) // _TILE)[::-1]
+        answers = np.full((self.count, width), np.nan)
+        sure, lawless = np.zeros((2, self.count), bool)
+        for rule in self.ladder.rules(only_last=not self.is_smooth):
+            left = np.flatnonzero(~sure & ~lawless)
+            parts = [some for some in np.array_split(left, 1 + len(left) * len(rule) // _TILE)[::-1] if len(some)]
             while parts:
                 some = parts.pop()
                 try:
                     answers[some], sure[some] = judge(Terms(some, rule, self.at(some, rule)), answers[some])
-                except NoLaw:
-                    if len(some) * len(rule) <= _LEAST_TILE:
-                        return np.where(sure[:, None], answers, np.nan)
-                    parts += np.array_split(some, 2)
-            if sure.all():
+                except NoLaw:  # one entry may be to blame, such as a key with no exposure
+                    lawless[some] = len(some) == 1
+                    parts += np.array_split(some, 2) if len(some) > 1 else []
+            if (sure | lawless).all():
                 break
         return np.where(sure[:, None], answers, np.nan)
 
@@ -97,21 +109,25 @@ class Averages:
 
         return self.climb(judge, 2 * size).reshape(self.count, size, 2)
 
-    def chance(self, sides: Callable[[Terms], tuple[LogChance, LogChance]], *, has_zeros: bool) -> Array:
-        """From the log probabilities of an event and of its opposite. If it `has_zeros`, those hold at every point."""
+    def chance(self, sides: Callable[[Terms], tuple[LogChance, LogChance]], *, has_zeros: bool = True) -> Array:
+        """From the log probabilities of an event and of its opposite. If it `has_zeros`, one on the rim is trusted."""
+
+        def both(terms: Terms) -> Array:
+            inside, outside = sides(terms)
+            logs = terms.table(inside())
+            is_near_one = (logs > np.log(_NEARLY_CERTAIN)).any()
+            return np.array([logs, terms.table(outside()) if is_near_one else np.log1p(-np.exp(logs))])
 
         def judge(terms: Terms, before: Array) -> tuple[Array, Numbers]:
-            rule, (inside, outside) = terms.rule, sides(terms)
-            logs = terms.table(inside())
-            logs = np.array(
-                [logs, terms.table(outside()) if logs.max() > np.log(_NEARLY_CERTAIN) else np.log1p(-np.exp(logs))]
-            )
+            rule, rim, logs = terms.rule, self.ladder.rim, both(terms)
             found = rule.mean(chances := np.exp(logs))
             doubt = rule.doubt(chances, before.T)
             sure = (doubt <= np.minimum(self.tolerance.chance, self.tolerance.share * found)) & (found > 0)
-            if (tiny := ~sure & (found < TINY)).any():
-                sure[tiny] = self.ladder.highest(rule, logs[tiny]) < TINY
-            sure |= has_zeros & (logs == -np.inf).all(axis=-1)
+            side, tiny = np.nonzero(~sure & sure[::-1] & (found < TINY))
+            if len(some := terms.entries[tiny]):
+                near, far = logs[side, tiny], both(Terms(some, rim, self.at(some, rim)))[side, np.arange(len(some))]
+                is_zero = has_zeros & (np.hstack([near, far]) == -np.inf).all(axis=1)
+                sure[side, tiny] = is_zero | (self.ladder.highest(rule, near, far) < TINY)
             return found.T, sure.all(axis=0)
 
         inside, outside = self.climb(judge, 2).T
@@ -130,9 +146,11 @@ class Averages:
             quantity, low, high = required(range_of(condition, split.inner, scope := terms.scope(covariates)))
             return sides_of(required(terms.batch.law(quantity, scope)), low, high)
 
-        if condition.names.isdisjoint(split.inner) or (split.is_chain and uses_shared) or is_kinked([condition], split):
+        if condition.names.isdisjoint(split.inner) or (split.is_chain and uses_shared):
             return None
-        return self.chance(of_states if split.is_chain else of_range, has_zeros=not uses_shared)
+        return self.asking(_compared(condition)).chance(
+            of_states if split.is_chain else of_range, has_zeros=not uses_shared
+        )
 
 
 def required(found: Found | None) -> Found:
@@ -151,12 +169,22 @@ def sides_of(law: Law, low: Numbers, high: Numbers) -> tuple[LogChance, LogChanc
     return lambda: law.log_between(low, high), lambda: np.logaddexp(law.log_cdf(low), law.log_sf(high))
 
 
-def is_kinked(expressions: Iterable[Expr], split: Split) -> bool:
-    """Whether any makes a choice by a shared unknown. That could lie beyond a rule's points."""
-    return any(not each.names.isdisjoint(split.outer) for expr in expressions for each in _choices(expr))
+def _compared(condition: Expr) -> Iterator[Expr]:
+    """The quantities that it compares. Doing so is no kink, once a key's own unknown is integrated out."""
+    if isinstance(condition, Call) and condition.function in CONDITIONS:
+        yield from (each for argument in condition.arguments for each in _compared(argument))
+    else:
+        yield condition
 
 
-def _choices(expr: Expr) -> Iterator[Expr]:
-    if isinstance(expr, Call):
-        yield from expr.arguments[: {"if": 1, "min": None, "max": None}.get(expr.function, 0)]
-        yield from (each for argument in expr.arguments for each in _choices(argument))
+def _choices(part: Expr | Distribution | Transition) -> Iterator[Expr]:
+    """The expressions by which it makes a choice, or at which its range ends."""
+    if isinstance(part, dist.Truncated):
+        yield from (part.low, part.high, *_choices(part.whole))
+    elif isinstance(part, dist.Uniform):
+        yield from part.expressions
+    elif isinstance(part, Distribution | Transition):
+        yield from (each for expr in part.expressions for each in _choices(expr))
+    elif isinstance(part, Call):
+        yield from part.arguments[_CHOOSING.get(part.function, slice(0))]
+        yield from (each for argument in part.arguments for each in _choices(argument))

@@ -7,8 +7,11 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, quiet
+from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
-from seqbayes.expr import Constant, Expr, Scope, Value, pick
+from seqbayes.errors import ModelError
+from seqbayes.expr import Constant, Scope, Value, pick
+from seqbayes.filters.exact.conjugate.filter import ConjugateBatch
 from seqbayes.filters.exact.distinct import distinct_rows
 from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.past import Past
@@ -16,6 +19,7 @@ from seqbayes.filters.nested.smoothing import smooth_each, with_given
 from seqbayes.filters.nested.split import Exact, Split
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals.mixtures import take
+from seqbayes.transitions import Transition
 
 View: TypeAlias = Literal["latest", "filtered", "smoothed"]
 """The filter after each key's last row; or on every row, given those up to it or given all."""
@@ -62,6 +66,10 @@ class Paths:
             return batch.scan_each(own, points.scope, self.starts, latest=view == "latest")
         if not own.moves:
             return self.follow(batch, points, "latest").take(entries_at(self.key_of(np.arange(len(steps))), count))
+        if isinstance(batch, ConjugateBatch):
+            raise ModelError(
+                "Forget does not say where each value goes, so it cannot be smoothed. Leave out smoothing."
+            )
         smoothed = smooth_each(batch.take(transposed(len(self), count)), own, self.starts, points)
         return smoothed.take(transposed(count, len(steps)))
 
@@ -93,12 +101,12 @@ class Fleet:
         return len(self.paths)
 
     @property
-    def expressions(self) -> list[Expr]:
-        """Those that bear on a key's own unknowns."""
+    def parts(self) -> list[Distribution | Transition]:
+        """Those of the model that bear on a key's own unknowns."""
         steps, priors = self.paths.steps, self.split.priors_of(self.split.inner).values()
-        seen = (each.distribution for each in steps.likelihoods if isinstance(each, Observed))
+        seen = (each for each in steps.likelihoods if isinstance(each, Observed) and each.among(self.split.inner))
         moves = (step for move in steps.moves for step in move.transitions.values())
-        return [expr for parts in (priors, seen, moves) for part in parts for expr in part.expressions]
+        return [*priors, *(each.distribution for each in seen), *moves]
 
     def take(self, keys: Array) -> Self:
         return attrs.evolve(self, paths=self.paths.take(keys), covariates=take(self.covariates, keys))

@@ -78,14 +78,14 @@ class Pooled(Likelihood):
         """That each point is taken through."""
         return sum(len(block.fleet.paths.steps) for block in self.blocks)
 
-    def sample(self, rows: int, *, scaled: bool) -> Self:
+    def sample(self, rows: int, *, scaled: bool) -> "Pooled":
         """Of some keys, with about so many rows; or itself, if it has not many more. `scaled`, they stand for all."""
         fleet = self.fleet
         size = max(len(fleet) * rows // len(fleet.paths.steps), _FEWEST_KEYS)
         if self.rows <= 4 * rows or len(fleet) <= 4 * size:
             return self
         keys = np.sort(np.random.default_rng(0).permutation(len(fleet))[:size])
-        return type(self)(fleet.take(keys), self.scale * len(fleet) / size if scaled else 1.0, self.others)
+        return Pooled(fleet.take(keys), self.scale * len(fleet) / size if scaled else 1.0, self.others)
 
     def with_gaps_rounded(self) -> Self:
         """To a few values, if rates move the keys over many: each gap needs a matrix of its own at each point."""

@@ -10,9 +10,9 @@ from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
 from seqbayes.expr import Expr, Scope, label_text
 from seqbayes.filters.nested.inner import Points, joined, moments_of
-from seqbayes.filters.nested.split import Exact, Split
+from seqbayes.filters.nested.split import Exact
 from seqbayes.filters.pooled.averages import Averages
-from seqbayes.filters.pooled.fleet import Paths, View, entries_at
+from seqbayes.filters.pooled.fleet import Fleet, Paths, View, entries_at
 from seqbayes.filters.pooled.mixtures import Mixtures
 from seqbayes.filters.pooled.rules import Ladder, Rule
 from seqbayes.filters.pooled.thresholds import TOLERANCES
@@ -66,7 +66,7 @@ class Members(Batch):
     is_exact = False
 
     outer: Filter
-    split: Split
+    fleet: Fleet
     ladder: Ladder
     stage: Stage
     entries: Array = attrs.Factory(lambda self: np.arange(len(self.stage)), takes_self=True)
@@ -94,13 +94,14 @@ class Members(Batch):
 
     @property
     def _averages(self) -> Averages:
-        return Averages(len(self), self._at, self.ladder, TOLERANCES[self.outer.kind], self.split)
+        averages = Averages(len(self), self._at, self.ladder, TOLERANCES[self.outer.kind], self.fleet.split)
+        return averages.asking(self.fleet.parts)
 
     def _at(self, indices: Array, points: Points) -> Exact:
         return self.stage.at(self.entries[indices], points)
 
     def summaries(self) -> dict[str, Array]:
-        split, shared = self.split, self.outer.summary()
+        split, shared = self.fleet.split, self.outer.summary()
         endings = list(map(label_text, split.states)) or ["mean", "sd"]
         names = [f"{name}_{ending}" for name in split.inner for ending in endings]
         own = self._averages.moments(lambda terms: moments_of(terms.batch), len(split.states or split.inner))
@@ -125,10 +126,10 @@ class Members(Batch):
             return later
 
         stage = Stage(self._at, paths, "latest" if latest else "filtered", filter_at)
-        return type(self)(self.outer, self.split, self.ladder, stage), np.diff(starts)
+        return type(self)(self.outer, self.fleet, self.ladder, stage), np.diff(starts)
 
     def law(self, target: Expr | Distribution, covariates: Scope) -> Any:
-        return Mixtures.of(self._averages, target, covariates)
+        return Mixtures(self._averages.asking([target]), target, covariates)
 
     def prob(self, condition: Expr, covariates: Scope) -> Array | None:
         return self._averages.prob(condition, covariates)

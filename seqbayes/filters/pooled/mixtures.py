@@ -1,8 +1,5 @@
 """The distribution of a quantity, or of the next observation, for many keys at once."""
 
-from collections.abc import Callable
-from typing import Self
-
 import attrs
 import numpy as np
 from scipy import special
@@ -14,7 +11,7 @@ from seqbayes.dist.law import Law
 from seqbayes.expr import Expr, Scope, Value, evaluate_numbers, pack
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.chain.plan import across_states
-from seqbayes.filters.pooled.averages import Averages, LogChance, Terms, is_kinked, required, sides_of
+from seqbayes.filters.pooled.averages import Averages, LogChance, Terms, required, sides_of
 from seqbayes.likelihoods import Moments
 from seqbayes.marginals.thresholds import SCORE_TIE, TINY
 from seqbayes.numerics.roots import find_root
@@ -25,11 +22,6 @@ class Mixtures:
     averages: Averages
     target: Expr | Distribution
     covariates: Scope
-
-    @classmethod
-    def of(cls, averages: Averages, target: Expr | Distribution, covariates: Scope) -> Self | None:
-        expressions = target.expressions if isinstance(target, Distribution) else [target]
-        return None if is_kinked(expressions, averages.split) else cls(averages, target, covariates)
 
     @property
     def discrete(self) -> bool:
@@ -80,7 +72,7 @@ class Mixtures:
         return None if np.isnan(found).any() else TableLaw(tables[0].labels, found).mode()
 
     def between(self, low: Numbers, high: Numbers) -> Array:
-        return self._chance(lambda terms: sides_of(self._law(terms), terms.spread(low), terms.spread(high)))
+        return self.averages.chance(lambda terms: sides_of(self._law(terms), terms.spread(low), terms.spread(high)))
 
     def cdf(self, x: Numbers) -> Array:
         return self.between(-np.inf, x)
@@ -93,12 +85,7 @@ class Mixtures:
             logs = self._law(terms).log_pdf(terms.spread(x))
             return lambda: logs, lambda: np.log(np.maximum(-np.expm1(logs), 1e-16))
 
-        return self._chance(sides)
-
-    def _chance(self, sides: Callable[[Terms], tuple[LogChance, LogChance]]) -> Array:
-        """The range of a family does not move with its parameters, unless it has a part that is a bound."""
-        parameters = getattr(self.target, "parameters", None)
-        return self.averages.chance(sides, has_zeros=self.discrete or not {"low", "high"} & set(parameters or ["low"]))
+        return self.averages.chance(sides)
 
     def quantile(self, p: Array) -> Array:
         tolerance, discrete = self.averages.tolerance, self.discrete
@@ -133,6 +120,7 @@ class Mixtures:
             )
             size = np.minimum(levels, 1 - levels)
             doubt = rule.doubt(at := tails(found), 2 * rule.mean(at) - rule.mean(tails(before[:, 0])))
-            return found[:, None], (doubt <= tolerance.placing * size) & (size > TINY) & np.isfinite(found)
+            room = np.minimum(tolerance.chance, tolerance.placing * size)
+            return found[:, None], (doubt <= room) & (size > TINY) & np.isfinite(found)
 
         return self.averages.climb(judge, 1)[:, 0]

@@ -16,7 +16,7 @@ from seqbayes.filters.nested.particles import NestedParticles
 from seqbayes.filters.nested.past import Past
 from seqbayes.filters.nested.smoothing import Hindsight
 from seqbayes.filters.particle.still.filter import StillParticles
-from seqbayes.filters.pooled.averages import is_kinked
+from seqbayes.filters.pooled.draws import ladder_of
 from seqbayes.filters.pooled.fleet import Fleet, Paths, View
 from seqbayes.filters.pooled.likelihood import Pooled
 from seqbayes.filters.pooled.members import Members, Stage
@@ -64,22 +64,18 @@ class Pool:
         if outer.improper:
             return Ladder(Points({}), np.zeros(0), np.zeros((0, 0)))
         if isinstance(outer, StillGrid):
-            ladder = Ladder.of_lattice(Points(outer.estimator.points), outer.masses.mass)
-        else:
-            scope, weights = outer.points()
-            rows = np.array([outer.layout.row(*each) for each in scope.items()])
-            ladder = Ladder.of(Points(dict(scope)), weights, rows)
-        return attrs.evolve(ladder, is_smooth=not is_kinked(self.fleet.expressions, self.fleet.split))
+            return Ladder.of_lattice(Points(outer.estimator.points), outer.masses.mass)
+        return ladder_of(outer, self.likelihood)
 
     @property
     def likeliest(self) -> Points:
         """The cell or the particle that is nearest the centre of the posterior."""
-        return self.ladder.points.take(np.square(self.ladder.scores).sum(axis=0).argmin(keepdims=True))
+        return self.ladder.rim.take(slice(1))
 
-    def members(self, keys: Array, view: View) -> "Members":
+    def members(self, keys: Array, view: View) -> Members:
         fleet = self.fleet.take(keys)
         stage = Stage(fleet.start, fleet.paths, view, self._filters(keys, fleet.paths, view))
-        return Members(self.outer, fleet.split, self.ladder, stage)
+        return Members(self.outer, fleet, self.ladder, stage)
 
     def member(self, key: int, *, seen: bool = True) -> Nested[Any]:
         """A key as a nested filter, after its last row. Unless `seen`, before its first, given all the other keys."""

@@ -5,7 +5,6 @@ dozens of points do what all the cells would. Each key climbs a ladder of ever l
 """
 
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Self
 
@@ -66,15 +65,22 @@ class Cells(Rule):
 
 
 @attrs.frozen(eq=False, slots=False)
+class Draws(Rule):
+    """On particles, it is all the draws, with their Monte Carlo error."""
+
+    def doubt(self, terms: Array, before: Array) -> Array:
+        errors = np.linalg.norm((terms - self.mean(terms)[..., None]) * self.weights, axis=-1)
+        return np.asarray(thresholds.STANDARD_ERRORS * errors)
+
+
+@attrs.frozen(eq=False, slots=False)
 class Ladder:
     """Its rules are made as they are needed."""
 
     points: Points
     weights: Array
     scores: Array
-    last: Cells | None = None
-    is_smooth: bool = True
-    """Whether the model makes no choice by a shared unknown. Otherwise only the last rung will do."""
+    last: Rule | None = None
     _rules: dict[int, Rule] = attrs.field(factory=dict, init=False)
 
     @classmethod
@@ -97,33 +103,40 @@ class Ladder:
         last = Cells(ladder.points.scope, ladder.weights, ladder.scores, 0, signs, beyond * ladder.weights)
         return attrs.evolve(ladder, last=last)
 
-    @quiet
-    def highest(self, rule: Rule, logs: Array) -> Array:
-        """How large a tiny probability could be, from its logs at a rule's points.
+    @functools.cached_property
+    def rim(self) -> Rule:
+        """The point nearest the centre, and then the furthest along each axis: one way, and then the other."""
+        squares = np.square(self.scores)
+        aside = np.sqrt(np.maximum(squares.sum(axis=0) - squares, 0))
+        ends = (np.r_[self.scores - aside, -self.scores - aside]).argmax(axis=1)
+        kept = np.r_[squares.sum(axis=0).argmin(), ends]
+        return Rule(self.points.take(kept).scope, 1.0 * (np.arange(len(kept)) == 0), self.scores[:, kept], 0)
 
-        Its normal score is taken to rise on every side as fast as it does on the steepest, right out to the last cell.
+    @quiet
+    def highest(self, rule: Rule, logs: Array, on_rim: Array) -> Array:
+        """How large a tiny probability could be, from its logs at a rule's points and on the rim.
+
+        Its normal score is taken to rise on every side as fast as it does on the steepest, among those points or on
+        the way to the rim.
         """
-        scores, (radii, masses) = special.ndtri_exp(logs), self._shells
+        scores, (masses, radii) = special.ndtri_exp(logs), self._shells
         level = rule.mean(scores)[:, None]
-        return np.asarray(special.ndtr(level + np.sqrt(rule.mean(np.square(scores - level)))[:, None] * radii) @ masses)
+        rises = (special.ndtri_exp(on_rim) - level)[:, 1:] / np.linalg.norm(self.rim.scores[:, 1:], axis=0)
+        far = np.linalg.norm(rises.reshape(len(logs), 2, -1).max(axis=1, initial=0), axis=1)
+        slopes = np.maximum(far, np.sqrt(rule.mean(np.square(scores - level))))
+        return np.asarray(special.ndtr(level + slopes[:, None] * radii[1:]) @ masses)
 
     @functools.cached_property
     def _shells(self) -> tuple[Array, Array]:
-        """Distances from the centre, and the probability of each. Particles are taken to have a normal's tails."""
-        radii = np.linalg.norm(self.scores, axis=0)
-        masses, edges = np.histogram(radii, 24, weights=self.weights)
-        beyond = edges[-1] + np.arange(8.0)
-        return np.r_[edges[1:], beyond + 1], np.r_[
-            masses, self.weights.min() * np.exp((edges[-1] ** 2 - beyond**2) / 4)
-        ]
+        """The probability at each distance from the centre, and the edges between those."""
+        return np.histogram(np.linalg.norm(self.scores, axis=0), 48, weights=self.weights)
 
-    def __iter__(self) -> Iterator[Rule]:
+    def rules(self, *, only_last: bool = False) -> Iterator[Rule]:
         size = len(self.scores)
         fitting = ([p for p in range(13) if count_terms(size, p) <= most] for most in thresholds.RULE_SIZES)
-        degrees = sorted({min(each[-1], 4 + 2 * rung) for rung, each in enumerate(fitting)} - {0})
-        for degree in itertools.takewhile(
-            lambda p: self.is_smooth and size and 2 * count_terms(size, p) < len(self.weights), degrees
-        ):
+        for degree in sorted({min(each[-1], 4 + 2 * rung) for rung, each in enumerate(fitting)} - {0}):
+            if only_last or not size or 2 * count_terms(size, degree) >= len(self.weights):
+                break
             if degree not in self._rules:
                 kept, weights = recombined(self.scores, self.weights, degree)
                 self._rules[degree] = Rule(self.points.take(kept).scope, weights, self.scores[:, kept], degree)

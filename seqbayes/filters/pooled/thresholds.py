@@ -13,11 +13,20 @@ class Tolerance(NamedTuple):
     nats: float  # of the log likelihood at any one point; its errors largely cancel in a sum
 
 
-TOLERANCES = {"grid": Tolerance(3e-5, 2e-4, 4e-3, 5e-4, 1e-4), "particle": Tolerance(0.01, 3e-3, 0.05, 0.01, 0.02)}
+TOLERANCES = {"grid": Tolerance(3e-5, 2e-4, 4e-3, 5e-4, 1e-4), "particle": Tolerance(0.01, 3e-3, 0.05, 0.05, 0.02)}
+
+# A row is called impossible only if it is so at every one of some draws of the shared priors.
+TRIED = 128
+MOST_STRETCH = 8.0  # of their distances from the centre, in coordinates that have no bounds
 
 # Rules.
 RULE_SIZES = 10, 36, 91, 170, 330  # the most points on each rung; larger ones take seconds to make
 WEIGHTLESS = 1e-14  # a cell this light cannot move an answer that is smooth
+
+# The draws that are added to particles.
+WIDE_DRAWS = 12_000
+WIDTHS = 1.0, 1.5, 2.2, 3.3  # in the cloud's sds: a tail of 1e-9 is within two of the last
+STANDARD_ERRORS = 0.5  # that count as their doubt, so a small probability may have one of 10%, and a mean of 0.02 sd
 
 # The polynomial in place of a large fleet's log likelihood. A depth is in nats under the posterior's peak.
 EVALUATIONS = {1: 2000, 2: 10_000, 3: 100_000}  # about how many a grid makes, by its number of unknowns
