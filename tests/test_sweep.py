@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.sweep import moving, nested
+from benchmarks.sweep import moving, nested, pooled
 from benchmarks.sweep.judge import BELIEFS, FAMILIES, LOUD, RIGHT, family_of, judge
 
 
@@ -22,4 +22,14 @@ def test_a_random_model_is_right(index, belief):
 def test_a_random_nested_model_is_right(index, belief):
     """A quick model of each family."""
     (outcome,) = judge(index, [belief], nested.FAMILIES)
+    assert outcome.verdict == RIGHT, outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("index", "belief"),
+    [(42, "grid"), (31, "grid"), (8, "grid"), (51, "grid"), (40, "grid"), (29, "grid"), (21, "particle")],
+)
+def test_a_random_pooled_fleet_is_right(index, belief):
+    """A quick fleet of each family. In 51, two rules agree by chance."""
+    (outcome,) = pooled.judge(index, [belief])
     assert outcome.verdict == RIGHT, outcome.detail

@@ -10,7 +10,7 @@ tail of a prediction.
 them. Their known answer is a plain exact filter under quadrature, on an early row and the last. The early row is also
 judged smoothed, and a state's probability is held to 1e-3 on Grid and 0.075 on Particle.
 
-`--pooled` numbers fleets of 3 to 3,000 keys that share one or two unknowns, and runs them as scenarios. Six keys are
+`--pooled` numbers fleets of 3 to 3,000 keys that share up to three unknowns, and runs them as scenarios. Six keys are
 judged, one of them blank: their last rows, a forecast, their first rows smoothed, and quantiles and both tails of their
 own unknown and of the next reading.
 

@@ -61,9 +61,10 @@ def fill(draw, keys, values):
         key["y"] = draw.blanked(np.array(values(key), float)) * (1 if i else np.nan)
 
 
-def conjugate(draw, shared, prior, start, evidence, moments):
+def conjugate(draw, shared, keys, prior, start, evidence, moments):
     """The move and the filter of a Gamma or a Beta, whose parameters `start` gives. It may forget."""
-    kind = str(draw.choice(["still", "still", "forgets", "learns to forget"][: 5 - len(shared.priors)]))
+    has_room = len(shared.priors) == 1 or len(keys) < 12  # three shared unknowns are slow for the reference
+    kind = str(draw.choice(["still", "still", "forgets", "learns to forget"][: 3 + has_room]))
     draw.notes.append(kind)
     if kind == "learns to forget":
         shared.share("keep", 8, 2)
@@ -105,7 +106,7 @@ def gamma_rates(draw):
 
     prior = f"Gamma(shape={k}, rate={k} / m)"
     move, follow = conjugate(
-        draw, shared, prior, lambda m, k=likeness: (k, k / m), evidence, lambda a, b: (a / b, a / b**2)
+        draw, shared, keys, prior, lambda m, k=likeness: (k, k / m), evidence, lambda a, b: (a / b, a / b**2)
     )
     return Fleet(
         *(shared, keys, prior, move, "Poisson(mean=x * n)", follow),
@@ -143,7 +144,7 @@ def beta_shares(draw):
         return np.maximum(parameters(mean, np.fmax(mean * (1 - mean) / variance - 1, 0)), 1e-30)
 
     prior = f"Beta(a={k} * m, b={k} * (1 - m))"
-    move, follow = conjugate(draw, shared, prior, lambda m, k=likeness: parameters(m, k), evidence, moments)
+    move, follow = conjugate(draw, shared, keys, prior, lambda m, k=likeness: parameters(m, k), evidence, moments)
     return Fleet(
         *(shared, keys, prior, move, f"Binomial(n={trials} * n, p=x)", follow),
         lambda *both: stats.beta(*of_moments(*both)),

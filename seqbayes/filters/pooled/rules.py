@@ -36,12 +36,13 @@ class Rule(Points):
     def doubt(self, terms: Array, before: Array) -> Array:
         """The error of their mean, given that by the rule before.
 
-        The two might agree by chance, but hardly if a polynomial of half the degree already leaves little of the terms.
+        The two might agree by chance. But if a polynomial of half the degree leaves some share of the terms' scatter,
+        one of the full degree leaves about the square of that share.
         """
         residuals = terms - (mean := self.mean(terms))[..., None]
         whole = self.mean(np.square(residuals))
         left = np.maximum(whole - np.square(residuals @ self._projection).sum(axis=-1), 0)
-        return np.asarray(np.maximum(np.abs(mean - before), np.where(whole > 0, left**1.5 / whole, whole)))
+        return np.asarray(np.maximum(np.abs(mean - before), np.where(whole > 0, left / np.sqrt(whole), whole)))
 
     @functools.cached_property
     def _projection(self) -> Array:
