@@ -23,6 +23,7 @@ from seqbayes.transitions import Process
 
 MOST_DRAWS = 10**8  # 800 MB for each unknown
 _NUMBERS = (float, int, np.integer, np.floating)
+_DURATIONS = (np.timedelta64, datetime.timedelta)
 
 
 def read_priors(priors: Any) -> dict[str, Distribution]:
@@ -63,7 +64,7 @@ def in_order(priors: dict[str, Distribution]) -> dict[str, Distribution]:
 def read_likelihood(given: Any, member: Filter, model: str = ALONE) -> Likelihood:
     """One likelihood for the filter of one model."""
     if isinstance(given, Likelihood):
-        likelihood: Likelihood = in_model(given, model)
+        likelihood: Likelihood = given if model == ALONE else in_model(given, model)
         likelihood.check(member.unknowns)
         return likelihood
     remedy = "Give distribution.observe(value), sb.LogLikelihood(function), or a list of those."
@@ -114,7 +115,7 @@ def read_prediction(distribution: Any, covariates: Mapping[str, Any], unknowns: 
 
 
 def read_gap(dt: Any) -> float:
-    if isinstance(dt, np.timedelta64 | datetime.timedelta):
+    if isinstance(dt, _DURATIONS):
         raise ModelError(f"dt is the duration {shorten(dt)}. Give a number, in the unit of time of the transition.")
     if not (isinstance(dt, _NUMBERS) and 0 <= dt < math.inf):
         raise ModelError(f"dt is {shorten(dt)}. Give a finite number, 0 or more: time does not run backwards.")

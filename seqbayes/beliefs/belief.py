@@ -1,7 +1,7 @@
 """What every belief can do. The mathematics is in the filter that it holds."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import numpy as np
@@ -37,7 +37,7 @@ AnyTransition = Transition | Distribution | Process
 _CLASSES: dict[str, type["Belief"]] = {}
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.define(eq=False, repr=False)  # no public name can be set, and a frozen class is slow to make
 class Belief:
     """An immutable distribution over named unknowns."""
 
@@ -82,7 +82,7 @@ class Belief:
         later, checksum = self._filter, self._checksum
         for each in as_list(likelihood):
             if (step := self._read_update(each)) is not None:
-                later, checksum = planner.advance(later, step), checksum + step.checksum()
+                later, checksum = planner.advance(later, step), (checksum + step.checksum()) % CHECKSUM_MODULUS
         return self._followed_by(later, checksum)
 
     def predict(self, transition: AnyTransition | Mapping[Any, Any], dt: float = 1) -> Self:
@@ -153,10 +153,13 @@ class Belief:
 
     def _followed_by(self, later: Filter, checksum: int) -> Self:
         """The class changes at a hand-over, which no type can foresee. `Self` lets `b = b.update(...)` be checked."""
+        if later is self._filter and checksum == self._checksum:
+            return self
         if (warning := later.warning) and warning != self.warning:
             raise_warnings([AccuracyWarning(warning)])
-        unchanged = later is self._filter and checksum == self._checksum
-        return self if unchanged else cast(Self, belief_of(later, checksum, class_after(self, later), self._labels))
+        belief: Any = object.__new__(class_after(self, later))
+        belief._filter, belief._checksum, belief._labels = later, checksum, self._labels  # noqa: SLF001 (of this class)
+        return belief  # type: ignore[no-any-return]
 
     def _read_update(self, given: Any) -> Likelihood | RivalStep | None:
         """None if there is nothing to do, as in `_read_move`."""
@@ -195,9 +198,10 @@ def belief_of(
     return belief
 
 
-def class_after(earlier: Belief | None, later: Filter) -> type[Belief] | None:
+def class_after(earlier: Belief | None, later: Filter) -> type[Belief]:
     """A user's subclass lasts as long as its kind does. A `GaussianGrid` is that only until its first step."""
-    return type(earlier) if earlier is not None and earlier.kind == later.kind != "grid" else None
+    lasts = earlier is not None and earlier.kind == later.kind != "grid"
+    return type(earlier) if lasts else _CLASSES.get(later.kind, Belief)
 
 
 def filter_of(belief: Belief) -> Filter:

@@ -89,9 +89,9 @@ class Distribution(ABC):
 
         Covariates give values to the names that are not unknowns: one for all rows, or one for each.
         """
-        observations = read_observations(value, self.labels)
         if not covariates and isinstance(value, (float, int)) and self.takes_any_number and not math.isinf(value):
-            return Observed(self, observations, covariates)
+            return Observed(self, Observations(np.array([float(value)])), covariates)
+        observations = read_observations(value, self.labels)
         for name in covariates.keys() - self.names:
             raise ModelError(
                 f'{shorten(self)} does not use the covariate "{name}". {suggest(name, sorted(self.names))}'
@@ -188,6 +188,11 @@ class Distribution(ABC):
         """Rows whose covariates alone put a parameter outside its domain."""
         return iter(())
 
+    @functools.cached_property
+    def is_unbounded(self) -> bool:
+        """Whether it rules out no value at all, unless covariates do."""
+        return self.rules_out(np.empty(0), {}) is False
+
     def rules_out(self, y: Array, covariates: Scope) -> Numbers:
         """Exact values that are impossible whatever the unknowns are."""
         return False
@@ -229,7 +234,7 @@ def require_distribution(value: Any, what: str) -> Distribution:
     raise ModelError(f"{what} must be a distribution, not {shorten(repr(value))}. {remedy}.")
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.define(eq=False, repr=False)  # never changed, but a frozen class is slow to make
 class Observed(Likelihood):
     distribution: Distribution
     observations: Observations
@@ -299,7 +304,7 @@ class Observed(Likelihood):
             yield row, next(say(row) for rows, say in found if np.broadcast_to(rows, bad.shape)[row])
 
     def refuse_impossible(self) -> None:
-        if self.distribution.labels:
+        if (self.distribution.is_unbounded and not self.covariates) or self.distribution.labels:
             return
         ruled_out = self.distribution.rules_out(as_numbers(self.observations.values), self.covariates)
         if ruled_out is not False and (rows := ruled_out & self.observations.having(Relation.EXACT)).any():

@@ -5,7 +5,7 @@ absorbs, and the likelihood answers or declines.
 """
 
 import inspect
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -34,7 +34,7 @@ def blocks_of(rows: int, points: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-class Likelihood(ABC):
+class Likelihood:  # an ABC would make isinstance slow, which a Python loop feels
     __slots__ = ()
 
     @abstractmethod

@@ -4,7 +4,7 @@ import math
 import struct
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -15,10 +15,11 @@ from seqbayes.expr import Labels, Value, label_key, label_text, pack, pick
 from seqbayes.likelihoods.bounds import Bound, Relation, read_bound, read_limit
 
 CHECKSUM_MODULUS = 2**64
-_pack_float = struct.Struct("<d").pack
+_Bits = TypeVar("_Bits", int, Array)
+_pack_float, _read_bits = struct.Struct("<d").pack, struct.Struct("<Q").unpack
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)  # never changed, but a frozen class is slow to make
 class Observations:
     """One entry for each row. An array that is None has its usual value on every row."""
 
@@ -29,18 +30,21 @@ class Observations:
     """The upper limits of the `BETWEEN` rows."""
     counts: Array | None = None
     """How many identical observations each row stands for."""
+    single: float | None = attrs.field(init=False, default=None, repr=False)
+    """The value, if this is one plain number or NaN: a Python loop's usual case, which needs no array work."""
 
     def __attrs_post_init__(self) -> None:
         """An interval with an infinite end is a bound, with two it says nothing, and with equal ends it is exact."""
+        if self.relations is None and self.counts is None and type(self.values) is np.ndarray and self.values.size == 1:
+            self.single = self.values.item()
         if self.uppers is None or self.relations is None or isinstance(self.values, Labels):
             return
         cases = [self.values == self.uppers, self.values == -np.inf, self.uppers == np.inf]
         _, no_low, no_high = cases = [case & (self.relations == Relation.BETWEEN) for case in cases]
         if np.any(cases):
             relations = np.select(cases, [Relation.EXACT, Relation.AT_MOST, Relation.AT_LEAST], self.relations)
-            values = np.select([no_low & no_high, no_low], [np.nan, self.uppers], self.values)
-            object.__setattr__(self, "relations", relations.astype(np.int8))
-            object.__setattr__(self, "values", values)
+            self.relations = relations.astype(np.int8)
+            self.values = np.select([no_low & no_high, no_low], [np.nan, self.uppers], self.values)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -48,13 +52,6 @@ class Observations:
     def take(self, rows: Any) -> "Observations":
         parts = self.relations, self.uppers, self.counts
         return Observations(self.values[rows], *(None if part is None else part[rows] for part in parts))
-
-    @property
-    def single(self) -> float | None:
-        """The value, if this is one plain number or NaN: a Python loop's usual case, which needs no array work."""
-        if self.relations is None and self.counts is None and type(self.values) is np.ndarray and len(self.values) == 1:
-            return self.values.item()  # type: ignore[no-any-return]  # the array holds floats
-        return None
 
     @property
     def present(self) -> Array:
@@ -83,11 +80,7 @@ class Observations:
     def checksum(self) -> int:
         """A sum that is the same for the same observations, in any order and any grouping."""
         if (value := self.single) is not None:
-            return (
-                _scramble(int.from_bytes(_pack_float(value + 0.0), "little")) % CHECKSUM_MODULUS
-                if value == value
-                else 0
-            )
+            return _scramble(*_read_bits(_pack_float(value + 0.0))) % CHECKSUM_MODULUS if value == value else 0
         values = self.values
         if isinstance(values, Labels):
             keys = map(label_key, values.levels)
@@ -101,7 +94,7 @@ class Observations:
         return int(_scramble(bits) @ (self.present if self.counts is None else self.weights).astype(np.uint64))
 
 
-def _scramble(bits: Any) -> Any:
+def _scramble(bits: _Bits) -> _Bits:
     return ((bits ^ (bits >> 31)) + 1) * ((bits >> 40) | 1)
 
 

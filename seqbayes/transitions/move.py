@@ -51,7 +51,7 @@ class Move:
     @classmethod
     def recall(cls, given: Any, unknowns: tuple[str, ...], dt: float) -> "Move":
         """As `read`. A loop gets the very same move each time, so a belief can remember what it made of it."""
-        if isinstance(given, Transition | Process):
+        if isinstance(given, (Transition, Process)):
             return _recall(unknowns, dt, None, given)
         if isinstance(given, Distribution) or (isinstance(given, dict) and all(map(_is_step, given.values()))):
             names, steps = (tuple(given), given.values()) if isinstance(given, dict) else (None, [given])

@@ -43,10 +43,11 @@ OUT_OF_RANGE = "a Gaussian belief holds variances, so an sd must be 0, or from 1
 UNDETERMINED = "the observations do not yet determine this, after a Flat prior. Add more, or use proper priors."
 STANDARD = NormalLaw(0.0, 1.0)
 _TILE = 2**21  # numbers in the arguments of the operations that are planned at once: 16 MB
-_SMALL = 6  # up to this many unknowns, one step is quicker on lists than by way of arrays and the compiled kernel
+# Up to six unknowns, one step is quicker on lists than by way of arrays. A longer state than this is not yet settled.
+_SMALL = {size: square_root.state_size(size) for size in range(1, 7)}
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)  # never changed, but a frozen class is slow to make
 class KalmanFilter(ExactFilter):
     kind = form = "gaussian"
 
@@ -70,11 +71,11 @@ class KalmanFilter(ExactFilter):
 
     def update(self, likelihood: Likelihood) -> "KalmanFilter":
         size = len(self.unknowns)
-        if self._is_small and (one := likelihood.as_reading(self.unknowns)):
-            state = list(self.state)
-            gain = square_root.read(state, *one, [0.0] * size, size)
-            if math.isfinite(gain + sum(state)):
-                return self._with(state, gain)
+        if _SMALL.get(size) == len(self.state) and (one := likelihood.as_reading(self.unknowns)):
+            state, (value, slopes, sd, log_constant) = [*self.state], one
+            gain = square_root.read(state, value, slopes, sd, log_constant, [0.0] * size, size)
+            if math.isfinite(sum(state, gain)):
+                return KalmanFilter(self.unknowns, tuple(state), self.log_evidence + gain)
         readings = likelihood.as_readings(self.unknowns)
         if readings is None:
             return self.update_without_closed_form(likelihood)
@@ -93,15 +94,15 @@ class KalmanFilter(ExactFilter):
         gain = likelihood.log_value(dict(zip(self.unknowns, batch.means, strict=True))).item()
         if gain == -math.inf:
             raise _impossible(likelihood.describe(int(np.argmax(likelihood.weights > 0))))
-        return self._with(list(self.state), gain)
+        return attrs.evolve(self, log_evidence=self.log_evidence + gain)
 
     def predict(self, move: Move) -> "KalmanFilter":
         size = len(self.unknowns)
-        if self._is_small and (step := _listed_step(move, self.unknowns)):
-            state = list(self.state)
-            square_root.move(state, *step, [0.0] * square_root.work_size(size), size)
+        if _SMALL.get(size) == len(self.state) and (step := _listed_step(move, self.unknowns)):
+            state, (matrix, offset, noise, work) = [*self.state], step
+            square_root.move(state, matrix, offset, noise, work.copy(), size)
             if math.isfinite(sum(state)):
-                return self._with(state, 0.0)
+                return KalmanFilter(self.unknowns, tuple(state), self.log_evidence)
         if (operations := plan_move(move, self.unknowns)) is None:
             raise Declined(Reason.NO_CLOSED_FORM)
         batch, (taken,) = self.batch().apply(operations)
@@ -112,17 +113,9 @@ class KalmanFilter(ExactFilter):
             )
         return batch[0]
 
-    @property
-    def _is_small(self) -> bool:
-        size = len(self.unknowns)
-        return size <= _SMALL and len(self.state) == square_root.state_size(size)
-
     def _lacks(self, *expressions: Expr) -> bool:
         """Whether they need something that is not yet determined."""
         return math.isnan(self.log_evidence) and self.batch().lacks(expressions, {})
-
-    def _with(self, state: list[float], gain: float) -> "KalmanFilter":
-        return KalmanFilter(self.unknowns, tuple(state), self.log_evidence + gain)
 
     def as_priors(self) -> tuple[dict[str, Distribution], list[Likelihood]]:
         """Each unknown is normal given those before it, or else flat."""
@@ -150,7 +143,7 @@ class KalmanFilter(ExactFilter):
 
     def _law_of(self, name: str) -> NormalLaw:
         i, size, state = self.unknowns.index(name), len(self.unknowns), self.state
-        if not self._is_small:
+        if _SMALL.get(size) != len(state):
             return NormalLaw(*(float(moment[0]) for moment in self.batch().moments(i)))
         terms = ((state[square_root.column(j, size) + i], state[size + j]) for j in range(i))
         return NormalLaw(state[i], math.sqrt(sum((slope * d * slope for slope, d in terms), state[size + i])))
@@ -354,12 +347,12 @@ def _fixed_start(*priors: tuple[str, Distribution]) -> Normals | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], list[float], list[float]] | None:
+def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], ...] | None:
     if (step := move.as_linear(unknowns)) is None:
         return None
     noise = [0.0] * square_root.state_size(size := len(unknowns))
     square_root.factor(noise, step.noise_root.ravel().tolist(), [0.0] * size, size)
-    return step.matrix.ravel().tolist(), step.offset.tolist(), noise
+    return step.matrix.ravel().tolist(), step.offset.tolist(), noise, [0.0] * square_root.work_size(size)
 
 
 def _impossible(observation: str, row: int | None = None) -> ImpossibleObservationError:
