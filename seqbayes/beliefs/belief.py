@@ -8,7 +8,6 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.arguments import (
-    as_list,
     check_states,
     read_draws,
     read_gap,
@@ -80,9 +79,9 @@ class Belief:
     def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> Self:
         """The belief given an observation: `distribution.observe(...)`, a `LogLikelihood`, or a list of those."""
         later, checksum = self._filter, self._checksum
-        for each in as_list(likelihood):
+        for each in likelihood if isinstance(likelihood, (list, tuple)) else (likelihood,):
             if (step := self._read_update(each)) is not None:
-                later, checksum = planner.advance(later, step), (checksum + step.checksum()) % CHECKSUM_MODULUS
+                later, checksum = planner.advance(later, step), checksum + step.checksum()
         return self._followed_by(later, checksum)
 
     def predict(self, transition: AnyTransition | Mapping[Any, Any], dt: float = 1) -> Self:
@@ -194,7 +193,7 @@ def belief_of(
 ) -> Belief:
     """The belief that holds a filter: of the class for its kind, unless one is given."""
     belief = object.__new__(cls or _CLASSES.get(held.kind, Belief))
-    Belief.__init__(belief, held, checksum % CHECKSUM_MODULUS, labels)
+    Belief.__init__(belief, held, checksum, labels)
     return belief
 
 
@@ -209,7 +208,7 @@ def filter_of(belief: Belief) -> Filter:
 
 
 def checksum_of(belief: Belief) -> int:
-    return belief._checksum  # noqa: SLF001 (in its own module)
+    return belief._checksum % CHECKSUM_MODULUS  # noqa: SLF001 (in its own module)
 
 
 def require_belief(value: Any, what: str) -> Belief:

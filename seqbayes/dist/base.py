@@ -278,9 +278,10 @@ class Observed(Likelihood):
 
     def check(self, unknowns: tuple[str, ...]) -> None:
         for name in self.distribution.names:
-            if name in self.covariates and name in unknowns:
-                raise ModelError(f'"{name}" is both an unknown and a covariate. Rename the covariate.')
-            if name not in self.covariates and name not in unknowns:
+            if name in unknowns:
+                if name in self.covariates:
+                    raise ModelError(f'"{name}" is both an unknown and a covariate. Rename the covariate.')
+            elif name not in self.covariates:
                 raise ModelError(
                     f'{shorten(self.distribution)} uses "{name}", which is not an unknown of this belief. '
                     f"{suggest(name, unknowns)} A covariate is given as observe(value, {name}=...)."
