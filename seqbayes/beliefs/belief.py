@@ -199,8 +199,9 @@ def belief_of(
 
 def class_after(earlier: Belief | None, later: Filter) -> type[Belief]:
     """A user's subclass lasts as long as its kind does. A `GaussianGrid` is that only until its first step."""
-    lasts = earlier is not None and earlier.kind == later.kind != "grid"
-    return type(earlier) if lasts else _CLASSES.get(later.kind, Belief)
+    if earlier is not None and earlier.kind == later.kind != "grid":
+        return type(earlier)
+    return _CLASSES.get(later.kind, Belief)
 
 
 def filter_of(belief: Belief) -> Filter:

@@ -11,7 +11,19 @@ from seqbayes.expr.evaluation import (
     evaluate_numbers,
     evaluate_probability,
 )
-from seqbayes.expr.labels import Label, Labels, Scope, Value, as_labels, as_numbers, label_key, label_text, pack, pick
+from seqbayes.expr.labels import (
+    Label,
+    Labels,
+    Scope,
+    Value,
+    as_labels,
+    as_numbers,
+    label_key,
+    label_text,
+    pack,
+    pick,
+    spread,
+)
 from seqbayes.expr.parser import Parameter, as_expr, check_name, check_size, parse
 from seqbayes.expr.probabilities import never_rounds
 from seqbayes.expr.tree import Call, Constant, Expr, Name, call, substitute, table_entries
@@ -50,6 +62,7 @@ __all__ = [
     "pack",
     "parse",
     "pick",
+    "spread",
     "substitute",
     "table_entries",
 ]

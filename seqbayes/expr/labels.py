@@ -108,9 +108,15 @@ def pack(labels: Iterable[Any]) -> Value:
     return packed if any(isinstance(label_key(level), str) for level in packed.levels) else as_numbers(packed)
 
 
+def spread(values: Numbers, shape: tuple[int, ...]) -> Array:
+    """As `np.broadcast_to`, which is slow even when there is nothing to do."""
+    fits = type(values) is np.ndarray and values.shape == shape
+    return values if fits else np.broadcast_to(values, shape)
+
+
 def pick(value: Value, shape: tuple[int, ...], index: Any) -> Label:
     """One element of a value, once that is broadcast to `shape`."""
     if isinstance(value, Labels):
         code = np.broadcast_to(value.codes, shape)[index]
         return math.nan if code < 0 else value.levels[code]
-    return value if isinstance(value, str) else float(np.broadcast_to(value, shape)[index])
+    return value if isinstance(value, str) else float(spread(value, shape)[index])

@@ -76,6 +76,8 @@ class Steps:
         return self.length
 
     def take(self, rows: slice | Array) -> "Steps":
+        if isinstance(rows, slice) and rows.indices(self.length) == (0, self.length, 1):
+            return self
         if self.rivals:
             return Steps.of_models({model: steps.take(rows) for model, steps in self.rivals.items()})
         length = len(range(self.length)[rows]) if isinstance(rows, slice) else len(rows)

@@ -4,7 +4,7 @@ import math
 import struct
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import numpy as np
@@ -15,7 +15,6 @@ from seqbayes.expr import Labels, Value, label_key, label_text, pack, pick
 from seqbayes.likelihoods.bounds import Bound, Relation, read_bound, read_limit
 
 CHECKSUM_MODULUS = 2**64
-_Bits = TypeVar("_Bits", int, Array)
 _pack_float, _read_bits = struct.Struct("<d").pack, struct.Struct("<Q").unpack
 
 
@@ -94,7 +93,7 @@ class Observations:
         return int(_scramble(bits) @ (self.present if self.counts is None else self.weights).astype(np.uint64))
 
 
-def _scramble(bits: _Bits) -> _Bits:
+def _scramble(bits: Any) -> Any:
     return ((bits ^ (bits >> 31)) + 1) * ((bits >> 40) | 1)
 
 

@@ -29,6 +29,7 @@ from seqbayes.tables.header import folded
 
 _SIGNS = ("", "<", "<=", ">", ">=")  # in the order of `Column.relations`
 compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+_key_name = functools.lru_cache(maxsize=2**14)(compact)
 
 
 def positions_in(table: Table, rows: Rows) -> Array:
@@ -43,7 +44,7 @@ def key_names(rows: Rows) -> list[str]:
 
 def _key_names(columns: Sequence[pl.Series], count: int) -> list[str]:
     keys = zip(*(column.to_list() for column in columns), strict=True) if columns else [()] * count
-    return list(map(functools.cache(compact), keys))
+    return list(map(_key_name, keys))
 
 
 def entries_of(source: Source, table: Table, kept: Array) -> list[Entry]:
@@ -101,7 +102,7 @@ def _labels(source: Source) -> set[str | None]:
 
 def _values(column: Column) -> list[Any]:
     values: list[Any] = (column.numbers + 0.0).tolist()  # -0.0 becomes 0.0
-    if (others := np.flatnonzero(np.isnan(column.numbers))).size:
+    if (others := np.isnan(column.numbers).nonzero()[0]).size:
         for row, text in zip(others.tolist(), column.text().gather(others).to_list(), strict=True):
             values[row] = text
     if column.relations is not None:
@@ -114,7 +115,7 @@ def _times(table: Table, name: str, kept: Array) -> list[Any]:
     """Rows that are left out are read apart, since their times need not make sense. What is unreadable stays text."""
     values: list[Any] = table[name].text().to_list()
     is_kept = np.bincount(kept, minlength=len(table)) > 0
-    for part in filter(len, map(np.flatnonzero, (is_kept, ~is_kept))):
+    for part in filter(len, (*is_kept.nonzero(), *(~is_kept).nonzero())):
         with contextlib.suppress(DataError):
             clock = readable_times(scopes.Inspector(scopes.Cells(table.take(part), {}), skip=True), name)
             read = ~np.isnan(clock.ticks)

@@ -5,6 +5,7 @@ as it was after some batch of rows. SQLite checks its own structure but not the 
 """
 
 import contextlib
+import functools
 import json
 import os
 import sqlite3
@@ -63,6 +64,7 @@ class Standing(NamedTuple):
 class Store:
     def __init__(self, path: Path) -> None:
         self.path, self._turn, self._process = path, threading.RLock(), os.getpid()
+        self._settings: dict[str, Any] | None = None  # nobody else can write them while the file is open
         if path.exists() and not path.is_file():
             raise self._not_a_state()
         with self._explaining():
@@ -132,8 +134,12 @@ class Store:
             )
         with self._turn, self._explaining():
             self._database.execute("BEGIN EXCLUSIVE")
-            with self._database:
-                yield
+            try:
+                with self._database:
+                    yield
+            except BaseException:
+                self._settings = None
+                raise
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -155,9 +161,12 @@ class Store:
         return DataError(f"{self.path} {_FAULTS[sqlite3.SQLITE_CORRUPT].format(how)}")
 
     def settings(self) -> dict[str, Any]:
-        return {name: json.loads(value) for name, value in self._select("settings", "name", None)}
+        if self._settings is None:
+            self._settings = {name: json.loads(value) for name, value in self._select("settings", "name", None)}
+        return self._settings
 
     def set(self, **settings: Any) -> None:
+        self._settings = None
         self._put("settings", [(name, json.dumps(value)) for name, value in settings.items()])
 
     def last_position(self) -> int:
@@ -202,7 +211,11 @@ class Store:
             self._database.execute(f"DELETE FROM {table} WHERE key {_AMONG}", [listed])
 
     def _select(self, table: str, column: str, among: Iterable[str] | None) -> Iterator[Any]:
-        where, given = ("", []) if among is None else (f"WHERE {column} {_AMONG}", [json.dumps(list(among))])
+        where, given = "", [] if among is None else list(among)
+        if len(given) == 1:
+            where = f"WHERE {column} = ?"
+        elif among is not None:
+            where, given = f"WHERE {column} {_AMONG}", [json.dumps(given)]
         for line in self._database.execute(f"SELECT * FROM {table} {where}", given):
             if line[-1] != _checksum(values := line[:-1]):
                 raise self.damaged(f"one of its {table} does not match its checksum")
@@ -210,8 +223,15 @@ class Store:
 
     def _put(self, table: str, lines: Sequence[tuple[Any, ...]]) -> None:
         if lines:
-            places = ", ".join("?" * (len(lines[0]) + 1))
-            self._database.executemany(f"REPLACE INTO {table} VALUES ({places})", ((*v, _checksum(v)) for v in lines))
+            self._database.executemany(_writing(table), ((*values, _checksum(values)) for values in lines))
+
+
+@functools.cache
+def _writing(table: str) -> str:
+    """Unlike REPLACE it changes a line in place, so the index on its key is not another page to write."""
+    key, *others = *(column.split()[0] for column in _TABLES[table].split(", ")), "checksum"
+    changes = ", ".join(f"{name} = excluded.{name}" for name in others)
+    return f"INSERT INTO {table} VALUES (?{', ?' * len(others)}) ON CONFLICT ({key}) DO UPDATE SET {changes}"
 
 
 def _checksum(values: tuple[Any, ...]) -> int:

@@ -63,6 +63,9 @@ class Synchroniser:
     ) -> None:
         self.plan, self.run, self.sparse, self.redeliver = plan, run, sparse, redeliver
         self.model = _fingerprint(plan)
+        data = plan.source.data
+        self._roles = {"key": list(map(folded, data.key)), "time": folded(data.time or ""), "id": folded(data.id or "")}
+        self._join_path = None if data.join is None else plan.source.folder / data.join
         self._join: tuple[Any, str] = ((), "")
         self.store = Store(path)
 
@@ -106,7 +109,7 @@ class Synchroniser:
             changes = self._adopt_scenario(snapshot=False)
             batches = [self._catch_up(changes, {})] if changes else []
             rows, fresh, entries, disturbed = self._store(table)
-            batches += self._follow(rows.take(fresh), entries, disturbed)
+            batches += self._follow(rows if len(fresh) == len(rows) else rows.take(fresh), entries, disturbed)
             notes = (*rows.notes, *(note for batch in batches for note in batch.notes))
             return Computed(results.stacked(self.plan, (batch.table for batch in batches)), notes)
 
@@ -143,8 +146,7 @@ class Synchroniser:
         This returns notes, and whether the beliefs are of other code; or None if all is as it was, the join too.
         """
         self._upgrade()
-        data, saved = self.plan.source.data, self.store.settings()
-        roles = {"key": list(map(folded, data.key)), "time": folded(data.time or ""), "id": folded(data.id or "")}
+        roles, saved = self._roles, self.store.settings()
         settings = {"model": self.model, "join": self._look_at_join(), "roles": roles, "code": stamp()}
         if all(saved.get(name) == value for name, value in settings.items()):
             return None
@@ -182,14 +184,12 @@ class Synchroniser:
 
     def _look_at_join(self) -> str:
         """The join's checksum. It is read again whenever it has been saved, as a new key needs a new row there."""
-        source = self.plan.source
-        if source.data.join is not None:
-            path = source.folder / source.data.join
+        if (path := self._join_path) is not None:
             try:
                 status = path.stat()
                 if (saved := (status.st_mtime_ns, status.st_ctime_ns, status.st_size)) != self._join[0]:
                     self._join = saved, hashlib.sha256(path.read_bytes()).hexdigest()
-                    self.plan = attrs.evolve(self.plan, source=attrs.evolve(source))
+                    self.plan = attrs.evolve(self.plan, source=attrs.evolve(self.plan.source))
             except OSError as error:
                 raise DataError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
         return self._join[1]
@@ -213,7 +213,8 @@ class Synchroniser:
         source = self.plan.source
         chosen = _last_of_each_id(table, source.data.id)
         rows = source.arrange(table.take(chosen))
-        if (dated := check_same_clock(rows, self.store.settings().get("dated"))) is not None:
+        before = self.store.settings().get("dated")
+        if (dated := check_same_clock(rows, before)) not in (None, before):
             self.store.set(dated=dated)
         positions = positions_in(table, rows)
         entries = entries_of(source, table, positions)
@@ -244,11 +245,13 @@ class Synchroniser:
             for key, first in zip(keys, rows.clock.ticks[rows.starts[:-1]].tolist(), strict=True):
                 if key in standings and (tick := standings[key].tick) is not None and not first >= tick:
                     disturbed.add(key)
+        if not disturbed:
+            return [self._compute(rows, entries, standings, arriving=True)]
         onward = np.flatnonzero(np.repeat([key not in disturbed for key in keys], np.diff(rows.starts)))
-        batches = [self._compute(rows.take(onward), [entries[at] for at in onward.tolist()], standings, arriving=True)]
-        if disturbed:
-            batches.append(self._settle(*self._stored_rows(disturbed), self.store.standings(disturbed), {}))
-        return batches
+        return [
+            self._compute(rows.take(onward), [entries[at] for at in onward.tolist()], standings, arriving=True),
+            self._settle(*self._stored_rows(disturbed), self.store.standings(disturbed), {}),
+        ]
 
     def _stored_rows(self, keys: Iterable[str] | None) -> tuple[Rows, list[Entry]]:
         source, entries = self.plan.source, self.store.entries("key", keys)

@@ -62,9 +62,9 @@ def follow(series: Series, needs: Needs) -> Iterator[Piece]:
 def _blocks(series: Series) -> Iterator[tuple[slice, Steps, Array]]:
     """Ranges of keys to take at once, with their own steps, and the rows of the series at which they start."""
     starts = series.starts
-    cuts = np.unique(np.r_[np.searchsorted(starts, np.arange(0, starts[-1], _FLEET_ROWS)), len(starts) - 1])
-    for first, last in itertools.pairwise(cuts.tolist()):
-        yield slice(first, last), series.steps.take(slice(*starts[[first, last]].tolist())), starts[first : last + 1]
+    cuts = {bisect.bisect_left(starts, row) for row in range(0, starts[-1], _FLEET_ROWS)}
+    for first, last in itertools.pairwise(sorted(cuts | {len(starts) - 1})):
+        yield slice(first, last), series.steps.take(slice(starts[first], starts[last])), starts[first : last + 1]
 
 
 def _follow_batch(series: Series, priors: Batch, steps: Steps, starts: Array, needs: Needs) -> Iterator[Piece]:
@@ -78,7 +78,7 @@ def _follow_batch(series: Series, priors: Batch, steps: Steps, starts: Array, ne
         rows = range(span.start, span.stop) if isinstance(span, slice) else span
     if len(rows):
         yield Piece(done.summaries(), done, rows)
-    for k in np.flatnonzero(~finished).tolist():
+    for k in (~finished).nonzero()[0].tolist():
         reached = batch[int(ends[k])] if taken[k] else priors[k]
         yield from _follow_key(reached, series, slice(int(starts[k] + taken[k]), int(starts[k + 1])), needs)
 

@@ -38,9 +38,9 @@ class Clock:
 
     def gaps(self, starts: Array, before: Array | float = np.nan, unit: str = "day") -> Array:
         """The time since the key's previous row. `before` is when each key's prior holds; NaN: at its first row."""
-        previous = np.roll(self.ticks, 1)
-        previous[starts[:-1]] = np.nan
-        if (unknown := np.flatnonzero(np.isnan(previous))).size:
+        previous = np.empty(len(self.ticks))
+        previous[1:], previous[starts[:-1]] = self.ticks[:-1], before
+        if (unknown := np.isnan(previous).nonzero()[0]).size:
             previous[unknown] = np.broadcast_to(before, len(starts) - 1)[np.searchsorted(starts, unknown, "right") - 1]
         return self.since(previous, unit)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import DataError
-from seqbayes.expr import Expr, Labels, Value, as_numbers, culprit, evaluate_numbers, explain_nan, gaps, pick
+from seqbayes.expr import Expr, Labels, Value, as_numbers, culprit, evaluate_numbers, explain_nan, gaps, pick, spread
 from seqbayes.runner.series import Clock
 from seqbayes.scenario.columns import Use, quoted
 from seqbayes.tables import Column, Table
@@ -129,13 +129,14 @@ class Inspector:
 
     def unflagged(self) -> Array:
         rows = np.ones(len(self.cells.table), bool)
-        rows[list(self.flags)] = False
+        if self.flags:
+            rows[list(self.flags)] = False
         return rows
 
     def reject(self, rows: Numbers, say: Callable[[int], str], outcome: str = "Skipped") -> Array:
         """The rows that remain."""
-        rejected: Array = np.broadcast_to(rows, len(self.cells.table))
-        bad = np.flatnonzero(rejected)
+        rejected = spread(rows, (len(self.cells.table),))
+        (bad,) = rejected.nonzero()
         if len(bad) and not self.skip:
             raise DataError(say(int(bad[np.argmin(self.cells.table.lines[bad])])))
         for row in bad.tolist():

@@ -53,12 +53,13 @@ class Tails:
 def chance(condition: Expr, tails: Tails, labels: tuple[Label, ...], scope: Scope) -> Numbers:
     def share(value: Numbers, probability: Callable[..., Numbers], *limits: Numbers) -> Numbers:
         holds = evaluate_numbers(condition, {**scope, NEXT.name: value})
-        return holds * probability(*limits) if np.any(holds) else 0.0
+        return holds * probability(*limits) if np.count_nonzero(holds) else 0.0
 
     if labels and tails.exactly:
         return sum(share(label, tails.exactly, label) for label in labels)
     others = [side for part in parts(condition) if NEXT in part.arguments for side in part.arguments if side != NEXT]
-    limits = np.sort(np.broadcast_arrays(*(evaluate_numbers(side, scope) for side in others)), axis=0)
+    sides = [evaluate_numbers(side, scope) for side in others]
+    limits: Numbers = sides if len(sides) == 1 else np.sort(np.broadcast_arrays(*sides), axis=0)
     shares = [share(-np.inf, tails.below, limits[0]), share(np.inf, tails.above, limits[-1])]
     shares += [share((low + high) / 2, tails.inside, low, high) for low, high in itertools.pairwise(limits)]
     if tails.exactly:

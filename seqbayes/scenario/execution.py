@@ -84,8 +84,9 @@ class Job:
         cells = rows.cells if origins is None else with_elapsed(plan.source, rows, origins, step_numbers(rows, earlier))
         times = advancing(plan.source, rows.clock, elapsed=origins is not None)
         inspector = Inspector(cells, plan.source.data.on_bad == "skip", dict(rows.flags))
-        dt = np.broadcast_to(1.0, len(rows))
-        if rows.clock is not None:
+        if rows.clock is None:
+            dt = np.broadcast_to(1.0, len(rows))
+        else:
             start = plan.source.start
             before = [start if point is None or np.isnan(point.tick) else point.tick for point in resumed]
             dt = rows.clock.gaps(rows.starts, np.array(before) if resumed else start, plan.source.data.unit)
@@ -105,7 +106,7 @@ class Job:
             priors = batch or _resume(make_priors(plan, rows, covariates, steps), resumed)
         sampling = functools.partial(sampling_of, plan.method, rows.keys)
         captions = attrs.evolve(captions_of(plan, rows, by_model), labels=plan.labels)
-        reached = earlier + np.diff(rows.starts)
+        reached = earlier + rows.starts[1:] - rows.starts[:-1]
         outlook = Outlook.prepare(plan, horizon, rows.lasts(), reached, origins) if horizon else None
         series = Series(steps, rows.starts, priors, captions, sampling, outlook.future if outlook else None)
         forecaster = Forecaster(evolution, rows.clock is not None, times, series.sampling_at)
@@ -139,8 +140,9 @@ class Job:
                 if outlook and (ending := endings(piece, ends)):
                     outlook.follow(*ending, later)
                 if on_checkpoint:
-                    closing = np.flatnonzero(np.isin(piece.rows, ends)).tolist()
-                    finals |= {int(piece.rows[i]): piece.filter_at(i) for i in closing}
+                    own = np.asarray(piece.rows)
+                    (closing,) = (ends[ends.searchsorted(own)] == own).nonzero()
+                    finals |= {int(own[i]): piece.filter_at(i) for i in closing.tolist()}
                 elif piece.rows[-1] == ends[-1]:
                     finals[int(ends[-1])] = piece.typical
         for row, flag in bad_rows:
@@ -181,8 +183,8 @@ class Job:
     def _hand_over(
         self, last: pl.DataFrame, finals: dict[int, Filter], receive: Callable[[int, Checkpoint], None]
     ) -> None:
-        names, clock = [alert.name for alert in self.plan.alerts], self.rows.clock
-        for key, (step, *alerts) in enumerate(last[["step", *names]].iter_rows()):
+        names, clock = ["step", *(alert.name for alert in self.plan.alerts)], self.rows.clock
+        for key, (step, *alerts) in enumerate(zip(*(last.get_column(n).to_list() for n in names), strict=True)):
             row = int(self.rows.starts[key + 1]) - 1
             tick = float(clock.ticks[row]) if clock else np.nan
             checksum = self.series.checksum(key)

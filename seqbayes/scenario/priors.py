@@ -98,7 +98,10 @@ def key_covariates(models: tuple[Model, ...], rows: Rows, earlier: Sequence[Scop
     if starting.any():
         _check_priors(models, Inspector(heads, skip=False), starting, covariates)
     for name in sorted(names):
-        pair = {"own": cells[name], "first": covariates[name][np.repeat(np.arange(len(firsts)), np.diff(rows.starts))]}
+        first = covariates[name]
+        if len(firsts) < len(rows):
+            first = first[np.repeat(np.arange(len(firsts)), np.diff(rows.starts))]
+        pair = {"own": cells[name], "first": first}
         differs = (evaluate(parse("own != first"), pair) == 1) & ~cells.column(name).blank
         if differs.any():
             row = int(differs.argmax())

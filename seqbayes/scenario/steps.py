@@ -9,7 +9,7 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.dist.base import Observed
 from seqbayes.dist.domains import COUNT
-from seqbayes.expr import Call, Constant, Expr, Labels, Name, as_labels, evaluate, pack
+from seqbayes.expr import Call, Constant, Expr, Labels, Name, as_labels, evaluate, pack, spread
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Observations, Relation, read_observations
 from seqbayes.plots.text import counted
@@ -66,12 +66,12 @@ def _move(block: Predict, inspector: Inspector, dt: Array | float, rows: Array) 
     for expr in block.expressions:
         rows = inspector.require(expr, rows)
     covariates = inspector.cells.only(block.covariates)
-    scope = {**covariates, "dt": np.broadcast_to(dt, len(rows))}
+    dt = spread(dt, rows.shape)
+    scope = {**covariates, "dt": dt}
     for name, step in block.move.transitions.items() if covariates else ():
         for faulty, say in step.parameter_faults(name, scope):
             rows = rows & inspector.reject(rows & faulty, functools.partial(_placed, inspector, block.place, say))
-    dt = np.broadcast_to(dt, len(rows)) if rows.all() else np.where(rows, dt, 0.0)
-    return attrs.evolve(block.move, dt=dt, covariates=covariates)
+    return Move(block.move.transitions, dt if rows.all() else np.where(rows, dt, 0.0), covariates)
 
 
 def _placed(inspector: Inspector, block: str, say: Callable[[int], str], row: int) -> str:

@@ -278,8 +278,9 @@ def _without_blanks(values: pl.Series, usual: list[str], missing: Sequence[str])
     if values.dtype.is_float():
         values = values.fill_nan(None) if math.isnan(values.sum()) else values
     elif values.dtype == pl.String and len(values) <= FEW_CELLS:
-        cells = (cell and cell.strip(_PADDING) for cell in values.to_list())
-        values = pl.Series(values.name, [None if cell in usual else cell for cell in cells], pl.String)
+        written = values.to_list()
+        cells = [None if cell in usual else cell for cell in (cell and cell.strip(_PADDING) for cell in written)]
+        values = values if cells == written else pl.Series(values.name, cells, pl.String)
     elif values.dtype == pl.String:
         values = values.str.strip_chars(_PADDING)
         blank = values.is_in(usual, nulls_equal=True)

@@ -104,7 +104,7 @@ def date_clues(cells: pl.Series) -> frozenset[str]:
     cells = present(cells)
     if cells.is_empty():
         return frozenset(LIKE_NUMBERS)
-    first = as_digits(cells.head(1)).item()
+    first = cells.item(0) if cells.dtype == pl.String else as_digits(cells.head(1)).item()
     clues = {
         form
         for form, pattern in LIKE_NUMBERS.items()
@@ -149,6 +149,8 @@ def present(cells: pl.Series) -> pl.Series:
 
 def as_digits(cells: pl.Series) -> pl.Series:
     """Cells as text, with whole numbers written whole."""
+    if cells.dtype == pl.String:
+        return cells
     text = cells.cast(pl.String)
     return text.str.strip_suffix(".0") if cells.dtype.is_float() else text
 

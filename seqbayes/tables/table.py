@@ -10,10 +10,12 @@ from seqbayes.arrays import Array
 from seqbayes.tables.column import Column, Origin
 from seqbayes.tables.header import folded, missing_column
 
+_MOST_SINGLES = 1000  # some kilobytes each
+
 
 def is_every_row(rows: Array, count: int) -> bool:
     """Whether taking these positions changes nothing."""
-    return len(rows) == count and bool((rows[1:] > rows[:-1]).all())
+    return len(rows) == count and (count < 2 or bool((rows[1:] > rows[:-1]).all()))
 
 
 @attrs.frozen(eq=False)
@@ -25,6 +27,8 @@ class Table:
     columns: Mapping[str, Column]
     notes: tuple[str, ...] = ()
     """What the reader assumed, or left out."""
+    _singles: dict[int, "Table"] = attrs.field(init=False, factory=dict, repr=False)
+    """Rows that were taken alone. A live feed asks a join for the same ones again and again."""
 
     @property
     def name(self) -> str:
@@ -63,6 +67,13 @@ class Table:
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows.astype(np.int64, copy=False)
         if is_every_row(rows, len(self)):
             return self  # with the views that its columns have made
+        if len(rows) != 1 or len(self._singles) >= _MOST_SINGLES:
+            return self._gathered(rows)
+        if (row := rows.item()) not in self._singles:
+            self._singles[row] = self._gathered(rows)
+        return self._singles[row]
+
+    def _gathered(self, rows: Array) -> "Table":
         origin = attrs.evolve(self.origin, lines=self.lines[rows])
         columns = {name: column.take(rows, origin) for name, column in self.columns.items()}
         return Table(self.header, origin, columns, self.notes)

@@ -52,7 +52,7 @@ class Wanted:
     def unpivoted(self, source: str, header: Sequence[str]) -> list[int]:
         """Where each column that becomes rows is in the header."""
         names = self.listed or _numbers_and_dates(tuple(filter(self.may_unpivot, header)), self.options.date_format)
-        return list(Wanted(names).positions(source, header).values())
+        return list(Wanted(names).positions(source, header).values()) if names else []
 
     def columns(self, source: str, header: Sequence[str]) -> list[int]:
         """Every position in the header whose cells are to be read."""

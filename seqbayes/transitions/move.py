@@ -125,7 +125,14 @@ class Move:
             return LinearStep(first.matrix, np.zeros(len(unknowns)), first.noise_root)
         if np.ndim(dt) and ((dt == (longest := dt.max(initial=0))) | (dt == 0)).all():
             scope["dt"] = float(longest)
-        size = len(unknowns)
+        if not self.covariates and isinstance(scope["dt"], float):
+            step, sound = _steady_step(unknowns, scope["dt"], *self.transitions.items())
+            if sound:
+                return step
+        return self.linear_in(scope, unknowns, strict)
+
+    def linear_in(self, scope: Scope, unknowns: tuple[str, ...], strict: bool) -> LinearStep | None:
+        size, dt = len(unknowns), compact(self.dt)
         matrix: list[list[Numbers]] = np.eye(size).tolist()
         root: list[list[Numbers]] = np.zeros((size, size)).tolist()
         offsets: list[Numbers] = [0.0] * size
@@ -166,6 +173,13 @@ def _invalid(step: Transition, scope: Scope, fine: Numbers) -> ModelError:
 @functools.lru_cache(maxsize=32)
 def _recall(unknowns: tuple[str, ...], dt: float, names: tuple[str, ...] | None, *steps: Any) -> Move:
     return Move.read(steps[0] if names is None else dict(zip(names, steps, strict=True)), unknowns, dt)
+
+
+@functools.lru_cache(maxsize=32)
+def _steady_step(unknowns: tuple[str, ...], dt: float, *steps: Any) -> tuple[LinearStep | None, bool]:
+    """A live feed asks for the same one on every row. The flag is whether its parameters are in their domains."""
+    step = Move(dict(steps), dt).linear_in({"dt": dt}, unknowns, strict=False)
+    return step, step is None or bool(np.isfinite(step.noise_root).all())
 
 
 def _is_step(step: Any) -> bool:
