@@ -15,7 +15,7 @@ from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from seqbayes.dist.law import Law
 from seqbayes.dist.transformed import LogScaleLaw
 from seqbayes.errors import ModelError
-from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_affine, as_numbers, evaluate_numbers
+from seqbayes.expr import Constant, Expr, Name, Parameter, Scope, as_affine, as_numbers, evaluate_numbers, spread
 from seqbayes.likelihoods import Observations, Reading, Readings, Relation, Sample
 
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -124,9 +124,8 @@ class _NormalOnSomeScale(Family):
         present = seen.present
         fits = np.isfinite(value) if seen.relations is None else np.isfinite(value) & seen.having(Relation.EXACT)
         value = value if seen.counts is None else np.where(present, value, np.nan)
-        log_jacobian = (
-            np.where(present, log_jacobian, 0.0) if np.ndim(log_jacobian) else np.broadcast_to(0.0, present.shape)
-        )
+        varies = isinstance(log_jacobian, np.ndarray)
+        log_jacobian = np.where(present, log_jacobian, 0.0) if varies else spread(0.0, present.shape)
         return fits | ~present, value, log_jacobian
 
     @quiet
@@ -143,7 +142,7 @@ class _NormalOnSomeScale(Family):
             surplus = (1 - n) * (np.log(sd) + LOG_ROOT_TWO_PI) - np.log(n) / 2
             log_constant, sd = n * log_constant + np.where(sd > 0, surplus, 0.0), sd / np.sqrt(n)
         if value.ndim == 1:
-            slopes, sd = np.broadcast_to(slopes, (len(seen), len(unknowns))), np.broadcast_to(sd, len(seen))
+            slopes, sd = spread(slopes, (len(seen), len(unknowns))), spread(sd, (len(seen),))
         return Readings(fits, log_constant, value, slopes, sd)
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """Find out why an expression is NaN, so that a message can name the cause."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -39,7 +40,12 @@ def gaps(expr: Expr, known: Scope, needed: Numbers = True) -> Iterator[tuple[Exp
 
 def _settles(known: Scope, expr: Expr) -> bool:
     """Whether it can be evaluated: its names are known, it is not a table, and it holds no distribution or query."""
-    if not expr.names <= known.keys() or (isinstance(expr, Call) and expr.function in ("{}", "[]")):
+    return all(name in known for name in expr.names) and _has_value(expr)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_value(expr: Expr) -> bool:
+    if isinstance(expr, Call) and expr.function in ("{}", "[]"):
         return False
     try:
         return check_functions(expr) is expr

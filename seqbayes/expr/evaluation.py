@@ -177,6 +177,9 @@ def _evaluate(expr: Expr, scope: Scope) -> Value:
     return _NUMERIC[expr.function](*map(as_numbers, arguments))
 
 
+_evaluate_quietly = quiet(_evaluate)
+
+
 def _one_number(expr: Expr, scope: Scope) -> Numbers:
     _refuse_tables(expr, [value := _evaluate(expr, scope)])
     return as_numbers(value)
@@ -197,9 +200,7 @@ def evaluate(expr: Expr, scope: Scope) -> Value:
     """
     if not isinstance(expr, Call):
         return _evaluate(expr, scope)
-    with np.errstate(all="ignore"):
-        value = _evaluate(expr, scope)
-    _refuse_tables(expr, [value])
+    _refuse_tables(expr, [value := _evaluate_quietly(expr, scope)])
     return value
 
 

@@ -109,9 +109,10 @@ def pack(labels: Iterable[Any]) -> Value:
 
 
 def spread(values: Numbers, shape: tuple[int, ...]) -> Array:
-    """As `np.broadcast_to`, which is slow even when there is nothing to do."""
-    fits = type(values) is np.ndarray and values.shape == shape
-    return values if fits else np.broadcast_to(values, shape)
+    """As `np.broadcast_to`, which is slow to start, even when there is nothing to repeat."""
+    array = np.asarray(values)
+    padded = (1,) * (len(shape) - array.ndim) + array.shape
+    return array.reshape(shape) if padded == shape else np.broadcast_to(array, shape)
 
 
 def pick(value: Value, shape: tuple[int, ...], index: Any) -> Label:

@@ -33,12 +33,12 @@ class Constant:
 @attrs.frozen
 class Name:
     name: str
+    names: frozenset[str] = attrs.field(init=False, eq=False, repr=False)
 
     depth = size = 1
 
-    @property
-    def names(self) -> frozenset[str]:
-        return frozenset([self.name])
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "names", frozenset([self.name]))
 
     def __str__(self) -> str:
         return self.name

@@ -21,8 +21,8 @@ from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten
 from seqbayes.expr.labels import composed
 from seqbayes.monitor.store import Entry
-from seqbayes.scenario import cells as scopes
-from seqbayes.scenario.rows import Rows, Source, readable_times
+from seqbayes.runner.series import Clock
+from seqbayes.scenario.rows import Rows, Source
 from seqbayes.tables import Column, Table
 from seqbayes.tables.column import Cells, Origin
 from seqbayes.tables.header import folded
@@ -117,7 +117,7 @@ def _times(table: Table, name: str, kept: Array) -> list[Any]:
     is_kept = np.bincount(kept, minlength=len(table)) > 0
     for part in filter(len, (*is_kept.nonzero(), *(~is_kept).nonzero())):
         with contextlib.suppress(DataError):
-            clock = readable_times(scopes.Inspector(scopes.Cells(table.take(part), {}), skip=True), name)
+            clock = Clock.of(table.take(part)[name].readable_times)
             read = ~np.isnan(clock.ticks)
             times = clock.ticks[read].tolist()
             if clock.dated:

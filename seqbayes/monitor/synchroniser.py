@@ -322,7 +322,7 @@ class Synchroniser:
         lasts = (table if len(table) == len(keys) else table[rows.starts[1:] - 1]).iter_rows(named=True)
         ticks = [None] * len(keys) if rows.clock is None else rows.clock.ticks[rows.starts[1:] - 1].tolist()
         ticks = [tick + 0.0 if tick is not None and tick == tick else None for tick in ticks]  # as SQLite returns them
-        joined, saved = joined_meanings(self.plan.source, rows), []
+        joined, saved = joined_meanings(self.plan.source, rows) if len(resumed) < len(keys) else [], []
         for index, (key, last) in enumerate(zip(keys, lasts, strict=True)):
             own = entries[starts[index] : starts[index + 1]]
             digest = digest_of(standings[key].digest if key in standings else joined[index], own)

@@ -69,12 +69,12 @@ def _blocks(series: Series) -> Iterator[tuple[slice, Steps, Array]]:
 
 def _follow_batch(series: Series, priors: Batch, steps: Steps, starts: Array, needs: Needs) -> Iterator[Piece]:
     batch, taken = priors.scan(steps, starts - starts[0], latest=needs.latest)
-    finished = taken == np.diff(starts)
+    finished = taken == starts[1:] - starts[:-1]
     if needs.latest:
         ends, rows = np.arange(len(taken)), starts[1:][finished] - 1
         done = batch if finished.all() else batch.take(np.flatnonzero(finished))
     else:
-        ends, span, done = np.cumsum(taken) - 1, rows_taken(starts, taken), batch
+        ends, span, done = taken.cumsum() - 1, rows_taken(starts, taken), batch
         rows = range(span.start, span.stop) if isinstance(span, slice) else span
     if len(rows):
         yield Piece(done.summaries(), done, rows)

@@ -60,7 +60,7 @@ class Cells(Mapping[str, Value]):
         return {name: self[name] for name in sorted(names)}
 
     def numbers(self, expr: Expr) -> Array:
-        return np.broadcast_to(evaluate_numbers(expr, self), len(self.table))
+        return spread(evaluate_numbers(expr, self), (len(self.table),))
 
     def any_blank(self, expr: Expr) -> Numbers:
         return np.any([self.column(name).blank for name in expr.names if name in self.uses], axis=0)

@@ -12,7 +12,7 @@ import polars as pl
 from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, filter_of
 from seqbayes.errors import DataError, SeqbayesError
-from seqbayes.expr import Label, Labels, Scope, evaluate, gaps, pick
+from seqbayes.expr import Label, Labels, Scope, evaluate, gaps, pick, spread
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
 from seqbayes.inference.timeline import Timeline
@@ -85,7 +85,7 @@ class Job:
         times = advancing(plan.source, rows.clock, elapsed=origins is not None)
         inspector = Inspector(cells, plan.source.data.on_bad == "skip", dict(rows.flags))
         if rows.clock is None:
-            dt = np.broadcast_to(1.0, len(rows))
+            dt = spread(1.0, (len(rows),))
         else:
             start = plan.source.start
             before = [start if point is None or np.isnan(point.tick) else point.tick for point in resumed]

@@ -102,9 +102,9 @@ _PAST_CHANCE = 12  # Half of all numbers end like a week, so this many do so by 
 def date_clues(cells: pl.Series) -> frozenset[str]:
     """What some cell proves (an order of day and month, or offsets), and the `LIKE_NUMBERS` that one rules out."""
     cells = present(cells)
-    if cells.is_empty():
+    if cells.is_empty() or _few_and_plain(cells):
         return frozenset(LIKE_NUMBERS)
-    first = cells.item(0) if cells.dtype == pl.String else as_digits(cells.head(1)).item()
+    first = as_digits(cells.head(1)).item()
     clues = {
         form
         for form, pattern in LIKE_NUMBERS.items()
@@ -155,9 +155,13 @@ def as_digits(cells: pl.Series) -> pl.Series:
     return text.str.strip_suffix(".0") if cells.dtype.is_float() else text
 
 
+def _few_and_plain(cells: pl.Series) -> bool:
+    return len(cells) <= FEW_CELLS and all(_PLAIN_ISO.fullmatch(str(cell)) for cell in cells.to_list())
+
+
 def few_iso_dates(text: pl.Series) -> Array | None:
     """The moments of a few cells, if all are sound ISO dates with no time zone, as a live feed's mostly are."""
-    if len(text) > FEW_CELLS or not all(_PLAIN_ISO.fullmatch(cell or "") for cell in text.to_list()):
+    if not _few_and_plain(text):
         return None
     try:
         return np.array(text.to_list(), "datetime64[us]")
