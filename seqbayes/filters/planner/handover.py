@@ -24,7 +24,7 @@ from seqbayes.hidden import owner_of
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
-_STILL = StillGrid, StillParticles
+_STILL = {StillGrid, StillParticles}
 
 
 def advance(current: Filter, step: Step, sampling: Sampling = USUAL) -> Filter:

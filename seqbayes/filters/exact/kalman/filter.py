@@ -50,6 +50,7 @@ _SMALL = {size: square_root.state_size(size) for size in range(1, 7)}
 @attrs.define(eq=False)  # never changed, but a frozen class is slow to make
 class KalmanFilter(ExactFilter):
     kind = form = "gaussian"
+    warning = None
 
     unknowns: tuple[str, ...]
     state: tuple[float, ...]
