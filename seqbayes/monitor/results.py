@@ -38,7 +38,7 @@ def from_saved(plan: Plan, rows: Sequence[dict[str, Any]]) -> pl.DataFrame:
 
 def as_they_arrived(table: pl.DataFrame, starts: Array, arrivals: Array) -> pl.DataFrame:
     """Rows that are sorted by key and time, in the order in which each could first be answered."""
-    if (arrivals[1:] > arrivals[:-1]).all():
+    if len(arrivals) < 2 or (arrivals[1:] > arrivals[:-1]).all():
         return table
     offsets = np.repeat(np.arange(len(starts) - 1), np.diff(starts)) * (int(arrivals.max()) + 1)
     return table[np.argsort(np.maximum.accumulate(arrivals + offsets) - offsets, kind="stable")]

@@ -219,7 +219,7 @@ class Synchroniser:
         positions = positions_in(table, rows)
         entries = entries_of(source, table, positions)
         added, disturbed = self._enter({at: entries[at] for at in chosen.tolist()})
-        fresh = np.flatnonzero([at in added for at in positions.tolist()])
+        fresh = np.array([row for row, at in enumerate(positions.tolist()) if at in added], int)
         return rows, fresh, [added[at] for at in positions[fresh].tolist()], disturbed
 
     def _enter(self, entries: dict[int, Entry]) -> tuple[dict[int, Entry], set[str]]:

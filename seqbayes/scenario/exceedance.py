@@ -5,6 +5,7 @@ The limits in the condition cut the line into intervals, on each of which it is 
 
 import itertools
 from collections.abc import Callable
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -17,6 +18,8 @@ from seqbayes.marginals import Univariate
 from seqbayes.marginals.snapshots.base import Predictions
 from seqbayes.scenario.language import parts
 from seqbayes.scenario.reports import NEXT
+
+_Probability: TypeAlias = Callable[..., Numbers]
 
 
 @attrs.frozen
@@ -51,7 +54,7 @@ class Tails:
 
 
 def chance(condition: Expr, tails: Tails, labels: tuple[Label, ...], scope: Scope) -> Numbers:
-    def share(value: Numbers, probability: Callable[..., Numbers], *limits: Numbers) -> Numbers:
+    def share(value: Numbers, probability: _Probability, *limits: Numbers) -> Numbers:
         holds = evaluate_numbers(condition, {**scope, NEXT.name: value})
         return holds * probability(*limits) if np.count_nonzero(holds) else 0.0
 

@@ -66,7 +66,7 @@ class Column:
     def __init__(self, name: str, cells: Cells, origin: Origin, spelling: Spelling) -> None:
         self.name = name
         self._values, self._stored = cells.values, cells.stored
-        self._origin, self.spelling = origin, spelling
+        self._origin, self.spelling, self._is_text = origin, spelling, cells.values.dtype == pl.String
 
     @classmethod
     def read(
@@ -101,7 +101,7 @@ class Column:
     def numbers(self) -> Array:
         """Each cell's number, or its bound's limit. NaN for a blank, and for anything that is not a finite number."""
         values = self._values
-        if values.dtype == pl.String:
+        if self._is_text:
             values = parse_numbers(self._figures, self.spelling.marks, self.spelling.options.decimal)
         elif values.dtype == pl.Float32:
             values = values.cast(pl.String)  # widened as it is, 0.1 would be 0.10000000149
@@ -131,7 +131,7 @@ class Column:
     @cached_property
     def relations(self) -> Array | None:
         """0 for an exact cell, 1 for `<`, 2 for `<=`, 3 for `>` and 4 for `>=`; None if no cell is a bound."""
-        if self._values.dtype != pl.String or str(self._figures.max()) < "<":  # digits and signs sort before any bound
+        if not self._is_text or str(self._figures.max()) < "<":  # digits and signs sort before any bound
             return None
         if not patterns_in(self._figures, {"bound": "^[<>=≤⩽≥⩾]"}):
             return None
@@ -144,13 +144,13 @@ class Column:
 
     @cached_property
     def _text(self) -> pl.Series:
-        return as_text(self._composed).alias(self.name)
+        return (self._composed if self._is_text else as_text(self._values)).alias(self.name)
 
     @cached_property
     def _composed(self) -> pl.Series:
         """Text that looks the same is the same: an é may be one character or two, and a space may be a no-break one."""
         values = self._values
-        if values.dtype != pl.String or not patterns_in(values, {"unusual": r"[^\x00-\x9f\xa1-\xff]"}):
+        if not self._is_text or not patterns_in(values, {"unusual": r"[^\x00-\x9f\xa1-\xff]"}):
             return values
         return values.str.normalize("NFC").str.replace_all("\xa0", " ", literal=True)
 
@@ -187,7 +187,7 @@ class Column:
     @property
     def assumption(self) -> str | None:
         """How numbers like 1,234 were read, if the column has some and none of its own cells settles it."""
-        if self._values.dtype != pl.String or self.spelling.options.decimal:
+        if not self._is_text or self.spelling.options.decimal:
             return None
         if self.spelling.number_clues & {".", ","} or not patterns_in(self._figures, {"either": r",[0-9]{3}$"}):
             return None
@@ -205,7 +205,7 @@ class Column:
     @cached_property
     def readable_times(self) -> Array:
         """As `times`, with NaN or NaT for a bad cell. A doubt about the whole column is still an error."""
-        if self._values.dtype in (pl.Date, pl.Datetime):
+        if not self._is_text and self._values.dtype in (pl.Date, pl.Datetime):
             return self._values.cast(MOMENT).to_numpy()
         form = self.spelling.options.date_format
         if form is None and self._holds_numbers:
@@ -242,7 +242,7 @@ class Column:
     @property
     def _holds_numbers(self) -> bool:
         """Whether the first times are mostly numbers, so that an error names the odd one out."""
-        if self._values.dtype != pl.String:
+        if not self._is_text:
             return True
         first = present(self._values).head(_SAMPLE_ROWS).to_list()
         numbers = [bool(_LIKE_A_NUMBER.fullmatch(cell)) and not _DOTTED_DATE.fullmatch(cell) for cell in first]
