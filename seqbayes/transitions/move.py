@@ -12,11 +12,14 @@ from seqbayes.dist import Distribution, Normal
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import Scope, Value, as_affine, evaluate_numbers, pick
 from seqbayes.hidden import owner_of
-from seqbayes.transitions.base import Transition
+from seqbayes.transitions.base import Redraw, Transition
+from seqbayes.transitions.continuous import RandomWalk
 from seqbayes.transitions.linear import Linear, as_matrices
 from seqbayes.transitions.processes import Process
 from seqbayes.transitions.reading import read_transitions
 from seqbayes.transitions.renewal import Forget
+
+_FROZEN = (RandomWalk, Redraw, Linear)  # a user's own transition may change between calls
 
 
 @attrs.frozen(eq=False)
@@ -125,13 +128,13 @@ class Move:
             return LinearStep(first.matrix, np.zeros(len(unknowns)), first.noise_root)
         if np.ndim(dt) and ((dt == (longest := dt.max(initial=0))) | (dt == 0)).all():
             scope["dt"] = float(longest)
-        if not self.covariates and isinstance(scope["dt"], float):
-            step, sound = _steady_step(unknowns, scope["dt"], *self.transitions.items())
-            if sound:
-                return step
-        return self.linear_in(scope, unknowns, strict)
+        frozen = all(isinstance(step, _FROZEN) for step in self.transitions.values())
+        steady = frozen and not self.covariates and isinstance(scope["dt"], float)
+        known = _steady_step(unknowns, scope["dt"], *self.transitions.items()) if steady else None
+        return known or self.linear_in(scope, unknowns, strict=strict)
 
-    def linear_in(self, scope: Scope, unknowns: tuple[str, ...], strict: bool) -> LinearStep | None:
+    def linear_in(self, scope: Scope, unknowns: tuple[str, ...], *, strict: bool) -> LinearStep | None:
+        """As `as_linear`, worked out afresh in a scope."""
         size, dt = len(unknowns), compact(self.dt)
         matrix: list[list[Numbers]] = np.eye(size).tolist()
         root: list[list[Numbers]] = np.zeros((size, size)).tolist()
@@ -176,10 +179,10 @@ def _recall(unknowns: tuple[str, ...], dt: float, names: tuple[str, ...] | None,
 
 
 @functools.lru_cache(maxsize=32)
-def _steady_step(unknowns: tuple[str, ...], dt: float, *steps: Any) -> tuple[LinearStep | None, bool]:
-    """A live feed asks for the same one on every row. The flag is whether its parameters are in their domains."""
+def _steady_step(unknowns: tuple[str, ...], dt: float, *steps: Any) -> LinearStep | None:
+    """The linear step, if there is a sound one. A live feed asks for the same on every row."""
     step = Move(dict(steps), dt).linear_in({"dt": dt}, unknowns, strict=False)
-    return step, step is None or bool(np.isfinite(step.noise_root).all())
+    return step if step and np.isfinite(step.noise_root).all() else None
 
 
 def _is_step(step: Any) -> bool:

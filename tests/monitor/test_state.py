@@ -157,6 +157,16 @@ def test_a_refused_call_changes_nothing(scenario, tmp_path):
         assert monitor.add(readings(6))["time"].to_list() == [4, 5]
 
 
+def test_a_refused_first_call_does_not_settle_the_kind_of_time(scenario, tmp_path):
+    row = readings(1)[0]
+    with sb.Monitor(scenario(SENSORS), tmp_path / "s.db") as monitor:
+        with pytest.raises(sb.DataError, match="oops"):
+            monitor.add(row | {"t": "2025-01-01", "y": "oops"})
+        assert monitor.add(row)["time"].to_list() == [0]
+    with sb.Monitor(scenario(SENSORS), tmp_path / "s.db") as monitor:
+        assert monitor.latest().height == 1
+
+
 def test_a_new_key_can_join_while_the_state_is_open(scenario, tmp_path):
     model = scenario(SENSORS.replace("mean=0", "mean=usual") + 'join = "sites.csv"', sites="sensor,usual\ns0,1\n")
     with sb.Monitor(model, tmp_path / "s.db") as monitor:

@@ -4,7 +4,7 @@ from pytest import approx
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.transitions import Move
+from seqbayes.transitions import Move, Transition
 
 PAIR = ("p", "v")
 UNIT = dist.Normal(mean=0, sd=1)
@@ -67,3 +67,24 @@ def test_noise_in_very_different_units_keeps_its_correlation():
 def test_a_bad_move_is_refused(make, words):
     with pytest.raises(sb.ModelError, match=words):
         Move.recall(make(), PAIR, 1.0)
+
+
+def test_a_steady_move_outside_its_domain_is_blamed_every_time():
+    move = Move.read(sb.RandomWalk("2 - dt"), ("x",), np.array([0.0, 3, 3]))
+    for _ in range(2):
+        with pytest.raises(sb.ModelError, match="domain") as caught:
+            move.as_linear(("x",))
+        assert caught.value.row == 1
+
+
+def test_a_users_transition_that_changes_is_read_again():
+    class Drift(Transition):
+        speed = 1
+
+        def as_distribution(self, name):
+            return dist.Normal(mean=f"{name} + {self.speed}", sd=1)
+
+    drift = Drift()
+    for speed in 1, 2:
+        drift.speed = speed
+        assert Move.read(drift, ("x",)).as_linear(("x",)).offset == [speed]
