@@ -1,14 +1,13 @@
 """What every belief can do. The mathematics is in the filter that it holds."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.beliefs.arguments import (
-    as_list,
     check_states,
     read_draws,
     read_gap,
@@ -37,7 +36,7 @@ AnyTransition = Transition | Distribution | Process
 _CLASSES: dict[str, type["Belief"]] = {}
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.define(eq=False, repr=False)  # no public name can be set, and a frozen class is slow to make
 class Belief:
     """An immutable distribution over named unknowns."""
 
@@ -80,7 +79,7 @@ class Belief:
     def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> Self:
         """The belief given an observation: `distribution.observe(...)`, a `LogLikelihood`, or a list of those."""
         later, checksum = self._filter, self._checksum
-        for each in as_list(likelihood):
+        for each in likelihood if isinstance(likelihood, (list, tuple)) else (likelihood,):
             if (step := self._read_update(each)) is not None:
                 later, checksum = planner.advance(later, step), checksum + step.checksum()
         return self._followed_by(later, checksum)
@@ -153,10 +152,13 @@ class Belief:
 
     def _followed_by(self, later: Filter, checksum: int) -> Self:
         """The class changes at a hand-over, which no type can foresee. `Self` lets `b = b.update(...)` be checked."""
+        if later is self._filter and checksum == self._checksum:
+            return self
         if (warning := later.warning) and warning != self.warning:
             raise_warnings([AccuracyWarning(warning)])
-        unchanged = later is self._filter and checksum == self._checksum
-        return self if unchanged else cast(Self, belief_of(later, checksum, class_after(self, later), self._labels))
+        belief: Any = object.__new__(class_after(self, later))
+        belief._filter, belief._checksum, belief._labels = later, checksum, self._labels  # noqa: SLF001 (of this class)
+        return belief  # type: ignore[no-any-return]
 
     def _read_update(self, given: Any) -> Likelihood | RivalStep | None:
         """None if there is nothing to do, as in `_read_move`."""
@@ -191,13 +193,15 @@ def belief_of(
 ) -> Belief:
     """The belief that holds a filter: of the class for its kind, unless one is given."""
     belief = object.__new__(cls or _CLASSES.get(held.kind, Belief))
-    Belief.__init__(belief, held, checksum % CHECKSUM_MODULUS, labels)
+    Belief.__init__(belief, held, checksum, labels)
     return belief
 
 
-def class_after(earlier: Belief | None, later: Filter) -> type[Belief] | None:
+def class_after(earlier: Belief | None, later: Filter) -> type[Belief]:
     """A user's subclass lasts as long as its kind does. A `GaussianGrid` is that only until its first step."""
-    return type(earlier) if earlier is not None and earlier.kind == later.kind != "grid" else None
+    if earlier is not None and earlier.kind == later.kind != "grid":
+        return type(earlier)
+    return _CLASSES.get(later.kind, Belief)
 
 
 def filter_of(belief: Belief) -> Filter:
@@ -205,7 +209,7 @@ def filter_of(belief: Belief) -> Filter:
 
 
 def checksum_of(belief: Belief) -> int:
-    return belief._checksum  # noqa: SLF001 (in its own module)
+    return belief._checksum % CHECKSUM_MODULUS  # noqa: SLF001 (in its own module)
 
 
 def require_belief(value: Any, what: str) -> Belief:

@@ -9,7 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers
 from seqbayes.errors import DataError
-from seqbayes.expr import Expr, Labels, Value, as_numbers, culprit, evaluate_numbers, explain_nan, gaps, pick
+from seqbayes.expr import Expr, Labels, Value, as_numbers, culprit, evaluate_numbers, explain_nan, gaps, pick, spread
 from seqbayes.runner.series import Clock
 from seqbayes.scenario.columns import Use, quoted
 from seqbayes.tables import Column, Table
@@ -60,7 +60,7 @@ class Cells(Mapping[str, Value]):
         return {name: self[name] for name in sorted(names)}
 
     def numbers(self, expr: Expr) -> Array:
-        return np.broadcast_to(evaluate_numbers(expr, self), len(self.table))
+        return spread(evaluate_numbers(expr, self), (len(self.table),))
 
     def any_blank(self, expr: Expr) -> Numbers:
         return np.any([self.column(name).blank for name in expr.names if name in self.uses], axis=0)
@@ -129,13 +129,14 @@ class Inspector:
 
     def unflagged(self) -> Array:
         rows = np.ones(len(self.cells.table), bool)
-        rows[list(self.flags)] = False
+        if self.flags:
+            rows[list(self.flags)] = False
         return rows
 
     def reject(self, rows: Numbers, say: Callable[[int], str], outcome: str = "Skipped") -> Array:
         """The rows that remain."""
-        rejected: Array = np.broadcast_to(rows, len(self.cells.table))
-        bad = np.flatnonzero(rejected)
+        rejected = spread(rows, (len(self.cells.table),))
+        (bad,) = rejected.nonzero()
         if len(bad) and not self.skip:
             raise DataError(say(int(bad[np.argmin(self.cells.table.lines[bad])])))
         for row in bad.tolist():

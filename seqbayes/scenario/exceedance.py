@@ -5,6 +5,7 @@ The limits in the condition cut the line into intervals, on each of which it is 
 
 import itertools
 from collections.abc import Callable
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -17,6 +18,8 @@ from seqbayes.marginals import Univariate
 from seqbayes.marginals.snapshots.base import Predictions
 from seqbayes.scenario.language import parts
 from seqbayes.scenario.reports import NEXT
+
+_Probability: TypeAlias = Callable[..., Numbers]
 
 
 @attrs.frozen
@@ -51,14 +54,15 @@ class Tails:
 
 
 def chance(condition: Expr, tails: Tails, labels: tuple[Label, ...], scope: Scope) -> Numbers:
-    def share(value: Numbers, probability: Callable[..., Numbers], *limits: Numbers) -> Numbers:
+    def share(value: Numbers, probability: _Probability, *limits: Numbers) -> Numbers:
         holds = evaluate_numbers(condition, {**scope, NEXT.name: value})
-        return holds * probability(*limits) if np.any(holds) else 0.0
+        return holds * probability(*limits) if np.count_nonzero(holds) else 0.0
 
     if labels and tails.exactly:
         return sum(share(label, tails.exactly, label) for label in labels)
     others = [side for part in parts(condition) if NEXT in part.arguments for side in part.arguments if side != NEXT]
-    limits = np.sort(np.broadcast_arrays(*(evaluate_numbers(side, scope) for side in others)), axis=0)
+    sides = [evaluate_numbers(side, scope) for side in others]
+    limits: Numbers = sides if len(sides) == 1 else np.sort(np.broadcast_arrays(*sides), axis=0)
     shares = [share(-np.inf, tails.below, limits[0]), share(np.inf, tails.above, limits[-1])]
     shares += [share((low + high) / 2, tails.inside, low, high) for low, high in itertools.pairwise(limits)]
     if tails.exactly:
