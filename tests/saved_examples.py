@@ -42,7 +42,14 @@ def beliefs():
     """Most of those about `x` began as Normal(0, 2), and have read 1 and 2."""
     prior, readings = {"x": dist.Normal(mean=0, sd=2)}, READING.observe([1, 2])
     unsure, walk = prior | {"s": dist.Uniform(low=0.999, high=1.001)}, {"x": sb.RandomWalk("s")}
+    pooled = {
+        "data": {"key": "k"},
+        "shared": {"x": "Normal(mean=0, sd=2)"},
+        "prior": {"own": "Normal(mean=x, sd=0.6)"},
+        "update": [{"value": "y", "dist": "Normal(mean=own, sd=0.8)"}],
+    }
     return {
+        "pooled-grid": sb.Scenario.from_dict(pooled).run([{"k": "a", "y": 1}, {"k": "b", "y": 2}]).final,
         "nested-grid": (nested := sb.Grid(unsure).update(readings).predict(walk)),
         "nested-particle": sb.Particle(unsure, n=300).update(readings).predict(walk),
         "handed-over-grid": nested.update(READING.observe(sb.above(-100))),

@@ -94,6 +94,7 @@ class Answers:
         for expr in (expr for _, target in query.targets for expr in target.expressions) if covariates else ():
             for _, lacking in gaps(expr, covariates):
                 asked &= ~lacking
+        asked &= (ahead == 0) | self.forecaster.can_move(rows) if ahead.any() else True
         if query.statistic == "time_until":
             return _scatter(self._time_until(query, level, covariates, ahead, np.flatnonzero(asked)), asked)
         covariates = self._advanced(covariates, ahead)

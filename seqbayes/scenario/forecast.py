@@ -10,8 +10,9 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers
 from seqbayes.dist.domains import COUNT, NON_NEGATIVE
 from seqbayes.errors import ModelError
-from seqbayes.expr import Expr, Scope, Value, as_affine, as_numbers, evaluate_numbers
+from seqbayes.expr import Expr, Scope, Value, as_affine, as_numbers, evaluate_numbers, gaps
 from seqbayes.filters import planner
+from seqbayes.filters.exact.blocks import expressions_of
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.rivals import live_models
 from seqbayes.filters.steps import ALONE, steps_of_models
@@ -41,6 +42,14 @@ class Forecaster:
                 return None
             batch = later
         return batch
+
+    def can_move(self, rows: Array) -> Numbers:
+        """From which rows: not those that were skipped for lack of a cell that a transition needs."""
+        moves = (move.take(rows) for each in self.evolution.values() for move in each if move.covariates)
+        blanks = (
+            lacking for move in moves for expr in expressions_of(move) for _, lacking in gaps(expr, move.covariates)
+        )
+        return ~functools.reduce(np.logical_or, blanks, np.False_)
 
     def moves_nothing(self, rows: Array, ahead: Array) -> bool:
         return not any(move.transitions for move in self._moves(ALONE, rows, ahead))

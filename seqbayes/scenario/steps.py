@@ -202,8 +202,9 @@ def captions_of(plan: Plan, rows: Rows, by_model: dict[str, Steps]) -> Captions:
 def _subject(value: Expr, plan: Plan) -> str:
     """What to call an observed value: `below(limit) if flag == '<' else result` is the result."""
     match value:
-        case Call("if", (_, *branches)):
-            return _subject(min(branches[::-1], key=lambda branch: not isinstance(branch, Name)), plan)
+        case Call("if", (condition, *branches)):
+            named = [each for each in branches[::-1] if each.names] or [*map(Name, sorted(condition.names))]
+            return _subject(min(named or branches, key=lambda branch: not isinstance(branch, Name)), plan)
         case Call(bound, (limit,)) if bound in BOUNDS:
             return _subject(limit, plan)
         case Name(name) if name in plan.source.uses:

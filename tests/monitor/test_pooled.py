@@ -56,6 +56,10 @@ def assert_right(results, rows=ROWS):
             assert row["p_high"] == approx(stats.norm.sf(2, *joint(rows, row["site"], row["time"] + 3)[:2]), rel=1e-3)
 
 
+def rebuilt(belief):
+    return sb.loads(json.dumps({key: value for key, value in json.loads(sb.dumps(belief)).items() if key != "cache"}))
+
+
 @pytest.fixture(autouse=True)
 def _files(tmp_path):
     (tmp_path / "model.toml").write_text(MODEL)
@@ -112,7 +116,7 @@ def test_a_monitor_gives_each_keys_belief_with_the_shared_unknown(tmp_path):
         assert monitor.add(ROWS[-1]).is_empty()
         belief = monitor.belief("b")
     assert belief.unknowns == ("mu", "x")
-    for each in belief, sb.loads(sb.dumps(belief)):
+    for each in belief, sb.loads(sb.dumps(belief)), rebuilt(belief):
         assert (each.mean("x"), each.sd("x")) == approx(joint(ROWS, "b", 2)[:2], abs=5e-5)
 
 
@@ -123,9 +127,8 @@ def test_workers_sum_the_same_likelihood(command):
 
 def test_the_final_belief_is_about_the_shared_unknown_and_can_be_saved(tmp_path):
     final = sb.Scenario.load(tmp_path / "model.toml").run(ROWS).final
-    record = {key: value for key, value in json.loads(sb.dumps(final)).items() if key != "cache"}
     mean, sd, log_evidence = joint(ROWS, "new", 0)
-    for each in final, sb.loads(sb.dumps(final)), sb.loads(json.dumps(record)):
+    for each in final, sb.loads(sb.dumps(final)), rebuilt(final):
         assert each.unknowns == ("mu",)
         assert (each.mean(), each.sd() ** 2 + 1, each.log_evidence) == approx((mean, sd**2, log_evidence), abs=1e-4)
 

@@ -170,3 +170,15 @@ def test_a_table_counts_whole_steps_even_with_times(play):
     """
     text = model("Categorical({'good': 1, 'poor': 0})", "Bernoulli(p=0.5)", data=TIMED, more=more)
     assert play(text, "t,y\n0,1\n2,1\n")["due"].to_list() == [7, 5]
+
+
+def test_a_skipped_row_that_lacks_what_a_move_needs_has_no_forecast(play):
+    model = """
+        data = { time = "t", on_bad = "skip" }
+        prior = { x = "Normal(mean=0, sd=1)" }
+        predict = [{ x = "RandomWalk(sd=drift)" }]
+        report = { later = "sd(x, ahead=3)" }
+    """
+    with pytest.warns(sb.AccuracyWarning, match="Skipped"):
+        table = play(model, "t,drift\n0,1\n1,\n2,1\n")
+    assert table["later"].to_list() == [approx(2), None, approx(5**0.5)]

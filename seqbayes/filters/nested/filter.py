@@ -27,6 +27,7 @@ from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
 from seqbayes.filters.nested.conjugate import widened
 from seqbayes.filters.nested.inner import Filters, Inner, Points, moments_of
 from seqbayes.filters.nested.likelihoods import Integrated, Joint
+from seqbayes.filters.nested.member import inner_from_record
 from seqbayes.filters.nested.queries import NestedQueries
 from seqbayes.filters.nested.smoothing import Hindsight, Smoothed
 from seqbayes.filters.nested.split import Split
@@ -305,7 +306,7 @@ class Nested(NestedQueries, Generic[Outer]):
 
     @classmethod
     def _from_record(cls, record: Record, kind: type[Outer]) -> Self:
-        inner = Inner.from_record(record)
+        inner = inner_from_record(record)
         own = {"priors": [*inner.split.outer_priors.items()], "observations": [Integrated(inner)]}
         outer: Any = kind.from_record({**record, **own})
         return cls(outer, inner)

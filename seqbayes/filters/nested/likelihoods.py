@@ -16,6 +16,7 @@ from seqbayes.expr import Expr, Name, Scope, pack, pick
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.conjugate.filter import ConjugateBatch
 from seqbayes.filters.nested.inner import Inner, Points, moments_of
+from seqbayes.filters.nested.member import inner_from_record
 from seqbayes.filters.nested.split import Exact
 from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
@@ -124,7 +125,7 @@ class Joint(_OfInner):
     @classmethod
     def from_record(cls, record: Record) -> "Joint":
         stand_ins = dict(record["stand_ins"])
-        return cls(Inner.from_record(record), {name: Name(name) for name in stand_ins}, stand_ins)
+        return cls(inner_from_record(record), {name: Name(name) for name in stand_ins}, stand_ins)
 
     def _log_density(self, batch: Exact, points: Points, shape: tuple[int, ...], at: Scope) -> Array:
         """Of the quantities, given the outer unknowns. Normal ones are made independent by Gram-Schmidt."""

@@ -7,11 +7,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, quiet
+from seqbayes.arrays import Array
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.nested.filter import Nested
 from seqbayes.filters.nested.grid import NestedGrid
-from seqbayes.filters.nested.inner import Filters, Inner, Points
+from seqbayes.filters.nested.inner import Points
+from seqbayes.filters.nested.member import Member
 from seqbayes.filters.nested.particles import NestedParticles
 from seqbayes.filters.nested.past import Past
 from seqbayes.filters.nested.smoothing import Hindsight
@@ -22,29 +23,6 @@ from seqbayes.filters.pooled.likelihood import Pooled
 from seqbayes.filters.pooled.members import Members, Stage
 from seqbayes.filters.pooled.rules import Ladder
 from seqbayes.filters.protocol import Filter
-
-
-@attrs.frozen(eq=False, slots=False)
-class Member(Inner):
-    """One key's exact filters. What the other keys say of the shared unknowns comes with its prior."""
-
-    from_priors = False
-
-    whole: Pooled = attrs.field(kw_only=True)
-    alone: Inner = attrs.field(kw_only=True)
-
-    def laws_at(self, points: Points) -> Filters:
-        """It spares the other keys' rows."""
-        return self.memo.find(points) or self._plain.at(points)
-
-    @functools.cached_property
-    def _plain(self) -> Inner:
-        return Inner(self.split, self.past)
-
-    @quiet
-    def start(self, points: Points) -> Filters:
-        own = self.alone.at(points).log_likelihoods
-        return Filters(self.alone.start(points).batch, np.where(own > -np.inf, self.whole.at(points) - own, own))
 
 
 @attrs.frozen(eq=False, slots=False)
