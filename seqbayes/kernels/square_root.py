@@ -135,6 +135,11 @@ def _add(state: Flat, vector: Flat, weight: Real, size: int) -> None:
 @sized
 def narrow(state: Flat, value: Real, slopes: Flat, variance: Real, gain: Flat, size: int) -> tuple[Real, Real]:
     """A reading's effect on the covariance. Returns its residual and its variance, by which `gain` is to be divided."""
+    if size == 1:  # the same arithmetic, with no loops to slow a single step
+        gain[0] = state[1] * slopes[0]
+        total = variance + gain[0] * slopes[0]
+        state[1] *= ratio(variance, total, 1.0)
+        return value - slopes[0] * state[0], total
     residual, tolerance = value, where(variance == 0, AGREEMENT, ROUNDING)
     for j in range(size - 1, -1, -1):
         loading, below = slopes[j], column(j, size)  # how much the reading owes to the `j`-th independent part

@@ -17,6 +17,8 @@ from seqbayes.runner.engine import Piece
 if TYPE_CHECKING:
     import polars as pl
 
+_FEW_ROWS = 1000  # up to here a list is written before polars has planned a query
+
 
 class _Texts:
     """A column of text with few distinct values, held as codes. Code 0 is the text of every row that has no other."""
@@ -47,6 +49,8 @@ class _Texts:
     def column(self, name: str) -> "pl.Expr | pl.Series":
         import polars as pl
 
+        if self.height <= _FEW_ROWS:
+            return pl.Series(name, [self.texts[code] for code in self.codes.tolist()], pl.String)
         if len(self.texts) == 1:
             return pl.lit(self.texts[0], pl.String).alias(name)
         return pl.Series(name, self.texts, pl.String).gather(self.codes)
@@ -107,8 +111,10 @@ class TimelineBuilder:
         names = [name for name in self.columns if name not in _CLOSING] + list(_CLOSING)
         numbers = self.height * len(names)
         columns = shared_out(lambda name: _column(name, self.columns[name], name in flags), names, numbers)
-        columns += [*leading, self._kinds.column("belief"), self._warnings.column("warning")]
+        columns = [*leading, self._kinds.column("belief"), *columns, self._warnings.column("warning")]
         frame = pl.DataFrame([each for each in columns if isinstance(each, pl.Series)])
+        if frame.width == len(columns):
+            return frame
         frame = frame.with_columns(each for each in columns if isinstance(each, pl.Expr))
         return frame[[*(series.name for series in leading), "belief", *names, "warning"]]
 
@@ -121,7 +127,7 @@ def _column(name: str, values: Array, flag: bool) -> "pl.Expr | pl.Series":
 
     if values.dtype == np.object_:
         return pl.Series(name, [None if value != value else label_text(value) for value in values], pl.String)
-    if not flag and values.strides == (0,) and np.isfinite(values[:1]).any():  # a constant is never written out
+    if not flag and len(values) > _FEW_ROWS and values.strides == (0,) and np.isfinite(values[0]):  # left unwritten
         return pl.lit(float(values[0]), pl.Float64).alias(name)
     series = pl.Series(name, np.asarray(values, float))
     if not math.isfinite(series.sum()):  # one quick pass clears nearly every column

@@ -28,6 +28,7 @@ from seqbayes.expr import (
     gaps,
     pack,
     pick,
+    spread,
     substitute,
 )
 from seqbayes.filters import planner
@@ -70,7 +71,7 @@ class Answers:
 
     def add(self, report: Report) -> None:
         rows = np.asarray(self.piece.rows)
-        used = {name: self.cells[name][rows] for name in report.written.names & self.cells.keys()}
+        used = {name: self.cells[name][rows] for name in report.written.names if name in self.cells}
         scope = {**used, **self.position, **self.piece.columns, **self.values}
         try:
             for name, query in report.queries.items():
@@ -84,7 +85,7 @@ class Answers:
 
     def _ask(self, query: Query, scope: Scope, rows: Array, needed: Numbers) -> Value:
         shape = rows.shape
-        level, ahead = (np.broadcast_to(evaluate_numbers(expr, scope), shape) for expr in (query.level, query.ahead))
+        level, ahead = (spread(evaluate_numbers(expr, scope), shape) for expr in (query.level, query.ahead))
         asked = needed & ~np.isnan(level + ahead)
         if (wrong := asked & ~PROBABILITY.holds(level)).any():
             raise ModelError(PROBABILITY.complaint("p", level[wrong.argmax()]), int(rows[wrong.argmax()]))
@@ -240,7 +241,7 @@ def _needed(query: str, expr: Expr, scope: Scope) -> Numbers:
 def _spread(value: Value, shape: tuple[int, ...]) -> Value:
     if isinstance(value, str | Labels):
         return Labels(np.broadcast_to(as_labels(value).codes, shape), as_labels(value).levels)
-    return np.broadcast_to(value, shape)
+    return spread(value, shape)
 
 
 def _scatter(answer: Value, asked: Array) -> Value:

@@ -34,7 +34,7 @@ class Runs:
     @classmethod
     def _of_column(cls, column: Column, name: str) -> "Runs":
         positions, lengths, levels = column.runs
-        texts = pl.Series(name, levels, pl.String)
+        texts = column.text().alias(name) if len(column) == len(levels) else pl.Series(name, levels, pl.String)
         if len(texts) < 2:
             return cls(positions, lengths, [texts])
         order = texts.arg_sort().to_numpy()
@@ -52,7 +52,7 @@ class Runs:
 
     def starts(self) -> Array:
         """Where each key's rows start once they are in order, and where the last ends."""
-        return np.append(0, np.bincount(self.ranks, self.lengths).cumsum().astype(int))
+        return np.bincount(self.ranks + 1, self.lengths, minlength=1).cumsum().astype(int)
 
     def order(self) -> Array | None:
         """The rows in order of key, or None if they are in it."""
@@ -93,8 +93,8 @@ def doubtful_keys(keys: Sequence[pl.Series]) -> list[str]:
     if not keys:
         return []
     spelt = _spelt(keys)
-    alike = spelt.filter(spelt.str.to_lowercase().is_duplicated()) if len(spelt) > 1 else spelt.clear()
-    totals = spelt.filter(keys[0].str.contains(SUMMARY)) if patterns_in(keys[0], {"total": SUMMARY}) else spelt.clear()
+    alike = spelt.filter(spelt.str.to_lowercase().is_duplicated()) if len(spelt) > 1 else ()
+    totals = spelt.filter(keys[0].str.contains(SUMMARY)) if patterns_in(keys[0], {"total": SUMMARY}) else ()
     notes = [
         f'Some keys, such as "{_shown(key)}", differ from another only in case. They are kept apart.'
         for key in alike[:1]

@@ -78,7 +78,7 @@ class Recorder:
 
 
 def step_numbers(rows: Rows, earlier: Array) -> Array:
-    counts = np.diff(rows.starts)
+    counts = rows.starts[1:] - rows.starts[:-1]
     return ranges(np.full(len(counts), earlier + 1), counts)
 
 

@@ -3,6 +3,7 @@
 Blocks are cut by the data alone, so the results are the same on any number of threads.
 """
 
+import contextlib
 import functools
 import itertools
 import os
@@ -62,7 +63,8 @@ def scan_in_blocks(
         count = max(1, (high - low) // block_rows)
         cuts = [low + (high - low) * k // count for k in range(count + 1)]
         pending, coming = list(itertools.pairwise(cuts))[::-1], dict[tuple[int, int], Future[Block]]()
-        with ThreadPoolExecutor(1) as ahead:  # one long series is sequential, but its next block can be prepared
+        # One long series is sequential, but its next block can be prepared.
+        with ThreadPoolExecutor(1) if count > 1 else contextlib.nullcontext() as ahead:
             while pending and cursors[keys[1] - 1] >= pending[-1][0]:
                 first, last = span = pending.pop()
                 try:
@@ -72,7 +74,7 @@ def scan_in_blocks(
                         return
                     pending += [((first + last) // 2, last), (first, (first + last) // 2)]
                     continue
-                if pending and not coming:
+                if ahead and pending and not coming:
                     coming[pending[-1]] = ahead.submit(prepare, slice(*pending[-1]))
                 advance(block, slice(*span), (keys, cursors, ends))
 
