@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from seqbayes.arrays import Numbers
-from seqbayes.kernels.elementary import inlined, positive_log, six_terms, unit_interval
+from seqbayes.kernels.elementary import inlined, six_terms, unit_interval
 
 PAIRS = 256
 """Normals come in runs: the first of each of this many pairs, and then the second of each."""
@@ -34,9 +34,15 @@ def uniform(bits: Numbers) -> Numbers:
 
 
 @inlined
-def normal_pair(bits: Numbers) -> tuple[Numbers, Numbers]:
-    """Two independent standard normals, by Box and Muller. The radius gets 40 bits, which reach 7.5 sds."""
-    radius = np.sqrt(-2.0 * positive_log(uniform((bits >> np.uint64(12)) | np.uint64(2**11))))
+def radial_uniform(bits: Numbers) -> Numbers:
+    """It gets 40 bits, which reach 7.5 sds."""
+    return uniform((bits >> np.uint64(12)) | np.uint64(2**11))
+
+
+@inlined
+def normal_pair(bits: Numbers, log_radial: Numbers) -> tuple[Numbers, Numbers]:
+    """Two independent standard normals, by Box and Muller, from some bits and the log of their `radial_uniform`."""
+    radius = np.sqrt(-2.0 * log_radial)
     # Short series are accurate for a quarter of the angle, which is then doubled twice.
     angle = (unit_interval(bits << np.uint64(28)) - 0.5) * (math.pi / 2)
     square = angle * angle

@@ -15,8 +15,9 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.kernels.compiler import helper, kernel
-from seqbayes.kernels.elementary import exp, log, log1p
-from seqbayes.kernels.noise import PAIRS, normal_pair, random_bits, uniform
+from seqbayes.kernels.elementary import exp, log, log1p, positive_log
+from seqbayes.kernels.lanes import in_lanes, where, width
+from seqbayes.kernels.noise import PAIRS, normal_pair, radial_uniform, random_bits, uniform
 
 BLOCK = 2 * PAIRS
 """Particles in a block: enough to repay an instruction's dispatch."""
@@ -46,10 +47,11 @@ class Op(enum.IntEnum):
     WHERE = enum.auto()
     MINIMUM = enum.auto()
     ABSOLUTE = enum.auto()
-    FLOOR = enum.auto()
-    SQRT = enum.auto()
     EXP = enum.auto()
     LOG = enum.auto()
+    # Lanes lack these, so vectors are left to the compiler.
+    FLOOR = enum.auto()
+    SQRT = enum.auto()
     LOG1P = enum.auto()
     # The rest call the C library, a value at a time.
     POWER = enum.auto()
@@ -65,6 +67,8 @@ class Tape(NamedTuple):
 
     code: Array
     numbers: Array
+    masks: Array
+    """For each register, 0 if it holds a number that never changes, and otherwise -1."""
     events: Array
     """For each: its first and last instruction, its position among the rows, and the noises drawn before it.
     An extra one at the end loads the numbers that never change."""
@@ -103,8 +107,11 @@ def _execute(tape: Tape, event: Array, r: Array, size: int, key: np.uint64, coun
                 failures += a[i] == 0.0
             if failures:
                 return False
+        elif op <= Op.LOG:
+            masks = tape.masks[tape.code[line, 2]], tape.masks[tape.code[line, 3]], tape.masks[tape.code[line, 4]]
+            _in_lanes(op, out, a, b, c, masks, size)
         else:
-            _calculate(op, out, a, b, c, size)
+            _one_by_one(op, out, a, b, size)
     return True
 
 
@@ -113,47 +120,61 @@ def _normals(out: Array, scratch: Array, key: np.uint64, first: int, pairs: int)
     bits = scratch.view(np.uint64)
     for i in range(pairs):  # alone, since vector units are slow to multiply 64-bit integers
         bits[i] = random_bits(key, np.uint64(first + i))
+    for i in range(pairs):  # and in short loops, so that the processor can overlap their turns
+        out[i] = radial_uniform(bits[i])
+    logs = in_lanes(out)
+    for i in range(pairs // width()):
+        logs[i] = positive_log(logs[i])
     for i in range(pairs):
-        out[i], out[pairs + i] = normal_pair(bits[i])
+        out[i], out[pairs + i] = normal_pair(bits[i], out[i])
 
 
 @helper(forceinline=True, fastmath={"contract"})
-def _calculate(op: int, out: Array, a: Array, b: Array, c: Array, size: int) -> None:
+def _in_lanes(op: int, out: Array, a: Array, b: Array, c: Array, masks: tuple[int, int, int], size: int) -> None:
+    """A number that all the particles share is read from one place, which leaves the cache to the others."""
+    out, a, b, c, (p, q, r) = in_lanes(out), in_lanes(a), in_lanes(b), in_lanes(c), masks
+    size = -(-size // width())
     # fmt: off
     if op == Op.COPY:
-        for i in range(size): out[i] = a[i]
+        for i in range(size): out[i] = a[i & p]
     elif op == Op.ADD:
-        for i in range(size): out[i] = a[i] + b[i]
+        for i in range(size): out[i] = a[i & p] + b[i & q]
     elif op == Op.SUBTRACT:
-        for i in range(size): out[i] = a[i] - b[i]
+        for i in range(size): out[i] = a[i & p] - b[i & q]
     elif op == Op.MULTIPLY:
-        for i in range(size): out[i] = a[i] * b[i]
+        for i in range(size): out[i] = a[i & p] * b[i & q]
     elif op == Op.MULTIPLY_ADD:
-        for i in range(size): out[i] = a[i] * b[i] + c[i]
+        for i in range(size): out[i] = a[i & p] * b[i & q] + c[i & r]
     elif op == Op.DIVIDE:
-        for i in range(size): out[i] = a[i] / b[i]
+        for i in range(size): out[i] = a[i & p] / b[i & q]
     elif op == Op.LESS:
-        for i in range(size): out[i] = 1.0 if a[i] < b[i] else 0.0
+        for i in range(size): out[i] = where(a[i & p] < b[i & q], 1.0, 0.0)
     elif op == Op.LESS_EQUAL:
-        for i in range(size): out[i] = 1.0 if a[i] <= b[i] else 0.0
+        for i in range(size): out[i] = where(a[i & p] <= b[i & q], 1.0, 0.0)
     elif op == Op.EQUAL:
-        for i in range(size): out[i] = 1.0 if a[i] == b[i] else 0.0
+        for i in range(size): out[i] = where(a[i & p] == b[i & q], 1.0, 0.0)
     elif op == Op.WITHIN:
-        for i in range(size): out[i] = 1.0 if (b[i] < a[i]) & (a[i] < c[i]) else 0.0
+        for i in range(size): out[i] = where((b[i & q] < a[i & p]) & (a[i & p] < c[i & r]), 1.0, 0.0)
     elif op == Op.WHERE:
-        for i in range(size): out[i] = _either(a[i] != 0.0, b[i], c[i])
+        for i in range(size): out[i] = where(a[i & p] != 0.0, b[i & q], c[i & r])
     elif op == Op.MINIMUM:
-        for i in range(size): out[i] = _either((a[i] < b[i]) | (a[i] != a[i]), a[i], b[i])
+        for i in range(size): out[i] = where((a[i & p] < b[i & q]) | (a[i & p] != a[i & p]), a[i & p], b[i & q])
     elif op == Op.ABSOLUTE:
         for i in range(size): out[i] = abs(a[i])
-    elif op == Op.FLOOR:
+    elif op == Op.EXP:
+        _exps(out, a, size)
+    elif op == Op.LOG:
+        for i in range(size): out[i] = log(a[i])
+    # fmt: on
+
+
+@helper(forceinline=True, fastmath={"contract"})
+def _one_by_one(op: int, out: Array, a: Array, b: Array, size: int) -> None:
+    # fmt: off
+    if op == Op.FLOOR:
         for i in range(size): out[i] = np.floor(a[i])
     elif op == Op.SQRT:
         for i in range(size): out[i] = np.sqrt(a[i])
-    elif op == Op.EXP:
-        for i in range(size): out[i] = exp(a[i])
-    elif op == Op.LOG:
-        for i in range(size): out[i] = log(a[i])
     elif op == Op.LOG1P:
         for i in range(size): out[i] = log1p(a[i])
     elif op == Op.POWER:
@@ -171,10 +192,10 @@ def _calculate(op: int, out: Array, a: Array, b: Array, c: Array, size: int) -> 
     # fmt: on
 
 
-@helper(forceinline=True)
-def _either(condition: bool, yes: float, no: float) -> float:
-    """Both sides are read before the choice, so that it needs no branch."""
-    return yes if condition else no
+@helper(fastmath={"contract"})
+def _exps(out: Array, a: Array, size: int) -> None:
+    for i in range(size):
+        out[i] = exp(a[i])
 
 
 @helper()
@@ -183,8 +204,7 @@ def _sum_block(r: Array, size: int, sums: Array) -> None:
     count = len(sums) // 2 - 1
     log_weights, weights = r[count], r[-1]
     total = squares = 0.0
-    for i in range(size):
-        weights[i] = exp(log_weights[i])
+    _exps(in_lanes(weights), in_lanes(log_weights), -(-size // width()))
     for i in range(size):
         total += weights[i]
         squares += weights[i] * weights[i]
@@ -243,18 +263,18 @@ def run_passes(
         old, new = clouds[index % len(clouds)], clouds[(index + 1) % len(clouds)]
         for block in range(blocks[0], blocks[1]):
             first = block * BLOCK
-            width, sound = min(BLOCK, size - first), True
+            used, sound = min(BLOCK, size - first), True
             for k in range(count + 1):
                 held, stored, shift = registers[k], old[k, first:], results[index, 0] if k == count else 0.0
-                for i in range(width):
+                for i in range(used):
                     held[i] = stored[i] - shift
             for event in range(tape.passes[index], tape.passes[index + 1]):
-                sound = sound and _execute(tape, tape.events[event], registers, width, noise[0], noise[1], first)
+                sound = sound and _execute(tape, tape.events[event], registers, used, noise[0], noise[1], first)
             for k in range(count + 1):
                 held, stored = registers[k], new[k, first:]
-                for i in range(width):
+                for i in range(used):
                     stored[i] = held[i]
-            _sum_block(registers, width, sums[block])
+            _sum_block(registers, used, sums[block])
             if not sound:
                 sums[block, 0] = np.nan
         if blocks[1] < len(sums) or not _sum_cloud(sums, results[index + 1]) or results[index + 1, 1] > limits[1]:

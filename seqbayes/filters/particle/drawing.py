@@ -14,7 +14,8 @@ from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope, Value
 from seqbayes.filters.particle.cloud import Layout
-from seqbayes.kernels.noise import PAIRS, normal_pair, random_bits, uniform
+from seqbayes.kernels.elementary import positive_log
+from seqbayes.kernels.noise import PAIRS, normal_pair, radial_uniform, random_bits, uniform
 from seqbayes.marginals.points import in_blocks
 from seqbayes.transitions import Jump, Linear, Markov, Move, Transition
 
@@ -55,7 +56,8 @@ class Stream:
 
     def _normals(self, count: int, pairs: int) -> Array:
         runs = -(-count // (2 * pairs))
-        return np.hstack(normal_pair(self._bits(runs * pairs).reshape(runs, pairs))).ravel()[:count]
+        bits = self._bits(runs * pairs).reshape(runs, pairs)
+        return np.hstack(normal_pair(bits, positive_log(radial_uniform(bits)))).ravel()[:count]
 
     def uniform(self) -> Array:
         return np.asarray(uniform(self._bits(self.size)))

@@ -5,7 +5,7 @@ rows at once, and reaches the tape as a number for each row.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -221,6 +221,7 @@ class TapeWriter:
         self.numbers: list[Array] = []
         self.places: dict[Any, int] = {}
         self.stored = 0
+        self.spare: list[int] = []
 
     @quiet
     def write(self, recipe: Recipe | None) -> tuple[int, int, int, int] | None:
@@ -245,7 +246,19 @@ class TapeWriter:
         changes = {k: self._emit(Op.COPY, self._fresh(), v) if v < len(state) else v for k, v in changes.items()}
         for place, source in changes.items():
             self._emit(Op.COPY, place, source)
+        self.code[start:] = self._recycled(self.code[start:])
         return (start, len(self.code), 0, len(trace.noises)) if self.registers <= MOST_REGISTERS else None
+
+    def _recycled(self, code: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
+        """The same code, writing over values that are spent, so that its registers stay in the nearest cache."""
+        reads = [() if op == Op.NUMBER else inputs for op, _, *inputs in code]
+        last = {register: line for line, inputs in enumerate(reads) for register in inputs}
+        held: dict[int, int] = {}
+        for line, (op, target, *inputs) in enumerate(code):
+            if target > self.unknowns:
+                held[target] = self.spare.pop() if self.spare else target
+            yield op, held.get(target, target), *([held.get(each, each) for each in reads[line]] or inputs)
+            self.spare += [held.pop(each) for each in reads[line] if each in held and last[each] == line]
 
     def _fresh(self) -> int:
         self.registers += 1
@@ -279,7 +292,9 @@ class TapeWriter:
     def tape(self, events: Array, passes: Array) -> Tape:
         code = np.array(self.code + self.preamble, np.int64).reshape(-1, 5)
         events = np.vstack([events, (len(self.code), len(code), 0, 0)])
-        return Tape(code, np.concatenate([*self.numbers, [0.0]]), events, passes)
+        masks = np.full(self.registers, -1)
+        masks[code[len(self.code) :, 1]] = 0
+        return Tape(code, np.concatenate([*self.numbers, [0.0]]), masks, events, passes)
 
 
 def _key(value: Any) -> Any:
