@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seqbayes.arrays import Array
+from seqbayes.kernels.atomic import fetch_add
 from seqbayes.kernels.compiler import helper, kernel
 from seqbayes.kernels.elementary import exp, log, log1p, positive_log
 from seqbayes.kernels.lanes import in_lanes, where, width
@@ -21,6 +22,10 @@ from seqbayes.kernels.noise import PAIRS, normal_pair, radial_uniform, random_bi
 
 BLOCK = 2 * PAIRS
 """Particles in a block: enough to repay an instruction's dispatch."""
+
+_CLAIMED, _FINISHED = range(2)
+_RUN = 4  # blocks that a thread claims at once, so that threads seldom write to one cache line
+_SPINS = 2**16  # under a millisecond: a thread that is waited for longer has lost its core
 
 SAFE_TOTAL = 1e100
 """Weights are not rescaled within a pass, so their sum is trusted only within this factor of 1."""
@@ -239,11 +244,19 @@ def _sum_cloud(sums: Array, result: Array) -> bool:
     return sound
 
 
+@helper()
+def _goes_on(turn: Array, blocks: int) -> bool:
+    for _ in range(_SPINS):
+        if fetch_add(turn, _FINISHED, 0) > blocks:
+            break
+    return fetch_add(turn, _FINISHED, 0) == blocks + 1
+
+
 @kernel(_nrt=False)  # It allocates nothing, so its array views need no reference counts.
 def run_passes(
     tape: Tape,
     passes: tuple[int, int],
-    blocks: tuple[int, int],
+    turns: Array,
     limits: tuple[float, float],
     noise: tuple[np.uint64, int],
     clouds: Array,
@@ -251,34 +264,45 @@ def run_passes(
     sums: Array,
     results: Array,
 ) -> int:
-    """Take these blocks through these passes, and return the first pass that was not taken.
+    """Take the cloud through these passes, and return the first pass that was not taken.
 
     Pass `p` reads cloud `p` of a ring (the unknowns, then log weights whose total is in `results[p]`) and writes the
     next, and `results[p + 1]`. The run ends after a pass whose concentration is over the first limit, and before one
-    that fails or is over the second. Only the call with the last block concludes a pass, from every block's sums.
+    that fails or is over the second.
+
+    Threads may make the same call, each with its own registers; the greatest of their answers is then the true one.
+    They count each pass's blocks in `turns`, from zero. The last to finish concludes the pass, and counts one more to
+    go on or two to stop. The others spin, since waking takes far longer, or else leave the rest of the run to it.
     """
-    count, size = clouds.shape[1] - 1, clouds.shape[2]
+    count, size, blocks = clouds.shape[1] - 1, clouds.shape[2], len(sums)
     _execute(tape, tape.events[-1], registers, BLOCK, noise[0], 0, 0)
     for index in range(passes[0], passes[1]):
-        old, new = clouds[index % len(clouds)], clouds[(index + 1) % len(clouds)]
-        for block in range(blocks[0], blocks[1]):
-            first = block * BLOCK
-            used, sound = min(BLOCK, size - first), True
-            for k in range(count + 1):
-                held, stored, shift = registers[k], old[k, first:], results[index, 0] if k == count else 0.0
-                for i in range(used):
-                    held[i] = stored[i] - shift
-            for event in range(tape.passes[index], tape.passes[index + 1]):
-                sound = sound and _execute(tape, tape.events[event], registers, used, noise[0], noise[1], first)
-            for k in range(count + 1):
-                held, stored = registers[k], new[k, first:]
-                for i in range(used):
-                    stored[i] = held[i]
-            _sum_block(registers, used, sums[block])
-            if not sound:
-                sums[block, 0] = np.nan
-        if blocks[1] < len(sums) or not _sum_cloud(sums, results[index + 1]) or results[index + 1, 1] > limits[1]:
+        old, new, turn, taken = clouds[index % len(clouds)], clouds[(index + 1) % len(clouds)], turns[index], 0
+        claimed = fetch_add(turn, _CLAIMED, _RUN)
+        while claimed < blocks:
+            for block in range(claimed, min(claimed + _RUN, blocks)):
+                first, taken = block * BLOCK, taken + 1
+                used, sound = min(BLOCK, size - first), True
+                for k in range(count + 1):
+                    held, stored, shift = registers[k], old[k, first:], results[index, 0] if k == count else 0.0
+                    for i in range(used):
+                        held[i] = stored[i] - shift
+                for event in range(tape.passes[index], tape.passes[index + 1]):
+                    sound = sound and _execute(tape, tape.events[event], registers, used, noise[0], noise[1], first)
+                for k in range(count + 1):
+                    held, stored = registers[k], new[k, first:]
+                    for i in range(used):
+                        stored[i] = held[i]
+                _sum_block(registers, used, sums[block])
+                if not sound:
+                    sums[block, 0] = np.nan
+            claimed = fetch_add(turn, _CLAIMED, _RUN)
+        if taken and fetch_add(turn, _FINISHED, taken) + taken == blocks:
+            failed = not _sum_cloud(sums, results[index + 1]) or results[index + 1, 1] > limits[1]
+            if failed or results[index + 1, 1] > limits[0]:
+                fetch_add(turn, _FINISHED, 2)
+                return index if failed else index + 1
+            fetch_add(turn, _FINISHED, 1)
+        elif not _goes_on(turn, blocks):
             return index
-        if results[index + 1, 1] > limits[0]:
-            return index + 1
     return passes[1]

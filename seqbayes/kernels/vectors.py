@@ -1,4 +1,4 @@
-"""Vector instructions, spelled out for LLVM: what `lanes.py` compiles to, and a vector times a matrix.
+"""Instructions spelled out for LLVM: what `lanes.py` and `atomic.py` compile to, and a vector times a matrix.
 
 Importing this module imports numba.
 """
@@ -15,7 +15,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
 from numba.np.arrayobj import populate_array
 
-from seqbayes.kernels import lanes
+from seqbayes.kernels import atomic, lanes
 from seqbayes.kernels.lanes import FRACTION, FRACTION_BITS, LANES, ONE, ROOT_HALF, TWO_TO_52
 
 _FLAT = types.float64[::1]
@@ -155,6 +155,11 @@ def _store(context: Any, builder: Any, array: Any, at: Any, vector: Any, used: A
     return context.get_dummy_value()
 
 
+def _fetch_add(context: Any, builder: Any, counts: Any, at: Any, amount: Any) -> Any:
+    place = builder.gep(context.make_array(types.intp[::1])(context, builder, counts).data, [at])
+    return builder.atomic_rmw("add", place, amount, "seq_cst")
+
+
 for _scalar in types.Number, types.Boolean:
     lower_cast(_scalar, _Lanes)(_convert)
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
@@ -177,6 +182,7 @@ _define(lanes.width, types.intp(), lambda *_: cgutils.intp_t(LANES))
 _define(lanes.in_lanes, _REALS[::1](_FLAT), _in_lanes)
 _define(lanes.load, _REALS(_FLAT, types.intp, types.intp, types.intp), _load)
 _define(lanes.store, types.void(_FLAT, types.intp, _REALS, types.intp), _store)
+_define(atomic.fetch_add, types.intp(types.intp[::1], types.intp, types.intp), _fetch_add)
 
 
 def multiplier(lanes: int) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from seqbayes.arrays import Array
 from seqbayes.errors import SeqbayesError
 from seqbayes.filters.particle import sizes
 from seqbayes.filters.particle.bootstrap.program import Event, Events
@@ -23,7 +23,7 @@ from seqbayes.filters.steps import Steps
 from seqbayes.kernels.genealogy import weights_of
 from seqbayes.kernels.tape import BLOCK, run_passes
 
-BLOCKS_PER_THREAD = 24  # with fewer, waking a thread for each pass costs more than it saves
+BLOCKS_PER_THREAD = 24  # with fewer, waking a thread costs more than it saves
 MOST_RING = 16  # passes in one call, when the cloud after each is kept
 MOST_WORK = 2**25  # particles times passes in one call, so that Ctrl-C is heard
 
@@ -48,6 +48,7 @@ class CompiledScan:
         self.remade: dict[int, Checkpoint] = {}
         """The recent checkpoints that have been needed, by their passes."""
         self.results = np.empty((len(self.program.rows) + 1, 2 + 2 * len(particles.unknowns)))
+        self.turns = np.zeros((len(self.results), 2), np.intp)
         self._make_room(*particles.cloud.rows.shape)
         # The timeline's numbers at the start, and after each pass.
         self.names = list(summary := particles.summary())
@@ -61,11 +62,10 @@ class CompiledScan:
             self.kept.add(index, particles.layout, arrays, particles.caution)
 
     def _make_room(self, count: int, size: int) -> None:
-        self.blocks = -(-size // BLOCK)
-        self.threads = max(1, min(thread_count(), self.blocks // BLOCKS_PER_THREAD))
+        blocks = -(-size // BLOCK)
         self.clouds = np.empty((2 + bool(self.kept) * min(MOST_RING, MOST_KEPT // size), count + 1, size))
-        self.registers = self.program.room(self.threads)
-        self.sums = np.empty((self.blocks, 2 + 2 * count))
+        self.registers = self.program.room(max(1, min(thread_count(), blocks // BLOCKS_PER_THREAD)))
+        self.sums = np.empty((blocks, 2 + 2 * count))
         self.limits = 1 / (size * RESAMPLE_BELOW), 1 / sizes.retry_below(size)
 
     def scan(self) -> Scan | None:
@@ -187,21 +187,11 @@ class CompiledScan:
         return self.remade[stop]
 
     def _run(self, index: int, stop: int, noise: tuple[np.uint64, int]) -> int:
-        def call(thread: int, passes: tuple[int, int], blocks: tuple[int, int]) -> int:
-            arrays = self.clouds, self.registers[thread], self.sums, self.results
-            return run_passes.compiled(self.program.tape, passes, blocks, self.limits, noise, *arrays)
+        def call(registers: Array) -> int:
+            arrays = self.clouds, registers, self.sums, self.results
+            return run_passes.compiled(self.program.tape, (index, stop), self.turns, self.limits, noise, *arrays)
 
-        if self.threads == 1:
-            return call(0, (index, stop), (0, self.blocks))
-        # The last block waits for all the others, since the call that takes it concludes the pass.
-        last = self.blocks - 1
-        mine, *others = itertools.pairwise(last * thread // self.threads for thread in range(self.threads + 1))
-        for each in range(index, stop):
-            jobs = [self.pool.submit(call, thread, (each, each + 1), part) for thread, part in enumerate(others, 1)]
-            call(0, (each, each + 1), mine)
-            for job in jobs:
-                job.result()
-            reached = call(0, (each, each + 1), (last, self.blocks))
-            if reached == each or self.results[reached, 1] > self.limits[0]:
-                return reached
-        return stop
+        jobs = [self.pool.submit(call, registers) for registers in self.registers[1:]]
+        reached = max([call(self.registers[0]), *(job.result() for job in jobs)])
+        self.turns[index : reached + 1] = 0
+        return reached

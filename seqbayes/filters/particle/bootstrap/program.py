@@ -143,7 +143,8 @@ class Events:
         clouds, results = np.empty((2, len(cloud.rows) + 1, len(cloud))), np.zeros((count + 1, 2 * len(cloud.rows) + 2))
         clouds[0, :-1], clouds[0, -1] = cloud.rows, cloud.log_weights
         arrays = clouds, program.room(1)[0], np.empty((blocks, results.shape[1])), results
-        if run_passes.compiled(tape, (0, count), (0, blocks), (math.inf, math.inf), noise, *arrays) < count:
+        turns = np.zeros((count, 2), np.intp)
+        if run_passes.compiled(tape, (0, count), turns, (math.inf, math.inf), noise, *arrays) < count:
             return None
         last, (log_total, concentration) = clouds[count % 2], results[-1, :2].tolist()
         log_evidence = cloud.log_evidence + (log_total if count > 1 else 0.0)
