@@ -43,7 +43,8 @@ class CloudSnapshots(Snapshots):
 
     @property
     def kin(self) -> object:
-        return self.weights.shape[1], self.caution
+        """Rows that share their particles are far quicker to answer for, so other particles are kept from them."""
+        return self.weights.shape[1], self.caution, len(self.ancestors) < len(self) and self.rows[:, 0, 0].tobytes()
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -97,7 +98,7 @@ class Album:
     def add(self, number: int, layout: Layout, cloud: tuple[Array, Array, Array], caution: Caution) -> None:
         """The cloud is its rows, its weights and its ancestors."""
         page, size = self._page, len(cloud[1])
-        if page is None or self._used == len(page) or page.kin != (size, caution):
+        if page is None or self._used == len(page) or page.kin != (size, caution, False):
             shape, self._used = (max(1, BLOCK // size), size), 0
             arrays = np.empty((len(cloud[0]), *shape)), np.empty(shape), np.empty(shape, np.intp)
             self._page = page = CloudSnapshots(layout, *arrays, caution)

@@ -7,7 +7,6 @@ path by which they came, so it is free of the lag that builds up along that path
 import math
 
 import numpy as np
-from scipy import special
 
 from seqbayes.arrays import Array, dot, quiet
 from seqbayes.errors import SeqbayesError
@@ -34,10 +33,12 @@ def log_integral(target: Target, density: LogDensity, cloud: Cloud, rng: np.rand
         return 0.0, math.inf
     kept = weights > 0
     own, weights = _log_weights(chains, patches, chains.points, chains.logs)[kept], weights[kept] / weights.sum()
-    estimate = float(np.median(own))
+    middle, ratio = float(np.median(own)), 1.0
+    own_odds, fresh_odds = np.exp(own - middle), np.exp(middle - fresh)
     for _ in range(BRIDGE_ROUNDS):
-        from_own, from_fresh = special.expit(estimate - own), special.expit(fresh - estimate)
-        estimate += float(np.log(from_fresh.mean() / dot(weights, from_own))) / 2  # a whole step can overshoot
+        from_own, from_fresh = 1 / (1 + own_odds / ratio), 1 / (1 + fresh_odds * ratio)
+        ratio *= np.sqrt(from_fresh.sum() / len(fresh) / dot(weights, from_own))  # a whole step can overshoot
+    estimate = middle + float(np.log(ratio))
     error = math.hypot(
         relative_error(from_own, weights, cloud.genealogy.ancestors[kept]),
         from_fresh.std() / from_fresh.mean() / math.sqrt(len(fresh)),

@@ -184,8 +184,9 @@ class StillParticles(ParticleFilter):
             needed = float(self.observations_needed - likelihood.weights.sum())
             return self.following(stream, cloud=cloud, target=later, observations_needed=needed)
         if is_sharp := cloud.concentration > limit:
-            cloud = temper(target := target.folded(), start, likelihood, stream)
+            target = target.folded()
             later = attrs.evolve(target, proposal=None).given(likelihood).folded()
+            cloud = temper(target, later, start, likelihood, stream)
             limit = 1 / (len(cloud) * RESAMPLE_BELOW)
         probes = self.probes and self.probes.after(likelihood, target, start, cloud)
         if probes is None or is_sharp or probes.are_ahead:
@@ -271,13 +272,13 @@ def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
     if (probes := particles.probes) is None:
         return None
     try:
-        scores = _running(steps, target.scope(probes.rows), -probes.slack)
+        both = target.scope(np.hstack([cloud.rows, probes.rows]))
+        running = _running(steps, both, np.concatenate([cloud.log_weights, -probes.slack]))
     except SeqbayesError:
         return None
-    logs = _running(steps, particles.layout.scope(rows), cloud.log_weights)
+    logs, scores = running[:, : len(cloud)], running[:, len(cloud) :]
     peaks = logs.max(axis=1)
-    logs -= peaks[:, None]
-    weights = np.exp(logs)
+    np.exp(weights := logs - peaks[:, None], out=weights)
     totals = weights.sum(axis=1)
     concentrations = dot(weights, weights) / totals**2
     log_totals = np.log(totals)
@@ -287,19 +288,17 @@ def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
         return None
     ends, last = slice(sensors - 1, count * sensors, sensors), count * sensors - 1
     concentrations, log_evidence = concentrations[ends], cloud.log_evidence + gains[ends]
-    snapshots = [
-        CloudSnapshots(
-            particles.layout, rows[:, None], weights[ends] / totals[ends, None], cloud.genealogy.ancestors[None]
-        )
-    ]
-    columns = particles.layout.summaries(rows, snapshots[0].weights)
+    weights *= 1 / totals[:, None]
+    weights = weights[ends]
+    snapshots = [CloudSnapshots(particles.layout, rows[:, None], weights, cloud.genealogy.ancestors[None])]
+    columns = particles.layout.summaries(rows, weights)
     columns |= particles.evidence_columns(log_evidence, cloud.error(concentrations))
     following = target
     for likelihood in steps.take(slice(count)).likelihoods:
         following = following if likelihood.is_empty else following.given(likelihood)
     if following is target:
         return Scan(columns, particles, snapshots=snapshots)
-    log_weights = logs[last] - log_totals[last]
+    log_weights = logs[last] - peaks[last] - log_totals[last]
     cloud = Cloud(cloud.rows, log_weights, float(concentrations[-1]), float(log_evidence[-1]), cloud.genealogy)
     probes = attrs.evolve(probes, slack=gains[last] - scores[last])
     return Scan(columns, attrs.evolve(particles, cloud=cloud, target=following, probes=probes), snapshots=snapshots)

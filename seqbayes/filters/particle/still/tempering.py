@@ -31,9 +31,9 @@ from seqbayes.likelihoods import History, Likelihood
 from seqbayes.numerics.roots import find_edge
 
 
-def temper(target: Target, cloud: Cloud, likelihood: Likelihood, stream: Stream) -> Cloud:
-    """The cloud given a likelihood that is not yet in the target's history, with nearly equal weights again."""
-    posterior = target.given(likelihood).posterior()
+def temper(target: Target, later: Target, cloud: Cloud, likelihood: Likelihood, stream: Stream) -> Cloud:
+    """The cloud given a likelihood that only the later target's history has, with nearly equal weights again."""
+    posterior = later.posterior()
     if (proposal := target.proposal) is None:
         base, newest = target.posterior(), History().add(likelihood).folded()
 
