@@ -4,6 +4,7 @@ The posterior can then be evaluated anywhere, so a sharp observation is tempered
 that resampling makes. Most rows only multiply the weights, and a series takes those in bulk.
 """
 
+import collections
 import contextlib
 import functools
 import math
@@ -217,21 +218,23 @@ class StillParticles(ParticleFilter):
             return None
         steps = steps.before(steps.moves)
         in_bulk = steps.likelihoods and all(len(likelihood) == len(steps) for likelihood in steps.likelihoods)
-        return Scan.joined(self._scans(steps) if in_bulk else self.row_by_row(steps), keep=keep)
+        if not in_bulk:
+            return Scan.joined(self.row_by_row(steps), keep=keep)
+        known: dict[int, StillParticles] = {0: self}  # by the rows taken, so that no query has the moves made again
 
-    def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
-        """A row that needs more than reweighing goes the plain way, so every decision is made in one place."""
-        particles, row = self, 0
-        window, widest = 4, max(1, WINDOW // (len(self.cloud) * len(steps.likelihoods)))
-        while row < len(steps):
-            ahead, count = steps.take(slice(row, row + min(window, widest))), 0
-            if scan := _reweighed(particles, ahead):
+        def scans(start: int, stop: int) -> Generator[Scan, None, None]:
+            for scan in _scans(known[start], steps.take(slice(start, stop))):
+                start += len(scan)
+                if keep:
+                    known[start] = scan.final
                 yield scan
-                particles, count = scan.final, len(scan)
-            row, window = row + count, 2 * count + 1
-            if count < len(ahead):
-                yield (scan := Scan.of_row(particles, steps, row))
-                particles, row = scan.final, row + 1
+
+        def filter_at(row: int) -> StillParticles:
+            collections.deque(scans(next(k for k in range(row + 1, -1, -1) if k in known), row + 1), 0)
+            return known[row + 1]
+
+        whole = Scan.joined(scans(0, len(steps)), keep=keep)
+        return whole and attrs.evolve(whole, replay=filter_at if keep else None)
 
     def record(self) -> Record:
         target, move = self.target, self.target.first_move
@@ -263,6 +266,20 @@ def _first_limit(target: Target, cloud: Cloud) -> float:
         return 0.0  # the first observation will then put defensive samples in those tails
     proper = all(prior.proper for prior in target.priors.values())
     return (cloud.concentration if proper else 1 / len(cloud)) / RESAMPLE_BELOW
+
+
+def _scans(particles: StillParticles, steps: Steps) -> Generator[Scan, None, None]:
+    """A row that needs more than reweighing goes the plain way, so every decision is made in one place."""
+    row, window, widest = 0, 4, max(1, WINDOW // (len(particles.cloud) * len(steps.likelihoods)))
+    while row < len(steps):
+        ahead, count = steps.take(slice(row, row + min(window, widest))), 0
+        if scan := _reweighed(particles, ahead):
+            yield scan
+            particles, count = scan.final, len(scan)
+        row, window = row + count, 2 * count + 1
+        if count < len(ahead):
+            yield (scan := Scan.of_row(particles, steps, row))
+            particles, row = scan.final, row + 1
 
 
 @quiet
