@@ -94,8 +94,9 @@ def teeth(weights: Array, offset: float, size: int) -> Array:
 
 
 @kernel()
-def weights_of(log_weights: Array) -> Array:
-    return exps(log_weights)
+def write_weights(log_weights: Array, log_total: float, weights: Array) -> None:
+    for i in range(len(weights)):
+        weights[i] = exp(log_weights[i] - log_total)
 
 
 @kernel()

@@ -49,7 +49,7 @@ def test_a_kernel_is_compiled_again_when_a_helper_in_another_file_changes(tmp_pa
     (package / "kernels").mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "arrays.py").write_text("Array = object")
-    for name in "compiler.py", "cache.py", "lanes.py", "vectors.py":
+    for name in "compiler.py", "atomic.py", "cache.py", "lanes.py", "vectors.py":
         shutil.copy(Path(compiler.__file__).with_name(name), package / "kernels")
     (package / "kernels" / "outer.py").write_text(
         "from .compiler import kernel\nfrom .inner import inner\n@kernel()\ndef outer():\n    return inner()\n"

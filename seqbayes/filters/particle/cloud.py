@@ -57,7 +57,7 @@ def quantiles(values: Array, weights: Array, levels: Array) -> Array:
 
 def for_kernel(array: Array, kind: type = float) -> Array:
     """Any other kind of array would be compiled for afresh."""
-    return np.require(array, kind, ["C", "W"])
+    return array if array.flags.carray and array.dtype == kind else np.array(array, kind, order="C")
 
 
 @attrs.frozen(eq=False)

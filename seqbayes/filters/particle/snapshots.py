@@ -95,15 +95,16 @@ class Album:
     _page: CloudSnapshots | None = None
     _used: int = 0
 
-    def add(self, number: int, layout: Layout, cloud: tuple[Array, Array, Array], caution: Caution) -> None:
-        """The cloud is its rows, its weights and its ancestors."""
-        page, size = self._page, len(cloud[1])
+    def add(self, number: int, layout: Layout, rows: Array, ancestors: Array, caution: Caution) -> Array:
+        """This returns the place for the cloud's weights, to be filled."""
+        page, size = self._page, len(ancestors)
         if page is None or self._used == len(page) or page.kin != (size, caution, False):
             shape, self._used = (max(1, BLOCK // size), size), 0
-            arrays = np.empty((len(cloud[0]), *shape)), np.empty(shape), np.empty(shape, np.intp)
+            arrays = np.empty((len(rows), *shape)), np.empty(shape), np.empty(shape, np.intp)
             self._page = page = CloudSnapshots(layout, *arrays, caution)
-        page.rows[:, self._used], page.weights[self._used], page.ancestors[self._used] = cloud
+        page.rows[:, self._used], page.ancestors[self._used] = rows, ancestors
         self._places[number], self._used = (page, self._used), self._used + 1
+        return np.asarray(page.weights[self._used - 1])
 
     def of(self, numbers: list[int]) -> Iterator[CloudSnapshots]:
         for page, places in itertools.groupby(map(self._places.__getitem__, numbers), operator.itemgetter(0)):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,7 +19,7 @@ from seqbayes.filters.particle.snapshots import Album
 from seqbayes.filters.particle.thresholds import RESAMPLE_BELOW
 from seqbayes.filters.protocol import MOST_KEPT, Scan
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels.genealogy import weights_of
+from seqbayes.kernels.genealogy import write_weights
 from seqbayes.kernels.tape import BLOCK, run_passes
 
 BLOCKS_PER_THREAD = 24  # with fewer, waking a thread costs more than it saves
@@ -54,12 +53,13 @@ class CompiledScan:
         self.names = list(summary := particles.summary())
         self.table = np.empty((len(self.results), len(summary)))
         self.table[0] = list(summary.values())
-        self._keep(0, particles, particles.cloud)
+        self._keep(0, particles)
 
-    def _keep(self, index: int, particles: Stepwise, cloud: Cloud) -> None:
+    def _keep(self, index: int, particles: Stepwise) -> None:
         if self.kept:
-            arrays = cloud.rows, weights_of.compiled(for_kernel(cloud.log_weights)), cloud.genealogy.ancestors
-            self.kept.add(index, particles.layout, arrays, particles.caution)
+            cloud, self.known[index] = particles.cloud, particles
+            weights = self.kept.add(index, particles.layout, cloud.rows, cloud.genealogy.ancestors, particles.caution)
+            write_weights.compiled(for_kernel(cloud.log_weights), 0.0, weights)
 
     def _make_room(self, count: int, size: int) -> None:
         blocks = -(-size // BLOCK)
@@ -104,9 +104,7 @@ class CompiledScan:
             if following is None or following.warning != warning:
                 return *sound, reached - 1
             particles, index, held = following, reached, held + (reached - index) * len(following.cloud)
-            if self.kept:
-                self.known[index] = particles
-                self._keep(index, particles, particles.cloud)
+            self._keep(index, particles)
             if index == stop or rows[index] != rows[index - 1]:
                 sound = particles, index
                 if index < stop and self.kept and held > MOST_KEPT:
@@ -156,9 +154,12 @@ class CompiledScan:
         later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
         if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):
             return self._in_bulk(particles, index, int(weighing[: calm + 1][-1]))  # a replay is made the plain way
-        for each in range(index + 1, reached) if self.kept else ():
-            held = self.clouds[each % ring]
-            self._keep(each, later, Cloud(held[:-1], held[-1] - self.results[each, 0], math.nan, 0.0, cloud.genealogy))
+        if self.kept:
+            caution = later.caution
+            for each in range(index + 1, reached):
+                held = self.clouds[each % ring]
+                weights = self.kept.add(each, later.layout, held[:-1], cloud.genealogy.ancestors, caution)
+                write_weights.compiled(held[-1], self.results[each, 0], weights)
         table[:, :-2] = results[:, 2:]
         table[:, -2], table[:, -1] = particles.evidence_columns(log_evidence, errors).values()
         later = later.checkpointed(cloud)
