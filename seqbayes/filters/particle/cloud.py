@@ -46,7 +46,7 @@ def averages(
 
 def quantiles(values: Array, weights: Array, levels: Array) -> Array:
     """On each row, the least value at which the weights up to it reach the level."""
-    if len(values) == 1:  # one sort serves all the rows
+    if len(values) < len(weights):  # one sort serves all the rows
         order = np.argsort(values[0])
         np.cumsum(totals := weights.take(order[:-1], axis=1), axis=1, out=totals)
         return np.asarray(values[0, order[list(map(np.searchsorted, totals, levels))]])
