@@ -46,6 +46,10 @@ def averages(
 
 def quantiles(values: Array, weights: Array, levels: Array) -> Array:
     """On each row, the least value at which the weights up to it reach the level."""
+    if len(values) < len(weights):  # one sort serves all the rows
+        order = np.argsort(values[0])
+        np.cumsum(totals := weights.take(order[:-1], axis=1), axis=1, out=totals)
+        return np.asarray(values[0, order[list(map(np.searchsorted, totals, levels))]])
     kernel = weighted.quantiles
     run = kernel.choose(weights.size * _SORT_SECONDS) if np.isfinite(values.sum()) else kernel.plain
     return run(for_kernel(values), for_kernel(weights), for_kernel(levels))
@@ -53,7 +57,7 @@ def quantiles(values: Array, weights: Array, levels: Array) -> Array:
 
 def for_kernel(array: Array, kind: type = float) -> Array:
     """Any other kind of array would be compiled for afresh."""
-    return np.require(array, kind, ["C", "W"])
+    return array if array.flags.carray and array.dtype == kind else np.array(array, kind, order="C")
 
 
 @attrs.frozen(eq=False)

@@ -4,6 +4,7 @@ The posterior can then be evaluated anywhere, so a sharp observation is tempered
 that resampling makes. Most rows only multiply the weights, and a series takes those in bulk.
 """
 
+import collections
 import contextlib
 import functools
 import math
@@ -184,8 +185,9 @@ class StillParticles(ParticleFilter):
             needed = float(self.observations_needed - likelihood.weights.sum())
             return self.following(stream, cloud=cloud, target=later, observations_needed=needed)
         if is_sharp := cloud.concentration > limit:
-            cloud = temper(target := target.folded(), start, likelihood, stream)
+            target = target.folded()
             later = attrs.evolve(target, proposal=None).given(likelihood).folded()
+            cloud = temper(target, later, start, likelihood, stream)
             limit = 1 / (len(cloud) * RESAMPLE_BELOW)
         probes = self.probes and self.probes.after(likelihood, target, start, cloud)
         if probes is None or is_sharp or probes.are_ahead:
@@ -216,21 +218,23 @@ class StillParticles(ParticleFilter):
             return None
         steps = steps.before(steps.moves)
         in_bulk = steps.likelihoods and all(len(likelihood) == len(steps) for likelihood in steps.likelihoods)
-        return Scan.joined(self._scans(steps) if in_bulk else self.row_by_row(steps), keep=keep)
+        if not in_bulk:
+            return Scan.joined(self.row_by_row(steps), keep=keep)
+        known: dict[int, StillParticles] = {0: self}  # by the rows taken, so that no query has the moves made again
 
-    def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
-        """A row that needs more than reweighing goes the plain way, so every decision is made in one place."""
-        particles, row = self, 0
-        window, widest = 4, max(1, WINDOW // (len(self.cloud) * len(steps.likelihoods)))
-        while row < len(steps):
-            ahead, count = steps.take(slice(row, row + min(window, widest))), 0
-            if scan := _reweighed(particles, ahead):
+        def scans(start: int, stop: int) -> Generator[Scan, None, None]:
+            for scan in _scans(known[start], steps.take(slice(start, stop))):
+                start += len(scan)
+                if keep:
+                    known[start] = scan.final
                 yield scan
-                particles, count = scan.final, len(scan)
-            row, window = row + count, 2 * count + 1
-            if count < len(ahead):
-                yield (scan := Scan.of_row(particles, steps, row))
-                particles, row = scan.final, row + 1
+
+        def filter_at(row: int) -> StillParticles:
+            collections.deque(scans(next(k for k in range(row + 1, -1, -1) if k in known), row + 1), 0)
+            return known[row + 1]
+
+        whole = Scan.joined(scans(0, len(steps)), keep=keep)
+        return whole and attrs.evolve(whole, replay=filter_at if keep else None)
 
     def record(self) -> Record:
         target, move = self.target, self.target.first_move
@@ -264,6 +268,20 @@ def _first_limit(target: Target, cloud: Cloud) -> float:
     return (cloud.concentration if proper else 1 / len(cloud)) / RESAMPLE_BELOW
 
 
+def _scans(particles: StillParticles, steps: Steps) -> Generator[Scan, None, None]:
+    """A row that needs more than reweighing goes the plain way, so every decision is made in one place."""
+    row, window, widest = 0, 4, max(1, WINDOW // (len(particles.cloud) * len(steps.likelihoods)))
+    while row < len(steps):
+        ahead, count = steps.take(slice(row, row + min(window, widest))), 0
+        if scan := _reweighed(particles, ahead):
+            yield scan
+            particles, count = scan.final, len(scan)
+        row, window = row + count, 2 * count + 1
+        if count < len(ahead):
+            yield (scan := Scan.of_row(particles, steps, row))
+            particles, row = scan.final, row + 1
+
+
 @quiet
 def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
     """As many of the rows as leave the weights even enough, and the probes behind."""
@@ -271,13 +289,13 @@ def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
     if (probes := particles.probes) is None:
         return None
     try:
-        scores = _running(steps, target.scope(probes.rows), -probes.slack)
+        both = target.scope(np.hstack([cloud.rows, probes.rows]))
+        running = _running(steps, both, np.concatenate([cloud.log_weights, -probes.slack]))
     except SeqbayesError:
         return None
-    logs = _running(steps, particles.layout.scope(rows), cloud.log_weights)
+    logs, scores = running[:, : len(cloud)], running[:, len(cloud) :]
     peaks = logs.max(axis=1)
-    logs -= peaks[:, None]
-    weights = np.exp(logs)
+    np.exp(weights := logs - peaks[:, None], out=weights)
     totals = weights.sum(axis=1)
     concentrations = dot(weights, weights) / totals**2
     log_totals = np.log(totals)
@@ -287,19 +305,17 @@ def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
         return None
     ends, last = slice(sensors - 1, count * sensors, sensors), count * sensors - 1
     concentrations, log_evidence = concentrations[ends], cloud.log_evidence + gains[ends]
-    snapshots = [
-        CloudSnapshots(
-            particles.layout, rows[:, None], weights[ends] / totals[ends, None], cloud.genealogy.ancestors[None]
-        )
-    ]
-    columns = particles.layout.summaries(rows, snapshots[0].weights)
+    weights *= 1 / totals[:, None]
+    weights = weights[ends]
+    snapshots = [CloudSnapshots(particles.layout, rows[:, None], weights, cloud.genealogy.ancestors[None])]
+    columns = particles.layout.summaries(rows, weights)
     columns |= particles.evidence_columns(log_evidence, cloud.error(concentrations))
     following = target
     for likelihood in steps.take(slice(count)).likelihoods:
         following = following if likelihood.is_empty else following.given(likelihood)
     if following is target:
         return Scan(columns, particles, snapshots=snapshots)
-    log_weights = logs[last] - log_totals[last]
+    log_weights = logs[last] - peaks[last] - log_totals[last]
     cloud = Cloud(cloud.rows, log_weights, float(concentrations[-1]), float(log_evidence[-1]), cloud.genealogy)
     probes = attrs.evolve(probes, slack=gains[last] - scores[last])
     return Scan(columns, attrs.evolve(particles, cloud=cloud, target=following, probes=probes), snapshots=snapshots)
