@@ -273,8 +273,10 @@ def chances_of_steps(
         labels = Labels(np.nan_to_num(values, nan=-1).astype(int), (0.0, 1.0)) if of_condition else as_labels(values)
         codes, count = np.broadcast_to(labels.codes, len(segments)) + 1, len(labels.levels)
         totals = np.bincount(codes, segments.mass)
-        small = (totals < thresholds.SMALL * totals.sum())[codes] & (segments.mass > 1e-7 * totals[codes])
-        if (parts := segments.parts_for_tail(small)).max(initial=1) > 1:
+        # Gauss's rule falls short on a steep slope: in a tail, or across a ridge that is thinner than a segment.
+        are_long = rare or np.max(segments.high - segments.low, initial=0) * joint.sharpness > 1
+        steep = are_long | (totals < thresholds.SMALL * totals.sum())[codes]
+        if (parts := segments.parts_for_tail(steep & (segments.mass > 1e-7 * totals[codes]))).max(initial=1) > 1:
             segments, codes = segments.split(parts), np.repeat(codes, parts)
         sums = segments.by_group(segments.mass, codes, count + 1)
         chances, deviations = pool(sums, sums.sum(axis=1, keepdims=True))
