@@ -12,7 +12,7 @@ judged smoothed, and a state's probability is held to 1e-3 on Grid and 0.075 on 
 
 `--pooled` numbers fleets of 3 to 3,000 keys that share up to three unknowns, and runs them as scenarios. Six keys are
 judged, one of them blank: their last rows, a forecast, their first rows smoothed, and quantiles and both tails of their
-own unknown and of the next reading.
+own unknown and of the next reading. So is a tail of one shared unknown.
 
 A model is silently wrong if any judged number is out of tolerance on a row without a warning; else loud if any row
 has a warning; else right. A warning is needless if all that was judged was right. Grid's tolerance is 1e-4 nats,

@@ -104,7 +104,7 @@ class Mixture(NamedTuple):
         return at
 
 
-def solve(given, axes, fewest=0):
+def solve(given, axes):
     """The trapezoid rule over `given(**parameters)`: close in on the mass, then add points until nothing changes."""
 
     def lattice(box, count):
@@ -133,7 +133,7 @@ def solve(given, axes, fewest=0):
         box = [line[at] for line, at in zip(lines, ends, strict=True)]
         if min(high - low for low, high in ends) > 0.7 * count:
             break
-    coarse_evidence, coarse, count = np.inf, 0.0, max(count, fewest if len(axes) > 1 else 0)
+    coarse_evidence, coarse = np.inf, 0.0
     while count ** len(axes) < MOST_POINTS:
         found = mixture(*lattice(box, count))
         moments = np.array([*found.moments(found.now).values(), *found.moments(found.then).values()])

@@ -36,7 +36,6 @@ class Fleet(NamedTuple):
     follow: Callable  # from a key's columns and the shared unknowns
     law: Callable  # of `x`, from its mean and variance
     next_law: Callable  # of a reading with an `n` of 1, from those and the shared unknowns
-    fewest: int = 0  # points along each axis of the reference
 
 
 def rows_of_keys(draw, longest, *, whole=False):
@@ -175,7 +174,7 @@ class Listed:
         return self.ppf(1 - p)
 
 
-def normal(draw, shared, keys, prior, move, start, step, unit, noise, fewest=0):
+def normal(draw, shared, keys, prior, move, start, step, unit, noise):
     """`start` gives the mean and sd of `x`; and `step` the slope, the offset and the variance of a move over a gap."""
 
     def follow(key, noise=unit, **values):
@@ -210,7 +209,6 @@ def normal(draw, shared, keys, prior, move, start, step, unit, noise, fewest=0):
         *(shared, keys, prior, move, f"Normal(mean=x, sd={noise} * n)", follow),
         lambda mean, variance: stats.norm(mean, np.sqrt(np.maximum(variance, 1e-300))),
         lambda mean, variance, noise=unit, **_: stats.norm(mean, np.sqrt(variance + noise**2)),
-        fewest,
     )
 
 
@@ -227,9 +225,8 @@ def normal_means(draw):
     def start(mu=centre, tau=truth):
         return mu, tau
 
-    # With little scatter, a tail is nearly a step in `mu`.
-    prior, fewest = f"Normal(mean={mean}, sd={sd})", 400 if len(keys) < 100 else 0
-    return normal(draw, shared, keys, prior, None, start, lambda gap, **_: (1, 0, 0), unit, unit, fewest)
+    prior = f"Normal(mean={mean}, sd={sd})"
+    return normal(draw, shared, keys, prior, None, start, lambda gap, **_: (1, 0, 0), unit, unit)
 
 
 def walking_levels(draw):
@@ -327,7 +324,21 @@ def solve(fleet, judged):
             views |= {(i, view): each for view, each in moments.items() if i in judged}
         return total, views, {}
 
-    return mixtures.solve(given, fleet.shared.axes, fleet.fewest)
+    truth = mixtures.solve(given, fleet.shared.axes)
+    return over_the_mean(truth) if "mu" in truth.now else truth
+
+
+def over_the_mean(truth):
+    """With little scatter, a key's tail is nearly a step in `mu`. But given `tau` alone, a key is normal too."""
+    _, groups = np.unique(truth.now["tau"][0], return_inverse=True)
+
+    def average(values):
+        return (np.bincount(groups, truth.weights * values) / np.bincount(groups, truth.weights))[groups]
+
+    def pooled(means, variances):
+        return average(means), average((means - average(means)) ** 2 + variances)
+
+    return truth._replace(now={k: part if isinstance(k, str) else pooled(*part) for k, part in truth.now.items()})
 
 
 class Question(NamedTuple):
@@ -387,7 +398,8 @@ def answer_miss(got, question, key, weights, tolerance):
     return max(low - number, number - high, 0) / slack, f"{what} is {got:.9g}, which has {low:.6g} to {high:.6g} below"
 
 
-def assess(fleet, truth, asked, judged, belief, tolerance):
+def assess(fleet, truth, judged, asked, small, belief, tolerance):
+    """A tail of the first shared unknown is asked for too, whose probability is `small`."""
     scenario = {
         "data": {"key": "key", "time": "t"},
         "belief": belief,
@@ -408,8 +420,11 @@ def assess(fleet, truth, asked, judged, belief, tolerance):
         found.extend((key, *miss, row["warning"]) for miss in moment_misses(row, truth, key, view, tolerance))
 
     report = {f"ask_{each.column}": f"{each.text} if judged > 0 else 0" for each in asked}
+    report["tail"] = f"prob({next(iter(fleet.shared.priors))} > {truth.first_quantile(1 - small)})"
     for key, (row,) in rows_of(sb.Scenario.from_dict(scenario | {"report": report}).run(frame).table):
         judge_moments(key, row, "last")
+        off = abs(np.log(max(row["tail"], 1e-300) / small)) / np.log(tolerance.factor)
+        found.append((key, off, f"{report['tail']} is {row['tail']:.6g}, not {small:.6g}", row["warning"]))
         for each in asked:
             found.append(
                 (key, *answer_miss(row[f"ask_{each.column}"], each, key, truth.weights, tolerance), row["warning"])
@@ -429,14 +444,14 @@ def judge(index, kinds=tuple(BELIEFS), families=FAMILIES):
     judged = range(min(JUDGED, len(fleet.keys)))
     truth = solve(fleet, judged)
     with np.errstate(all="ignore"):
-        asked = list(questions(draw, fleet, truth, judged))
+        asked, small = list(questions(draw, fleet, truth, judged)), draw.small()
     for kind in kinds:
         belief, start = {"kind": kind} | ({"seed": index} if kind == "particle" else {}), time.process_time()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", sb.AccuracyWarning)  # The table has them, row by row.
             warnings.simplefilter("error", RuntimeWarning)
             try:
-                verdict, detail, needless = assess(fleet, truth, asked, judged, belief, BELIEFS[kind][1])
+                verdict, detail, needless = assess(fleet, truth, judged, asked, small, belief, BELIEFS[kind][1])
             except Exception as error:  # Every model here is valid, so even a polite refusal counts.
                 verdict, detail, needless = CRASHED, f"{type(error).__name__}: {error}", False
         detail = f"[{', '.join(draw.notes)}] {detail}"
