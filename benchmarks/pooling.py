@@ -1,8 +1,9 @@
 """Fleets that share three unknowns: `python -m benchmarks.pooling [NAME ...]`.
 
 `junctions` sets an accident curve and its scatter beside NumPyro's NUTS, which is given the negative binomial form and
-is compiled beforehand. Ours also answers for every junction. The posterior means and sds must agree within the
-sampler's error. `bridges` is the whole command on a Parquet file, at two sizes. All data are simulated.
+is compiled beforehand. Traffic is centred, since NUTS is several times slower otherwise. Ours also answers for every
+junction. The posterior means and sds must agree within the sampler's error. `bridges` is the whole command on a Parquet
+file, at two sizes. All data are simulated.
 """
 
 import argparse
@@ -26,9 +27,9 @@ AGREEMENT = 0.25  # sds: about four standard errors, if the draws are worth 250 
 BRIDGES, INSPECTIONS, RATES = (60_000, 600_000), 10, (0.06, 0.07, 0.08)
 CURVE = {
     "data": {"key": "junction"},
-    "shared": {"b0": "Normal(mean=-8, sd=5)", "b1": "Normal(mean=1, sd=1)", "k": "LogNormal(log_mean=0, log_sd=1)"},
+    "shared": {"b0": "Normal(mean=0, sd=5)", "b1": "Normal(mean=1, sd=1)", "k": "LogNormal(log_mean=0, log_sd=1)"},
     "prior": {"ratio": "Gamma(shape=k, rate=k)"},
-    "update": [{"value": "crashes", "dist": "Poisson(mean=ratio * exp(b0 + b1 * log(traffic)))"}],
+    "update": [{"value": "crashes", "dist": "Poisson(mean=ratio * exp(b0 + b1 * log(traffic / 8000)))"}],
 }
 
 
@@ -61,14 +62,14 @@ def nuts(traffic, crashes):
     numpyro.enable_x64()
 
     def model(log_traffic, crashes):
-        b0, b1 = numpyro.sample("b0", distributions.Normal(-8, 5)), numpyro.sample("b1", distributions.Normal(1, 1))
+        b0, b1 = numpyro.sample("b0", distributions.Normal(0, 5)), numpyro.sample("b1", distributions.Normal(1, 1))
         k = numpyro.sample("k", distributions.LogNormal(0, 1))
         numpyro.sample("y", distributions.NegativeBinomial2(jax.numpy.exp(b0 + b1 * log_traffic), k), obs=crashes)
 
     @jax.jit
     def draw(key):
         sampler = MCMC(NUTS(model), num_warmup=WARM_UP, num_samples=DRAWS, progress_bar=False)
-        sampler.run(key, np.log(traffic), crashes)
+        sampler.run(key, np.log(traffic / 8000), crashes)
         return sampler.get_samples()
 
     compiled = draw.lower(key := jax.random.key(0)).compile()

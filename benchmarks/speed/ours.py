@@ -37,11 +37,11 @@ def evidence(belief, observed, transition=None, times=None):
     return sb.run(belief, observed, transition=transition, times=times).table["log_evidence"][-1]
 
 
-def scenario_table(text, frame):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.toml")
-        path.write_text(text)
-        return sb.Scenario.load(path).run(frame).table
+def scenario_run(text, frame):
+    """The file is written beforehand, since that can wait on the disk. Loading it is timed."""
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "model.toml").write_text(text)
+    return lambda: sb.Scenario.load(Path(folder.name, "model.toml")).run(frame).table["log_evidence"]
 
 
 def log_normals(**priors):
@@ -118,13 +118,13 @@ def counts(centre, prior_sd, step_sd, y):
 def fleet(y, **constants):
     series, steps = y.shape
     frame = pl.DataFrame({"series": np.repeat(np.arange(series), steps), "y": y.ravel()})
-    text = '[data]\nkey = "series"' + LEVEL.format(**constants)
-    return lambda: scenario_table(text, frame)["log_evidence"].gather_every(steps, offset=steps - 1).sum()
+    run = scenario_run('[data]\nkey = "series"' + LEVEL.format(**constants), frame)
+    return lambda: run().gather_every(steps, offset=steps - 1).sum()
 
 
 def scenario(text, y):
-    frame = pl.DataFrame({"y": y})
-    return lambda: scenario_table(text, frame)["log_evidence"][-1]
+    run = scenario_run(text, pl.DataFrame({"y": y}))
+    return lambda: run()[-1]
 
 
 def from_scenario(template):
