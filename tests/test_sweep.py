@@ -33,3 +33,16 @@ def test_a_random_pooled_fleet_is_right(index, belief):
     """A quick fleet of each family. In 51, two rules agree by chance."""
     (outcome,) = pooled.judge(index, [belief])
     assert outcome.verdict == RIGHT, outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("index", "belief", "verdicts"),
+    [
+        pytest.param(54220, "grid", (RIGHT,), id="a rare event that cuts across a thin ridge"),
+        pytest.param(54985, "particle", (RIGHT,), id="a faint narrow mode far from the first posterior"),
+        pytest.param(54722, "particle", (RIGHT, LOUD), id="a shift that revives the end of a long tail"),
+    ],
+)
+def test_a_hard_model_is_not_silently_wrong(index, belief, verdicts):
+    (outcome,) = judge(index, [belief])
+    assert outcome.verdict in verdicts, outcome.detail

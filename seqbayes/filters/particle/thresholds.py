@@ -46,7 +46,8 @@ MOST_REPLAYED = 25_000_000  # particles times steps, which takes a few seconds
 NEAR_BOUND = 0.05  # of the way from the farthest particle to the mean; only so near it is depth told by that gap
 HOPELESS = 1.5  # a relative error at which one ancestor is all there is, so a larger replay is not tried
 REACH = 4  # times as far as the cloud's farthest particle: some 14 sds, past which an event is not sought
-WIDENED, WIDENED_SCALE = 4, 1.5  # importance draws for each particle of a replay from the start, and their width in sds
+WIDENED = 4  # importance draws for each particle of a replay from the start
+WIDTHS = {1.5: 0.9, 8: 0.05, 40: 0.05}  # their share at each width in sds: later rows may favour the end of a long tail
 
 # Surprise, in nats by which an observation's evidence falls short of the usual.
 USUAL_ROWS = 20  # over which the usual is averaged

@@ -33,7 +33,7 @@ from seqbayes.filters.particle.still.probes import Probes, probed
 from seqbayes.filters.particle.still.rare import Search
 from seqbayes.filters.particle.still.target import NeedsSampler, Scores, Target, draw_jointly, importance_weighted
 from seqbayes.filters.particle.still.tempering import resample_move, temper
-from seqbayes.filters.particle.thresholds import DRIFTS, PROBES, RESAMPLE_BELOW, VANISHING, WIDENED, WIDENED_SCALE
+from seqbayes.filters.particle.thresholds import DRIFTS, PROBES, RESAMPLE_BELOW, VANISHING, WIDENED, WIDTHS
 from seqbayes.filters.protocol import Declined, Reason, Record, Scan
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import History, Likelihood
@@ -135,8 +135,9 @@ class StillParticles(ParticleFilter):
         with contextlib.suppress(SeqbayesError):  # the model need not make sense so far out
             many = cloud.resampled(stream.fraction(), WIDENED * stream.size)
             chains = Chains(target, target.posterior(), many.rows, many.weights, stream.generator())
-            around = Patches.round(np.zeros((1, len(many.rows))), np.array([WIDENED_SCALE]))
-            logs, rows = importance_draws(chains, around, len(many))
+            widths, shares = np.array(list(WIDTHS.items())).T
+            around = Patches.round(np.zeros((len(widths), len(many.rows))), widths)
+            logs, rows = importance_draws(chains, attrs.evolve(around, shares=shares), len(many))
             if (wide := Cloud.of(rows).weighed(logs)) and wide.concentration * self.ess < 1:
                 genealogy = attrs.evolve(wide.genealogy, settled=self.error**2)
                 cloud = attrs.evolve(wide, log_evidence=cloud.log_evidence, genealogy=genealogy)

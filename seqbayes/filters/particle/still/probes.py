@@ -58,7 +58,7 @@ class Probes:
         peak, draws = chains.logs.max(), None
         try:
             logs, rows = chains.evaluate(points)
-            for _ in range(CLIMBS * (leads is not None or (_stakes(points, logs - peak) > 0).any())):
+            for _ in range(CLIMBS * (doubted or leads is not None or (_stakes(points, logs - peak) > 0).any())):
                 tried = points + rng.standard_normal(points.shape) * distances * 10 ** rng.uniform(-3, -1, PROBES)
                 found, places = chains.evaluate(tried)
                 up = (found > logs) & (np.linalg.norm(tried, axis=0) > nearest)
