@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import seqbayes as sb
-from seqbayes.filters.particle.bootstrap.compiled import Program
+from seqbayes.filters.particle.bootstrap.program import Program
 from seqbayes.filters.particle.cloud import Layout
 from seqbayes.filters.steps import Steps
 

@@ -146,6 +146,7 @@ def fork(*works):
 run = lambda: sb.run(sb.Beta(1, 1), sb.dist.Bernoulli(p="x").observe([1, 0]))
 fork(run)  # polars is imported, but has not been used
 timeline, hangs._POLARS_SECONDS = run(), 0.2
+timeline.table.lazy().sort("x_mean").collect()  # which starts its threads
 with sb.Monitor("plant-qc", "s.db") as monitor:
     opening = lambda: sb.Monitor("plant-qc", "other.db")
     fork(run, sb.Scenario.load("nile").run, timeline.plot, opening, monitor.sync, monitor.latest, monitor.close)

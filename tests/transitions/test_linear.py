@@ -6,7 +6,7 @@ from pytest import approx
 
 import seqbayes as sb
 from seqbayes import dist
-from seqbayes.filters.particle.bootstrap.compiled import Program
+from seqbayes.filters.particle.bootstrap.program import Program
 from seqbayes.filters.particle.cloud import Layout
 from seqbayes.filters.steps import Steps
 from seqbayes.transitions import Move

@@ -48,7 +48,7 @@ def distinct_rows(columns: Sequence[Value], wanted: Array) -> tuple[Array, Array
 @quiet
 def _codes(column: Value) -> tuple[Numbers, int]:
     """Codes from 0 that are equal where the values are, and how many there are. Small whole values need no sort."""
-    values = compact(column.codes if isinstance(column, Labels) else column)
+    values = compact(np.asarray(column.codes if isinstance(column, Labels) else column))
     low, high = values.min(), values.max()
     if low == high:
         return 0, 1
