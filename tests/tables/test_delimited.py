@@ -129,8 +129,9 @@ def test_every_way_of_saving_gives_the_same_rows_at_their_own_lines(read, form):
         ("t\ty\n1\t2\t3\n1\t3\t4\n", "line 2.*more cells"),
         ("t\ty\n1871\t2\t3\n1872\t3\t4\n", "line 2.*more cells"),
         (zipped({"a.csv": PLAIN, "b.csv": PLAIN}), r"2 files \(a.csv, b.csv\)"),
-        (gzip.compress(PLAIN.encode())[:-9], "damaged"),
-        (gzip.compress(tarfile.TarInfo("a.csv").tobuf() + PLAIN.encode()), "Unpack it"),
+        # An archive holds the time, and test ids must be the same in every worker.
+        pytest.param(gzip.compress(PLAIN.encode())[:-9], "damaged", id="cut gzip"),
+        pytest.param(gzip.compress(tarfile.TarInfo("a.csv").tobuf() + PLAIN.encode()), "Unpack it", id="tar.gz"),
         ("", "no column"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "data.encoding"),
         ("t,y\n1,2\n".encode("utf-16-le"), "data.encoding"),
