@@ -20,7 +20,7 @@ from seqbayes.dist.law import Law
 from seqbayes.errors import AccuracyWarning, Answer
 from seqbayes.expr import Constant, Expr, Label, Name, Scope, call
 from seqbayes.filters.particle import tails
-from seqbayes.filters.particle.cloud import quantiles, relative_error
+from seqbayes.filters.particle.cloud import are_resolved, quantiles, relative_error
 from seqbayes.filters.particle.conditions import Supports
 from seqbayes.filters.particle.thresholds import RESOLVED, VANISHING
 from seqbayes.filters.points import numbers_at
@@ -78,7 +78,7 @@ class Draws:
 
     def resolve(self, terms: Array) -> bool:
         """Whether the average of the terms is known in proportion to its size."""
-        return self.error_of(terms) <= RESOLVED
+        return bool(are_resolved(dot(self.weights, terms), self.error_of(terms)))
 
 
 class Source(Protocol):
@@ -189,7 +189,7 @@ class Quantity(Subject):
         for within in self.source.draws_beyond(outward := call("*", Constant(sign), self.expr), small):
             if small < within.mass > VANISHING:
                 found = within.limit(values := within.values(outward), small)
-                if within.resolve(values >= found):
+                if within.error_of(values >= found) <= RESOLVED:
                     return sign * found
         return None
 

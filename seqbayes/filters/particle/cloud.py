@@ -18,7 +18,17 @@ from seqbayes.dist.categorical import positions_among
 from seqbayes.dist.counts import states_of
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Value, as_numbers, label_text, pack, pick
-from seqbayes.filters.particle.thresholds import COLLAPSE_BELOW, DECORRELATED, HEAVIEST, LIGHT, RESAMPLE_BELOW, SLIGHT
+from seqbayes.filters.particle.thresholds import (
+    COLLAPSE_BELOW,
+    DECORRELATED,
+    FAR_RESOLVED,
+    FAR_TAIL,
+    HEAVIEST,
+    LIGHT,
+    RESAMPLE_BELOW,
+    RESOLVED,
+    SLIGHT,
+)
 from seqbayes.filters.protocol import MOST_UNKNOWNS
 from seqbayes.kernels import weighted
 from seqbayes.kernels.genealogy import assess, parents_of
@@ -42,6 +52,11 @@ def averages(
     arrays = for_kernel(terms), for_kernel(weights), for_kernel(ancestors, np.intp)
     means, judged, squares, most = run(*arrays, (LIGHT / weights.shape[1], light_below), smaller)
     return means, np.where(judged > 1e-300, np.hypot(np.sqrt(squares), HEAVIEST * most), np.inf)
+
+
+def are_resolved(chances: Numbers, errors: Numbers) -> Array:
+    """Whether probabilities with these relative errors are known in proportion to their size."""
+    return np.asarray(errors <= np.where(chances < FAR_TAIL, FAR_RESOLVED, RESOLVED))
 
 
 def quantiles(values: Array, weights: Array, levels: Array) -> Array:

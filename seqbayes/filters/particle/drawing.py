@@ -141,8 +141,20 @@ def _stepped(move: Move, name: str, row: Array, layout: Layout, scope: Scope, no
         raise ModelError(
             f"{name} is discrete, but {shorten(step)} is continuous. Use Markov or a discrete distribution."
         )
+    if isinstance(step, Jump) and isinstance(noise, Stream):
+        return _jumped(step, name, row, layout, scope, noise)
     fresh = layout.row(name, draw(distribution.law(scope), noise))
     return np.where(noise.uniform() < np.exp(step.log_stay(scope)), row, fresh) if isinstance(step, Jump) else fresh
+
+
+def _jumped(step: Jump, name: str, row: Array, layout: Layout, scope: Scope, stream: Stream) -> Array:
+    """Few particles jump, and chance could leave a gap where they land. So their draws are stratified."""
+    jumps, later = np.flatnonzero(stream.uniform() >= np.exp(step.log_stay(scope))), row.copy()
+    levels = (stream.generator().permutation(len(jumps)) + stream.fraction()) / len(jumps)
+    if len(jumps):
+        law = step.to.law({**scope, **{used: scope[used][jumps] for used in step.to.names.intersection(layout.names)}})
+        later[jumps] = layout.row(name, law.draw(levels) if isinstance(law, TableLaw) else law.quantile(levels))
+    return later
 
 
 def _refusal(name: str, step: Transition) -> ModelError:

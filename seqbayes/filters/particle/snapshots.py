@@ -14,9 +14,9 @@ from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
 from seqbayes.expr import Expr, Scope, evaluate_numbers
 from seqbayes.filters.particle.checks import Caution
-from seqbayes.filters.particle.cloud import Layout, averages, quantiles
+from seqbayes.filters.particle.cloud import Layout, are_resolved, averages, quantiles
 from seqbayes.filters.particle.tails import may_have_pole
-from seqbayes.filters.particle.thresholds import NEAR_SCORE, RESOLVED
+from seqbayes.filters.particle.thresholds import NEAR_SCORE
 from seqbayes.marginals.mixtures import Formula
 from seqbayes.marginals.snapshots.base import Marginals, Miss, Predictions, Snapshots
 from seqbayes.marginals.thresholds import BLOCK, GUESS_GAP, SMALL, WEIGHT_TIE
@@ -71,7 +71,7 @@ class CloudSnapshots(Snapshots):
         """
         arrays = self._full(terms), self.weights, self.ancestors
         means, errors = averages(*arrays, self.caution.light_below, smaller=True)
-        return np.where((errors <= RESOLVED) & (errors * means <= within), means, np.nan)
+        return np.where(are_resolved(np.minimum(means, 1 - means), errors) & (errors * means <= within), means, np.nan)
 
     def prob(self, condition: Expr, covariates: Scope) -> Array:
         return self.resolved(evaluate_numbers(condition, self.scope(covariates)))

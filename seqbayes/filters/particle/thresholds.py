@@ -113,7 +113,8 @@ AGREEMENT = 3.5  # standard errors, within which two estimates of one number agr
 
 # Small probabilities.
 RESOLVED = 0.14  # a relative error at which a factor of 1.5 is three standard errors
-SECURE = 0.1  # and one at which it is four, for a replay or a carried search: a costlier one is then not made
+FAR_TAIL, FAR_RESOLVED = 0.0125, 0.08  # under the first, errors are skewed and moves may lag: so five standard errors
+SECURE = 0.1  # four, for a replay or a carried search: a costlier one is then not made
 NEAR_SCORE = 1e-2  # from a normal score this near its target, a last secant is far inside the cloud's own error
 LIGHT = 0.05  # of an even weight: particles under it, such as defensive samples, may share an error that does not show
 UNDRAWN = 4  # particles' share of the weight: a tail with less may be outweighed by a long step that none of them took

@@ -49,7 +49,7 @@ TRACED = {
         ],
         {"x": WALK, "v": dist.Uniform(low="v - 0.2", high="v + 0.2")},
     ),
-    "jumps": (LEVEL, [READING.observe(WAVE)], sb.Jump(0.2, dist.Gumbel(loc=0, scale=1))),
+    "by quantiles": (LEVEL, [READING.observe(WAVE)], dist.Gumbel(loc="0.8 * x", scale=0.3)),
     "swap": (PAIR, [READING.observe(WAVE)], {"x": dist.Normal(mean="v", sd=0), "v": dist.Normal(mean="x", sd=0.5)}),
     "two sensors": (
         PAIR,
@@ -62,6 +62,7 @@ OTHERS = {
     "bounds": (LEVEL, [READING.observe(BOUNDS)], WALK),
     "an outlier": (LEVEL, [READING.observe(GAPPY), READING.observe(WAVE + 30 * (np.arange(ROWS) == 15))], WALK),
     "sharp": (LEVEL, [dist.Normal(mean="x", sd=0.05).observe(GAPPY)], sb.RandomWalk(1)),
+    "jumps": (LEVEL, [READING.observe(WAVE)], sb.Jump(0.2, dist.Gumbel(loc=0, scale=1))),
     "a sampler": (LEVEL, [READING.observe(WAVE)], dist.StudentT(df=5, loc="x", scale=0.3)),
     "still": (PAIR, [dist.Normal(mean="x", sd="exp(v)").observe(GAPPY), READING.observe(BOUNDS)], None),
     "a shift": (LEVEL, [READING.observe(WAVE + 3 * (np.arange(ROWS) > 10))], WALK),

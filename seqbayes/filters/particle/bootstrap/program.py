@@ -18,7 +18,7 @@ from seqbayes.filters.particle.drawing import Stream, moved
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.tape import BLOCK, Tape, run_passes
 from seqbayes.likelihoods import Likelihood, Relation
-from seqbayes.transitions import Move
+from seqbayes.transitions import Jump, Move
 
 
 def sensor_of(likelihood: Likelihood) -> str:
@@ -81,7 +81,9 @@ def _recipes(steps: Steps, layout: Layout, *, twinned: bool) -> Iterator[tuple[i
     """Each part's place, some rows on which it acts, and what it does there."""
     for part, move in enumerate(steps.moves):
         if move.transitions and len(rows := np.flatnonzero(move.dt)):
-            yield part, rows, functools.partial(_twinning if twinned else _moving, move.take(rows), layout)
+            is_stratified = not twinned and any(isinstance(step, Jump) for step in move.transitions.values())
+            recipe = functools.partial(_twinning if twinned else _moving, move.take(rows), layout)
+            yield part, rows, None if is_stratified else recipe
     for part, likelihood in enumerate(steps.likelihoods, len(steps.moves)):
         if not isinstance(likelihood, Observed):
             yield part, np.flatnonzero(np.broadcast_to(likelihood.weights, len(steps))), None
