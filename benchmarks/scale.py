@@ -8,6 +8,7 @@ next. All data are simulated.
 """
 
 import argparse
+import compileall
 import statistics
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import conditions, duration, parse_options, print_header, print_row, run_command, run_work
+from benchmarks.measure import ROOT, conditions, duration, parse_options, print_header, print_row, run_command, run_work
 from benchmarks.speed import data
 
 SEQBAYES_RUN = (sys.executable, "-m", "seqbayes", "run")
@@ -108,6 +109,7 @@ def start_up(folder, options):
     def first_run(*command):
         return run_command(*command, cpu=options.cpu, NUMBA_CACHE_DIR=tempfile.mkdtemp(dir=folder))
 
+    compileall.compile_dir(ROOT / "seqbayes", quiet=1)  # as pip does when it installs a wheel
     baseline = median_cost(partial(first_run, sys.executable, "-c", "import scipy.stats"), options).seconds
     print_header("First run", "Time", "`import scipy.stats`", "Ratio", "At most")
     for name in ("fire-alarm", "traffic"):

@@ -1,5 +1,6 @@
 """The command line: arguments in, text out. Bad input exits 2 with one message, never a traceback."""
 
+import gc
 import io
 import os
 import sys
@@ -25,6 +26,7 @@ app.command("fit")(fit)
 app.command("check")(check)
 app.command("list")(list_scenarios)
 app.command("new")(new)
+gc.freeze()  # what was imported is never garbage, and looking through it takes a tenth of a short run
 
 
 def main() -> None:

@@ -46,7 +46,13 @@ ROUNDING = "what rounding may have taken"
 
 
 def _ordering(compare: np.ufunc) -> Callable[[Numbers, Numbers], Numbers]:
-    return lambda a, b: np.where(np.isnan(a) | np.isnan(b), np.nan, compare(a, b))
+    def ordering(a: Numbers, b: Numbers) -> Numbers:
+        holds, blank = compare(a, b), np.isnan(a) | np.isnan(b)
+        return (
+            holds.astype(float) if isinstance(blank, np.ndarray) and not blank.any() else np.where(blank, np.nan, holds)
+        )
+
+    return ordering
 
 
 def _power(base: Numbers, exponent: Numbers) -> Numbers:

@@ -102,7 +102,9 @@ def as_labels(value: Value) -> Labels:
 
 def pack(labels: Iterable[Any]) -> Value:
     """Labels as one array: of floats if they all read as numbers. None and NaN are blanks."""
-    positions: dict[Any, int] = {}
+    labels, positions = list(labels), dict[Any, int]()
+    if set(map(type, labels)) <= {float}:
+        return np.array(labels, float)
     codes = [-1 if label is None or label != label else positions.setdefault(label, len(positions)) for label in labels]
     packed = Labels(np.array(codes, int), tuple(p if isinstance(p, str) else label_key(p) for p in positions))
     return packed if any(isinstance(label_key(level), str) for level in packed.levels) else as_numbers(packed)

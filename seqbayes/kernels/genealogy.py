@@ -74,21 +74,21 @@ def _squares(ancestors: Array, weights: Array, row: Array, mean: float, sd: floa
 
 
 def _teeth_loop(weights: Array, offset: float, size: int) -> Array:
-    total = 0.0
+    whole = total = 0.0
     for i in range(len(weights)):
-        weights[i] = total = total + weights[i]
-    scale, counts = size / total, np.zeros(size + 2, np.intp)
+        whole += weights[i]
+    scale, counts, ended = size / whole, np.zeros(size + 2, np.intp), 0
     for i in range(len(weights)):
-        counts[np.uintp(int(weights[i] * scale + offset))] = i + 1
-    latest = 0
+        total += weights[i]
+        counts[np.uintp(int(total * scale + offset))] += 1
     for tooth in range(size):
-        counts[tooth] = latest = max(latest, counts[tooth])
+        counts[tooth] = ended = ended + counts[tooth]
     return counts[:size]
 
 
 @compiled_as(lambda: _teeth_loop)
 def teeth(weights: Array, offset: float, size: int) -> Array:
-    """For each tooth of the comb, how many of the running totals end before it. The weights may be overwritten."""
+    """For each tooth of the comb, how many of the running totals end before it."""
     totals = np.cumsum(weights)
     return np.cumsum(np.bincount((totals * (size / totals[-1]) + offset).astype(np.intp), minlength=size)[:size])
 

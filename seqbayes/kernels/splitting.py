@@ -90,11 +90,11 @@ def _add_rates(rates: Array, bins: Array, masses: Array, share: float, shares: S
 
 
 def _copied_loop(log_weights: Array, wanted: Array, window: float, offset: float) -> tuple[Array, Array]:
-    copies, total = np.empty(len(wanted)), 0.0
+    copies, total = wanted, 0.0
     for i in range(len(wanted)):
-        copies[i] = wanted[i] = where((wanted[i] < window) & (wanted[i] > 1 / window), 1.0, wanted[i])
+        copies[i] = where((wanted[i] < window) & (wanted[i] > 1 / window), 1.0, wanted[i])
         total += copies[i]
-    parents = teeth(wanted, offset, int(total + 0.5))
+    parents = teeth(copies, offset, int(total + 0.5))
     twins, logs = np.empty(2 * len(parents), np.intp), np.empty(2 * len(parents))
     for i in range(len(copies)):
         copies[i] = log_weights[i] - positive_log(copies[i])

@@ -124,6 +124,8 @@ def _entries(value: Any) -> Array | list[Any]:
 
 def _plain(entry: Any, row: int) -> Any:
     """A number, a label or None."""
+    if type(entry) is float:
+        return entry
     if entry is None or type(entry).__name__ == "NAType" or (isinstance(entry, str) and not entry.strip()):
         return None
     if isinstance(entry, str):

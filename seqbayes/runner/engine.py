@@ -86,6 +86,7 @@ def _follow_batch(series: Series, priors: Batch, steps: Steps, starts: Array, ne
 def _follow_key(current: Filter, series: Series, rows: slice, needs: Needs) -> Iterator[Piece]:
     steps, sampling, row, window = series.steps, series.sampling_at(rows.start), rows.start, _MOST_WINDOW
     keep = needs.filters and not needs.latest
+    _keep_freed_memory()
     while row < rows.stop:
         # A window that follows the recent progress keeps the cost linear, however often a scan stops short.
         if scan := current.scan(steps.take(slice(row, min(row + window, rows.stop))), keep=keep):
@@ -98,6 +99,11 @@ def _follow_key(current: Filter, series: Series, rows: slice, needs: Needs) -> I
         row, current = row + len(piece), piece.final
         window = min(max(_LEAST_WINDOW, window // 2, 2 * len(piece)), _MOST_WINDOW)
         yield piece
+
+
+def _keep_freed_memory() -> None:
+    """Once it has freed this much in one piece, glibc stops returning each block's arrays to the system."""
+    np.empty(4_000_000)  # just under the most that it heeds
 
 
 def _replayer(start: Filter, series: Series, first: int, needs: Needs) -> Callable[[int], Filter]:

@@ -113,11 +113,6 @@ class GridFilter(Filter):
         return dict(on_lattice.sample(self.proper_masses("be sampled"), n, rng))
 
 
-def keep_freed_memory() -> None:
-    """Once it has freed this much in one piece, glibc stops returning each block's arrays to the system."""
-    np.empty(4_000_000)  # just under the most that it heeds
-
-
 def side_of(move: Move, unknowns: tuple[str, ...]) -> int:
     """1 for an upper bound, -1 for a lower one, and 0 for any other move."""
     for name, step in move.transitions.items():

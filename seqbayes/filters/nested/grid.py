@@ -9,7 +9,6 @@ import numpy as np
 
 from seqbayes.arrays import Array, quiet
 from seqbayes.expr import Expr, Value
-from seqbayes.filters.grid.filter import keep_freed_memory
 from seqbayes.filters.grid.still.error import ErrorEstimator
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.grid.still.thresholds import NEGLIGIBLE
@@ -67,7 +66,6 @@ class NestedGrid(Nested[StillGrid]):
         return drawn | self.draws_given(cells.scope, rng)
 
     def _scans(self, steps: Steps) -> Generator[Scan, None, None]:
-        keep_freed_memory()
         nested, done, is_due, numbers = self, 0, len(steps) == 1, self.split.numbers
         while done < len(steps):
             room = max(_BLOCK, min(_FEWEST_ROWS * len(nested.outer.logs) * numbers, _LARGEST_BLOCK)) // numbers

@@ -92,7 +92,7 @@ def _evaluated(coefficients: Array, t: Array) -> Array:
 @quiet
 def aliasing(mass: Array) -> Array:
     """By what share each row's sum may be off near each cell, from how sharply the log bends there."""
-    logs = np.log(np.maximum(mass, 1e-300)).astype(np.float32)  # enough for an error, and far quicker
+    logs = np.log(np.maximum(mass, 1e-36), dtype=np.float32)  # enough for an error, and far quicker
     shares = np.zeros_like(logs)
     for axis in range(1, mass.ndim):
         bends = np.maximum(np.abs(np.diff(logs, 2, axis)), 0.2)

@@ -9,7 +9,7 @@ import numpy as np
 
 from seqbayes.arrays import quiet
 from seqbayes.errors import ImpossibleObservationError, SeqbayesError
-from seqbayes.filters.grid.filter import GridFilter, Inherited, keep_freed_memory, side_of
+from seqbayes.filters.grid.filter import GridFilter, Inherited, side_of
 from seqbayes.filters.grid.moving import thresholds
 from seqbayes.filters.grid.moving.axes import cropped
 from seqbayes.filters.grid.moving.point_mass import PointMassFilter, Twins, smoothed
@@ -206,7 +206,6 @@ class MovingGrid(GridFilter):
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         if self.quality.unknowns > 1 or steps.may_round:
             return None
-        keep_freed_memory()
         return Scan.joined(self._scans(steps, keep=keep), keep=keep)
 
     def snapshot(self) -> LatticeSnapshots:

@@ -16,7 +16,7 @@ from seqbayes.arrays import Array, log_sum_exp, quiet
 from seqbayes.dist import Distribution
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Scope
-from seqbayes.filters.grid.filter import IMPROPER, GridFilter, Inherited, keep_freed_memory, side_of
+from seqbayes.filters.grid.filter import IMPROPER, GridFilter, Inherited, side_of
 from seqbayes.filters.grid.still import thresholds
 from seqbayes.filters.grid.still.density import StillDensity
 from seqbayes.filters.grid.still.error import ErrorEstimator, Estimate, as_one_row, rising
@@ -225,7 +225,6 @@ class StillGrid(GridFilter):
 
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         """The first rows on which nothing moves, a block at a time, with the decisions that `update` would make."""
-        keep_freed_memory()
         return Scan.joined(self._scans(steps.before(steps.moves), keep=keep), keep=keep)
 
     def snapshot(self) -> LatticeSnapshots | None:

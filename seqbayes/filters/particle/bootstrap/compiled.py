@@ -149,7 +149,7 @@ class CompiledScan:
             errors[-1] = last.error(last.concentration)
         stream.counter = counter + int(program.noises[reached])
         weighing = index + program.weighs[index:reached].nonzero()[0]
-        surprise, calm = particles.surprise.after(self.results[weighing + 1, 0].tolist(), program.sensors[weighing])
+        surprise, calm = particles.surprise_after(self.results[weighing + 1, 0].tolist(), program.sensors[weighing])
         trail = self._trail(particles, index, reached)
         later = particles.following(stream, cloud=last, before=None, trail=trail, surprise=surprise)
         if particles.trail and len(weighing) and (calm < len(weighing) or later.is_in_doubt):

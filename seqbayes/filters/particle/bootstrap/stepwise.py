@@ -6,7 +6,7 @@ are more particles, for one move or through a hard stretch; and a replay of the 
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import attrs
@@ -86,12 +86,16 @@ class Stepwise(ParticleFilter):
             raise warnings.impossible(likelihood, scope, self.layout)
         # A function may read variables that have changed by the time of a replay.
         trail = self.trail.extended([likelihood]) if isinstance(likelihood, Observed) else Trail()
-        surprise, _ = self.surprise.after([cloud.log_evidence - start.log_evidence], [sensor_of(likelihood)])
+        surprise, _ = self.surprise_after([cloud.log_evidence - start.log_evidence], [sensor_of(likelihood)])
         later = self.following(stream, cloud=cloud, before=None, trail=trail, surprise=surprise)
         later = (later.mended() if later.is_in_doubt else later.checkpointed(start)).noted()
         if likelihood.may_round and not self.first_warning:
             return attrs.evolve(later, first_warning=likelihood.rounding_warning(*later.points()))
         return later
+
+    def surprise_after(self, gains: Sequence[float], sensors: Iterable[str]) -> tuple[Surprise, int]:
+        """As `Surprise.after`. It only ever calls for a replay, which a small cloud does not make."""
+        return self.surprise.after(gains, sensors) if self.asked >= sizes.DEFAULT else (self.surprise, len(gains))
 
     def _retried(
         self, start: Cloud, move: Move, likelihood: Likelihood, failed: Cloud | None, stream: Stream

@@ -81,7 +81,7 @@ class Trace:
 
 def _operand(value: Any) -> Any:
     """A symbol, a float, or an array that differs between rows."""
-    if isinstance(value, Symbol):
+    if isinstance(value, Symbol) or type(value) is float:
         return value
     array = np.asarray(value, float)
     if array.ndim > 1:
@@ -102,7 +102,7 @@ def _is(value: Any, op: Op) -> bool:
 
 
 def _equals(value: Any, number: float) -> bool:
-    return not isinstance(value, Symbol) and bool(np.all(value == number))
+    return not isinstance(value, Symbol) and bool(np.equal(value, number).all())
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -299,4 +299,4 @@ class TapeWriter:
 
 def _key(value: Any) -> Any:
     """Constants are shared by value, and all else by identity."""
-    return id(value) if isinstance(value, Symbol) or np.ndim(value) else float(value).hex()
+    return id(value) if isinstance(value, Symbol) or getattr(value, "ndim", 0) else float(value).hex()
