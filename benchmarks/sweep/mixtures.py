@@ -13,7 +13,7 @@ from scipy.special import gammaln, logsumexp, ndtr, softmax
 
 from benchmarks.sweep.references import DEPTH, FAINT, SETTLED, lattice_quantile, mixed
 
-MOST_POINTS = 3_500_000
+MOST_POINTS, MOST_ZOOMS = 3_500_000, 40
 
 
 def matrix(rows):
@@ -126,12 +126,16 @@ def solve(given, axes):
         )
         return Mixture(logsumexp(logs), masses.ravel()[kept], *parts, first)
 
-    box, count = [(-axis.reach, axis.reach) for axis in axes.values()], {1: 201, 2: 49, 3: 27}[len(axes)]
-    while True:
-        lines, logs, *_ = lattice(box, count)
-        ends = [np.clip([at.min() - 2, at.max() + 2], 0, count - 1) for at in np.nonzero(logs > logs.max() - DEPTH)]
-        box = [line[at] for line, at in zip(lines, ends, strict=True)]
-        if min(high - low for low, high in ends) > 0.7 * count:
+    widest, count = np.array([(-axis.reach, axis.reach) for axis in axes.values()]), {1: 201, 2: 49, 3: 27}[len(axes)]
+    box, outward = widest, np.array([-1, 1])
+    for _ in range(MOST_ZOOMS):
+        logs = lattice(box, count)[1]
+        ends = np.array([(at.min(), at.max()) for at in np.nonzero(logs > logs.max() - DEPTH)])
+        # A coarser lattice can step over part of a thin ridge, so a side that the mass touches moves out again.
+        touched = (ends == [0, count - 1]) & ~np.isclose(box, widest)
+        wanted = np.where(touched, ends + outward * (count // 2), np.clip(ends + 2 * outward, 0, count - 1))
+        box = np.clip(box[:, :1] + wanted * np.diff(box) / (count - 1), widest[:, :1], widest[:, 1:])
+        if np.diff(wanted).min() > 0.7 * count and not touched.any():
             break
     coarse_evidence, coarse = np.inf, 0.0
     while count ** len(axes) < MOST_POINTS:
