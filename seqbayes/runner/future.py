@@ -12,7 +12,7 @@ from seqbayes.arrays import Array
 from seqbayes.errors import DataError, SeqbayesError, shorten
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.runner import engine
-from seqbayes.runner.series import SECONDS, Clock, Future, Series
+from seqbayes.runner.series import MONTHS, SECONDS, Clock, Future, Series
 
 if TYPE_CHECKING:
     import polars as pl
@@ -67,6 +67,17 @@ class Horizon:
         if (np.diff(ticks) <= 0).any():
             raise DataError(f"every is {self.gap:g}, which is too small to change the time. Give a longer gap.")
         return Clock(ticks[:, 1:].ravel(), last.dated)
+
+    def calendar(self, last: Clock, unit: str) -> Clock | None:
+        """For steps of whole months: the last row's day and hour in each month, or the last day of a shorter one."""
+        months = self.gap * MONTHS.get(unit, 0)
+        if not (last.dated and months and math.isclose(months, round(months))):
+            return None
+        times = last.times[:, None]
+        day, month = times.astype("datetime64[D]"), times.astype("datetime64[M]")
+        later = month + np.arange(1, self.count + 1) * round(months)
+        days = np.minimum(later + (day - month), (later + 1).astype("datetime64[D]") - 1)
+        return Clock.of((days + (times - day)).ravel())
 
 
 def _is_number(value: Any) -> bool:

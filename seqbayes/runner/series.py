@@ -14,7 +14,9 @@ from seqbayes.plots.text import Glossary
 if TYPE_CHECKING:
     import polars as pl
 
-SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 7 * 86_400, "year": 365.25 * 86_400}
+MONTHS = {"month": 1, "year": 12}
+SECONDS: dict[str, float] = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 7 * 86_400}
+SECONDS |= {unit: months * 365.25 / 12 * 86_400 for unit, months in MONTHS.items()}
 
 
 @attrs.frozen(eq=False)

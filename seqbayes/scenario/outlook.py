@@ -47,13 +47,14 @@ class Outlook:
     @classmethod
     def prepare(cls, plan: Plan, horizon: Horizon, last: Rows, steps: Array, origins: Array | None) -> "Outlook":
         """From each key's last row, its `step`, and the tick from which its `elapsed` counts."""
-        source = plan.source
-        sources, clock = horizon.sources(len(last)), last.clock and horizon.clock(last.clock, source.data.unit)
+        source, unit = plan.source, plan.source.data.unit
+        sources, even = horizon.sources(len(last)), last.clock and horizon.clock(last.clock, unit)
+        clock = last.clock and (horizon.calendar(last.clock, unit) or even)
         cells = last.cells.take(sources)
         cells = Cells(cells.table, cells.uses, cells.joined, _time_cells(source, clock) if clock else {})
         rows = Rows(cells, last.keys, np.arange(len(last) + 1) * horizon.count, clock, {})
-        if origins is not None:
-            cells = with_elapsed(source, rows, origins, step_numbers(rows, steps))
+        if origins is not None:  # it keeps in step with dt, which a calendar does not
+            cells = with_elapsed(source, attrs.evolve(rows, clock=even), origins, step_numbers(rows, steps))
         inspector = Inspector(cells, source.data.on_bad == "skip")
         with _placing_errors(rows):
             by_model = steps_ahead(plan.models, inspector, np.full(len(rows), horizon.gap))

@@ -15,7 +15,7 @@ from seqbayes.dist.domains import Domain
 from seqbayes.errors import DataError, ScenarioError, suggest
 from seqbayes.expr import Expr
 from seqbayes.plots.text import counted
-from seqbayes.runner.series import Clock
+from seqbayes.runner.series import MONTHS, Clock
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import ELAPSED, Use
@@ -247,7 +247,7 @@ class Source:
         clock = readable_times(inspector, name)
         if np.isnan(clock.ticks).all():  # a new state, or a batch of a stream, may have no time to judge by
             return clock
-        if not clock.dated and self.data.unit in ("week", "year") and _DAY_COUNTS.holds(clock.ticks).all():
+        if not clock.dated and self.data.unit in ("week", *MONTHS) and _DAY_COUNTS.holds(clock.ticks).all():
             raise DataError(
                 f"{table.name}: the times look like a spreadsheet's day counts, but data.unit applies only to dates. "
                 "Format the column as dates, or remove data.unit."

@@ -57,7 +57,7 @@ class Data:
     path: str | None = None
     rows: list[dict[str, Any]] | None = None
     time: Time | None = None
-    unit: Literal["second", "minute", "hour", "day", "week", "year"] = "day"
+    unit: Literal["second", "minute", "hour", "day", "week", "month", "year"] = "day"
     start: Moment | None = None
     where: Formula | None = None
     key: Names = Names(())

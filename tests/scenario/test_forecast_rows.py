@@ -53,6 +53,24 @@ def test_dates_advance_in_the_unit(run):
     assert rows["x_sd"][-1] == approx((VARIANCE + 3) ** 0.5)
 
 
+@pytest.mark.parametrize(
+    ("unit", "every", "last", "times"),
+    [
+        ("year", 1, "2024-05-31", ["2025-05-31", "2026-05-31"]),
+        ("year", 2, "2024-02-29T09:30:00", ["2026-02-28T09:30:00", "2028-02-29T09:30:00"]),
+        ("year", 1 / 12, "1969-12-31T23:00:00", ["1970-01-31T23:00:00", "1970-02-28T23:00:00"]),
+        ("month", 1, "2024-01-31", ["2024-02-29", "2024-03-31"]),
+        ("year", 0.1, "2024-01-01", ["2024-02-06T12:36:00", "2024-03-14T01:12:00"]),
+    ],
+)
+def test_whole_months_are_dated_by_the_calendar_and_are_all_as_long(run, unit, every, last, times):
+    text = drifting(data=f'time = "t"\nunit = "{unit}"', more='[report]\ne = "elapsed"')
+    rows = ahead(run(text, {"t": [last], "y": [1.0]}, forecast=2, every=every))
+    assert rows["time"].to_list() == times
+    assert rows["e"].to_list() == approx([every, 2 * every])
+    assert rows["x_sd"].to_numpy() ** 2 == approx([0.5 + every, 0.5 + 2 * every])
+
+
 def test_expressions_see_the_dates_of_the_forecast(run):
     more = """
         [[predict]]

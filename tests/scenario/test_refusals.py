@@ -17,7 +17,7 @@ MODELS = {
     "single brackets": (level().replace("[[update]]", "[update]"), "update", "double brackets"),
     "not TOML": ("[prior]\nx = Normal(mean=0)", "line 2", "quotes"),
     "no prior": ("title = 'nothing'", "prior", "no unknowns"),
-    "unit": (level(data='unit = "month"'), "data.unit", "month", "week"),
+    "unit": (level(data='unit = "decade"'), "data.unit", "decade", "week"),
     "type": (level(more='[belief]\nparticles = "many"'), "belief.particles", "whole number"),
     "family": (level().replace("Normal(mean=0", "Gaussian(mean=0"), "prior.x", "Gaussian", "Normal"),
     "argument": (level().replace("sd=1", "std=1", 1), "prior.x", '"std"', '"sd"'),
