@@ -70,8 +70,7 @@ def _forecast(plan: "Plan", past: "pl.DataFrame", ahead: "pl.DataFrame | None") 
         for name in (name.removesuffix("_mean") for name in summary_columns(plan.models) if name.endswith("_mean")):
             if text := _moments(name, last):
                 yield from wrap(f"{name}: {text}", "  ")
-        for name in (report.name for report in plan.reports):
-            yield from wrap(f"{name}: {_word(last[name])}", "  ")
+        yield from _reports(plan, last)
     now = past.unique(keys, keep="last", maintain_order=True) if keys else past.tail(1)
     for name in (alert.name for alert in plan.alerts):
         if keys:
@@ -120,13 +119,17 @@ def _final(plan: "Plan", table: "pl.DataFrame", belief: Belief) -> Iterator[str]
     for name in belief.unknowns:
         if text := _about(belief, name, last):
             yield from wrap(f"{name}: {text}", "  ")
-    for name in (report.name for report in plan.reports):
-        yield from wrap(f"{name}: {_word(last[name])}", "  ")
+    yield from _reports(plan, last)
     for alert in plan.alerts:
         yield from wrap(f"alert {alert.name}: {_STANDINGS[last[alert.name]]}", "  ")
     yield from _evidence(last)
     if last["warning"]:
         yield from wrap(f"Warning: {last['warning']}", "  ")
+
+
+def _reports(plan: "Plan", row: dict[str, Any]) -> Iterator[str]:
+    for report in plan.reports:
+        yield from wrap(f"{report.name}: {_word(report.told(row))}", "  ")
 
 
 def _evidence(last: dict[str, Any]) -> Iterator[str]:
@@ -189,10 +192,14 @@ def _where(plan: "Plan", rows: "pl.DataFrame") -> str:
 
 def tell_unjudged(plan: "Plan", table: "pl.DataFrame") -> None:
     """Silence would read as all clear."""
-    for name in (alert.name for alert in plan.alerts if table[alert.name].has_nulls()):
+    for alert in (alert for alert in plan.alerts if table[alert.name].has_nulls()):
+        remedy = "Check the data, and whether they are enough yet."
+        if alert.when.search or any(each.search for each in plan.reports if each.name in alert.when.written.names):
+            remedy = 'So is a time_until that is not reached: for an alert, ask "prob(condition, ahead=t) >= p".'
+        where = _where(plan, table.filter(table[alert.name].is_null()))
         tell(
-            f'Warning: the alert "{name}" could not be judged at {_where(plan, table.filter(table[name].is_null()))}, '
-            "where its condition uses a value that is undefined. Check the data, and whether they are enough yet."
+            f'Warning: the alert "{alert.name}" could not be judged at {where}, '
+            f"where its condition uses a value that is undefined. {remedy}"
         )
 
 

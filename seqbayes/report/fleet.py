@@ -12,7 +12,7 @@ from seqbayes.errors import AccuracyWarning, shorten
 from seqbayes.expr import label_text
 from seqbayes.plots.still import Histogram, Intervals, Ranking
 from seqbayes.plots.style import Panel
-from seqbayes.plots.text import UNDEFINED, counted, percent
+from seqbayes.plots.text import counted, percent
 from seqbayes.report.parts import Section, Status, Table, listing, pictures, word
 from seqbayes.report.pooled import intervals
 from seqbayes.report.run import Run
@@ -35,26 +35,37 @@ class Fleet:
 
     @classmethod
     def rank(cls, run: Run, latest: pl.DataFrame) -> "Fleet":
-        """Alerts first; then by the first report or else the first unknown, highest first, and the undefined last."""
+        """Alerts first; then by the first report or else the first unknown, and the undefined last."""
         reports = [name for name in run.reports if latest[name].dtype != pl.String]
         measure = [*reports, *_summaries(run, latest), "log_evidence"][0]
         values = latest[measure].cast(pl.Float64).to_numpy()
         alerted = np.zeros(latest.height, bool)
         for name in run.alerts:
             alerted |= latest[name].fill_null(False).to_numpy()
-        return cls(run, latest, measure, values, alerted, np.lexsort([-values, ~alerted]))
+        return cls(
+            run,
+            latest,
+            measure,
+            values,
+            alerted,
+            np.lexsort([values if measure in run.countdowns else -values, ~alerted]),
+        )
 
     def answer(self) -> str:
         keys, rows = counted(self.latest.height, "key"), counted(len(self.run), "row")
         opening = f"Among {keys} ({rows}), {self.run.labels[self.measure]}"
-        if np.isnan(self.values).all():
-            return f"{opening} is still {UNDEFINED} for all."
-        top, bottom = int(np.nanargmax(self.values)), int(np.nanargmin(self.values))
-        highest, lowest = (f"{self._title(key)} ({self._cell(self.measure, key)})" for key in (top, bottom))
-        ending = f" and lowest for {lowest}" if top != bottom else ""
+        clauses, blank = [], np.isnan(self.values)
+        if not blank.all():
+            top, bottom = int(np.nanargmax(self.values)), int(np.nanargmin(self.values))
+            clauses.append(
+                f"is highest for {self._cited(top)}" + f" and lowest for {self._cited(bottom)}" * (top != bottom)
+            )
+        if blank.any():
+            which = f"{blank.sum():,} keys, such as " * int(blank.sum() > 1)
+            clauses.append(f"has no value for {which}{self._cited(int(blank.argmax()))}")
         raised = int(self.alerted.sum())
         alerts = f" {counted(raised, 'key')} {'has' if raised == 1 else 'have'} an alert raised." * bool(raised)
-        return f"{opening} is highest for {highest}{ending}.{alerts}"
+        return f"{opening} {', and '.join(clauses)}.{alerts}"
 
     def alerts(self) -> Iterator[Status]:
         for alert, rule in self.run.alerts.items():
@@ -93,7 +104,8 @@ class Fleet:
                 row.append(f"{word(low, (high - low) / 3)} to {word(high, (high - low) / 3)}")
         table = Table(header, rows, 2, np.flatnonzero(self.alerted[listed]).tolist())
         rule = "Keys with an alert come first, and then the order is by" if run.alerts else "The order is by"
-        text = f"{rule} {measure} on each key's last row, highest first."
+        first = "soonest" if self.measure in run.countdowns else "highest"
+        text = f"{rule} {measure} on each key's last row, {first} first."
         text += f" It is defined as {run.reports[self.measure]}." if self.measure in run.reports else ""
         cut = f"These are the first {len(listed)} of {self.latest.height:,} keys. For all, use --latest --output FILE."
         return Section("Ranking", [text], pictures(panels), [table], cut * (len(listed) < self.latest.height))
@@ -123,13 +135,17 @@ class Fleet:
     def _title(self, key: int) -> str:
         return shorten(", ".join(f"{self.run.labels[column.name]} {column[key]}" for column in self.run.keys), 100)
 
+    def _cited(self, key: int) -> str:
+        return f"{self._title(key)} ({self._cell(self.measure, key)})"
+
     def _cell(self, name: str, key: int) -> str:
-        value, sd = self.latest[name][key], name.removesuffix("_mean") + "_sd"
+        row = self.run.told(self.latest.row(key, named=True))
+        value = row[name]
         if name == "warning":
             return "yes" * bool(value)
         if name in self._chances and value is not None:
             return percent(value)
-        return word(value, self.latest[sd][key] if sd in self.latest.columns else None)
+        return word(value, row.get(name.removesuffix("_mean") + "_sd"))
 
 
 def _summaries(run: Run, latest: pl.DataFrame, *, every: bool = False) -> list[str]:

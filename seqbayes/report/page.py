@@ -54,7 +54,7 @@ def _render(run: Run, table: pl.DataFrame, smooth: bool) -> str:
     else:
         figures = {0: (figure := _figure(run, table, ahead, 0, smooth, found))}
         assert figure.table is not None
-        table, last, card = figure.table, latest.row(0, named=True), Card.of(figure.final, found)
+        table, last, card = figure.table, run.told(latest.row(0, named=True)), Card.of(figure.final, found)
         answer, alerts = single.answer(run, last, card), list(single.alerts(run, table))
         sections = list(single.sections(run, last, figure, card, view, found))
     sections += pooled.checks(run, run.pool, table, found) if run.pool else [check(run, table, figures, found)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -29,6 +29,10 @@ class Run:
     """The key's columns, with an entry for each key."""
     reports: Mapping[str, str] = attrs.field(factory=dict)
     """Each one's definition."""
+    countdowns: Sequence[str] = ()
+    """The reports that are a `time_until`, of which the lowest is the most pressing."""
+    told: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """A row of the timeline, with words for the nulls that have a meaning."""
     alerts: Mapping[str, str] = attrs.field(factory=dict)
     """Each one's rule, in a sentence."""
     notes: Sequence[str] = ()

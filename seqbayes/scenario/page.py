@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -34,6 +35,8 @@ def describe_run(job: Job, table: pl.DataFrame, stamps: Sequence[Stamp]) -> Run:
         place=functools.partial(_place, job),
         keys=job.rows.keys,
         reports={name: _in_words(text, plan.labels) for name, text in plan.document.report.items()},
+        countdowns=[report.name for report in plan.reports if report.is_countdown],
+        told=functools.partial(_told, plan),
         alerts={alert.name: _rule(alert, plan.labels) for alert in plan.document.alert},
         notes=job.notes,
         flags=job.flags,
@@ -49,6 +52,10 @@ def describe_run(job: Job, table: pl.DataFrame, stamps: Sequence[Stamp]) -> Run:
 def _place(job: Job, row: int) -> str:
     table = job.rows.cells.table
     return table.place(row).removeprefix(f"{table.name}, ")
+
+
+def _told(plan: Plan, row: dict[str, Any]) -> dict[str, Any]:
+    return row | {report.name: report.told(row) for report in plan.reports}
 
 
 def _rule(alert: schema.Alert, labels: Glossary) -> str:

@@ -1,6 +1,7 @@
 """Read `[report]` and `[[alert]]`: expressions in which each query, such as `mean(x)`, stands for a number."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -66,6 +67,23 @@ class Report:
             case Call(function):
                 return function in CONDITIONS
         return False
+
+    @property
+    def search(self) -> Query | None:
+        return next((query for query in self.queries.values() if query.statistic == "time_until"), None)
+
+    @property
+    def is_countdown(self) -> bool:
+        """Whether it is a `time_until` and nothing more."""
+        return self.search is not None and self.queries.get(str(self.expr)) is self.search
+
+    def told(self, row: Mapping[str, Any]) -> Any:
+        """Its value on a row of the timeline, with words in place of the null of a `time_until`."""
+        if row[self.name] is not None or self.search is None:
+            return row[self.name]
+        inputs = (value for name, value in row.items() if name.endswith("_sd") or name in self.written.names)
+        in_doubt = row["warning"] or None in inputs or not self.is_countdown
+        return "undefined, or " * bool(in_doubt) + f"not reached within {self.search.ahead}"
 
 
 @attrs.frozen

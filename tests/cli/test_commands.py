@@ -208,6 +208,21 @@ def test_a_monitor_says_that_an_alert_cannot_be_judged_even_with_no_new_row(comm
         assert "could not be judged" in " ".join(err.split())
 
 
+def test_a_time_that_is_not_reached_is_told_apart_from_one_that_is_not_known(command):
+    more = """
+        [report]
+        due = "time_until(x > 50, 0.5, within=20)"
+        limit = "y + 50"
+        blank = "time_until(x > limit, 0.5, within=20)"
+        [[alert]]
+        name = "soon"
+        when = "due < 5"
+    """
+    _, out, err = command("run s.toml --data d.csv --forecast 1", drifting(more=more), "y,z\n1,0\n,0\n")
+    assert out.count("due: not reached within 20\n") == out.count("blank: undefined, or not reached within 20\n") == 2
+    assert "prob(condition, ahead=t)" in err
+
+
 def test_a_state_remembers_an_infinite_end(command):
     text, data = level("between(lo, hi)"), "lo,hi\n1,Inf\n0,3.5\n"
     whole = command("run s.toml --data d.csv --latest --format jsonl --report r.html", text, data)

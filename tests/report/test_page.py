@@ -71,6 +71,13 @@ def words(page):
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", page.split("<body>")[1])).split())
 
 
+def test_a_fleet_is_ranked_by_the_soonest_time_and_says_which_is_not_reached(report):
+    text = f'data = {{ key = "site" }}\n{LEVEL}\n[report]\ndue = "time_until(x > 3, 0.1, within=500)"'
+    page = words(report(text, "site,y\na,-9\nb,1\nc,1.5\n"))
+    assert "has no value for site a (not reached within 500)" in page
+    assert page.index("1. site c") < page.index("2. site b") < page.index("3. site a")
+
+
 def test_the_page_gives_the_answer_and_what_an_audit_needs(report):
     text = 'prior = { p = "Beta(a=1, b=1)" }\nupdate = [{ value = "y", dist = "Bernoulli(p=p)" }]'
     data = column([1] * 4)
