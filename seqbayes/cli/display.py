@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import attrs
 import numpy as np
 
 from seqbayes.beliefs.belief import Belief, filter_of
 from seqbayes.cli.terminal import number, tabulate, tell, wrap
 from seqbayes.errors import SeqbayesError, shorten
-from seqbayes.expr import Name, label_text
+from seqbayes.expr import Name
 from seqbayes.inference.timeline import Timeline
 from seqbayes.plots.text import counted
 from seqbayes.runner.future import parted
@@ -35,17 +34,17 @@ def describe_rows(plan: "Plan", table: "pl.DataFrame", smoothed: bool = False) -
     dull = ["error"] + ["belief"] * (table["belief"].n_unique() == 1) + ["warning"] * table["warning"].is_null().all()
     view = "smoothed: each row uses all the data" if smoothed else "filtered: each row uses the data so far"
     if plan.shared:  # what is the same on every row is said once, below
-        dull, view = [*dull, *_shared_columns(plan), "log_evidence"], "pooled: each row uses every key's data"
+        dull += ["log_evidence", *(f"{name}_{ending}" for name in plan.shared for ending in _endings(plan)[name])]
+        view = "pooled: each row uses every key's data"
     summaries = [name for name in table.columns[table.columns.index("belief") :] if name not in asked]
     rows = tabulate(table.drop(dull), summaries[::-1]) if table.height else ["No row had to be computed."]
     return "\n".join([*wrap(f"{plan.title} ({view})"), "", *rows, "", ""])
 
 
-def _shared_columns(plan: "Plan") -> list[str]:
-    from seqbayes.scenario.reports import summary_columns
+def _endings(plan: "Plan") -> dict[str, list[str]]:
+    from seqbayes.scenario.reports import summary_endings
 
-    model = plan.models[0]
-    return summary_columns((attrs.evolve(model, priors={name: model.priors[name] for name in plan.shared}),))[:-2]
+    return summary_endings(plan.models)
 
 
 def describe_standing(plan: "Plan", table: "pl.DataFrame", final: Belief | None, ahead: "pl.DataFrame | None") -> str:
@@ -57,8 +56,6 @@ def describe_standing(plan: "Plan", table: "pl.DataFrame", final: Belief | None,
 
 
 def _forecast(plan: "Plan", past: "pl.DataFrame", ahead: "pl.DataFrame | None") -> Iterator[str]:
-    from seqbayes.scenario.reports import summary_columns
-
     if ahead is None or ahead.is_empty():
         return
     keys = list(plan.source.data.key)
@@ -67,9 +64,8 @@ def _forecast(plan: "Plan", past: "pl.DataFrame", ahead: "pl.DataFrame | None") 
     else:
         last = ahead.row(-1, named=True)
         yield f"Forecast for {_when(plan, last)}:"
-        for name in (name.removesuffix("_mean") for name in summary_columns(plan.models) if name.endswith("_mean")):
-            if text := _moments(name, last):
-                yield from wrap(f"{name}: {text}", "  ")
+        for name, endings in _endings(plan).items():
+            yield from wrap(f"{name}: {_summary(name, endings, last)}", "  ")
         yield from _reports(plan, last)
     now = past.unique(keys, keep="last", maintain_order=True) if keys else past.tail(1)
     for name in (alert.name for alert in plan.alerts):
@@ -104,21 +100,22 @@ def _named(keys: "pl.DataFrame") -> str:
     return f"{keys.height:,}: {shorten(', '.join('/'.join(key) for key in keys.head(50).iter_rows()), 200)}"
 
 
-def _moments(name: str, row: dict[str, Any]) -> str:
-    if not {f"{name}_mean", f"{name}_sd"} <= row.keys():
-        return ""
-    mean, sd = row[f"{name}_mean"], row[f"{name}_sd"]
-    return ", ".join(
-        f"{word} {'undefined' if v is None else number(v, sd)}" for word, v in (("mean", mean), ("sd", sd))
-    )
+def _summary(name: str, endings: list[str], row: dict[str, Any]) -> str:
+    """An unknown's mean and sd, or its likeliest states."""
+    values = {ending: row[f"{name}_{ending}"] for ending in endings}
+    if endings == ["mean", "sd"]:
+        return ", ".join(f"{end} {'undefined' if v is None else number(v, values['sd'])}" for end, v in values.items())
+    likeliest = sorted((state for state in values if values[state] is not None), key=lambda state: -values[state])
+    shown = [f"{state} {number(values[state])}" for state in likeliest[:_MOST_STATES]]
+    return ", ".join(shown + ["..."] * (len(likeliest) > _MOST_STATES)) or "undefined"
 
 
 def _final(plan: "Plan", table: "pl.DataFrame", belief: Belief) -> Iterator[str]:
     last = table.row(-1, named=True)
     yield f"Final belief ({last['belief']}) after {last['step']:,} row{'s' * (last['step'] != 1)}:"
-    for name in belief.unknowns:
-        if text := _about(belief, name, last):
-            yield from wrap(f"{name}: {text}", "  ")
+    for name, endings in _endings(plan).items():
+        interval = _interval(belief, name, last[f"{name}_sd"]) if endings == ["mean", "sd"] else ""
+        yield from wrap(f"{name}: {_summary(name, endings, last)}{interval}", "  ")
     yield from _reports(plan, last)
     for alert in plan.alerts:
         yield from wrap(f"alert {alert.name}: {_STANDINGS[last[alert.name]]}", "  ")
@@ -144,24 +141,14 @@ def _word(value: object) -> str:
     return number(value) if isinstance(value, float) else "undefined" if value is None else str(value)
 
 
-def _about(belief: Belief, name: str, last: dict[str, Any]) -> str:
-    if states := filter_of(belief).states.get(name):
-        chances: dict[str, Any] = {label: last.get(f"{name}_{label}") for label in map(label_text, states)}
-        likeliest = sorted(
-            (label for label in chances if chances[label] is not None), key=lambda label: -chances[label]
-        )
-        shown = [f"{label} {number(chances[label])}" for label in likeliest[:_MOST_STATES]]
-        return ", ".join(shown + ["..."] * (len(likeliest) > _MOST_STATES))
-    if f"{name}_mean" not in last:
-        return ""
-    parts, sd = [_moments(name, last)], last[f"{name}_sd"]
+def _interval(belief: Belief, name: str, sd: float | None) -> str:
     with contextlib.suppress(SeqbayesError):
         marginal = filter_of(belief).marginal(Name(name))
         marginal.check_levels(levels := np.array([0.05, 0.95]))
         low, high = marginal.quantile(levels)
         if not marginal.take_warnings():  # an interval that is in doubt is left out, rather than shown without them
-            parts.append(f"90% between {number(low, sd)} and {number(high, sd)}")
-    return ", ".join(parts)
+            return f", 90% between {number(low, sd)} and {number(high, sd)}"
+    return ""
 
 
 def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
@@ -171,9 +158,7 @@ def _fleet(plan: "Plan", table: "pl.DataFrame") -> Iterator[str]:
     if plan.shared:
         last = latest.row(0, named=True)
         for name in plan.shared:
-            chances = (c for c in _shared_columns(plan) if c.startswith(f"{name}_") and last[c] is not None)
-            text = _moments(name, last) or ", ".join(f"{c.removeprefix(f'{name}_')} {number(last[c])}" for c in chances)
-            yield from wrap(f"shared {name}: {text}", "  ")
+            yield from wrap(f"shared {name}: {_summary(name, _endings(plan)[name], last)}", "  ")
         yield from _evidence(last)
     if latest.height < table.height:
         yield from wrap("For each key's last row alone, add --latest.", "  ")

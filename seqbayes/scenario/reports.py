@@ -93,12 +93,18 @@ class Alert:
     clear: Report | None
 
 
-def summary_columns(models: tuple[Model, ...]) -> list[str]:
-    """The names of the columns that every timeline of these models has, from `NAME_mean` to `error`."""
-    names = [f"model_{model.name}" for model in models if model.name]
+def summary_endings(models: tuple[Model, ...]) -> dict[str, list[str]]:
+    """For each unknown that the timeline shows, how its columns end: in its states, or else in `mean` and `sd`."""
+    endings = {"model": [model.name for model in models]} if models[0].name else {}
     for unknown in (name for name in shown(models[0].priors) if all(name in model.priors for model in models)):
         states = [label_text(state) for model in models for state in states_of(model.priors).get(unknown, ())]
-        names += [f"{unknown}_{ending}" for ending in dict.fromkeys(states) or ("mean", "sd")]
+        endings[unknown] = [*endings.get(unknown, ()), *(dict.fromkeys(states) or ("mean", "sd"))]
+    return endings
+
+
+def summary_columns(models: tuple[Model, ...]) -> list[str]:
+    """The names of the columns that every timeline of these models has, from `NAME_mean` to `error`."""
+    names = [f"{unknown}_{ending}" for unknown, endings in summary_endings(models).items() for ending in endings]
     return [*names, "log_evidence", "error"]
 
 

@@ -223,6 +223,15 @@ def test_a_time_that_is_not_reached_is_told_apart_from_one_that_is_not_known(com
     assert "prob(condition, ahead=t)" in err
 
 
+def test_the_forecast_gives_the_states_of_a_discrete_unknown(command):
+    text = """
+        prior = { x = "Categorical({'new': 1, 'worn': 0})" }
+        predict = [{ x = "Markov({'new': {'new': 0.5, 'worn': 0.5}, 'worn': {'worn': 1}})" }]
+        data = { rows = [{}] }
+    """
+    assert command("run s.toml --forecast 2", text)[1].endswith("step 3:\n  x: worn 0.8750, new 0.1250\n")
+
+
 def test_a_state_remembers_an_infinite_end(command):
     text, data = level("between(lo, hi)"), "lo,hi\n1,Inf\n0,3.5\n"
     whole = command("run s.toml --data d.csv --latest --format jsonl --report r.html", text, data)
