@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
+
 from seqbayes.plots.text import tick, wrapped
 
 if TYPE_CHECKING:
@@ -69,8 +71,8 @@ def add_legend(axes: "Axes", inches: float) -> None:
         return
 
     def width(columns: int) -> float:
-        rows = -(-len(labels) // columns)
-        return sum(0.42 + 0.066 * max(map(len, labels[i : i + rows])) for i in range(0, len(labels), rows))
+        letters = np.array_split([len(label) for label in labels], columns)  # as matplotlib shares them out
+        return float(sum(0.42 + 0.066 * column.max() for column in letters))
 
     columns = max((n for n in range(1, len(labels) + 1) if width(n) < inches - 0.7), default=1)
     axes.legend(

@@ -2,8 +2,10 @@ import io
 
 import pytest
 from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 import seqbayes as sb
+from seqbayes.plots.style import add_legend
 
 MODEL = {
     "data": {"time": "day", "rows": [{"day": 1, "Mass (g)": 1, "fixed": 0}, {"day": 2, "Mass (g)": 2, "fixed": 1}]},
@@ -77,3 +79,11 @@ def test_a_long_label_keeps_its_unit_and_fits_the_figure(repeats):
 def test_a_bad_label_is_refused(labels, complaint):
     with pytest.raises(sb.ScenarioError, match=complaint):
         labelled(labels)
+
+
+def test_a_legend_stays_within_a_narrow_picture():
+    axes = Figure(figsize=(4.1, 2.6)).add_subplot()
+    for label in "median", "50%", "90%", "forecast", "Thickness (mm)":
+        axes.plot([], label=label)
+    add_legend(axes, 4.1)
+    assert axes.get_legend().get_window_extent().x1 < axes.figure.bbox.x1
