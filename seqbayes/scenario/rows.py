@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.dist.domains import Domain
-from seqbayes.errors import DataError, ScenarioError, suggest
+from seqbayes.errors import DataError, ScenarioError, shorten, suggest
 from seqbayes.expr import Expr
 from seqbayes.plots.text import counted
 from seqbayes.runner.series import MONTHS, Clock
@@ -162,6 +163,10 @@ class Source:
         hint = f" Or it may not be meant as a column. {near}" if near.startswith("Did") else ""
         if self.data.join and self.places.get(error.column) not in _OWN:
             hint += f" Nor is it in {self.data.join}. {suggest(error.column, self.join.header if self.join else ())}"
+        # A header such as nitrate-N, typed as it stands, reads as arithmetic on other names.
+        wholes = (each for each in error.header if folded(error.column) in re.split(r"\W+", folded(each)))
+        if error.column in self.uses and (whole := next(wholes, None)):
+            hint += f" In an expression, write col({shorten(whole, 100)!r})."
         parts = dict.fromkeys(self.options.time, "data.time")
         place = (parts | self.places).get(error.column, "data.unpivot" if self.data.unpivot else "data")
         return DataError(f"{self.file}, {place}: {error}{hint}")

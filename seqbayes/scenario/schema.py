@@ -125,6 +125,11 @@ class Document:
 
 
 def read_text(path: Path) -> str:
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".parquet", ".jsonl"):
+        raise ScenarioError(
+            f"{path} is data, but a scenario is needed: a TOML file with the model, which names its data. "
+            "To start from an example, see: seqbayes list, and seqbayes new."
+        )
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -159,6 +164,8 @@ def _remedy(text: str, fault: str) -> str:
         remedy = "Write a path with /, or in single quotes."
     elif re.search("[\u2018\u2019\u201c\u201d\u201e]", line):
         remedy = 'Use straight quotes (").'
+    elif re.search(r'''= *"[^"]*[ (=\[{]"\w.*"''', line):
+        remedy = "Inside double quotes, put text in single ones, as in \"flag == 'ND'\"."
     elif re.search("twice|overwrite|[Dd]uplicate", fault):
         remedy = "Give each key and each [table] once; blocks that repeat take double brackets, as [[update]] does."
     else:

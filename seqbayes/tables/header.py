@@ -16,9 +16,9 @@ HEADER_ROWS = 1000
 class MissingColumnError(DataError):
     """No row of a file names a column that is needed."""
 
-    def __init__(self, message: str, column: str = "") -> None:
+    def __init__(self, message: str, column: str = "", header: Iterable[str] = ()) -> None:
         super().__init__(message)
-        self.column = column
+        self.column, self.header = column, tuple(header)
 
 
 @functools.lru_cache(maxsize=256)
@@ -36,7 +36,7 @@ def missing_column(source: str, column: str, header: Iterable[str]) -> MissingCo
     hint = f'Did you mean "{shorten(longer[0], 100)}"?' if longer else suggest(column, names) or "It is empty."
     if not column.isascii() and not all(name.isascii() for name in names):
         hint += " If letters are garbled, set data.encoding."
-    return MissingColumnError(f'{source} has no column "{shorten(column, 100)}". {hint}', column)
+    return MissingColumnError(f'{source} has no column "{shorten(column, 100)}". {hint}', column, names)
 
 
 @attrs.frozen

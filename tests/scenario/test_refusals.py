@@ -16,6 +16,7 @@ MODELS = {
     "missing key": (level().replace('value = "y"', ""), "update[1].value", "missing"),
     "single brackets": (level().replace("[[update]]", "[update]"), "update", "double brackets"),
     "not TOML": ("[prior]\nx = Normal(mean=0)", "line 2", "quotes"),
+    "quotes in quotes": (level('col("y (mm)")'), "not valid TOML", "single"),
     "no prior": ("title = 'nothing'", "prior", "no unknowns"),
     "unit": (level(data='unit = "decade"'), "data.unit", "decade", "week"),
     "type": (level(more='[belief]\nparticles = "many"'), "belief.particles", "whole number"),
@@ -39,6 +40,8 @@ MODELS = {
 DATA = {
     "column": (rate(), "y,kms\n1,1", "update[1].dist", '"km"', "kms"),
     "let": (level(more="[let]\nnoise = 1").replace("x, sd=1", "x, sd=nosie"), "y\n1", 'Did you mean "noise"'),
+    "header with a hyphen": (level("nitrate-N"), "Nitrate-N\n1", "col('Nitrate-N')"),
+    "header with a unit": (level("y [mm]"), "y [mm]\n1", "col('y [mm]')"),
     "clash": (level(), "y,X\n1,1", "both an unknown and a column"),
     "text": (level(), "y\n1\n4 MPa", 'line 3, column "y"', "4 MPa"),
     "yes for 1": (COIN, "y\nYes", "line 2", "{'yes': 1, 'no': 0}[y]"),
@@ -87,6 +90,12 @@ def test_bad_data_is_refused(play, case):
     with pytest.raises(sb.SeqbayesError) as caught:
         play(text, data + "\n")
     assert all(word in str(caught.value) for word in words), caught.value
+
+
+def test_data_in_place_of_a_scenario_is_refused(tmp_path):
+    (path := tmp_path / "tests.CSV").write_text("y\n1\n")
+    with pytest.raises(sb.ScenarioError, match="is data, but a scenario is needed"):
+        sb.Scenario.load(path)
 
 
 @pytest.mark.parametrize(("sites", "words"), [("k,m\na,1\n", '"b" is not in'), ("k,m\na,1\nb,1\nb,2\n", "twice")])
