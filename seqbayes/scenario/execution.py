@@ -111,8 +111,8 @@ class Job:
         series = Series(steps, rows.starts, priors, captions, sampling, outlook.future if outlook else None)
         forecaster = Forecaster(evolution, rows.clock is not None, times, series.sampling_at)
         recorder, notes = Recorder(plan, rows, cells, forecaster, earlier), [*rows.notes, *notes]
-        parts = recorder, inspector.flags, tuple(notes), resumed, covariates, origins, horizon, outlook, pooling
-        return cls(plan, rows, series, *parts)
+        rest = recorder, inspector.flags, tuple(notes), resumed, covariates, origins, horizon, outlook, pooling
+        return cls(plan, rows, series, *rest)
 
     def run(
         self,
@@ -191,10 +191,8 @@ class Job:
             if self.resumed and (before := self.resumed[key]):
                 tick, checksum = before.tick if math.isnan(tick) else tick, checksum + checksum_of(before.belief)
             covariates = {name: pick(values, values.shape, key) for name, values in self.covariates.items()}
-            belief, origin = (
-                belief_of(finals[row], checksum),
-                None if self.origins is None else float(self.origins[key]),
-            )
+            belief = belief_of(finals[row], checksum)
+            origin = None if self.origins is None else float(self.origins[key])
             receive(key, Checkpoint(belief, step, tick, tuple(map(bool, alerts)), covariates, origin))
 
 
@@ -236,9 +234,8 @@ def try_out(job: Job) -> tuple[Rows, pl.DataFrame]:
             counts[key] = max(counts[key], taken[key] + 1)
     tried = rows.take(np.concatenate([rows.starts[key] + np.arange(counts[key]) for key in np.flatnonzero(counts)]))
     plan = job.plan
-    if job.pooling and all(
-        plan.models[0].priors[name].proper for name in plan.shared
-    ):  # one key leaves a grid too wide
+    if job.pooling and all(plan.models[0].priors[name].proper for name in plan.shared):
+        # One key alone would leave a grid too wide.
         plan = attrs.evolve(plan, method=attrs.evolve(plan.method, kind="particle", particles=_TRIED_PARTICLES))
     return tried, Job.prepare(plan, tried).run().table
 

@@ -101,7 +101,6 @@ class Reader:
 
         `known` are names that are not columns. `time` is the column that the name "time" stands for, if any.
         """
-
         finder = ColumnFinder(self.uses, place, {*self.unknowns, *known}, self.keys, time)
         return rewrite(self._expand(text), finder.replace)
 
@@ -191,9 +190,8 @@ def _make(expr: Expr, makers: Mapping[str, Any], wanted: str) -> Any:
     signature = inspect.signature(maker)
     for key, _ in expr.keywords:
         if key not in signature.parameters:
-            remedy = suggest(key, signature.parameters) + f" {SHIFTING}" * (
-                key in _SHIFT_WORDS and is_distribution(expr)
-            )
+            is_shift = key in _SHIFT_WORDS and is_distribution(expr)
+            remedy = suggest(key, signature.parameters) + f" {SHIFTING}" * is_shift
             raise ModelError(f'{expr.function} has no argument "{shorten(key)}". {remedy}')
     try:
         bound = signature.bind(*map(_argument, expr.arguments), **{key: _argument(v) for key, v in expr.keywords})

@@ -78,21 +78,25 @@ def read_models(document: schema.Document, file: str, uses: dict[str, Use]) -> t
 
 
 def _check_sharing(document: schema.Document, file: str) -> None:
-    faults = {
-        "shared": not document.data.key and "unknowns are shared among keys. Add data.key, or list them under [prior].",
-        "prior": not document.prior
-        and "the keys have no unknowns of their own. Add some; or drop data.key, and list the shared ones here.",
-        "model": document.model
-        and "rival models cannot have [shared]. Run each alone, and compare their log_evidence.",
-    }
-    for name in (name for name in document.prior if name in document.shared):
-        faults[f"prior.{name}"] = f'"{name}" is under [shared] too. Keep one of the two.'
-    for number in (number for number, alert in enumerate(document.alert, 1) if alert.clear is not None):
-        faults[f"alert[{number}].clear"] = (
-            "with [shared], any new row changes every key's past, so no alert can hold until it clears. Remove clear."
+    def refuse(place: str, why: str) -> None:
+        raise ScenarioError(f"{file}, {place}: {why}")
+
+    if not document.data.key:
+        refuse("shared", "unknowns are shared among keys. Add data.key, or list them under [prior].")
+    if not document.prior:
+        refuse(
+            "prior",
+            "the keys have no unknowns of their own. Add some; or drop data.key, and list the shared ones here.",
         )
-    for place in (place for place, fault in faults.items() if fault):
-        raise ScenarioError(f"{file}, {place}: {faults[place]}")
+    if document.model:
+        refuse("model", "rival models cannot have [shared]. Run each alone, and compare their log_evidence.")
+    for name in document.prior:
+        if name in document.shared:
+            refuse(f"prior.{name}", f'"{name}" is under [shared] too. Keep one of the two.')
+    for number, alert in enumerate(document.alert, 1):
+        if alert.clear is not None:
+            why = "with [shared], any new row changes every key's past, so no alert can hold until it clears."
+            refuse(f"alert[{number}].clear", f"{why} Remove clear.")
 
 
 def _read_model(document: schema.Document, name: str, rival: schema.Rival, file: str, uses: dict[str, Use]) -> Model:

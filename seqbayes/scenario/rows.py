@@ -97,9 +97,8 @@ class Source:
     def places(self) -> dict[str, str]:
         """Each column that is needed, and the key that asks for it."""
         named = {"data.time": self.data.time, "data.id": self.data.id}
-        places = dict.fromkeys(self.data.key, "data.key") | {
-            name: key for key, name in named.items() if name is not None
-        }
+        places = dict.fromkeys(self.data.key, "data.key")
+        places |= {name: key for key, name in named.items() if name is not None}
         return places | {use.header: use.place for use in self.uses.values() if use.header not in places}
 
     @property

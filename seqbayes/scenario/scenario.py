@@ -13,6 +13,7 @@ from seqbayes.inference.timeline import Timeline, announce
 
 if TYPE_CHECKING:
     from seqbayes.scenario.plan import Plan
+
 # A wheel holds them inside the package; a checkout, at its top.
 FOLDERS = (Path(__file__).parent / "bundled", Path(__file__).parents[2] / "scenarios")
 

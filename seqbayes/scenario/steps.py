@@ -132,10 +132,8 @@ def _read_numbers(expr: Expr, inspector: Inspector, rows: Array) -> tuple[Observ
             return Observations(column.numbers, column.relations), rows
         case Call("if", (condition, first, second)):
             rows, holds = inspector.require(condition, rows), cells.numbers(condition) != 0
-            (yes, here), (no, there) = (
-                _read_numbers(first, inspector, rows & holds),
-                _read_numbers(second, inspector, rows & ~holds),
-            )
+            yes, here = _read_numbers(first, inspector, rows & holds)
+            no, there = _read_numbers(second, inspector, rows & ~holds)
             return _either(holds, yes, no), here | there
         case Call(bound, limits) if bound in BOUNDS:
             return _read_bound(Relation[bound.upper()], limits, inspector, rows)
