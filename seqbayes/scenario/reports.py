@@ -1,6 +1,7 @@
 """Read `[report]` and `[[alert]]`: expressions in which each query, such as `mean(x)`, stands for a number."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -67,6 +68,23 @@ class Report:
                 return function in CONDITIONS
         return False
 
+    @property
+    def search(self) -> Query | None:
+        return next((query for query in self.queries.values() if query.statistic == "time_until"), None)
+
+    @property
+    def is_countdown(self) -> bool:
+        """Whether it is a `time_until` and nothing more."""
+        return self.search is not None and self.queries.get(str(self.expr)) is self.search
+
+    def told(self, row: Mapping[str, Any]) -> Any:
+        """Its value on a row of the timeline, with words in place of the null of a `time_until`."""
+        if row[self.name] is not None or self.search is None:
+            return row[self.name]
+        inputs = (value for name, value in row.items() if name.endswith("_sd") or name in self.written.names)
+        in_doubt = row["warning"] or None in inputs or not self.is_countdown
+        return "undefined, or " * bool(in_doubt) + f"not reached within {self.search.ahead}"
+
 
 @attrs.frozen
 class Alert:
@@ -75,12 +93,18 @@ class Alert:
     clear: Report | None
 
 
-def summary_columns(models: tuple[Model, ...]) -> list[str]:
-    """The names of the columns that every timeline of these models has, from `NAME_mean` to `error`."""
-    names = [f"model_{model.name}" for model in models if model.name]
+def summary_endings(models: tuple[Model, ...]) -> dict[str, list[str]]:
+    """For each unknown that the timeline shows, how its columns end: in its states, or else in `mean` and `sd`."""
+    endings = {"model": [model.name for model in models]} if models[0].name else {}
     for unknown in (name for name in shown(models[0].priors) if all(name in model.priors for model in models)):
         states = [label_text(state) for model in models for state in states_of(model.priors).get(unknown, ())]
-        names += [f"{unknown}_{ending}" for ending in dict.fromkeys(states) or ("mean", "sd")]
+        endings[unknown] = [*endings.get(unknown, ()), *(dict.fromkeys(states) or ("mean", "sd"))]
+    return endings
+
+
+def summary_columns(models: tuple[Model, ...]) -> list[str]:
+    """The names of the columns that every timeline of these models has, from `NAME_mean` to `error`."""
+    names = [f"{unknown}_{ending}" for unknown, endings in summary_endings(models).items() for ending in endings]
     return [*names, "log_evidence", "error"]
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.dist.domains import Domain
-from seqbayes.errors import DataError, ScenarioError, suggest
+from seqbayes.errors import DataError, ScenarioError, shorten, suggest
 from seqbayes.expr import Expr
 from seqbayes.plots.text import counted
-from seqbayes.runner.series import Clock
+from seqbayes.runner.series import MONTHS, Clock
 from seqbayes.scenario import schema
 from seqbayes.scenario.cells import Cells, Inspector
 from seqbayes.scenario.columns import ELAPSED, Use
@@ -96,9 +97,8 @@ class Source:
     def places(self) -> dict[str, str]:
         """Each column that is needed, and the key that asks for it."""
         named = {"data.time": self.data.time, "data.id": self.data.id}
-        places = dict.fromkeys(self.data.key, "data.key") | {
-            name: key for key, name in named.items() if name is not None
-        }
+        places = dict.fromkeys(self.data.key, "data.key")
+        places |= {name: key for key, name in named.items() if name is not None}
         return places | {use.header: use.place for use in self.uses.values() if use.header not in places}
 
     @property
@@ -162,6 +162,10 @@ class Source:
         hint = f" Or it may not be meant as a column. {near}" if near.startswith("Did") else ""
         if self.data.join and self.places.get(error.column) not in _OWN:
             hint += f" Nor is it in {self.data.join}. {suggest(error.column, self.join.header if self.join else ())}"
+        # A header such as nitrate-N, typed as it stands, reads as arithmetic on other names.
+        wholes = (each for each in error.header if folded(error.column) in re.split(r"\W+", folded(each)))
+        if error.column in self.uses and (whole := next(wholes, None)):
+            hint += f" In an expression, write col({shorten(whole, 100)!r})."
         parts = dict.fromkeys(self.options.time, "data.time")
         place = (parts | self.places).get(error.column, "data.unpivot" if self.data.unpivot else "data")
         return DataError(f"{self.file}, {place}: {error}{hint}")
@@ -247,7 +251,7 @@ class Source:
         clock = readable_times(inspector, name)
         if np.isnan(clock.ticks).all():  # a new state, or a batch of a stream, may have no time to judge by
             return clock
-        if not clock.dated and self.data.unit in ("week", "year") and _DAY_COUNTS.holds(clock.ticks).all():
+        if not clock.dated and self.data.unit in ("week", *MONTHS) and _DAY_COUNTS.holds(clock.ticks).all():
             raise DataError(
                 f"{table.name}: the times look like a spreadsheet's day counts, but data.unit applies only to dates. "
                 "Format the column as dates, or remove data.unit."
