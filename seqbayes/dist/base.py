@@ -1,36 +1,41 @@
 """A distribution is data: a family, and an expression for each parameter. Observing one makes a likelihood.
 
-With values for its names, a distribution is a `Law`.
+With values for its names, a distribution is a `Law`. `Distribution` and `Observed` share this module because each needs
+the other: the first makes the second, which asks it for laws and shapes.
 """
 
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.dist.faults import (
+    Fault,
+    any_undefined,
+    covariate_gaps,
+    faulty_rows,
+    not_numbers,
+    not_whole,
+    rounding_matters,
+)
 from seqbayes.dist.law import Law, zero_where_invalid
 from seqbayes.dist.namesakes import family_for, is_belief, only_of_beliefs
-from seqbayes.dist.thresholds import MOST_COPIES, MOST_ROUNDING, ROUNDING_ERROR
+from seqbayes.dist.thresholds import MOST_COPIES
 from seqbayes.errors import DataError, ImpossibleObservationError, ModelError, shorten, suggest
 from seqbayes.expr import (
-    ROUNDING,
     Expr,
     Label,
     Scope,
     Value,
     as_numbers,
-    culprit,
     evaluate_numbers,
     explain_nan,
-    gaps,
-    label_key,
     never_rounds,
-    pack,
     pick,
 )
 from seqbayes.likelihoods import (
@@ -48,12 +53,6 @@ from seqbayes.likelihoods import (
 )
 from seqbayes.likelihoods.base import blocks_of
 from seqbayes.likelihoods.history import merged_rows
-
-Fault: TypeAlias = tuple[Numbers, Callable[[int], str]]
-"""The rows on which something is wrong, and what to say about one of them."""
-
-_PROBED_LEVELS = np.r_[1e-4, 1e-3, (np.arange(28) + 0.5) / 28, 1 - 1e-3, 1 - 1e-4]
-_NON_DETECTS = {"nd", "n.d.", "bdl", "lod", "loq", "not detected", "non-detect"}
 
 
 class Distribution(ABC):
@@ -142,7 +141,7 @@ class Distribution(ABC):
 
     def undefined_at(self, scope: Scope) -> Numbers:
         """Where a parameter is NaN."""
-        return functools.reduce(np.logical_or, (np.isnan(evaluate_numbers(e, scope)) for e in self.expressions), False)
+        return any_undefined(self.expressions, scope)
 
     def refuse_nan(self, scope: Scope) -> None:
         for expr in self.expressions:
@@ -168,21 +167,9 @@ class Distribution(ABC):
 
     def value_faults(self, observations: Observations) -> Iterator[Fault]:
         """Values that are not of the kind that this distribution describes."""
-        y = as_numbers(observations.values)
-
-        def not_a_number(row: int) -> str:
-            text = observations.describe(row)
-            if label_key(text) in _NON_DETECTS:
-                return f'"{text}" is a non-detect with no limit. Write it with its detection limit, such as "<0.5".'
-            return f'"{text}" is not a finite number. Give a number, a bound such as "<5", or a blank.'
-
-        yield ~np.isfinite(y), not_a_number
+        yield not_numbers(observations)
         if self.discrete:
-            fraction = observations.having(Relation.EXACT) & (np.floor(y) != y)
-            yield (
-                fraction,
-                lambda row: f"{observations.describe(row)} is not a whole number, as {self} needs. Correct it.",
-            )
+            yield not_whole(observations, self)
 
     def parameter_faults(self, covariates: Scope) -> Iterator[Fault]:
         """Rows whose covariates alone put a parameter outside its domain."""
@@ -296,13 +283,9 @@ class Observed(Likelihood):
         distribution.require_proper("describe an observation")
         found = [*distribution.value_faults(self.observations)]
         if self.covariates:
-            found += [*covariate_gaps(distribution.expressions, self.covariates)]
+            found += covariate_gaps(distribution.expressions, self.covariates)
             found += distribution.parameter_faults(self.covariates)
-        bad = np.zeros(len(self), bool)
-        for rows, _ in found:
-            bad |= rows
-        for row in np.flatnonzero(bad & self.observations.present).tolist():
-            yield row, next(say(row) for rows, say in found if np.broadcast_to(rows, bad.shape)[row])
+        yield from faulty_rows(found, self.observations.present)
 
     def refuse_impossible(self) -> None:
         if (self.distribution.is_unbounded and not self.covariates) or self.distribution.labels:
@@ -317,15 +300,8 @@ class Observed(Likelihood):
     def may_round(self) -> bool:
         return self.distribution.rounded is not None
 
-    @quiet
     def rounding_warning(self, at: Scope, weights: Array) -> str | None:
-        if not self.may_round:
-            return None
-        picks = np.searchsorted(np.cumsum(weights), np.sum(weights) * _PROBED_LEVELS)
-        index = np.unravel_index(picks, np.shape(weights))
-        points = {name: pack(pick(at[name], weights.shape, i) for i in zip(*index, strict=True)) for name in at}
-        moved = self.log_value({**points, ROUNDING: ROUNDING_ERROR}, or_nan=True) - self.log_value(points, or_nan=True)
-        if not np.any(moved > MOST_ROUNDING):
+        if not (self.may_round and rounding_matters(self, at, weights)):
             return None
         return (
             f'the probability "{shorten(self.distribution.rounded)}" comes so near 0 or 1 that rounding changes '
@@ -454,21 +430,6 @@ class Observed(Likelihood):
 
     def as_sample(self, mean: str, sd: str) -> Sample | None:
         return self.distribution.as_sample(mean, sd, self.observations, self.covariates)
-
-
-def covariate_gaps(expressions: Sequence[Expr], covariates: Scope) -> Iterator[Fault]:
-    """Rows on which an expression needs a covariate that is blank, or is text in place of a number."""
-    for expr in expressions:
-        for part, rows in gaps(expr, covariates):
-
-            def say(row: int, part: Expr = part) -> str:
-                point = {name: pick(covariates[name], covariates[name].shape, row) for name in part.names}
-                name = str(culprit(part, point))
-                if name in point and not isinstance(point[name], str):
-                    return f'"{name}" is blank, but a value is needed. Fill it in.'
-                return explain_nan(part, point)
-
-            yield rows, say
 
 
 def _log_bound(law: Law, relation: Relation, limit: Array, upper: Array | None) -> Numbers:

@@ -8,8 +8,9 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.dist.base import Distribution, Fault
+from seqbayes.dist.base import Distribution
 from seqbayes.dist.chances import ChanceTable, entries_of, is_table, sums_to_one
+from seqbayes.dist.faults import Fault
 from seqbayes.dist.law import TIE, Law
 from seqbayes.errors import ModelError, shorten, suggest
 from seqbayes.expr import (

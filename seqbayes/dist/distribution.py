@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Self
 import attrs
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.dist.base import Distribution, Fault
+from seqbayes.dist.base import Distribution
 from seqbayes.dist.domains import REAL, Domain
+from seqbayes.dist.faults import Fault
 from seqbayes.dist.law import Law
 from seqbayes.dist.namesakes import NamesakeError, belief_for
 from seqbayes.errors import shorten

@@ -9,8 +9,9 @@ import attrs
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers, quiet
-from seqbayes.dist.base import Distribution, Fault, require_distribution
+from seqbayes.dist.base import Distribution, require_distribution
 from seqbayes.dist.counts import CountLaw
+from seqbayes.dist.faults import Fault
 from seqbayes.dist.law import Law
 from seqbayes.dist.thresholds import MOST_SUMMED
 from seqbayes.errors import ModelError

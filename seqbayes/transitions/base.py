@@ -8,7 +8,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.dist import Distribution
-from seqbayes.dist.base import Fault
+from seqbayes.dist.faults import Fault
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Expr, Label, Scope, as_numbers, label_text, pack
 

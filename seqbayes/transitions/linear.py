@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from seqbayes.arrays import Array, Numbers, frozen_array, quiet, side_by_side
 from seqbayes.dist import Distribution, Normal
-from seqbayes.dist.base import Fault
 from seqbayes.dist.domains import NON_NEGATIVE, REAL
+from seqbayes.dist.faults import Fault
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import (
     Call,

@@ -4,7 +4,6 @@ Blocks are cut by the data alone, so the results are the same on any number of t
 """
 
 import contextlib
-import functools
 import itertools
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -14,8 +13,9 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from seqbayes.arrays import Array, Numbers
+from seqbayes.dist.faults import any_undefined
 from seqbayes.errors import ModelError, SeqbayesError
-from seqbayes.expr import Expr, Scope, evaluate_numbers
+from seqbayes.expr import Expr, Scope
 from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
 from seqbayes.transitions import Move
@@ -160,5 +160,4 @@ def depends_on(expressions: Sequence[Expr], parameters: Collection[str]) -> bool
 
 def log_fates(sound: Numbers, expressions: Sequence[Expr], scope: Scope) -> Array:
     """What each point adds to the log likelihood: 0 if it is sound, or else `-inf`, or NaN where an expression is."""
-    undefined = functools.reduce(np.logical_or, (np.isnan(evaluate_numbers(e, scope)) for e in expressions), False)
-    return np.where(sound, 0.0, np.where(undefined, np.nan, -np.inf))
+    return np.where(sound, 0.0, np.where(any_undefined(expressions, scope), np.nan, -np.inf))
