@@ -52,7 +52,7 @@ from seqbayes.likelihoods import (
     shape_of,
 )
 from seqbayes.likelihoods.base import blocks_of
-from seqbayes.likelihoods.history import merged_rows
+from seqbayes.likelihoods.merging import merged_rows
 
 
 class Distribution(ABC):
@@ -403,17 +403,8 @@ class Observed(Likelihood):
 
     def merged(self, others: Sequence[Any]) -> list[Likelihood]:
         parts: list[Observed] = [self, *others]
-        columns, counts = merged_rows([part.observations for part in parts], [part.covariates for part in parts])
-        values, relations, uppers, *covariates = columns
-        exact = relations == Relation.EXACT
-        if not covariates and exact.sum() > 2:
-            summary = self.distribution.summarise(as_numbers(values)[exact], counts[exact])
-            if summary is not None:
-                values, counts = np.r_[summary[0], as_numbers(values)[~exact]], np.r_[summary[1], counts[~exact]]
-                relations, uppers = (np.r_[np.zeros(len(summary[0])), rest[~exact]] for rest in (relations, uppers))
-        seen = Observations(values, counts=None if (counts == 1).all() else counts)
-        seen = seen if exact.all() else attrs.evolve(seen, relations=relations.astype(np.int8), uppers=uppers)
-        return [Observed(self.distribution, seen, dict(zip(self.covariates, covariates, strict=True)))]
+        seen, covariates = [part.observations for part in parts], [part.covariates for part in parts]
+        return [Observed(self.distribution, *merged_rows(seen, covariates, self.distribution.summarise))]
 
     def as_counts(self, name: str) -> Counts | None:
         return self.distribution.as_counts(name, self.observations, self.covariates)

@@ -14,7 +14,7 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, frozen_array
 from seqbayes.errors import ModelError, shorten, suggest
-from seqbayes.expr import Label, Scope, as_labels, label_key, label_text
+from seqbayes.expr import Label, Labels, Scope, as_labels, label_key, label_text
 from seqbayes.hidden import shown
 from seqbayes.likelihoods.shapes import Counts, Events, Reading, Readings, Sample
 
@@ -196,7 +196,7 @@ class LogLikelihood(Likelihood):
 
 
 def _plain(value: Any) -> Array:
-    return np.asarray(np.array(value.levels)[value.codes] if hasattr(value, "levels") else value)
+    return np.asarray(np.array(value.levels)[value.codes] if isinstance(value, Labels) else value)
 
 
 @attrs.frozen(eq=False)

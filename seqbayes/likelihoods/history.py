@@ -1,17 +1,18 @@
 """The likelihoods that a belief has absorbed, kept so that they can be evaluated again at new points."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.expr import Labels, Scope, Value, as_labels
+from seqbayes.expr import Scope
 from seqbayes.likelihoods.base import Integrating, Likelihood, Moments, shape_of
-from seqbayes.likelihoods.observations import Observations
 
 Prior = TypeVar("Prior")
+
+_FEWEST_FOLDED = 64  # new rows: enough to repay a merge
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -30,7 +31,7 @@ class History:
 
     def add(self, likelihood: Likelihood) -> "History":
         longer = History((likelihood,), self, self.loose_rows + len(likelihood), self.folded_rows)
-        return longer.folded() if longer.loose_rows > 64 + self.folded_rows // 4 else longer
+        return longer.folded() if longer.loose_rows > _FEWEST_FOLDED + self.folded_rows // 4 else longer
 
     def folded(self) -> "History":
         """The same history with no links: the form to evaluate many times, and to store."""
@@ -76,36 +77,3 @@ class History:
 
     def __repr__(self) -> str:
         return f"History({self.loose_rows + self.folded_rows} rows)"
-
-
-def merged_rows(parts: Sequence[Observations], covariates: Sequence[Scope]) -> tuple[list[Value], Array]:
-    """One row of each set of identical rows that have any weight, and the set's total weight.
-
-    The columns are the values, the relations, the upper limits and then the covariates.
-    """
-    weights = np.concatenate([part.weights for part in parts])
-    columns = [
-        joined_columns([part.values for part in parts]),
-        np.concatenate([_filled(part.relations, len(part)) for part in parts]),
-        np.concatenate([_filled(part.uppers, len(part)) for part in parts]),
-        *(joined_columns([each[name] for each in covariates]) for name in covariates[0]),
-    ]
-    keys = np.array([column.codes if isinstance(column, Labels) else column for column in columns], float)
-    order = np.flatnonzero(weights)
-    order = order[np.lexsort(keys[:, order])]
-    starts = np.flatnonzero(np.diff(keys[:, order], prepend=np.nan).any(axis=0))
-    return [column[order[starts]] for column in columns], np.add.reduceat(weights[order], starts)
-
-
-def _filled(values: Array | None, rows: int) -> Array:
-    return np.zeros(rows) if values is None else np.nan_to_num(values)
-
-
-def joined_columns(columns: list[Value]) -> Value:
-    """One after another. If any holds labels, all become labels."""
-    if not any(isinstance(column, Labels) for column in columns):
-        return np.concatenate(columns)
-    parts = [as_labels(column) for column in columns]
-    positions = {level: i for i, level in enumerate(dict.fromkeys(level for part in parts for level in part.levels))}
-    codes = [np.array([*(positions[level] for level in part.levels), -1])[part.codes] for part in parts]
-    return Labels(np.concatenate(codes), tuple(positions))

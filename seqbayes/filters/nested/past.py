@@ -14,7 +14,7 @@ from seqbayes.expr import Value, pack
 from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood, Observations
-from seqbayes.likelihoods.history import joined_columns
+from seqbayes.likelihoods.merging import joined_columns
 from seqbayes.transitions import Move
 from seqbayes.transitions.reading import read_transitions
 
