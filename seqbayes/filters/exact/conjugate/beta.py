@@ -12,8 +12,9 @@ from seqbayes.dist.domains import COUNT
 from seqbayes.dist.law import Law
 from seqbayes.dist.stirling import binomial_deviance, log_rising
 from seqbayes.expr import Constant, Name, Scope, call, evaluate_numbers
-from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, known_law
+from seqbayes.filters.exact.conjugate.filter import Parameters, Priors, known_law
 from seqbayes.filters.exact.conjugate.plan import Rows
+from seqbayes.filters.exact.conjugate.totals import AdditiveFilter
 from seqbayes.kernels.conjugate import BETA
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals import Univariate
@@ -22,7 +23,7 @@ _MOST_CHANCES = 2**22  # a table of every count's chance: 32 MB
 _MOST_LISTED_TRIALS = 1000  # past this, a table for each row of a timeline is slower than a filter at a time
 
 
-class BetaFilter(ConjugateFilter):
+class BetaFilter(AdditiveFilter):
     __slots__ = ()
     kind = form = "beta"
     family = BETA
@@ -48,10 +49,10 @@ class BetaFilter(ConjugateFilter):
             log_peak -= binomial_deviance(u, v, -np.log1p(misses / hits), -np.log1p(hits / misses))[0].sum()
         return log_peak, hits, misses, 0.0
 
-    def log_offsets(self, u: Array, v: Array) -> Array:
+    def _log_offsets(self, u: Array, v: Array) -> Array:
         return np.asarray(special.xlogy(u + v, u + v) - special.xlogy(u, u) - special.xlogy(v, v))
 
-    def log_gains(self, first: Array, second: Array, u: Array, v: Array) -> Array:
+    def _log_gains(self, first: Array, second: Array, u: Array, v: Array) -> Array:
         return np.asarray(log_rising(first, u) + log_rising(second, v) - log_rising(first + second, u + v))
 
     def laws(self, parameters: Parameters) -> dict[str, Law]:

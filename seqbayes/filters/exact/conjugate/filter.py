@@ -15,13 +15,12 @@ import numpy as np
 from seqbayes import marginals
 from seqbayes.arrays import Array, Numbers, quiet
 from seqbayes.dist import Distribution
-from seqbayes.dist.base import Observed
 from seqbayes.dist.law import Law
 from seqbayes.errors import Answer, DataError, ModelError, shorten
 from seqbayes.expr import Expr, Scope, Value
 from seqbayes.filters.exact.blocks import log_fates
 from seqbayes.filters.exact.conjugate.laws import chance_of, law_of
-from seqbayes.filters.exact.conjugate.plan import HUGE, Rows, plan_each
+from seqbayes.filters.exact.conjugate.plan import Rows, plan_each
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, smooth_still
@@ -33,8 +32,6 @@ from seqbayes.transitions import Move
 
 Parameters: TypeAlias = Sequence[Numbers]
 Priors: TypeAlias = Mapping[str, Distribution]
-
-_MOST_SUMMED = 1e6  # counts for which log-gammas are still right to 1e-8
 
 
 @attrs.frozen(eq=False)
@@ -70,13 +67,9 @@ class ConjugateFilter(ExactFilter):
     def _total(self, log_constant: Array, u: Array, v: Array) -> tuple[float, float, float, float]:
         """Many rows as one, in the terms that `absorb` takes."""
 
-    def log_offsets(self, u: Array, v: Array) -> Array:
-        """For Beta and Gamma: each row's log likelihood has this constant, besides its log peak."""
-        raise NotImplementedError
-
-    def log_gains(self, first: Array, second: Array, u: Array, v: Array) -> Array:
-        """And this is the log of the prior mean of the rest, for each key's totals."""
-        raise NotImplementedError
+    def given_totals(self, states: Array, steps: Steps, parameters: Scope, firsts: Array) -> Array | None:
+        """A batch's last states in `scan_each`, if nothing moves and they follow from each key's totals."""
+        return None
 
     @classmethod
     def batch_of(cls, priors: Priors, covariates: Scope, count: int) -> Batch | None:
@@ -252,35 +245,14 @@ class ConjugateBatch(Batch):
         """As `KalmanBatch.scan_each`. To the kernel, each key at each value of the parameters is one more key."""
         firsts, template = starts[:-1], self.template
         count, width = len(self) // len(firsts), self.states.shape[1]
-        if latest and not steps.acting_moves and (later := self._given_totals(steps, parameters, firsts)) is not None:
-            return later
+        still = latest and not steps.acting_moves
+        if still and (states := template.given_totals(self.states, steps, parameters, firsts)) is not None:
+            return attrs.evolve(self, states=states)
         tables = plan_each(steps, self.unknowns[0], parameters, count, template.rows, template.state_of)
         starts = np.append(np.add.outer(np.arange(count) * len(steps), firsts), count * len(steps))
         states = self.states.reshape(-1, count, width).swapaxes(0, 1).reshape(-1, width)
         states, _ = self._through(states, starts, np.ones(starts[-1], bool), tables, latest=latest)
         return attrs.evolve(self, states=states.reshape(count, -1, width).swapaxes(0, 1).reshape(-1, width))
-
-    @quiet
-    def _given_totals(self, steps: Steps, parameters: Scope, firsts: Array) -> Self | None:
-        """Keys that stay still need only their totals, unless those are so large that a textbook formula cancels."""
-        template = self.template
-        log_evidence, first, second = np.moveaxis(self.states.reshape(len(firsts), -1, 3), -1, 0)
-        for seen in steps.likelihoods:
-            assert isinstance(seen, Observed)
-            rows = template.rows(across := seen.across(parameters))
-            assert rows is not None
-            fits, log_peak, u, v = rows
-            logs = log_peak + template.log_offsets(u, v)
-            if not (fits := fits & (v < HUGE)).all():
-                scope = {**across.covariates, self.unknowns[0]: 0.5}
-                logs = np.where(fits, logs, log_fates(fits, seen.distribution.expressions, scope))
-                u, v = np.where(fits, u, 0.0), np.where(fits, v, 0.0)
-            logs, u, v = (each if len(firsts) == len(each) else np.add.reduceat(each, firsts) for each in (logs, u, v))
-            if not (u + v * (template.family == kernels.BETA)).max() < _MOST_SUMMED:
-                return None
-            log_evidence = log_evidence + logs + template.log_gains(first, second, u, v)
-            first, second = first + u, second + v
-        return attrs.evolve(self, states=np.stack([log_evidence, first, second], axis=-1).reshape(-1, 3))
 
     def _through(
         self, states: Array, starts: Array, usable: Array, tables: tuple[Array, Array, Array], *, latest: bool

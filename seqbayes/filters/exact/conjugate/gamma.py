@@ -11,14 +11,15 @@ from seqbayes.dist.gamma import GammaLaw, exposure_in
 from seqbayes.dist.law import Law
 from seqbayes.dist.stirling import deviance, log_rising
 from seqbayes.expr import Scope
-from seqbayes.filters.exact.conjugate.filter import ConjugateFilter, Parameters, Priors, known_law
+from seqbayes.filters.exact.conjugate.filter import Parameters, Priors, known_law
 from seqbayes.filters.exact.conjugate.laws import LomaxLaw
 from seqbayes.filters.exact.conjugate.plan import Rows
+from seqbayes.filters.exact.conjugate.totals import AdditiveFilter
 from seqbayes.kernels.conjugate import GAMMA
 from seqbayes.likelihoods import Likelihood
 
 
-class GammaFilter(ConjugateFilter):
+class GammaFilter(AdditiveFilter):
     __slots__ = ()
     kind = form = "gamma"
     family = GAMMA
@@ -48,10 +49,10 @@ class GammaFilter(ConjugateFilter):
             log_peak -= lost if exposure else lost + events
         return log_peak, events, exposure, 0.0
 
-    def log_offsets(self, u: Array, v: Array) -> Array:
+    def _log_offsets(self, u: Array, v: Array) -> Array:
         return np.asarray(u * np.log(np.where(v > 0, v, 1.0)) + (u - special.xlogy(u, u)))
 
-    def log_gains(self, first: Array, second: Array, u: Array, v: Array) -> Array:
+    def _log_gains(self, first: Array, second: Array, u: Array, v: Array) -> Array:
         log_total = np.log(second + v)
         growth = np.where(v < second, np.log1p(v / second), log_total - np.log(second))
         return np.asarray(log_rising(first, u) - first * growth - u * log_total)
