@@ -2,12 +2,11 @@
 
 A belief's `weights` are its probabilities while each is zero or at least `FAINT`: no product of two can then underflow.
 When a state grows fainter, or a table has such an entry, the weights become logs until every state has come back.
-
-A table is `(plain, logs, bold)`: its entries both ways, and for each whether the plain ones are free of faint values.
 """
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +20,22 @@ LOG_FAINT = math.log(FAINT)
 MOVE, WEIGH, FADE = range(3)
 _MANY_LANES = 32  # columns summed at once: 32 fill half of the vector registers of AVX2
 
-Table = tuple[Array, Array, Array]
+
+class Table(NamedTuple):
+    """Vectors or matrices, each held both ways."""
+
+    plain: Array
+    logs: Array
+    safe: Array
+    """For each, whether it is free of faint values, so that its plain form can be used."""
+
+
+class Beliefs(NamedTuple):
+    """They lie along the last axis of each array."""
+
+    weights: Array
+    in_logs: Array
+    log_evidence: Array
 
 
 def _panel(size: int) -> int:
@@ -44,7 +58,7 @@ def as_table(logs: Array) -> Table:
         for k, j in enumerate(range(0, size, panel)):
             plain[:, k, :, : size - j] = whole[..., j : j + panel]
     faint = (logs < LOG_FAINT) & (logs > -np.inf)
-    return plain, np.ascontiguousarray(logs), np.asarray(~faint.any(axis=tuple(range(1, logs.ndim))))
+    return Table(plain, np.ascontiguousarray(logs), np.asarray(~faint.any(axis=tuple(range(1, logs.ndim)))))
 
 
 def _compiled_multiply() -> Callable[[Array, Array, Array, int, int], None]:
@@ -132,9 +146,9 @@ def _settle_logs(weights: Array, size: int) -> tuple[bool, float]:
 def _move_logs(weights: Array, table: Table, entry: int, spare: Array, out: Array, size: int) -> bool:
     for i in range(size):
         spare[i] = math.exp(weights[i])
-    _multiply(spare, table[0][entry], out, size, 0)
+    _multiply(spare, table.plain[entry], out, size, 0)
     for j in range(size):
-        out[j] = math.log(out[j]) if out[j] > FAINT else _log_inflow(weights, table[1], entry, j, size)
+        out[j] = math.log(out[j]) if out[j] > FAINT else _log_inflow(weights, table.logs, entry, j, size)
     for j in range(size):
         weights[j] = out[j]
     return _settle_logs(weights, size)[0]
@@ -145,8 +159,8 @@ def move(
     weights: Array, in_logs: bool, table: Table, entry: int, spare: Array, out: Array, size: int, turn: int
 ) -> bool:
     """Multiply the weights by a transition matrix. Returns whether they are now logs."""
-    if not in_logs and table[2][entry]:
-        _multiply(weights, table[0][entry], out, size, turn)
+    if not in_logs and table.safe[entry]:
+        _multiply(weights, table.plain[entry], out, size, turn)
         return _settle_plain(weights, out, 1.0, size)
     if not in_logs:
         _take_logs(weights, size)
@@ -156,9 +170,9 @@ def move(
 @sized
 def weigh(weights: Array, in_logs: bool, table: Table, entry: int, size: int) -> tuple[bool, float]:
     """Bayes' rule, for a likelihood of at most 1. Returns whether the weights are now logs, and the log evidence."""
-    if in_logs or not table[2][entry]:
-        return fade(weights, in_logs, 1.0, table[1], entry, size)
-    total, likelihood, whole = 0.0, table[0][entry], size - size % width()
+    if in_logs or not table.safe[entry]:
+        return fade(weights, in_logs, 1.0, table.logs, entry, size)
+    total, likelihood, whole = 0.0, table.plain[entry], size - size % width()
     for i in range(0, whole, width()):
         store(weights, i, load(weights, i, 1, width()) * load(likelihood, i, 1, width()), width())
     for i in range(whole, size):
@@ -192,26 +206,25 @@ def forward(
     keys: tuple[int, int],
     cursors: Array,
     ends: Array,
-    beliefs: tuple[Array, Array, Array],
-    trail: tuple[Array, Array, Array],
+    beliefs: Beliefs,
+    trail: Beliefs,
     gains: bool,
     work: tuple[Array, Array, Array],
 ) -> None:
     """Advance each key's belief and cursor through a block of rows, stopping short of an impossible one.
 
     On a row, operation `k` uses the entry `entries[k, row]` of its table, or is skipped if that is negative. A vector's
-    scalar is the log of the factor taken out of a likelihood, or the power of a fading. Beliefs are columns of
-    `(weights, in_logs, log_evidence)`; the one after each row goes into `trail`, unless that is empty. With `gains`, it
-    gets only the row's own log evidence.
+    scalar is the log of the factor taken out of a likelihood, or the power of a fading. The belief after each row goes
+    into `trail`, unless that is empty. With `gains`, it gets only the row's own log evidence.
     """
     weights, spare, out = work
     size = len(unrolled) if len(unrolled) else len(weights)
     for key in range(keys[0], keys[1]):
         row, end = -1, min(ends[key], first + entries.shape[1])
         while cursors[key] >= first and row < end:  # a second pass stops short of the row that failed
-            row, in_logs, log_evidence = cursors[key], beliefs[1][key], beliefs[2][key]
+            row, in_logs, log_evidence = cursors[key], beliefs.in_logs[key], beliefs.log_evidence[key]
             for i in range(size):
-                weights[i] = beliefs[0][i, key]
+                weights[i] = beliefs.weights[i, key]
             while row < end:
                 total = 0.0
                 for k in range(len(kinds)):
@@ -224,13 +237,13 @@ def forward(
                         in_logs, gain = weigh(weights, in_logs, vectors, entry, size)
                         total += gain + scalars[entry]
                     else:
-                        in_logs, gain = fade(weights, in_logs, scalars[entry], vectors[1], entry, size)
+                        in_logs, gain = fade(weights, in_logs, scalars[entry], vectors.logs, entry, size)
                         total = total if gain > -math.inf else gain
                 log_evidence += total
                 if log_evidence == -math.inf:
                     row, end = -1, row
                     break
-                if len(trail[1]):
+                if len(trail.in_logs):
                     _store(trail, row, weights, in_logs, total if gains else log_evidence, size)
                 row += 1
             else:
@@ -239,9 +252,7 @@ def forward(
 
 
 @sized
-def _store(
-    into: tuple[Array, Array, Array], at: int, weights: Array, in_logs: bool, evidence: float, size: int
-) -> None:
+def _store(into: Beliefs, at: int, weights: Array, in_logs: bool, evidence: float, size: int) -> None:
     for i in range(size):
-        into[0][i, at] = weights[i]
-    into[1][at], into[2][at] = in_logs, evidence
+        into.weights[i, at] = weights[i]
+    into.in_logs[at], into.log_evidence[at] = in_logs, evidence

@@ -16,7 +16,7 @@ from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
 from seqbayes.filters.exact import blocks
 from seqbayes.filters.exact.chain.blend import Blend
-from seqbayes.filters.exact.chain.forward import Forward, room
+from seqbayes.filters.exact.chain.forward import Forward, empty_trail
 from seqbayes.filters.exact.chain.plan import across_states, log_matrix, plan_each, read_fading, scaled
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.points import PointFilter
@@ -177,9 +177,9 @@ class ChainBatch(Batch):
         return columns | {"log_evidence": self.log_evidence, "error": np.broadcast_to(0.0, len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool, backward: bool = False) -> tuple[Self, Array]:
-        size, length = len(self.states), 0 if latest else len(steps)
-        filters = np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence)
-        operations, trail = len(steps) * (1 + len(steps.moves) + len(steps.likelihoods)), room(size, length)
+        size, operations = len(self.states), len(steps) * (1 + len(steps.moves) + len(steps.likelihoods))
+        filters = chain.Beliefs(np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence))
+        trail = empty_trail(size, 0 if latest else len(steps))
         kernel = chain.forward.choose(operations * (2e-6 + 6e-7 * size), blocks.unrolled(size))
         taken = Forward(kernel, self.name, self.states, steps, backward, trail).scan(filters, starts)
         if latest:

@@ -5,7 +5,6 @@ from the rows just before it. The guess is checked when the first half ends, so 
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -16,9 +15,7 @@ from seqbayes.filters.exact import blocks
 from seqbayes.filters.exact.chain.plan import Plan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain
-
-Beliefs: TypeAlias = tuple[Array, Array, Array]
-"""The weights, whether they are logs, and the log evidence. The beliefs lie along the last axis."""
+from seqbayes.kernels.chain import Beliefs
 
 LEAD = 256
 """Rows from which to guess."""
@@ -27,8 +24,8 @@ WORTH_HALVING = 2**21
 _PAGE = 512  # floats
 
 
-def room(size: int, rows: int) -> Beliefs:
-    return np.empty((size, rows)), np.empty(rows, bool), np.empty(rows)
+def empty_trail(size: int, rows: int) -> Beliefs:
+    return Beliefs(np.empty((size, rows)), np.empty(rows, bool), np.empty(rows))
 
 
 @attrs.frozen(eq=False)
@@ -44,19 +41,20 @@ class Forward:
     def scan(self, beliefs: Beliefs, starts: Array) -> Array:
         """Advance each key's belief in place. Returns how many rows it took."""
         first, middle, last = int(starts[0]), int(starts[0] + starts[-1]) // 2, int(starts[-1])
-        is_long = len(starts) == 2 and self.trail[0].size >= WORTH_HALVING and middle - first > 2 * LEAD
+        numbers = self.trail.weights.size
+        is_long = len(starts) == 2 and numbers >= WORTH_HALVING and middle - first > 2 * LEAD
         if not (is_long and (guess := self._guess(beliefs, middle))):
             return self.in_order(beliefs, starts)
         # The first write to a page is slow, and both halves would wait for the same ones.
-        pages = np.array_split(self.trail[0].ravel()[::_PAGE], 2)
-        blocks.shared_out(lambda some: np.copyto(some, 0.0), pages, self.trail[0].size)
+        pages = np.array_split(self.trail.weights.ravel()[::_PAGE], 2)
+        blocks.shared_out(lambda some: np.copyto(some, 0.0), pages, numbers)
         halves = (beliefs, np.array([first, middle]), False), (_take(guess, [0]), np.array([middle, last]), True)
-        early, late = blocks.shared_out(lambda half: self.in_order(*half), halves, self.trail[0].size)
+        early, late = blocks.shared_out(lambda half: self.in_order(*half), halves, numbers)
         if early < middle - first:
             return early
         if not _agree(beliefs, guess):
-            return early + self.in_order(beliefs, halves[1][1])
-        log_evidence = self.trail[2][middle - 1 : middle + late.item()]
+            return early + self.in_order(beliefs, np.array([middle, last]))
+        log_evidence = self.trail.log_evidence[middle - 1 : middle + late.item()]
         np.cumsum(log_evidence, out=log_evidence)
         for part, column in zip(beliefs, self.trail, strict=True):
             part[..., 0] = column[..., middle - 1 + late.item()]
@@ -65,7 +63,8 @@ class Forward:
     def _guess(self, start: Beliefs, row: int) -> Beliefs | None:
         """The belief before a row, if starting twice as far back leads to the same one."""
         steps, both = self.steps.take(np.r_[row - LEAD : row, row - 2 * LEAD : row]), _take(start, [0, 0])
-        attrs.evolve(self, steps=steps, trail=room(len(self.states), 0)).in_order(both, LEAD * np.array([0, 1, 3]))
+        trial = attrs.evolve(self, steps=steps, trail=empty_trail(len(self.states), 0))
+        trial.in_order(both, LEAD * np.array([0, 1, 3]))
         return guess if _agree(guess := _take(both, [0]), _take(both, [1])) else None
 
     def in_order(self, beliefs: Beliefs, starts: Array, gains: bool = False) -> Array:
@@ -84,8 +83,8 @@ class Forward:
 
 
 def _take(beliefs: Beliefs, which: list[int]) -> Beliefs:
-    return beliefs[0].take(which, axis=1), beliefs[1][which], beliefs[2][which]
+    return Beliefs(*(part.take(which, axis=-1) for part in beliefs))
 
 
 def _agree(a: Beliefs, b: Beliefs) -> bool:
-    return np.array_equal(a[0], b[0]) and np.array_equal(a[1], b[1])
+    return np.array_equal(a.weights, b.weights) and np.array_equal(a.in_logs, b.in_logs)

@@ -40,7 +40,7 @@ class BetaFilter(AdditiveFilter):
 
     def rows(self, likelihood: Likelihood) -> Rows | None:
         counts = likelihood.as_counts(*self.roles)
-        return (counts.fits, counts.log_peak, counts.successes, counts.failures) if counts else None
+        return Rows(counts.fits, counts.log_peak, counts.successes, counts.failures) if counts else None
 
     @quiet
     def _total(self, log_constant: Array, u: Array, v: Array) -> tuple[float, float, float, float]:

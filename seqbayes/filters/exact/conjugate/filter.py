@@ -102,11 +102,10 @@ class ConjugateFilter(ExactFilter):
 
     def update(self, likelihood: Likelihood) -> Self:
         rows = self.rows(likelihood)
-        if rows is None or not rows[0].all():
+        if rows is None or not rows.fits.all():
             raise Declined(Reason.NO_CLOSED_FORM)
-        _, log_constant, u, v = rows
         state = list(self.state)
-        kernels.absorb(self.family, state, *self._total(log_constant, u, v))
+        kernels.absorb(self.family, state, *self._total(rows.log_constant, rows.u, rows.v))
         if not math.isfinite(state[-1]):
             raise DataError(f"{shorten(likelihood)} is so large that the arithmetic overflows. Use larger units.")
         return self.with_state(state)
@@ -236,8 +235,8 @@ class ConjugateBatch(Batch):
             if (rows := self.template.rows(likelihood)) is None:
                 usable &= likelihood.weights == 0
             else:
-                usable &= rows[0]
-                columns[0], columns[1], columns[2] = rows[1:]
+                usable &= rows.fits
+                columns[0], columns[1], columns[2] = rows.log_constant, rows.u, rows.v
         states, taken = self._through(self.states, starts, usable, (kept, toward, data), latest=latest)
         return attrs.evolve(self, states=states), taken
 

@@ -38,7 +38,7 @@ class GammaFilter(AdditiveFilter):
 
     def rows(self, likelihood: Likelihood) -> Rows | None:
         events = likelihood.as_events(*self.roles)
-        return (events.fits, events.log_peak, events.events, events.exposure) if events else None
+        return Rows(events.fits, events.log_peak, events.events, events.exposure) if events else None
 
     @quiet
     def _total(self, log_constant: Array, u: Array, v: Array) -> tuple[float, float, float, float]:

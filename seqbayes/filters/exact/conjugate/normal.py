@@ -65,7 +65,7 @@ class NormalInverseGammaFilter(ConjugateFilter):
 
     def rows(self, likelihood: Likelihood) -> Rows | None:
         sample = likelihood.as_sample(*self.roles)
-        return (sample.fits, sample.log_constant, sample.count, sample.value) if sample else None
+        return Rows(sample.fits, sample.log_constant, sample.count, sample.value) if sample else None
 
     @quiet
     def _total(self, log_constant: Array, u: Array, v: Array) -> tuple[float, float, float, float]:

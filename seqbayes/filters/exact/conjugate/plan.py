@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -17,10 +17,18 @@ from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Forget
 
-Rows: TypeAlias = tuple[Array, Array, Array, Array]
-"""A likelihood's closed-form shape: which rows fit, their log constants, and the two numbers that `absorb` takes."""
-
 HUGE = 1e290  # an exposure of which many can still be summed
+
+
+class Rows(NamedTuple):
+    """A likelihood's closed-form shape, in the terms that `absorb` takes."""
+
+    fits: Array
+    log_constant: Array
+    u: Array
+    """Successes, events, or the size of a sample."""
+    v: Array
+    """Failures, exposure, or the mean of that sample."""
 
 
 @quiet
