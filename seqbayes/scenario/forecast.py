@@ -12,7 +12,7 @@ from seqbayes.dist.domains import COUNT, NON_NEGATIVE
 from seqbayes.errors import ModelError
 from seqbayes.expr import Expr, Scope, Value, as_affine, as_numbers, evaluate_numbers, gaps
 from seqbayes.filters import planner
-from seqbayes.filters.exact.blocks import expressions_of
+from seqbayes.filters.exact.tiles import expressions_of
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.rivals import live_models
 from seqbayes.filters.steps import ALONE, steps_of_models

@@ -6,19 +6,15 @@ Blocks are cut by the data alone, so the results are the same on any number of t
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers
-from seqbayes.dist.faults import any_undefined
+from seqbayes.arrays import Array
 from seqbayes.errors import ModelError, SeqbayesError
-from seqbayes.expr import Expr, Scope
-from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
-from seqbayes.transitions import Move
 
 Block = TypeVar("Block")
 Result = TypeVar("Result")
@@ -28,7 +24,6 @@ Keys: TypeAlias = tuple[tuple[int, int], Array, Array]
 
 MAX_UNROLLED = 12
 """Up to this many states or unknowns a kernel is compiled for the very size, so that its loops unroll."""
-_FEWEST_FILTERS = 64  # in a tile: enough to repay the work that depends on the rows alone
 _WORTH_A_THREAD = 2**21  # numbers, which take about a millisecond to read
 _MARGIN = 16  # floats in two cache lines
 
@@ -121,43 +116,3 @@ def refuse_smoothing_forgetfulness(steps: Steps) -> None:
             "Forget does not say how the old state leads to the new one, so no belief can smooth over it. "
             "Use a transition such as RandomWalk, Markov or Jump."
         )
-
-
-def scan_in_tiles(
-    steps: Steps,
-    parameters: Scope,
-    count: int,
-    size: int,
-    numbers: int,
-    advance: Callable[[Steps, Scope, slice, slice], None],
-) -> None:
-    """Advance `count` filters of this size through the same rows, in tiles whose tables hold about so many `numbers`.
-
-    `advance` is given a tile's steps and parameters, and which rows and filters those are.
-    """
-    cost: float = size  # for one filter and row
-    for move in steps.acting_moves if count * len(steps) * size**2 > numbers else ():
-        sharing = 1 if depends_on(expressions_of(move), parameters) else min(count, _FEWEST_FILTERS)
-        cost += size**2 * len(distinct_moves(move)[0]) / len(steps) / sharing
-    room = int(numbers / cost)
-    width = max(room // max(len(steps), 1), min(_FEWEST_FILTERS, room), 1)
-    height = max(room // max(min(width, count), 1), 1)
-    for first in range(0, count, width):
-        filters = slice(first, min(first + width, count))
-        own = parameters if width >= count else {name: values[filters] for name, values in parameters.items()}
-        for top in range(0, len(steps), height):
-            rows = slice(top, min(top + height, len(steps)))
-            advance(steps if height >= len(steps) else steps.take(rows), own, rows, filters)
-
-
-def expressions_of(move: Move) -> list[Expr]:
-    return [expr for step in move.transitions.values() for expr in step.expressions]
-
-
-def depends_on(expressions: Sequence[Expr], parameters: Collection[str]) -> bool:
-    return any(not expr.names.isdisjoint(parameters) for expr in expressions)
-
-
-def log_fates(sound: Numbers, expressions: Sequence[Expr], scope: Scope) -> Array:
-    """What each point adds to the log likelihood: 0 if it is sound, or else `-inf`, or NaN where an expression is."""
-    return np.where(sound, 0.0, np.where(any_undefined(expressions, scope), np.nan, -np.inf))

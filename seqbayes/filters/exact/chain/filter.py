@@ -14,7 +14,7 @@ from seqbayes.dist.counts import outcomes
 from seqbayes.dist.law import Law
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
-from seqbayes.filters.exact import blocks
+from seqbayes.filters.exact import blocks, tiles
 from seqbayes.filters.exact.chain.blend import Blend
 from seqbayes.filters.exact.chain.forward import Forward, empty_trail
 from seqbayes.filters.exact.chain.plan import across_states, log_matrix, plan_each, read_fading, scaled
@@ -137,7 +137,7 @@ class ChainBatch(Batch):
         log_evidence = np.zeros(count)
         if not np.all(sound):
             chances = np.where(np.expand_dims(sound, -1), chances, 1.0)
-            log_evidence += blocks.log_fates(sound, prior.expressions, parameters)
+            log_evidence += tiles.log_fates(sound, prior.expressions, parameters)
         weights = np.atleast_2d(chances / chances.sum(axis=-1, keepdims=True)).T
         in_logs = ((weights > 0) & (weights < chain.FAINT)).any(axis=0)
         weights = np.broadcast_to(np.where(in_logs, np.log(weights), weights), (len(states), count))
@@ -199,7 +199,7 @@ class ChainBatch(Batch):
             plan = plan_each(steps, self.name, self.states, parameters)
             forward(unrolled, *plan, starts - rows.start, (filters.start, filters.stop), beliefs, trail, scratch)
 
-        blocks.scan_in_tiles(steps, parameters, count, size, _TILE, advance)
+        tiles.scan_in_tiles(steps, parameters, count, size, _TILE, advance)
         found = beliefs if latest else trail
         return type(self)(self.name, self.states, found[:-1], np.ones(found.shape[1], bool), found[-1])
 

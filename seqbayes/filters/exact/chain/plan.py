@@ -10,8 +10,9 @@ from seqbayes.arrays import Array, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Label, Scope, Value, pack
-from seqbayes.filters.exact.blocks import TooLargeError, depends_on, log_fates
+from seqbayes.filters.exact.blocks import TooLargeError
 from seqbayes.filters.exact.distinct import distinct_moves, distinct_rows
+from seqbayes.filters.exact.tiles import depends_on, log_fates
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain
 from seqbayes.likelihoods import Likelihood

@@ -18,10 +18,10 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.law import Law
 from seqbayes.errors import Answer, DataError, ModelError, shorten
 from seqbayes.expr import Expr, Scope, Value
-from seqbayes.filters.exact.blocks import log_fates
 from seqbayes.filters.exact.conjugate.laws import chance_of, law_of
 from seqbayes.filters.exact.conjugate.plan import Rows, plan_each
 from seqbayes.filters.exact.filter import ExactFilter
+from seqbayes.filters.exact.tiles import log_fates
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, smooth_still
 from seqbayes.filters.steps import Steps

@@ -12,7 +12,7 @@ from seqbayes.dist import Distribution
 from seqbayes.dist.base import Observed
 from seqbayes.dist.domains import PROBABILITY
 from seqbayes.expr import Scope, evaluate_numbers
-from seqbayes.filters.exact.blocks import log_fates
+from seqbayes.filters.exact.tiles import log_fates
 from seqbayes.filters.steps import Steps
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Forget

@@ -7,9 +7,9 @@ import numpy as np
 from seqbayes.arrays import Array, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope
-from seqbayes.filters.exact.blocks import log_fates
 from seqbayes.filters.exact.conjugate.filter import ConjugateFilter
 from seqbayes.filters.exact.conjugate.plan import HUGE
+from seqbayes.filters.exact.tiles import log_fates
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels.conjugate import BETA
 

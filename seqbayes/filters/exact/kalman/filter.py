@@ -15,7 +15,7 @@ from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
-from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness, scan_in_tiles
+from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness
 from seqbayes.filters.exact.filter import ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
@@ -29,6 +29,7 @@ from seqbayes.filters.exact.kalman.plan import (
 from seqbayes.filters.exact.kalman.priors import normals_of
 from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, reduce_to_normals, standard_normals
 from seqbayes.filters.exact.kalman.smoother import smooth, smooth_diffuse
+from seqbayes.filters.exact.tiles import scan_in_tiles
 from seqbayes.filters.protocol import Batch, Declined, Reason, Record
 from seqbayes.filters.steps import Steps
 from seqbayes.hidden import is_hidden

@@ -11,8 +11,8 @@ from seqbayes.arrays import Array, Numbers, compact, quiet, side_by_side
 from seqbayes.dist import Distribution, Flat, Normal
 from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope, as_affine, evaluate_numbers
-from seqbayes.filters.exact.blocks import depends_on, expressions_of, log_fates
 from seqbayes.filters.exact.distinct import distinct_moves
+from seqbayes.filters.exact.tiles import depends_on, expressions_of, log_fates
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import kalman
 from seqbayes.likelihoods import Likelihood, Readings

@@ -6,9 +6,9 @@ import numpy as np
 from seqbayes.arrays import quiet
 from seqbayes.dist import Distribution
 from seqbayes.expr import Scope
-from seqbayes.filters.exact.blocks import log_fates
 from seqbayes.filters.exact.kalman.factors import Normals
 from seqbayes.filters.exact.kalman.plan import read_conditionals, unit_inverse
+from seqbayes.filters.exact.tiles import log_fates
 
 SMALLEST_SD = 1e-150
 

@@ -13,7 +13,7 @@ from seqbayes.dist import Distribution, Normal
 from seqbayes.dist.base import Observed
 from seqbayes.dist.counts import states_of
 from seqbayes.expr import Label, Scope, pack
-from seqbayes.filters.exact.blocks import depends_on
+from seqbayes.filters.exact.tiles import depends_on
 from seqbayes.filters.nested.split import Split
 from seqbayes.filters.nested.switching.thresholds import MOST_NUMBERS, MOST_REGIMES
 from seqbayes.filters.protocol import Declined, Reason
