@@ -144,9 +144,9 @@ class Belief:
         numbers = (f"{name}={summary[name]:.6g}" for name in shown(summary) if name != "error")
         return f"{type(self).__name__}({shorten(', '.join(numbers), 400)})"
 
-    def _begin(self, start: Filter, checksum: int = 0) -> None:
+    def _begin(self, start: Filter) -> None:
         """How a subclass's constructor ends."""
-        Belief.__init__(self, start, checksum)
+        Belief.__init__(self, start)
         if start.warning:
             raise_warnings([AccuracyWarning(start.warning)])
 

@@ -16,7 +16,7 @@ from seqbayes.arrays import Array, log_sum_exp, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, suggest
-from seqbayes.expr import Expr, Label, Labels, Value, evaluate, pack
+from seqbayes.expr import Expr, Label, Labels, Value, evaluate, pack, pick
 from seqbayes.filters import planner
 from seqbayes.filters.protocol import USUAL, Filter, Record, Sampling, Scan
 from seqbayes.filters.rivals import (
@@ -207,11 +207,8 @@ class MixtureFilter(Filter):
 
 
 def _value(constant: Expr) -> Label:
-    value = evaluate(constant, {})
-    label = (
-        value if isinstance(value, str) else value.levels[value.codes] if isinstance(value, Labels) else float(value)
-    )
-    if label != label or (isinstance(value, Labels) and value.codes < 0):
+    label = pick(evaluate(constant, {}), (), ())
+    if label != label:
         raise ModelError(f'"{constant}" has no value. Give one for every model.')
     return label
 

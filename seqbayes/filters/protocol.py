@@ -29,13 +29,11 @@ from seqbayes.transitions import Move
 Record: TypeAlias = Mapping[str, Any]
 """A filter as docs/saving.md describes it: numbers, text, lists, arrays, distributions, transitions, observations."""
 
-
 MOST_UNKNOWNS = 3
-"""That a grid holds. Particles need it too, to know when they may advise one."""
-
+"""The most that a grid holds. It is here since particles need it too, to know when they may advise a grid."""
 
 MOST_KEPT = 2**20
-"""The weights that a scan's snapshots may hold, about."""
+"""About the most weights that a scan's snapshots may hold."""
 
 
 class Sampling(NamedTuple):
@@ -310,9 +308,8 @@ class Scan:
                         break
         if final is None:
             return None
-        return cls(
-            {name: np.concatenate([c[name] for c in columns]) for name in columns[0]}, final, snapshots=snapshots
-        )
+        whole = {name: np.concatenate([each[name] for each in columns]) for name in columns[0]}
+        return cls(whole, final, snapshots=snapshots)
 
     def all_snapshots(self) -> Sequence[Snapshots]:
         """A single row needs none of its own, since its filter has one."""

@@ -44,8 +44,9 @@ OUT_OF_RANGE = "a Gaussian belief holds variances, so an sd must be 0, or from 1
 UNDETERMINED = "the observations do not yet determine this, after a Flat prior. Add more, or use proper priors."
 STANDARD = NormalLaw(0.0, 1.0)
 _TILE = 2**21  # numbers in the arguments of the operations that are planned at once: 16 MB
-# Up to six unknowns, one step is quicker on lists than by way of arrays. A longer state than this is not yet settled.
-_SMALL = {size: square_root.state_size(size) for size in range(1, 7)}
+# Up to six unknowns, one step is quicker on lists than on arrays. A state is longer while it is diffuse, and then
+# takes the general way.
+_LIST_LENGTHS = {size: square_root.state_size(size) for size in range(1, 7)}
 
 
 @attrs.define(eq=False)  # never changed, but a frozen class is slow to make
@@ -73,7 +74,7 @@ class KalmanFilter(ExactFilter):
 
     def update(self, likelihood: Likelihood) -> "KalmanFilter":
         size = len(self.unknowns)
-        if _SMALL.get(size) == len(self.state) and (one := likelihood.as_reading(self.unknowns)):
+        if _LIST_LENGTHS.get(size) == len(self.state) and (one := likelihood.as_reading(self.unknowns)):
             state, (value, slopes, sd, log_constant) = [*self.state], one
             gain = square_root.read(state, value, slopes, sd, log_constant, [0.0] * size, size)
             if math.isfinite(sum(state, gain)):
@@ -100,7 +101,7 @@ class KalmanFilter(ExactFilter):
 
     def predict(self, move: Move) -> "KalmanFilter":
         size = len(self.unknowns)
-        if _SMALL.get(size) == len(self.state) and (step := _listed_step(move, self.unknowns)):
+        if _LIST_LENGTHS.get(size) == len(self.state) and (step := _listed_step(move, self.unknowns)):
             state, (matrix, offset, noise, work) = [*self.state], step
             square_root.move(state, matrix, offset, noise, work.copy(), size)
             if math.isfinite(sum(state)):
@@ -145,7 +146,7 @@ class KalmanFilter(ExactFilter):
 
     def _law_of(self, name: str) -> NormalLaw:
         i, size, state = self.unknowns.index(name), len(self.unknowns), self.state
-        if _SMALL.get(size) != len(state):
+        if _LIST_LENGTHS.get(size) != len(state):
             return NormalLaw(*(float(moment[0]) for moment in self.batch().moments(i)))
         terms = ((state[square_root.column(j, size) + i], state[size + j]) for j in range(i))
         return NormalLaw(state[i], math.sqrt(sum((slope * d * slope for slope, d in terms), state[size + i])))
@@ -279,17 +280,8 @@ class KalmanBatch(Normals, Batch):
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
             layout, pool, entries = plan_each(steps, self.unknowns, parameters)
             work = lane_scratch(kalman.each_size(size, len(states), len(layout))), np.empty(len(layout), np.int32)
-            forward(
-                *variant,
-                layout,
-                pool,
-                entries,
-                starts - rows.start,
-                (filters.start, filters.stop),
-                states,
-                trail,
-                *work,
-            )
+            span = filters.start, filters.stop
+            forward(*variant, layout, pool, entries, starts - rows.start, span, states, trail, *work)
 
         scan_in_tiles(steps, parameters, count, size, _TILE, advance)
         later = self.holding(states if latest else trail)
@@ -306,9 +298,9 @@ class KalmanBatch(Normals, Batch):
         if smoothed is None:
             return None
         columns, spare = smoothed.columns, len(self.columns) - len(smoothed.columns)
-        return self.holding(
-            np.insert(columns, [-1] * spare, 0.0, axis=0) if spare else columns
-        )  # so they can be joined
+        if spare:  # as tall as this batch's, so that the two can be joined
+            columns = np.insert(columns, [-1] * spare, 0.0, axis=0)
+        return self.holding(columns)
 
     def lacks(self, expressions: Sequence[Expr], covariates: Scope) -> bool:
         """Whether they need something that is not yet determined."""
