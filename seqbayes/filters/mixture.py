@@ -6,7 +6,7 @@ each member with `model` set to that member's name, and the answers are averaged
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -135,6 +135,9 @@ class MixtureFilter(Filter):
         final = type(self)(self.members | {name: scan.final for name, scan in scans.items()}, self.log_priors)
         summaries = {name: scan.columns for name, scan in scans.items()}
         return Scan(averaged_columns(self.unknowns[1:], self.members, self.log_priors, summaries), final)
+
+    def smooth(self, steps: Steps) -> NoReturn:
+        raise ModelError("a mixture of rival models cannot be smoothed. Run one model by itself, or do not smooth.")
 
     # The queries.
 

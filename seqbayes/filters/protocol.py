@@ -160,7 +160,7 @@ class Filter(ABC):
 
     def smooth(self, steps: Steps) -> "Batch | Sequence[Filter]":
         """Starting from here, the filter on each row given all the rows. It may raise `Declined`."""
-        raise ModelError(f"a {self.kind} belief cannot be smoothed. Categorical, Gaussian and Grid can.")
+        raise ModelError(f"a {self.kind} belief cannot be smoothed. Run without smoothing.")
 
     def batch(self) -> "Batch | None":
         """Itself as a batch of one, if it has a closed form."""

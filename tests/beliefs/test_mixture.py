@@ -132,6 +132,7 @@ def test_a_member_s_warning_counts_only_while_its_weight_does():
         (lambda: rivals([0, 0]), "weight of 0"),
         (lambda: sb.Mixture({"a": dist.Normal(mean=0, sd=1)}), "sb.Gaussian"),
         (lambda: sb.Mixture({"a": rivals()}), "names the rivals"),
+        (lambda: sb.run(rivals(), READING.observe([1, 2]), smooth=True), "cannot be smoothed. Run one model"),
     ],
 )
 def test_what_cannot_be_compared_is_refused_with_the_reason(make, words):
