@@ -201,7 +201,7 @@ class Filter(ABC):
 
 
 class Batch(ABC):
-    """Many exact filters of one kind, in arrays: one for each key, row of a timeline or value of a parameter.
+    """Many filters of one kind, in arrays: one for each key, row of a timeline or value of a parameter.
 
     Covariates, and the `dt` of a move, have an entry for each filter. A method returns None where it has no closed
     form, and the caller then works a filter at a time.
@@ -213,7 +213,7 @@ class Batch(ABC):
     @classmethod
     def of(cls, filters: Sequence[Any]) -> Self:
         """From filters of this batch's kind, with the same unknowns and states. Only exact ones can be joined."""
-        raise NotImplementedError
+        raise TypeError(f"{cls.__name__} is not an exact batch, so it cannot be made from filters")
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -245,15 +245,6 @@ class Batch(ABC):
         It stops short of a row that has no closed form or would raise. This returns how many rows each took, after a
         batch with the filter that follows each of those rows; or, if `latest`, with only the last of each.
         """
-
-    @property
-    def log_likelihoods(self) -> Array:
-        """Each filter's log evidence, with `Flat` as a density of 1.
-
-        A dead filter has `-inf`, or NaN if it died of an expression that is NaN. Its state is harmless, and no more.
-        While the rows leave some flat values undetermined, those are held fixed. A batch `of` filters has their NaN.
-        """
-        return self.summaries()["log_evidence"]
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
         """The filter on each row given all the rows of its key, if every key can take all of them."""

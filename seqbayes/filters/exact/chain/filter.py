@@ -18,9 +18,9 @@ from seqbayes.filters.exact import blocks, tiles
 from seqbayes.filters.exact.chain.blend import Blend
 from seqbayes.filters.exact.chain.forward import Forward, empty_trail
 from seqbayes.filters.exact.chain.plan import across_states, log_matrix, plan_each, read_fading, scaled
-from seqbayes.filters.exact.filter import ExactFilter
+from seqbayes.filters.exact.filter import ExactBatch, ExactFilter
 from seqbayes.filters.points import PointFilter
-from seqbayes.filters.protocol import Batch, Record
+from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain, chains
 from seqbayes.kernels.lanes import lane_scratch
@@ -109,7 +109,7 @@ class ChainFilter(ExactFilter, PointFilter):
 
 
 @attrs.frozen(eq=False)
-class ChainBatch(Batch):
+class ChainBatch(ExactBatch):
     name: str
     states: tuple[Label, ...]
     weights: Array
@@ -187,7 +187,6 @@ class ChainBatch(Batch):
         return type(self)(self.name, self.states, *trail).take(blocks.rows_taken(starts, taken)), taken
 
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
-        """As `KalmanBatch.scan_each`."""
         size, beliefs = len(self.states), np.ascontiguousarray(np.vstack([self.log_chances, self.log_evidence]))
         count, scratch = len(self) // (len(starts) - 1), lane_scratch(4 * size)
         trail = np.empty((size + 1, 0 if latest else len(steps) * count))

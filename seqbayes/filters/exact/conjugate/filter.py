@@ -20,7 +20,7 @@ from seqbayes.errors import Answer, DataError, ModelError, shorten
 from seqbayes.expr import Expr, Scope, Value
 from seqbayes.filters.exact.conjugate.laws import chance_of, law_of
 from seqbayes.filters.exact.conjugate.plan import Rows, plan_each
-from seqbayes.filters.exact.filter import ExactFilter
+from seqbayes.filters.exact.filter import ExactBatch, ExactFilter
 from seqbayes.filters.exact.tiles import log_fates
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.protocol import Batch, Declined, Filter, Reason, Record, smooth_still
@@ -179,7 +179,7 @@ class ConjugateFilter(ExactFilter):
 
 
 @attrs.frozen(eq=False)
-class ConjugateBatch(Batch):
+class ConjugateBatch(ExactBatch):
     template: ConjugateFilter
     """Gives the family and the names. Its own state is not used."""
     states: Array
@@ -241,7 +241,7 @@ class ConjugateBatch(Batch):
         return attrs.evolve(self, states=states), taken
 
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
-        """As `KalmanBatch.scan_each`. To the kernel, each key at each value of the parameters is one more key."""
+        """To the kernel, each key at each value of the parameters is one more key."""
         firsts, template = starts[:-1], self.template
         count, width = len(self) // len(firsts), self.states.shape[1]
         still = latest and not steps.acting_moves

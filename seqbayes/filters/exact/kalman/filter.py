@@ -16,7 +16,7 @@ from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
 from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness
-from seqbayes.filters.exact.filter import ExactFilter
+from seqbayes.filters.exact.filter import ExactBatch, ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
     check_priors,
@@ -30,7 +30,7 @@ from seqbayes.filters.exact.kalman.priors import normals_of
 from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, reduce_to_normals, standard_normals
 from seqbayes.filters.exact.kalman.smoother import smooth, smooth_diffuse
 from seqbayes.filters.exact.tiles import scan_in_tiles
-from seqbayes.filters.protocol import Batch, Declined, Reason, Record
+from seqbayes.filters.protocol import Declined, Reason, Record
 from seqbayes.filters.steps import Steps
 from seqbayes.hidden import is_hidden
 from seqbayes.kernels import diffuse, kalman, square_root
@@ -219,7 +219,7 @@ class KalmanFilter(ExactFilter):
 
 
 @attrs.frozen(eq=False)
-class KalmanBatch(Normals, Batch):
+class KalmanBatch(Normals, ExactBatch):
     @classmethod
     def from_priors(cls, priors: dict[str, Distribution], covariates: Scope, count: int) -> Self | None:
         """A filter for each key, if the priors are Flat, or Normal with means that are affine in earlier unknowns."""
@@ -267,11 +267,6 @@ class KalmanBatch(Normals, Batch):
         return self.through(steps, starts, latest=latest)
 
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
-        """Take each key through its rows, which all have the closed form, once for each entry of `parameters`.
-
-        The batch holds the first key's filters, then the second's, and so on. So does the result, if `latest`; or else
-        those after the first row, then after the second. Nothing is raised for one filter's sake: it dies on that row.
-        """
         size, states, count = len(self.unknowns), np.array(self.columns, order="C"), len(self) // (len(starts) - 1)
         trail = np.empty((len(states), 0 if latest else len(steps) * count))
         seconds = len(steps) * count * plain_seconds(size, len(steps.moves))
