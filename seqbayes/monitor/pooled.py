@@ -3,6 +3,7 @@
 The state holds the rows and each key's last result, but no beliefs: those depend on the whole fleet.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from seqbayes.monitor import results
 from seqbayes.monitor.entries import compact, joined_meanings, key_names
 from seqbayes.monitor.store import Entry, Standing
 from seqbayes.monitor.stream import Computed
-from seqbayes.monitor.synchroniser import Synchroniser, digest_of
+from seqbayes.monitor.synchroniser import Changes, Synchroniser, digest_of
 from seqbayes.runner.future import Horizon, parted
 from seqbayes.scenario.execution import Job
 from seqbayes.scenario.plan import Plan
@@ -34,11 +35,10 @@ class PooledSynchroniser(Synchroniser):
     def add_all(self, tables: Iterable[Table]) -> Computed:
         """Add some batches of rows, and only then compute. All are saved, or none."""
         with self.store.transaction():
-            notes, stale = self._adopt_scenario(snapshot=False) or ([], False)
+            notes, stale = self._adopt_scenario(snapshot=False) or Changes()
             for table in tables:
-                notes += self._store(table)[0].notes
-            batch = self._settle(*self._stored_rows(None), self.store.standings(), self._undelivered(), stale)
-            return Computed(batch.table, (*dict.fromkeys(notes), *batch.notes))
+                notes += self._store(table).notes
+            return self._catch_up(Changes(tuple(dict.fromkeys(notes)), stale), self._undelivered())
 
     def belief(self, key: Sequence[str]) -> Belief | None:
         names = key_names(rows := self.all_rows())
@@ -51,6 +51,10 @@ class PooledSynchroniser(Synchroniser):
     def forecast(self, horizon: Horizon, lasts: pl.DataFrame) -> pl.DataFrame:
         return parted(self.run(Job.prepare(self.plan, self.all_rows(), horizon=horizon)).table, horizon)[1]
 
+    def _catch_up(self, changes: Changes | None, delivered: dict[str, int]) -> Computed:
+        """Every key is settled, even if only some have undelivered rows."""
+        return super()._catch_up(changes or Changes(), delivered)
+
     def _settle(
         self,
         rows: Rows,
@@ -61,15 +65,14 @@ class PooledSynchroniser(Synchroniser):
         arriving: bool = False,
     ) -> Computed:
         keys, starts = key_names(rows), rows.starts.tolist()
-        spans = list(map(entries.__getitem__, map(slice, starts, starts[1:])))
+        spans = [entries[start:end] for start, end in itertools.pairwise(starts)]
         digests = dict(zip(keys, map(digest_of, joined_meanings(self.plan.source, rows), spans), strict=True))
-        if not (changed := digests != {key: each.digest for key, each in standings.items()}) and not (
-            stale or delivered
-        ):
-            return Computed(results.no_rows(self.plan))
+        changed = digests != {key: each.digest for key, each in standings.items()}
+        if not (changed or stale or delivered):
+            return self._nothing()
         self.store.forget(standings)
         if not len(rows):
-            return Computed(results.no_rows(self.plan))
+            return self._nothing()
         timeline = self.run(Job.prepare(self.plan, attrs.evolve(rows, notes=())))
         lasts = zip(keys, spans, timeline.table.iter_rows(named=True), strict=True)
         self.store.put_standings(
@@ -78,10 +81,3 @@ class PooledSynchroniser(Synchroniser):
         if self.redeliver and changed:
             self.store.put_undelivered(dict.fromkeys(keys, 0))
         return Computed(timeline.table if changed or delivered else results.no_rows(self.plan), timeline.notes)
-
-    def _refresh(self, delivered: dict[str, int]) -> Computed:
-        if (changes := self._adopt_scenario(snapshot=False)) is None and not delivered:
-            return Computed(results.no_rows(self.plan))
-        notes, stale = changes or ([], False)
-        batch = self._settle(*self._stored_rows(None), self.store.standings(), delivered, stale)
-        return Computed(batch.table, (*notes, *batch.notes))

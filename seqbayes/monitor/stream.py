@@ -30,6 +30,9 @@ class Computed:
     table: pl.DataFrame
     notes: tuple[str, ...] = ()
 
+    def after_notes(self, *earlier: str) -> "Computed":
+        return Computed(self.table, (*earlier, *self.notes))
+
 
 def answers(add: Callable[[Table], Computed], table: Table) -> Iterator[Computed]:
     """Add the rows. Those before one that is refused are still answered, as if they had come more slowly."""

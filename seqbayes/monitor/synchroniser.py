@@ -17,7 +17,7 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -52,6 +52,24 @@ from seqbayes.tables.header import folded
 _WHERE_THE_DATA_IS = ("path", "rows", "join", "sheet", "encoding")
 
 
+class Changes(NamedTuple):
+    """What follows from a new scenario, join or release."""
+
+    notes: tuple[str, ...] = ()
+    stale: bool = False
+    """Whether the saved beliefs are of other code."""
+
+
+class Stored(NamedTuple):
+    """A batch of rows, once it is in the state."""
+
+    new_rows: Rows
+    new_entries: list[Entry]
+    disturbed: set[str]
+    """The keys in which a row was replaced."""
+    notes: tuple[str, ...]
+
+
 class Synchroniser:
     """Each public method is one transaction. With `sparse`, a batch has only the last row of each key computed.
 
@@ -72,7 +90,7 @@ class Synchroniser:
     def sync(self, data: Any = None) -> Computed:
         """Make the state that of these rows and no others."""
         with self.store.transaction():
-            notes, stale = self._adopt_scenario(snapshot=True) or ([], False)
+            notes, stale = self._adopt_scenario(snapshot=True) or Changes()
             source = self.plan.source
             table = source.read(data)
             rows = source.arrange(table)
@@ -86,16 +104,17 @@ class Synchroniser:
                 removing=(entry.position for entry in before if entry not in unchanged),
             )
             if gone := _count_gone(before, entries):
-                notes.append(f"{gone:,} rows of {self.store.path} are no longer in {table.name}, and were dropped.")
+                notes += (f"{gone:,} rows of {self.store.path} are no longer in {table.name}, and were dropped.",)
             self.store.set(dated=rows.clock and rows.clock.dated)
             kept = [entries[at] for at in positions.tolist()]
             batch = self._settle(rows, kept, self.store.standings(), self._undelivered(), stale)
-            return Computed(batch.table, (*notes, *rows.notes, *batch.notes))
+            return batch.after_notes(*notes, *rows.notes)
 
     def refresh(self) -> Computed:
         """Catch up with a change to the scenario or to its join."""
         with self.store.transaction():
-            return self._refresh(self._undelivered())
+            delivered, changes = self._undelivered(), self._adopt_scenario(snapshot=False)
+            return self._catch_up(changes, delivered) if changes or delivered else self._nothing()
 
     def acknowledge(self) -> None:
         """Every row that has been computed has reached its output."""
@@ -108,9 +127,9 @@ class Synchroniser:
         with self.store.transaction():
             changes = self._adopt_scenario(snapshot=False)
             batches = [self._catch_up(changes, {})] if changes else []
-            rows, fresh, entries, disturbed = self._store(table)
-            batches += self._follow(rows if len(fresh) == len(rows) else rows.take(fresh), entries, disturbed)
-            notes = (*rows.notes, *(note for batch in batches for note in batch.notes))
+            stored = self._store(table)
+            batches += self._follow(stored.new_rows, stored.new_entries, stored.disturbed)
+            notes = (*stored.notes, *(note for batch in batches for note in batch.notes))
             return Computed(results.stacked(self.plan, (batch.table for batch in batches)), notes)
 
     def latest(self) -> pl.DataFrame:
@@ -140,11 +159,8 @@ class Synchroniser:
             rows, points = self._stored_rows(None)[0].lasts(), self._checkpoints(self.store.standings())
         return forecast_from(self.plan, horizon, rows, [points[key] for key in key_names(rows)], lasts)
 
-    def _adopt_scenario(self, snapshot: bool) -> tuple[list[str], bool] | None:
-        """Note down today's scenario and code, and drop the beliefs of any other model.
-
-        This returns notes, and whether the beliefs are of other code; or None if all is as it was, the join too.
-        """
+    def _adopt_scenario(self, snapshot: bool) -> Changes | None:
+        """Note down today's scenario and code, and drop the beliefs of any other model. None if all is as it was."""
         self._upgrade()
         roles, saved = self._roles, self.store.settings()
         settings = {"model": self.model, "join": self._look_at_join(), "roles": roles, "code": stamp()}
@@ -152,19 +168,17 @@ class Synchroniser:
             return None
         self.store.set(**settings)
         if not self.store.last_position():
-            return [], False
+            return Changes()
         if saved["model"] == self.model:
-            stale = saved.get("code") != stamp()
-            return [
-                f"Another release of seqbayes saved {self.store.path}, so its beliefs were recomputed."
-            ] * stale, stale
+            note = f"Another release of seqbayes saved {self.store.path}, so its beliefs were recomputed."
+            return Changes() if saved.get("code") == stamp() else Changes((note,), stale=True)
         for role in (role for role in roles if roles[role] != saved["roles"][role] and not snapshot):
             raise DataError(
                 f"{self.plan.source.file}, data.{role}: this has changed since the rows of {self.store.path} came, "
                 "and they were read by it. Run once with a file of all the rows, or undo the change."
             )
         self.store.forget(self.store.standings())
-        return [f"The model has changed since {self.store.path} was saved, so every row was recomputed."], False
+        return Changes((f"The model has changed since {self.store.path} was saved, so every row was recomputed.",))
 
     def _upgrade(self) -> None:
         """Respell the rows of format 1. Each key keeps its standing, so that no row is given out a second time."""
@@ -198,18 +212,17 @@ class Synchroniser:
         self._upgrade()  # format 1 has no such table
         return self.store.undelivered() if self.redeliver else {}
 
-    def _refresh(self, delivered: dict[str, int]) -> Computed:
-        if (changes := self._adopt_scenario(snapshot=False)) is None and not delivered:
-            return Computed(results.no_rows(self.plan))
-        return self._catch_up(changes, delivered)
+    def _nothing(self) -> Computed:
+        return Computed(results.no_rows(self.plan))
 
-    def _catch_up(self, changes: tuple[list[str], bool] | None, delivered: dict[str, int]) -> Computed:
-        (notes, stale), keys = changes or ([], False), None if changes else delivered
+    def _catch_up(self, changes: Changes | None, delivered: dict[str, int]) -> Computed:
+        """Settle every key after a change, or else only those that have undelivered rows."""
+        keys = None if changes else delivered
+        notes, stale = changes or Changes()
         batch = self._settle(*self._stored_rows(keys), self.store.standings(keys), delivered, stale, not changes)
-        return Computed(batch.table, (*notes, *batch.notes))
+        return batch.after_notes(*notes)
 
-    def _store(self, table: Table) -> tuple[Rows, Array, list[Entry], set[str]]:
-        """The rows; which of them are new, and their entries; and the keys in which a row was replaced."""
+    def _store(self, table: Table) -> Stored:
         source = self.plan.source
         chosen = _last_of_each_id(table, source.data.id)
         rows = source.arrange(table.take(chosen))
@@ -220,7 +233,8 @@ class Synchroniser:
         entries = entries_of(source, table, positions)
         added, disturbed = self._enter({at: entries[at] for at in chosen.tolist()})
         fresh = np.array([row for row, at in enumerate(positions.tolist()) if at in added], int)
-        return rows, fresh, [added[at] for at in positions[fresh].tolist()], disturbed
+        new_rows = rows if len(fresh) == len(rows) else rows.take(fresh)
+        return Stored(new_rows, [added[at] for at in positions[fresh].tolist()], disturbed, rows.notes)
 
     def _enter(self, entries: dict[int, Entry]) -> tuple[dict[int, Entry], set[str]]:
         """Store rows. This returns those that are new, and the keys in which a row was replaced."""
@@ -271,13 +285,14 @@ class Synchroniser:
         """Given all the rows of some keys, and how those keys stood, compute the rows that have not been given out.
 
         A belief is first worked out again, silently, if it is `stale` or has gone past the rows that were `delivered`.
+        If the rows are `arriving`, as from a stream, their results keep that order.
         """
         keys, starts = key_names(rows), rows.starts.tolist()
         self.store.forget(standings.keys() - set(keys))
-        sound, again, pending, owed = {}, np.zeros(len(rows), bool), np.ones(len(rows), bool), 0
-        for key, joined, start, end in zip(
-            keys, joined_meanings(self.plan.source, rows), starts, starts[1:], strict=False
-        ):
+        resumable, owed = {}, 0
+        again, pending = np.zeros(len(rows), bool), np.ones(len(rows), bool)  # to compute silently; to give out
+        joins = joined_meanings(self.plan.source, rows)
+        for key, joined, start, end in zip(keys, joins, starts, starts[1:], strict=False):
             if (standing := standings.get(key)) is None or (stop := start + standing.step) > end:
                 continue
             if digest_of(joined, entries[start:stop]) == standing.digest:
@@ -286,16 +301,16 @@ class Synchroniser:
                 if stale or given < stop:
                     again[start:given] = True
                     continue
-                sound[key] = standing
+                resumable[key] = standing
                 if stop == end and standing.place != entries[end - 1].place:
                     self.store.put_standings([_moved(standing, entries[end - 1].place)])
         if (chosen := np.flatnonzero(again)).size:
             self._compute(rows.take(chosen), replayed := [entries[at] for at in chosen.tolist()], {}, silent=True)
-            sound |= self.store.standings({entry.key for entry in replayed})
+            resumable |= self.store.standings({entry.key for entry in replayed})
         chosen = np.flatnonzero(pending)
-        batch = self._compute(rows.take(chosen), [entries[at] for at in chosen.tolist()], sound, arriving)
+        batch = self._compute(rows.take(chosen), [entries[at] for at in chosen.tolist()], resumable, arriving)
         note = f"This output has {counted(owed, 'row')} that an earlier run saved, but did not finish writing out."
-        return Computed(batch.table, (*[note] * bool(owed), *batch.notes))
+        return batch.after_notes(note) if owed else batch
 
     def _compute(
         self,
@@ -307,8 +322,8 @@ class Synchroniser:
     ) -> Computed:
         """Take each key through these rows, from where it stands or else from its prior, and save it."""
         if not len(rows):
-            return Computed(results.no_rows(self.plan))
-        keys, starts, sparse = key_names(rows), rows.starts.tolist(), silent or self.sparse
+            return self._nothing()
+        keys, sparse = key_names(rows), silent or self.sparse
         resumed = self._checkpoints({key: standings[key] for key in keys if key in standings})
         job = Job.prepare(self.plan, attrs.evolve(rows, notes=()), [resumed.get(key) for key in keys])
 
@@ -319,20 +334,27 @@ class Synchroniser:
             self.store.put_belief(keys[index], compact(carried), write_cache(filter_of(point.belief), fold=True))
 
         table = self.run(job, latest=sparse, on_checkpoint=save).table
-        lasts = (table if len(table) == len(keys) else table[rows.starts[1:] - 1]).iter_rows(named=True)
-        ticks = [None] * len(keys) if rows.clock is None else rows.clock.ticks[rows.starts[1:] - 1].tolist()
-        ticks = [tick + 0.0 if tick is not None and tick == tick else None for tick in ticks]  # as SQLite returns them
-        joined, saved = joined_meanings(self.plan.source, rows) if len(resumed) < len(keys) else [], []
-        for index, (key, last) in enumerate(zip(keys, lasts, strict=True)):
-            own = entries[starts[index] : starts[index + 1]]
-            digest = digest_of(standings[key].digest if key in standings else joined[index], own)
-            saved.append(Standing(key, last["step"], ticks[index], digest, own[-1].place, compact(last)))
-        self.store.put_standings(saved)
+        self.store.put_standings(self._standings_after(keys, rows, entries, standings, table))
         if self.redeliver and not silent:
             self.store.put_undelivered({key: standings[key].step if key in standings else 0 for key in keys})
         if arriving and not sparse:
             table = results.as_they_arrived(table, rows.starts, np.array([entry.position for entry in entries]))
         return Computed(table, job.notes)
+
+    def _standings_after(
+        self, keys: list[str], rows: Rows, entries: list[Entry], standings: dict[str, Standing], table: pl.DataFrame
+    ) -> list[Standing]:
+        """From how the keys stood before these rows, and the results of all of them or of each key's last."""
+        starts, after = rows.starts.tolist(), []
+        lasts = (table if len(table) == len(keys) else table[rows.starts[1:] - 1]).iter_rows(named=True)
+        ticks = [None] * len(keys) if rows.clock is None else rows.clock.ticks[rows.starts[1:] - 1].tolist()
+        ticks = [tick + 0.0 if tick is not None and tick == tick else None for tick in ticks]  # as SQLite returns them
+        joined = [] if all(key in standings for key in keys) else joined_meanings(self.plan.source, rows)
+        for index, (key, last) in enumerate(zip(keys, lasts, strict=True)):
+            own = entries[starts[index] : starts[index + 1]]
+            digest = digest_of(standings[key].digest if key in standings else joined[index], own)
+            after.append(Standing(key, last["step"], ticks[index], digest, own[-1].place, compact(last)))
+        return after
 
     def _checkpoints(self, standings: dict[str, Standing]) -> dict[str, Checkpoint]:
         points = {}

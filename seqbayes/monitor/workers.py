@@ -83,8 +83,9 @@ def spread(
     for first in cuts[:-1].tolist():
         table, checkpoints, final = _result(futures.pop(0))
         tables.append(table)
-        for key, checkpoint in checkpoints if on_checkpoint else ():
-            on_checkpoint(first + key, checkpoint)  # type: ignore[misc]
+        if on_checkpoint:
+            for key, checkpoint in checkpoints:
+                on_checkpoint(first + key, checkpoint)
     return Timeline(stacked(plan, tables, job.horizon), final, job.series, smooth, job.notes)
 
 
