@@ -137,7 +137,7 @@ class Normals:
         moves = sum(operation.kind == kalman.MOVE for operation in operations)
         return self.follow(plan, np.arange(len(self) + 1) * rows, latest=True, moves=moves)
 
-    def through(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
+    def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
         """As `Batch.scan`."""
 
         def plan(rows: slice) -> list[Operation]:

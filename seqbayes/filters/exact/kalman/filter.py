@@ -263,9 +263,6 @@ class KalmanBatch(Normals, ExactBatch):
         log_evidence = self.columns[-1] if self.proper else np.full(len(self), np.nan)
         return columns | {"log_evidence": log_evidence, "error": np.broadcast_to(0.0, len(self))}
 
-    def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
-        return self.through(steps, starts, latest=latest)
-
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
         size, states, count = len(self.unknowns), np.array(self.columns, order="C"), len(self) // (len(starts) - 1)
         trail = np.empty((len(states), 0 if latest else len(steps) * count))

@@ -21,7 +21,7 @@ from seqbayes.transitions import LinearStep
 
 def smooth(start: Normals, steps: Steps, starts: Array) -> Normals | None:
     """The belief on each row given all the rows of its key, if every key can take all of them."""
-    filtered, _ = start.through(steps, starts, latest=False)
+    filtered, _ = start.scan(steps, starts, latest=False)
     return None if len(filtered) < len(steps) else _smooth_back(filtered, steps, starts)
 
 
@@ -32,7 +32,7 @@ def smooth_diffuse(start: Normals, steps: Steps, starts: Array) -> Normals | Non
     """
     flat, size = start.variances < 0, len(start.unknowns)
     slopes, flat = (start.lower * flat)[:, flat.any(axis=1)], flat[flat.any(axis=1)]
-    last, taken = _after_values(start, 0.0, slopes, -1.0 * flat).through(steps, starts, latest=True)
+    last, taken = _after_values(start, 0.0, slopes, -1.0 * flat).scan(steps, starts, latest=True)
     if taken.sum() < len(steps):
         return None
     count = len(flat)
@@ -43,7 +43,7 @@ def smooth_diffuse(start: Normals, steps: Steps, starts: Array) -> Normals | Non
     if (pair := smooth(_after_values(start, shifts, slopes, widths), steps, starts)) is None:
         return None
     given = Normals.from_factors(start.unknowns, pair.means[count:], pair.variances[count:], pair.lower[count:, count:])
-    given.columns[-1] = start.through(steps, starts, latest=False)[0].columns[-1]
+    given.columns[-1] = start.scan(steps, starts, latest=False)[0].columns[-1]
     doubt = pair.lower[count:, :count] * np.sqrt(np.maximum(variances, 0.0)).repeat(np.diff(starts), axis=1)
     square = (0, 0), (0, size - count), (0, 0)
     step = LinearStep(np.eye(size), np.zeros(size), np.pad(doubt, square).transpose(2, 0, 1))
@@ -53,7 +53,7 @@ def smooth_diffuse(start: Normals, steps: Steps, starts: Array) -> Normals | Non
     # What no reading determines is only carried along by the moves.
     unread = 0 * shifts, np.pad(-1.0 * (variances < 0), square[1:]), np.pad(slopes, square)
     moves = Steps(len(steps), steps.moves)
-    carried, _ = Normals.from_factors(start.unknowns, *unread).through(moves, starts, latest=False)
+    carried, _ = Normals.from_factors(start.unknowns, *unread).scan(moves, starts, latest=False)
     if len(carried) < len(steps) or not taken.all():
         return None
     carried.columns[: len(smoothed.columns) - 1], carried.columns[-1] = smoothed.columns[:-1], smoothed.columns[-1]
