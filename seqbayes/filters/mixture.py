@@ -6,7 +6,7 @@ each member with `model` set to that member's name, and the answers are averaged
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -16,7 +16,7 @@ from seqbayes.arrays import Array, log_sum_exp, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.categorical import TableLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, suggest
-from seqbayes.expr import Expr, Label, Labels, Value, evaluate, pack
+from seqbayes.expr import Expr, Label, Labels, Value, evaluate, pack, pick
 from seqbayes.filters import planner
 from seqbayes.filters.protocol import USUAL, Filter, Record, Sampling, Scan
 from seqbayes.filters.rivals import (
@@ -136,6 +136,9 @@ class MixtureFilter(Filter):
         summaries = {name: scan.columns for name, scan in scans.items()}
         return Scan(averaged_columns(self.unknowns[1:], self.members, self.log_priors, summaries), final)
 
+    def smooth(self, steps: Steps) -> NoReturn:
+        raise ModelError("a mixture of rival models cannot be smoothed. Run one model by itself, or do not smooth.")
+
     # The queries.
 
     def _ask(self, target: Any, ask: Callable[[Filter, Any], T]) -> list[T]:
@@ -207,11 +210,8 @@ class MixtureFilter(Filter):
 
 
 def _value(constant: Expr) -> Label:
-    value = evaluate(constant, {})
-    label = (
-        value if isinstance(value, str) else value.levels[value.codes] if isinstance(value, Labels) else float(value)
-    )
-    if label != label or (isinstance(value, Labels) and value.codes < 0):
+    label = pick(evaluate(constant, {}), (), ())
+    if label != label:
         raise ModelError(f'"{constant}" has no value. Give one for every model.')
     return label
 

@@ -29,13 +29,11 @@ from seqbayes.transitions import Move
 Record: TypeAlias = Mapping[str, Any]
 """A filter as docs/saving.md describes it: numbers, text, lists, arrays, distributions, transitions, observations."""
 
-
 MOST_UNKNOWNS = 3
-"""That a grid holds. Particles need it too, to know when they may advise one."""
-
+"""The most that a grid holds. It is here since particles need it too, to know when they may advise a grid."""
 
 MOST_KEPT = 2**20
-"""The weights that a scan's snapshots may hold, about."""
+"""About the most weights that a scan's snapshots may hold."""
 
 
 class Sampling(NamedTuple):
@@ -162,7 +160,7 @@ class Filter(ABC):
 
     def smooth(self, steps: Steps) -> "Batch | Sequence[Filter]":
         """Starting from here, the filter on each row given all the rows. It may raise `Declined`."""
-        raise ModelError(f"a {self.kind} belief cannot be smoothed. Categorical, Gaussian and Grid can.")
+        raise ModelError(f"a {self.kind} belief cannot be smoothed. Run without smoothing.")
 
     def batch(self) -> "Batch | None":
         """Itself as a batch of one, if it has a closed form."""
@@ -203,7 +201,7 @@ class Filter(ABC):
 
 
 class Batch(ABC):
-    """Many exact filters of one kind, in arrays: one for each key, row of a timeline or value of a parameter.
+    """Many filters of one kind, in arrays: one for each key, row of a timeline or value of a parameter.
 
     Covariates, and the `dt` of a move, have an entry for each filter. A method returns None where it has no closed
     form, and the caller then works a filter at a time.
@@ -215,7 +213,7 @@ class Batch(ABC):
     @classmethod
     def of(cls, filters: Sequence[Any]) -> Self:
         """From filters of this batch's kind, with the same unknowns and states. Only exact ones can be joined."""
-        raise NotImplementedError
+        raise TypeError(f"{cls.__name__} is not an exact batch, so it cannot be made from filters")
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -247,15 +245,6 @@ class Batch(ABC):
         It stops short of a row that has no closed form or would raise. This returns how many rows each took, after a
         batch with the filter that follows each of those rows; or, if `latest`, with only the last of each.
         """
-
-    @property
-    def log_likelihoods(self) -> Array:
-        """Each filter's log evidence, with `Flat` as a density of 1.
-
-        A dead filter has `-inf`, or NaN if it died of an expression that is NaN. Its state is harmless, and no more.
-        While the rows leave some flat values undetermined, those are held fixed. A batch `of` filters has their NaN.
-        """
-        return self.summaries()["log_evidence"]
 
     def smooth(self, steps: Steps, starts: Array) -> Self | None:
         """The filter on each row given all the rows of its key, if every key can take all of them."""
@@ -310,9 +299,8 @@ class Scan:
                         break
         if final is None:
             return None
-        return cls(
-            {name: np.concatenate([c[name] for c in columns]) for name in columns[0]}, final, snapshots=snapshots
-        )
+        whole = {name: np.concatenate([each[name] for each in columns]) for name in columns[0]}
+        return cls(whole, final, snapshots=snapshots)
 
     def all_snapshots(self) -> Sequence[Snapshots]:
         """A single row needs none of its own, since its filter has one."""

@@ -14,13 +14,13 @@ from seqbayes.dist.counts import outcomes
 from seqbayes.dist.law import Law
 from seqbayes.errors import ImpossibleObservationError, ModelError
 from seqbayes.expr import Expr, Label, Scope, as_labels, evaluate, evaluate_numbers, label_key, label_text, pack
-from seqbayes.filters.exact import blocks
+from seqbayes.filters.exact import blocks, tiles
 from seqbayes.filters.exact.chain.blend import Blend
-from seqbayes.filters.exact.chain.forward import Forward, room
+from seqbayes.filters.exact.chain.forward import Forward, empty_trail
 from seqbayes.filters.exact.chain.plan import across_states, log_matrix, plan_each, read_fading, scaled
-from seqbayes.filters.exact.filter import ExactFilter
+from seqbayes.filters.exact.filter import ExactBatch, ExactFilter
 from seqbayes.filters.points import PointFilter
-from seqbayes.filters.protocol import Batch, Record
+from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain, chains
 from seqbayes.kernels.lanes import lane_scratch
@@ -109,7 +109,7 @@ class ChainFilter(ExactFilter, PointFilter):
 
 
 @attrs.frozen(eq=False)
-class ChainBatch(Batch):
+class ChainBatch(ExactBatch):
     name: str
     states: tuple[Label, ...]
     weights: Array
@@ -137,7 +137,7 @@ class ChainBatch(Batch):
         log_evidence = np.zeros(count)
         if not np.all(sound):
             chances = np.where(np.expand_dims(sound, -1), chances, 1.0)
-            log_evidence += blocks.log_fates(sound, prior.expressions, parameters)
+            log_evidence += tiles.log_fates(sound, prior.expressions, parameters)
         weights = np.atleast_2d(chances / chances.sum(axis=-1, keepdims=True)).T
         in_logs = ((weights > 0) & (weights < chain.FAINT)).any(axis=0)
         weights = np.broadcast_to(np.where(in_logs, np.log(weights), weights), (len(states), count))
@@ -177,9 +177,9 @@ class ChainBatch(Batch):
         return columns | {"log_evidence": self.log_evidence, "error": np.broadcast_to(0.0, len(self))}
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool, backward: bool = False) -> tuple[Self, Array]:
-        size, length = len(self.states), 0 if latest else len(steps)
-        filters = np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence)
-        operations, trail = len(steps) * (1 + len(steps.moves) + len(steps.likelihoods)), room(size, length)
+        size, operations = len(self.states), len(steps) * (1 + len(steps.moves) + len(steps.likelihoods))
+        filters = chain.Beliefs(np.array(self.weights, order="C"), np.array(self.in_logs), np.array(self.log_evidence))
+        trail = empty_trail(size, 0 if latest else len(steps))
         kernel = chain.forward.choose(operations * (2e-6 + 6e-7 * size), blocks.unrolled(size))
         taken = Forward(kernel, self.name, self.states, steps, backward, trail).scan(filters, starts)
         if latest:
@@ -187,7 +187,6 @@ class ChainBatch(Batch):
         return type(self)(self.name, self.states, *trail).take(blocks.rows_taken(starts, taken)), taken
 
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
-        """As `KalmanBatch.scan_each`."""
         size, beliefs = len(self.states), np.ascontiguousarray(np.vstack([self.log_chances, self.log_evidence]))
         count, scratch = len(self) // (len(starts) - 1), lane_scratch(4 * size)
         trail = np.empty((size + 1, 0 if latest else len(steps) * count))
@@ -199,7 +198,7 @@ class ChainBatch(Batch):
             plan = plan_each(steps, self.name, self.states, parameters)
             forward(unrolled, *plan, starts - rows.start, (filters.start, filters.stop), beliefs, trail, scratch)
 
-        blocks.scan_in_tiles(steps, parameters, count, size, _TILE, advance)
+        tiles.scan_in_tiles(steps, parameters, count, size, _TILE, advance)
         found = beliefs if latest else trail
         return type(self)(self.name, self.states, found[:-1], np.ones(found.shape[1], bool), found[-1])
 

@@ -15,8 +15,8 @@ from seqbayes.dist.law import Law
 from seqbayes.dist.normal import LogNormalLaw, NormalLaw
 from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shorten
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
-from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness, scan_in_tiles
-from seqbayes.filters.exact.filter import ExactFilter
+from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness
+from seqbayes.filters.exact.filter import ExactBatch, ExactFilter
 from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
 from seqbayes.filters.exact.kalman.plan import (
     check_priors,
@@ -29,7 +29,8 @@ from seqbayes.filters.exact.kalman.plan import (
 from seqbayes.filters.exact.kalman.priors import normals_of
 from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, reduce_to_normals, standard_normals
 from seqbayes.filters.exact.kalman.smoother import smooth, smooth_diffuse
-from seqbayes.filters.protocol import Batch, Declined, Reason, Record
+from seqbayes.filters.exact.tiles import scan_in_tiles
+from seqbayes.filters.protocol import Declined, Reason, Record
 from seqbayes.filters.steps import Steps
 from seqbayes.hidden import is_hidden
 from seqbayes.kernels import diffuse, kalman, square_root
@@ -43,8 +44,9 @@ OUT_OF_RANGE = "a Gaussian belief holds variances, so an sd must be 0, or from 1
 UNDETERMINED = "the observations do not yet determine this, after a Flat prior. Add more, or use proper priors."
 STANDARD = NormalLaw(0.0, 1.0)
 _TILE = 2**21  # numbers in the arguments of the operations that are planned at once: 16 MB
-# Up to six unknowns, one step is quicker on lists than by way of arrays. A longer state than this is not yet settled.
-_SMALL = {size: square_root.state_size(size) for size in range(1, 7)}
+# Up to six unknowns, one step is quicker on lists than on arrays. A state is longer while it is diffuse, and then
+# takes the general way.
+_LIST_LENGTHS = {size: square_root.state_size(size) for size in range(1, 7)}
 
 
 @attrs.define(eq=False)  # never changed, but a frozen class is slow to make
@@ -72,7 +74,7 @@ class KalmanFilter(ExactFilter):
 
     def update(self, likelihood: Likelihood) -> "KalmanFilter":
         size = len(self.unknowns)
-        if _SMALL.get(size) == len(self.state) and (one := likelihood.as_reading(self.unknowns)):
+        if _LIST_LENGTHS.get(size) == len(self.state) and (one := likelihood.as_reading(self.unknowns)):
             state, (value, slopes, sd, log_constant) = [*self.state], one
             gain = square_root.read(state, value, slopes, sd, log_constant, [0.0] * size, size)
             if math.isfinite(sum(state, gain)):
@@ -99,7 +101,7 @@ class KalmanFilter(ExactFilter):
 
     def predict(self, move: Move) -> "KalmanFilter":
         size = len(self.unknowns)
-        if _SMALL.get(size) == len(self.state) and (step := _listed_step(move, self.unknowns)):
+        if _LIST_LENGTHS.get(size) == len(self.state) and (step := _listed_step(move, self.unknowns)):
             state, (matrix, offset, noise, work) = [*self.state], step
             square_root.move(state, matrix, offset, noise, work.copy(), size)
             if math.isfinite(sum(state)):
@@ -144,7 +146,7 @@ class KalmanFilter(ExactFilter):
 
     def _law_of(self, name: str) -> NormalLaw:
         i, size, state = self.unknowns.index(name), len(self.unknowns), self.state
-        if _SMALL.get(size) != len(state):
+        if _LIST_LENGTHS.get(size) != len(state):
             return NormalLaw(*(float(moment[0]) for moment in self.batch().moments(i)))
         terms = ((state[square_root.column(j, size) + i], state[size + j]) for j in range(i))
         return NormalLaw(state[i], math.sqrt(sum((slope * d * slope for slope, d in terms), state[size + i])))
@@ -217,7 +219,7 @@ class KalmanFilter(ExactFilter):
 
 
 @attrs.frozen(eq=False)
-class KalmanBatch(Normals, Batch):
+class KalmanBatch(Normals, ExactBatch):
     @classmethod
     def from_priors(cls, priors: dict[str, Distribution], covariates: Scope, count: int) -> Self | None:
         """A filter for each key, if the priors are Flat, or Normal with means that are affine in earlier unknowns."""
@@ -261,15 +263,7 @@ class KalmanBatch(Normals, Batch):
         log_evidence = self.columns[-1] if self.proper else np.full(len(self), np.nan)
         return columns | {"log_evidence": log_evidence, "error": np.broadcast_to(0.0, len(self))}
 
-    def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
-        return self.through(steps, starts, latest=latest)
-
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
-        """Take each key through its rows, which all have the closed form, once for each entry of `parameters`.
-
-        The batch holds the first key's filters, then the second's, and so on. So does the result, if `latest`; or else
-        those after the first row, then after the second. Nothing is raised for one filter's sake: it dies on that row.
-        """
         size, states, count = len(self.unknowns), np.array(self.columns, order="C"), len(self) // (len(starts) - 1)
         trail = np.empty((len(states), 0 if latest else len(steps) * count))
         seconds = len(steps) * count * plain_seconds(size, len(steps.moves))
@@ -278,17 +272,8 @@ class KalmanBatch(Normals, Batch):
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
             layout, pool, entries = plan_each(steps, self.unknowns, parameters)
             work = lane_scratch(kalman.each_size(size, len(states), len(layout))), np.empty(len(layout), np.int32)
-            forward(
-                *variant,
-                layout,
-                pool,
-                entries,
-                starts - rows.start,
-                (filters.start, filters.stop),
-                states,
-                trail,
-                *work,
-            )
+            span = filters.start, filters.stop
+            forward(*variant, layout, pool, entries, starts - rows.start, span, states, trail, *work)
 
         scan_in_tiles(steps, parameters, count, size, _TILE, advance)
         later = self.holding(states if latest else trail)
@@ -305,9 +290,9 @@ class KalmanBatch(Normals, Batch):
         if smoothed is None:
             return None
         columns, spare = smoothed.columns, len(self.columns) - len(smoothed.columns)
-        return self.holding(
-            np.insert(columns, [-1] * spare, 0.0, axis=0) if spare else columns
-        )  # so they can be joined
+        if spare:  # as tall as this batch's, so that the two can be joined
+            columns = np.insert(columns, [-1] * spare, 0.0, axis=0)
+        return self.holding(columns)
 
     def lacks(self, expressions: Sequence[Expr], covariates: Scope) -> bool:
         """Whether they need something that is not yet determined."""
