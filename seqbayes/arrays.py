@@ -19,9 +19,9 @@ def is_whole(value: Any) -> bool:
     return isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
 
 
-def frozen_array(values: ArrayLike, dtype: Any = float) -> Array:
+def frozen_array(values: ArrayLike) -> Array:
     """A read-only copy, so that neither the caller nor a later step can change it."""
-    array = np.array(values, dtype)
+    array = np.array(values, float)
     array.setflags(write=False)
     return array
 

@@ -218,7 +218,8 @@ def require_distribution(value: Any, what: str) -> Distribution:
     remedy = (
         "Wrap it in dist.from_scipy(...)" if hasattr(value, "logcdf") else "Use one such as dist.Normal(mean=0, sd=1)"
     )
-    raise ModelError(f"{what} must be a distribution, not {shorten(repr(value))}. {remedy}.")
+    shown = value if isinstance(value, Expr) else repr(value)
+    raise ModelError(f"{what} must be a distribution, not {shorten(shown)}. {remedy}.")
 
 
 @attrs.define(eq=False, repr=False)  # never changed, but a frozen class is slow to make

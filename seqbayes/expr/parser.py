@@ -156,8 +156,8 @@ class _Parser:
             return ModelError(f'"{shorten(self.text)}" ends too soon. Add {wanted}.')
         place = self.tokens[self.position].start() + 1
         remedy = _HINTS.get(found, f"Expected {wanted}.")
-        if found not in _HINTS and wanted == "an operator" and found[0].isalnum():
-            remedy += " Write text in quotes, as 'Elm St', and a header with spaces as col('Header')."
+        if found not in _HINTS and wanted == "an operator" and found.lstrip(".")[:1].isalnum():
+            remedy += " Write text in quotes, as 'Elm St', and a header with spaces or dots as col('Header')."
         return ModelError(f'"{shorten(self.text)}" has an unexpected "{shorten(found)}" at character {place}. {remedy}')
 
     def expression(self, least: int = 1) -> Expr:

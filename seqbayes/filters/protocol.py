@@ -210,11 +210,6 @@ class Batch(ABC):
     is_exact: ClassVar[bool] = True
     """If not, an answer is NaN where it could not be confirmed, and that filter must be asked by itself."""
 
-    @classmethod
-    def of(cls, filters: Sequence[Any]) -> Self:
-        """From filters of this batch's kind, with the same unknowns and states. Only exact ones can be joined."""
-        raise TypeError(f"{cls.__name__} is not an exact batch, so it cannot be made from filters")
-
     @abstractmethod
     def __len__(self) -> int: ...
 

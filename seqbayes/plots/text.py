@@ -77,8 +77,8 @@ def literal(text: str, width: int = 40) -> str:
     return " " * shown.startswith("_") + shown.replace("$", r"\$")
 
 
-def wrapped(text: str, width: int, lines: int = 4) -> str:
-    """Users' text on a few lines of like length, so that a long label keeps the unit at its end.
+def wrapped(text: str, width: int) -> str:
+    """Users' text on up to four lines of like length, so that a long label keeps the unit at its end.
 
     >>> print(wrapped("Cost of a repair ($ a metre)", 20))
     Cost of a repair
@@ -86,6 +86,6 @@ def wrapped(text: str, width: int, lines: int = 4) -> str:
     """
     even = min(len(text) // math.ceil(len(text) / width or 1) + 3, width)
     parts = min((textwrap.wrap(text, each, break_long_words=each == width) for each in (even, width)), key=len)
-    if len(parts) > lines:
-        parts[lines - 2 :] = [parts[lines - 2] + "...", parts[-1]]
+    if len(parts) > 4:
+        parts[2:] = [parts[2] + "...", parts[-1]]
     return "\n".join(literal(part, width + 3) for part in parts)

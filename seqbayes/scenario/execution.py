@@ -13,6 +13,7 @@ from seqbayes.arrays import Array
 from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, filter_of
 from seqbayes.errors import DataError, SeqbayesError
 from seqbayes.expr import Label, Labels, Scope, evaluate, gaps, pick, spread
+from seqbayes.filters.exact.filter import ExactBatch
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
 from seqbayes.inference.timeline import Timeline
@@ -216,7 +217,7 @@ def forecast_from(
 def _batch_of(plan: Plan, filters: Sequence[Filter]) -> Batch | None:
     """The filters together, if they have one closed form."""
     alike = len({(type(each), each.kind) for each in filters}) == 1 and not plan.models[0].choices
-    return batch.of(filters) if alike and (batch := filters[0].batch()) else None
+    return batch.of(filters) if alike and isinstance(batch := filters[0].batch(), ExactBatch) else None
 
 
 def try_out(job: Job) -> tuple[Rows, pl.DataFrame]:
@@ -263,7 +264,7 @@ def _resume(
             return filter_of(point.belief)
         return priors[key] if isinstance(priors, Batch) else priors(key)
 
-    if isinstance(priors, Batch):
+    if isinstance(priors, ExactBatch):
         starts, kind = [start_of(key) for key in range(len(resumed))], priors[0].kind
         if all(start.kind == kind for start in starts):
             return priors.of(starts)

@@ -1,7 +1,8 @@
 """What the exact filters share: each is a batch of one, and a batch can run at many values of some parameters."""
 
 from abc import abstractmethod
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from seqbayes.filters.steps import Steps
 
 
 class ExactBatch(Batch):
+    @classmethod
+    @abstractmethod
+    def of(cls, filters: Sequence[Any]) -> Self:
+        """From filters of this batch's kind, with the same unknowns and states."""
+
     @abstractmethod
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
         """Take each key through its rows, which all have the closed form, once for each entry of `parameters`.

@@ -22,7 +22,7 @@ from seqbayes.expr import Constant, Expr, Label, Name, Scope, call
 from seqbayes.filters.particle import tails
 from seqbayes.filters.particle.cloud import are_resolved, quantiles, relative_error
 from seqbayes.filters.particle.conditions import Supports
-from seqbayes.filters.particle.thresholds import RESOLVED, VANISHING
+from seqbayes.filters.particle.thresholds import RESOLVED, TOO_ROUGH, VANISHING
 from seqbayes.filters.points import numbers_at
 from seqbayes.likelihoods.base import shape_of
 from seqbayes.marginals import Univariate
@@ -33,6 +33,7 @@ TOO_RARE = (
     "too few particles reach so far into the tail, so this probability or quantile may be far off. "
     "Use more particles, or ask about a less rare event."
 )
+_TOO_FEW = "the particles are worth too few independent draws to place this quantile. Use more particles."
 _OPPOSITE = {"<=": ">", ">": "<=", "==": "!="}
 
 
@@ -135,9 +136,9 @@ class Subject(ABC):
     def refined_quantile(self, level: float) -> float | None:
         return None
 
-    def is_rough(self, level: float, quantile: float) -> bool:
-        """Whether a quantile is worth refining, though its tail is resolved. In the body that asks for little."""
-        return False
+    def roughness(self, level: float, quantile: float) -> float:
+        """Over 1, a quantile is worth refining though its tail is resolved, which in the body asks for little."""
+        return 0.0
 
     def has_placed(self, level: float, quantile: float) -> bool:
         """Whether the cloud resolves the tail beyond a quantile. Beyond an atom, it need only be small enough."""
@@ -178,11 +179,11 @@ class Quantity(Subject):
                 lost = nested and within is None
                 yield None if within is None else within.mass
 
-    def is_rough(self, level: float, quantile: float) -> bool:
+    def roughness(self, level: float, quantile: float) -> float:
         if (placed := self.source.caution.placed) >= RESOLVED * min(level, 1 - level):
-            return False
+            return 0.0
         beyond = self.draws.values(self._event(">" if level > 0.5 else "<", quantile))
-        return bool(beyond.any() and self.draws.error_of(beyond) * dot(self.draws.weights, beyond) > placed)
+        return self.draws.error_of(beyond) * float(dot(self.draws.weights, beyond)) / placed if beyond.any() else 0.0
 
     def refined_quantile(self, level: float) -> float | None:
         sign, small = (1.0, 1 - level) if level > 0.5 else (-1.0, level)
@@ -306,12 +307,13 @@ class Checked(Univariate):
             placed = False
             for level in rarest_first.tolist():
                 placed = placed or self.subject.has_placed(level, found[level])
-                if placed and not self.subject.is_rough(level, found[level]):
+                roughness = self.subject.roughness(level, found[level]) if placed else math.inf
+                if roughness <= 1:
                     continue
                 if (better := self.subject.refined_quantile(level)) is not None:
                     found[level] = better
-                elif not placed:
-                    self.warn(TOO_RARE)
+                elif roughness > TOO_ROUGH:
+                    self.warn(_TOO_FEW if placed else TOO_RARE)
         self._checked_quantiles.update(zip(found, sorted(found.values()), strict=True))
 
     def quantile(self, p: Array) -> Array:

@@ -119,6 +119,7 @@ NEAR_SCORE = 1e-2  # from a normal score this near its target, a last secant is 
 LIGHT = 0.05  # of an even weight: particles under it, such as defensive samples, may share an error that does not show
 UNDRAWN = 4  # particles' share of the weight: a tail with less may be outweighed by a long step that none of them took
 PLACED = 0.013  # a standard error of a quantile's level, which is 0.033 sd at the median: a replay is made to reach it
+TOO_ROUGH = 1.25  # times that: if no replay mends a level so uncertain, the quantile has a warning
 HEAVIEST = 2  # an average is uncertain by so many more of its heaviest term, since heavier ones may not have been drawn
 FEW_IN_STATE = 10  # particles, under which a state may be far likelier than it looks, and hold all of a rare event
 MOST_COMBINATIONS = 256  # of listed states, in which to try to rule a condition out
