@@ -57,7 +57,10 @@ class ChanceTable:
 
         Among `rates`, the diagonal may be negative.
         """
-        rows = {row: entries_of(cells, _row_name(what, row)) if cells else {} for row, cells in table.items()}
+        rows = {
+            row: entries_of(cells, _row_name(what, row)) if cells and table_entries(cells) != {} else {}
+            for row, cells in table.items()
+        }
         labels = [*(rows if square else ()), *(column for cells in rows.values() for column in cells)]
         columns: dict[Label, Label] = {}
         for label in dict.fromkeys(labels):

@@ -64,6 +64,11 @@ def test_rates_may_come_with_their_diagonal(play, rates, kind):
     assert table["x_new"][0] == approx(math.exp(-2), abs=1e-9 if kind == "auto" else 0.03)
 
 
+def test_a_state_that_is_never_left_may_have_an_empty_row(play):
+    table = play(chain("{'new': {'old': 2}, 'old': {}}"), "y\n1")
+    assert table["x_new"][0] == approx(math.exp(-2))
+
+
 def test_a_generator_matrix_gives_its_exponential():
     matrix = np.array([[-3e-9, 2e-9, 1e-9], [1e-9, -5e-9, 4e-9], [0, 0, 0]])
     move = sb.Markov(rates={i: dict(enumerate(row)) for i, row in enumerate(matrix)})
