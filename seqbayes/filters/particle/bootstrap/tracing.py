@@ -299,4 +299,4 @@ class TapeWriter:
 
 def _key(value: Any) -> Any:
     """Constants are shared by value, and all else by identity."""
-    return id(value) if isinstance(value, Symbol) or getattr(value, "ndim", 0) else float(value).hex()
+    return id(value) if isinstance(value, Symbol) or getattr(value, "shape", None) else float(value).hex()
