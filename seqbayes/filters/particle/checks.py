@@ -44,6 +44,8 @@ class Caution:
     """The average under which light particles are not taken on trust."""
     placed: float = math.inf
     """The standard error of a quantile's level, over which a better one is sought though its tail is resolved."""
+    few_jumped: bool = False
+    """Whether so few particles took some jump that they do not show where it leads."""
 
 
 @attrs.frozen(eq=False)
@@ -199,6 +201,8 @@ class NextObservation(Subject):
     distribution: Distribution
     blind: bool
     """Whether it hangs on a state that too few particles are in, so that any small probability may be due to that."""
+    may_hide: Callable[[Array, Callable[[Scope], Array]], Array]
+    """See `CloudSnapshots.may_hide`."""
 
     @functools.cached_property
     def _bound(self) -> tuple[Law, Numbers]:
@@ -241,7 +245,10 @@ class NextObservation(Subject):
 
     def is_resolved(self, comparison: str, limit: Any) -> bool:
         terms, draws = self._terms(comparison, limit), self.draws
-        return draws.resolve(terms) and not (self.blind and dot(draws.weights, terms) < draws.reach)
+        chance = dot(draws.weights, terms)
+        if not draws.resolve(terms) or (self.blind and chance < draws.reach):
+            return False
+        return not self.may_hide(np.array([chance]), functools.partial(self._terms, comparison, limit))[0]
 
     def is_ruled_out(self, comparison: str, limit: Any) -> bool:
         labels = self.distribution.labels

@@ -14,6 +14,7 @@ from seqbayes.dist.law import Law
 from seqbayes.errors import ModelError, shorten
 from seqbayes.expr import Scope, Value
 from seqbayes.filters.particle.cloud import Layout
+from seqbayes.filters.particle.thresholds import FEW_IN_STATE
 from seqbayes.kernels.elementary import positive_log
 from seqbayes.kernels.noise import PAIRS, normal_pair, radial_uniform, random_bits, uniform
 from seqbayes.marginals.points import in_blocks
@@ -155,6 +156,17 @@ def _jumped(step: Jump, name: str, row: Array, layout: Layout, scope: Scope, str
         law = step.to.law({**scope, **{used: scope[used][jumps] for used in step.to.names.intersection(layout.names)}})
         later[jumps] = layout.row(name, law.draw(levels) if isinstance(law, TableLaw) else law.quantile(levels))
     return later
+
+
+@quiet
+def few_jump(move: Move, layout: Layout, rows: Array) -> bool:
+    """Whether it has a jump that can happen, but that hardly any of these particles will take."""
+    stays = (
+        step.log_stay({**layout.scope(rows), **move.scope})
+        for step in move.transitions.values()
+        if isinstance(step, Jump)
+    )
+    return any(0 < -np.expm1(logs).mean() * rows.shape[1] < FEW_IN_STATE for logs in stays)
 
 
 def _refusal(name: str, step: Transition) -> ModelError:

@@ -1,5 +1,6 @@
 """What the two particle filters share: a cloud, a random counter, and the answers that follow from the cloud."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -136,7 +137,13 @@ class ParticleFilter(PointFilter):
         if not distribution.names:
             return marginal
         blind = self.has_faint_state(distribution.names)
-        return checks.checked(marginal, checks.NextObservation(self, draws, distribution, blind))
+        may_hide = functools.partial(self.may_hide, distribution.names)
+        return checks.checked(marginal, checks.NextObservation(self, draws, distribution, blind, may_hide))
+
+    def may_hide(self, names: Collection[str], chances: Array, terms_at: Callable[[Scope], Array]) -> Array:
+        snapshot = self.snapshot()
+        assert snapshot is not None  # an improper belief predicts nothing
+        return snapshot.may_hide(names, chances, lambda scope: terms_at({name: scope[name][0] for name in scope}))
 
     def prob(self, condition: Expr) -> Answer:
         return Answer.undefined(IMPROPER) if self.improper else checks.probability(self, self._draws(), condition)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Self
 
 import attrs
@@ -12,12 +12,14 @@ import numpy as np
 
 from seqbayes.arrays import Array, Numbers, dot, quiet
 from seqbayes.dist import Distribution
+from seqbayes.dist.law import Law
+from seqbayes.errors import SeqbayesError
 from seqbayes.expr import Expr, Scope, evaluate_numbers
 from seqbayes.filters.particle.checks import Caution
 from seqbayes.filters.particle.cloud import Layout, are_resolved, averages, quantiles
 from seqbayes.filters.particle.tails import may_have_pole
-from seqbayes.filters.particle.thresholds import NEAR_SCORE
-from seqbayes.marginals.mixtures import Formula
+from seqbayes.filters.particle.thresholds import HIDDEN, NEAR_SCORE, NEGLIGIBLE, TAIL_DECADE, UNDRAWN
+from seqbayes.marginals.mixtures import Formula, chances_by
 from seqbayes.marginals.snapshots.base import Marginals, Miss, Predictions, Snapshots
 from seqbayes.marginals.thresholds import BLOCK, GUESS_GAP, SMALL, WEIGHT_TIE
 from seqbayes.numerics.roots import find_root
@@ -72,6 +74,33 @@ class CloudSnapshots(Snapshots):
         arrays = self._full(terms), self.weights, self.ancestors
         means, errors = averages(*arrays, self.caution.light_below, smaller=True)
         return np.where(are_resolved(np.minimum(means, 1 - means), errors) & (errors * means <= within), means, np.nan)
+
+    @quiet
+    def may_hide(self, names: Collection[str], chances: Array, terms_at: Callable[[Scope], Array]) -> Array:
+        """Whether much of each small average may come from beyond the particles, however well they agree on it.
+
+        The outermost are drawn out, as their tails go on, to where a small part of that chance is left. If the terms
+        are large there, it may. Nothing shows how a count's tail goes on, or a jump that was hardly taken.
+        """
+        edge = UNDRAWN / self.weights.shape[1]
+        small: Array = chances < edge
+        if not small.any() or self.caution.few_jumped or set(names).intersection(self.layout.counts):
+            return small
+        decades = np.log10(edge / (HIDDEN * np.clip(chances, NEGLIGIBLE, edge)))[:, None]
+        far, outermost = dict(self.points), np.zeros(self.weights.shape[1], bool)
+        for name in set(names).intersection(far).difference(self.layout.states):
+            values, levels = far[name], (0.5, *TAIL_DECADE, *np.subtract(1, TAIL_DECADE))
+            middle, *marks = (quantiles(values, self.weights, np.full(len(self), p))[:, None] for p in levels)
+            near_low, low, near_high, high = np.array(marks) - middle
+            gaps = values - middle
+            stretches = np.fmax([low / near_low, high / near_high], 1) ** decades
+            far[name] = middle + gaps * np.where(gaps < 0, *stretches)
+            outermost |= ((gaps < near_low) | (gaps > near_high)).any(0)
+        try:
+            terms = terms_at({name: values[:, outermost] for name, values in far.items()}) if outermost.any() else 0.0
+        except SeqbayesError:  # the model need not make sense so far out
+            return small
+        return np.asarray(small & (np.nansum(self.weights[:, outermost] * terms, 1) > edge))
 
     def prob(self, condition: Expr, covariates: Scope) -> Array:
         return self.resolved(evaluate_numbers(condition, self.scope(covariates)))
@@ -149,8 +178,22 @@ class CloudPredictions(Predictions):
     def between(self, low: Numbers, high: Numbers) -> Array:
         """Two tails can be resolved though the little that lies between them is not."""
         chances, snapshots = super().between(low, high), self._snapshots
-        terms = np.exp(self._law.log_between(snapshots.by_row(low), snapshots.by_row(high)))
-        return np.where((chances > 0.5) | ~np.isnan(snapshots.resolved(terms)), chances, np.nan)
+
+        def under(law: Law) -> Array:
+            return np.asarray(np.exp(law.log_between(snapshots.by_row(low), snapshots.by_row(high))))
+
+        return np.where((chances > 0.5) | self._resolves(under(self._law), under), chances, np.nan)
+
+    def _resolves(self, terms: Array, under: Callable[[Law], Array]) -> Array:
+        """Whether the average of some chances stands. They are those `under` the law at each particle."""
+        chances = self._snapshots.resolved(terms)
+
+        def smaller_at(points: Scope) -> Array:
+            law, valid = self._distribution.bind(self._snapshots.scope(self._covariates, points))
+            return np.where(valid, np.abs((chances > 0.5)[:, None] - under(law)), 0.0)
+
+        hidden = self._snapshots.may_hide(self._distribution.names, np.minimum(chances, 1 - chances), smaller_at)
+        return np.asarray(~np.isnan(chances) & ~hidden)
 
     def _root(self, miss: Miss, guesses: Array) -> Array:
         """Each trial takes every particle, so the second is a Newton step, and a secant is often all that is left."""
@@ -174,4 +217,5 @@ class CloudPredictions(Predictions):
         return np.where(weights.any(1), stride * np.where(weights > 0, distances, np.inf).argmin(1), super()._typical())
 
     def _is_sure(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:
-        return np.asarray(~np.isnan(self._snapshots.resolved(terms)) | (chances > 1 - SMALL) & (formula != "log_pdf"))
+        resolved = self._resolves(terms, lambda law: chances_by(formula, law, self._snapshots.by_row(x)))
+        return np.asarray(resolved | (chances > 1 - SMALL) & (formula != "log_pdf"))

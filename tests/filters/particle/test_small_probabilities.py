@@ -215,3 +215,40 @@ def test_a_median_that_few_particles_place_is_refined():
     assert np.median([final.ess for final in finals]) < 1200
     misses = np.array([final.marginal().quantile(0.5) - exact.mean() for final in finals]) / exact.sd()
     assert math.sqrt(np.mean(misses**2)) < 0.032
+
+
+NARROW = {"x": dist.Normal(mean=0, sd=0.1)}
+SHOCKED = 1e-5 + sf(5 / math.hypot(1, 0.1))
+
+
+def test_a_predicted_tail_counts_a_region_that_no_particle_is_in():
+    failure = sb.Particle({"x": UNIT}, seed=1).predictive(dist.Bernoulli(p="0.5 if x > 4.2 else 1e-7"))
+    assert 1 - failure.pmf(0) == roughly(1e-7 + sf(4.2) / 2)
+
+
+def test_a_reported_tail_counts_it_too():
+    scenario = {
+        "prior": {"x": "Normal(mean=0, sd=1)"},
+        "update": [{"value": "y", "dist": "Normal(mean=x, sd=1000)"}],
+        "report": {"p": "prob(Normal(mean=30 * max(x - 4.5, 0), sd=1) > 5.5)"},
+        "belief": {"kind": "particle"},
+    }
+    table = sb.Scenario.from_dict(scenario).run([{"y": 0}, {"y": 0}], latest=True).table
+    assert table["p"][0] == roughly(sf(5.5) + over_y(lambda y: sf(4.5 + (5.5 - y) / 30)))
+
+
+def test_a_predicted_tail_counts_a_count_that_no_particle_has():
+    belief = sb.Particle({"k": dist.Poisson(mean=1e-5)} | NARROW)
+    assert belief.predictive(dist.Normal(mean="x - 20 * k", sd=1)).cdf(-5) == roughly(SHOCKED)
+
+
+@pytest.mark.parametrize("readings", [[], [0]])
+def test_a_predicted_tail_counts_a_jump_that_no_particle_took(readings):
+    belief = sb.Particle(NARROW).update(dist.Normal(mean="x", sd=1000).observe(readings))
+    belief = belief.predict(sb.Jump(1e-5, dist.Normal(mean=-20, sd=1)))
+    assert belief.predictive(dist.Normal(mean="x", sd=1)).cdf(-5) == roughly(SHOCKED)
+
+
+def test_a_predicted_tail_that_the_noise_makes_needs_no_search(monkeypatch):
+    monkeypatch.delattr(Search, "draws_within")
+    assert sb.Particle(NARROW).predictive(dist.Normal(mean="x", sd=2)).cdf(-10) == roughly(sf(10 / math.hypot(2, 0.1)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
+from seqbayes.expr import Scope
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.nested.inner import Filters, Inner, Points
 from seqbayes.filters.nested.switching.particles import standard_error
@@ -55,3 +56,6 @@ class Outer(Bootstrap):
     def has_faint_state(self, names: Collection[str]) -> bool:
         """Every regime that is possible has particles."""
         return False
+
+    def may_hide(self, names: Collection[str], chances: Array, terms_at: Callable[[Scope], Array]) -> Array:
+        return np.zeros(1, bool)

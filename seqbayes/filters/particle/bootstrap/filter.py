@@ -47,6 +47,7 @@ class Bootstrap(Stepwise):
     def start(cls, still: ParticleFilter) -> Self:
         shared = {field.name: getattr(still, field.name) for field in attrs.fields(ParticleFilter)}
         genealogy = attrs.evolve(still.cloud.genealogy, resampled=False)
+        shared["few_jumped"] = still.caution.few_jumped
         moving = attrs.evolve(cls(**shared), cloud=attrs.evolve(still.cloud, rows=still.rows, genealogy=genealogy))
         if not sizes.may_replay(still.cloud, still.asked):
             return moving

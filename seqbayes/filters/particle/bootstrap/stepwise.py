@@ -19,7 +19,7 @@ from seqbayes.filters.particle.bootstrap.splitting import assessed
 from seqbayes.filters.particle.bootstrap.trail import Checkpoint, Surprise, Trail
 from seqbayes.filters.particle.checks import Caution
 from seqbayes.filters.particle.cloud import Cloud
-from seqbayes.filters.particle.drawing import Stream, moved_rows
+from seqbayes.filters.particle.drawing import Stream, few_jump, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter
 from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.thresholds import (
@@ -48,6 +48,7 @@ class Stepwise(ParticleFilter):
     trail: Trail = attrs.field(default=Trail(), metadata={"dispensable": True})
     """Empty if there is nothing to replay."""
     surprise: Surprise = attrs.field(factory=Surprise)
+    few_jumped: bool = False
 
     @property
     def warning(self) -> str | None:
@@ -56,7 +57,7 @@ class Stepwise(ParticleFilter):
     @property
     def caution(self) -> Caution:
         light_below = UNDRAWN / len(self.cloud) if self.cloud.genealogy.resampled else math.inf
-        return Caution(light_below, PLACED if self.trail else math.inf)
+        return Caution(light_below, PLACED if self.trail else math.inf, self.few_jumped)
 
     def snapshot(self) -> CloudSnapshots:
         snapshot = super().snapshot()
@@ -69,7 +70,8 @@ class Stepwise(ParticleFilter):
         if start.is_uneven or least > len(start):
             cloud = start.resampled(stream.fraction(), sizes.next_size(start, least, len(start)))
         cloud, trail = self._moved(cloud, move, stream), self.trail.extended([move])
-        return self.following(stream, cloud=cloud, least=least, before=(start, move), trail=trail)
+        few = self.few_jumped or few_jump(move, self.layout, cloud.rows)
+        return self.following(stream, cloud=cloud, least=least, before=(start, move), trail=trail, few_jumped=few)
 
     def _moved(self, cloud: Cloud, move: Move, stream: Stream) -> Cloud:
         stream.size = len(cloud)

@@ -20,9 +20,9 @@ from seqbayes.dist.base import Observed
 from seqbayes.errors import ModelError, SeqbayesError
 from seqbayes.expr import Constant, Expr, Scope, call
 from seqbayes.filters.particle import conditions, sizes, tails, warnings
-from seqbayes.filters.particle.checks import Draws
+from seqbayes.filters.particle.checks import Caution, Draws
 from seqbayes.filters.particle.cloud import Cloud, Layout
-from seqbayes.filters.particle.drawing import Stream, key_of, moved_rows
+from seqbayes.filters.particle.drawing import Stream, few_jump, key_of, moved_rows
 from seqbayes.filters.particle.filter import ParticleFilter, recorded_fields
 from seqbayes.filters.particle.snapshots import CloudSnapshots
 from seqbayes.filters.particle.still.anchor import Anchor
@@ -103,6 +103,11 @@ class StillParticles(ParticleFilter):
     @property
     def supports(self) -> conditions.Supports:
         return self.target.supports()
+
+    @property
+    def caution(self) -> Caution:
+        move = self.target.first_move
+        return Caution(few_jumped=move is not None and few_jump(move, self.layout, self.rows))
 
     @property
     def log_integral(self) -> float:
@@ -308,7 +313,9 @@ def _reweighed(particles: StillParticles, steps: Steps) -> Scan | None:
     concentrations, log_evidence = concentrations[ends], cloud.log_evidence + gains[ends]
     weights *= 1 / totals[:, None]
     weights = weights[ends]
-    snapshots = [CloudSnapshots(particles.layout, rows[:, None], weights, cloud.genealogy.ancestors[None])]
+    snapshots = [
+        CloudSnapshots(particles.layout, rows[:, None], weights, cloud.genealogy.ancestors[None], particles.caution)
+    ]
     columns = particles.layout.summaries(rows, weights)
     columns |= particles.evidence_columns(log_evidence, cloud.error(concentrations))
     following = target
