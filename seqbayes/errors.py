@@ -54,6 +54,9 @@ class Answer(NamedTuple):
     def undefined(cls, reason: str) -> "Answer":
         return cls(math.nan, [UndefinedWarning(reason)])
 
+    def with_warnings(self, more: Sequence[AccuracyWarning]) -> "Answer":
+        return Answer(self.value, [*self.warnings, *more])
+
 
 def inaccuracies(found: Iterable[AccuracyWarning]) -> list[AccuracyWarning]:
     """The warnings that a table or a figure must pass on. What is undefined, it simply leaves out."""

@@ -16,6 +16,13 @@ from seqbayes.dist.namesakes import NamesakeError, belief_for
 from seqbayes.errors import shorten
 from seqbayes.expr import Constant, Expr, Scope, evaluate_numbers, substitute
 
+SHIFT_WORDS = frozenset({"loc", "location", "shift", "threshold", "offset", "gamma"})
+SHIFTING = (
+    "To shift a family, use its mean or loc if it has one, or take a known threshold from the value: "
+    'value = "life - 10". An unknown threshold needs Python: sb.LogLikelihood(lambda x: '
+    "sum(scipy.stats.weibull_min.logpdf(y, shape, x, scale) for y in lives))."
+)
+
 
 @attrs.frozen(slots=False, init=False, repr=False)
 class Family(Distribution):
@@ -27,12 +34,15 @@ class Family(Distribution):
 
     parameters: dict[str, Expr] = attrs.field(eq=lambda parameters: tuple(parameters.items()))
 
-    def __new__(cls, *positional: Any, **_: Any) -> Self:
+    def __new__(cls, *positional: Any, **named: Any) -> Self:
         if positional:
             raise NamesakeError(
                 f"dist.{cls.__name__} takes its arguments by name ({', '.join(cls.domains) or 'it has none'}). "
                 f"For a belief, use {belief_for(cls)}."
             )
+        for word in SHIFT_WORDS.intersection(named).difference(cls.domains):
+            if cls.__module__.startswith("seqbayes."):  # a user's own family may take any argument
+                raise NamesakeError(f'dist.{cls.__name__} has no argument "{word}". {SHIFTING}')
         return super().__new__(cls)
 
     def __init__(self, **parameters: Any) -> None:

@@ -218,7 +218,7 @@ def tail_difference(
 def at_each(function: Callable[[Array], Array], given: Any, what: str) -> Numbers:
     """A function of a flat array, applied to a number or to an array of any shape."""
     try:
-        values = np.asarray(given, float)
+        values = np.asarray(math.nan if np.ma.is_masked(given) else given, float)
     except (TypeError, ValueError):
         values = np.array(math.nan)
     if np.isnan(values).any():

@@ -10,6 +10,7 @@ import attrs
 
 from seqbayes import dist, transitions
 from seqbayes.dist import Distribution
+from seqbayes.dist.distribution import SHIFT_WORDS, SHIFTING
 from seqbayes.errors import ModelError, ScenarioError, SeqbayesError, shorten, suggest
 from seqbayes.expr import (
     Call,
@@ -32,12 +33,10 @@ _MOVERS = ("Markov", "RandomWalk", "Linear", "Jump", "Forget", "UpperBound", "Lo
 TRANSITIONS = {name: getattr(transitions, name) for name in _MOVERS}
 PROCESSES = {name: getattr(transitions, name) for name in ("Trend", "Seasonal", "Reverting")}
 ORDERINGS = ("<", "<=", ">", ">=")
-SHIFTING = (
-    "To shift a family, use its mean or loc if it has one, or take a known threshold from the value: "
-    'value = "life - 10". An unknown threshold needs Python: sb.LogLikelihood(lambda x: '
-    "sum(scipy.stats.weibull_min.logpdf(y, shape, x, scale) for y in lives))."
+_STEPPING = (
+    "To add a random step, make it an unknown of its own, with a prior too: "
+    'step = "Gamma(...)" and x = "Normal(mean=x + step, sd=0)".'
 )
-_SHIFT_WORDS = ("loc", "location", "shift", "threshold", "offset", "gamma")
 
 
 @contextlib.contextmanager
@@ -183,14 +182,15 @@ def _make(expr: Expr, makers: Mapping[str, Any], wanted: str) -> Any:
                 "or write a block for each, with its own when."
             )
         if isinstance(expr, Call) and expr.function in ("+", "-") and any(map(is_distribution, parts(expr))):
-            raise ModelError(f'"{shorten(expr)}" does arithmetic on a distribution. {SHIFTING}')
+            remedy = _STEPPING if "RandomWalk" in makers else SHIFTING
+            raise ModelError(f'"{shorten(expr)}" does arithmetic on a distribution. {remedy}')
         word = expr.function if isinstance(expr, Call) and expr.function.isidentifier() else str(expr)
         raise ModelError(f'"{shorten(word)}" is not {wanted}. {suggest(word, makers)}')
     maker = makers[expr.function]
     signature = inspect.signature(maker)
     for key, _ in expr.keywords:
         if key not in signature.parameters:
-            is_shift = key in _SHIFT_WORDS and is_distribution(expr)
+            is_shift = key in SHIFT_WORDS and is_distribution(expr)
             remedy = suggest(key, signature.parameters) + f" {SHIFTING}" * is_shift
             raise ModelError(f'{expr.function} has no argument "{shorten(key)}". {remedy}')
     try:

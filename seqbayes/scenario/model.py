@@ -7,13 +7,13 @@ import attrs
 from seqbayes.beliefs.arguments import check_states, priors_for
 from seqbayes.dist import Distribution
 from seqbayes.dist.counts import states_of
+from seqbayes.dist.distribution import SHIFTING
 from seqbayes.errors import ModelError, ScenarioError, shorten, suggest
 from seqbayes.expr import Call, Expr, check_name
 from seqbayes.hidden import shown
 from seqbayes.scenario import schema
 from seqbayes.scenario.columns import Use, expect_labels
 from seqbayes.scenario.language import (
-    SHIFTING,
     Reader,
     blaming,
     check_plain,

@@ -174,3 +174,8 @@ def test_a_level_with_a_flat_prior_can_be_smoothed(times):
     table = sb.run(level, readings, transition=sb.RandomWalk(1), times=times, smooth=True).table
     assert table["x_mean"].to_list() == approx([4 / 3, 5 / 3], abs=1e-4)
     assert table["x_sd"].to_list() == approx([math.sqrt(2 / 3)] * 2, abs=1e-4)
+
+
+def test_a_masked_limit_is_refused():
+    with pytest.raises(sb.ModelError, match="argument of cdf"):
+        sb.Gaussian().marginal("x").cdf(np.ma.array([0.0, 1.0], mask=[False, True]))

@@ -49,6 +49,13 @@ def test_a_shifted_family_is_refused_with_the_way_to_write_it(scenario, value, f
         scenario(model("Uniform(low=0, high=10)", family, value))
 
 
+def test_python_and_a_transition_are_each_told_their_own_way_to_shift(scenario):
+    with pytest.raises(sb.ModelError, match=r"no argument \"loc\".*sb\.LogLikelihood"):
+        sb.dist.Weibull(shape=2, scale=5, loc="x")
+    with pytest.raises(sb.ScenarioError, match="an unknown of its own"):
+        scenario(model("Normal(mean=0, sd=1)", "Poisson(mean=x)", more='[[predict]]\nx = "x + Gamma(shape=2, rate=1)"'))
+
+
 def chain(rates):
     more = f'[[predict]]\nx = "Markov(rates={rates})"\n[let]\nq = {{a = {{new = {{new = -2, old = 2}}}}}}'
     return model("Categorical({'new': 1, 'old': 0})", "Bernoulli(p=0.5)", more=more)

@@ -34,7 +34,7 @@ from seqbayes.expr.tree import COMPARISONS
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.conjugate.filter import ConjugateBatch
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
-from seqbayes.filters.exact.kalman.reduction import affine_parts
+from seqbayes.filters.exact.kalman.reduction import DRAWN, affine_parts
 from seqbayes.filters.grid.still.filter import StillGrid
 from seqbayes.filters.nested.conditional import Conditional, ConjugateConditional
 from seqbayes.filters.nested.conjugate import ConjugateSplit
@@ -53,10 +53,6 @@ from seqbayes.marginals.univariate import Delegating, MomentsFirst
 
 Target = TypeVar("Target", Expr, Distribution)
 
-DRAWN = (
-    "this query is not linear in the unknowns that are integrated exactly, and uses too many for a grid. It comes from "
-    "particles, and is less accurate than the belief. Ask about a sum of those unknowns, or accept Particle's accuracy."
-)
 _NEGLIGIBLE = 1e-13  # a state with less probability cannot change one of 1e-9 by much
 
 

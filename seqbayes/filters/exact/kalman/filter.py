@@ -27,7 +27,7 @@ from seqbayes.filters.exact.kalman.plan import (
     unit_inverse,
 )
 from seqbayes.filters.exact.kalman.priors import normals_of
-from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, reduce_to_normals, standard_normals
+from seqbayes.filters.exact.kalman.reduction import affine_expr, affine_parts, ask_of_normals, reduce_to_normals
 from seqbayes.filters.exact.kalman.smoother import smooth, smooth_diffuse
 from seqbayes.filters.exact.tiles import scan_in_tiles
 from seqbayes.filters.protocol import Declined, Reason, Record
@@ -165,7 +165,7 @@ class KalmanFilter(ExactFilter):
             return marginals.of_transformed(self._law_of(name), name, quantity)
         if len(names) == 1:
             return marginals.of_transformed(STANDARD, names[0], reduced)
-        return standard_normals(names, quantity).marginal(reduced)
+        return ask_of_normals(names, lambda plain: plain.marginal(reduced))
 
     def predictive(self, distribution: Distribution) -> marginals.Univariate:
         if self._lacks(*distribution.expressions):
@@ -175,7 +175,7 @@ class KalmanFilter(ExactFilter):
         names, forms = reduce_to_normals(self.batch(), distribution.expressions)
         if not names:
             return marginals.of_law(distribution.substitute(forms).law())
-        return standard_normals(names, distribution).predictive(distribution.substitute(forms))
+        return ask_of_normals(names, lambda plain: plain.predictive(distribution.substitute(forms)))
 
     def prob(self, condition: Expr) -> Answer:
         if (exact := self.batch().prob(condition, {})) is not None and not np.isnan(exact[0]):
@@ -185,7 +185,7 @@ class KalmanFilter(ExactFilter):
         names, forms = reduce_to_normals(self.batch(), [condition])
         if len(names) <= 1:
             return marginals.prob_of(STANDARD, "z1", substitute(condition, forms))
-        return standard_normals(names, condition).prob(substitute(condition, forms))
+        return ask_of_normals(names, lambda plain: plain.prob(substitute(condition, forms)))
 
     def corr(self, a: Expr, b: Expr) -> Answer:
         if self._lacks(a, b):
@@ -195,7 +195,7 @@ class KalmanFilter(ExactFilter):
         if first and second:
             return corr_of_deviations(np.hstack([first[1], second[1]]).T, a, b)
         names, forms = reduce_to_normals(batch, [a, b])
-        return standard_normals(names, a).corr(substitute(a, forms), substitute(b, forms))
+        return ask_of_normals(names, lambda plain: plain.corr(substitute(a, forms), substitute(b, forms)))
 
     def sample(self, n: int, rng: np.random.Generator) -> dict[str, Value]:
         if (batch := self.batch()).diffuse.any():

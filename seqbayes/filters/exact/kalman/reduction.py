@@ -3,18 +3,27 @@
 `exp(a + b + c) * d` uses four unknowns but two combinations. Written in that many standard normals, it fits a grid.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from seqbayes.arrays import Array
-from seqbayes.dist import Normal
-from seqbayes.errors import ModelError, shorten
+from seqbayes.dist import Distribution, Normal
+from seqbayes.errors import AccuracyWarning, Answer
 from seqbayes.expr import Call, Constant, Expr, Name, as_affine, call
 from seqbayes.filters.exact.kalman.factors import Normals
 from seqbayes.filters.grid.still.filter import StillGrid
-from seqbayes.filters.protocol import MOST_UNKNOWNS
+from seqbayes.filters.particle.still.filter import StillParticles
+from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Filter
+from seqbayes.marginals import Univariate
 
+Reply = TypeVar("Reply", Univariate, Answer)
+
+DRAWN = (
+    "this query is not linear in the unknowns that are integrated exactly, and uses too many for a grid. It comes from "
+    "particles, and is less accurate than the belief. Ask about a sum of those unknowns, or accept Particle's accuracy."
+)
 _INDEPENDENT = 1e-10  # a combination counts as new if this part of its sd is not explained by the others
 
 
@@ -51,12 +60,9 @@ def affine_expr(offset: float, slopes: Array, names: Sequence[str]) -> Expr:
     return total
 
 
-def standard_normals(names: tuple[str, ...], query: object) -> StillGrid:
-    """A grid that can answer any query about these independent standard normals."""
-    priors = dict.fromkeys(names or ("z1",), Normal(mean=0, sd=1))
+def ask_of_normals(names: tuple[str, ...], ask: Callable[[Filter], Reply]) -> Reply:
+    """Put any query to these independent standard normals: on a grid if they fit, or else on particles."""
+    priors: dict[str, Distribution] = dict.fromkeys(names or ("z1",), Normal(mean=0, sd=1))
     if len(priors) <= MOST_UNKNOWNS:
-        return StillGrid.of(priors)
-    raise ModelError(
-        f'"{shorten(query)}" depends on {len(names)} combinations of the unknowns, and a Gaussian belief can '
-        f"integrate over {MOST_UNKNOWNS}. Work it out from the draws of sample(n), or use Particle."
-    )
+        return ask(StillGrid.of(priors))
+    return ask(StillParticles.start(priors, USUAL.particles, USUAL.seed)).with_warnings([AccuracyWarning(DRAWN)])

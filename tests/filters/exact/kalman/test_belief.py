@@ -178,6 +178,14 @@ def test_other_queries_go_through_the_combinations_that_they_use():
     assert sb.Gaussian(2, 0).predictive(dist.Poisson(mean="x")).pmf(0) == approx(math.exp(-2))
 
 
+def test_a_curved_query_of_many_combinations_comes_from_particles_and_says_so():
+    squares, truth = " + ".join(f"8 * {name} ** 2" for name in "abcde"), stats.ncx2(5, 5 * 8 * 0.1**2)
+    with pytest.warns(sb.AccuracyWarning, match="comes from particles"):
+        assert MANY.prob(f"{squares} > {truth.isf(1e-7)}") == approx(1e-7, rel=0.3)
+    with pytest.warns(sb.AccuracyWarning, match="comes from particles"):
+        assert MANY.mean(squares) == approx(truth.mean(), abs=0.05 * truth.std())
+
+
 def test_draws_have_the_covariance():
     draws = np.array(list(pickle.loads(pickle.dumps(TRIO)).sample(40_000, seed=0).values()))
     assert np.cov(draws) == approx(COV, abs=0.08)
@@ -216,7 +224,6 @@ def test_a_jump_hands_over_to_a_grid():
         (lambda: sb.Gaussian().predict(sb.Markov({0: {0: 1}})), "Categorical"),
         (lambda: sb.Gaussian().update({0: 1}), "Only a Categorical"),
         (lambda: TRIO.update([exactly("a", 1), dist.Poisson(mean="exp(b)").observe(1)]), "known exactly"),
-        (lambda: MANY.mean("a * b * c * d"), "4 combinations"),
     ],
 )
 def test_a_bad_model_is_refused(act, words):
