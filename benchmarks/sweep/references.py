@@ -181,8 +181,12 @@ def integrate(log_likelihood, axes):
             logs = log_likelihood(*values) + sum(axis.log_prior(u) for axis, u in zip(axes, mesh, strict=True))
         return lines, values, logs + sum(np.log(line[1] - line[0]) for line in lines)
 
-    def summary(values, logs):
-        return logsumexp(logs), np.array([mixed(softmax(logs).ravel(), value.ravel()) for value in values])
+    def summary(lines, values, logs):
+        masses = softmax(logs)
+        quantile = lattice_quantile(lines[0], masses.reshape(len(masses), -1).sum(axis=1))
+        moments = np.array([mixed(masses.ravel(), value.ravel()) for value in values])
+        far = np.array([[quantile(p), quantile(1 - p)] for p in (1e-9, 2e-9)])
+        return logsumexp(logs), moments, far, quantile
 
     box, count = np.array([(-axis.reach, axis.reach) for axis in axes]), 4001 if len(axes) == 1 else 201
     while True:
@@ -192,17 +196,19 @@ def integrate(log_likelihood, axes):
         box = np.array([line[at] for line, at in zip(lines, ends, strict=True)])
         if min(high - low for low, high in ends) > count / 2:
             break
-    coarse_evidence, coarse = summary(*lattice(box, count)[1:])
+    coarse_evidence, coarse, coarse_far, _ = summary(*lattice(box, count))
     for _ in range(5):
         count = 2 * count - 1
         lines, values, logs = lattice(box, count)
-        log_evidence, moments = summary(values, logs)
-        if abs(log_evidence - coarse_evidence) < SETTLED and (abs(moments - coarse) < SETTLED * moments[:, 1:]).all():
-            masses = softmax(logs)
-            assert sum(masses.take([0, -1], axis).sum() for axis in range(len(axes))) < FAINT, "mass is cut off"
-            marginal = masses.reshape(count, -1).sum(axis=1)
-            return log_evidence, moments, lattice_quantile(lines[0], marginal, axes[0].natural)
-        coarse_evidence, coarse = log_evidence, moments
+        log_evidence, moments, far, quantile = summary(lines, values, logs)
+        settled = (
+            abs(log_evidence - coarse_evidence) < SETTLED and (abs(moments - coarse) < SETTLED * moments[:, 1:]).all()
+        )
+        # A steep tail can need finer cells than the moments do.
+        if settled and (abs(far - coarse_far) <= 0.02 * abs(far[1] - far[0])).all():
+            assert sum(softmax(logs).take([0, -1], axis).sum() for axis in range(len(axes))) < FAINT, "mass is cut off"
+            return log_evidence, moments, lambda p, quantile=quantile: axes[0].natural(quantile(p))
+        coarse_evidence, coarse, coarse_far = log_evidence, moments, far
     raise ArithmeticError("the quadrature did not settle")
 
 
