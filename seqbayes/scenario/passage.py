@@ -14,6 +14,7 @@ from seqbayes.errors import ModelError
 _EVEN = 64  # times tried over the whole span, at least
 _PER_WAVE = 12  # and in each period of the quickest season, which lets a parabola find its peak
 _OCTAVES = 12  # before the first of those, times that double, for what comes and goes early in a long span
+_EARLIEST = 2.0**-8  # and more of them, back to this, since a huge span is how to say that there is no limit
 _MOST_WAVES = 100_000
 _HALVINGS, _TOLERANCE = 60, 1e-6
 
@@ -67,8 +68,9 @@ class Search:
     def _trials(self, numbers: Array, within: Array) -> Array:
         if numbers[0] > _MOST_WAVES * _PER_WAVE:
             raise ModelError(f"time_until would search more than {_MOST_WAVES:,} seasons. Give a shorter within.")
-        strides = np.where(numbers > _OCTAVES, numbers - _OCTAVES, np.sign(numbers) * 2.0 ** (numbers - _OCTAVES - 1))
         stride = np.minimum(within / _EVEN, self.wave / _PER_WAVE)
+        octaves = np.maximum(_OCTAVES, np.ceil(np.log2(stride / _EARLIEST)))
+        strides = np.where(numbers > octaves, numbers - octaves, np.sign(numbers) * 2.0 ** (numbers - octaves - 1))
         nearly = within - (1 if self.whole else stride / _EVEN)  # tried too, or a peak in the last gap would not show
         times = np.where((strides - 1) * stride < nearly, np.minimum(strides * stride, nearly), within)
         return np.asarray(np.minimum(np.maximum(np.ceil(times), numbers) if self.whole else times, within))

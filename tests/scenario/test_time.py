@@ -127,6 +127,15 @@ def test_the_first_passage_is_found_though_the_chance_falls_back(play, limit, wi
     assert table["due"][-1] == approx(0.46 + math.asin(limit / 3) / 2 / math.pi, rel=1e-5)
 
 
+@pytest.mark.parametrize("within", [50, 1e9, 1e30])
+def test_a_huge_span_hides_no_early_passage(play, within):
+    """The slope's walk takes the chance back to one half in the end."""
+    more = f'[report]\ndue = "time_until(x > 3, 0.8, within={within})"'
+    table = play(reading(TREND.replace("0.1))", "0.1), slope_sd=0.05)"), more=more), "t,y,z\n0,,0\n")
+    due = optimize.brentq(lambda t: stats.norm.sf(3, t / 2, (1 + t**2 / 100 + t**3 / 1200) ** 0.5) - 0.8, 0, 30)
+    assert table["due"][0] == approx(due, rel=1e-5)
+
+
 def test_dates_advance_with_the_time_ahead(play):
     more = """
         [[predict]]
