@@ -26,6 +26,7 @@ Step = TypeVar("Step", Move, Observed)
 
 _WINDOW = 2**25  # numbers in the smoothed filters that are kept, of some rows at every point
 _TILE = 2**19  # numbers in those that are worked out at once, of every row at some points
+_WIDEST = 1e70  # an sd that only a grid's far probes reach; the smoother's products of variances overflow from 1e77
 _LEFT_OUT, _RIM = 1e-10, 1e-7  # the probability of the lightest points, and of those that show if they would matter
 
 
@@ -75,14 +76,22 @@ class Hindsight:
     def _smoothed(self, points: Points, rows: range) -> Filters:
         """These rows at the first point, then at the second, and so on. Each has the likelihood of all the rows."""
         final = self.final.at(points)
-        alive, parts = np.flatnonzero(final.log_likelihoods > -np.inf), [final]
-        for _, batch in self._tiles(points.take(alive)):
-            wanted = (np.arange(0, len(batch), len(self.steps))[:, None] + rows).ravel()
-            parts.append(Filters(batch.take(wanted), np.zeros(len(wanted))))
-        places = np.repeat(np.arange(len(points))[:, None], len(rows), axis=1)  # a dead filter stays as it is
+        alive = np.flatnonzero(final.log_likelihoods > -np.inf)
+        try:
+            parts = [final, *self._on_rows(points.take(alive), rows)]
+        except ModelError:  # a probe only watches for a heavy tail, which its last row shows as well
+            sds = moments_of(final.batch)[1][:, alive]
+            alive = alive[~((sds > _WIDEST) & (sds < np.inf)).any(axis=0)]
+            parts = [final, *self._on_rows(points.take(alive), rows)]
+        places = np.repeat(np.arange(len(points))[:, None], len(rows), axis=1)  # the others stay as they are
         places[alive] = len(points) + np.arange(len(alive) * len(rows)).reshape(-1, len(rows))
         batch, logs = Filters.joined(parts).batch.take(places.ravel()), final.log_likelihoods.repeat(len(rows))
         return Filters(batch, np.where(logs > -np.inf, logs - batch.log_likelihoods, -np.inf))
+
+    def _on_rows(self, points: Points, rows: range) -> Iterator[Filters]:
+        for _, batch in self._tiles(points):
+            wanted = (np.arange(0, len(batch), len(self.steps))[:, None] + rows).ravel()
+            yield Filters(batch.take(wanted), np.zeros(len(wanted)))
 
     def _tiles(self, points: Points) -> Iterator[tuple[slice, Exact]]:
         """Some of the points, and every row at the first of those, then at the second, and so on."""

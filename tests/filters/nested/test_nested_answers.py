@@ -134,6 +134,21 @@ def test_smoothing(make, tolerance, monkeypatch):
     assert table["regime_busy"][7] == approx(truth.mean(truth.smoothed(7)), abs=tolerance[1] / 4)
 
 
+def test_a_smoothed_line_with_vague_priors_has_student_s_t():
+    """Under `LogFlat`, probes lie at a noise so large that the compiled smoother overflows."""
+    times = np.linspace(0, 4, 12) ** 2
+    values = 0.3 * times + np.sin(7 * times)
+    model = {
+        "data": {"time": "t"},
+        "prior": {"noise": "LogFlat()", "x": "Trend(level=Flat(), slope=Flat())"},
+        "update": [{"value": "y", "dist": "Normal(mean=x, sd=noise)"}],
+        "report": {"low": "quantile(x, 0.01)"},
+    }
+    rows = [{"t": t, "y": y} for t, y in zip(times, values, strict=True)]
+    table, line = sb.Scenario.from_dict(model).run(rows, smooth=True).table, stats.linregress(times, values)
+    assert table["low"][0] == approx(stats.t.ppf(0.01, 10, line.intercept, line.intercept_stderr), abs=1e-4)
+
+
 @pytest.mark.parametrize("smooth", [False, True])
 def test_a_scenario_s_reports_look_ahead_from_every_row(smooth):
     report = {"low": "prob(Normal(mean=level, sd=noise) < 8, ahead=3)", "q": "quantile(level, 0.05)"}
