@@ -14,14 +14,15 @@ import numpy as np
 from seqbayes.arrays import Array, Numbers, log_sum_exp, quiet
 from seqbayes.dist.chances import ChanceTable, are_rates, entries_of, off_diagonal, sums_to_one
 from seqbayes.errors import ModelError, shorten, suggest
-from seqbayes.expr import Expr, Label, Scope, label_key, label_text
+from seqbayes.expr import Expr, Label, Scope, label_key, label_text, pick
 from seqbayes.transitions.base import Transition
 
 _LOG_TRUSTED = -650.0  # a plain sum above this has lost nothing that matters to underflow, which starts at -708
 _TERMS = 18  # with one jump expected, more than this many have a chance under 1e-17
 _REACH = 6  # more terms, which give a state that is so many jumps away as many of its own
 _BLOCK = 2**20  # terms summed at once
-_RATES = "rates that are 0 or more, and a diagonal, if any, that makes each row sum to 0"
+_RATES = "rates that are 0 or more, and a diagonal, if any, that makes it sum to 0"
+_CHANCES = "probabilities that are 0 or more and sum to 1"
 
 
 @attrs.frozen(init=False, repr=False)
@@ -88,14 +89,27 @@ class Markov(Transition):
                 raise ModelError(f'Markov\'s table has no row for the state "{label_text(state)}". Add one.')
         given = self.table.matrix(scope)
         if self.table.formulas:
-            if not np.all(are_rates(given) if self.continuous else sums_to_one(given)):
-                wanted = _RATES if self.continuous else "probabilities that sum to 1 in each row"
-                raise ModelError(f"the expressions in a Markov table must give {wanted}. Correct them.")
+            if not (fine := are_rates(given) if self.continuous else sums_to_one(given)).all():
+                raise self._error(scope, given, fine)
             given = off_diagonal(given) if self.continuous else given
         order = np.array([positions[label_key(label)] for label in self.table.rows])
         entries = np.zeros((*given.shape[:-2], len(states), len(states)))
         entries[..., order[:, None], order] = given
         return entries
+
+    def _error(self, scope: Scope, given: Array, fine: Array) -> ModelError:
+        """About the first row of the table that is not fine. As often as not, a prior reaches too far."""
+        *point, row = np.unravel_index(fine.argmin(), fine.shape)
+        names = sorted({name for i, _, expr in self.table.formulas if i == row for name in expr.names})
+        shape = np.broadcast_shapes(fine.shape[:-1], *(getattr(scope[name], "shape", ()) for name in names))
+        index = (0,) * (len(shape) - len(point)) + tuple(point)
+        at = ", ".join(f"{name} = {label_text(pick(scope[name], shape, index))}" for name in names)
+        entries = shorten(", ".join(f"{entry:.6g}" for entry in given[(*point, row)]))
+        return ModelError(
+            f'{at and f"at {at}, "}the row "{shorten(label_text(self.table.rows[row]))}" of a Markov table is '
+            f"[{entries}], but it needs {_RATES if self.continuous else _CHANCES}. "
+            "Correct its expressions, or give their unknowns priors that rule this out."
+        )
 
     def __repr__(self) -> str:
         return f"Markov({'rates among ' * self.continuous}{shorten(', '.join(map(label_text, self.table.rows)), 40)})"

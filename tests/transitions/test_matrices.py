@@ -84,3 +84,10 @@ def test_a_discrete_distribution_reads_the_old_state():
 def test_a_bad_chain_is_refused(make, words):
     with pytest.raises(sb.ModelError, match=words):
         make().as_matrix("x", STATES, {"dt": 1.5})
+
+
+def test_the_values_that_spoil_a_row_are_named():
+    table = sb.Markov({0: {0: "r", 1: "1 - r"}, 1: {0: "p", 1: "1 - p - q", 2: "q"}, 2: {2: 1}})
+    scope = {"dt": 1.0, "r": 0.5, "p": np.array([[0.1], [0.5]]), "q": np.array([0.25, 0.75])}
+    with pytest.raises(sb.ModelError, match=r'at p = 0.5, q = 0.75, the row "1" .* \[0.5, -0.25, 0.75\].* priors'):
+        table.as_matrix("x", STATES, scope)
