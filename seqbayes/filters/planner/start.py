@@ -103,6 +103,8 @@ class Planner:
             yield f"Exact: {_listed(split.inner)}, by {how} at each value of what is numerical: {_listed(split.outer)}."
             if not split.is_closed(self.steps):
                 yield "That closed form does not hold for a bound, so from the first one on every unknown is numerical."
+                if self.choice[0] == "grid" and len(self.priors) == MOST_UNKNOWNS and self.steps.acting_moves:
+                    yield "A grid of three unknowns can then take seconds a row; --belief particle is far quicker."
         elif regimes := self._regimes:
             yield (
                 f"Exact: {_listed(regimes.gaussians)}, by a Kalman filter on each particle, until any reading that is "
