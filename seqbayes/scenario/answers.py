@@ -143,8 +143,10 @@ class Answers:
             raise ModelError(NON_NEGATIVE.complaint("within", within[i]), int(self.piece.rows[i]))
         forecaster, exact = self.forecaster, isinstance(self.piece.filters, Batch)
         written = (expr for _, target in query.targets for expr in target.expressions)
-        wave = min(forecaster.quickest_wave, forecaster.wave_in(written, covariates))
-        margin = _margin(query) if wave < math.inf and self.piece.typical.kind == "gaussian" else None
+        typical, columns = self.piece.typical, self.piece.columns
+        means = {k: np.reshape(columns[f"{k}_mean"], (-1, 1)) for k in typical.unknowns if f"{k}_mean" in columns}
+        wave = min(forecaster.quickest_wave(means), forecaster.wave_in(written, {**means, **covariates}))
+        margin = _margin(query) if wave < math.inf and typical.kind in ("gaussian", "grid") else None
         posed = margin or attrs.evolve(query, statistic="prob")
 
         def ask(some: Array, ahead: Array) -> Array:

@@ -69,16 +69,15 @@ class Forecaster:
         tables = (step for _, step in self._transitions if isinstance(step, Markov))
         return not self.timed or not all(table.continuous for table in tables)
 
-    @functools.cached_property
-    def quickest_wave(self) -> float:
-        """The shortest period of any harmonic on any row, of those that are not learned."""
+    def quickest_wave(self, means: Scope) -> float:
+        """The shortest period of any harmonic on any row. One that is learned is taken at the unknowns' means."""
         quickest = np.inf
         for move, step in self._transitions:
-            quickest = min(quickest, self.wave_in(step.expressions, move.covariates))
+            quickest = min(quickest, self.wave_in(step.expressions, known := {**means, **move.covariates}))
             if isinstance(step, Evolution) and isinstance(step.process, Seasonal):
                 period, harmonics = step.process.arguments["period"], step.process.arguments["harmonics"]
-                if period.names <= move.covariates.keys():
-                    waves = np.asarray(evaluate_numbers(period, move.covariates) / harmonics)
+                if period.names <= known.keys():
+                    waves = np.asarray(evaluate_numbers(period, known) / harmonics)
                     quickest = waves.min(where=waves > 0, initial=quickest)
         return float(quickest)
 

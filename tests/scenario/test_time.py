@@ -136,6 +136,16 @@ def test_a_huge_span_hides_no_early_passage(play, within):
     assert table["due"][0] == approx(due, rel=1e-5)
 
 
+@pytest.mark.parametrize("within", [5, 64])
+def test_a_learned_period_sets_the_search(play, within):
+    """The readings make it `3 * sin(2 * pi * t)`. Only a narrow peak passes the limit."""
+    text = model("Seasonal(period=p, size=9)", "Normal(mean=x, sd=1e-4)", data=TIMED)
+    text = text.replace("[prior]", '[prior]\np = "Normal(mean=1, sd=0.01)"')
+    text += f'\n[report]\ndue = "time_until(x > 2.999, 0.5, within={within}) if step == 5 else 0"'
+    rows = "t,y\n" + "".join(f"{t},{3 * math.sin(2 * math.pi * t)}\n" for t in (0, 0.3, 0.7, 1.1, 1.54))
+    assert play(text, rows)["due"][-1] == approx(0.46 + math.asin(2.999 / 3) / 2 / math.pi, abs=1e-3)
+
+
 def test_dates_advance_with_the_time_ahead(play):
     more = """
         [[predict]]

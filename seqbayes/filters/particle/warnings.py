@@ -23,13 +23,14 @@ def about_genealogy(cloud: Cloud, layout: Layout, asked: int, *, still: bool) ->
         return (
             "the particles collapsed onto a handful of ancestors, so results from here on may be wrong. "
             "Check for an outlier or a sudden shift (StudentT and Jump allow for those); give an unknown that stays "
-            f"still a small RandomWalk; or use more particles{layout.or_a_grid}."
+            f"still a small RandomWalk, or its process an sd; or use more particles{layout.or_a_grid}."
         )
     enough = min(WARN_BELOW, len(cloud) / 20) if still or asked < USUAL.particles else WARN_MOVING_BELOW
     if genealogy.independent >= enough:
         return None
     about = f" of {names[genealogy.worst]}" if genealogy.worst < len(names) else ""
-    remedy = "" if still or len(names) == 1 else " An unknown that stays still wears down unless given a RandomWalk."
+    wear = " An unknown that stays still wears down unless given a RandomWalk, or its process an sd."
+    remedy = "" if still or len(names) == 1 else wear
     return (
         f"the particles are worth too few independent draws{about}, so estimates are rough. "
         f"Use more particles{layout.or_a_grid}.{remedy}"

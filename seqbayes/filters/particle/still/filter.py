@@ -67,7 +67,7 @@ class StillParticles(ParticleFilter):
             if not distribution.proper:
                 raise ModelError(
                     f'particles cannot be drawn from {distribution}, the improper prior of "{name}". '
-                    f"Use a proper prior, or proposal={{{name!r}: distribution}} to draw from{layout.or_a_grid}."
+                    f"Use a proper prior, or in Python proposal={{{name!r}: distribution}}{layout.or_a_grid}."
                 )
         target, stream = Target(layout, priors, proposal), Stream(key_of(seed), 0, size)
         cloud = Cloud.of(draw_jointly(proposal or priors, layout, stream))
