@@ -82,7 +82,9 @@ class Averages:
         sure, lawless = np.zeros((2, self.count), bool)
         for rule in self.ladder.rules(only_last=not self.is_smooth):
             left = np.flatnonzero(~sure & ~lawless)
-            parts = [some for some in np.array_split(left, 1 + len(left) * len(rule) // _TILE)[::-1] if len(some)]
+            # Each part takes its keys through all their rows, so at the last rung's many points the parts are larger.
+            tile = _TILE * max(8 // len(self.split.inner), 1) if rule is self.ladder.last else _TILE
+            parts = [some for some in np.array_split(left, 1 + len(left) * len(rule) // tile)[::-1] if len(some)]
             while parts:
                 some = parts.pop()
                 try:
@@ -109,8 +111,29 @@ class Averages:
 
         return self.climb(judge, 2 * size).reshape(self.count, size, 2)
 
+    def chances(self, given: Callable[[Terms], Array], size: int, *, has_zeros: bool, floor: float = 0.0) -> Array:
+        """From a table of the log probabilities of so many outcomes. If it `has_zeros`, one on the rim is trusted.
+
+        On the last rung, one that is under the `floor` may have as much doubt as one that is at it.
+        """
+
+        def judge(terms: Terms, before: Array) -> tuple[Array, Numbers]:
+            rule, rim, logs = terms.rule, self.ladder.rim, given(terms)
+            found = rule.mean(chances := np.exp(logs))
+            doubt = rule.doubt(chances, before.T)
+            scale = np.maximum(found, floor * (rule is self.ladder.last))
+            sure = (doubt <= np.minimum(self.tolerance.chance, self.tolerance.share * scale)) & (scale > 0)
+            side, tiny = np.nonzero(~sure & (sure | (found < TINY)).all(axis=0) & sure.any(axis=0))
+            if len(some := terms.entries[tiny]):
+                near, far = logs[side, tiny], given(Terms(some, rim, self.at(some, rim)))[side, np.arange(len(some))]
+                is_zero = has_zeros & (np.hstack([near, far]) == -np.inf).all(axis=1)
+                sure[side, tiny] = is_zero | (self.ladder.highest(rule, near, far) < TINY)
+            return found.T, sure.all(axis=0)
+
+        return self.climb(judge, size)
+
     def chance(self, sides: Callable[[Terms], tuple[LogChance, LogChance]], *, has_zeros: bool = True) -> Array:
-        """From the log probabilities of an event and of its opposite. If it `has_zeros`, one on the rim is trusted."""
+        """From the log probabilities of an event and of its opposite."""
 
         def both(terms: Terms) -> Array:
             inside, outside = sides(terms)
@@ -118,19 +141,7 @@ class Averages:
             is_near_one = (logs > np.log(_NEARLY_CERTAIN)).any()
             return np.array([logs, terms.table(outside()) if is_near_one else np.log1p(-np.exp(logs))])
 
-        def judge(terms: Terms, before: Array) -> tuple[Array, Numbers]:
-            rule, rim, logs = terms.rule, self.ladder.rim, both(terms)
-            found = rule.mean(chances := np.exp(logs))
-            doubt = rule.doubt(chances, before.T)
-            sure = (doubt <= np.minimum(self.tolerance.chance, self.tolerance.share * found)) & (found > 0)
-            side, tiny = np.nonzero(~sure & sure[::-1] & (found < TINY))
-            if len(some := terms.entries[tiny]):
-                near, far = logs[side, tiny], both(Terms(some, rim, self.at(some, rim)))[side, np.arange(len(some))]
-                is_zero = has_zeros & (np.hstack([near, far]) == -np.inf).all(axis=1)
-                sure[side, tiny] = is_zero | (self.ladder.highest(rule, near, far) < TINY)
-            return found.T, sure.all(axis=0)
-
-        inside, outside = self.climb(judge, 2).T
+        inside, outside = self.chances(both, 2, has_zeros=has_zeros).T
         return np.asarray(np.where(inside < 0.5, inside, 1 - outside))
 
     def prob(self, condition: Expr, covariates: Scope) -> Array | None:

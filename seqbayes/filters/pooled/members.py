@@ -8,9 +8,11 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.dist import Distribution
-from seqbayes.expr import Expr, Scope, label_text
+from seqbayes.errors import inaccuracies
+from seqbayes.expr import Constant, Expr, Label, Name, Scope, call, evaluate_numbers, label_text
 from seqbayes.filters.nested.inner import Points, joined, moments_of
 from seqbayes.filters.nested.split import Exact
+from seqbayes.filters.particle.checks import TOO_RARE
 from seqbayes.filters.pooled.averages import Averages
 from seqbayes.filters.pooled.fleet import Fleet, Paths, View, entries_at
 from seqbayes.filters.pooled.mixtures import Mixtures
@@ -18,6 +20,7 @@ from seqbayes.filters.pooled.rules import Ladder, Rule
 from seqbayes.filters.pooled.thresholds import TOLERANCES
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
+from seqbayes.marginals.thresholds import TINY
 
 _MOST_KEPT = 2**19  # filters, of all a stage's entries at one rule's points
 
@@ -104,13 +107,38 @@ class Members(Batch):
         split, shared = self.fleet.split, self.outer.summary()
         endings = list(map(label_text, split.states)) or ["mean", "sd"]
         names = [f"{name}_{ending}" for name in split.inner for ending in endings]
-        own = self._averages.moments(lambda terms: moments_of(terms.batch), len(split.states or split.inner))
-        own = own[:, :, 0] if split.is_chain else own.reshape(len(self), -1)
-        for index in np.flatnonzero(np.isnan(own).any(axis=1)).tolist():
-            own[index] = [*map(self[index].summary().get, names)]
+        for name, states in self.outer.states.items():  # the added draws reach a state that hardly a particle is in
+            for state in states:
+                holds = evaluate_numbers(_being(name, state), self.ladder.points.scope)
+                shared[f"{name}_{label_text(state)}"] = float(np.average(holds, weights=self.ladder.weights))
+        own = self._of_states(names) if split.is_chain else self._moments(names)
         evidence = {"log_evidence": shared.pop("log_evidence"), "error": shared.pop("error")}
         columns = shared | dict(zip(names, own.T, strict=True)) | evidence
         return {name: np.broadcast_to(values, len(self)) for name, values in columns.items()}
+
+    def _moments(self, names: list[str]) -> Array:
+        own = self._averages.moments(lambda terms: moments_of(terms.batch), len(names) // 2).reshape(len(self), -1)
+        for index in np.flatnonzero(np.isnan(own).any(axis=1)).tolist():
+            own[index] = [*map(self[index].summary().get, names)]
+        return own
+
+    def _of_states(self, names: list[str]) -> Array:
+        """Each in proportion to its size. On particles, a search for a rare one could take minutes for each key."""
+        split = self.fleet.split
+        own = self._averages.chances(
+            lambda terms: terms.table(np.log(moments_of(terms.batch)[0])), len(names), has_zeros=True, floor=TINY
+        )
+        for index in np.flatnonzero(np.isnan(own).any(axis=1)).tolist():
+            alone, said = self[index], [TOO_RARE]
+            if alone.kind == "particle":
+                own[index] = [*map(alone.summary().get, names)]
+            else:
+                answers = [alone.prob(_being(split.inner[0], state)) for state in split.states]
+                own[index] = [answer.value for answer in answers]
+                said = [str(each) for answer in answers for each in inaccuracies(answer.warnings)]
+            if said:
+                self.stage.warnings.setdefault(int(self.entries[index]), said[0])
+        return np.asarray(own / own.sum(axis=1, keepdims=True))
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
         """Only moves, since an observation would change every key."""
@@ -133,3 +161,7 @@ class Members(Batch):
 
     def prob(self, condition: Expr, covariates: Scope) -> Array | None:
         return self._averages.prob(condition, covariates)
+
+
+def _being(name: str, state: Label) -> Expr:
+    return call("==", Name(name), Constant(state))

@@ -114,6 +114,25 @@ def test_a_discrete_shared_unknown(pooled, alone):
     assert not alone
 
 
+@pytest.mark.parametrize(("kind", "factor"), [("grid", 1.02), ("particle", 1.5)])
+def test_the_column_of_a_rare_state_is_right_in_proportion(pooled, kind, factor):
+    """Only the far tail of the noise could take a reading to the other state."""
+    y = np.array([14, 0.1, -0.5, 0.7, 1])
+    model = SHARED, "Categorical({0: 0.5, 1: 0.5})", "Normal(mean=14 * x, sd=s)"
+    table = pooled(*model, {"k": list("abcde"), "y": y}, kind=kind)
+    logs = stats.norm.logpdf(y[:, None, None], [[0], [14]], S)
+    chances = special.softmax(logs, axis=1) @ given(np.exp(logs).sum(axis=1))[1]
+    assert np.abs(np.log(table.select("x_0", "x_1").to_numpy() / chances)).max() < np.log(factor)
+    assert not table["warning"].count()
+
+
+def test_the_column_of_a_rare_shared_state_is_right_in_proportion(pooled):
+    shared, prior = {"s": "Categorical({'low': 0.5, 'high': 0.5})"}, "Gamma(shape=2, rate=0.3 if s == 'low' else 5)"
+    table, rates = pooled(shared, prior, "Poisson(mean=x)", COUNTS), np.array([0.3, 5])
+    chances = special.softmax(stats.nbinom.logpmf([[3], [12], [0]], 2, rates / (rates + 1)).sum(axis=0))
+    assert chances[1] < 1e-6 and table["s_high"][0] == approx(chances[1], rel=0.3)
+
+
 @pytest.mark.parametrize("trials", [40, 3000])
 def test_successes_in_many_trials(pooled, trials):
     report = {"p": f"prob(Binomial(n={trials}, p=x) > {0.9 * trials})"}
