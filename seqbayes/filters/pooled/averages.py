@@ -27,6 +27,7 @@ Found = TypeVar("Found")
 
 _TILE = 2**17  # filters that are asked at once
 _NEARLY_CERTAIN = 1 - 1e-4  # past this, the other side is worked out for itself
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 _CHOOSING = {"if": slice(1), "lookup": slice(1, 2)} | dict.fromkeys(("min", "max", "abs", *CONDITIONS), slice(None))
 
 
@@ -154,8 +155,12 @@ class Averages:
             return lambda: log_chance(condition), lambda: log_chance(call("not", condition))
 
         def of_range(terms: Terms) -> tuple[LogChance, LogChance]:
-            quantity, low, high = required(range_of(condition, split.inner, scope := terms.scope(covariates)))
-            return sides_of(required(terms.batch.law(quantity, scope)), low, high)
+            scope = terms.scope(covariates)
+            for event in condition, _opposite(condition):  # as being out of tolerance is that of a range
+                if (found := range_of(event, split.inner, scope)) and (law := terms.batch.law(found[0], scope)):
+                    inside, outside = sides_of(law, *found[1:])
+                    return (inside, outside) if event is condition else (outside, inside)
+            raise NoLaw
 
         if condition.names.isdisjoint(split.inner) or (split.is_chain and uses_shared):
             return None
@@ -178,6 +183,17 @@ def sides_of(law: Law, low: Numbers, high: Numbers) -> tuple[LogChance, LogChanc
         return lambda: law.log_sf(low), lambda: law.log_cdf(low)
     high = np.maximum(low, high)
     return lambda: law.log_between(low, high), lambda: np.logaddexp(law.log_cdf(low), law.log_sf(high))
+
+
+def _opposite(condition: Expr) -> Expr:
+    match condition:
+        case Call("not", (event,)):
+            return event
+        case Call("or", events):
+            return call("and", *map(_opposite, events))
+        case Call(sign, sides) if sign in _OPPOSITES:
+            return call(_OPPOSITES[sign], *sides)
+    return call("not", condition)
 
 
 def _compared(condition: Expr) -> Iterator[Expr]:

@@ -54,6 +54,12 @@ def test_rules_answer_for_every_key(pooled, alone):
     assert table["none"].max() == 0 and not alone
 
 
+@pytest.mark.parametrize("outside", ["x < 1 or x > 5", "abs(x - 3) > 2", "not (1 < x and x < 5)"])
+def test_rules_answer_for_being_out_of_tolerance(pooled, alone, outside):
+    table, law = pooled(*RATES, COUNTS, report={"p": f"prob({outside})"}), stats.gamma(SHAPES, scale=SCALES)
+    assert table["p"].to_list() == approx((law.cdf(1) + law.sf(5)) @ WEIGHTS, abs=1e-3) and not alone
+
+
 def test_a_query_with_no_closed_form_goes_key_by_key(pooled):
     table = pooled(*RATES, COUNTS, report={"logged": "mean(log(x))", "p": "prob(x * x > s)"})
     assert table["logged"].to_list() == approx((special.digamma(SHAPES) + np.log(SCALES)) @ WEIGHTS, abs=1e-4)
