@@ -142,7 +142,7 @@ def _complaints(fleet: Fleet, draws: Scope, inspector: Inspector) -> Iterator[tu
             seen = fleet.paths.steps.likelihoods[position]
             raise DataError(
                 f"{place}: observing {seen.describe(row)} has no closed form, which [shared] needs. "
-                "Give an exact value, or leave it blank."
+                "Leaving it out would bias the result, so give the exact value, or do without [shared]."
             )
         if not isinstance(trouble, DataError) or position < 0:
             raise type(trouble)(f"{place}: {trouble}")
