@@ -222,7 +222,7 @@ def require_distribution(value: Any, what: str) -> Distribution:
     raise ModelError(f"{what} must be a distribution, not {shorten(shown)}. {remedy}.")
 
 
-@attrs.define(eq=False, repr=False)  # never changed, but a frozen class is slow to make
+@attrs.frozen(eq=False, repr=False)
 class Observed(Likelihood):
     distribution: Distribution
     observations: Observations

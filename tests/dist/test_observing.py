@@ -166,3 +166,8 @@ def test_an_interval_may_have_infinite_or_equal_ends():
     assert logs == approx(np.array([law.logcdf(2), law.logsf(2), 0 * X, law.logpdf(2)]))
     with pytest.raises(sb.DataError, match="finite"):
         dist.Normal(mean="x", sd=1).observe(sb.between(math.inf, math.inf))
+
+
+def test_a_likelihood_cannot_be_changed():
+    with pytest.raises(AttributeError):
+        dist.Normal(mean="x", sd=1).observe(2).distribution = dist.Poisson(mean="x")
