@@ -34,6 +34,7 @@ def log_rising(x: Array, k: Array) -> Array:
     if k.shape[1:] == (1,) and len(x) > 1 and (x == x[0]).all():
         counts, places = np.unique(k, return_inverse=True)
         return log_rising(x[:1], counts[:, None])[places.ravel()]
+    x = np.where(x > 0, np.maximum(x, 1e-300), x)  # a vague prior's draw may be so small that gammaln overflows
     plain: Array = special.gammaln(x + k) - special.gammaln(x)
     if are_small(x):
         return plain

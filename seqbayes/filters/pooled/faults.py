@@ -15,6 +15,7 @@ from seqbayes.filters.pooled.draws import axes_of
 from seqbayes.filters.pooled.fleet import Fleet
 from seqbayes.filters.protocol import Declined, Filter, Reason
 from seqbayes.likelihoods import Likelihood
+from seqbayes.marginals.mixtures import take
 
 Fault = tuple[int, int, SeqbayesError | Declined]
 """A row; the position of its update, or -1 if the fault comes before those; and what the plain way raised."""
@@ -42,12 +43,17 @@ def first_faults(fleet: Fleet, draws: Scope) -> Iterator[Fault]:
 
 @quiet
 def _stretched(fleet: Fleet, draws: Scope) -> Points:
-    """The first is as it was, and each is further out than the last: a row may be possible only in a prior's tail."""
-    scope = dict(draws)
+    """The draws, ever further out, since a row may be possible only in a prior's tail.
+
+    Then again, ever nearer to values of about 1, since every draw of a vague prior may overflow.
+    """
+    count = len(Points(dict(draws)))
+    scope = take(draws, np.tile(np.arange(count), 2))
+    outward, inward = (np.geomspace(1, most, count) for most in (thresholds.MOST_STRETCH, thresholds.MOST_SHRINK))
     for name, axis in axes_of(fleet.split.outer_priors, draws).items():
-        centre = np.median(coordinates := np.asarray(axis.coordinate(draws[name])))
-        factors = np.geomspace(1, thresholds.MOST_STRETCH, len(coordinates))
-        scope[name] = axis.value(centre + factors * (coordinates - centre))
+        coordinates = np.nan_to_num(axis.coordinate(draws[name]), posinf=0.0, neginf=0.0)  # rounded to a bound
+        centre = np.median(coordinates)
+        scope[name] = axis.value(np.r_[centre + outward * (coordinates - centre), coordinates / inward])
     return Points(scope)
 
 

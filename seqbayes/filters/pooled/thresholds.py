@@ -18,6 +18,7 @@ TOLERANCES = {"grid": Tolerance(3e-5, 2e-4, 4e-3, 5e-4, 1e-4), "particle": Toler
 # A row is called impossible only if it is so at every one of some draws of the shared priors.
 TRIED = 128
 MOST_STRETCH = 8.0  # of their distances from the centre, in coordinates that have no bounds
+MOST_SHRINK = 1e9  # of those coordinates themselves
 
 # Rules.
 RULE_SIZES = 10, 36, 91, 170, 330  # the most points on each rung; larger ones take seconds to make

@@ -1,5 +1,6 @@
 """A row that makes the whole fleet impossible is named, or else left out."""
 
+import numpy as np
 import pytest
 from pytest import approx
 from scipy import stats
@@ -38,3 +39,22 @@ def test_a_row_that_only_the_tail_of_a_prior_allows_is_taken(pooled):
 def test_a_bound_with_no_closed_form_is_refused(pooled, prior, update):
     with pytest.raises(sb.DataError, match=r"row 2: observing below\(2\) .* has no closed form"):
         pooled(SHARED, prior, update, {"k": list("ab"), "y": ["1", "<2"]})
+
+
+@pytest.mark.parametrize(("kind", "nats"), [("grid", 1e-4), ("particle", 0.3)])
+def test_a_vague_prior_whose_draws_round_to_zero_is_taken(pooled, kind, nats):
+    y, shapes = [3, 0, 12], np.exp(logs := np.linspace(-30, 8, 3801))
+    model = {"s": "Gamma(shape=0.001, rate=0.001)"}, "Gamma(shape=s, rate=1)", "Poisson(mean=x)"
+    joint = (
+        stats.gamma.logpdf(shapes, 0.001, scale=1000) + logs + stats.nbinom.logpmf(np.c_[y], shapes, 0.5).sum(axis=0)
+    )
+    table = pooled(*model, {"k": list("abc"), "y": y}, kind=kind)
+    assert table["log_evidence"][0] == approx(np.log(np.exp(joint).sum() * 0.01), abs=nats)
+
+
+def test_a_vague_prior_whose_draws_all_overflow_makes_no_row_impossible(pooled):
+    y, flows, slopes = np.array([3, 0, 12]), np.array([4e4, 2e4, 6e4]), np.linspace(-2e-4, 2e-4, 4001)
+    model = {"s": "Normal(mean=0, sd=1000)"}, "Gamma(shape=2, rate=2)", "Poisson(mean=x * exp(s * flow))"
+    weights = stats.nbinom.pmf(y[:, None], 2, 2 / (2 + np.exp(slopes * flows[:, None]))).prod(axis=0)
+    table = pooled(*model, {"k": list("abc"), "y": y, "flow": flows})
+    assert table["s_mean"][0] == approx(np.average(slopes, weights=weights), rel=1e-4)
