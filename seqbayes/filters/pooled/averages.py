@@ -27,6 +27,7 @@ Found = TypeVar("Found")
 
 _TILE = 2**17  # filters that are asked at once
 _NEARLY_CERTAIN = 1 - 1e-4  # past this, the other side is worked out for itself
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 _CHOOSING = {"if": slice(1), "lookup": slice(1, 2)} | dict.fromkeys(("min", "max", "abs", *CONDITIONS), slice(None))
 
 
@@ -82,7 +83,9 @@ class Averages:
         sure, lawless = np.zeros((2, self.count), bool)
         for rule in self.ladder.rules(only_last=not self.is_smooth):
             left = np.flatnonzero(~sure & ~lawless)
-            parts = [some for some in np.array_split(left, 1 + len(left) * len(rule) // _TILE)[::-1] if len(some)]
+            # Each part takes its keys through all their rows, so at the last rung's many points the parts are larger.
+            tile = _TILE * max(8 // len(self.split.inner), 1) if rule is self.ladder.last else _TILE
+            parts = [some for some in np.array_split(left, 1 + len(left) * len(rule) // tile)[::-1] if len(some)]
             while parts:
                 some = parts.pop()
                 try:
@@ -109,8 +112,29 @@ class Averages:
 
         return self.climb(judge, 2 * size).reshape(self.count, size, 2)
 
+    def chances(self, given: Callable[[Terms], Array], size: int, *, has_zeros: bool, floor: float = 0.0) -> Array:
+        """From a table of the log probabilities of so many outcomes. If it `has_zeros`, one on the rim is trusted.
+
+        On the last rung, one that is under the `floor` may have as much doubt as one that is at it.
+        """
+
+        def judge(terms: Terms, before: Array) -> tuple[Array, Numbers]:
+            rule, rim, logs = terms.rule, self.ladder.rim, given(terms)
+            found = rule.mean(chances := np.exp(logs))
+            doubt = rule.doubt(chances, before.T)
+            scale = np.maximum(found, floor * (rule is self.ladder.last))
+            sure = (doubt <= np.minimum(self.tolerance.chance, self.tolerance.share * scale)) & (scale > 0)
+            side, tiny = np.nonzero(~sure & (sure | (found < TINY)).all(axis=0) & sure.any(axis=0))
+            if len(some := terms.entries[tiny]):
+                near, far = logs[side, tiny], given(Terms(some, rim, self.at(some, rim)))[side, np.arange(len(some))]
+                is_zero = has_zeros & (np.hstack([near, far]) == -np.inf).all(axis=1)
+                sure[side, tiny] = is_zero | (self.ladder.highest(rule, near, far) < TINY)
+            return found.T, sure.all(axis=0)
+
+        return self.climb(judge, size)
+
     def chance(self, sides: Callable[[Terms], tuple[LogChance, LogChance]], *, has_zeros: bool = True) -> Array:
-        """From the log probabilities of an event and of its opposite. If it `has_zeros`, one on the rim is trusted."""
+        """From the log probabilities of an event and of its opposite."""
 
         def both(terms: Terms) -> Array:
             inside, outside = sides(terms)
@@ -118,19 +142,7 @@ class Averages:
             is_near_one = (logs > np.log(_NEARLY_CERTAIN)).any()
             return np.array([logs, terms.table(outside()) if is_near_one else np.log1p(-np.exp(logs))])
 
-        def judge(terms: Terms, before: Array) -> tuple[Array, Numbers]:
-            rule, rim, logs = terms.rule, self.ladder.rim, both(terms)
-            found = rule.mean(chances := np.exp(logs))
-            doubt = rule.doubt(chances, before.T)
-            sure = (doubt <= np.minimum(self.tolerance.chance, self.tolerance.share * found)) & (found > 0)
-            side, tiny = np.nonzero(~sure & sure[::-1] & (found < TINY))
-            if len(some := terms.entries[tiny]):
-                near, far = logs[side, tiny], both(Terms(some, rim, self.at(some, rim)))[side, np.arange(len(some))]
-                is_zero = has_zeros & (np.hstack([near, far]) == -np.inf).all(axis=1)
-                sure[side, tiny] = is_zero | (self.ladder.highest(rule, near, far) < TINY)
-            return found.T, sure.all(axis=0)
-
-        inside, outside = self.climb(judge, 2).T
+        inside, outside = self.chances(both, 2, has_zeros=has_zeros).T
         return np.asarray(np.where(inside < 0.5, inside, 1 - outside))
 
     def prob(self, condition: Expr, covariates: Scope) -> Array | None:
@@ -143,8 +155,12 @@ class Averages:
             return lambda: log_chance(condition), lambda: log_chance(call("not", condition))
 
         def of_range(terms: Terms) -> tuple[LogChance, LogChance]:
-            quantity, low, high = required(range_of(condition, split.inner, scope := terms.scope(covariates)))
-            return sides_of(required(terms.batch.law(quantity, scope)), low, high)
+            scope = terms.scope(covariates)
+            for event in condition, _opposite(condition):  # as being out of tolerance is that of a range
+                if (found := range_of(event, split.inner, scope)) and (law := terms.batch.law(found[0], scope)):
+                    inside, outside = sides_of(law, *found[1:])
+                    return (inside, outside) if event is condition else (outside, inside)
+            raise NoLaw
 
         if condition.names.isdisjoint(split.inner) or (split.is_chain and uses_shared):
             return None
@@ -167,6 +183,17 @@ def sides_of(law: Law, low: Numbers, high: Numbers) -> tuple[LogChance, LogChanc
         return lambda: law.log_sf(low), lambda: law.log_cdf(low)
     high = np.maximum(low, high)
     return lambda: law.log_between(low, high), lambda: np.logaddexp(law.log_cdf(low), law.log_sf(high))
+
+
+def _opposite(condition: Expr) -> Expr:
+    match condition:
+        case Call("not", (event,)):
+            return event
+        case Call("or", events):
+            return call("and", *map(_opposite, events))
+        case Call(sign, sides) if sign in _OPPOSITES:
+            return call(_OPPOSITES[sign], *sides)
+    return call("not", condition)
 
 
 def _compared(condition: Expr) -> Iterator[Expr]:

@@ -54,6 +54,12 @@ def test_rules_answer_for_every_key(pooled, alone):
     assert table["none"].max() == 0 and not alone
 
 
+@pytest.mark.parametrize("outside", ["x < 1 or x > 5", "abs(x - 3) > 2", "not (1 < x and x < 5)"])
+def test_rules_answer_for_being_out_of_tolerance(pooled, alone, outside):
+    table, law = pooled(*RATES, COUNTS, report={"p": f"prob({outside})"}), stats.gamma(SHAPES, scale=SCALES)
+    assert table["p"].to_list() == approx((law.cdf(1) + law.sf(5)) @ WEIGHTS, abs=1e-3) and not alone
+
+
 def test_a_query_with_no_closed_form_goes_key_by_key(pooled):
     table = pooled(*RATES, COUNTS, report={"logged": "mean(log(x))", "p": "prob(x * x > s)"})
     assert table["logged"].to_list() == approx((special.digamma(SHAPES) + np.log(SCALES)) @ WEIGHTS, abs=1e-4)
@@ -112,6 +118,25 @@ def test_a_discrete_shared_unknown(pooled, alone):
     assert table["s_low"][0] == approx(chances[0], abs=0.03)
     assert table["x_mean"].to_list() == approx(SHAPES / (rates + np.c_[[1, 1, 1, 0]]) @ chances, rel=0.03)
     assert not alone
+
+
+@pytest.mark.parametrize(("kind", "factor"), [("grid", 1.02), ("particle", 1.5)])
+def test_the_column_of_a_rare_state_is_right_in_proportion(pooled, kind, factor):
+    """Only the far tail of the noise could take a reading to the other state."""
+    y = np.array([14, 0.1, -0.5, 0.7, 1])
+    model = SHARED, "Categorical({0: 0.5, 1: 0.5})", "Normal(mean=14 * x, sd=s)"
+    table = pooled(*model, {"k": list("abcde"), "y": y}, kind=kind)
+    logs = stats.norm.logpdf(y[:, None, None], [[0], [14]], S)
+    chances = special.softmax(logs, axis=1) @ given(np.exp(logs).sum(axis=1))[1]
+    assert np.abs(np.log(table.select("x_0", "x_1").to_numpy() / chances)).max() < np.log(factor)
+    assert not table["warning"].count()
+
+
+def test_the_column_of_a_rare_shared_state_is_right_in_proportion(pooled):
+    shared, prior = {"s": "Categorical({'low': 0.5, 'high': 0.5})"}, "Gamma(shape=2, rate=0.3 if s == 'low' else 5)"
+    table, rates = pooled(shared, prior, "Poisson(mean=x)", COUNTS), np.array([0.3, 5])
+    chances = special.softmax(stats.nbinom.logpmf([[3], [12], [0]], 2, rates / (rates + 1)).sum(axis=0))
+    assert chances[1] < 1e-6 and table["s_high"][0] == approx(chances[1], rel=0.3)
 
 
 @pytest.mark.parametrize("trials", [40, 3000])
