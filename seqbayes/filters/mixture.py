@@ -117,6 +117,11 @@ class MixtureFilter(Filter):
                 ruled_out[name] = error
         if not moved:
             raise next(reversed(ruled_out.values()))
+        for name in (name for name, member in moved.items() if math.isnan(member.log_evidence)):
+            raise ModelError(
+                f'the model "{name}" has become improper, so its evidence is arbitrary and cannot be compared. '
+                "Give it a transition that keeps it proper, or compare the models by sb.criteria."
+            )
         require_same_observations({name: seen for name, seen in step.checksums().items() if name in moved})
         return type(self)(self.members | moved, self.log_priors | dict.fromkeys(ruled_out, -math.inf))
 

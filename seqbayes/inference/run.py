@@ -24,7 +24,7 @@ from seqbayes.runner import engine
 from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.engine import with_progress
 from seqbayes.runner.future import Horizon, joined, onward
-from seqbayes.runner.series import Captions, Clock, Future, Series
+from seqbayes.runner.series import Always, Captions, Clock, Future, Series
 
 if TYPE_CHECKING:
     import polars as pl
@@ -65,7 +65,7 @@ def run(
     rows, clock = schedule.rows, schedule.clock
     series, sampling = Series.alone(_planned(start, steps), steps, Captions(clock)), Sampling(planned=True)
     future = _future(horizon, steps, clock, sampling) if horizon else None
-    series = attrs.evolve(series, sampling=lambda _: sampling, future=future)
+    series = attrs.evolve(series, sampling=Always(sampling), future=future)
     pieces = (engine.smooth if smooth else engine.follow)(series, engine.Needs())
     builder = TimelineBuilder(rows)
     with schedule.placing_errors():
@@ -103,7 +103,7 @@ def _future(horizon: Horizon, steps: Steps, clock: Clock | None, sampling: Sampl
         for model, each in again.by_model.items()
     }
     later = clock and horizon.clock(clock.take(slice(-1, None)))
-    return Future(Steps.of_models(by_model), horizon.count, horizon.stride, later, lambda _: sampling)
+    return Future(Steps.of_models(by_model), horizon.count, horizon.stride, later, Always(sampling))
 
 
 def _forecast(future: Future, last: Filter, earlier: int) -> "pl.DataFrame":

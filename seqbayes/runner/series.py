@@ -1,7 +1,7 @@
 """What is to be run: rows sorted by key and time, their times, their steps, and a prior for each key."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import attrs
 import numpy as np
@@ -17,6 +17,18 @@ if TYPE_CHECKING:
 MONTHS = {"month": 1, "year": 12}
 SECONDS: dict[str, float] = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 7 * 86_400}
 SECONDS |= {unit: months * 365.25 / 12 * 86_400 for unit, months in MONTHS.items()}
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Always(Generic[T]):
+    """The same for every key. Unlike a lambda, it lets a timeline be pickled."""
+
+    value: T
+
+    def __call__(self, key: int) -> T:
+        return self.value
 
 
 @attrs.frozen(eq=False)
@@ -112,7 +124,7 @@ class Series:
     @classmethod
     def alone(cls, prior: Filter, steps: Steps, captions: Captions | None = None) -> "Series":
         """One key."""
-        return cls(steps, np.array([0, len(steps)]), prior.batch() or (lambda _: prior), captions or Captions())
+        return cls(steps, np.array([0, len(steps)]), prior.batch() or Always(prior), captions or Captions())
 
     def prior(self, key: int) -> Filter:
         return self.priors[key] if isinstance(self.priors, Batch) else self.priors(key)

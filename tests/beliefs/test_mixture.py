@@ -138,3 +138,8 @@ def test_a_member_s_warning_counts_only_while_its_weight_does():
 def test_what_cannot_be_compared_is_refused_with_the_reason(make, words):
     with pytest.raises(sb.ModelError, match=words):
         make()
+
+
+def test_a_member_that_becomes_improper_is_refused():
+    with pytest.raises(sb.ModelError, match='"b" has become improper'):
+        sb.Mixture({"a": sb.Beta(2, 3), "b": sb.Gaussian(0.5, 0.2)}).predict(sb.UpperBound())

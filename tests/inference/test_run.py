@@ -1,4 +1,5 @@
 import datetime
+import pickle
 
 import numpy as np
 import pytest
@@ -118,3 +119,9 @@ def test_a_model_of_weight_zero_may_be_left_out(weights):
     rivals = sb.Mixture(dict.fromkeys(weights, start), weights)
     table = sb.run(rivals, {"kept": seen}, transition={"kept": sb.RandomWalk(1)}).table
     assert (table["x_mean"][-1], table["model_out"][-1]) == approx((1.5, 0))
+
+
+@pytest.mark.parametrize("belief", [sb.Gaussian(0, 1), sb.GaussianGrid(0, 1)], ids=["exact", "grid"])
+def test_a_timeline_can_be_pickled(belief):
+    timeline = sb.run(belief, READING.observe([1, 2]), forecast=1)
+    assert pickle.loads(pickle.dumps(timeline)).table.equals(timeline.table)

@@ -43,3 +43,16 @@ def test_two_rates_of_which_only_the_total_is_counted():
     sd = math.sqrt(total.moment(2) * share.moment(2) - mean**2)
     assert belief.log_evidence == approx(stats.nbinom.logpmf(300_000, 2.7, 1 / 100_001), abs=1e-4)
     assert (belief.mean("a"), belief.sd("a")) == approx((mean, sd), abs=1e-4 * sd)
+
+
+def test_where_a_link_overflows_is_not_taken_for_a_bound():
+    """A covariate far from zero, under vague priors: the edge slopes along the ridge."""
+    y, c = np.array([3, 12, 0, 5, 1, 7, 2, 2, 20, 4]), np.arange(2000.0, 3000, 100)
+    counts = dist.NegativeBinomial(mean="exp(a + b * c)", shape=2).observe(y, c=c)
+    belief = sb.Grid(dict.fromkeys("ab", dist.Normal(mean=0, sd=30))).update(counts)
+    (middle, first), (b, second) = np.linspace(-2, 6, 201, retstep=True), np.linspace(-0.01, 0.01, 201, retstep=True)
+    a = middle[:, None] - b * c.mean()
+    rows = stats.nbinom.pmf(y, 2, 2 / (2 + np.exp(a[..., None] + b[:, None] * c)))
+    density = rows.prod(-1) * stats.norm.pdf(a, 0, 30) * stats.norm.pdf(b, 0, 30)
+    assert belief.log_evidence == approx(math.log(density.sum() * first * second), abs=1e-4)
+    assert belief.mean("a") == approx(np.average(a, weights=density), abs=1e-4 * belief.sd("a"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -252,3 +253,11 @@ def test_a_predicted_tail_counts_a_jump_that_no_particle_took(readings):
 def test_a_predicted_tail_that_the_noise_makes_needs_no_search(monkeypatch):
     monkeypatch.delattr(Search, "draws_within")
     assert sb.Particle(NARROW).predictive(dist.Normal(mean="x", sd=2)).cdf(-10) == roughly(sf(10 / math.hypot(2, 0.1)))
+
+
+def test_a_rare_state_of_the_only_unknown_is_right_or_loud():
+    belief = sb.Particle({"x": dist.Categorical({"good": 0.9, "bad": 0.1})})
+    later = belief.update(dist.Normal(mean="4 if x == 'bad' else 0", sd=1).observe(0.0))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        chance = later.prob("x == 'bad'")
+    assert caught or chance == approx(1 / (1 + 9 * math.exp(8)), rel=0.33)

@@ -61,7 +61,7 @@ def _bounded(target: Target, lattice: Lattice, logs: Array, elsewhere: Array) ->
 def _edge(target: Target, lines: Array, k: int, inside: float, outside: float) -> float | None:
     """The value of unknown `k` at which every line of cells dies, if most of them live right up to it."""
 
-    def lives(trials: Array) -> Array:
+    def lives(trials: Array, lines: Array = lines) -> Array:
         at = {each.name: trials[:, None] if j == k else lines[j] for j, each in enumerate(target.support)}
         return np.asarray(target.log_density(at) > -np.inf)
 
@@ -69,6 +69,10 @@ def _edge(target: Target, lines: Array, k: int, inside: float, outside: float) -
     if lives(np.array([outside])).any():
         return None
     inside, outside = find_edge(lambda trials: lives(trials).any(axis=1), inside, outside, sections=33)
+    # The lines may all be one, so those beside them are tried too: an edge that slopes is no bound.
+    nudges = 1e-3 * (np.abs(lines) + (lines == 0))
+    if lives(np.array([outside - 1e-9 * gap]), np.hstack([lines - nudges, lines + nudges])).any():
+        return None
     edge = 0.0 if abs(outside) < 1e-25 * abs(gap) else float(outside)
     return edge if lives(np.array([inside + 1e-9 * gap])).mean() > 0.8 else None
 

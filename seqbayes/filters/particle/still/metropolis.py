@@ -180,6 +180,8 @@ class Chains:
 
     def step_along(self, direction: Array) -> None:
         """Steps of many sizes along one line, which fill a tail that is longer than a normal's."""
+        if not direction.any():  # all the heights tie, as when every unknown is discrete
+            return
         steps = self.rng.standard_normal(len(self.logs)) * np.exp(self.rng.normal(0.7, 0.8, len(self.logs)))
         self._offer(self.points + (direction / np.linalg.norm(direction))[:, None] * steps)
 
