@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -147,16 +147,17 @@ class Answers:
         means = {k: np.reshape(columns[f"{k}_mean"], (-1, 1)) for k in typical.unknowns if f"{k}_mean" in columns}
         wave = min(forecaster.quickest_wave(means), forecaster.wave_in(written, {**means, **covariates}))
         margin = _margin(query) if wave < math.inf and typical.kind in ("gaussian", "grid") else None
-        posed = margin or attrs.evolve(query, statistic="prob")
+        posed = margin.query if margin else attrs.evolve(query, statistic="prob")
 
         def ask(some: Array, ahead: Array) -> Array:
-            later, tails = self._advanced(take(covariates, some), ahead), 1 - level[some]
+            later = self._advanced(take(covariates, some), ahead)
+            tails = level[some] if margin and margin.falls else 1 - level[some]
             found = self._ask_batch(posed, some, tails, later, ahead)
             answers = np.full(some.shape, np.nan if found is None else found, float)
             for k in np.flatnonzero(np.isnan(answers)).tolist() if found is None or not self._is_exact else ():
                 answers[k] = self._ask_one(posed, int(some[k]), float(tails[k]), float(ahead[k]), _constants(later, k))
                 self._forecasts.clear()
-            return answers
+            return np.asarray(evaluate_numbers(margin.room, {**later, NEXT.name: answers})) if margin else answers
 
         def excess(some: Array, ahead: Array) -> Array:
             answers, p = ask(some, ahead), level[some]
@@ -212,17 +213,30 @@ class Answers:
         return answer.value
 
 
-def _margin(query: Query) -> Query | None:
+class _Margin(NamedTuple):
+    query: Query
+    room: Expr = NEXT
+    """From the query's answer, which stands in it as `NEXT`."""
+    falls: bool = False
+    """Whether it falls as that rises."""
+
+
+def _margin(query: Query) -> _Margin | None:
     """For one comparison, the quantile of the room by which it holds, which is above 0 when it is likely enough.
 
     Near the peak of a season that is well known, a probability is 0 or 1, but this still shows where the peak is.
     """
     model, target = query.targets[0]
     match target.quantities[0]:
-        case Call(sign, (a, b)) if sign in ORDERINGS and target.distribution is None:
-            room = call("-", a, b) if ">" in sign else call("-", b, a)
+        case Call(sign, (a, b)) if sign in ORDERINGS:
+            high, low = (a, b) if ">" in sign else (b, a)
+            room = call("-", high, low)
             room = room if "=" in sign else call("-", room, Constant(math.ulp(0.0)))  # so that a tie is not enough
-            return attrs.evolve(query, statistic="quantile", targets=((model, Target((room,), None)),))
+            posed = attrs.evolve(query, statistic="quantile")
+            if (drawn := target.distribution) is None:
+                return _Margin(attrs.evolve(posed, targets=((model, Target((room,), None)),)))
+            if not drawn.discrete and room.names <= {NEXT.name, *query.covariates}:
+                return _Margin(attrs.evolve(posed, targets=((model, Target((NEXT,), drawn)),)), room, low == NEXT)
     return None
 
 

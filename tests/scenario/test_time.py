@@ -127,6 +127,16 @@ def test_the_first_passage_is_found_though_the_chance_falls_back(play, limit, wi
     assert table["due"][-1] == approx(0.46 + math.asin(limit / 3) / 2 / math.pi, rel=1e-5)
 
 
+@pytest.mark.parametrize(("condition", "start"), [("{} > top", 0.46), ("top <= {}", 0.46), ("{} < -top", -0.04)])
+def test_a_precise_reading_s_first_passage_is_found(play, condition, start):
+    """As above, and the chance is exactly 0 at every time that is tried first."""
+    condition = condition.format("Normal(mean=x, sd=1e-4)")
+    more = f'[report]\ndue = "time_until({condition}, 0.9, within=500)"'
+    rows = "t,y,top\n" + "".join(f"{t},{3 * math.sin(2 * math.pi * t)},2.99\n" for t in (0, 0.54))
+    table = play(model("Seasonal(period=1, size=9)", "Normal(mean=x, sd=1e-7)", data=TIMED, more=more), rows)
+    assert table["due"][-1] == approx(start + math.asin(stats.norm.ppf(0.9, 2.99, 1e-4) / 3) / 2 / math.pi, rel=1e-5)
+
+
 @pytest.mark.parametrize("within", [50, 1e9, 1e30])
 def test_a_huge_span_hides_no_early_passage(play, within):
     """The slope's walk takes the chance back to one half in the end."""
