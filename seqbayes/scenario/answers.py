@@ -33,6 +33,7 @@ from seqbayes.expr import (
 )
 from seqbayes.filters import planner
 from seqbayes.filters.particle.checks import TOO_RARE
+from seqbayes.filters.pooled.members import Members
 from seqbayes.filters.pooled.mixtures import Mixtures
 from seqbayes.filters.protocol import Batch, Filter, Sampling
 from seqbayes.filters.steps import steps_of_models
@@ -121,11 +122,14 @@ class Answers:
         return advanced(covariates, times, ahead) if ahead.any() else covariates
 
     def _ask_batch(
-        self, query: Query, some: slice | Array, level: Array, covariates: Scope, ahead: Array
+        self, query: Query, some: slice | Array, level: Array, covariates: Scope, ahead: Array, *, side: bool = False
     ) -> Value | None:
+        """With `side`, a probability is only to be compared with the level, or with 1 less that."""
         if not isinstance(batch := self.piece.filters, Batch) or (self._is_shared(query) and not covariates):
             return None
         later = self.forecaster.of_batch(batch.take(some), np.asarray(self.piece.rows)[some], ahead)
+        if side and isinstance(later, Members):
+            later = later.only_comparing(level)
         return None if later is None else _ask_many(later, query, level, covariates)
 
     def _is_shared(self, query: Query) -> bool:
@@ -152,7 +156,7 @@ class Answers:
         def ask(some: Array, ahead: Array) -> Array:
             later = self._advanced(take(covariates, some), ahead)
             tails = level[some] if margin and margin.falls else 1 - level[some]
-            found = self._ask_batch(posed, some, tails, later, ahead)
+            found = self._ask_batch(posed, some, tails, later, ahead, side=True)
             answers = np.full(some.shape, np.nan if found is None else found, float)
             for k in np.flatnonzero(np.isnan(answers)).tolist() if found is None or not self._is_exact else ():
                 answers[k] = self._ask_one(posed, int(some[k]), float(tails[k]), float(ahead[k]), _constants(later, k))

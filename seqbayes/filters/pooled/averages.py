@@ -71,6 +71,8 @@ class Averages:
     split: Split
     is_smooth: bool = True
     """Whether no choice is made by a shared unknown. One could lie beyond a rule's points, so only the last will do."""
+    negligible: float = TINY
+    """A probability that is surely under this needs no relative accuracy."""
 
     def asking(self, parts: Iterable[Expr | Distribution | Transition]) -> "Averages":
         """For a model or a query that uses these."""
@@ -124,11 +126,11 @@ class Averages:
             doubt = rule.doubt(chances, before.T)
             scale = np.maximum(found, floor * (rule is self.ladder.last))
             sure = (doubt <= np.minimum(self.tolerance.chance, self.tolerance.share * scale)) & (scale > 0)
-            side, tiny = np.nonzero(~sure & (sure | (found < TINY)).all(axis=0) & sure.any(axis=0))
+            side, tiny = np.nonzero(~sure & (sure | (found < self.negligible)).all(axis=0) & sure.any(axis=0))
             if len(some := terms.entries[tiny]):
                 near, far = logs[side, tiny], given(Terms(some, rim, self.at(some, rim)))[side, np.arange(len(some))]
                 is_zero = has_zeros & (np.hstack([near, far]) == -np.inf).all(axis=1)
-                sure[side, tiny] = is_zero | (self.ladder.highest(rule, near, far) < TINY)
+                sure[side, tiny] = is_zero | (self.ladder.highest(rule, near, far) < self.negligible)
             return found.T, sure.all(axis=0)
 
         return self.climb(judge, size)

@@ -17,7 +17,7 @@ from seqbayes.filters.pooled.averages import Averages
 from seqbayes.filters.pooled.fleet import Fleet, Paths, View, entries_at
 from seqbayes.filters.pooled.mixtures import Mixtures
 from seqbayes.filters.pooled.rules import Ladder, Rule
-from seqbayes.filters.pooled.thresholds import TOLERANCES
+from seqbayes.filters.pooled.thresholds import FAR_SHORT, TOLERANCES
 from seqbayes.filters.protocol import Batch, Filter
 from seqbayes.filters.steps import Steps
 from seqbayes.marginals.thresholds import TINY
@@ -73,6 +73,7 @@ class Members(Batch):
     ladder: Ladder
     stage: Stage
     entries: Array = attrs.Factory(lambda self: np.arange(len(self.stage)), takes_self=True)
+    negligible: float = TINY
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -95,10 +96,14 @@ class Members(Batch):
     def take(self, indices: slice | Array) -> Self:
         return attrs.evolve(self, entries=self.entries[indices])
 
+    def only_comparing(self, p: Array) -> Self:
+        """For probabilities of which it only matters on which side of `p` they are."""
+        return attrs.evolve(self, negligible=max(TINY, FAR_SHORT * np.minimum(p, 1 - p).min()))
+
     @property
     def _averages(self) -> Averages:
         averages = Averages(len(self), self._at, self.ladder, TOLERANCES[self.outer.kind], self.fleet.split)
-        return averages.asking(self.fleet.parts)
+        return attrs.evolve(averages, negligible=self.negligible).asking(self.fleet.parts)
 
     def _at(self, indices: Array, points: Points) -> Exact:
         return self.stage.at(self.entries[indices], points)

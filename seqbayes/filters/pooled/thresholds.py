@@ -23,6 +23,7 @@ MOST_SHRINK = 1e9  # of those coordinates themselves
 # Rules.
 RULE_SIZES = 10, 36, 91, 170, 330  # the most points on each rung; larger ones take seconds to make
 WEIGHTLESS = 1e-14  # a cell this light cannot move an answer that is smooth
+FAR_SHORT = 0.1  # of a level: a probability that is bounded by so little is surely under it
 
 # The draws that are added to particles.
 WIDE_DRAWS = 12_000

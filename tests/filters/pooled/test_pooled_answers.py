@@ -6,6 +6,8 @@ from pytest import approx
 from scipy import optimize, special, stats
 
 import seqbayes as sb
+from seqbayes.filters.pooled.members import Stage
+from seqbayes.filters.pooled.rules import Cells
 
 SHARED = {"s": "LogNormal(log_mean=0, log_sd=0.5)"}
 Z = np.linspace(-9, 9, 3601)
@@ -159,6 +161,19 @@ def test_states_that_decay_at_a_shared_rate(pooled):
     assert table["when"].to_list() == approx(
         [optimize.brentq(lambda t: np.exp(-t * S) @ weights - 0.4, 0, 9), 0, 0], abs=2e-3
     )
+
+
+def test_time_until_does_not_refine_chances_far_from_its_level(pooled, monkeypatch):
+    """After a long wait the chance of being sound is tiny, and rests on the far tail of `s`."""
+    rungs, at = set(), Stage.at
+    monkeypatch.setattr(Stage, "at", lambda stage, some, points: rungs.add(type(points)) or at(stage, some, points))
+    model, report = (
+        (SHARED, "Categorical({0: 1.0, 1: 0.0})", "Bernoulli(p=x)"),
+        {"when": "time_until(x == 1, 0.6, 1e5)"},
+    )
+    table = pooled(*model, {"k": ["a"], "t": [0], "y": [0]}, move="Markov(rates={0: {1: s}})", report=report)
+    assert table["when"][0] == approx(optimize.brentq(lambda t: np.exp(-t * S) @ PRIOR - 0.4, 0, 9), abs=2e-3)
+    assert Cells not in rungs
 
 
 def test_counts_bounds_chosen_priors_and_an_update_of_shared_unknowns_alone(pooled):
