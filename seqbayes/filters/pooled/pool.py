@@ -24,6 +24,8 @@ from seqbayes.filters.pooled.members import Members, Stage
 from seqbayes.filters.pooled.rules import Ladder
 from seqbayes.filters.protocol import Filter
 
+_IMPROPER = "the posterior of the shared unknowns is improper, so no key has answers. Add data, or use proper priors."
+
 
 @attrs.frozen(eq=False, slots=False)
 class Pool:
@@ -53,6 +55,8 @@ class Pool:
     def members(self, keys: Array, view: View) -> Members:
         fleet = self.fleet.take(keys)
         stage = Stage(fleet.start, fleet.paths, view, self._filters(keys, fleet.paths, view))
+        if self.outer.improper:
+            stage.warnings.update(dict.fromkeys(range(len(stage)), _IMPROPER))
         return Members(self.outer, fleet, self.ladder, stage)
 
     def member(self, key: int, *, seen: bool = True) -> Nested[Any]:

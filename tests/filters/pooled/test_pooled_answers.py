@@ -198,6 +198,13 @@ def test_an_event_draws_a_key_afresh(pooled):
     assert_moments(table, given(stats.norm.pdf(y, 0, np.hypot(S, 1)))[1], share * y, share)
 
 
+def test_an_improper_posterior_is_explained(pooled):
+    """The likelihood levels off as `s` shrinks to 0, where its prior has infinite mass."""
+    with pytest.warns(sb.AccuracyWarning, match="shared unknowns is improper"):
+        table = pooled({"s": "LogFlat()"}, "Normal(mean=0, sd=s)", "Normal(mean=x, sd=5)", {"k": [1, 2], "y": [1, 2]})
+    assert table["x_mean"].is_null().all() and table["warning"].is_not_null().all()
+
+
 def test_keys_may_start_flat(pooled):
     table = pooled(SHARED, "Flat()", "Normal(mean=x, sd=s)", {"k": list("aabc"), "y": [1, 4, 2, None]})
     assert_moments(
