@@ -205,6 +205,13 @@ def test_an_improper_posterior_is_explained(pooled):
     assert table["x_mean"].is_null().all() and table["warning"].is_not_null().all()
 
 
+def test_a_shared_state_that_the_data_settle_brings_no_warning(pooled):
+    shared = {"on": "Bernoulli(p=0.5)", "mu": "Normal(mean=0, sd=5)"}
+    table = pooled(shared, "Normal(mean=mu, sd=0.1 + on)", "Normal(mean=x, sd=0.1)", {"k": [1, 2], "y": [0, 4]})
+    evidence = np.log(0.5) + stats.multivariate_normal.logpdf([0, 4], cov=25 + 1.22 * np.eye(2))
+    assert table.select("on_1", "log_evidence", "warning").row(0) == (approx(1), approx(evidence, abs=0.1), None)
+
+
 def test_keys_may_start_flat(pooled):
     table = pooled(SHARED, "Flat()", "Normal(mean=x, sd=s)", {"k": list("aabc"), "y": [1, 4, 2, None]})
     assert_moments(

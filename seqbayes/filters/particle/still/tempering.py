@@ -123,7 +123,8 @@ def resample_move(target: Target, cloud: Cloud, log_density: LogDensity, stream:
     moved = mixed(target, log_density, defensive, copies, stream.generator())
     moved = moved.assessed(target.layout, mixed=True)
     # A shift means that the moves found probability which the weights had missed, and so has the evidence.
-    (before, old_variances), (after, variances) = cloud.moments(), moved.moments()
+    origin = moved.rows[:, :1]  # or else rounding would shift an unknown that has only one value left
+    shifts = dot(moved.rows - origin, moved.weights) - dot(cloud.rows - origin, cloud.weights)
     noise = max(cloud.genealogy.current, 0) + 2 * (cloud.concentration + moved.concentration)
-    surprising = np.square(after - before) > SURPRISE**2 * noise * np.maximum(old_variances, variances)
+    surprising = np.square(shifts) > SURPRISE**2 * noise * np.maximum(cloud.moments()[1], moved.moments()[1])
     return moved.as_collapsed() if surprising.any() else moved
