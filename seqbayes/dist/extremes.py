@@ -30,7 +30,7 @@ class WeibullLaw(PositiveLaw):
     def _log_pdf(self, y: Numbers) -> Numbers:
         log_ratio = self._log_ratio(y)
         power = unless(self.shape == 1, 0.0, (self.shape - 1) * log_ratio)
-        return np.log(np.divide(self.shape, self.scale)) + power - np.exp(self.shape * log_ratio)
+        return np.log(self.shape) - np.log(self.scale) + power - np.exp(self.shape * log_ratio)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
         return _log_failed(self.shape * self._log_ratio(y))

@@ -262,3 +262,20 @@ def test_a_narrow_mode_that_a_tempered_reading_raises_is_found_or_loud(seed):
     prior, seen = sb.Particle({"x": dist.Normal(mean=0, sd=14)}, seed=seed), dist.StudentT(df=4, loc="x", scale=1)
     belief = sb.run(prior, seen.observe(values)).final
     assert belief.warning or belief.mean() == approx(np.average(x, weights=weights), abs=0.6)
+
+
+def test_a_peak_far_nearer_to_zero_than_any_draw_brings_a_warning():
+    """At nearly every draw the curve has levelled off before the first reading."""
+    t = np.linspace(100, 3000, 8)
+    readings = dist.Normal(mean="a * (1 - exp(-k * t))", sd=8).observe(250 * -np.expm1(-t / 900), t=t)
+    with pytest.warns(sb.AccuracyWarning, match="could not follow"):
+        belief = sb.Particle(dict.fromkeys("ak", dist.Normal(mean=0, sd=1000))).update(readings)
+    assert belief.mean("k") > 1  # so the warning was needed, since the truth is 1 / 900
+
+
+def test_a_weibull_scale_that_all_but_underflows_has_no_infinite_density():
+    lives = dist.Weibull(shape=0.5, scale="exp(x)").observe([3.0, 5.0])
+    belief = sb.Particle({"x": dist.Normal(mean=0, sd=1000)}).update(lives)
+    x = np.linspace(-8, 30, 2001)
+    logs = stats.weibull_min.logpdf([[3.0], [5.0]], 0.5, scale=np.exp(x)).sum(axis=0) + stats.norm.logpdf(x, 0, 1000)
+    assert belief.log_evidence == approx(special.logsumexp(logs) + math.log(x[1] - x[0]), abs=0.2)

@@ -20,6 +20,7 @@ from seqbayes.filters.particle.drawing import Stream
 from seqbayes.filters.particle.still.bridge import importance_draws
 from seqbayes.filters.particle.still.metropolis import Chains
 from seqbayes.filters.particle.still.patches import Patches
+from seqbayes.filters.particle.still.summits import missed_summit
 from seqbayes.filters.particle.still.target import Target
 from seqbayes.filters.particle.still.tempering import resample_move, with_integral
 from seqbayes.filters.particle.thresholds import CLIMBS, FARTHEST, HIGHER, MATTERS, NEAREST, PROBES, RIVALS, WATCHED
@@ -103,6 +104,19 @@ def probed(
     """New probes after an update, and the cloud as they leave it: as it was, mended, or lost."""
     if start.genealogy.collapsed:
         return cloud, Probes.idle(cloud)
+    cloud, probes = _probed_around(target, start, later, cloud, stream, leads)
+    rng = attrs.evolve(stream).generator()  # from a copy of the stream, so that no later draw depends on the search
+    if cloud.genealogy.collapsed or (summit := missed_summit(later, cloud, rng)) is None:
+        return cloud, probes
+    row, slack = summit
+    if slack < 0:
+        return cloud.as_collapsed(), probes
+    return cloud, Probes(np.hstack([probes.rows, row]), np.append(probes.slack, slack))
+
+
+def _probed_around(
+    target: Target, start: Cloud, later: Target, cloud: Cloud, stream: Stream, leads: Array | None
+) -> tuple[Cloud, Probes]:
     # Draws from the priors have no defensive samples, so nothing watches the gap between them and the probes.
     exposed = not target.history.newest and len(cloud.rows) <= thresholds.MOST_DEFENDED and len(cloud) >= sizes.DEFAULT
     doubted = exposed or cloud.genealogy.collapsed
