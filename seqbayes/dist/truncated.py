@@ -18,6 +18,7 @@ from seqbayes.errors import ModelError
 from seqbayes.expr import Constant, Expr, Parameter, Scope, as_expr, check_functions, evaluate_numbers, substitute
 
 _NODES = np.linspace(-20, 20, 161)  # in normal scores, far enough out for a heavy tail's variance
+_ALL_ROUNDING = -1e16  # a log this large has no digits left for whole nats
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -42,7 +43,9 @@ class TruncatedLaw(Law):
         return (np.ceil(low), np.floor(high)) if isinstance(self.whole, CountLaw) else (low, high)
 
     def _log_pdf(self, y: Numbers) -> Numbers:
-        return self.whole.log_pdf(y) - self.log_mass
+        logs = self.whole.log_pdf(y) - self.log_mass
+        # So far out the difference is mere rounding, which must not outweigh a prior's tail.
+        return np.where(lost, np.minimum(logs, 0), logs) if np.any(lost := self.log_mass < _ALL_ROUNDING) else logs
 
     def _log_cdf(self, y: Numbers) -> Numbers:
         return np.minimum(self.whole.log_between(self.whole.just_below(self.low), y) - self.log_mass, 0)

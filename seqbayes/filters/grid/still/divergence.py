@@ -61,11 +61,13 @@ class DivergenceTest:
             self.improper = True
             self._watch(estimator.lattice, _on_faces(logs, heavy[..., 0]))
             return True
-        lost = [k for k, order in enumerate(self.orders) if order and heavy[..., 1 + k].any()]
-        for k in lost:
-            z = self._distances(estimator, estimate, estimator.lattice)[k]
-            self._give_up(k, estimator.lattice, _on_faces(logs, heavy[..., 1 + k]), z)
-        return bool(lost)
+        before = list(self.orders)
+        for k in (k for k, order in enumerate(before) if order and heavy[..., 1 + k].any()):
+            z, tail = self._distances(estimator, estimate, estimator.lattice)[k], _on_faces(logs, heavy[..., 1 + k])
+            # The estimate gives every cell a least mass, which alone can make a face heavy if it is far enough out.
+            if tail.max() > logs.max() + thresholds.EMPTY_FACE:
+                self._give_up(k, estimator.lattice, tail, z)
+        return self.orders != before
 
     def judge_inner(self, estimator: ErrorEstimator, logs: Array, estimate: Estimate) -> bool:
         """Judge by the cells where an inner unknown is past the limit, as its filter overflows short of a face."""

@@ -147,9 +147,12 @@ def around(lattice: Lattice, index: Array, cells: Numbers = 1.0) -> Lattice:
 
 
 def last_resorts(target: Target, last: Lattice | None) -> Iterator[Lattice]:
-    """Where to look before an observation is called impossible: the last window, the priors, and everywhere."""
+    """Where to look before an observation is called impossible: the last window, the priors, and everywhere.
+
+    Last come the very middles of the priors, since under vague ones a model may overflow at every other cell.
+    """
     cells = round(thresholds.LAST_RESORT ** (1 / len(target.support)))
     if last:
         axes = (attrs.evolve(axis, step=axis.step * axis.size / cells, size=cells) for axis in last.axes)
         yield attrs.evolve(last, axes=tuple(axes))
-    yield from (survey(target, cells, reach) for reach in (6.0, math.inf))
+    yield from (survey(target, cells, reach) for reach in (6.0, math.inf, 1e-3, 1e-6))

@@ -72,6 +72,7 @@ LONGEST_CLIMB = 400  # steps, from 1e100 down a funnel
 FARTHEST = 1e100  # a tail that is still heavy this far out counts as infinite; squares of such values do not overflow
 FAR_CELLS = {1: 1000, 2: 120, 3: 40}  # on each axis of the one lattice that reaches so far
 FAR_LIMITS = {1: -14.0, 2: -25.0, 3: -40.0}  # of a heavy face; coarser cells can miss the top of a tail by more nats
+EMPTY_FACE = -1000.0  # nats under the peak; not even the square of 1e200 scales makes such a face count
 TAIL_FALL = 10.0  # a row that makes a tail finite lowers its far end by hundreds of nats
 LONGEST_RIDGE = 1e12  # in steps across it; any longer, and it is lost to rounding
 
