@@ -15,6 +15,7 @@ from seqbayes.numerics.newton import Quadratic, maximise, peak_near
 
 _MOST_STARTS = 6
 _SECOND_LOOKS = 8
+_ACROSS = 8  # starts along the range of a loose unknown
 _SEARCH_ROWS = 2000  # enough to show where the modes are
 _STRETCH_ROWS = 500  # about where a row's work passes the fixed cost of a call
 _BORNE_OUT_SDS = 6.0  # further than chance moves a peak, even a skewed one
@@ -54,9 +55,26 @@ def _search(objective: Objective) -> list[Quadratic]:
         tops = _maxima(thinned, mixed, tops[:1])
     if peaks := [top for top in tops if top.is_peak]:
         tops = _ranked([*tops, *_maxima(thinned, _swaps(objective, peaks[0].point), peaks)])
+    if tops and tops[0].is_peak and not objective.has_regimes:
+        others = (maximise(thinned.height, start, tops) for start in _across_ranges(thinned, tops[0]))
+        tops = _ranked([*tops, *(top for top in others if top.height > tops[0].height + 1)])
     if thinned is not objective:
         return (tops and _refined(objective, tops)) or _maxima(objective, starts, [])
     return tops
+
+
+def _across_ranges(objective: Objective, top: Quadratic) -> Array:
+    """Starts all along the range of each bounded unknown that the top leaves loose.
+
+    A change point before the first row is such: nothing there leads toward the rows, among which it would matter.
+    """
+    starts = np.empty((0, len(top.point)))
+    for k, (axis, sd) in enumerate(zip(objective.axes, np.linalg.norm(top.root, axis=0), strict=True)):
+        if sd > 1 and math.isfinite(width := axis.high - axis.low):
+            along = np.tile(top.point, (_ACROSS, 1))
+            along[:, k] = axis.coordinate(axis.low + width * (np.arange(_ACROSS) + 0.5) / _ACROSS)
+            starts = np.r_[starts, along[np.isfinite(objective.height(along))]]
+    return starts
 
 
 def _partings(objective: Objective, point: Array, rng: np.random.Generator) -> Array:

@@ -301,3 +301,11 @@ def test_unusable_data_and_methods():
         sb.fit(UNIT, dist.Uniform(low=0, high="p").observe(2))
     with pytest.raises(sb.ModelError, match="mle"):
         sb.fit(VAGUE, NORMAL.observe(NOISE), "ml")
+
+
+def test_a_change_point_is_found_though_most_of_its_range_lies_outside_the_rows():
+    year, vague = np.arange(1980.0, 2020), dist.Normal(mean=0, sd=1000)
+    readings = dist.Normal(mean="a - b * max(year - c, 0)", sd=0.3)
+    observed = readings.observe(10 - 0.2 * np.maximum(year - 2003.5, 0), year=year)
+    best = sb.fit({"a": vague, "b": vague, "c": dist.Uniform(low=1900, high=2100)}, observed)
+    assert best.values == approx({"a": 10, "b": 0.2, "c": 2003.5}, abs=1e-3)
