@@ -45,7 +45,7 @@ class TruncatedLaw(Law):
     def _log_pdf(self, y: Numbers) -> Numbers:
         logs = self.whole.log_pdf(y) - self.log_mass
         # So far out the difference is mere rounding, which must not outweigh a prior's tail.
-        return np.where(lost, np.minimum(logs, 0), logs) if np.any(lost := self.log_mass < _ALL_ROUNDING) else logs
+        return np.where(self.log_mass < _ALL_ROUNDING, np.minimum(logs, 0), logs)
 
     def _log_cdf(self, y: Numbers) -> Numbers:
         return np.minimum(self.whole.log_between(self.whole.just_below(self.low), y) - self.log_mass, 0)
