@@ -44,6 +44,7 @@ def test_a_random_pooled_fleet_is_right(index, belief):
         pytest.param(55014, "particle", (RIGHT,), id="a tail that looks resolved because it is too large"),
         pytest.param(55059, "particle", (RIGHT,), id="a rare jump to a narrow place"),
         pytest.param(56067, "particle", (RIGHT, LOUD), id="a median among the few that jumped"),
+        pytest.param(59731, "particle", (RIGHT,), id="the tail of a mode that only light particles hold"),
         pytest.param(54722, "particle", (RIGHT, LOUD), id="a shift that revives the end of a long tail"),
     ],
 )

@@ -189,7 +189,9 @@ class Search:
 
     @functools.cached_property
     def _scouts(self) -> Cloud:
-        cloud, density = self._start(0)[0], functools.partial(self._raised, self._posterior, HEAT)
+        """They start from all the particles alike, since light ones may be all that hold a faint mode."""
+        cloud = Cloud.of(self.cloud.rows).resampled(self.rng.random(), len(self._start(0)[0]))
+        density = functools.partial(self._raised, self._posterior, HEAT)
         for _ in range(thresholds.MOST_SORTIES):
             # Moves alone are slow to go along a thin ridge, so those at the ends of each row are copied most.
             ranks, sds = cloud.rows.argsort().argsort() + 0.5, cloud.rows.std(axis=1)
