@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
-TESTS ?= -n auto
+TESTS ?= -n auto --dist worksteal
+
+# Packages are byte-compiled as they are first imported, which is quicker than compiling all of them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint floors bench
 
 demo: .venv/installed
 	$(BIN)/seqbayes run concrete --report concrete.html
 
+# The tests already fill every core, so BLAS's own threads would only wait on each other.
 test: .venv/installed
-	$(BIN)/pytest -q $(TESTS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,7 +25,7 @@ floors:
 	$(PYTHON) -m venv --clear .floors
 	grep -oE '"[][A-Za-z0-9_.-]+>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/' > .floors/constraints.txt
 	.floors/bin/pip install --quiet --constraint .floors/constraints.txt --editable ".[dev]"
-	NUMBA_CACHE_DIR=$(CURDIR)/.floors/kernels .floors/bin/pytest -q $(TESTS)
+	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(CURDIR)/.floors/kernels .floors/bin/pytest -q $(TESTS)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed
@@ -30,5 +34,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
