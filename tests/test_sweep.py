@@ -38,7 +38,7 @@ def test_a_random_pooled_fleet_is_right(index, belief):
 @pytest.mark.parametrize(
     ("index", "belief", "verdicts"),
     [
-        pytest.param(54220, "grid", (RIGHT,), id="a rare event that cuts across a thin ridge"),
+        pytest.param(54220, "grid", (RIGHT,), id="a rare event that cuts across a thin ridge", marks=pytest.mark.slow),
         pytest.param(54985, "particle", (RIGHT,), id="a faint narrow mode far from the first posterior"),
         pytest.param(54682, "particle", (RIGHT,), id="a predicted tail from the end of a curved ridge"),
         pytest.param(55014, "particle", (RIGHT,), id="a tail that looks resolved because it is too large"),

@@ -60,6 +60,7 @@ def test_a_step_that_large_noise_folds_matches_a_dense_filter(dense, agrees):
     agrees(sb.run(sb.Grid(POSITIVE), READING.observe(CENSORED), transition=FOLDING), truth)
 
 
+@pytest.mark.slow
 def test_a_state_that_sinks_past_the_smallest_float_is_loud():
     with pytest.warns(sb.AccuracyWarning, match="cap"):
         table = sb.run(sb.Grid(POSITIVE), READING.observe((CENSORED * 2)[:11]), transition=FOLDING).table
