@@ -4,15 +4,16 @@ TESTS ?= -n auto --dist worksteal
 
 # Packages are byte-compiled as they are first imported, which is quicker than compiling all of them.
 unexport PYTHONDONTWRITEBYTECODE
+# The tests already fill every core, and the figures in docs/speed.md are for one BLAS thread.
+export OMP_NUM_THREADS := 1
 
 .PHONY: demo test lint floors bench
 
 demo: .venv/installed
 	$(BIN)/seqbayes run concrete --report concrete.html
 
-# The tests already fill every core, so BLAS's own threads would only wait on each other.
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(TESTS)
+	$(BIN)/pytest -q $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -25,7 +26,7 @@ floors:
 	$(PYTHON) -m venv --clear .floors
 	grep -oE '"[][A-Za-z0-9_.-]+>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/' > .floors/constraints.txt
 	.floors/bin/pip install --quiet --constraint .floors/constraints.txt --editable ".[dev]"
-	OMP_NUM_THREADS=1 NUMBA_CACHE_DIR=$(CURDIR)/.floors/kernels .floors/bin/pytest -q $(TESTS)
+	NUMBA_CACHE_DIR=$(CURDIR)/.floors/kernels .floors/bin/pytest -q $(TESTS)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed
