@@ -22,7 +22,7 @@ LOADED_SHARE = 0.1
 # Reordering sums lets loops vectorise. NaN and infinity keep their meaning, since the kernels rely on both.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 _unregistered: list[tuple[Callable[..., Any], dict[str, Any]]] = []
-_looped: list[tuple[Callable[..., Any], Callable[..., Any]]] = []
+_looped: list[tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] = []
 
 # All that a kernel can call. It is read on import, since an upgrade may replace the files while this code runs.
 _FILES = (*sorted(Path(__file__).parent.rglob("*.py")), Path(__file__).parents[1] / "arrays.py")
@@ -39,11 +39,11 @@ def helper(**options: Any) -> Callable[[Function], Function]:
     return mark
 
 
-def compiled_as(make_loop: Callable[[], Function]) -> Callable[[Function], Function]:
+def compiled_as(make_loop: Callable[[], Function], **options: Any) -> Callable[[Function], Function]:
     """Mark a helper that is one NumPy call. Compiled kernels run a loop in its place, which is made on first use."""
 
     def mark(function: Function) -> Function:
-        _looped.append((function, make_loop))
+        _looped.append((function, make_loop, {"forceinline": True} | options))
         return function
 
     return mark
@@ -79,8 +79,8 @@ class Kernel(Generic[Function]):
             function, options = _unregistered.pop()
             register_jitable(**_OPTIONS | options)(function)
         while _looped:
-            function, make_loop = _looped.pop()
-            overload(function, jit_options=_OPTIONS | {"forceinline": True}, strict=False)(_always(make_loop()))
+            function, make_loop, options = _looped.pop()
+            overload(function, jit_options=_OPTIONS | options, strict=False)(_always(make_loop()))
         compiled = numba.njit(self._function, nogil=True, **_OPTIONS | self._options)
         with contextlib.suppress(RuntimeError):  # neither the install nor the user's cache folder is writable
             compiled._cache = CheckedCache(self._function, _SOURCE)  # noqa: SLF001 (as `cache=True` would set it)

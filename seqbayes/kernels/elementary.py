@@ -1,7 +1,7 @@
 """`exp` and `log` from arithmetic and bit shifts alone, so that a compiled loop can take several values at once.
 
 A call into the C library would stop the compiler from using vector instructions. These agree with it to a few units in
-the last place.
+the last place. Uncompiled, they are NumPy's.
 """
 
 import math
@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from seqbayes.arrays import Numbers
-from seqbayes.kernels.compiler import helper
+from seqbayes.kernels.compiler import compiled_as, helper
 from seqbayes.kernels.lanes import FRACTION, ONE, ROUNDER, Real, split, two_to, where
 
 # Each step's rounding is part of these algorithms, so the compiler must not reorder them.
@@ -41,14 +41,18 @@ def unit_interval(bits: Numbers) -> Numbers:
     return np.uint64((bits & FRACTION) | ONE).view(np.float64) - 1.0
 
 
-@inlined
-def exp(x: Real) -> Real:
+def exp_series(x: Real) -> Real:
     """`2**k * exp(rest)`, with the power of two written straight into the exponent's bits."""
     rounded = x * (1 / _LOG_TWO) + ROUNDER
     k = rounded - ROUNDER
     rest = x - k * _LOG_TWO_HIGH - k * _LOG_TWO_LOW
     value = (1.0 + rest * _twelve_terms(_EXP_SERIES, rest)) * two_to(rounded)
     return where(x > 709.0, math.inf, where(x < -708.0, 0.0, value))
+
+
+@compiled_as(lambda: exp_series, fastmath={"contract"})
+def exp(x: Real) -> Real:
+    return np.exp(x)
 
 
 @inlined
@@ -59,11 +63,15 @@ def positive_log(x: Numbers) -> Numbers:
     return k * _LOG_TWO + ratio * _twelve_terms(_ATANH_SERIES, ratio * ratio)
 
 
-@inlined
-def log(x: Real) -> Real:
+def log_series(x: Real) -> Real:
     """NaN for a number so small that it has lost digits, as for a negative one."""
     value = where(x >= _LEAST_NORMAL, positive_log(x), math.nan)
     return where(x == math.inf, math.inf, where(x == 0.0, -math.inf, value))
+
+
+@compiled_as(lambda: log_series, fastmath={"contract"})
+def log(x: Real) -> Real:
+    return np.log(x)
 
 
 @inlined

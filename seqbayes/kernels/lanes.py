@@ -1,7 +1,7 @@
-"""Several filters' numbers, side by side in one vector register.
+"""Several filters' numbers, side by side.
 
-Code that takes a `Real` and chooses with `where` serves one filter or, compiled, `width()` of them at once: the
-arithmetic is the same. Uncompiled there is a single lane, a plain float. `vectors.py` has the compiled side.
+Code that takes a `Real` and chooses with `where` serves one filter or `width()` of them at once: the arithmetic is the
+same. Uncompiled, the lanes are a long NumPy array. Compiled, they are a vector register: `vectors.py` has that side.
 """
 
 import math
@@ -16,6 +16,8 @@ Real: TypeAlias = Any
 
 LANES = 8
 """Two registers of AVX2, so that one is at work while the other waits for a division."""
+PLAIN_LANES = 2**13
+"""Enough to repay a call of NumPy, and few enough to stay in the processor's cache."""
 ROUNDING = 2.0**-46
 """A sum this small beside its terms is rounding error. Snapping it to zero keeps what is known exactly, exact."""
 ROUNDER = 1.5 * 2.0**52
@@ -24,26 +26,40 @@ FRACTION_BITS, FRACTION = np.uint64(52), np.uint64(2**52 - 1)
 ONE, ROOT_HALF, TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.uint64)
 
 
+class _Lanes(np.ndarray):  # type: ignore[type-arg]
+    """As with a float, `a += b` leaves the old value to whoever else holds it."""
+
+    def __iadd__(self, *_: Any) -> Any:
+        return NotImplemented
+
+    __isub__ = __imul__ = __itruediv__ = __iand__ = __ior__ = __iadd__
+
+
+def plain_seconds(operations: float, lanes: int) -> float:
+    """About how long so much arithmetic takes uncompiled, on each of this many lanes."""
+    return operations * (2e-6 * math.ceil(lanes / PLAIN_LANES) + 3e-10 * lanes)
+
+
 def lane_scratch(size: int) -> Array:
     """Working space that `in_lanes` makes into at least this many numbers."""
     return np.empty((size + 1) * LANES)
 
 
 def width() -> int:
-    return 1
+    return PLAIN_LANES
 
 
 def in_lanes(scratch: Array) -> Array:
-    return scratch
+    return np.full(len(scratch) // LANES - 1, 0.0, object)
 
 
 def load(array: Array, at: int, stride: int, used: int) -> Real:
-    """Entries of a flat array, this far apart. Lanes beyond those `used` repeat the last of them."""
-    return array[at]
+    """Entries of a flat array, this far apart. In a register, lanes beyond those `used` repeat the last of them."""
+    return array[at : at + stride * used : stride].copy().view(_Lanes) if stride and used > 1 else array[at]
 
 
 def store(array: Array, at: int, value: Real, used: int) -> None:
-    array[at] = value
+    array[at : at + used] = value
 
 
 def tail(array: Array, start: int) -> Array:
@@ -52,21 +68,26 @@ def tail(array: Array, start: int) -> Array:
 
 
 def where(condition: Any, yes: Real, no: Real) -> Real:
+    if type(condition) is _Lanes:
+        return np.where(condition, yes, no).view(_Lanes)
     return yes if condition else no
 
 
 def anywhere(condition: Any) -> Any:
-    return condition
+    return np.count_nonzero(condition) > 0 if type(condition) is _Lanes else condition
 
 
 def ratio(a: Real, b: Real, otherwise: float) -> Real:
     """`a / b`, unless `b` is 0."""
+    if type(b) is _Lanes:
+        return a / b if b.all() else where(b == 0, otherwise, a / b)
     return a / b if b else otherwise
 
 
 def snap(value: Real, limit: Real) -> Real:
     """Zero, if the value is smaller in size than the limit."""
-    return 0.0 if abs(value) < abs(limit) else value
+    small = abs(value) < abs(limit)
+    return where(small, 0.0, value) if anywhere(small) else value
 
 
 def split(x: Real) -> tuple[Real, Real]:

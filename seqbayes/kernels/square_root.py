@@ -12,6 +12,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from seqbayes.kernels.compiler import compiled_as, helper
 from seqbayes.kernels.elementary import positive_log
 from seqbayes.kernels.lanes import ROUNDING, Real, anywhere, ratio, snap, where
@@ -209,7 +211,7 @@ def _compiled_log() -> Callable[[Real], Real]:
 
 @compiled_as(_compiled_log)
 def _log(x: Real) -> Real:
-    return math.log(x)
+    return math.log(x) if type(x) is float else np.log(x)
 
 
 @helper()

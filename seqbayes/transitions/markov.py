@@ -5,7 +5,7 @@ many matrices at once. No term is ever negative, so small chances keep their rel
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -18,6 +18,7 @@ from seqbayes.expr import Expr, Label, Scope, label_key, label_text, pick
 from seqbayes.transitions.base import Transition
 
 _LOG_TRUSTED = -650.0  # a plain sum above this has lost nothing that matters to underflow, which starts at -708
+_FAINT = 1e-140  # and so has a product of two entries above this
 _TERMS = 18  # with one jump expected, more than this many have a chance under 1e-17
 _REACH = 6  # more terms, which give a state that is so many jumps away as many of its own
 _BLOCK = 2**20  # terms summed at once
@@ -118,8 +119,8 @@ class Markov(Transition):
 @quiet
 def log_product(first: Array, second: Array) -> Array:
     """One transition and then another. Rows are scaled to sum to 1, so that rounding does not build up."""
-    product = np.exp(first) @ np.exp(second)
-    logs: Array = np.log(product / product.sum(axis=-1, keepdims=True))
+    plain = np.exp(first)
+    logs: Array = np.log(_summing_to_one(plain @ (plain if second is first else np.exp(second))))
     faint = logs < _LOG_TRUSTED
     if faint.any():
         faint &= np.isfinite(first).astype(np.float32) @ np.isfinite(second).astype(np.float32) > 0
@@ -154,12 +155,31 @@ def log_exponential(rates: Array, dt: Numbers) -> Array:
     halvings = np.maximum(np.frexp(expected + (size - 1) // _REACH)[1], 0)
     jump = np.nan_to_num((rates + np.eye(size) * (fastest - leaving)) / fastest)
     matrix = _series(jump, np.ldexp(expected, -halvings))
-    logs: Array = np.log(matrix / matrix.sum(axis=-1, keepdims=True))
-    left = np.array(halvings)
-    while (some := left > 0).any():
-        logs[some] = squares = log_product(before := logs[some], before)
-        left[some] = np.where((squares == before).all(axis=(1, 2)), 0, left[some] - 1)  # it may have settled for good
-    return logs
+    left = np.array(halvings, order="C")
+    matrix = _squared(_summing_to_one(matrix), left, lambda a, b: _summing_to_one(a @ b), faint=_FAINT)
+    return _squared(np.log(matrix), left, log_product)
+
+
+def _squared(matrices: Array, left: Array, product: Callable[[Array, Array], Array], faint: float = 0.0) -> Array:
+    """Each as often as is `left` for it, which is counted down; but not once it has a positive entry that is faint."""
+    flat, left = matrices.reshape(-1, *matrices.shape[-2:]), left.reshape(-1)
+    some = np.flatnonzero(left)
+    while len(some):
+        before = flat[some]
+        if faint and (waits := _any_entry((before > 0) & (before < faint))).any():
+            some, before = some[~waits], before[~waits]
+        flat[some] = squares = product(before, before)
+        left[some] = (left[some] - 1) * _any_entry(squares != before)  # it may have settled for good
+        some = some[left[some] > 0]
+    return flat.reshape(matrices.shape)
+
+
+def _any_entry(holds: Array) -> Array:
+    return np.asarray(np.einsum("mij->m", holds))  # NumPy's reductions are slow along short axes
+
+
+def _summing_to_one(matrices: Array) -> Array:
+    return np.asarray(matrices / np.einsum("...j->...", matrices)[..., None])
 
 
 def _series(jump: Array, expected: Array) -> Array:

@@ -13,6 +13,7 @@ from seqbayes.dist.faults import any_undefined
 from seqbayes.expr import Expr, Scope
 from seqbayes.filters.exact.distinct import distinct_moves
 from seqbayes.filters.steps import Steps
+from seqbayes.kernels.lanes import PLAIN_LANES
 from seqbayes.transitions import Move
 
 _FEWEST_FILTERS = 64  # in a tile: enough to repay the work that depends on the rows alone
@@ -25,6 +26,8 @@ def scan_in_tiles(
     size: int,
     numbers: int,
     advance: Callable[[Steps, Scope, slice, slice], None],
+    *,
+    compiled: bool,
 ) -> None:
     """Advance `count` filters of this size through the same rows, in tiles whose tables hold about so many `numbers`.
 
@@ -35,7 +38,7 @@ def scan_in_tiles(
         sharing = 1 if depends_on(expressions_of(move), parameters) else min(count, _FEWEST_FILTERS)
         cost += size**2 * len(distinct_moves(move)[0]) / len(steps) / sharing
     room = int(numbers / cost)
-    width = max(room // max(len(steps), 1), min(_FEWEST_FILTERS, room), 1)
+    width = max(room // max(len(steps), 1), min(_FEWEST_FILTERS if compiled else PLAIN_LANES, room), 1)
     height = max(room // max(min(width, count), 1), 1)
     for first in range(0, count, width):
         filters = slice(first, min(first + width, count))

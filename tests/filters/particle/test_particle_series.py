@@ -165,12 +165,12 @@ def test_counter_based_numbers_have_their_distributions_and_are_independent():
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("exp", [*np.linspace(-700, 700, 999), 0, -1e4, 1e4, -math.inf, math.inf, math.nan]),
-        ("log", [*np.geomspace(1e-300, 1e300, 999), 1, 1 + 1e-12, 0, -1, math.inf, math.nan]),
+        ("exp_series", [*np.linspace(-700, 700, 999), 0, -1e4, 1e4, -math.inf, math.inf, math.nan]),
+        ("log_series", [*np.geomspace(1e-300, 1e300, 999), 1, 1 + 1e-12, 0, -1, math.inf, math.nan]),
         ("log1p", [*np.geomspace(1e-30, 1e30, 999), -0.5, -1e-20, -1, -2, math.inf, math.nan]),
     ],
 )
 def test_the_vector_functions_match_numpy(name, values):
     with np.errstate(all="ignore"):
         found = [getattr(elementary, name)(value) for value in np.array(values)]
-        assert_allclose(found, getattr(np, name)(values), rtol=1e-15)
+        assert_allclose(found, getattr(np, name.removesuffix("_series"))(values), rtol=1e-15)

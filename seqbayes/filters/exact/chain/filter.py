@@ -23,7 +23,7 @@ from seqbayes.filters.points import PointFilter
 from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain, chains
-from seqbayes.kernels.lanes import lane_scratch
+from seqbayes.kernels.lanes import lane_scratch, plain_seconds
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -190,7 +190,7 @@ class ChainBatch(ExactBatch):
         size, beliefs = len(self.states), np.ascontiguousarray(np.vstack([self.log_chances, self.log_evidence]))
         count, scratch = len(self) // (len(starts) - 1), lane_scratch(4 * size)
         trail = np.empty((size + 1, 0 if latest else len(steps) * count))
-        seconds = 2e-6 * size * (len(steps) * (4 + len(steps.moves) * (5 + size)) + 4) * count
+        seconds = plain_seconds(6 * size * (len(steps) * (4 + len(steps.moves) * (3 + size)) + 4), count)
         unrolled = blocks.unrolled(size) if size <= _FEW_STATES else ()
         forward = chains.forward_each.choose(seconds, unrolled)
 
@@ -198,7 +198,9 @@ class ChainBatch(ExactBatch):
             plan = plan_each(steps, self.name, self.states, parameters)
             forward(unrolled, *plan, starts - rows.start, (filters.start, filters.stop), beliefs, trail, scratch)
 
-        tiles.scan_in_tiles(steps, parameters, count, size, _TILE, advance)
+        tiles.scan_in_tiles(
+            steps, parameters, count, size, _TILE, advance, compiled=forward is not chains.forward_each.plain
+        )
         found = beliefs if latest else trail
         return type(self)(self.name, self.states, found[:-1], np.ones(found.shape[1], bool), found[-1])
 

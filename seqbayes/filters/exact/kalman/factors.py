@@ -13,8 +13,10 @@ from seqbayes.filters.exact.blocks import Keys, rows_taken, scan_in_blocks, scra
 from seqbayes.filters.exact.kalman.plan import Operation, flatten, is_steady, plan_steps
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import diffuse, kalman
-from seqbayes.kernels.lanes import ROUNDING
+from seqbayes.kernels.lanes import ROUNDING, lane_scratch
 from seqbayes.kernels.square_root import column, state_size
+
+_WORTH_LANES = 8  # filters, which would take as long one by one
 
 
 def plain_seconds(size: int, moves: int) -> float:
@@ -130,12 +132,26 @@ class Normals:
 
     def apply(self, operations: list[Operation], rows: int = 1) -> tuple[Self, Array]:
         """Take each through its own run of this many rows. Returns where they end, and the rows taken."""
+        if rows == 1 and len(self) >= _WORTH_LANES and all(np.isfinite(each.numbers).all() for each in operations):
+            return self._side_by_side(operations)
 
         def plan(block: slice) -> list[Operation]:
             return [operation.take(block) for operation in operations]
 
         moves = sum(operation.kind == kalman.MOVE for operation in operations)
         return self.follow(plan, np.arange(len(self) + 1) * rows, latest=True, moves=moves)
+
+    def _side_by_side(self, operations: list[Operation]) -> tuple[Self, Array]:
+        """One row in lanes, which NumPy takes about as quickly as a compiled loop would."""
+        layout, (pool, *_) = flatten([operation.as_one_row() for operation in operations], each=True)
+        states, entries = np.array(self.columns, order="C"), np.zeros((len(layout), 1), np.int32)
+        states[-1] = 0.0
+        work = lane_scratch(kalman.each_size(len(self.unknowns), len(states), len(layout))), entries[:, 0].copy()
+        spans = np.array([0, 1]), (0, len(self))
+        kalman.forward_each.plain(*self.variant, layout, pool, entries, *spans, states, states[:, :0], *work)
+        taken = np.isfinite(states[-1])
+        states[-1] += self.columns[-1]
+        return self.holding(states if taken.all() else np.where(taken, states, self.columns)), taken.astype(int)
 
     def scan(self, steps: Steps, starts: Array, *, latest: bool) -> tuple[Self, Array]:
         """As `Batch.scan`."""

@@ -33,6 +33,10 @@ class Operation(NamedTuple):
         numbers, *arguments = (part if len(part) == 1 else part[rows] for part in (self.numbers, *self.arguments))
         return Operation(self.kind, numbers, tuple(arguments))
 
+    def as_one_row(self) -> "Operation":
+        """With a second axis for the filters, each of which has one of these rows."""
+        return Operation(self.kind, compact(self.numbers)[None], tuple(compact(part)[None] for part in self.arguments))
+
 
 def moving(step: LinearStep, where: Numbers) -> Operation:
     size = step.offset.shape[-1]
