@@ -115,6 +115,8 @@ def read_prediction(distribution: Any, covariates: Mapping[str, Any], unknowns: 
 
 
 def read_gap(dt: Any) -> float:
+    if type(dt) in (int, float) and 0 <= dt < math.inf:
+        return float(dt)
     if isinstance(dt, _DURATIONS):
         raise ModelError(f"dt is the duration {shorten(dt)}. Give a number, in the unit of time of the transition.")
     if not (isinstance(dt, _NUMBERS) and 0 <= dt < math.inf):

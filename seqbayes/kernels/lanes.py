@@ -87,7 +87,7 @@ def ratio(a: Real, b: Real, otherwise: float) -> Real:
 def snap(value: Real, limit: Real) -> Real:
     """Zero, if the value is smaller in size than the limit."""
     small = abs(value) < abs(limit)
-    return where(small, 0.0, value) if anywhere(small) else value
+    return value if small is False or not anywhere(small) else where(small, 0.0, value)
 
 
 def split(x: Real) -> tuple[Real, Real]:

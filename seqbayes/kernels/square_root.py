@@ -63,10 +63,12 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size:
     leave huge slopes if it did. Zeros cost little, and a sum of processes is mostly zeros.
     """
     if size == 1:  # the same arithmetic, with no loops to slow a single step
-        term = matrix[0] * state[0]
-        mean, bulk = offset[0] + term, abs(offset[0]) + abs(term)
-        state[0] = where(state[1] == 0, snap(mean, ROUNDING * bulk), mean)
-        state[1] = noise[1] + snap(matrix[0] * state[1] * matrix[0], VANISHED)
+        term, variance = matrix[0] * state[0], matrix[0] * state[1] * matrix[0]
+        state[0] = mean = offset[0] + term
+        if anywhere(variance < VANISHED):
+            state[0] = where(state[1] == 0, snap(mean, ROUNDING * (abs(offset[0]) + abs(term))), mean)
+            variance = snap(variance, VANISHED)
+        state[1] = noise[1] + variance
         return
     bulks, means, weights, columns = size, 2 * size, 3 * size, 4 * size  # after the sums of a row of `matrix @ L`
     for i in range(size):
