@@ -48,6 +48,11 @@ def dot(a: Array, b: Array) -> Numbers:
     return np.einsum("...i,...i->...", a, b)
 
 
+def everywhere(holds: Numbers) -> bool:
+    """`np.all`, which takes longer to start than to read a few thousand values."""
+    return holds is True or bool(np.count_nonzero(holds) == holds.size if type(holds) is np.ndarray else np.all(holds))
+
+
 def log_complement(log_p: Numbers) -> Numbers:
     """`log(1 - p)` from `log(p)`."""
     return np.where(log_p > -np.log(2), np.log(-np.expm1(log_p)), np.log1p(-np.exp(log_p)))

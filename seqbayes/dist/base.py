@@ -13,7 +13,7 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, Numbers, everywhere, quiet
 from seqbayes.dist.faults import (
     Fault,
     any_undefined,
@@ -130,7 +130,7 @@ class Distribution(ABC):
     def at(self, scope: Scope) -> tuple[Law, Numbers]:
         """As `bind`, but a parameter that is NaN is an error."""
         law, valid = self.bind(scope)
-        if not np.all(valid):
+        if not everywhere(valid):
             self.refuse_nan(scope)
         return law, valid
 
@@ -162,7 +162,7 @@ class Distribution(ABC):
     @quiet
     def log_density(self, y: Value, scope: Scope) -> Numbers:
         """The log density at `y`: never NaN, and `-inf` where a parameter is outside its domain."""
-        law, valid = self.at(scope)
+        law, valid = self.at(scope) if self.names else (self.constant_law, True)
         return zero_where_invalid(law.log_pdf(y if self.labels else as_numbers(y)), valid)
 
     def value_faults(self, observations: Observations) -> Iterator[Fault]:
@@ -371,7 +371,7 @@ class Observed(Likelihood):
     def _checked(
         self, logs: Numbers, valid: Numbers, relation: Relation, scope: Scope, covariates: Scope, *, or_nan: bool
     ) -> Numbers:
-        if not (np.all(valid) and np.max(logs, initial=-np.inf) < np.inf):
+        if not (everywhere(valid) and np.maximum.reduce(logs, None, initial=-np.inf) < np.inf):
             logs = zero_where_invalid(logs, valid)
             if or_nan:  # far out, an infinite density may be mere overflow
                 logs = np.where(self.distribution.undefined_at(scope) | (logs == np.inf), np.nan, logs)

@@ -67,7 +67,8 @@ class Family(Distribution):
         valid: Numbers = True
         for key, expr in self.parameters.items():
             if expr.names:
-                valid = valid & self.domains[key].holds(numbers[key])
+                holds = self.domains[key].holds(numbers[key])
+                valid = holds if valid is True else valid & holds
         return self._law(**numbers), valid
 
     def parameter_faults(self, covariates: Scope) -> Iterator[Fault]:

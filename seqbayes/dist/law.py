@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Numbers, quiet
+from seqbayes.arrays import Numbers, everywhere, quiet
 from seqbayes.dist.stirling import are_small
 from seqbayes.dist.tails import log_difference
 from seqbayes.dist.thresholds import QUANTILE_MISS
@@ -128,12 +128,12 @@ class PositiveLaw(Law):
 
 
 def unless(outside: Numbers, limit: float, logs: Numbers) -> Numbers:
-    """`np.where`, without a copy of a whole block of rows when the exception applies to none."""
-    if type(outside) is type(logs) is np.ndarray and outside.size < logs.size and not outside.any():
+    """`np.where`, without a copy when the exception applies to none."""
+    if type(outside) is type(logs) is np.ndarray and outside.size <= logs.size and not np.count_nonzero(outside):
         return np.broadcast_to(logs, shape) if (shape := np.broadcast(outside, logs).shape) != logs.shape else logs
     return np.where(outside, limit, logs)
 
 
 def zero_where_invalid(logs: Numbers, valid: Numbers) -> Numbers:
     """With valid parameters, NaN comes only from a limit such as `inf - inf` in a density that has vanished."""
-    return np.fmax(logs if np.all(valid) else np.where(valid, logs, -np.inf), -np.inf)
+    return np.fmax(logs if everywhere(valid) else np.where(valid, logs, -np.inf), -np.inf)

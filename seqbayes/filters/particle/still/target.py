@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers, quiet
+from seqbayes.arrays import Array, Numbers, everywhere, quiet
 from seqbayes.dist import Distribution
 from seqbayes.dist.law import Law
 from seqbayes.dist.normal import NormalLaw
@@ -104,7 +104,7 @@ class Target:
         for index, (name, distribution) in enumerate(distributions.items()):
             scope[name] = self.layout.value(name, rows[index])
             logs += distribution.log_density(scope[name], scope)
-            if not (possible := np.isfinite(logs)).all():
+            if not everywhere(possible := np.isfinite(logs)):
                 logs, rows = np.where(possible, logs, -np.inf), np.where(possible, rows, spare)
                 scope = {known: self.layout.value(known, row) for known, row in zip(scope, rows, strict=False)}
         for scores in rows[len(distributions) :]:
@@ -132,7 +132,7 @@ class Target:
         unset = dict.fromkeys(self.layout.names, np.full(1, np.nan))
         for index, (name, prior) in enumerate(self.priors.items()):
             if name not in self.layout.states:
-                low, high = prior.bind(unset)[0].support()
+                low, high = (prior.bind(unset)[0] if prior.names else prior.constant_law).support()
                 ends[index] = (-math.inf if np.ndim(low) else float(low), math.inf if np.ndim(high) else float(high))
         return ends
 
