@@ -134,16 +134,25 @@ def _intervals(mass: Array, logs: Array) -> tuple[Array, Array, Array]:
     return parts, shares, errors
 
 
+def _trimmed(mass: Array) -> tuple[Array, Array]:
+    """For one line on each row: as many cells of each, which hold all that is not faint; and the first of those."""
+    faint = mass.T <= _FAINT / 2
+    firsts, ends = faint.argmin(1) - _REACH - 1, len(mass) - faint[:, ::-1].argmin(1) + _REACH + 1
+    count = min(int((ends - firsts).max()), len(mass))
+    firsts = np.minimum(np.maximum(firsts, 0), len(mass) - count)
+    return sliding_window_view(mass.T, count, 1)[np.arange(len(firsts)), firsts].T, firsts
+
+
 class Lines:
     """The mass of each interval along the first axis, and what that may be off by. Interval `i` follows cell `i`."""
 
     @quiet
     def __init__(self, mass: Array) -> None:
-        self.shape, self.cells = mass.shape[2:], slice(0, None)
+        self.shape, self.firsts = mass.shape[2:], np.zeros((mass.shape[1], 1), int)
+        """Of each row, the first cell that is kept."""
         if not self.shape:  # a grid of one unknown reaches far deeper than a query needs
-            (held,) = np.nonzero(~(mass.max(1) <= _FAINT / 2))
-            self.cells = slice(max(held[0] - _REACH - 1, 0), held[-1] + _REACH + 2)
-        self.mass = np.ascontiguousarray(mass[self.cells]).reshape(-1, mass.shape[1], math.prod(self.shape))
+            mass, self.firsts[:, 0] = _trimmed(mass)
+        self.mass = np.ascontiguousarray(mass).reshape(-1, mass.shape[1], math.prod(self.shape))
         self.logs = _padded(np.log(np.maximum(self.mass, 1e-300)))
         parts, self.shares, self.errors = (
             each.reshape(-1, *self.mass.shape[1:]) for each in _intervals(self.mass, self.logs)
@@ -155,7 +164,7 @@ class Lines:
     def tail(self, cell: Array, t: Array, stretch: Array, blur: Array) -> Tail:
         """From where each line meets a limit: `t` past a cell, give or take `blur`, at `stretch` cells to a unit."""
         path, intervals = (cell + t).reshape(len(cell), *self.shape), np.arange(len(self.shares))[:, None, None]
-        cell = np.clip(cell - self.cells.start, 0, len(intervals) - 1)  # where cells were left out, the ends are empty
+        cell = np.clip(cell - self.firsts, 0, len(intervals) - 1)  # where cells were left out, the ends are empty
         chances = _at(self.below, cell)
         starts, ends = _at(self.mass, cell), _at(self.mass, cell, 1)
         upper = (chances + t * starts).sum(1) > self.whole / 2
@@ -224,7 +233,7 @@ class Rising:
     @functools.cached_property
     def _sorted(self) -> tuple[Array, Array]:
         """Some of the cells' values in order, about four to each step along a line; and about the mass up to each."""
-        values = self._values[self._lines.cells]
+        values = self._values
         if values.shape[2] == 1:
             return values[..., 0].T, self._lines.below[..., 0].T
         values, mass = (each.swapaxes(0, 1).reshape(each.shape[1], -1) for each in (values, self._lines.mass))
@@ -240,6 +249,6 @@ class Rising:
         values, totals = self._sorted
         pair = np.maximum((totals < p[..., None] * totals[:, -1:]).sum(-1, "i"), 1) - np.array([[1], [0]])
         rows = np.arange(len(totals))
-        (low, high), scores = values[rows % len(values), pair], special.ndtri(totals[rows, pair] / totals[:, -1])
+        (low, high), scores = values[rows % len(values), pair + self._lines.firsts[:, 0]], special.ndtri(totals[rows, pair] / totals[:, -1])
         share = (special.ndtri(p) - scores[0]) / (scores[1] - scores[0])
         return np.asarray(np.where((share > 0) & (share < 1), low + share * (high - low), high))
