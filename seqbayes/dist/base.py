@@ -95,8 +95,8 @@ class Distribution(ABC):
             raise ModelError(
                 f'{shorten(self)} does not use the covariate "{name}". {suggest(name, sorted(self.names))}'
             )
-        rows, present = len(observations), observations.present
-        columns = {name: read_covariate(name, given, rows, present) for name, given in covariates.items()}
+        rows = len(observations)
+        columns = {name: read_covariate(name, given, rows, observations.present) for name, given in covariates.items()}
         observed = Observed(self, observations, columns)
         for row, message in observed.faults():
             raise DataError(f"observation {row + 1}: {message}" if len(observed) > 1 else message, row)
@@ -286,7 +286,7 @@ class Observed(Likelihood):
         if self.covariates:
             found += covariate_gaps(distribution.expressions, self.covariates)
             found += distribution.parameter_faults(self.covariates)
-        yield from faulty_rows(found, self.observations.present)
+        yield from faulty_rows(found, self.observations)
 
     def refuse_impossible(self) -> None:
         if (self.distribution.is_unbounded and not self.covariates) or self.distribution.labels:

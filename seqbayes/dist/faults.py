@@ -30,12 +30,12 @@ _NON_DETECTS = {"nd", "n.d.", "bdl", "lod", "loq", "not detected", "non-detect"}
 _PROBED_LEVELS = np.r_[1e-4, 1e-3, (np.arange(28) + 0.5) / 28, 1 - 1e-3, 1 - 1e-4]
 
 
-def faulty_rows(faults: Sequence[Fault], present: Array) -> Iterator[tuple[int, str]]:
+def faulty_rows(faults: Sequence[Fault], seen: Observations) -> Iterator[tuple[int, str]]:
     """Each row that is present and has a fault, with what to say about its first."""
-    bad = np.zeros(len(present), bool)
+    bad = np.zeros(len(seen), bool)
     for rows, _ in faults:
         bad |= rows
-    for row in np.flatnonzero(bad & present).tolist():
+    for row in np.flatnonzero(bad & seen.present).tolist() if bad.any() else ():
         yield row, next(say(row) for rows, say in faults if np.broadcast_to(rows, bad.shape)[row])
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from seqbayes.arrays import Array
 from seqbayes.expr import label_text
-from seqbayes.filters.exact.blocks import shared_out
 from seqbayes.filters.protocol import Batch
 from seqbayes.hidden import is_hidden
 from seqbayes.runner.engine import Piece
+from seqbayes.threads import shared_out
 
 if TYPE_CHECKING:
     import polars as pl

@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
-from seqbayes.filters.exact.blocks import shared_out
 from seqbayes.filters.protocol import Batch
 from seqbayes.runner.builder import TimelineBuilder
 from seqbayes.runner.engine import Piece
@@ -19,6 +18,7 @@ from seqbayes.scenario.forecast import Forecaster
 from seqbayes.scenario.keys import ranges
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
+from seqbayes.threads import shared_out
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -66,7 +66,7 @@ class Recorder:
             if sparse or not rows.keys or len(counts) == len(rows):
                 return rows.keys
             index = pl.Series(np.repeat(np.arange(len(counts), dtype=np.uint32), counts))
-            return [column.gather(index) for column in rows.keys]
+            return [column[index] for column in rows.keys]
 
         def places() -> list[pl.Series]:
             steps = counts + self.earlier if sparse else step_numbers(rows, self.earlier)

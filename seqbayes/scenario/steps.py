@@ -6,7 +6,7 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from seqbayes.arrays import Array
+from seqbayes.arrays import Array, compact
 from seqbayes.dist.base import Observed
 from seqbayes.dist.domains import COUNT
 from seqbayes.expr import Call, Constant, Expr, Labels, Name, as_labels, evaluate, pack, spread
@@ -52,7 +52,8 @@ def steps_ahead(models: tuple[Model, ...], inspector: Inspector, gaps: Array) ->
 
 
 def _evolution(model: Model, inspector: Inspector, gaps: Array) -> tuple[Move, ...]:
-    return tuple(_move(block, inspector, gaps, gaps > 0) for block in model.predicts if block.when is None)
+    passes = np.full(len(gaps), compact(gaps) > 0)
+    return tuple(_move(block, inspector, gaps, passes) for block in model.predicts if block.when is None)
 
 
 def _moves(model: Model, inspector: Inspector, gaps: Array, usable: Array) -> tuple[Move, ...]:
@@ -82,8 +83,8 @@ def _likelihood(update: Update, inspector: Inspector, rows: Array) -> tuple[Obse
     cells, distribution = inspector.cells, update.distribution
     textual = bool(distribution.labels) and isinstance(pack(distribution.labels), Labels)
     seen, rows = (_read_labels if textual else _read_numbers)(update.value, inspector, rows)
-    blanks = int(np.count_nonzero(rows & ~seen.present))
-    rows = rows & seen.present
+    wanted, rows = rows, rows & seen.present
+    blanks = int(np.count_nonzero(wanted) - np.count_nonzero(rows))
     if update.count is not None:
         rows, counts = inspector.require(update.count, rows), cells.numbers(update.count)
         rows = rows & inspector.reject(

@@ -85,9 +85,8 @@ class Column:
         spelling = Spelling(written, options, separator, nearby)
         return cls(name, Cells(values, stored), origin, spelling)
 
-    def take(self, rows: Array, origin: Origin) -> "Column":
-        stored = None if self._stored is None else _gather(self._stored, rows)
-        return Column(self.name, Cells(_gather(self._values, rows), stored), origin, self.spelling)
+    def cells_at(self, rows: Array) -> Cells:
+        return Cells(_gather(self._values, rows), None if self._stored is None else _gather(self._stored, rows))
 
     def __len__(self) -> int:
         return len(self._values)
@@ -269,7 +268,7 @@ def _gather(values: pl.Series, rows: Array) -> pl.Series:
     if len(rows) == 1:
         return values.slice(int(rows[0]), 1)
     if values.dtype in (pl.Float64, pl.Int64) and not values.has_nulls():
-        return pl.Series(values.name, values.to_numpy()[rows])
+        return pl.Series(values.name, values.to_numpy().take(rows))
     return values.gather(rows)
 
 

@@ -1,6 +1,7 @@
 """The columns that a job needs, with the place that each row came from."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import attrs
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 from seqbayes.arrays import Array
 from seqbayes.tables.column import Column, Origin
 from seqbayes.tables.header import folded, missing_column
+from seqbayes.threads import shared_out
 
 _MOST_SINGLES = 1000  # some kilobytes each
 
@@ -74,6 +76,9 @@ class Table:
         return self._singles[row]
 
     def _gathered(self, rows: Array) -> "Table":
-        origin = attrs.evolve(self.origin, lines=self.lines[rows])
-        columns = {name: column.take(rows, origin) for name, column in self.columns.items()}
+        gathers: list[Any] = [self.lines.take, *(column.cells_at for column in self.columns.values())]
+        lines, *cells = shared_out(lambda gather: gather(rows), gathers, len(rows) * len(gathers))
+        origin = attrs.evolve(self.origin, lines=lines)
+        pairs = zip(self.columns.items(), cells, strict=True)
+        columns = {name: Column(column.name, own, origin, column.spelling) for (name, column), own in pairs}
         return Table(self.header, origin, columns, self.notes)

@@ -5,8 +5,7 @@ Blocks are cut by the data alone, so the results are the same on any number of t
 
 import contextlib
 import itertools
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
@@ -15,16 +14,15 @@ import numpy as np
 from seqbayes.arrays import Array
 from seqbayes.errors import ModelError, SeqbayesError
 from seqbayes.filters.steps import Steps
+from seqbayes.threads import cores
 
 Block = TypeVar("Block")
-Result = TypeVar("Result")
 
 Keys: TypeAlias = tuple[tuple[int, int], Array, Array]
 """The range of keys to advance; and for every key, its next row and the row that it ends before."""
 
 MAX_UNROLLED = 12
 """Up to this many states or unknowns a kernel is compiled for the very size, so that its loops unroll."""
-_WORTH_A_THREAD = 2**21  # numbers, which take about a millisecond to read
 _MARGIN = 16  # floats in two cache lines
 
 
@@ -81,19 +79,6 @@ def scan_in_blocks(
         with ThreadPoolExecutor(cores()) as pool:
             list(pool.map(work_through, groups[1:]))
     return np.asarray(cursors - starts[:-1])
-
-
-def shared_out(function: Callable[[Block], Result], items: Sequence[Block], numbers: int) -> list[Result]:
-    """The function of each item. A second thread takes half of them, if they hold enough numbers to repay it."""
-    if numbers < _WORTH_A_THREAD:
-        return list(map(function, items))
-    with ThreadPoolExecutor(1) as helper:
-        later = helper.submit(lambda: list(map(function, items[len(items) // 2 :])))
-        return [*map(function, items[: len(items) // 2]), *later.result()]
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def rows_taken(starts: Array, taken: Array) -> slice | Array:

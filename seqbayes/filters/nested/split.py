@@ -106,14 +106,16 @@ class Split:
 
     def pays(self, series: Sequence[Steps]) -> bool:
         """Whether nesting beats a plain filter. Two unknowns that stay still are as quick on a plain grid."""
+        if not self.outer:
+            return False
         closed = series[0].take(slice(self.closed_rows(series[0])))
         is_spoilt = len(closed) < len(series[0]) and all(each.is_empty for each in closed.likelihoods)
         if is_spoilt and not all(prior.proper for prior in self.priors.values()):
             return False  # the very first observation would hand over what is not yet determined
         if any(move.transitions for steps in series for move in steps.moves):
-            return bool(self.outer)
+            return True
         is_read = any(each.among(self.inner) for steps in series for each in steps.likelihoods)
-        return bool(self.outer) and is_read and (len(self.priors) >= MOST_UNKNOWNS or self.is_chain)
+        return is_read and (len(self.priors) >= MOST_UNKNOWNS or self.is_chain)
 
     def holds(self, series: Sequence[Steps], lenient: Sequence[str] = ()) -> bool:
         """Whether every step has the closed form. The priors of some outer unknowns may be let off for now."""

@@ -12,7 +12,6 @@ import numpy as np
 from seqbayes.arrays import Array, dot, quiet
 from seqbayes.dist.base import Observed
 from seqbayes.expr import Scope, pack
-from seqbayes.filters.exact.blocks import cores
 from seqbayes.filters.nested.conjugate import split_of_keys
 from seqbayes.filters.nested.inner import Inner, Points
 from seqbayes.filters.nested.likelihoods import Integrated, observed_rows
@@ -20,6 +19,7 @@ from seqbayes.filters.nested.past import Past
 from seqbayes.filters.pooled.fleet import Fleet, Paths
 from seqbayes.filters.protocol import Record
 from seqbayes.likelihoods import Likelihood, shape_of
+from seqbayes.threads import cores
 from seqbayes.transitions import Move
 
 _BLOCKS, _FEWEST_ROWS, _MOST_ROWS = 16, 2**11, 2**16  # enough blocks to share out, each worth setting up

@@ -16,6 +16,7 @@ from seqbayes.filters.exact.chain.plan import Plan
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain
 from seqbayes.kernels.chain import Beliefs
+from seqbayes.threads import shared_out
 
 LEAD = 256
 """Rows from which to guess."""
@@ -47,9 +48,9 @@ class Forward:
             return self.in_order(beliefs, starts)
         # The first write to a page is slow, and both halves would wait for the same ones.
         pages = np.array_split(self.trail.weights.ravel()[::_PAGE], 2)
-        blocks.shared_out(lambda some: np.copyto(some, 0.0), pages, numbers)
+        shared_out(lambda some: np.copyto(some, 0.0), pages, numbers)
         halves = (beliefs, np.array([first, middle]), False), (_take(guess, [0]), np.array([middle, last]), True)
-        early, late = blocks.shared_out(lambda half: self.in_order(*half), halves, numbers)
+        early, late = shared_out(lambda half: self.in_order(*half), halves, numbers)
         if early < middle - first:
             return early
         if not _agree(beliefs, guess):

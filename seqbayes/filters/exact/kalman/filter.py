@@ -17,7 +17,7 @@ from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shor
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
 from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness
 from seqbayes.filters.exact.filter import ExactBatch, ExactFilter
-from seqbayes.filters.exact.kalman.factors import Normals, plain_seconds
+from seqbayes.filters.exact.kalman.factors import Normals
 from seqbayes.filters.exact.kalman.plan import (
     check_priors,
     moving,

@@ -7,7 +7,7 @@ from pytest import approx
 from scipy import linalg, special, stats
 
 import seqbayes as sb
-from seqbayes import dist
+from seqbayes import dist, threads
 from seqbayes.beliefs.belief import belief_of
 from seqbayes.expr import parse
 from seqbayes.filters.exact import blocks
@@ -249,7 +249,7 @@ def test_a_series_in_two_halves_is_the_same_to_the_last_bit(either_way, monkeypa
     monkeypatch.setattr(forward, "_agree", lambda *both: verdicts.append(agree(*both)) or verdicts[-1])
     monkeypatch.setattr(forward, "LEAD", 24)
     monkeypatch.setattr(forward, "WORTH_HALVING", 0)
-    monkeypatch.setattr(blocks, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(threads, "_WORTH_A_THREAD", 0)
     halved, taken = fleet_of(1).scan(steps, np.array([0, 300]), latest=False)
     assert list(taken) == [stop]
     assert np.array_equal(halved.weights, whole.weights) and np.array_equal(halved.log_evidence, whole.log_evidence)
