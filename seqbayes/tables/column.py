@@ -85,8 +85,9 @@ class Column:
         spelling = Spelling(written, options, separator, nearby)
         return cls(name, Cells(values, stored), origin, spelling)
 
-    def cells_at(self, rows: Array) -> Cells:
-        return Cells(_gather(self._values, rows), None if self._stored is None else _gather(self._stored, rows))
+    def take(self, rows: Array, origin: Origin) -> "Column":
+        stored = None if self._stored is None else _gather(self._stored, rows)
+        return Column(self.name, Cells(_gather(self._values, rows), stored), origin, self.spelling)
 
     def __len__(self) -> int:
         return len(self._values)

@@ -1,6 +1,8 @@
 """The columns that a job needs, with the place that each row came from."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
@@ -76,9 +78,8 @@ class Table:
         return self._singles[row]
 
     def _gathered(self, rows: Array) -> "Table":
-        gathers: list[Any] = [self.lines.take, *(column.cells_at for column in self.columns.values())]
-        lines, *cells = shared_out(lambda gather: gather(rows), gathers, len(rows) * len(gathers))
-        origin = attrs.evolve(self.origin, lines=lines)
-        pairs = zip(self.columns.items(), cells, strict=True)
-        columns = {name: Column(column.name, own, origin, column.spelling) for (name, column), own in pairs}
-        return Table(self.header, origin, columns, self.notes)
+        origin = attrs.evolve(self.origin, lines=np.empty(len(rows), self.lines.dtype))
+        jobs: list[Callable[[], Any]] = [partial(self.lines.take, rows, out=origin.lines, mode="wrap")]
+        jobs += (partial(column.take, rows, origin) for column in self.columns.values())
+        _, *columns = shared_out(operator.call, jobs, len(rows) * len(jobs))
+        return Table(self.header, origin, dict(zip(self.columns, columns, strict=True)), self.notes)

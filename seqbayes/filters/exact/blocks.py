@@ -42,7 +42,12 @@ def scratch(size: int) -> Array:
 
 
 def scan_in_blocks(
-    starts: Array, block_rows: int, prepare: Callable[[slice], Block], advance: Callable[[Block, slice, Keys], None]
+    starts: Array,
+    block_rows: int,
+    prepare: Callable[[slice], Block],
+    advance: Callable[[Block, slice, Keys], None],
+    *,
+    alone: bool = True,
 ) -> Array:
     """Prepare each block of rows, and advance the keys through it. Returns how many rows each key took.
 
@@ -56,8 +61,8 @@ def scan_in_blocks(
         count = max(1, (high - low) // block_rows)
         cuts = [low + (high - low) * k // count for k in range(count + 1)]
         pending, coming = list(itertools.pairwise(cuts))[::-1], dict[tuple[int, int], Future[Block]]()
-        # One long series is sequential, but its next block can be prepared.
-        with ThreadPoolExecutor(1) if count > 1 else contextlib.nullcontext() as ahead:
+        # One long series is sequential, but if it has the cores to itself, its next block can be prepared.
+        with ThreadPoolExecutor(1) if count > 1 and alone else contextlib.nullcontext() as ahead:
             while pending and cursors[keys[1] - 1] >= pending[-1][0]:
                 first, last = span = pending.pop()
                 try:

@@ -50,7 +50,7 @@ class Forward:
         pages = np.array_split(self.trail.weights.ravel()[::_PAGE], 2)
         shared_out(lambda some: np.copyto(some, 0.0), pages, numbers)
         halves = (beliefs, np.array([first, middle]), False), (_take(guess, [0]), np.array([middle, last]), True)
-        early, late = shared_out(lambda half: self.in_order(*half), halves, numbers)
+        early, late = shared_out(lambda half: self.in_order(*half, alone=False), halves, numbers)
         if early < middle - first:
             return early
         if not _agree(beliefs, guess):
@@ -68,7 +68,7 @@ class Forward:
         trial.in_order(both, LEAD * np.array([0, 1, 3]))
         return guess if _agree(guess := _take(both, [0]), _take(both, [1])) else None
 
-    def in_order(self, beliefs: Beliefs, starts: Array, gains: bool = False) -> Array:
+    def in_order(self, beliefs: Beliefs, starts: Array, gains: bool = False, *, alone: bool = True) -> Array:
         """As `scan`, with no guess. With `gains`, the trail gets each row's own log evidence, to be added up later."""
         size = len(self.states)
 
@@ -80,7 +80,7 @@ class Forward:
             self.kernel(blocks.unrolled(size), *plan, rows.start, *keys, beliefs, self.trail, gains, work)
 
         # A block may need a likelihood for each row and state, and must be long enough to repay its matrices.
-        return blocks.scan_in_blocks(starts, max(2**20 // max(size, 8), 2**12), prepare, advance)
+        return blocks.scan_in_blocks(starts, max(2**20 // max(size, 8), 2**12), prepare, advance, alone=alone)
 
 
 def _take(beliefs: Beliefs, which: list[int]) -> Beliefs:
