@@ -249,9 +249,7 @@ class Rising:
         values, totals = self._sorted
         pair = np.maximum((totals < p[..., None] * totals[:, -1:]).sum(-1, "i"), 1) - np.array([[1], [0]])
         rows = np.arange(len(totals))
-        (low, high), scores = (
-            values[rows % len(values), pair + self._lines.firsts[:, 0]],
-            special.ndtri(totals[rows, pair] / totals[:, -1]),
-        )
+        low, high = values[rows % len(values), pair + self._lines.firsts[:, 0]]
+        scores = special.ndtri(totals[rows, pair] / totals[:, -1])
         share = (special.ndtri(p) - scores[0]) / (scores[1] - scores[0])
         return np.asarray(np.where((share > 0) & (share < 1), low + share * (high - low), high))
