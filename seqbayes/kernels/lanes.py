@@ -26,13 +26,13 @@ FRACTION_BITS, FRACTION = np.uint64(52), np.uint64(2**52 - 1)
 ONE, ROOT_HALF, TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.uint64)
 
 
-class _Lanes(np.ndarray):  # type: ignore[type-arg]
+class _Lanes(np.ndarray):
     """As with a float, `a += b` leaves the old value to whoever else holds it."""
 
-    def __iadd__(self, *_: Any) -> Any:
+    def _afresh(self, *_: Any) -> Any:
         return NotImplemented
 
-    __isub__ = __imul__ = __itruediv__ = __iand__ = __ior__ = __iadd__
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __iand__ = __ior__ = _afresh
 
 
 def plain_seconds(operations: float, lanes: int) -> float:
@@ -69,7 +69,7 @@ def tail(array: Array, start: int) -> Array:
 
 def where(condition: Any, yes: Real, no: Real) -> Real:
     if type(condition) is _Lanes:
-        return np.where(condition, yes, no).view(_Lanes)
+        return np.asarray(np.where(condition, yes, no)).view(_Lanes)
     return yes if condition else no
 
 

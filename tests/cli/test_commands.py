@@ -166,7 +166,7 @@ def test_import_is_light_and_a_short_run_compiles_nothing():
     code = """
 import sys, seqbayes
 assert not {'numba', 'polars', 'matplotlib', 'dask', 'scipy.stats'} & set(sys.modules)
-for name in 'fire-alarm', 'traffic', 'nile', 'concrete', 'bridges':
+for name in 'fire-alarm', 'traffic', 'nile', 'concrete', 'bridges', 'nile-noise', 'concrete-mix', 'dam':
     seqbayes.Scenario.load(name).run()
 assert not {'numba', 'matplotlib', 'dask', 'scipy.stats'} & set(sys.modules)"""
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -8,6 +8,7 @@ from scipy import linalg, stats
 import seqbayes as sb
 from seqbayes import dist
 from seqbayes.transitions import Redraw
+from seqbayes.transitions.markov import log_exponential
 
 STATES = (0.0, 1.0, 2.0)
 TABLE = np.array([[0.9, 0.1, 0], [0, 0.8, 0.2], [0.3, 0, 0.7]])
@@ -91,3 +92,10 @@ def test_the_values_that_spoil_a_row_are_named():
     scope = {"dt": 1.0, "r": 0.5, "p": np.array([[0.1], [0.5]]), "q": np.array([0.25, 0.75])}
     with pytest.raises(sb.ModelError, match=r'at p = 0.5, q = 0.75, the row "1" .* \[0.5, -0.25, 0.75\].* priors'):
         table.as_matrix("x", STATES, scope)
+
+
+def test_rates_that_leave_a_state_faint_are_squared_beside_those_that_do_not():
+    speeds, gaps = np.array([0.01, 1.0, 70.0, 3000.0]), np.asfortranarray([[0.5] * 4, [9.0] * 4, [40.0] * 4])
+    logs = log_exponential(speeds[:, None, None] * np.eye(3, k=1), gaps)
+    expected = stats.poisson.logpmf([0, 1], (speeds * gaps)[..., None])
+    assert logs[..., 0, :2] == approx(expected, rel=1e-9)

@@ -14,10 +14,11 @@ from seqbayes.filters.exact.chain import filter as chain_filter
 from seqbayes.filters.exact.chain.filter import ChainBatch
 from seqbayes.filters.exact.kalman import filter as kalman_filter
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
+from seqbayes.filters.exact.kalman.plan import Operation, moving
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels import compiler
+from seqbayes.kernels import compiler, kalman, lanes
 from seqbayes.likelihoods.base import LogLikelihood, StateLikelihood
-from seqbayes.transitions import Move
+from seqbayes.transitions import LinearStep, Move
 
 NAN, DEAD = math.nan, -math.inf
 GAPS = np.array([0.0, 1, 2, 0, 1, 3, 1])
@@ -28,9 +29,11 @@ LEVEL = {"x": dist.Normal(mean=0, sd=10)}
 COIN = {"s": dist.Bernoulli(p=0.3)}
 
 
-@pytest.fixture(autouse=True, params=["plain", "compiled", "in tiles"])
+@pytest.fixture(autouse=True, params=["plain", "plain in runs", "compiled", "in tiles"])
 def way(request, monkeypatch):
-    monkeypatch.setattr(compiler, "PATIENCE_SECONDS", math.inf if request.param == "plain" else -1.0)
+    monkeypatch.setattr(compiler, "PATIENCE_SECONDS", math.inf if "plain" in request.param else -1.0)
+    if request.param == "plain in runs":
+        monkeypatch.setattr(lanes, "PLAIN_LANES", 3)
     for module in (chain_filter, kalman_filter) if request.param == "in tiles" else ():
         monkeypatch.setattr(module, "_TILE", 30)
 
@@ -100,6 +103,24 @@ def test_a_kalman_filter_dies_alone_on_the_row_of_its_fault():
     assert np.isfinite(found[~dead]).all()
     np.testing.assert_array_equal(found[dead], np.broadcast_to(fates, dead.shape)[dead])
     assert np.isfinite(batch.prob(parse("x > 1"), {}) + batch.summaries()["x_sd"]).all()
+
+
+def test_filters_that_take_one_row_each_stop_alone_and_keep_their_beliefs():
+    rng, count = np.random.default_rng(1), 20
+    means, variances = rng.normal(size=(2, count)), rng.uniform(1, 2, (2, count))
+    matrices, roots = rng.normal(size=(2, count, 2, 2))
+    matrices[7], values = 1e200, rng.normal(size=count)
+    start = KalmanBatch.from_factors(("x", "y"), means, variances, np.repeat(np.eye(2)[..., None], count, axis=2))
+    start.columns[-1] = before = np.where(np.arange(count) == 3, DEAD, -2.0)
+    read = Operation(kalman.READ, values, (np.array([[1.0, 0]]), np.ones(1), np.zeros(1)))
+    later, taken = start.apply([moving(LinearStep(matrices, np.zeros(2), roots), True), read])
+    assert taken.tolist() == [k != 7 for k in range(count)] and (later.columns[:, 7] == start.columns[:, 7]).all()
+    for k in np.flatnonzero(taken):
+        mean, cov = matrices[k] @ means[:, k], matrices[k] * variances[:, k] @ matrices[k].T + roots[k] @ roots[k].T
+        gain, sd = cov[0] / (cov[0, 0] + 1), math.sqrt(cov[0, 0] + 1)
+        assert later.means[:, k] == approx(mean + gain * (values[k] - mean[0]))
+        assert later.roots[k] @ later.roots[k].T == approx(cov - np.outer(gain, cov[0]))
+        assert later.columns[-1, k] == approx(before[k] + stats.norm.logpdf(values[k], mean[0], sd))
 
 
 def test_a_local_level_keeps_its_accuracy_with_wild_sds():

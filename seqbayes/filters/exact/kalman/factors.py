@@ -12,8 +12,8 @@ from seqbayes.expr import Expr, Scope, as_affine, evaluate_numbers
 from seqbayes.filters.exact.blocks import Keys, rows_taken, scan_in_blocks, scratch, unrolled
 from seqbayes.filters.exact.kalman.plan import Operation, flatten, is_steady, plan_steps
 from seqbayes.filters.steps import Steps
-from seqbayes.kernels import diffuse, kalman
-from seqbayes.kernels.lanes import ROUNDING, lane_scratch
+from seqbayes.kernels import diffuse, kalman, lanes
+from seqbayes.kernels.lanes import ROUNDING
 from seqbayes.kernels.square_root import column, state_size
 
 _WORTH_LANES = 8  # filters, which would take as long one by one
@@ -22,6 +22,11 @@ _WORTH_LANES = 8  # filters, which would take as long one by one
 def plain_seconds(size: int, moves: int) -> float:
     """About how long the kernel takes over one row, uncompiled."""
     return 1e-5 + 2e-6 * size**2 * (1 + moves * size)
+
+
+def seconds_in_lanes(size: int, moves: int, filters: int) -> float:
+    """Likewise for so many filters side by side."""
+    return lanes.plain_seconds(40 + size**2 * (8 + 4 * size * moves), filters)
 
 
 @attrs.frozen(eq=False)
@@ -67,6 +72,11 @@ class Normals:
         """A kernel's first arguments. It is compiled apart for each small size, and for states that are unsettled."""
         size = len(self.unknowns)
         return unrolled(size), size, diffuse.parts(size)[0] if self.unsettled else None
+
+    def scratch_for(self, layout: Array) -> tuple[Array, Array]:
+        """The last arguments of `kalman.forward_each`."""
+        size = kalman.each_size(len(self.unknowns), len(self.columns), len(layout))
+        return lanes.lane_scratch(size), np.empty(len(layout), np.int32)
 
     @functools.cached_property
     def _settled(self) -> Array:
@@ -132,21 +142,23 @@ class Normals:
 
     def apply(self, operations: list[Operation], rows: int = 1) -> tuple[Self, Array]:
         """Take each through its own run of this many rows. Returns where they end, and the rows taken."""
+        moves = sum(operation.kind == kalman.MOVE for operation in operations)
         if rows == 1 and len(self) >= _WORTH_LANES and all(np.isfinite(each.numbers).all() for each in operations):
-            return self._side_by_side(operations)
+            saving = seconds_in_lanes(len(self.unknowns), moves, len(self)) / 2
+            if kalman.forward.choose(saving, self.variant) is kalman.forward.plain:
+                return self._side_by_side(operations)
 
         def plan(block: slice) -> list[Operation]:
             return [operation.take(block) for operation in operations]
 
-        moves = sum(operation.kind == kalman.MOVE for operation in operations)
         return self.follow(plan, np.arange(len(self) + 1) * rows, latest=True, moves=moves)
 
     def _side_by_side(self, operations: list[Operation]) -> tuple[Self, Array]:
-        """One row in lanes, which NumPy takes about as quickly as a compiled loop would."""
+        """One row in lanes, for which NumPy needs only about twice as long as the compiled kernel does."""
         layout, (pool, *_) = flatten([operation.as_one_row() for operation in operations], each=True)
         states, entries = np.array(self.columns, order="C"), np.zeros((len(layout), 1), np.int32)
         states[-1] = 0.0
-        work = lane_scratch(kalman.each_size(len(self.unknowns), len(states), len(layout))), entries[:, 0].copy()
+        work = self.scratch_for(layout)
         spans = np.array([0, 1]), (0, len(self))
         kalman.forward_each.plain(*self.variant, layout, pool, entries, *spans, states, states[:, :0], *work)
         taken = np.isfinite(states[-1])

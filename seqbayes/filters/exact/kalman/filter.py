@@ -17,7 +17,7 @@ from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shor
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
 from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness
 from seqbayes.filters.exact.filter import ExactBatch, ExactFilter
-from seqbayes.filters.exact.kalman.factors import Normals
+from seqbayes.filters.exact.kalman.factors import Normals, seconds_in_lanes
 from seqbayes.filters.exact.kalman.plan import (
     check_priors,
     moving,
@@ -33,7 +33,7 @@ from seqbayes.filters.exact.tiles import scan_in_tiles
 from seqbayes.filters.protocol import Declined, Reason, Record
 from seqbayes.filters.steps import Steps
 from seqbayes.hidden import is_hidden
-from seqbayes.kernels import diffuse, kalman, lanes, square_root
+from seqbayes.kernels import diffuse, kalman, square_root
 from seqbayes.likelihoods import Likelihood
 from seqbayes.marginals.correlation import corr_of_deviations
 from seqbayes.marginals.ranges import chance_of_range
@@ -265,13 +265,12 @@ class KalmanBatch(Normals, ExactBatch):
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
         size, states, count = len(self.unknowns), np.array(self.columns, order="C"), len(self) // (len(starts) - 1)
         trail = np.empty((len(states), 0 if latest else len(steps) * count))
-        seconds = lanes.plain_seconds(len(steps) * (40 + size**2 * (8 + 4 * size * len(steps.moves))), count)
+        seconds = len(steps) * seconds_in_lanes(size, len(steps.moves), count)
         forward = kalman.forward_each.choose(seconds, variant := self.variant)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
             layout, pool, entries = plan_each(steps, self.unknowns, parameters)
-            work = lanes.lane_scratch(kalman.each_size(size, len(states), len(layout))), np.empty(len(layout), np.int32)
-            span = filters.start, filters.stop
+            span, work = (filters.start, filters.stop), self.scratch_for(layout)
             forward(*variant, layout, pool, entries, starts - rows.start, span, states, trail, *work)
 
         scan_in_tiles(steps, parameters, count, size, _TILE, advance, compiled=forward is not kalman.forward_each.plain)
