@@ -156,7 +156,10 @@ class Belief:
             return self
         if (warning := later.warning) and warning != self.warning:
             raise_warnings([AccuracyWarning(warning)])
-        belief: Any = object.__new__(class_after(self, later))
+        return self._holding(class_after(self, later), later, checksum)
+
+    def _holding(self, kind: type["Belief"], later: Filter, checksum: int) -> Self:
+        belief: Any = object.__new__(kind)
         belief._filter, belief._checksum, belief._labels = later, checksum, self._labels  # noqa: SLF001 (of this class)
         return belief  # type: ignore[no-any-return]
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from seqbayes import dist
 from seqbayes.arrays import Array, frozen_array
-from seqbayes.beliefs.arguments import read_number
-from seqbayes.beliefs.belief import Belief
+from seqbayes.beliefs.arguments import read_gap, read_number
+from seqbayes.beliefs.belief import AnyTransition, Belief
+from seqbayes.dist.base import Observed
 from seqbayes.dist.chances import is_table
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from seqbayes.errors import ModelError, shorten
@@ -22,6 +23,8 @@ from seqbayes.filters.exact.conjugate.normal import NormalInverseGammaFilter
 from seqbayes.filters.exact.kalman.filter import OUT_OF_RANGE, KalmanFilter
 from seqbayes.filters.exact.kalman.priors import SMALLEST_SD
 from seqbayes.filters.planner import Planner
+from seqbayes.likelihoods import Likelihood
+from seqbayes.transitions import Move
 from seqbayes.transitions.covariance import covariance_root, square_matrix
 
 
@@ -171,6 +174,22 @@ class Gaussian(Belief):
         if 0 < (sd or 0) < SMALLEST_SD:
             raise ModelError(OUT_OF_RANGE)
         self._begin(KalmanFilter.from_root(unknowns, means, root))
+
+    # A loop takes one plain number after another, and would spend a quarter of its time on the way to the planner.
+
+    def update(self, likelihood: Likelihood | Sequence[Likelihood] | Mapping[Any, Any]) -> Self:
+        if type(likelihood) is Observed:
+            likelihood.check(self._filter.unknowns)
+            likelihood.refuse_impossible()
+            if (later := self._filter.quick_update(likelihood)) is not None:
+                return self._holding(type(self), later, self._checksum + likelihood.observations.checksum())
+        return super().update(likelihood)
+
+    def predict(self, transition: AnyTransition | Mapping[Any, Any], dt: float = 1) -> Self:
+        move = Move.recall(transition, self._filter.unknowns, read_gap(dt))
+        if dt and move.transitions and (later := self._filter.quick_predict(move)) is not None:
+            return self._holding(type(self), later, self._checksum)
+        return super().predict(transition, dt)
 
     @property
     def cov(self) -> Array:

@@ -15,6 +15,7 @@ from seqbayes.expr import Labels, Value, label_key, label_text, pack, pick
 from seqbayes.likelihoods.bounds import Bound, Relation, read_bound, read_limit
 
 CHECKSUM_MODULUS = 2**64
+_LOW_BITS = CHECKSUM_MODULUS - 1
 _pack_float, _read_bits = struct.Struct("<d").pack, struct.Struct("<Q").unpack
 
 
@@ -79,7 +80,7 @@ class Observations:
     def checksum(self) -> int:
         """A sum that is the same for the same observations, in any order and any grouping."""
         if (value := self.single) is not None:
-            return _scramble(*_read_bits(_pack_float(value + 0.0))) % CHECKSUM_MODULUS if value == value else 0
+            return _scramble(_read_bits(_pack_float(value + 0.0))[0]) & _LOW_BITS if value == value else 0
         values = self.values
         if isinstance(values, Labels):
             keys = map(label_key, values.levels)

@@ -71,13 +71,19 @@ class KalmanFilter(ExactFilter):
     def batch(self) -> "KalmanBatch":
         return KalmanBatch.of([self])
 
-    def update(self, likelihood: Likelihood) -> "KalmanFilter":
+    def quick_update(self, likelihood: Likelihood) -> "KalmanFilter | None":
+        """On lists, if this is one plain reading of a few unknowns and nothing goes wrong."""
         size = len(self.unknowns)
         if _LIST_LENGTHS.get(size) == len(self.state) and (one := likelihood.as_reading(self.unknowns)):
             state, (value, slopes, sd, log_constant) = [*self.state], one
             gain = square_root.read(state, value, slopes, sd, log_constant, [0.0] * size, size)
             if math.isfinite(sum(state, gain)):
                 return KalmanFilter(self.unknowns, tuple(state), self.log_evidence + gain)
+        return None
+
+    def update(self, likelihood: Likelihood) -> "KalmanFilter":
+        if (later := self.quick_update(likelihood)) is not None:
+            return later
         readings = likelihood.as_readings(self.unknowns)
         if readings is None:
             return self.update_without_closed_form(likelihood)
@@ -98,13 +104,19 @@ class KalmanFilter(ExactFilter):
             raise _impossible(likelihood.describe(int(np.argmax(likelihood.weights > 0))))
         return attrs.evolve(self, log_evidence=self.log_evidence + gain)
 
-    def predict(self, move: Move) -> "KalmanFilter":
+    def quick_predict(self, move: Move) -> "KalmanFilter | None":
+        """As `quick_update`."""
         size = len(self.unknowns)
         if _LIST_LENGTHS.get(size) == len(self.state) and (step := _listed_step(move, self.unknowns)):
             state, (matrix, offset, noise, work) = [*self.state], step
             square_root.move(state, matrix, offset, noise, work.copy(), size)
             if math.isfinite(sum(state)):
                 return KalmanFilter(self.unknowns, tuple(state), self.log_evidence)
+        return None
+
+    def predict(self, move: Move) -> "KalmanFilter":
+        if (later := self.quick_predict(move)) is not None:
+            return later
         if (operations := plan_move(move, self.unknowns)) is None:
             raise Declined(Reason.NO_CLOSED_FORM)
         batch, (taken,) = self.batch().apply(operations)
