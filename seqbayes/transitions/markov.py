@@ -4,7 +4,6 @@ Its matrices are in log space, so that a chance of 1e-400 is kept and a chance o
 many matrices at once. No term is ever negative, so small chances keep their relative accuracy.
 """
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -190,8 +189,17 @@ def _series(jump: Array, expected: Array) -> Array:
         for order in orders[::-1]:
             matrix = identity + step @ matrix / order
         return matrix
-    powers = np.stack(list(itertools.accumulate([jump] * len(orders), np.matmul)), axis=-3)
+    powers = _powers(jump, len(orders)).reshape(*jump.shape[:-2], len(orders), -1)
     weights = np.cumprod(expected[..., None, None] / orders, axis=-1)
-    return np.asarray(
-        identity + (weights @ powers.reshape(*powers.shape[:-2], -1)).reshape(*expected.shape, *identity.shape)
-    )
+    return np.asarray(identity + (weights @ powers).reshape(*expected.shape, *identity.shape))
+
+
+def _powers(matrix: Array, count: int) -> Array:
+    """From the first on, one under another. Each product doubles their number."""
+    size = done = matrix.shape[-1]
+    powers = np.empty((*matrix.shape[:-2], count * size, size))
+    powers[..., :size, :] = matrix
+    while more := min(done, count * size - done):
+        np.matmul(powers[..., :more, :], powers[..., done - size : done, :], out=powers[..., done : done + more, :])
+        done += more
+    return powers
