@@ -20,7 +20,7 @@ Entry = tuple[Array, int, int, int]
 def _number(entry: Entry, i: int) -> Real:
     """Numbers that lie side by side are shared by all the chains."""
     pool, start, spacing, used = entry
-    return load(pool, start + i * spacing, min(spacing - 1, 1), used)
+    return load(pool, start + i * spacing, 1 if spacing > 1 else 0, used)
 
 
 @helper(forceinline=True)

@@ -1,7 +1,7 @@
 """`exp` and `log` from arithmetic and bit shifts alone, so that a compiled loop can take several values at once.
 
 A call into the C library would stop the compiler from using vector instructions. These agree with it to a few units in
-the last place. Uncompiled, they are NumPy's.
+the last place, except among subnormal numbers. Uncompiled, they are NumPy's.
 """
 
 import math

@@ -35,8 +35,8 @@ class _Lanes(np.ndarray):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __iand__ = __ior__ = _afresh
 
 
-def plain_seconds(operations: float, lanes: int) -> float:
-    """About how long so much arithmetic takes uncompiled, on each of this many lanes."""
+def seconds_uncompiled(operations: float, lanes: int) -> float:
+    """About how long so much arithmetic takes, on each of this many lanes."""
     return operations * (2e-6 * math.ceil(lanes / PLAIN_LANES) + 3e-10 * lanes)
 
 

@@ -122,6 +122,8 @@ def _add(state: Flat, vector: Flat, weight: Real, size: int) -> None:
             share, old, below = entry * weight, state[size + j], column(j, size)
             added = snap(share * entry, VANISHED)
             if anywhere(added != 0):
+                entry = where(added != 0, entry, 0.0)  # a lane with nothing to add stays as it would alone
+                share = entry * weight
                 state[size + j] = variance = old + added
                 gain = ratio(share, variance, 0.0)
                 if not anywhere((old != 0) | (added == 0)):  # a part that is empty takes all that is left

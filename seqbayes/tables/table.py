@@ -79,6 +79,7 @@ class Table:
 
     def _gathered(self, rows: Array) -> "Table":
         origin = attrs.evolve(self.origin, lines=np.empty(len(rows), self.lines.dtype))
+        # The lines are filled in while the columns are gathered. In its default mode, `take` would copy them twice.
         jobs: list[Callable[[], Any]] = [partial(self.lines.take, rows, out=origin.lines, mode="wrap")]
         jobs += (partial(column.take, rows, origin) for column in self.columns.values())
         _, *columns = shared_out(operator.call, jobs, len(rows) * len(jobs))

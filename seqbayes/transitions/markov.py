@@ -154,14 +154,13 @@ def log_exponential(rates: Array, dt: Numbers) -> Array:
     halvings = np.maximum(np.frexp(expected + (size - 1) // _REACH)[1], 0)
     jump = np.nan_to_num((rates + np.eye(size) * (fastest - leaving)) / fastest)
     matrix = _series(jump, np.ldexp(expected, -halvings))
-    left = np.array(halvings, order="C")
-    matrix = _squared(_summing_to_one(matrix), left, lambda a, b: _summing_to_one(a @ b), faint=_FAINT)
-    return _squared(np.log(matrix), left, log_product)
+    plain, left = _squared(_summing_to_one(matrix), halvings, lambda a, b: _summing_to_one(a @ b), faint=_FAINT)
+    return _squared(np.log(plain), left, log_product)[0]
 
 
-def _squared(matrices: Array, left: Array, product: Callable[[Array, Array], Array], faint: float = 0.0) -> Array:
-    """Each as often as is `left` for it, which is counted down; but not once it has a positive entry that is faint."""
-    flat, left = matrices.reshape(-1, *matrices.shape[-2:]), left.reshape(-1)
+def _squared(matrices: Array, times: Array, product: Callable[..., Array], faint: float = 0.0) -> tuple[Array, Array]:
+    """Each so many times, or until it has a positive entry that is faint; and how many times are then left."""
+    flat, left = matrices.reshape(-1, *matrices.shape[-2:]), times.flatten()
     some = np.flatnonzero(left)
     while len(some):
         before = flat[some]
@@ -170,7 +169,7 @@ def _squared(matrices: Array, left: Array, product: Callable[[Array, Array], Arr
         flat[some] = squares = product(before, before)
         left[some] = (left[some] - 1) * _any_entry(squares != before)  # it may have settled for good
         some = some[left[some] > 0]
-    return flat.reshape(matrices.shape)
+    return flat.reshape(matrices.shape), left
 
 
 def _any_entry(holds: Array) -> Array:

@@ -135,7 +135,7 @@ def _intervals(mass: Array, logs: Array) -> tuple[Array, Array, Array]:
 
 
 def _trimmed(mass: Array) -> tuple[Array, Array]:
-    """For one line on each row: as many cells of each, which hold all that is not faint; and the first of those."""
+    """An equally wide window of each row's one line, which holds all that is not faint; and where each starts."""
     faint = mass.T <= _FAINT / 2
     firsts, ends = faint.argmin(1) - _REACH - 1, len(mass) - faint[:, ::-1].argmin(1) + _REACH + 1
     count = min(int((ends - firsts).max()), len(mass))

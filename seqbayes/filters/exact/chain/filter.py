@@ -23,7 +23,7 @@ from seqbayes.filters.points import PointFilter
 from seqbayes.filters.protocol import Record
 from seqbayes.filters.steps import Steps
 from seqbayes.kernels import chain, chains
-from seqbayes.kernels.lanes import lane_scratch, plain_seconds
+from seqbayes.kernels.lanes import lane_scratch, seconds_uncompiled
 from seqbayes.likelihoods import Likelihood
 from seqbayes.transitions import Move
 
@@ -190,7 +190,8 @@ class ChainBatch(ExactBatch):
         size, beliefs = len(self.states), np.ascontiguousarray(np.vstack([self.log_chances, self.log_evidence]))
         count, scratch = len(self) // (len(starts) - 1), lane_scratch(4 * size)
         trail = np.empty((size + 1, 0 if latest else len(steps) * count))
-        seconds = plain_seconds(6 * size * (len(steps) * (4 + len(steps.moves) * (3 + size)) + 4), count)
+        on_a_row = 4 * len(steps.likelihoods) + (3 + size) * len(steps.moves)
+        seconds = seconds_uncompiled(6 * size * (len(steps) * on_a_row + 2 * len(starts)), count)
         unrolled = blocks.unrolled(size) if size <= _FEW_STATES else ()
         forward = chains.forward_each.choose(seconds, unrolled)
 

@@ -24,11 +24,6 @@ def plain_seconds(size: int, moves: int) -> float:
     return 1e-5 + 2e-6 * size**2 * (1 + moves * size)
 
 
-def seconds_in_lanes(size: int, moves: int, filters: int) -> float:
-    """Likewise for so many filters side by side."""
-    return lanes.plain_seconds(40 + size**2 * (8 + 4 * size * moves), filters)
-
-
 @attrs.frozen(eq=False)
 class Normals:
     unknowns: tuple[str, ...]
@@ -72,6 +67,12 @@ class Normals:
         """A kernel's first arguments. It is compiled apart for each small size, and for states that are unsettled."""
         size = len(self.unknowns)
         return unrolled(size), size, diffuse.parts(size)[0] if self.unsettled else None
+
+    def seconds_in_lanes(self, moves: int, readings: int, keys: int) -> float:
+        """About how long `kalman.forward_each` takes uncompiled, over so many operations of all the keys together."""
+        size = len(self.unknowns)
+        operations = moves * (12 + 4 * size**3) + readings * (28 + 8 * size**2) + keys * 6 * len(self.columns)
+        return lanes.seconds_uncompiled(operations * (2.5 if self.unsettled else 1), len(self) // keys)
 
     def scratch_for(self, layout: Array) -> tuple[Array, Array]:
         """The last arguments of `kalman.forward_each`."""
@@ -144,8 +145,9 @@ class Normals:
         """Take each through its own run of this many rows. Returns where they end, and the rows taken."""
         moves = sum(operation.kind == kalman.MOVE for operation in operations)
         if rows == 1 and len(self) >= _WORTH_LANES and all(np.isfinite(each.numbers).all() for each in operations):
-            saving = seconds_in_lanes(len(self.unknowns), moves, len(self)) / 2
-            if kalman.forward.choose(saving, self.variant) is kalman.forward.plain:
+            # The compiled kernel takes them one by one, and so saves only about half of the time.
+            seconds = self.seconds_in_lanes(moves, len(operations) - moves, keys=1) / 2
+            if kalman.forward.choose(seconds, self.variant) is kalman.forward.plain:
                 return self._side_by_side(operations)
 
         def plan(block: slice) -> list[Operation]:
@@ -154,7 +156,7 @@ class Normals:
         return self.follow(plan, np.arange(len(self) + 1) * rows, latest=True, moves=moves)
 
     def _side_by_side(self, operations: list[Operation]) -> tuple[Self, Array]:
-        """One row in lanes, for which NumPy needs only about twice as long as the compiled kernel does."""
+        """As `apply` for one row, in uncompiled lanes."""
         layout, (pool, *_) = flatten([operation.as_one_row() for operation in operations], each=True)
         states, entries = np.array(self.columns, order="C"), np.zeros((len(layout), 1), np.int32)
         states[-1] = 0.0

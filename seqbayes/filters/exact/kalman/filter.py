@@ -17,7 +17,7 @@ from seqbayes.errors import Answer, ImpossibleObservationError, ModelError, shor
 from seqbayes.expr import Call, Expr, Name, Scope, Value, substitute
 from seqbayes.filters.exact.blocks import refuse_smoothing_forgetfulness
 from seqbayes.filters.exact.filter import ExactBatch, ExactFilter
-from seqbayes.filters.exact.kalman.factors import Normals, seconds_in_lanes
+from seqbayes.filters.exact.kalman.factors import Normals
 from seqbayes.filters.exact.kalman.plan import (
     check_priors,
     moving,
@@ -277,7 +277,9 @@ class KalmanBatch(Normals, ExactBatch):
     def scan_each(self, steps: Steps, parameters: Scope, starts: Array, *, latest: bool) -> Self:
         size, states, count = len(self.unknowns), np.array(self.columns, order="C"), len(self) // (len(starts) - 1)
         trail = np.empty((len(states), 0 if latest else len(steps) * count))
-        seconds = len(steps) * seconds_in_lanes(size, len(steps.moves), count)
+        seconds = self.seconds_in_lanes(
+            len(steps) * len(steps.moves), len(steps) * len(steps.likelihoods), len(starts) - 1
+        )
         forward = kalman.forward_each.choose(seconds, variant := self.variant)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:

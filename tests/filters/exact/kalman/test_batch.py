@@ -12,6 +12,7 @@ from seqbayes.beliefs.belief import belief_of, filter_of
 from seqbayes.expr import parse
 from seqbayes.filters.exact.kalman.filter import KalmanBatch
 from seqbayes.filters.steps import Steps
+from seqbayes.kernels.compiler import Kernel
 from seqbayes.transitions import Move
 
 PAIR = ("p", "v")
@@ -135,6 +136,19 @@ def test_smoothing_equals_conditioning_on_everything(either_way, prior_sds, walk
     means, sds = conditioned(prior_sds, gaps, kicks, walk_sd, noise_sd, y)
     assert np.array([columns["p_mean"] - offset, columns["v_mean"]]) == approx(means, abs=1e-6 if offset else 1e-9)
     assert np.array([columns["p_sd"], columns["v_sd"]]) == approx(sds, rel=1e-8, abs=1e-14)
+
+
+def test_noise_that_no_row_reads_keeps_its_sd_whatever_rows_are_smoothed_beside_it(monkeypatch):
+    monkeypatch.setattr(Kernel, "choose", lambda kernel, *_: kernel.plain)  # so that the rows share lanes
+    start = sb.Gaussian(mean={"x": 1, "y": 0, "z": 1e6}, cov=np.diag([1e12, 0, 1e-12]))
+    seen = dist.Normal(mean="x + w * y + v * z", sd="s").observe(
+        np.zeros(14),
+        w=[1, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 1, 1, 0],
+        v=[0, 0, 1, 0, 1, 1, 0, 0, 1, 1, 1, 1, 1, 1],
+        s=[1, 0, 1, 0, 1, 1e-5, 1, 1, 0, 1e-5, 1, 1, 1, 1],
+    )
+    moves = {"x": sb.RandomWalk(0.3), "y": dist.Normal(mean="1e-30 * y", sd=1)}
+    assert sb.run(start, seen, transition=moves, smooth=True).table["y_sd"][6:11].to_list() == approx([1] * 5)
 
 
 def test_smoothing_recovers_the_start_of_a_mode_that_died_out():
