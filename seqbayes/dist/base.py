@@ -95,8 +95,8 @@ class Distribution(ABC):
             raise ModelError(
                 f'{shorten(self)} does not use the covariate "{name}". {suggest(name, sorted(self.names))}'
             )
-        rows = len(observations)
-        columns = {name: read_covariate(name, given, rows, observations.present) for name, given in covariates.items()}
+        rows, present = len(observations), observations.present if covariates else None
+        columns = {name: read_covariate(name, given, rows, present) for name, given in covariates.items()}
         observed = Observed(self, observations, columns)
         for row, message in observed.faults():
             raise DataError(f"observation {row + 1}: {message}" if len(observed) > 1 else message, row)
