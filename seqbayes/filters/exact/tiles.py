@@ -33,9 +33,10 @@ def scan_in_tiles(
 
     `advance` is given a tile's steps and parameters, and which rows and filters those are.
     """
-    cost: float = size  # for one filter and row
+    fewest = min(count, _FEWEST_FILTERS)  # that share a table which does not depend on the parameters
+    cost = size / (1 if any(each.among(tuple(parameters)) for each in steps.likelihoods) else fewest)  # a filter's row
     for move in steps.acting_moves if count * len(steps) * size**2 > numbers else ():
-        sharing = 1 if depends_on(expressions_of(move), parameters) else min(count, _FEWEST_FILTERS)
+        sharing = 1 if depends_on(expressions_of(move), parameters) else fewest
         cost += size**2 * len(distinct_moves(move)[0]) / len(steps) / sharing
     room = int(numbers / cost)
     width = max(room // max(len(steps), 1), min(_FEWEST_FILTERS if compiled else PLAIN_LANES, room), 1)

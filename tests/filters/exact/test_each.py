@@ -53,6 +53,23 @@ def run(kind, priors, steps, *, latest=True, **parameters):
     )
 
 
+def test_chains_share_the_tables_that_use_no_parameter(monkeypatch):
+    rates, tiles = np.linspace(0.1, 2, 40), []
+    seen = dist.Normal(mean="s", sd=1).observe(VALUES)
+    steps = steps_of(COIN, {"s": sb.Markov(rates={0: {1: "a"}})}, seen, gaps=np.ones(len(VALUES)))
+    assert len(chain_filter.plan_each(steps, "s", (0, 1), {"a": rates})[1]) == 8 * len(rates) + 2 * 5
+    monkeypatch.setattr(chain_filter, "_TILE", 300)
+    plan = chain_filter.plan_each
+    monkeypatch.setattr(chain_filter, "plan_each", lambda *given: tiles.append(len(given[0])) or plan(*given))
+    found = run(ChainBatch, COIN, steps, a=rates).log_likelihoods
+    assert tiles == [len(VALUES)], "each matrix is worked out once"
+    for rate, log_likelihood in zip(rates, found, strict=True):
+        weights, matrix = np.array([0.7, 0.3]), linalg.expm([[-rate, rate], [0, 0]])
+        for y in VALUES:
+            weights = weights @ matrix * (1 if math.isnan(y) else stats.norm.pdf(y, [0, 1]))
+        assert log_likelihood == approx(math.log(weights.sum()), rel=1e-12)
+
+
 def textbook_kalman(a, b):
     mean, cov, total = np.array([a, 2 * a * a]), np.array([[1, 2 * a], [2 * a, 4 * a * a + b * b]]), 0.0
     for dt, y, load, count in zip(GAPS, VALUES, LOADS, COUNTS, strict=True):

@@ -91,7 +91,8 @@ def plan_each(steps: Steps, name: str, states: tuple[Label, ...], parameters: Sc
     for likelihood in steps.likelihoods:
         rows, index = distinct_rows(*_columns(likelihood))
         if len(rows):
-            at = {**parameters, name: pack(states)[:, None]}
+            # A table that uses none of the parameters has one column, which all the chains share.
+            at = {key: parameters[key] for key in likelihood.among(tuple(parameters))} | {name: pack(states)[:, None]}
             operations.append((chain.WEIGH, index, likelihood.take(rows).log_rows_or_nan(at)))
     layout, entries = np.empty((len(operations), 3), np.int64), np.empty((len(operations), len(steps)), np.int32)
     parts = [np.empty(0)]
