@@ -29,16 +29,17 @@ def _take_out_peak(logs: Array, size: int) -> Real:
     peak = logs[0]
     for i in range(1, size):
         peak = where((logs[i] <= peak) | (peak != peak), peak, logs[i])
+    shift = where(peak > -math.inf, peak, 0.0)
     for i in range(size):
-        logs[i] -= where(peak > -math.inf, peak, 0.0)
+        logs[i] = logs[i] - shift
     return peak
 
 
 @helper(forceinline=True)
 def _log_total(logs: Array, size: int) -> Real:
-    total = 0.0
-    for i in range(size):
-        total += exp(logs[i])
+    total = exp(logs[0])
+    for i in range(1, size):
+        total = total + exp(logs[i])
     return log(total)
 
 
@@ -48,9 +49,9 @@ def _move(logs: Array, matrix: Entry, alive: Real, work: Array, size: int) -> No
     for i in range(size):
         work[i], work[size + i] = exp(logs[i]), logs[i]
     for j in range(size):
-        inflow = 0.0
-        for i in range(size):
-            inflow += work[i] * _number(matrix, i * size + j)
+        inflow = work[0] * _number(matrix, j)
+        for i in range(1, size):
+            inflow = inflow + work[i] * _number(matrix, i * size + j)
         logs[j] = log(inflow)
         if anywhere(alive & (inflow < FAINT)):
             logs[j] = _log_inflow(work[size:], matrix, j, work[2 * size :], size)
@@ -104,8 +105,8 @@ def forward_each(
                         _move(logs, entry, alive, logs[size:], size)
                     else:
                         for i in range(size):
-                            logs[i] += _number(entry, i)
-                        log_scale += where(alive, _take_out_peak(logs, size), 0.0)
+                            logs[i] = logs[i] + _number(entry, i)
+                        log_scale = log_scale + where(alive, _take_out_peak(logs, size), 0.0)
                 if trail.shape[1]:
                     _store(trail, (row - starts[0]) * count + first, logs, log_scale, used, size)
             _store(beliefs, at, logs, log_scale, used, size)

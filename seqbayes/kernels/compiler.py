@@ -20,7 +20,7 @@ LOADED_SHARE = 0.1
 """About how much of that is left once numba is running."""
 
 # Reordering sums lets loops vectorise. NaN and infinity keep their meaning, since the kernels rely on both.
-_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}, "no_cfunc_wrapper": True}
 _unregistered: list[tuple[Callable[..., Any], dict[str, Any]]] = []
 _looped: list[tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] = []
 

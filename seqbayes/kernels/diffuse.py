@@ -39,7 +39,7 @@ def _explained(factors: Array, j: int, sign: Real, size: int) -> Real:
     total = 0.0
     for k in range(j):
         entry, d = factors[column(k, size) + j], factors[size + k]
-        total += where(sign * d > 0, entry * abs(d) * entry, 0.0)
+        total = total + where(sign * d > 0, entry * abs(d) * entry, 0.0)
     return total
 
 
@@ -86,7 +86,7 @@ def move(state: Array, matrix: Array, work: Array, size: int) -> None:
 def widen(state: Array, factor: Real, size: int) -> None:
     precisions = state[parts(size)[0] + size + 1 :]
     for j in range(size):
-        state[size + j] *= factor
+        state[size + j] = state[size + j] * factor
         precisions[j] = where(precisions[j] > 0, precisions[j] / factor, precisions[j])
 
 
@@ -99,7 +99,7 @@ def read(state: Array, value: Real, loadings: Array, residual: Real, variance: R
     information, slopes, row = state[parts(size)[0] :], state[parts(size)[1] :], work[size:]
     for i in range(size):
         work[i] = ratio(work[i], variance, 0.0)
-        state[i] += work[i] * residual
+        state[i] = state[i] + work[i] * residual
     for j in range(size):
         total, bulk = 0.0, 0.0
         for i in range(size):
@@ -123,7 +123,7 @@ def is_ready(state: Array, size: int) -> Any:
     ready = information[0] != 0
     for j in range(size):
         d = information[size + 1 + j]
-        ready &= (d < 0) | (d > _WELL_DETERMINED * _explained(information, j, 1.0, size + 1))
+        ready = ready & ((d < 0) | (d > _WELL_DETERMINED * _explained(information, j, 1.0, size + 1)))
     return ready
 
 
@@ -144,6 +144,6 @@ def settle(state: Array, ready: Any, work: Array, size: int) -> None:
                 total, bulk = total - term, bulk + abs(term)
             work[i * size + j] = vector[i] = where(ready, snap(total, where(d == 0, DETERMINED, ROUNDING) * bulk), 0.0)
             slopes[i * size + j] = where(ready, 0.0, slopes[i * size + j])
-            state[i] += vector[i] * information[column(j, size + 1) + size]
+            state[i] = state[i] + vector[i] * information[column(j, size + 1) + size]
         _add(state, vector, where(d < 0, 0.0, ratio(1.0, d, -1.0)), size, size)
     information[0] = where(ready, 0.0, information[0])

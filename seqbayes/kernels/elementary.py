@@ -32,7 +32,7 @@ def six_terms(c: tuple[float, ...], x: Numbers) -> Numbers:
 @inlined
 def _twelve_terms(c: tuple[float, ...], x: Numbers) -> Numbers:
     square = x * x
-    return six_terms(c, x) + square * square * square * six_terms(c[6:], x)
+    return six_terms(c[:6], x) + square * square * square * six_terms(c[6:], x)
 
 
 @inlined

@@ -26,25 +26,35 @@ def each_size(size: int, height: int, operations: int) -> int:
 
 @sized
 def _is_finite(state: Flat, size: int) -> Any:
-    bulk = 0.0
-    for i in range(state_size(size)):
-        bulk += abs(state[i])
+    bulk = abs(state[0])
+    for i in range(1, state_size(size)):
+        bulk = bulk + abs(state[i])
     return bulk < math.inf
 
 
 @sized
 def _operate(
-    state: Flat, kind: int, number: Real, a: Flat, b: Flat, c: Flat, work: Flat, size: int, flag: int | None
+    state: Flat,
+    kind: int,
+    number: Real,
+    a: Flat,
+    b: Flat,
+    c: Flat,
+    work: Flat,
+    size: int,
+    flag: int | None,
+    moving: bool | None,
 ) -> Real:
     """A move's `c` is its noise, already factored."""
     if flag is not None:  # noqa: SIM102 (numba leaves out what is under a test of this form)
         if anywhere(state[flag] != 0):
             return _operate_unsettled(state, kind, number, a, b, c, work, size)
     if kind == MOVE:
-        move(state, a, b, c, work, size)
+        if moving is not None:
+            move(state, a, b, c, work, size)
     elif kind == WIDEN:
         for i in range(size):
-            state[size + i] *= number
+            state[size + i] = state[size + i] * number
     elif kind != SETTLE:
         return _evidence(kind, read(state, number, a, b[0], c[0], work, size))
     return 0.0
@@ -71,7 +81,7 @@ def _operate_unsettled(state: Flat, kind: int, number: Real, a: Flat, b: Flat, c
 @sized
 def _evidence(kind: int, gain: Real) -> Real:
     """A pull is a reading that is no evidence."""
-    return where((kind == READ) | (gain == -math.inf), gain, 0.0)
+    return gain if kind == READ else where(gain == -math.inf, gain, 0.0)
 
 
 @kernel(_nrt=False)
@@ -124,7 +134,7 @@ def forward(
                             factored = c
                         a = tail(matrices if kind == MOVE else pool, _place(layout, k, 1, at))
                         third = noise if kind == MOVE else tail(pool, c)
-                        gain += _operate(state, kind, number, a, b, third, own, size, flag)
+                        gain += _operate(state, kind, number, a, b, third, own, size, flag, True)
                 if not (abs(gain) < math.inf and _is_finite(state, size)):
                     row, end = -1, row
                     break
@@ -208,6 +218,7 @@ def forward_each(
     unrolled: tuple[int, ...],
     size: int,
     flag: int | None,
+    moving: bool | None,
     layout: Array,
     pool: Array,
     entries: Array,
@@ -222,6 +233,7 @@ def forward_each(
 
     On a row, operation `k` uses the row `entries[k, row]` of its arguments, or is skipped if that is negative. `SCORE`
     adds its number to the log evidence. Once that is `-inf` or NaN it stays so, and the state means nothing.
+    `moving` is None if no operation is a move, which halves the time to compile.
     """
     size = len(unrolled) if len(unrolled) else size
     height, memory = len(beliefs) - 1, in_lanes(scratch)
@@ -248,12 +260,12 @@ def forward_each(
                     third = own[c + layout[k, LENGTH + 3] if kind == MOVE else c :]
                     if entry != held[k]:
                         _fetch(own, layout, k, pool, entry, offset, used, held[k] < 0)
-                        if kind == MOVE:
+                        if moving is not None and kind == MOVE:
                             factor(third, own[c:], work, size)
                         held[k] = entry
                     gain = own[0]
                     if kind != SCORE:
-                        gain = _operate(state, kind, own[0], own[1:], own[b:], third, work, size, flag)
+                        gain = _operate(state, kind, own[0], own[1:], own[b:], third, work, size, flag, moving)
                         gain = where((gain < math.inf) & _is_finite(state, size), gain, -math.inf)
                     log_evidence = where(log_evidence > -math.inf, log_evidence + gain, log_evidence)
                 if trail.shape[1]:

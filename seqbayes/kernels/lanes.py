@@ -2,6 +2,7 @@
 
 Code that takes a `Real` and chooses with `where` serves one filter or `width()` of them at once: the arithmetic is the
 same. Uncompiled, the lanes are a long NumPy array. Compiled, they are a vector register: `vectors.py` has that side.
+Such code writes `a = a + b`. NumPy's `a += b` would change the value for all who hold it, so that does not compile.
 """
 
 import math
@@ -26,18 +27,9 @@ FRACTION_BITS, FRACTION = np.uint64(52), np.uint64(2**52 - 1)
 ONE, ROOT_HALF, TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.uint64)
 
 
-class _Lanes(np.ndarray):
-    """As with a float, `a += b` leaves the old value to whoever else holds it."""
-
-    def _afresh(self, *_: Any) -> Any:
-        return NotImplemented
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __iand__ = __ior__ = _afresh
-
-
 def seconds_uncompiled(operations: float, lanes: int) -> float:
     """About how long so much arithmetic takes, on each of this many lanes."""
-    return operations * (2e-6 * math.ceil(lanes / PLAIN_LANES) + 3e-10 * lanes)
+    return operations * (1e-6 * math.ceil(lanes / PLAIN_LANES) + 3e-10 * lanes)
 
 
 def lane_scratch(size: int) -> Array:
@@ -55,7 +47,7 @@ def in_lanes(scratch: Array) -> Array:
 
 def load(array: Array, at: int, stride: int, used: int) -> Real:
     """Entries of a flat array, this far apart. In a register, lanes beyond those `used` repeat the last of them."""
-    return array[at : at + stride * used : stride].copy().view(_Lanes) if stride and used > 1 else array[at]
+    return array[at : at + stride * used : stride].copy() if stride and used > 1 else array[at]
 
 
 def store(array: Array, at: int, value: Real, used: int) -> None:
@@ -68,26 +60,27 @@ def tail(array: Array, start: int) -> Array:
 
 
 def where(condition: Any, yes: Real, no: Real) -> Real:
-    if type(condition) is _Lanes:
-        return np.asarray(np.where(condition, yes, no)).view(_Lanes)
-    return yes if condition else no
+    if type(condition) is not np.ndarray:
+        return yes if condition else no
+    count = np.count_nonzero(condition)  # lanes mostly agree, and counting is far quicker than choosing
+    return yes if count == condition.size else np.where(condition, yes, no) if count else no
 
 
 def anywhere(condition: Any) -> Any:
-    return np.count_nonzero(condition) > 0 if type(condition) is _Lanes else condition
+    return np.count_nonzero(condition) > 0 if type(condition) is np.ndarray else condition
 
 
 def ratio(a: Real, b: Real, otherwise: float) -> Real:
     """`a / b`, unless `b` is 0."""
-    if type(b) is _Lanes:
-        return a / b if b.all() else where(b == 0, otherwise, a / b)
+    if type(b) is np.ndarray:
+        return where(b == 0, otherwise, a / b)
     return a / b if b else otherwise
 
 
 def snap(value: Real, limit: Real) -> Real:
     """Zero, if the value is smaller in size than the limit."""
     small = abs(value) < abs(limit)
-    return value if small is False or not anywhere(small) else where(small, 0.0, value)
+    return value if small is False else where(small, 0.0, value)
 
 
 def split(x: Real) -> tuple[Real, Real]:

@@ -49,10 +49,11 @@ def factor(noise: Flat, root: Flat, work: Flat, size: int) -> None:
     """Give a state the covariance `root @ root.T`."""
     for i in range(size, state_size(size)):
         noise[i] = 0.0
+    work[size] = 1.0  # of the type that `move` gives to `_add`, which is then compiled only once
     for k in range(size):
         for i in range(size):
             work[i] = root[i * size + k]
-        _add(noise, work, 1.0, size)
+        _add(noise, work, work[size], size)
 
 
 @sized
@@ -83,8 +84,8 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size:
                 work[k], work[bulks + k] = entry, abs(entry)
                 for j in range(k):
                     term = entry * state[column(j, size) + k]
-                    work[j] += term
-                    work[bulks + j] += abs(term)
+                    work[j] = work[j] + term
+                    work[bulks + j] = work[bulks + j] + abs(term)
         for j in range(size):
             work[columns + j * size + i] = snap(work[j], ROUNDING * work[bulks + j])
         work[means + i] = where(state[size + i] == 0, snap(mean, ROUNDING * bulk), mean)
@@ -131,7 +132,7 @@ def _add(state: Flat, vector: Flat, weight: Real, size: int) -> None:
                         state[below + i] = gain * vector[i]
                     return
                 stay = ratio(old, variance, 1.0)
-                weight *= stay
+                weight = weight * stay
                 for i in range(size - 1, j, -1):
                     own, other = state[below + i], vector[i]
                     state[below + i] = snap(stay * own + gain * other, ROUNDING * stay * own)
@@ -144,7 +145,7 @@ def narrow(state: Flat, value: Real, slopes: Flat, variance: Real, gain: Flat, s
     if size == 1:  # the same arithmetic, with no loops to slow a single step
         gain[0] = state[1] * slopes[0]
         total = variance + gain[0] * slopes[0]
-        state[1] *= ratio(variance, total, 1.0)
+        state[1] = state[1] * ratio(variance, total, 1.0)
         return value - slopes[0] * state[0], total
     residual, tolerance = value, where(variance == 0, AGREEMENT, ROUNDING)
     for j in range(size - 1, -1, -1):
@@ -155,13 +156,13 @@ def narrow(state: Flat, value: Real, slopes: Flat, variance: Real, gain: Flat, s
             loading, bulk = loading + term, bulk + abs(term)
         loading = snap(loading, tolerance * bulk) if j + 1 < size else loading
         share, before = state[size + j] * loading, variance
-        variance += share * loading
+        variance = variance + share * loading
         gain[j], pull = share, ratio(loading, before, 0.0)
-        state[size + j] *= ratio(before, variance, 1.0)
+        state[size + j] = state[size + j] * ratio(before, variance, 1.0)
         for i in range(size - 1, j, -1):
             entry = state[below + i]
             state[below + i] = snap(entry - gain[i] * pull, ROUNDING * entry)
-            gain[i] += entry * share
+            gain[i] = gain[i] + entry * share
     return residual, variance
 
 
@@ -171,13 +172,14 @@ def read(state: Flat, value: Real, slopes: Flat, sd: Real, log_constant: Real, g
 
     Unless `sd` is 0, `gain` is left with the Kalman gain and, if it has room, the rest that `read_again` needs.
     """
-    residual, variance = narrow(state, value, slopes, sd * sd, gain, size)
-    if anywhere(sd * sd == 0):
-        return _read_exactly(state, value, slopes, log_constant, gain, residual, variance, sd * sd == 0, size)
+    noise = sd * sd
+    residual, variance = narrow(state, value, slopes, noise, gain, size)
+    if anywhere(noise == 0):
+        return _read_exactly(state, value, slopes, log_constant, gain, residual, variance, noise == 0, size)
     log_scale = LOG_TWO_PI + _log(variance)
     for i in range(size):
-        gain[i] /= variance
-        state[i] += gain[i] * residual
+        gain[i] = gain[i] / variance
+        state[i] = state[i] + gain[i] * residual
     if len(gain) > size + 1:
         gain[size], gain[size + 1] = variance, log_scale
     return log_constant - 0.5 * (log_scale + residual / variance * residual)
@@ -235,7 +237,7 @@ def _read_exactly(
         step, left = left, value
         for i in range(size):
             state[i] = snap(state[i] + ratio(gain[i], variance, 0.0) * step, ROUNDING * state[i])
-            left -= slopes[i] * state[i]
+            left = left - slopes[i] * state[i]
         left = where(exact, left, 0.0)
     known = variance == 0
     certainty = _confirm(state, value, slopes, where(known, residual, 0.0), size)
@@ -253,6 +255,6 @@ def _confirm(state: Flat, value: Real, slopes: Flat, residual: Real, size: int) 
     agrees = (abs(residual) <= AGREEMENT * bulk) & (bulk < math.inf)
     for i in range(size):  # the reading is the truth, so rounding need not build up along a path that is known exactly
         part = where(abs(slopes[i] * state[i]) == largest, residual, 0.0)
-        state[i] += ratio(part, slopes[i], 0.0)
-        residual -= part
+        state[i] = state[i] + ratio(part, slopes[i], 0.0)
+        residual = residual - part
     return where(agrees, 0.0, -math.inf)

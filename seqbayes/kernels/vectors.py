@@ -169,10 +169,9 @@ def _fetch_add(context: Any, builder: Any, counts: Any, at: Any, amount: Any) ->
 for _scalar in types.Number, types.Boolean:
     lower_cast(_scalar, _Lanes)(_convert)
 for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
-    for _function in getattr(operator, _name), getattr(operator, "i" + _name):
-        _define(_function, _REALS(_REALS, _REALS), _binary(_instruction))
-for _name, _instruction in {"and_": "and_", "iand": "and_", "or_": "or_", "ior": "or_"}.items():
-    _define(getattr(operator, _name), _TRUTHS(_TRUTHS, _TRUTHS), _binary(_instruction))
+    _define(getattr(operator, _name), _REALS(_REALS, _REALS), _binary(_instruction))
+for _name in "and_", "or_":
+    _define(getattr(operator, _name), _TRUTHS(_TRUTHS, _TRUTHS), _binary(_name))
 for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     _define(getattr(operator, _name), _TRUTHS(_REALS, _REALS), _comparison(_sign))
 for _real, _truth in (types.float64, types.boolean), (_REALS, _TRUTHS):

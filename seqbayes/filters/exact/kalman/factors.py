@@ -162,7 +162,7 @@ class Normals:
         states[-1] = 0.0
         work = self.scratch_for(layout)
         spans = np.array([0, 1]), (0, len(self))
-        kalman.forward_each.plain(*self.variant, layout, pool, entries, *spans, states, states[:, :0], *work)
+        kalman.forward_each.plain(*self.variant, True, layout, pool, entries, *spans, states, states[:, :0], *work)
         taken = np.isfinite(states[-1])
         states[-1] += self.columns[-1]
         return self.holding(states if taken.all() else np.where(taken, states, self.columns)), taken.astype(int)

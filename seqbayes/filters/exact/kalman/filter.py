@@ -280,7 +280,8 @@ class KalmanBatch(Normals, ExactBatch):
         seconds = self.seconds_in_lanes(
             len(steps) * len(steps.moves), len(steps) * len(steps.likelihoods), len(starts) - 1
         )
-        forward = kalman.forward_each.choose(seconds, variant := self.variant)
+        variant = *self.variant, True if steps.moves else None
+        forward = kalman.forward_each.choose(seconds, variant)
 
         def advance(steps: Steps, parameters: Scope, rows: slice, filters: slice) -> None:
             layout, pool, entries = plan_each(steps, self.unknowns, parameters)
@@ -349,7 +350,7 @@ def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], ..
     if (step := move.as_linear(unknowns)) is None:
         return None
     noise = [0.0] * square_root.state_size(size := len(unknowns))
-    square_root.factor(noise, step.noise_root.ravel().tolist(), [0.0] * size, size)
+    square_root.factor(noise, step.noise_root.ravel().tolist(), [0.0] * (size + 1), size)
     return step.matrix.ravel().tolist(), step.offset.tolist(), noise, [0.0] * square_root.work_size(size)
 
 
