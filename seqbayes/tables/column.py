@@ -33,6 +33,7 @@ _DOTTED_DATE = re.compile(r"\d+\. ?\d\d?\. ?\d+\.?")
 _PADDING = "\0 \t\n\r\f\v\u00a0\u2007\u2009\u202f\u3000\u200b\ufeff"
 _INFINITY = r"(?i)^([-+\u2212\u2013]?)(?:inf|infinity|\u221e)$"
 _SAMPLE_ROWS = 101
+_COPIED_ROWS = 10_000  # a polars frame can be a view of a live feed's array, which changes while a belief needs it
 _ONLY_A_VALUE = (
     "is a bound, but a plain number is needed here. Only an update's value can be a bound, with no arithmetic on it: "
     "move that into its dist, or correct the cell."
@@ -109,7 +110,7 @@ class Column:
             return np.full(len(self), np.nan)
         if self._stored is not None:
             values = self._stored.fill_null(values)
-        numbers = values.cast(pl.Float64).to_numpy()
+        numbers = values.cast(pl.Float64).to_numpy(writable=len(self) <= _COPIED_ROWS)
         infinite = np.isinf(numbers)
         return np.where(infinite, np.nan, numbers) if infinite.any() else numbers
 

@@ -65,7 +65,8 @@ def _pandas_cells(values: Any) -> Cells:
     if getattr(values.dtype, "tz", None):
         values = values.dt.tz_convert(None)
     if values.dtype.kind == "f":  # pandas' own kinds of float too, each at its precision
-        return Cells(pl.Series(values.to_numpy(getattr(values.dtype, "numpy_dtype", None), na_value=np.nan)))
+        kind = getattr(values.dtype, "numpy_dtype", None)
+        return Cells(pl.Series(values.to_numpy(kind, copy=True, na_value=np.nan)))  # a belief may outlive an edit
     if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuM":
         array = values.to_numpy()
         return Cells(pl.Series(array.astype("datetime64[us]") if array.dtype.kind == "M" else array))

@@ -63,8 +63,8 @@ def test_a_file_is_known_by_its_content(read, write):
     check(read(gzip.compress(content.getvalue()), ["t", "y", "id"]))
 
 
-def test_numbers_in_a_frame_are_not_copied():
-    frame = pl.DataFrame({"y": np.arange(1000.0)})
+def test_numbers_in_a_long_frame_are_not_copied():
+    frame = pl.DataFrame({"y": np.arange(20_000.0)})
     assert np.shares_memory(read_table(frame, ["y"], ReadOptions())["y"].numbers, frame["y"].to_numpy())
 
 
@@ -216,6 +216,13 @@ def test_the_values_of_another_kind_of_workbook_are_read_with_a_note(read):
 
 def test_a_pandas_index_with_no_name_is_a_first_column_with_no_header():
     assert read_table(pd.DataFrame({"y": [1]}, ["a"]), [""], ReadOptions())[""].cell(0) == "a"
+
+
+def test_a_pandas_frame_may_be_edited_once_it_has_been_read():
+    frame = pd.DataFrame({"y": np.ones(20_000)})
+    numbers = read_table(frame, ["y"], ReadOptions())["y"].numbers
+    frame.loc[:, "y"] = 0.0
+    assert numbers.all()
 
 
 def test_a_sheets_total_is_not_a_result(read):
