@@ -147,11 +147,15 @@ def bridges(folder, options):
 
 def add_rows(folder, options):
     import seqbayes as sb
-    from benchmarks.speed.ours import LEVEL
+    from benchmarks.speed.ours import COUNTS, LEVEL
 
     level, clock = data.level(ADDED_ROWS), time.process_time if options.cpu else time.perf_counter
     values = level.pop("y").tolist()
     (folder / "level.toml").write_text(LEVEL.format(**level))
+    drifting = data.counts(ADDED_ROWS)
+    counts = [{"y": y} for y in drifting.pop("y").tolist()]
+    for kind in "grid", "particle":
+        (folder / f"{kind}.toml").write_text(f'{COUNTS.format(**drifting)}[belief]\nkind = "{kind}"')
     tests = [
         {"test": f"T{day}", "cast": str(np.datetime64("2025-01-01") + day), "mix": "C30-B", "strength_mpa": 40 + y / 10}
         for day, y in enumerate(values)
@@ -159,6 +163,8 @@ def add_rows(folder, options):
     works = {
         "A local level": (folder / "level.toml", [{"y": y} for y in values]),
         "`plant-qc`: keys, ids, dates, a join, a report and an alert": ("plant-qc", tests),
+        "Drifting counts, Grid": (folder / "grid.toml", counts),
+        "Drifting counts, 4,000 particles": (folder / "particle.toml", counts),
     }
 
     def rate(scenario, rows):

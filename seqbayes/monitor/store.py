@@ -65,6 +65,8 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path, self._turn, self._process = path, threading.RLock(), os.getpid()
         self._settings: dict[str, Any] | None = None  # nobody else can write them while the file is open
+        self.waiting: dict[str, Any] = {}
+        """Beliefs that are yet to be written, by key. A transaction that fails puts these back too."""
         if path.exists() and not path.is_file():
             raise self._not_a_state()
         with self._explaining():
@@ -134,11 +136,12 @@ class Store:
             )
         with self._turn, self._explaining():
             self._database.execute("BEGIN EXCLUSIVE")
+            waiting = dict(self.waiting)
             try:
                 with self._database:
                     yield
             except BaseException:
-                self._settings = None
+                self._settings, self.waiting = None, waiting
                 raise
 
     @contextlib.contextmanager
@@ -206,12 +209,16 @@ class Store:
 
     def forget(self, keys: Iterable[str]) -> None:
         """Drop what was computed for some keys. Their rows stay."""
-        listed = json.dumps(list(keys))
+        listed = json.dumps(keys := list(keys))
         for table in "keys", "beliefs":
             self._database.execute(f"DELETE FROM {table} WHERE key {_AMONG}", [listed])
+        for key in keys:
+            self.waiting.pop(key, None)
 
     def _select(self, table: str, column: str, among: Iterable[str] | None) -> Iterator[Any]:
         where, given = "", [] if among is None else list(among)
+        if among is not None and not given:
+            return
         if len(given) == 1:
             where = f"WHERE {column} = ?"
         elif among is not None:

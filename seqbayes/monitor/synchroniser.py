@@ -24,9 +24,9 @@ import numpy as np
 import polars as pl
 
 from seqbayes.arrays import Array
-from seqbayes.beliefs.belief import Belief, belief_of, checksum_of, filter_of
+from seqbayes.beliefs.belief import Belief
 from seqbayes.errors import DataError
-from seqbayes.monitor import results
+from seqbayes.monitor import checkpoints, results
 from seqbayes.monitor.entries import (
     compact,
     entries_of,
@@ -42,8 +42,9 @@ from seqbayes.monitor.stream import Computed, check_same_clock
 from seqbayes.monitor.workers import Runner
 from seqbayes.plots.text import counted
 from seqbayes.runner.future import Horizon
-from seqbayes.saving.cache import read_cache, stamp, write_cache
+from seqbayes.saving.cache import stamp
 from seqbayes.scenario.execution import Checkpoint, Job, forecast_from
+from seqbayes.scenario.keys import ranges
 from seqbayes.scenario.plan import Plan
 from seqbayes.scenario.rows import Rows
 from seqbayes.tables import Table
@@ -147,7 +148,10 @@ class Synchroniser:
             return self.store.last_position() > 0
 
     def close(self) -> None:
-        self.store.close()
+        with contextlib.closing(self.store), contextlib.suppress(DataError):  # a belief can be had again from its rows
+            if self.store.waiting:
+                with self.store.transaction():
+                    checkpoints.flush(self.store)
 
     def all_rows(self) -> Rows:
         with self.store.transaction():
@@ -328,10 +332,9 @@ class Synchroniser:
         job = Job.prepare(self.plan, attrs.evolve(rows, notes=()), [resumed.get(key) for key in keys])
 
         def save(index: int, point: Checkpoint) -> None:
-            covariates = {name: value if value == value else None for name, value in point.covariates.items()}
-            carried = {"alerts": point.alerts, "covariates": covariates, "seen": checksum_of(point.belief)}
-            carried["origin"] = point.origin
-            self.store.put_belief(keys[index], compact(carried), write_cache(filter_of(point.belief), fold=True))
+            before, most = resumed.get(keys[index]), checkpoints.MOST_BEHIND
+            can_wait = before and len(rows) < most and point.step // most == before.step // most
+            (checkpoints.write_later if can_wait else checkpoints.write)(self.store, keys[index], point)
 
         table = self.run(job, latest=sparse, on_checkpoint=save).table
         self.store.put_standings(self._standings_after(keys, rows, entries, standings, table))
@@ -357,15 +360,18 @@ class Synchroniser:
         return after
 
     def _checkpoints(self, standings: dict[str, Standing]) -> dict[str, Checkpoint]:
-        points = {}
-        for key, text, belief in self.store.beliefs(standings):
-            standing, carried = standings[key], json.loads(text)
-            tick = np.nan if standing.tick is None else standing.tick
-            held = belief_of(read_cache(belief), carried["seen"])
-            alerts = tuple(carried["alerts"])
-            points[key] = Checkpoint(held, standing.step, tick, alerts, carried["covariates"], carried["origin"])
-        if len(points) < len(standings):
-            raise self.store.damaged("a key has no belief")
+        """Where the keys stand. A belief that was still waiting when a run was killed first catches up."""
+        points = checkpoints.read(self.store, standings)
+        if behind := [key for key, point in points.items() if point.step < standings[key].step]:
+            keys = key_names(rows := self._stored_rows(behind)[0])
+            done, due = np.array([(points[key].step, standings[key].step) for key in keys]).T
+
+            def save(index: int, point: Checkpoint) -> None:
+                points[keys[index]] = point
+                checkpoints.write_later(self.store, keys[index], point)
+
+            missed = rows.take(ranges(rows.starts[:-1] + done, due - done))
+            self.run(Job.prepare(self.plan, missed, [points[key] for key in keys]), latest=True, on_checkpoint=save)
         return points
 
 

@@ -76,6 +76,11 @@ class Fleet(RuleBasedStateMachine):
         self.scenario = sb.Scenario.load(self.folder / "model.toml")
         self.monitor = sb.Monitor(self.scenario, self.folder / "state.db")
 
+    @rule()
+    def kill(self):
+        self.monitor._synchroniser.store.close()  # with no last word
+        self.monitor = sb.Monitor(self.scenario, self.folder / "state.db")
+
     @rule(contents=st.lists(CONTENTS, min_size=1, max_size=4), snapshot=st.booleans())
     def append(self, contents, snapshot):
         self.send([{"id": self.next_id + i, **each} for i, each in enumerate(contents)], snapshot)

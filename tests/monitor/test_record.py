@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 from saved_examples import READING, STATE_SCENARIO
 
 import seqbayes as sb
-from seqbayes.monitor import synchroniser
+from seqbayes.monitor import checkpoints, synchroniser
 from seqbayes.tables import Column
 
 ROWS = [{"id": i, "gauge": "abc"[i % 3], "day": f"2025-03-{i + 1:02}", "y": i / 4} for i in range(15)]
@@ -28,11 +28,11 @@ def test_another_release_recomputes_the_beliefs_and_gives_out_only_new_rows(gaug
     with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
         monitor.add(ROWS[:12])
     monkeypatch.setattr(synchroniser, "stamp", lambda: "another")
-    read, reader = [], synchroniser.read_cache
+    read, reader = [], checkpoints.read_cache
     monkeypatch.setattr(
-        synchroniser, "write_cache", lambda held, fold, write=synchroniser.write_cache: " " + write(held, fold=fold)
+        checkpoints, "write_cache", lambda held, fold, write=checkpoints.write_cache: " " + write(held, fold=fold)
     )
-    monkeypatch.setattr(synchroniser, "read_cache", lambda text: read.append(text) or reader(text))
+    monkeypatch.setattr(checkpoints, "read_cache", lambda text: read.append(text) or reader(text))
     with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
         assert getattr(monitor, way)(ROWS)["step"].to_list() == [5, 5, 5]
         assert any("recomputed" in note for note in monitor.notes)

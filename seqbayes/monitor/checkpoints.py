@@ -1,0 +1,51 @@
+"""Each key's belief, in the state or on its way there.
+
+A cloud of particles takes ten times as long to write and read back as to update. So while rows come a few at a time,
+the latest keys' beliefs wait in memory. The one in the file is then some rows behind, and those rows are there too.
+"""
+
+import json
+from collections.abc import Collection
+
+import attrs
+
+from seqbayes.beliefs.belief import belief_of, checksum_of, filter_of
+from seqbayes.monitor.entries import compact
+from seqbayes.monitor.store import Store
+from seqbayes.saving.cache import read_cache, write_cache
+from seqbayes.scenario.execution import Checkpoint
+
+MOST_BEHIND = 256
+"""Rows of a key that may have to be taken again, if the state was not closed."""
+_MOST_WAITING = 16
+
+
+def read(store: Store, keys: Collection[str]) -> dict[str, Checkpoint]:
+    points = {key: store.waiting[key] for key in keys if key in store.waiting}
+    for key, text, belief in store.beliefs(key for key in keys if key not in store.waiting):
+        carried = json.loads(text)
+        held, alerts = belief_of(read_cache(belief), carried.pop("seen")), tuple(carried.pop("alerts"))
+        points[key] = Checkpoint(belief=held, alerts=alerts, **carried)
+    if len(points) < len(keys):
+        raise store.damaged("a key has no belief")
+    return points
+
+
+def write(store: Store, key: str, point: Checkpoint) -> None:
+    store.waiting.pop(key, None)
+    carried = attrs.asdict(point, recurse=False)
+    carried["seen"] = checksum_of(belief := carried.pop("belief"))
+    store.put_belief(key, compact(carried), write_cache(filter_of(belief), fold=True))
+
+
+def write_later(store: Store, key: str, point: Checkpoint) -> None:
+    """For a belief that has gone on from the one in the file."""
+    store.waiting.pop(key, None)
+    store.waiting[key] = point
+    flush(store, leaving=_MOST_WAITING)
+
+
+def flush(store: Store, leaving: int = 0) -> None:
+    """Write those that have waited longest."""
+    while len(store.waiting) > leaving:
+        write(store, *next(iter(store.waiting.items())))
