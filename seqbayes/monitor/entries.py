@@ -7,10 +7,9 @@ from such cells reads just as the original did, whichever other rows are with it
 import contextlib
 import datetime
 import functools
-import itertools
+import hashlib
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -19,8 +18,7 @@ import polars as pl
 
 from seqbayes.arrays import Array
 from seqbayes.errors import DataError, shorten
-from seqbayes.expr.labels import composed
-from seqbayes.monitor.store import Entry
+from seqbayes.monitor.store import Entry, Store
 from seqbayes.runner.series import Clock
 from seqbayes.scenario.rows import Rows, Source
 from seqbayes.tables import Column, Table
@@ -56,20 +54,11 @@ def entries_of(source: Source, table: Table, kept: Array) -> list[Entry]:
     return list(map(Entry, range(1, count + 1), keys, ids, cells, map(table.place, range(count))))
 
 
-def respelt(source: Source, entry: Entry) -> Entry:
-    """A row of format 1, which kept accents, spaces and a text file's single quotes as typed, as it is read now."""
-    from_text = re.search(r", line \d+$", entry.place)
-
-    def read(column: str, cell: Any) -> Any:
-        if not isinstance(cell, str):
-            return cell
-        inner = from_text and re.fullmatch(r"'\s*(.*\S)\s*'", cell)
-        return composed(inner[1].replace("''", "'") if inner and not source.options.keeps_quotes(column) else cell)
-
-    names = itertools.chain(source.data.key, itertools.repeat(""))  # the scenario's key may have changed since
-    key = compact(list(map(read, names, json.loads(entry.key))))
-    cells = compact({column: read(column, cell) for column, cell in json.loads(entry.cells).items()})
-    return entry._replace(key=key, id=read(source.data.id or "", entry.id), cells=cells)
+def digest_of(digest: str, entries: Iterable[Entry]) -> str:
+    """A chain, so that more rows extend it without the earlier ones being read."""
+    for entry in entries:
+        digest = hashlib.blake2b((digest + entry.cells).encode(), digest_size=16).hexdigest()
+    return digest
 
 
 def joined_meanings(source: Source, rows: Rows) -> list[str]:
@@ -138,6 +127,14 @@ class _Remembered(Origin):
         return place if column is None else f'{place}, column "{shorten(column, 100)}"'
 
 
+def stored_rows(source: Source, store: Store, keys: Iterable[str] | None) -> tuple[Rows, list[Entry]]:
+    """Those of some keys, or of all, arranged; and the entry of each."""
+    entries = store.entries("key", keys)
+    table = rebuild(source, entries, str(store.path))
+    rows = _with_unread_times(source, source.arrange(table), entries)
+    return rows, [entries[at] for at in positions_in(table, rows).tolist()]
+
+
 def rebuild(source: Source, entries: Sequence[Entry], name: str) -> Table:
     """The table of stored rows. `name` is the state's."""
     places = {entry.position: entry.place for entry in entries}
@@ -181,7 +178,7 @@ def _time_cells(values: list[Any]) -> Cells:
     return Cells(pl.Series([value if isinstance(value, float) else None for value in values], dtype=pl.Float64))
 
 
-def with_unread_times(source: Source, rows: Rows, entries: Sequence[Entry]) -> Rows:
+def _with_unread_times(source: Source, rows: Rows, entries: Sequence[Entry]) -> Rows:
     """Rebuilt rows, whose flags say what stood in a time that `rebuild` made blank."""
     time, table, flags = source.data.time, rows.cells.table, dict(rows.flags)
     if time is None or not flags:

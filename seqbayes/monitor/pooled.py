@@ -13,10 +13,10 @@ import polars as pl
 
 from seqbayes.beliefs.belief import Belief, belief_of
 from seqbayes.monitor import results
-from seqbayes.monitor.entries import compact, joined_meanings, key_names
+from seqbayes.monitor.entries import compact, digest_of, joined_meanings, key_names
 from seqbayes.monitor.store import Entry, Standing
 from seqbayes.monitor.stream import Computed
-from seqbayes.monitor.synchroniser import Changes, Synchroniser, digest_of
+from seqbayes.monitor.synchroniser import Changes, Synchroniser
 from seqbayes.runner.future import Horizon, parted
 from seqbayes.scenario.execution import Job
 from seqbayes.scenario.plan import Plan

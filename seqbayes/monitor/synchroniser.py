@@ -13,7 +13,6 @@ and the next run computes those again.
 import collections
 import contextlib
 import hashlib
-import itertools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -29,14 +28,14 @@ from seqbayes.errors import DataError
 from seqbayes.monitor import checkpoints, results
 from seqbayes.monitor.entries import (
     compact,
+    digest_of,
     entries_of,
     joined_meanings,
     key_names,
     positions_in,
-    rebuild,
-    respelt,
-    with_unread_times,
+    stored_rows,
 )
+from seqbayes.monitor.format1 import upgrade
 from seqbayes.monitor.store import Entry, Standing, Store
 from seqbayes.monitor.stream import Computed, check_same_clock
 from seqbayes.monitor.workers import Runner
@@ -165,7 +164,7 @@ class Synchroniser:
 
     def _adopt_scenario(self, snapshot: bool) -> Changes | None:
         """Note down today's scenario and code, and drop the beliefs of any other model. None if all is as it was."""
-        self._upgrade()
+        upgrade(self.store, self.plan.source)
         roles, saved = self._roles, self.store.settings()
         settings = {"model": self.model, "join": self._look_at_join(), "roles": roles, "code": stamp()}
         if all(saved.get(name) == value for name, value in settings.items()):
@@ -184,22 +183,6 @@ class Synchroniser:
         self.store.forget(self.store.standings())
         return Changes((f"The model has changed since {self.store.path} was saved, so every row was recomputed.",))
 
-    def _upgrade(self) -> None:
-        """Respell the rows of format 1. Each key keeps its standing, so that no row is given out a second time."""
-        if not self.store.upgrade():
-            return
-        source, before = self.plan.source, {entry.position: entry for entry in self.store.entries()}
-        if not (changed := [new for old in before.values() if (new := respelt(source, old)) != old]):
-            return
-        self.store.put_entries(changed)
-        with contextlib.suppress(DataError):  # rows that do not suit today's scenario are judged by the caller
-            (rows, entries), standings = self._stored_rows(None), self.store.standings()
-            for joined, span in zip(joined_meanings(source, rows), itertools.pairwise(rows.starts), strict=False):
-                now = entries[slice(*span)]
-                then = [before[entry.position] for entry in now]
-                if (standing := standings.get(then[0].key)) and standing.digest == digest_of(joined, then):
-                    self.store.put_standings([standing._replace(key=now[0].key, digest=digest_of(joined, now))])
-
     def _look_at_join(self) -> str:
         """The join's checksum. It is read again whenever it has been saved, as a new key needs a new row there."""
         if (path := self._join_path) is not None:
@@ -213,7 +196,7 @@ class Synchroniser:
         return self._join[1]
 
     def _undelivered(self) -> dict[str, int]:
-        self._upgrade()  # format 1 has no such table
+        upgrade(self.store, self.plan.source)  # format 1 has no such table
         return self.store.undelivered() if self.redeliver else {}
 
     def _nothing(self) -> Computed:
@@ -272,10 +255,7 @@ class Synchroniser:
         ]
 
     def _stored_rows(self, keys: Iterable[str] | None) -> tuple[Rows, list[Entry]]:
-        source, entries = self.plan.source, self.store.entries("key", keys)
-        table = rebuild(source, entries, str(self.store.path))
-        rows = with_unread_times(source, source.arrange(table), entries)
-        return rows, [entries[at] for at in positions_in(table, rows).tolist()]
+        return stored_rows(self.plan.source, self.store, keys)
 
     def _settle(
         self,
@@ -381,13 +361,6 @@ def _fingerprint(plan: Plan) -> str:
     data = {name: value for name, value in document.get("data", {}).items() if name not in _WHERE_THE_DATA_IS}
     document |= {"title": None, "data": sorted(data.items()), "belief": attrs.asdict(plan.method)}
     return hashlib.sha256(json.dumps(sorted(document.items()), default=str).encode()).hexdigest()
-
-
-def digest_of(digest: str, entries: Iterable[Entry]) -> str:
-    """A chain, so that more rows extend it without the earlier ones being read."""
-    for entry in entries:
-        digest = hashlib.blake2b((digest + entry.cells).encode(), digest_size=16).hexdigest()
-    return digest
 
 
 def _moved(standing: Standing, place: str) -> Standing:
