@@ -63,7 +63,9 @@ def where(condition: Any, yes: Real, no: Real) -> Real:
     if type(condition) is not np.ndarray:
         return yes if condition else no
     count = np.count_nonzero(condition)  # lanes mostly agree, and counting is far quicker than choosing
-    return yes if count == condition.size else np.where(condition, yes, no) if count else no
+    if 0 < count < condition.size:
+        return np.where(condition, yes, no)
+    return yes if count else no
 
 
 def anywhere(condition: Any) -> Any:

@@ -15,7 +15,7 @@ from seqbayes.monitor.store import Store
 from seqbayes.saving.cache import read_cache, write_cache
 from seqbayes.scenario.execution import Checkpoint
 
-MOST_BEHIND = 256
+_MOST_BEHIND = 256
 """Rows of a key that may have to be taken again, if the state was not closed."""
 _MOST_WAITING = 16
 
@@ -31,21 +31,27 @@ def read(store: Store, keys: Collection[str]) -> dict[str, Checkpoint]:
     return points
 
 
-def write(store: Store, key: str, point: Checkpoint) -> None:
-    store.waiting.pop(key, None)
-    carried = attrs.asdict(point, recurse=False)
-    carried["seen"] = checksum_of(belief := carried.pop("belief"))
-    store.put_belief(key, compact(carried), write_cache(filter_of(belief), fold=True))
+def keep(store: Store, key: str, before: Checkpoint | None, after: Checkpoint, rows: int) -> None:
+    """Where a key stands after a batch of so many rows, of all keys together.
 
-
-def write_later(store: Store, key: str, point: Checkpoint) -> None:
-    """For a belief that has gone on from the one in the file."""
+    One that started afresh is written at once, since the belief in the file is then of other rows. So is one from a
+    long batch, whose arrays it may hold on to.
+    """
     store.waiting.pop(key, None)
-    store.waiting[key] = point
-    flush(store, leaving=_MOST_WAITING)
+    if before and rows < _MOST_BEHIND and after.step // _MOST_BEHIND == before.step // _MOST_BEHIND:
+        store.waiting[key] = after
+        flush(store, leaving=_MOST_WAITING)
+    else:
+        _write(store, key, after)
 
 
 def flush(store: Store, leaving: int = 0) -> None:
     """Write those that have waited longest."""
     while len(store.waiting) > leaving:
-        write(store, *next(iter(store.waiting.items())))
+        _write(store, key := next(iter(store.waiting)), store.waiting.pop(key))
+
+
+def _write(store: Store, key: str, point: Checkpoint) -> None:
+    carried = attrs.asdict(point, recurse=False)
+    carried["seen"] = checksum_of(belief := carried.pop("belief"))
+    store.put_belief(key, compact(carried), write_cache(filter_of(belief), fold=True))

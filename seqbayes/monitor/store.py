@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import filelock
 
 from seqbayes.errors import DataError, shorten
+from seqbayes.scenario.execution import Checkpoint
 
 APPLICATION_ID, VERSION = int.from_bytes(b"seqb"), 2
 _WAIT_SECONDS = 1.0  # for a run that is just closing the file
@@ -65,8 +66,8 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path, self._turn, self._process = path, threading.RLock(), os.getpid()
         self._settings: dict[str, Any] | None = None  # nobody else can write them while the file is open
-        self.waiting: dict[str, Any] = {}
-        """Beliefs that are yet to be written, by key. A transaction that fails puts these back too."""
+        self.waiting: dict[str, Checkpoint] = {}
+        """Those that `checkpoints.py` has yet to write. They are part of a transaction, and are always safe to lose."""
         if path.exists() and not path.is_file():
             raise self._not_a_state()
         with self._explaining():
@@ -140,6 +141,7 @@ class Store:
             try:
                 with self._database:
                     yield
+                    waiting = {}  # an interrupt from here on may follow the commit, and only the file can tell
             except BaseException:
                 self._settings, self.waiting = None, waiting
                 raise

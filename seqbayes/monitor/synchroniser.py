@@ -312,9 +312,7 @@ class Synchroniser:
         job = Job.prepare(self.plan, attrs.evolve(rows, notes=()), [resumed.get(key) for key in keys])
 
         def save(index: int, point: Checkpoint) -> None:
-            before, most = resumed.get(keys[index]), checkpoints.MOST_BEHIND
-            can_wait = before and len(rows) < most and point.step // most == before.step // most
-            (checkpoints.write_later if can_wait else checkpoints.write)(self.store, keys[index], point)
+            checkpoints.keep(self.store, keys[index], resumed.get(keys[index]), point, len(rows))
 
         table = self.run(job, latest=sparse, on_checkpoint=save).table
         self.store.put_standings(self._standings_after(keys, rows, entries, standings, table))
@@ -347,8 +345,8 @@ class Synchroniser:
             done, due = np.array([(points[key].step, standings[key].step) for key in keys]).T
 
             def save(index: int, point: Checkpoint) -> None:
+                checkpoints.keep(self.store, keys[index], points[keys[index]], point, len(missed))
                 points[keys[index]] = point
-                checkpoints.write_later(self.store, keys[index], point)
 
             missed = rows.take(ranges(rows.starts[:-1] + done, due - done))
             self.run(Job.prepare(self.plan, missed, [points[key] for key in keys]), latest=True, on_checkpoint=save)

@@ -1,6 +1,8 @@
 """While rows come a few at a time, beliefs wait in memory. Nothing that befalls a run may show it."""
 
+import functools
 import shutil
+import sqlite3
 
 import numpy as np
 import polars as pl
@@ -19,7 +21,7 @@ def noting(monkeypatch, owner, name):
 
 @pytest.mark.parametrize("kind", ["auto", "grid", "particle"])
 def test_a_state_that_was_not_closed_goes_on_as_if_it_had_been(scenario, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(checkpoints, "MOST_BEHIND", 4)
+    monkeypatch.setattr(checkpoints, "_MOST_BEHIND", 4)
     monkeypatch.setattr(checkpoints, "_MOST_WAITING", 2)
     model, rows = scenario(f'{SENSORS}[belief]\nkind = "{kind}"'), readings(20)
     with sb.Monitor(model, tmp_path / "s.db") as monitor:
@@ -35,8 +37,8 @@ def test_a_state_that_was_not_closed_goes_on_as_if_it_had_been(scenario, tmp_pat
 
 
 def test_a_belief_is_written_at_its_first_row_now_and_then_and_on_closing(scenario, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "MOST_BEHIND", 8)
-    written, read = noting(monkeypatch, checkpoints, "write"), noting(monkeypatch, checkpoints, "read_cache")
+    monkeypatch.setattr(checkpoints, "_MOST_BEHIND", 8)
+    written, read = noting(monkeypatch, checkpoints, "_write"), noting(monkeypatch, checkpoints, "read_cache")
     with sb.Monitor(scenario(SENSORS), tmp_path / "s.db") as monitor:
         for row in readings(19, sensors=1):
             monitor.add(row)
@@ -52,6 +54,24 @@ def test_a_call_that_fails_late_leaves_the_waiting_beliefs_as_they_were(scenario
             monitor.add(rows[9:])
         monitor.add(rows[6:9])
         assert_same(monitor.latest(), model.run(rows[:9], latest=True).table)
+
+
+def test_an_interrupt_just_after_a_commit_does_not_bring_back_an_old_belief(scenario, tmp_path, monkeypatch):
+    class Interrupted(sqlite3.Connection):
+        def __exit__(self, *error):
+            super().__exit__(*error)
+            if signals:
+                raise signals.pop()
+
+    monkeypatch.setattr(sqlite3, "connect", functools.partial(sqlite3.connect, factory=Interrupted))
+    model, rows, signals = scenario(SENSORS), readings(2, sensors=1), []
+    with sb.Monitor(model, tmp_path / "s.db") as monitor:
+        monitor.add(rows[0]), monitor.add(rows[1] | {"y": 1000})
+        signals.append(KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt):
+            monitor.add(rows[1])
+    with sb.Monitor(model, tmp_path / "s.db") as monitor:
+        assert monitor.belief("s0").mean() == pytest.approx(model.run(rows).final.mean(), rel=1e-12)
 
 
 def test_a_frame_may_be_filled_again_for_the_next_row(scenario, tmp_path):

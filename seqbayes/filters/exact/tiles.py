@@ -33,13 +33,16 @@ def scan_in_tiles(
 
     `advance` is given a tile's steps and parameters, and which rows and filters those are.
     """
-    fewest = min(count, _FEWEST_FILTERS)  # that share a table which does not depend on the parameters
-    cost = size / (1 if any(each.among(tuple(parameters)) for each in steps.likelihoods) else fewest)  # a filter's row
+    fewest = max(min(count, _FEWEST_FILTERS), 1)  # that share a table which does not depend on the parameters
+    on_a_row = size / (1 if any(each.among(tuple(parameters)) for each in steps.likelihoods) else fewest)
+    matrices = 0.0  # of all the rows; both are for one filter
     for move in steps.acting_moves if count * len(steps) * size**2 > numbers else ():
         sharing = 1 if depends_on(expressions_of(move), parameters) else fewest
-        cost += size**2 * len(distinct_moves(move)[0]) / len(steps) / sharing
-    room = int(numbers / cost)
+        matrices += size**2 * len(distinct_moves(move)[0]) / sharing
+    room = int(numbers / (on_a_row + matrices / max(len(steps), 1)))
     width = max(room // max(len(steps), 1), min(_FEWEST_FILTERS if compiled else PLAIN_LANES, room), 1)
+    if matrices * min(width, count) > 2 * numbers:  # the rows that need them could all lie in one tile
+        room = min(room, numbers // size)
     height = max(room // max(min(width, count), 1), 1)
     for first in range(0, count, width):
         filters = slice(first, min(first + width, count))
