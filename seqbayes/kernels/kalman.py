@@ -266,8 +266,10 @@ def forward_each(
                     gain = own[0]
                     if kind != SCORE:
                         gain = _operate(state, kind, own[0], own[1:], own[b:], third, work, size, flag, moving)
-                        gain = where((gain < math.inf) & _is_finite(state, size), gain, -math.inf)
-                    log_evidence = where(log_evidence > -math.inf, log_evidence + gain, log_evidence)
+                        gain = where(gain < math.inf, gain, -math.inf)
+                    if kind != MOVE:
+                        log_evidence = where(log_evidence > -math.inf, log_evidence + gain, log_evidence)
+                log_evidence = log_evidence + where(_is_finite(state, size), 0.0, -math.inf)
                 if trail.shape[1]:
                     _store_lanes(trail, (row - starts[0]) * count + first, state, log_evidence, used)
             _store_lanes(beliefs, at, state, log_evidence, used)
