@@ -21,24 +21,22 @@ _FEW_ROWS = 1000  # up to here a list is written before polars has planned a que
 
 
 class _Texts:
-    """A column of text with few distinct values, held as codes. Code 0 is the text of every row that has no other."""
+    """A column of text with few distinct values, held as codes. Those are not written while all are the first."""
 
     def __init__(self, height: int) -> None:
         self.height = height
-        self.texts: list[str | None] = [None]
-        self.known: dict[str, int] = {}
+        self.texts: list[str | None] = []
+        self.known: dict[str | None, int] = {}
 
     @functools.cached_property
     def codes(self) -> Array:
         return np.zeros(self.height, np.uint32)
 
     def put(self, places: slice | Array | int, text: str | None) -> None:
-        if isinstance(places, slice) and places == slice(0, self.height):
-            self.texts[0] = text
-        elif text is not None:
-            if text not in self.known:
-                self.known[text] = len(self.texts)
-                self.texts.append(text)
+        if text not in self.known:
+            self.known[text] = len(self.texts)
+            self.texts.append(text)
+        if len(self.texts) > 1:
             self.codes[places] = self.known[text]
 
     def add(self, place: int, text: str) -> None:
