@@ -31,6 +31,7 @@ def six_terms(c: tuple[float, ...], x: Numbers) -> Numbers:
 
 @inlined
 def _twelve_terms(c: tuple[float, ...], x: Numbers) -> Numbers:
+    """Both halves are tuples of six, so `six_terms` is compiled only once."""
     square = x * x
     return six_terms(c[:6], x) + square * square * square * six_terms(c[6:], x)
 

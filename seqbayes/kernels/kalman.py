@@ -233,7 +233,7 @@ def forward_each(
 
     On a row, operation `k` uses the row `entries[k, row]` of its arguments, or is skipped if that is negative. `SCORE`
     adds its number to the log evidence. Once that is `-inf` or NaN it stays so, and the state means nothing.
-    `moving` is None if no operation is a move, which halves the time to compile.
+    `moving` is None if no operation is a move, which saves about a third of the time to compile.
     """
     size = len(unrolled) if len(unrolled) else size
     height, memory = len(beliefs) - 1, in_lanes(scratch)
