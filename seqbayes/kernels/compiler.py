@@ -1,11 +1,12 @@
 """Run a plain Python function as it is, or through numba once there is enough work to repay that."""
 
 import contextlib
+import contextvars
 import functools
 import hashlib
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -23,6 +24,7 @@ LOADED_SHARE = 0.1
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}, "no_cfunc_wrapper": True}
 _unregistered: list[tuple[Callable[..., Any], dict[str, Any]]] = []
 _looped: list[tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] = []
+_repeats = contextvars.ContextVar("repeats", default=0.0)
 
 # All that a kernel can call. It is read on import, since an upgrade may replace the files while this code runs.
 _FILES = (*sorted(Path(__file__).parent.rglob("*.py")), Path(__file__).parents[1] / "arrays.py")
@@ -49,6 +51,16 @@ def compiled_as(make_loop: Callable[[], Function], **options: Any) -> Callable[[
     return mark
 
 
+@contextlib.contextmanager
+def to_be_repeated(times: float) -> Iterator[None]:
+    """The jobs within will come about so many more times. If they would then be compiled, they are at once."""
+    token = _repeats.set(times)
+    try:
+        yield
+    finally:
+        _repeats.reset(token)
+
+
 class Kernel(Generic[Function]):
     """One loop, with a plain and a compiled way to run it."""
 
@@ -63,8 +75,9 @@ class Kernel(Generic[Function]):
 
         Argument types that are compiled apart are different variants: each has to earn its own compiling.
         """
-        self._plain_seconds[variant] += plain_seconds
         patience = PATIENCE_SECONDS * (LOADED_SHARE if "numba" in sys.modules else 1)
+        foreseen = plain_seconds * (1 + _repeats.get())
+        self._plain_seconds[variant] += foreseen if foreseen > patience else plain_seconds
         return self.compiled if self._plain_seconds[variant] > patience else self.plain
 
     @functools.cached_property

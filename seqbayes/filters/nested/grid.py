@@ -20,6 +20,7 @@ from seqbayes.filters.particle.cloud import Cloud
 from seqbayes.filters.particle.still.filter import StillParticles
 from seqbayes.filters.protocol import MOST_UNKNOWNS, USUAL, Filter, Record, Sampling, Scan
 from seqbayes.filters.steps import Steps
+from seqbayes.kernels.compiler import to_be_repeated
 from seqbayes.likelihoods import Moments
 from seqbayes.marginals.densities import on_faces, parity_classes
 
@@ -70,22 +71,23 @@ class NestedGrid(Nested[StillGrid]):
         while done < len(steps):
             room = max(_BLOCK, min(_FEWEST_ROWS * len(nested.outer.logs) * numbers, _LARGEST_BLOCK)) // numbers
             block = steps.take(slice(done, done + nested.outer.rows_at_once(room)))
-            held = None if is_due else nested._held(block)
+            held = None if is_due else nested._held(block, len(steps) - done - len(block))
             yield (scan := held or nested.one_row(steps, done))
             nested, done, is_due = scan.final, done + len(scan), bool(held) and len(scan) < len(block)
 
     @quiet
-    def _held(self, steps: Steps) -> Scan | None:
+    def _held(self, steps: Steps, rows_to_come: int) -> Scan | None:
         """The first rows, as many as the lattice holds. One on which a cell that matters dies goes the plain way."""
         points, before, log_weights = self._kept()
-        trail, size = before.after(steps, points, latest=False), len(points)
+        with to_be_repeated(rows_to_come / len(steps)):
+            trail, size = before.after(steps, points, latest=False), len(points)
         stack = trail.log_likelihoods.reshape(-1, size) + (self.outer.logs - before.log_likelihoods)
         cells = stack[:, : len(log_weights)]
         if not cells.min() > -np.inf:
             cells[(~(cells > -np.inf) & (log_weights > NEGLIGIBLE)).any(axis=1)] = np.nan
-        as_watched = watched(*(moments := moments_of(trail.batch)))
-        means, sds = (each.reshape(len(each), -1, size) for each in as_watched)
-        if (held := self.outer.held(stack, np.cumsum(observed_rows(steps)), inner=(means, sds))) is None:
+        means, sds = (each.reshape(len(each), -1, size)[..., : len(log_weights)] for each in moments_of(trail.batch))
+        as_watched = watched(means, sds)
+        if (held := self.outer.held(stack, np.cumsum(observed_rows(steps)), inner=as_watched)) is None:
             return None
         after, columns, estimate = held
 
@@ -94,11 +96,10 @@ class NestedGrid(Nested[StillGrid]):
             return self._with(after(row), self.inner.following(steps.take(slice(row + 1)), own))
 
         rows = len(columns["error"])
-        if estimate.inner_moments and as_watched[1] is moments[1]:
+        if estimate.inner_moments and as_watched[1] is sds:
             averages = estimate.inner_moments[0][:, :rows], estimate.inner_moments[1][:, :rows]
         else:
-            weights = estimate.masses(slice(rows)).reshape(rows, -1)
-            averages = self._averaged((moments[0][:, : rows * size], moments[1][:, : rows * size]), weights)
+            averages = self._averaged((means[:, :rows], sds[:, :rows]), estimate.masses(slice(rows)).reshape(rows, -1))
         return Scan(self._columns(columns, averages), on(rows - 1), replay=functools.cache(on))
 
     @classmethod

@@ -170,8 +170,8 @@ def watched(means: Array, sds: Array) -> Moments:
     if np.all(sds > _ROUNDING * np.abs(means)):
         return means, sds
     sds = np.maximum(sds, _ROUNDING * np.abs(means))
-    judged = sds > 0
-    return np.where(judged, means, 0.0), np.where(judged, sds, 1.0 * ~judged.any(axis=1, keepdims=True))
+    judged, points = sds > 0, tuple(range(1, sds.ndim))
+    return np.where(judged, means, 0.0), np.where(judged, sds, 1.0 * ~judged.any(axis=points, keepdims=True))
 
 
 def observed_rows(steps: Steps) -> Array:

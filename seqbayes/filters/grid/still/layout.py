@@ -67,7 +67,7 @@ def _cheapest(low: float, high: float, places: Array, steps: Array, fewest: int)
     centre = float(np.clip(np.average(places[near], weights=(steps[finest] / steps[near]) ** 4), low, high))
     widths = np.geomspace(steps[finest] * thresholds.SHORTEST_BEND, high - low, 20)
     distances = np.abs(places - centre)
-    lengths = np.array([max(thresholds.SHORTEST_BEND, np.max(np.hypot(width, distances) / steps)) for width in widths])
+    lengths = np.fmax(thresholds.SHORTEST_BEND, (np.hypot(widths[:, None], distances) / steps).max(axis=1))
     cells = lengths * (np.arcsinh((high - centre) / widths) + np.arcsinh((centre - low) / widths))
     best = int(np.argmin(cells))
     return Spacing(low, high, max(fewest, cells[best]), centre, widths[best]) if 2 * cells[best] < even.cells else even

@@ -82,7 +82,9 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
             break
         way = u[:, active, None] + (mode - u[:, active])[..., None] * _TOWARD_THE_TOP
         path = np.fmax(target.log_mass(chart, way), -np.inf)
-        rival[active] = parted = path.min(axis=1) < path[:, 0] - 0.01 - 1e-9 * np.abs(path[:, 0])
+        start, end = path[:, 0], path[:, -1]
+        rim = np.where(start < end + thresholds.ABOVE_THE_TOP, np.minimum(start, end), start)
+        rival[active] = parted = path.min(axis=1) < rim - 0.01 - 1e-9 * np.abs(rim)
         if not parted.any():
             break
         active, path = active[parted], path[parted]
