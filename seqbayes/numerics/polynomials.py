@@ -38,6 +38,19 @@ def basis(points: Array, degree: int) -> Array:
     return terms
 
 
+def _halves(points: Array, degree: int) -> list[Array]:
+    """The basis of each half of the variables. Few terms are then formed, and the rest is a product of matrices."""
+    return [basis(half, degree) for half in np.split(points, [len(points) // 2])]
+
+
+@functools.cache
+def _places_in_halves(variables: int, degree: int) -> list[list[int]]:
+    """For each half, which of its terms is a factor of each term of the whole."""
+    halves = np.split(exponents(variables, degree), [variables // 2], axis=1)
+    places = [{tuple(term): i for i, term in enumerate(exponents(half.shape[1], degree))} for half in halves]
+    return [[known[tuple(term)] for term in half] for known, half in zip(places, halves, strict=True)]
+
+
 @attrs.frozen(eq=False)
 class Polynomial:
     degree: int
@@ -50,18 +63,15 @@ class Polynomial:
         orthogonal, triangle = np.linalg.qr((basis(points, degree) * weights).T)
         projected = (values * weights) @ orthogonal
         misses = (values * weights - orthogonal @ projected) / (1 - dot(orthogonal, orthogonal))
-        halves = np.split(exponents(len(points), degree), [len(points) // 2], axis=1)
-        places = [{tuple(term): i for i, term in enumerate(exponents(half.shape[1], degree))} for half in halves]
-        coefficients = np.zeros(list(map(len, places)))
-        index = tuple([known[tuple(term)] for term in half] for known, half in zip(places, halves, strict=True))
-        coefficients[index] = np.linalg.solve(triangle, projected)
+        first, second = _places_in_halves(len(points), degree)
+        coefficients = np.zeros((max(first) + 1, max(second) + 1))
+        coefficients[first, second] = np.linalg.solve(triangle, projected)
         return cls(degree, coefficients), misses
 
     def __call__(self, points: Array) -> Array:
-        """With the variables in halves, few terms are formed, and the rest is one product of matrices."""
         values, step = np.empty(points.shape[1]), max(1, _BLOCK // self.coefficients.shape[1])
         for part in (slice(first, first + step) for first in range(0, len(values), step)):
-            first, second = (basis(half, self.degree) for half in np.split(points[:, part], [len(points) // 2]))
+            first, second = _halves(points[:, part], self.degree)
             values[part] = np.einsum("tp,tp->p", first, self.coefficients @ second)
         return values
 
@@ -73,25 +83,35 @@ def recombined(points: Array, weights: Array, degree: int) -> tuple[Array, Array
     """
     size, kept = count_terms(len(points), degree), np.arange(len(weights))
     while len(kept) > size:
-        groups, step = np.arange(len(kept)) % (2 * size), 2 * size * max(1, _BLOCK // (2 * size * size))
-        sums = np.zeros((size, 2 * size))
-        for part in (slice(first, first + step) for first in range(0, len(kept), step)):
-            terms = basis(points[:, kept[part]], degree) * weights[part]
-            sums += np.pad(terms, [(0, 0), (0, -terms.shape[1] % (2 * size))]).reshape(size, -1, 2 * size).sum(axis=1)
-        weights = weights * _thinning(sums[:, : len(kept)])[groups]
+        groups = min(2 * size, len(kept))
+        members, shares = (np.pad(each, (0, -len(kept) % groups)).reshape(-1, groups).T for each in (kept, weights))
+        parts = np.array_split(np.arange(groups), min(groups, 1 + members.size * size // (4 * _BLOCK)))
+        sums = np.vstack([_sums(points[:, members[part]], shares[part], degree) for part in parts])
+        weights = weights * np.resize(_thinning(sums), len(kept))
         kept, weights = kept[weights > 0], weights[weights > 0]
     return kept, weights
 
 
-def _thinning(columns: Array) -> Array:
-    """Factors that leave the sum of the columns as it is. None is negative, and only as many as the rows are not 0."""
-    scales = np.linalg.norm(columns, axis=0)
-    idle = np.linalg.qr((columns / scales).T, "complete").Q[:, len(columns) :].T.copy()
-    amounts = scales.copy()
-    for i, direction in enumerate(idle):
+def _sums(points: Array, weights: Array, degree: int) -> Array:
+    """Of each term, over each row of weighted points."""
+    first, second = (each.reshape(-1, *weights.shape) for each in _halves(points.reshape(len(points), -1), degree))
+    products = (first * weights).transpose(1, 0, 2) @ second.transpose(1, 2, 0)
+    return np.asarray(products[:, *_places_in_halves(len(points), degree)])
+
+
+def _thinning(rows: Array) -> Array:
+    """Factors that leave the sum of the rows as it is. None is negative, and only as many as the columns are not 0.
+
+    Each direction that changes no sum empties one row. Crout's elimination keeps those rows out of later directions.
+    """
+    scales = np.linalg.norm(rows, axis=1)
+    idle = np.linalg.qr(rows / scales[:, None], "complete").Q[:, rows.shape[1] :].T.copy()
+    amounts, free, multiples = scales.copy(), np.ones(len(rows)), np.zeros((len(idle), len(idle)))
+    for i in range(len(idle)):
+        idle[i] = direction = (idle[i] - multiples[i, :i] @ idle[:i]) * free
         spent = int(np.argmax(np.abs(direction) / np.where(amounts > 0, amounts, np.inf)))
-        if direction[spent]:
-            amounts = np.maximum(amounts - direction * (amounts[spent] / direction[spent]), 0.0)
-            idle[i + 1 :] -= np.outer(idle[i + 1 :, spent] / direction[spent], direction)
-        amounts[spent] = idle[i + 1 :, spent] = 0.0
+        if pivot := direction[spent]:
+            amounts = np.maximum(amounts - direction * (amounts[spent] / pivot), 0.0)
+            multiples[i + 1 :, i] = (idle[i + 1 :, spent] - multiples[i + 1 :, :i] @ idle[:i, spent]) / pivot
+        amounts[spent] = free[spent] = 0.0
     return np.asarray(amounts / scales)
