@@ -11,6 +11,7 @@ from scipy import integrate, special, stats
 
 import seqbayes as sb
 from seqbayes import dist
+from seqbayes.filters.grid.still import probes
 
 NOISE = np.random.default_rng(0).normal(size=200)
 
@@ -222,3 +223,10 @@ def test_mass_beyond_the_limits_is_loud_and_leaves_no_trace_in_the_evidence():
 def test_what_a_grid_cannot_hold_is_refused(priors, remedy):
     with pytest.raises(sb.ModelError, match=remedy):
         sb.Grid(priors)
+
+
+def test_a_peak_that_stands_between_cells_is_no_rival_to_itself(monkeypatch):
+    monkeypatch.setattr(probes, "climb", lambda *_: pytest.fail("there is one mode"))
+    scatter = dist.LogNormal(log_mean=0, log_sd=1)
+    belief = sb.Grid({"a": scatter, "b": scatter, "x": normal(0, 10)})
+    assert_moments(belief, "a", stats.lognorm(1).mean(), stats.lognorm(1).std())
