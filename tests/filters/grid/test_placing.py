@@ -230,3 +230,12 @@ def test_a_peak_that_stands_between_cells_is_no_rival_to_itself(monkeypatch):
     scatter = dist.LogNormal(log_mean=0, log_sd=1)
     belief = sb.Grid({"a": scatter, "b": scatter, "x": normal(0, 10)})
     assert_moments(belief, "a", stats.lognorm(1).mean(), stats.lognorm(1).std())
+
+
+def test_a_spike_whose_foot_stands_just_above_the_top_cell_is_found():
+    def log_likelihood(x):
+        return np.log(0.9 * stats.norm.pdf(0.4, x, 0.005) + 0.1 * stats.norm.pdf(0.4, x, 10))
+
+    belief = sb.Grid({"x": normal(0, 3)}).update(sb.LogLikelihood(log_likelihood))
+    evidence = stats.norm.pdf(0.4, 0, np.hypot(3, [0.005, 10])) @ [0.9, 0.1]
+    assert belief.log_evidence == approx(math.log(evidence), abs=1e-4)

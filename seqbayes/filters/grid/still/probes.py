@@ -82,9 +82,8 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
             break
         way = u[:, active, None] + (mode - u[:, active])[..., None] * _TOWARD_THE_TOP
         path = np.fmax(target.log_mass(chart, way), -np.inf)
-        start, end = path[:, 0], path[:, -1]
-        rim = np.where(start < end + thresholds.ABOVE_THE_TOP, np.minimum(start, end), start)
-        rival[active] = parted = path.min(axis=1) < rim - 0.01 - 1e-9 * np.abs(rim)
+        falls = path.min(axis=1) < path[:, 0] - 0.01 - 1e-9 * np.abs(path[:, 0])
+        rival[active] = parted = falls & ~_is_on_the_peak(path)
         if not parted.any():
             break
         active, path = active[parted], path[parted]
@@ -95,6 +94,13 @@ def rival_modes(target: Target, lattice: Lattice, starts: Array, top: Array) -> 
         widths[:, active] = narrower
     found = rival & np.isfinite(logs) & np.isfinite(u).all(axis=0)
     return chart.values_at(u[:, found]), (logs + np.log(3 * widths).sum(axis=0))[found], widths[:, found]
+
+
+def _is_on_the_peak(path: Array) -> Array:
+    """Whether each start is above the top cell only as its peak is. The way down from the foot of a spike would sag."""
+    rise = path[:, :1] - path[:, -1:]
+    chord = path[:, :1] - rise * _TOWARD_THE_TOP
+    return np.asarray(((rise < thresholds.ABOVE_THE_TOP) & (path > chord - 1e-3)).all(axis=1))
 
 
 @quiet

@@ -66,7 +66,7 @@ LAST_RESORT = 2**19  # cells that are tried before an observation is called impo
 LINE_POINTS = 200  # on each line through the mode: far finer than the survey, and still cheap
 RIVALS = 12  # local maxima taken from each lattice, since each must be climbed
 RIVAL_STEPS = 4, 6, 12, 24, 48  # most starts are on the slopes of the main mode, which a few steps show
-ABOVE_THE_TOP = 0.2  # nats by which a resolved peak can stand over its highest cell, with no valley between them
+ABOVE_THE_TOP = 0.2  # nats by which a resolved peak can stand over its highest cell
 LONGEST_CLIMB = 400  # steps, from 1e100 down a funnel
 
 # The divergence test.
