@@ -80,12 +80,14 @@ def recombined(points: Array, weights: Array, degree: int) -> tuple[Array, Array
     """The positions of a few of the points, and positive weights that give every such polynomial the same sum.
 
     No more are needed than it has terms (Caratheodory). Each round thins groups of points, and so halves their number.
+    The weights must be above about 1e-100.
     """
     size, kept = count_terms(len(points), degree), np.arange(len(weights))
     while len(kept) > size:
         groups = min(2 * size, len(kept))
+        # A row for each group, filled out with points of no weight.
         members, shares = (np.pad(each, (0, -len(kept) % groups)).reshape(-1, groups).T for each in (kept, weights))
-        parts = np.array_split(np.arange(groups), min(groups, 1 + members.size * size // (4 * _BLOCK)))
+        parts = np.array_split(np.arange(groups), min(groups, 1 + members.size * size // _BLOCK))
         sums = np.vstack([_sums(points[:, members[part]], shares[part], degree) for part in parts])
         weights = weights * np.resize(_thinning(sums), len(kept))
         kept, weights = kept[weights > 0], weights[weights > 0]
@@ -107,9 +109,10 @@ def _thinning(rows: Array) -> Array:
     scales = np.linalg.norm(rows, axis=1)
     idle = np.linalg.qr(rows / scales[:, None], "complete").Q[:, rows.shape[1] :].T.copy()
     amounts, free, multiples = scales.copy(), np.ones(len(rows)), np.zeros((len(idle), len(idle)))
+    least = 1e-12 * scales  # a row that a tie has emptied must still stop a step that would make it negative
     for i in range(len(idle)):
         idle[i] = direction = (idle[i] - multiples[i, :i] @ idle[:i]) * free
-        spent = int(np.argmax(np.abs(direction) / np.where(amounts > 0, amounts, np.inf)))
+        spent = int(np.argmax(np.abs(direction) / np.maximum(amounts, least)))
         if pivot := direction[spent]:
             amounts = np.maximum(amounts - direction * (amounts[spent] / pivot), 0.0)
             multiples[i + 1 :, i] = (idle[i + 1 :, spent] - multiples[i + 1 :, :i] @ idle[:i, spent]) / pivot

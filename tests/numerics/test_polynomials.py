@@ -45,3 +45,9 @@ def test_a_few_points_keep_every_moment(variables, degree, repeated):
     kept, own = recombined(points, weights, degree)
     assert len(kept) <= len(terms) and (own > 0).all()
     assert terms[:, kept] @ own == approx(terms @ weights, abs=1e-9)
+
+
+def test_ties_between_repeated_points_lose_no_weight():
+    points = np.random.default_rng(3).normal(size=(2, 8))[:, np.arange(1000) % 8]
+    kept, own = recombined(points, np.full(1000, 1e-3), 10)
+    assert monomials(points[:, kept], 10) @ own == approx(monomials(points, 10).mean(axis=1), rel=1e-8)
