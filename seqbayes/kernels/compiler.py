@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import hashlib
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -53,7 +54,7 @@ def compiled_as(make_loop: Callable[[], Function], **options: Any) -> Callable[[
 
 @contextlib.contextmanager
 def to_be_repeated(times: float) -> Iterator[None]:
-    """The jobs within will come about so many more times. If they would then be compiled, they are at once."""
+    """The jobs within will come about so many more times. So a kernel can tell early that it will be needed."""
     token = _repeats.set(times)
     try:
         yield
@@ -76,8 +77,10 @@ class Kernel(Generic[Function]):
         Argument types that are compiled apart are different variants: each has to earn its own compiling.
         """
         patience = PATIENCE_SECONDS * (LOADED_SHARE if "numba" in sys.modules else 1)
-        foreseen = plain_seconds * (1 + _repeats.get())
-        self._plain_seconds[variant] += foreseen if foreseen > patience else plain_seconds
+        self._plain_seconds[variant] += plain_seconds
+        # The first jobs of a series may be its largest, so they are a poor guide to the rest.
+        if self._plain_seconds[variant] > patience / 5 and plain_seconds * _repeats.get() > 2 * patience:
+            self._plain_seconds[variant] = math.inf
         return self.compiled if self._plain_seconds[variant] > patience else self.plain
 
     @functools.cached_property

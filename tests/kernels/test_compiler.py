@@ -21,10 +21,15 @@ def test_short_jobs_add_up_within_a_variant(kernel):
     assert chosen == [kernel.plain, kernel.plain, kernel.plain, "compiled"]
 
 
-def test_a_job_that_will_go_on_long_enough_is_compiled_at_once(kernel):
+def test_a_job_that_will_go_on_long_enough_is_compiled_early(kernel):
     with compiler.to_be_repeated(20):
-        assert kernel.choose(0.1) == "compiled"
+        assert [kernel.choose(0.15), kernel.choose(0.15)] == [kernel.plain, "compiled"]
     assert [kernel.choose(0.1), kernel.choose(0.1, "another")] == ["compiled", kernel.plain]
+
+
+def test_a_large_first_job_is_not_taken_for_the_rest(kernel):
+    with compiler.to_be_repeated(50):
+        assert {kernel.choose(seconds) for seconds in [0.1, *[0.01] * 50]} == {kernel.plain}
 
 
 def test_work_that_is_foreseen_does_not_count_twice(kernel):
