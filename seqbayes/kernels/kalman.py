@@ -16,6 +16,7 @@ from seqbayes.kernels.square_root import Flat, factor, move, move_again, narrow,
 MOVE, READ, PULL, WIDEN, SCORE, SETTLE = range(6)
 KIND, START, ROW_STRIDE, FILTER_STRIDE, LENGTH = 0, 1, 5, 9, 13
 """The columns of a layout. Each after the first begins four: one for each argument of the operation."""
+_REST_ROWS = 8  # between two looks at whether the covariance has come to rest
 
 
 @sized
@@ -120,9 +121,10 @@ def forward(
             for i in range(len(state)):
                 state[i] = beliefs[i, key]
             while row < end:
-                gain, at, steady = 0.0, row - first, alike
-                for i in range(size, state_size(size)):
-                    before[i] = state[i]
+                gain, at, steady = 0.0, row - first, alike and row % _REST_ROWS == 0
+                if steady:
+                    for i in range(size, state_size(size)):
+                        before[i] = state[i]
                 for k in range(len(layout)):
                     number, own = tail(pool, _place(layout, k, 0, at))[0], tail(works, k * (size + 2))
                     if math.isnan(number):
@@ -142,8 +144,9 @@ def forward(
                 if trail.shape[1]:
                     _store(trail, row, state, log_evidence, size)
                 row += 1
-                for i in range(size, state_size(size)):
-                    steady &= (before[i] == state[i]) & (i >= 2 * size or state[i] > 0)
+                if steady:
+                    for i in range(size, state_size(size)):
+                        steady &= (before[i] == state[i]) & (i >= 2 * size or state[i] > 0)
                 while steady and row < end:  # the covariance has come to rest, and so have the gains
                     gain = _repeat(state, before, layout, pool, matrices, row - first, works, size)
                     steady = abs(gain) < math.inf

@@ -18,3 +18,5 @@ def _unoptimised(typing: Any, target: Any, _: None, *rest: Any) -> Any:
 
 
 sized = helper(forceinline=True, pipeline_class=_unoptimised)
+in_order = helper(forceinline=True, pipeline_class=_unoptimised, fastmath={"contract", "nsz"})
+"""Likewise, but sums keep their order. Vectors gain nothing on a few numbers that were just written one by one."""

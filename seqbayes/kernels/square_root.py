@@ -17,7 +17,7 @@ import numpy as np
 from seqbayes.kernels.compiler import compiled_as, helper
 from seqbayes.kernels.elementary import positive_log
 from seqbayes.kernels.lanes import ROUNDING, Real, anywhere, ratio, snap, where
-from seqbayes.kernels.sized import sized
+from seqbayes.kernels.sized import in_order
 
 Flat: TypeAlias = Any
 
@@ -28,35 +28,35 @@ VANISHED = 1e-302
 LOG_TWO_PI = math.log(2 * math.pi)
 
 
-@sized
+@in_order
 def state_size(size: int) -> int:
     return size * (size + 3) // 2
 
 
-@sized
+@in_order
 def work_size(size: int) -> int:
     return size * (size + 4)
 
 
-@sized
+@in_order
 def column(j: int, size: int) -> int:
     """`L[i, j]` is `state[column(j, size) + i]`, for `i > j`."""
     return 2 * size + j * (2 * size - 3 - j) // 2 - 1
 
 
-@sized
+@in_order
 def factor(noise: Flat, root: Flat, work: Flat, size: int) -> None:
     """Give a state the covariance `root @ root.T`."""
     for i in range(size, state_size(size)):
         noise[i] = 0.0
-    work[size] = 1.0  # of the type that `move` gives to `_add`, which is then compiled only once
     for k in range(size):
+        work[k] = 1.0
         for i in range(size):
-            work[i] = root[i * size + k]
-        _add(noise, work, work[size], size)
+            work[size + i * size + k] = root[i * size + k]
+    _add(noise, work, size)
 
 
-@sized
+@in_order
 def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size: int) -> None:
     """Make `x` into `matrix @ x + offset`, plus noise with the covariance of another state.
 
@@ -71,7 +71,7 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size:
             variance = snap(variance, VANISHED)
         state[1] = noise[1] + variance
         return
-    bulks, means, weights, columns = size, 2 * size, 3 * size, 4 * size  # after the sums of a row of `matrix @ L`
+    bulks, means, weights, product = size, 2 * size, 3 * size, 4 * size  # after the sums of a row of `matrix @ L`
     for i in range(size):
         mean, bulk = offset[i], abs(offset[i])
         for j in range(size):
@@ -87,17 +87,16 @@ def move(state: Flat, matrix: Flat, offset: Flat, noise: Flat, work: Flat, size:
                     work[j] = work[j] + term
                     work[bulks + j] = work[bulks + j] + abs(term)
         for j in range(size):
-            work[columns + j * size + i] = snap(work[j], ROUNDING * work[bulks + j])
+            work[product + i * size + j] = snap(work[j], ROUNDING * work[bulks + j])
         work[means + i] = where(state[size + i] == 0, snap(mean, ROUNDING * bulk), mean)
     for i in range(size):
         state[i], work[weights + i] = work[means + i], state[size + i]
     for i in range(size, state_size(size)):
         state[i] = noise[i]
-    for k in range(size):
-        _add(state, work[columns + k * size :], work[weights + k], size)
+    _add(state, work[weights:], size)
 
 
-@sized
+@in_order
 def move_again(state: Flat, matrix: Flat, offset: Flat, work: Flat, size: int) -> Real:
     """What `move` does to the mean, if no variance is zero. Returns the bulk of the terms, which may overflow."""
     bulk = 0.0
@@ -114,32 +113,38 @@ def move_again(state: Flat, matrix: Flat, offset: Flat, work: Flat, size: int) -
     return bulk
 
 
-@sized
-def _add(state: Flat, vector: Flat, weight: Real, size: int) -> None:
-    """Add `weight * outer(vector, vector)` to the covariance. Each independent part takes its share in turn."""
+@in_order
+def _add(state: Flat, given: Flat, size: int) -> None:
+    """Add `A @ diag(weights) @ A.T` to the covariance, given the weights and then `A`, which are both used up.
+
+    Each independent part takes its share of every column in turn. In that order, no division waits for the last.
+    """
     for j in range(size):
-        entry = vector[j]
-        if anywhere(entry != 0):
-            share, old, below = entry * weight, state[size + j], column(j, size)
-            added = snap(share * entry, VANISHED)
-            if anywhere(added != 0):
-                entry = where(added != 0, entry, 0.0)  # a lane with nothing to add stays as it would alone
-                share = entry * weight
-                state[size + j] = variance = old + added
-                gain = ratio(share, variance, 0.0)
-                if not anywhere((old != 0) | (added == 0)):  # a part that is empty takes all that is left
-                    for i in range(size - 1, j, -1):
-                        state[below + i] = gain * vector[i]
-                    return
-                stay = ratio(old, variance, 1.0)
-                weight = weight * stay
+        variance, below = state[size + j], column(j, size)
+        for k in range(size):
+            entry, weight, old = given[size + j * size + k], given[k], variance
+            if not anywhere(entry != 0):
+                continue
+            added = entry * weight * entry
+            adds = (added >= VANISHED) | (added != added)
+            if not anywhere(adds):
+                continue
+            variance = where(adds, old + added, old)  # a lane with nothing to add stays as it would alone
+            gain = where(adds, entry * weight / variance, 0.0)
+            if not anywhere(where(adds, old, 1.0) != 0):  # a part that is empty takes all that is left
                 for i in range(size - 1, j, -1):
-                    own, other = state[below + i], vector[i]
-                    state[below + i] = snap(stay * own + gain * other, ROUNDING * stay * own)
-                    vector[i] = snap(other - entry * own, ROUNDING * other)
+                    state[below + i], given[size + i * size + k] = gain * given[size + i * size + k], 0.0
+                continue
+            entry, stay = where(adds, entry, 0.0), where(adds, old / variance, 1.0)
+            given[k] = weight * stay
+            for i in range(size - 1, j, -1):
+                own, other = state[below + i], given[size + i * size + k]
+                state[below + i] = snap(stay * own + gain * other, ROUNDING * stay * own)
+                given[size + i * size + k] = snap(other - entry * own, ROUNDING * other)
+        state[size + j] = variance
 
 
-@sized
+@in_order
 def narrow(state: Flat, value: Real, slopes: Flat, variance: Real, gain: Flat, size: int) -> tuple[Real, Real]:
     """A reading's effect on the covariance. Returns its residual and its variance, by which `gain` is to be divided."""
     if size == 1:  # the same arithmetic, with no loops to slow a single step
@@ -166,7 +171,7 @@ def narrow(state: Flat, value: Real, slopes: Flat, variance: Real, gain: Flat, s
     return residual, variance
 
 
-@sized
+@in_order
 def read(state: Flat, value: Real, slopes: Flat, sd: Real, log_constant: Real, gain: Flat, size: int) -> Real:
     """Condition on `value ~ Normal(slopes @ x, sd)`. Returns the log evidence, which is `-inf` for a contradiction.
 
@@ -185,7 +190,7 @@ def read(state: Flat, value: Real, slopes: Flat, sd: Real, log_constant: Real, g
     return log_constant - 0.5 * (log_scale + residual / variance * residual)
 
 
-@sized
+@in_order
 def read_again(state: Flat, value: Real, slopes: Flat, log_constant: Real, gain: Flat, size: int) -> Real:
     """What `read` does to the mean, given the `gain` that it left on meeting the same covariance, slopes and sd."""
     residual = value

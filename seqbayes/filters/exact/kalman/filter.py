@@ -350,7 +350,7 @@ def _listed_step(move: Move, unknowns: tuple[str, ...]) -> tuple[list[float], ..
     if (step := move.as_linear(unknowns)) is None:
         return None
     noise = [0.0] * square_root.state_size(size := len(unknowns))
-    square_root.factor(noise, step.noise_root.ravel().tolist(), [0.0] * (size + 1), size)
+    square_root.factor(noise, step.noise_root.ravel().tolist(), [0.0] * square_root.work_size(size), size)
     return step.matrix.ravel().tolist(), step.offset.tolist(), noise, [0.0] * square_root.work_size(size)
 
 
