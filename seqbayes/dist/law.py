@@ -47,6 +47,15 @@ class Law(ABC):
         low, high = self.support()
         return unless(y >= high, -np.inf, unless((y < low) | (y == -np.inf), 0.0, self._log_sf(y)))
 
+    def pdf(self, y: Numbers) -> Numbers:
+        return np.exp(self.log_pdf(y))
+
+    def cdf(self, y: Numbers) -> Numbers:
+        return np.exp(self.log_cdf(y))
+
+    def sf(self, y: Numbers) -> Numbers:
+        return np.exp(self.log_sf(y))
+
     @quiet
     def log_between(self, low: Numbers, high: Numbers) -> Numbers:
         """`log P(low < Y <= high)`, taken from the nearer tail."""

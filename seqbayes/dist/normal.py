@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from scipy import special
 
-from seqbayes.arrays import Array, Numbers, quiet, side_by_side
+from seqbayes.arrays import Array, Numbers, everywhere, quiet, side_by_side
 from seqbayes.dist.distribution import Family
 from seqbayes.dist.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from seqbayes.dist.law import Law
@@ -38,7 +38,17 @@ class NormalLaw(Law):
         return (-LOG_ROOT_TWO_PI - np.log(self.scale)) - np.square((y - self.loc) * np.divide(_ROOT_HALF, self.scale))
 
     def _standard(self, y: Numbers) -> Numbers:
-        return np.where((self.scale == 0) & (y == self.loc), np.inf, np.divide(y - self.loc, self.scale))
+        scores = np.divide(y - self.loc, self.scale)
+        return scores if everywhere(self.scale != 0) else np.where((self.scale == 0) & (y == self.loc), np.inf, scores)
+
+    @quiet
+    def cdf(self, y: Numbers) -> Numbers:
+        """Twice as quick as by its log, and as accurate until it underflows."""
+        return special.ndtr(self._standard(y))
+
+    @quiet
+    def sf(self, y: Numbers) -> Numbers:
+        return special.ndtr(-self._standard(y))
 
     def just_below(self, y: Numbers) -> Numbers:
         return np.nextafter(y, -np.inf) if isinstance(self.scale, float) and self.scale == 0 else y
@@ -74,6 +84,14 @@ class NormalLaw(Law):
 @attrs.frozen(eq=False)
 class LogNormalLaw(LogScaleLaw):
     log: NormalLaw
+
+    @quiet
+    def cdf(self, y: Numbers) -> Numbers:
+        return self.log.cdf(np.log(np.maximum(y, 0)))
+
+    @quiet
+    def sf(self, y: Numbers) -> Numbers:
+        return self.log.sf(np.log(np.maximum(y, 0)))
 
     @quiet
     def from_normal(self, z: Numbers) -> Numbers:

@@ -55,7 +55,7 @@ class TruncatedLaw(Law):
 
     def _from_whole(self, p: Numbers, q: Numbers) -> Numbers | None:
         """The value with `p` below it and `q` above, from the whole law's quantiles if they can resolve it."""
-        under, over = np.exp(self.whole.log_cdf(self.low)), np.exp(self.whole.log_sf(self.high))
+        under, over = self.whole.cdf(self.low), self.whole.sf(self.high)
         mass = np.exp(self.log_mass)
         if self.discrete or not np.all(mass > 1e-6 * np.minimum(under, over) + 1e-200):
             return None

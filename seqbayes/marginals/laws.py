@@ -38,7 +38,7 @@ class OfLaw(Univariate):
         return float(self._law.mode()) + 0.0
 
     def tail(self, x: Array, *, upper: bool) -> Array:
-        return np.asarray(np.exp(self._law.log_sf(x) if upper else self._law.log_cdf(x)))
+        return np.asarray(self._law.sf(x) if upper else self._law.cdf(x))
 
     @quiet
     def density(self, x: Array) -> Array:

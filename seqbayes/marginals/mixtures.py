@@ -18,14 +18,14 @@ from seqbayes.marginals.points import Labelled, Points, in_blocks, of_points, pi
 from seqbayes.marginals.thresholds import NEGLIGIBLE, ROUGH_SHARE, SMALL, UNSEEN
 from seqbayes.marginals.univariate import SKETCH_LEVELS, Delegating, Integrated, Undefined, Univariate
 
-Formula: TypeAlias = Literal["log_cdf", "log_sf", "log_pdf"]
+Formula: TypeAlias = Literal["cdf", "sf", "pdf"]
 
 _SCORES = special.ndtri((np.arange(8) + 0.5) / 8)[:, None]
 
 
 def chances_by(formula: Formula, law: Law, x: Numbers) -> Array:
     """A law's tail or density, with zero where it is undefined."""
-    return np.asarray(np.fmax(np.exp(getattr(law, formula)(x)), 0))
+    return np.asarray(np.fmax(getattr(law, formula)(x), 0))
 
 
 class MixedLaws(Integrated):
@@ -52,10 +52,10 @@ class MixedLaws(Integrated):
         return in_blocks(average, x, len(self._weights))
 
     def tail(self, x: Array, *, upper: bool) -> Array:
-        return np.minimum(self._average("log_sf" if upper else "log_cdf", x), 1)
+        return np.minimum(self._average("sf" if upper else "cdf", x), 1)
 
     def density(self, x: Array) -> Array:
-        return self._average("log_pdf", x)
+        return self._average("pdf", x)
 
     def support(self) -> tuple[float, float]:
         low, high = self.law.support()

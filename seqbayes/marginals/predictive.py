@@ -63,7 +63,7 @@ class Predictive(MixedLaws):
     def check_levels(self, levels: Array) -> None:
         tails = np.minimum(levels, 1 - levels)
         for level in levels[(tails > 0) & (tails < QUANTILE_MARGIN * self._joint.unseen)]:
-            terms = self._cells.terms("log_cdf" if level < 0.5 else "log_sf", self.quantile(np.array([level])))[0]
+            terms = self._cells.terms("cdf" if level < 0.5 else "sf", self.quantile(np.array([level])))[0]
             if QUANTILE_MARGIN * self._joint.beyond(terms * self._cells.weights) > min(level, 1 - level):
                 return self.warn(FAR_QUANTILE)
         return None
@@ -90,7 +90,7 @@ class Predictive(MixedLaws):
     def _along_lines(self, formula: Formula, x: float, level: int) -> tuple[float, float]:
         def log_odds(scope: Scope) -> Numbers:
             law, valid = self._distribution.bind(scope)
-            return np.where(valid, special.logit(np.clip(np.exp(law.log_cdf(x)), CERTAIN, 1 - CERTAIN)), np.nan)
+            return np.where(valid, special.logit(np.clip(law.cdf(x), CERTAIN, 1 - CERTAIN)), np.nan)
 
         def sums(segments: Segments) -> Array:
             law, valid = self._distribution.bind(self._joint.values(segments.index(segments.nodes)))
@@ -107,10 +107,10 @@ class Predictive(MixedLaws):
             if not len(segments):
                 break
         total = sums(segments := segments.joined(done))
-        if total[:, 0].sum() < thresholds.SMALL * total[:, 1].sum() and (formula != "log_pdf" or self.discrete):
+        if total[:, 0].sum() < thresholds.SMALL * total[:, 1].sum() and (formula != "pdf" or self.discrete):
             total = sums(segments.for_tails())
         answer, deviation = (float(part[0]) for part in pool(total[:, :1], total[:, 1:]))
-        if formula == "log_pdf":
+        if formula == "pdf":
             return answer, deviation if self.discrete else deviation * (np.ptp(self.sketch()[[16, 48]]) / 10)
         return answer, max(deviation, integrals.relative_disagreement(deviation, answer)) if level == 0 else deviation
 
@@ -152,7 +152,7 @@ def is_smooth(
 
     ripples = (ndimage.correlate1d(terms, _EIGHTH, axis, mode="nearest") for axis in range(1, terms.ndim))
     ripple = sum(mean(np.abs(each)) for each in ripples)
-    if formula == "log_pdf":
+    if formula == "pdf":
         return np.asarray(ripple < 1e-3 * answers)
     smaller = np.minimum(answers, np.maximum(1 - answers, 1e-3))  # nearer to 1, the other tail is asked
     smooth: Array = ripple <= np.minimum(SMOOTH_RIPPLE, thresholds.RIPPLE_SHARE * smaller)
@@ -163,9 +163,9 @@ def is_smooth(
 
 def _stays_negligible(formula: Formula, law: Law, x: Array) -> Array:
     """Terms that have all underflowed show no ripple. Their logs still show whether they could peak between cells."""
-    logs = np.asarray(getattr(law, formula)(x))
+    logs = np.asarray(getattr(law, f"log_{formula}")(x))
     cells = tuple(range(1, logs.ndim))
     bends = sum(np.abs(np.diff(logs, 2, axis)).max(cells, initial=0) for axis in cells)
     low, high = law.support()
-    outside = x <= np.min(low) if formula == "log_cdf" else x >= np.max(high)
+    outside = x <= np.min(low) if formula == "cdf" else x >= np.max(high)
     return np.asarray(outside.ravel() | (logs.max(cells) + bends < math.log(thresholds.TINY)))

@@ -20,9 +20,9 @@ def chance_of_range(
     if np.isnan(low).any() or np.isnan(high).any() or (law := law_of(quantity)) is None:
         return None
     if np.all(low == -np.inf):
-        return np.exp(law.log_cdf(high))
+        return law.cdf(high)
     if np.all(high == np.inf):
-        return np.exp(law.log_sf(low))
+        return law.sf(low)
     return np.exp(law.log_between(low, np.maximum(low, high)))
 
 

@@ -36,12 +36,8 @@ class Tails:
     def of(cls, source: Law | Univariate | Predictions | Mixtures) -> "Tails":
         if not isinstance(source, Law):
             return cls(source.cdf, source.sf, source.between, source.pmf if source.discrete else None)
-        return cls(
-            lambda y: np.exp(source.log_cdf(y)),
-            lambda y: np.exp(source.log_sf(y)),
-            lambda low, high: np.exp(source.log_between(low, high)),
-            (lambda y: np.exp(source.log_pdf(y))) if source.discrete else None,
-        )
+        exactly = source.pdf if source.discrete else None
+        return cls(source.cdf, source.sf, lambda low, high: np.exp(source.log_between(low, high)), exactly)
 
     def below(self, y: Numbers) -> Numbers:
         return self.at_most(self._just_below(y))

@@ -56,6 +56,8 @@ def assert_same_law(law, truth):
     y = np.r_[y, y + 0.5, -100]
     assert law.log_pdf(y) == approx(truth.logpmf(y) if law.discrete else truth.logpdf(y), rel=1e-8, abs=1e-9)
     assert np.exp([law.log_cdf(y), law.log_sf(y)]) == approx(np.array([truth.cdf(y), truth.sf(y)]), abs=1e-10)
+    ends = np.r_[y, -np.inf, 0, np.inf]
+    assert np.array([law.cdf(ends), law.sf(ends)]) == approx(np.array([truth.cdf(ends), truth.sf(ends)]), abs=1e-10)
     assert np.exp([law.log_cdf(-np.inf), law.log_sf(-np.inf), law.log_cdf(np.inf)]).tolist() == [0, 1, 1]
     assert law.log_pdf(law.mode()) >= law.log_pdf(y).max() - 1e-9
 

@@ -220,7 +220,7 @@ class NextObservation(Subject):
             terms = np.exp(logs) if comparison == "==" else -np.expm1(logs)
         else:
             limit = law.just_below(limit) if comparison in ("<", ">=") else limit
-            terms = chances_by("log_cdf" if "<" in comparison else "log_sf", law, np.asarray(limit))
+            terms = chances_by("cdf" if "<" in comparison else "sf", law, np.asarray(limit))
         return np.broadcast_to(np.where(valid, terms, 0.0), shape_of(scope or self.draws.scope))
 
     def refined(self, comparison: str, limits: list[Any]) -> Iterator[float | None]:

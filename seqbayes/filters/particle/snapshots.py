@@ -218,4 +218,4 @@ class CloudPredictions(Predictions):
 
     def _is_sure(self, formula: Formula, x: Array, terms: Array, chances: Array) -> Array:
         resolved = self._resolves(terms, lambda law: chances_by(formula, law, self._snapshots.by_row(x)))
-        return np.asarray(resolved | (chances > 1 - SMALL) & (formula != "log_pdf"))
+        return np.asarray(resolved | (chances > 1 - SMALL) & (formula != "pdf"))

@@ -158,16 +158,16 @@ class Predictions(Marginals):
         return np.where(likely, 1 - self._chance(far, x), chances) if likely.any() else chances
 
     def cdf(self, x: Numbers) -> Array:
-        return self._tail("log_cdf", "log_sf", x)
+        return self._tail("cdf", "sf", x)
 
     def sf(self, x: Numbers) -> Array:
-        return self._tail("log_sf", "log_cdf", x)
+        return self._tail("sf", "cdf", x)
 
     def between(self, low: Numbers, high: Numbers) -> Array:
         return np.asarray(tail_difference(self.cdf, self.sf, low, high))
 
     def pmf(self, x: Numbers) -> Array:
-        return self._chance("log_pdf", x)
+        return self._chance("pdf", x)
 
     @quiet
     def quantile(self, p: Array) -> Array:
@@ -184,7 +184,7 @@ class Predictions(Marginals):
 
     def _inverse(self, p: Array, *, upper: bool) -> Array:
         """A search on the normal score of the nearer tail, which is nearly straight."""
-        formula: Formula = "log_sf" if upper else "log_cdf"
+        formula: Formula = "sf" if upper else "cdf"
         targets, sign = special.ndtri(p) - thresholds.SCORE_TIE, -1 if upper else 1
         terms = np.empty(self._snapshots.weights.shape)  # at each row's latest trial
 
