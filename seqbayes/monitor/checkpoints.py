@@ -38,11 +38,13 @@ def keep(store: Store, key: str, before: Checkpoint | None, after: Checkpoint, r
     long batch, whose arrays it may hold on to.
     """
     store.waiting.pop(key, None)
-    if before and rows < _MOST_BEHIND and after.step // _MOST_BEHIND == before.step // _MOST_BEHIND:
-        store.waiting[key] = after
-        flush(store, leaving=_MOST_WAITING)
-    else:
+    if before is None or rows >= _MOST_BEHIND:
         _write(store, key, after)
+        return
+    if after.step // _MOST_BEHIND > before.step // _MOST_BEHIND:
+        _write(store, key, after)
+    store.waiting[key] = after
+    flush(store, leaving=_MOST_WAITING)
 
 
 def flush(store: Store, leaving: int = 0) -> None:

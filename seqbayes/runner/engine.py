@@ -54,9 +54,12 @@ def follow(series: Series, needs: Needs) -> Iterator[Piece]:
     if not isinstance(series.priors, Batch):
         for key in range(len(series.starts) - 1):
             yield from _follow_key(series.prior(key), series, series.rows_of(key), needs)
-        return
-    for keys, steps, starts in _blocks(series):
-        yield from _follow_batch(series, series.priors.take(keys), steps, starts, needs)
+    elif len(series.steps) == 1:  # as a live feed has: a kernel takes longer to set up than one step does
+        piece = _one_row(series.prior(0), series.steps, 0, needs, series.sampling_at(0))
+        yield attrs.evolve(piece, filters=piece.final.batch() or piece.final)
+    else:
+        for keys, steps, starts in _blocks(series):
+            yield from _follow_batch(series, series.priors.take(keys), steps, starts, needs)
 
 
 def _blocks(series: Series) -> Iterator[tuple[slice, Steps, Array]]:

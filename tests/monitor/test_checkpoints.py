@@ -42,7 +42,7 @@ def test_a_belief_is_written_at_its_first_row_now_and_then_and_on_closing(scenar
     with sb.Monitor(scenario(SENSORS), tmp_path / "s.db") as monitor:
         for row in readings(19, sensors=1):
             monitor.add(row)
-    assert ([point.step for *_, point in written], len(read)) == ([1, 8, 16, 19], 3)
+    assert ([point.step for *_, point in written], len(read)) == ([1, 8, 16, 19], 1)
 
 
 def test_a_call_that_fails_late_leaves_the_waiting_beliefs_as_they_were(scenario, tmp_path, monkeypatch):

@@ -204,7 +204,7 @@ class MovingGrid(GridFilter):
 
     @quiet
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
-        if self.quality.unknowns > 1 or steps.may_round:
+        if self.quality.unknowns > 1 or steps.may_round or len(steps) < 2:
             return None
         return Scan.joined(self._scans(steps, keep=keep), keep=keep)
 

@@ -111,7 +111,7 @@ class Bootstrap(Stepwise):
     def scan(self, steps: Steps, *, keep: bool = False) -> Scan | None:
         growing = [move for move in steps.moves if sizes.least_for(move, self.least, len(self.unknowns)) > self.least]
         steps = steps.before(growing)
-        if self.finite_moments or not len(steps):
+        if self.finite_moments or len(steps) < 2:  # a live feed would trace the model again for each row
             return None
         seconds = len(steps) * (ROW_SECONDS + PARTICLE_SECONDS * self.cloud.rows.size)
         if steps.may_round or self.layout.states or run_passes.choose(seconds) is run_passes.plain:
