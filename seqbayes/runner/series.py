@@ -1,5 +1,6 @@
 """What is to be run: rows sorted by key and time, their times, their steps, and a prior for each key."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -67,8 +68,8 @@ class Clock:
         """Numbers, whole if they all are; or ISO text, with no time of day at midnight."""
         import polars as pl
 
-        if self.dated and len(self.ticks) == 1 and self.ticks[0] % 1e6 == 0:  # a live feed: polars is slow to start
-            return pl.Series("time", [str(self.times.astype("datetime64[s]")[0]).removesuffix("T00:00:00")], pl.String)
+        if self.dated and len(self.ticks) == 1 and not np.isnan(self.ticks[0]):  # a live feed: polars is slow to start
+            return pl.Series("time", [re.sub(r"(T00:00:00)?\.0{6}$|000$", "", str(self.times[0]))], pl.String)
         ticks = pl.Series("time", self.ticks, nan_to_null=True)
         if self.dated:
             text = ticks.cast(pl.Int64).cast(pl.Datetime("us")).dt.to_string("%Y-%m-%dT%H:%M:%S%.f")

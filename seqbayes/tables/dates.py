@@ -4,6 +4,7 @@ A date is three tokens and perhaps a clock time. A four-digit year or a month's 
 leaves `01/02/2024`, whose order the whole column must show: one day past the 12th settles it for every row.
 """
 
+import datetime
 import re
 
 import numpy as np
@@ -43,19 +44,16 @@ _CENTURY_TURNS = 50  # Records reach further back than forward: 49 is 2049, and 
 _QUICK_FORMS = {
     r"\d{4}-\d\d-\d\d": "%Y-%m-%d",
     **{
-        rf"\d{{4}}-\d\d-\d\d{gap}\d\d:\d\d{shape}": f"%Y-%m-%d{gap}%H:%M{form}"
+        rf"\d{{4}}-\d\d-\d\d{gap}\d\d:\d\d{seconds}{zone}": f"%Y-%m-%d{gap}%H:%M{seconds_form}{zone_form}"
         for gap in "T "
-        for shape, form in {
-            "": "",
-            r":\d\d": ":%S",
-            r":\d\dZ": ":%SZ",
-            r":\d\d\.\d+": ":%S%.f",
-            r":\d\d[-+]\d\d:\d\d": ":%S%:z",
-        }.items()
+        for seconds, seconds_form in {"": "", r":\d\d": ":%S", r":\d\d\.\d+": ":%S%.f"}.items()
+        for zone, zone_form in {"": "", "Z": "Z", r"[-+]\d\d:\d\d": "%:z"}.items()
     },
 }
 """The ISO forms in which long logs are kept. Polars reads them several times faster than the patterns below."""
-_PLAIN_ISO = re.compile(r"[1-9]\d{3}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?", re.ASCII)
+_PLAIN_ISO = re.compile(
+    r"[1-9]\d{3}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?(?:Z|[-+]\d\d:[0-5]\d)?)?", re.ASCII
+)
 
 _CLOCK = r"(?i)^(.*?)(?:t|,? +| at )(\d\d?:\d\d.*)$"
 _RESPELLINGS = {
@@ -103,7 +101,7 @@ def date_clues(cells: pl.Series) -> frozenset[str]:
     """What some cell proves (an order of day and month, or offsets), and the `LIKE_NUMBERS` that one rules out."""
     cells = present(cells)
     if cells.is_empty() or _few_and_plain(cells):
-        return frozenset(LIKE_NUMBERS)
+        return patterns_in(cells, {OFFSETS: _CLUES[OFFSETS]}).union(LIKE_NUMBERS)
     first = as_digits(cells.head(1)).item()
     clues = {
         form
@@ -152,6 +150,8 @@ def as_digits(cells: pl.Series) -> pl.Series:
     if cells.dtype == pl.String:
         return cells
     text = cells.cast(pl.String)
+    if cells.dtype.is_float() and len(text) <= FEW_CELLS:
+        return pl.Series(text.name, [cell and cell.removesuffix(".0") for cell in text.to_list()], pl.String)
     return text.str.strip_suffix(".0") if cells.dtype.is_float() else text
 
 
@@ -160,13 +160,15 @@ def _few_and_plain(cells: pl.Series) -> bool:
 
 
 def few_iso_dates(text: pl.Series) -> Array | None:
-    """The moments of a few cells, if all are sound ISO dates with no time zone, as a live feed's mostly are."""
+    """The moments of a few cells, if all are sound ISO dates, as a live feed's mostly are."""
     if not _few_and_plain(text):
         return None
     try:
-        return np.array(text.to_list(), "datetime64[us]")
-    except ValueError:
+        moments = list(map(datetime.datetime.fromisoformat, text.to_list()))
+        in_utc = [each.astimezone(datetime.UTC).replace(tzinfo=None) if each.tzinfo else each for each in moments]
+    except (ValueError, OverflowError):
         return None
+    return np.array(in_utc, "datetime64[us]")
 
 
 def parse_dates(text: pl.Series, clues: frozenset[str], form: str | None) -> pl.Series:

@@ -59,9 +59,14 @@ _WITH_LIMIT = (
 )
 
 
+def _may_hold_numbers(text: pl.Series) -> bool:
+    """A column of words is spared the long patterns, which take polars milliseconds to compile."""
+    return bool(patterns_in(text, {"figure": "(?i)[0-9]|^true$|^false$"}))
+
+
 def as_bounds(text: pl.Series) -> pl.Series:
     """The cells, with each non-detect that has a limit (`ND<10`, `ND(0.5)`, `0.5 U`) written as a bound."""
-    if not patterns_in(text, {"lettered": "^[A-Za-z<]|[A-Za-z)]$"}):
+    if not (patterns_in(text, {"lettered": "^[A-Za-z<]|[A-Za-z)]$"}) and _may_hold_numbers(text)):
         return text
     return text.str.replace(_WITH_LIMIT, "<${1}${2}${3}${4}")
 
@@ -108,7 +113,7 @@ def decimal_marks(column: frozenset[str], file: frozenset[str], separator: str |
 def parse_numbers(text: pl.Series, marks: dict[str, str], stated: str | None) -> pl.Series:
     """Each cell's number or limit, or null. `stated` is the user's own decimal mark, which admits no other."""
     plain = text.cast(pl.Float64, strict=False)
-    if marks.get(".") == "." and plain.null_count() == text.null_count():
+    if (marks.get(".") == "." and plain.null_count() == text.null_count()) or not _may_hold_numbers(text):
         return plain
     if marks.get(".") != ".":
         plain = plain.set(text.str.contains(".", literal=True).fill_null(False), None)

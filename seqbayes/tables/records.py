@@ -67,7 +67,8 @@ def _merge_spellings(kept: dict[str, list[Any]], header: dict[str, None], asked:
 def cells_of(values: Sequence[Any]) -> Cells:
     """A column of Python values, which may be of any mix of types."""
     kinds = set(map(type, values)) - {type(None)}
-    if kinds <= {int, float} and all(abs(value) < _EXACT_INTEGERS for value in values if type(value) is int):
+    wholes = (value for value in values if type(value) in (int, np.int64))
+    if kinds <= {int, float, np.int64, np.float64} and all(-_EXACT_INTEGERS < n < _EXACT_INTEGERS for n in wholes):
         return Cells(pl.Series(values, dtype=pl.Float64))
     text = pl.Series([_text_of(value) for value in values], dtype=pl.String)
     if kinds == {str}:

@@ -66,7 +66,7 @@ def assert_same_law(law, truth):
 @settings(max_examples=12)
 @given(data=st.data())
 def test_a_family_agrees_with_scipy(family, names, reference, data):
-    parameters = {name: data.draw(inside(family.domains[name]), name) for name in names.split()}
+    parameters = {name: data.draw(inside(family.domains[name]), label=name) for name in names.split()}
     law, truth = family(**parameters).law(), reference(**parameters)
     assert_same_law(law, truth)
     if parameters.get("df", 3) > 2.001:

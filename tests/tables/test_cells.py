@@ -365,7 +365,9 @@ def test_any_cell_gives_a_value_or_the_projects_error(values, decimal, form):
     [
         *("2024-02-29", "2023-02-29", "0999-01-01", "2024-13-01", "\xa02024-01-05 06:30\u200b", "2024-01-05T24:00"),
         *("2024-01-05T06:30:60", "1950-01-05 06:30:07.25", "2024-01-05T06:30:07.1234567", "2024-01-05T06:30:07Z"),
-        *(" NA ", "\t", None, " 7 ", 7.0, float("nan"), float("inf")),
+        *("2024-01-05T06:30Z", "2024-01-05T06:30:07.125Z", "2024-01-01 00:30:07.01+05:45", "2024-01-05T06:30-00:00"),
+        *("2024-01-05T06:30+24:00", "2024-01-05T06:30+01:75", "9999-12-31T23:30-01:00", "1000-01-01T00:30+01:00"),
+        *(" NA ", "\t", None, " 7 ", 7.0, -0.0, 1e16, 10.05, float("nan"), float("inf")),
     ],
 )
 def test_a_cell_reads_the_same_alone_as_in_a_long_column(cell):
@@ -373,3 +375,23 @@ def test_a_cell_reads_the_same_alone_as_in_a_long_column(cell):
     assert alone.labels()[1] == many.labels()[1]
     assert (alone.blank[0], alone.labels()[0][0]) == (many.blank[0], many.labels()[0][0])
     assert_array_equal(alone.readable_times, many.readable_times[:1], strict=True)
+
+
+@pytest.mark.parametrize("rows", [1, FEW_CELLS + 1])
+@pytest.mark.parametrize(
+    ("cell", "moment"),
+    [
+        ("2024-01-05T06:30Z", "2024-01-05T06:30"),
+        ("2024-01-05T06:30:07.125Z", "2024-01-05T06:30:07.125"),
+        ("2024-01-01 00:30:07.000001+05:45", "2023-12-31T18:45:07.000001"),
+        (datetime.datetime.fromisoformat("2024-02-28T23:00:00.5-02:00"), "2024-02-29T01:00:00.5"),
+    ],
+)
+def test_a_time_with_a_zone_is_taken_to_utc(cell, moment, rows):
+    assert column(*[cell] * rows).times()[0] == np.datetime64(moment)
+
+
+def test_numpy_numbers_read_as_pythons_do():
+    assert_array_equal(column(np.float64(2.5), np.int64(-3), None, 4).numbers, [2.5, -3, np.nan, 4])
+    ids = [np.int64(2**53 + 1), np.int64(-(2**63)), np.float64(7)]
+    assert set(column(*ids).labels()[1]) == {"9007199254740993", "-9223372036854775808", "7"}
