@@ -125,7 +125,7 @@ class NegativeBinomialLaw(CountLaw):
     @property
     def _logs(self) -> tuple[Numbers, Numbers]:
         """Of `rate / (rate + shape)`, and of the rest."""
-        return -np.log1p(np.divide(self.shape, self.rate)), -np.log1p(self.rate / self.shape)
+        return -np.log1p(np.divide(self.shape, self.rate + 0.0)), -np.log1p(self.rate / self.shape)  # not by -0.0
 
     def _log_pdf(self, y: Numbers) -> Numbers:
         log_share, log_rest = self._logs

@@ -38,8 +38,10 @@ class NormalLaw(Law):
         return (-LOG_ROOT_TWO_PI - np.log(self.scale)) - np.square((y - self.loc) * np.divide(_ROOT_HALF, self.scale))
 
     def _standard(self, y: Numbers) -> Numbers:
-        scores = np.divide(y - self.loc, self.scale)
-        return scores if everywhere(self.scale != 0) else np.where((self.scale == 0) & (y == self.loc), np.inf, scores)
+        if everywhere(self.scale != 0):
+            return np.divide(y - self.loc, self.scale)
+        scale = self.scale + 0.0  # -0.0, as `x * (x > 0)` gives, would swap the tails
+        return np.where((scale == 0) & (y == self.loc), np.inf, np.divide(y - self.loc, scale))
 
     @quiet
     def cdf(self, y: Numbers) -> Numbers:

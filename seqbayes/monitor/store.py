@@ -67,7 +67,7 @@ class Store:
         self.path, self._turn, self._process = path, threading.RLock(), os.getpid()
         self._settings: dict[str, Any] | None = None  # nobody else can write them while the file is open
         self.waiting: dict[str, Checkpoint] = {}
-        """Those that `checkpoints.py` has yet to write. They are part of a transaction, and are always safe to lose."""
+        """The latest, which the file may lack. They are part of a transaction, and are always safe to lose."""
         if path.exists() and not path.is_file():
             raise self._not_a_state()
         with self._explaining():

@@ -56,7 +56,7 @@ def follow(series: Series, needs: Needs) -> Iterator[Piece]:
             yield from _follow_key(series.prior(key), series, series.rows_of(key), needs)
     elif len(series.steps) == 1:  # as a live feed has: a kernel takes longer to set up than one step does
         piece = _one_row(series.prior(0), series.steps, 0, needs, series.sampling_at(0))
-        yield attrs.evolve(piece, filters=piece.final.batch() or piece.final)
+        yield attrs.evolve(piece, filters=piece.final.batch() or piece.final)  # a forecast then goes by the kernels
     else:
         for keys, steps, starts in _blocks(series):
             yield from _follow_batch(series, series.priors.take(keys), steps, starts, needs)

@@ -69,6 +69,7 @@ class Clock:
         import polars as pl
 
         if self.dated and len(self.ticks) == 1 and not np.isnan(self.ticks[0]):  # a live feed: polars is slow to start
+            # As with `%.f` below, a second has 0, 3 or 6 decimals.
             return pl.Series("time", [re.sub(r"(T00:00:00)?\.0{6}$|000$", "", str(self.times[0]))], pl.String)
         ticks = pl.Series("time", self.ticks, nan_to_null=True)
         if self.dated:

@@ -44,10 +44,15 @@ _CENTURY_TURNS = 50  # Records reach further back than forward: 49 is 2049, and 
 _QUICK_FORMS = {
     r"\d{4}-\d\d-\d\d": "%Y-%m-%d",
     **{
-        rf"\d{{4}}-\d\d-\d\d{gap}\d\d:\d\d{seconds}{zone}": f"%Y-%m-%d{gap}%H:%M{seconds_form}{zone_form}"
+        rf"\d{{4}}-\d\d-\d\d{gap}\d\d:\d\d{shape}": f"%Y-%m-%d{gap}%H:%M{form}"
         for gap in "T "
-        for seconds, seconds_form in {"": "", r":\d\d": ":%S", r":\d\d\.\d+": ":%S%.f"}.items()
-        for zone, zone_form in {"": "", "Z": "Z", r"[-+]\d\d:\d\d": "%:z"}.items()
+        for shape, form in {
+            "": "",
+            r":\d\d": ":%S",
+            r":\d\dZ": ":%SZ",
+            r":\d\d\.\d+": ":%S%.f",
+            r":\d\d[-+]\d\d:\d\d": ":%S%:z",
+        }.items()
     },
 }
 """The ISO forms in which long logs are kept. Polars reads them several times faster than the patterns below."""

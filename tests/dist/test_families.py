@@ -251,3 +251,23 @@ def test_a_categorical_reads_labels_and_numbers():
 def test_a_malformed_distribution_is_refused(make, message):
     with pytest.raises(sb.ModelError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("family", "names", "zero"),
+    [(f, names, name) for f, names, _ in FAMILIES for name in names.split() if f.domains[name].closed],
+)
+def test_the_sign_of_a_zero_parameter_is_of_no_account(family, names, zero):
+    """`x * (x > 0)` is -0.0 where x is negative."""
+    others = {name: {"p": 0.3, "noise": 0}.get(name, 2) for name in names.split()}
+    plus, minus = (family(**others | {zero: "x"}).law({"x": np.array([x])}) for x in (0.0, -0.0))
+    y = np.array([-np.inf, -1, 0, 1, 2, 3, 9, np.inf])
+    for formula in ("cdf", "sf", "log_cdf", "log_sf", "log_pdf"):
+        np.testing.assert_array_equal(getattr(minus, formula)(y), getattr(plus, formula)(y))
+    np.testing.assert_array_equal(minus.quantile(LEVELS), plus.quantile(LEVELS))
+
+
+def test_a_predictive_whose_sd_is_cut_off_at_zero_agrees_with_quadrature():
+    predictive = sb.prior({"x": dist.Normal(mean=0, sd=1)}).predictive(dist.Normal(mean="x", sd="x * (x > 0)"))
+    scattered = stats.norm.expect(lambda x: stats.norm.cdf(1, x, x), lb=0)
+    assert predictive.cdf(1) == approx(0.5 + scattered, abs=1e-3)
