@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from seqbayes.errors import DataError
@@ -11,6 +12,7 @@ from seqbayes.expr.labels import composed
 from seqbayes.monitor.entries import compact, digest_of, joined_meanings, stored_rows
 from seqbayes.monitor.store import Entry, Store
 from seqbayes.scenario.rows import Source
+from seqbayes.tables.header import folded
 
 
 def upgrade(store: Store, source: Source) -> None:
@@ -18,7 +20,7 @@ def upgrade(store: Store, source: Source) -> None:
     if not store.upgrade():
         return
     before = {entry.position: entry for entry in store.entries()}
-    if not (changed := [new for old in before.values() if (new := _respelt(source, old)) != old]):
+    if not (changed := [new for new in _all_respelt(source, before.values()) if new != before[new.position]]):
         return
     store.put_entries(changed)
     with contextlib.suppress(DataError):  # rows that do not suit today's scenario are judged by the caller
@@ -28,6 +30,21 @@ def upgrade(store: Store, source: Source) -> None:
             then = [before[entry.position] for entry in now]
             if (standing := standings.get(then[0].key)) and standing.digest == digest_of(joined, then):
                 store.put_standings([standing._replace(key=now[0].key, digest=digest_of(joined, now))])
+
+
+def _all_respelt(source: Source, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Different rows whose ids are now spelt alike all go on counting, until a row with that id replaces them.
+
+    So they are looked up by the one id, but the later ones have another among their cells.
+    """
+    first: dict[str | None, tuple[str | None, str]] = {}
+    for old in entries:
+        new = _respelt(source, old)
+        as_typed, cells = first.setdefault(new.id, (old.id, new.cells))
+        if as_typed != old.id and cells != new.cells:
+            own_id = {folded(source.data.id or ""): f"{new.id} (row {new.position} of the state)"}
+            new = new._replace(cells=compact(json.loads(new.cells) | own_id))
+        yield new
 
 
 def _respelt(source: Source, entry: Entry) -> Entry:

@@ -68,7 +68,8 @@ class Plan:
         unknowns = frozenset(unknown for model in models for unknown in model.priors)
         others = frozenset([*document.report, *(let for model in models for let in model.reader.lets)])
         numerals = {text: place for model in models for text, place in model.reader.numerals.items()}
-        source = Source(name, path.parent, data, uses, where, unknowns, others, numerals)
+        moves = any(model.predicts for model in models)
+        source = Source(name, path.parent, data, uses, where, unknowns, others, numerals, moves)
         title, labels = document.title or path.stem, read_labels(document, models, source)
         return cls(file, text, tables, document, title, source, models, reports, alerts, labels, document.belief)
 

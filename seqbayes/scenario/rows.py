@@ -75,6 +75,8 @@ class Source:
     other_names: frozenset[str]
     numerals: Mapping[str, str]
     """Numbers in expressions that must not also be headers, each with its key."""
+    moves: bool
+    """Whether any model has a transition."""
 
     def __attrs_post_init__(self) -> None:
         if self.data.unpivot and self.data.id is not None and folded(self.data.id) != folded(self.data.unpivot.names):
@@ -85,12 +87,14 @@ class Source:
     @functools.cached_property
     def options(self) -> ReadOptions:
         data, uses = self.data, self.uses.values()
+        modelled = {folded(use.header) for use in uses if use.place != "data.where"}
         return ReadOptions(
             *(data.sheet, data.encoding, data.decimal, data.date_format, data.missing, data.naming),
             labels=tuple((use.header, use.labels) for use in uses if use.labels),
             observed=tuple(use.header for use in uses if use.observed),
             time=() if data.time is None else data.time.parts,
             unpivot=None if data.unpivot is None else Unpivot(**attrs.asdict(data.unpivot, recurse=False)),
+            gaps_matter=self.moves or not modelled.isdisjoint([ELAPSED, folded(data.time or "")]),
         )
 
     @functools.cached_property

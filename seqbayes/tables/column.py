@@ -16,6 +16,7 @@ from seqbayes.tables.dates import (
     LIKE_NUMBERS,
     NO_OFFSET,
     OFFSETS,
+    YEAR_ENDS,
     as_digits,
     few_iso_dates,
     in_doubt,
@@ -251,7 +252,8 @@ class Column:
 
     def _numeric_times(self) -> Array:
         times = self.numbers if self.relations is None else np.where(self.relations, np.nan, self.numbers)
-        forms = [form for form in LIKE_NUMBERS if form not in self.spelling.date_clues]
+        harmless = self.spelling.date_clues.union(() if self.spelling.options.gaps_matter else YEAR_ENDS)
+        forms = [form for form in LIKE_NUMBERS if form not in harmless]
         if forms and not self.spelling.options.decimal and (read := ~np.isnan(times)).any():
             raise self._error(
                 read,

@@ -97,7 +97,7 @@ LIKE_NUMBERS = {
     "%m.%Y": r"^(?:0[1-9]|1[0-2])\.(?:19|20)\d\d$",
 }
 """Dates that also read as numbers, which would put 70 days between the end of January and the next morning."""
-_YEAR_ENDS = {"%G%V": (100, 48, 5), "%Y%j": (1000, 335, 31)}
+YEAR_ENDS = {"%G%V": (100, 48, 5), "%Y%j": (1000, 335, 31)}
 """What a year adds to such a number, where its December begins, and where its January ends."""
 _PAST_CHANCE = 12  # Half of all numbers end like a week, so this many do so by chance once in 2,000 times.
 
@@ -113,7 +113,7 @@ def date_clues(cells: pl.Series) -> frozenset[str]:
         for form, pattern in LIKE_NUMBERS.items()
         if not (re.match(pattern, first) and as_digits(cells).str.contains(pattern).all())
     }
-    clues |= {form for form in _YEAR_ENDS.keys() - clues if not _turns_a_year(cells, *_YEAR_ENDS[form])}
+    clues |= {form for form in YEAR_ENDS.keys() - clues if not _turns_a_year(cells, *YEAR_ENDS[form])}
     if cells.dtype == pl.String:
         clues |= patterns_in(cells, _CLUES)
         if re.match(_ALL_SHORT, first) and _runs_year_first(cells):

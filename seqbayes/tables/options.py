@@ -49,6 +49,8 @@ class ReadOptions:
     time: tuple[str, ...] = ()
     """The columns of the time. If there are several, the table has one more, under their `joint_name`."""
     unpivot: Unpivot | None = None
+    gaps_matter: bool = True
+    """If times only put the rows in order, then weeks such as 202352 may as well be numbers."""
 
     def blanks_in(self, column: str) -> tuple[list[str], tuple[str, ...]]:
         """The usual spellings of a blank that hold in a column, and the user's own."""

@@ -40,11 +40,8 @@ def test_another_release_recomputes_the_beliefs_and_gives_out_only_new_rows(gaug
     assert {text[0] for text in read} == {" "}  # nothing that the old code wrote was read
 
 
-@pytest.mark.parametrize(("way", "first"), [("sync", 0), ("add", 0), ("add", 12)])
-def test_keys_and_ids_that_format_1_kept_as_typed_go_on_as_one(gauges, tmp_path, monkeypatch, way, first):
-    typed = {"a": "Gene\u0300ve", "b": "Pier\xa04", "c": "'O''Neil'"}
-    rows = [row | {"gauge": typed[row["gauge"]], "id": f"e\u0301{row['id']}"} for row in ROWS]
-    (tmp_path / "then.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:12]))
+def save_in_format_1(gauges, rows, tmp_path, monkeypatch):
+    (tmp_path / "then.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     with monkeypatch.context() as patch, sb.Monitor(gauges, tmp_path / "s.db") as monitor:
         patch.setattr(Column, "_composed", property(lambda column: column._values))
         patch.setattr(synchroniser, "stamp", lambda: "another")
@@ -52,6 +49,13 @@ def test_keys_and_ids_that_format_1_kept_as_typed_go_on_as_one(gauges, tmp_path,
     with contextlib.closing(sqlite3.connect(tmp_path / "s.db")) as database:
         unchecked = (f"ALTER TABLE {table} DROP checksum;" for table in ("settings", "rows", "keys", "beliefs"))
         database.executescript(f"{''.join(unchecked)} DROP TABLE undelivered; PRAGMA user_version = 1")
+
+
+@pytest.mark.parametrize(("way", "first"), [("sync", 0), ("add", 0), ("add", 12)])
+def test_keys_and_ids_that_format_1_kept_as_typed_go_on_as_one(gauges, tmp_path, monkeypatch, way, first):
+    typed = {"a": "Gene\u0300ve", "b": "Pier\xa04", "c": "'O''Neil'"}
+    rows = [row | {"gauge": typed[row["gauge"]], "id": f"e\u0301{row['id']}"} for row in ROWS]
+    save_in_format_1(gauges, rows[:12], tmp_path, monkeypatch)
     pl.DataFrame(rows).write_csv(tmp_path / "all.csv")
     pl.DataFrame(rows[first:]).write_csv(tmp_path / "now.csv")
     with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
@@ -59,6 +63,16 @@ def test_keys_and_ids_that_format_1_kept_as_typed_go_on_as_one(gauges, tmp_path,
         assert sorted(given["gauge", "step"].rows()) == [("Gen\xe8ve", 5), ("O'Neil", 5), ("Pier 4", 5)]
         assert_frame_equal(monitor.latest(), gauges.run(tmp_path / "all.csv", latest=True).table)
         assert monitor.belief(typed["a"]).mean() == pytest.approx(monitor.latest()["x_mean"][0])
+
+
+def test_rows_of_format_1_whose_ids_are_now_alike_both_count_until_that_id_comes_again(gauges, tmp_path, monkeypatch):
+    rows = [LATE | {"id": "a b", "y": 1}, LATE | {"id": "a\xa0b", "y": 5}]
+    save_in_format_1(gauges, rows, tmp_path, monkeypatch)
+    with sb.Monitor(gauges, tmp_path / "s.db") as monitor:
+        assert monitor.latest()["step", "x_mean"].row(0) == pytest.approx((2, 6 / 2.25))
+        assert monitor.add(LATE | {"day": "2025-01-01", "y": 2})["x_mean"][-1] == pytest.approx(8 / 3.25)
+        assert monitor.add(rows[0]).is_empty()
+        assert monitor.add(rows[1])["step", "x_mean"].row(-1) == pytest.approx((2, 7 / 2.25))
 
 
 def test_a_belief_remembers_what_it_has_seen_across_runs(gauges, tmp_path):

@@ -233,3 +233,14 @@ def test_a_label_matches_with_its_accent_composed_or_not(play):
         len(play(level(data="where = \"site == 'Gene\u0300ve'\""), "site,y\nGen\u00e8ve,1\nGene\u0300ve,2\nBern,3\n"))
         == 2
     )
+
+
+@pytest.mark.parametrize("times", [[202352, 202401], [2023365, 2024001]])
+def test_times_like_weeks_are_refused_only_where_their_gaps_matter(play, times):
+    data = f"t,y\n{times[1]},2\n{times[0]},1\n"
+    keys = 'time = "t"\nwhere = "t > 1"'
+    assert play(level(data=keys), data)["time"].to_list() == times
+    reports = (f'{level(data=keys)}\n[report]\nr = "mean(x * {name})"' for name in ("t", "time", "elapsed"))
+    for text in drifting(data=keys), *reports:
+        with pytest.raises(sb.DataError, match="could be a date or a number"):
+            play(text, data)
