@@ -76,7 +76,7 @@ class TruncatedLaw(Law):
         first, last = (self.quantile(1e-17), self.upper_quantile(1e-17)) if self.discrete else (0, math.inf)
         if np.max(last - first) < MOST_SUMMED:
             values = first + np.arange(np.max(last - first) + 1).reshape(leading)
-            weights = np.exp(self.log_pdf(values))
+            weights = self.pdf(values)
         else:
             values, weights = self.from_normal(_NODES.reshape(leading)), np.exp(-(_NODES**2) / 2).reshape(leading)
         return (weights * function(values)).sum(axis=0) / weights.sum(axis=0)

@@ -42,7 +42,7 @@ class OfLaw(Univariate):
 
     @quiet
     def density(self, x: Array) -> Array:
-        return np.asarray(np.fmax(np.exp(self._law.log_pdf(x)), 0))
+        return np.asarray(np.fmax(self._law.pdf(x), 0))
 
     def quantile(self, p: Array) -> Array:
         low, high = self.support()
@@ -113,4 +113,4 @@ def _listed(law: Law) -> tuple[Value, Array]:
             f"this count can take more than {_MOST_COUNTS:,} values, which is the limit for an expression of it."
         )
     values = np.arange(first, last + 1)
-    return values, np.exp(law.log_pdf(values))
+    return values, law.pdf(values)

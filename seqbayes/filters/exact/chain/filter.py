@@ -133,7 +133,7 @@ class ChainBatch(ExactBatch):
         if others or not isinstance(prior, dist.Categorical | dist.Bernoulli):
             return None
         (law, sound), states = prior.bind(parameters), outcomes(prior)
-        chances = law.chances if isinstance(law, TableLaw) else np.exp(law.log_pdf(np.array(states)[:, None])).T
+        chances = law.chances if isinstance(law, TableLaw) else law.pdf(np.array(states)[:, None]).T
         log_evidence = np.zeros(count)
         if not np.all(sound):
             chances = np.where(np.expand_dims(sound, -1), chances, 1.0)
